@@ -1,0 +1,2 @@
+_target_: trainer.data.mnist.MnistSample
+workers: 0

@@ -1,0 +1,10 @@
+# The smallest job that exercises the all-reduce.
+defaults:
+  - override /model: linear
+  - override /data: linear
+  - override /task: regression
+
+optimizer:
+  lr: 0.3
+train:
+  epochs: 5

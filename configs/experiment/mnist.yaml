@@ -1,0 +1,9 @@
+defaults:
+  - override /data: mnist
+
+optimizer:
+  lr: 0.01
+  momentum: 0.5
+train:
+  batch_size: 64
+  epochs: 10

@@ -1,0 +1,2 @@
+_target_: trainer.models.convnet.ConvNet
+dropout: 0.5

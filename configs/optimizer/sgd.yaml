@@ -1,0 +1,10 @@
+name: sgd
+lr: 0.01
+momentum: 0.0
+nesterov: false
+weight_decay: 0.0
+head_lr: null
+decay_norms_and_biases: false
+decay_epochs: null
+groups: []
+freeze: []

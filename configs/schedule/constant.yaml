@@ -1,0 +1,3 @@
+name: constant
+warmup_steps: 0
+warmup_fraction: 0.0

@@ -1,0 +1,5 @@
+name: piecewise
+from_epochs: []
+factors: []
+warmup_steps: 0
+warmup_fraction: 0.0

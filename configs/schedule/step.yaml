@@ -1,0 +1,6 @@
+name: step
+gamma: 0.1
+every_epochs: 30
+first_drop_after: null
+warmup_steps: 0
+warmup_fraction: 0.0

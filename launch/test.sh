@@ -1,0 +1,8 @@
+#!/usr/bin/env bash
+# Runs the tests: launch/test.sh [pytest arguments]. `-m gpu` picks those that need GPUs.
+set -euo pipefail
+# shellcheck source=launch/venv.sh
+source "$(dirname "${BASH_SOURCE[0]}")/venv.sh"
+use_venv test
+cd "$root"
+exec "$python" -m pytest "$@"

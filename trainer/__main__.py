@@ -1,0 +1,81 @@
+"""The entry point: checks the config, starts the watch, and only then imports torch and hands over to a command."""
+
+import gc
+import os
+import signal
+import sys
+from contextlib import suppress
+from pathlib import Path
+from types import FrameType
+from typing import NoReturn
+
+from trainer.cli.arguments import parse
+from trainer.cli.composing import let_hydra_answer
+from trainer.cli.jobs import FolderMemory, local_jobs, named_folder, new_folder
+from trainer.cli.showing import show_config, show_mistake
+from trainer.config import WatchConfig
+from trainer.errors import Cancelled, UserError
+from trainer.launcher import Launch
+from trainer.watch.client import Watch, die_with_parent
+
+
+def main() -> int:
+    launch, watch = Launch.from_environment(), None
+    if launch.attempt_dir:
+        die_with_parent()
+    try:
+        arguments = parse(sys.argv[1:])
+        if arguments.for_hydra or arguments.show:
+            if launch.rank == 0:
+                let_hydra_answer() if arguments.for_hydra else show_config(arguments)
+            return 0
+        remembered = FolderMemory(launch).recall()
+        limits, failure_dir, named, fresh = WatchConfig(), None, None, new_folder()
+        try:
+            named = named_folder(arguments, arguments.jobs()[0][1])
+            first = local_jobs(arguments, remembered or named)[0].config
+            limits = first.watch
+            if first.command == "train":
+                failure_dir = Path(first.run.dir or fresh)
+        except UserError:
+            # Another node may hold the saved config that makes sense of these overrides.
+            if launch.one_node:
+                raise
+        watch = Watch(launch, limits, failure_dir)
+        _cancel_on_signals(watch)
+        gc.disable()  # importing torch makes many objects and no garbage
+        from trainer.commands.dispatch import dispatch
+
+        return dispatch(arguments, launch, watch, remembered, named, fresh)
+    except Cancelled as cancelled:
+        _leave(128 + cancelled.args[0])
+    except BaseException as error:
+        if isinstance(error, UserError):
+            show_mistake(error, launch)
+        elif watch is None:
+            raise
+        if watch:
+            signal.signal(signal.SIGTERM, signal.SIG_IGN)
+            watch.report(error)
+        _leave(2 if isinstance(error, UserError) else 1)
+
+
+def _cancel_on_signals(watch: Watch) -> None:
+    def cancel(number: int, _frame: FrameType | None) -> None:
+        watch.beacon.signal.cancelled = 1
+        raise Cancelled(number)
+
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, cancel)
+
+
+def _leave(status: int) -> NoReturn:
+    """At once: an orderly exit would wait for ranks and workers that may never come."""
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(OSError):
+            stream.flush()
+    os._exit(status)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

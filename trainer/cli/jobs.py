@@ -1,0 +1,140 @@
+"""A job: one checked config, and the folder that it runs in."""
+
+import hashlib
+import os
+import re
+import secrets
+import sys
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+from omegaconf import OmegaConf
+
+from trainer.cli.arguments import Arguments, Setting
+from trainer.cli.composing import Tree, compose
+from trainer.cli.validating import resolve, to_config
+from trainer.config import Config
+from trainer.errors import UserError, first_line
+from trainer.launcher import Launch
+from trainer.storage.run_folder import RunFolder
+
+_RUNS = Path("runs")
+
+
+@dataclass
+class Job:
+    name: str  # its swept overrides
+    config: Config
+    tree: Tree  # the same config as plain values, with only the keys that apply
+    saved: Tree | None  # the config of the run that the folder holds
+    settings: list[Setting]
+
+    @property
+    def folder(self) -> RunFolder | None:
+        return RunFolder(self.config.run.dir) if self.config.run.dir else None
+
+    @property
+    def config_text(self) -> str:
+        return OmegaConf.to_yaml(self.tree)
+
+
+def named_folder(arguments: Arguments, settings: list[Setting]) -> str | None:
+    """run.dir as the command line or the experiment's file gives it."""
+    given = [setting.value for setting in settings if setting.key == "run.dir"]
+    if given and "${" not in str(given[-1]):
+        return None if given[-1] is None else str(given[-1])
+    run = resolve(compose(arguments, settings)).get("run")
+    return str(run["dir"]) if isinstance(run, dict) and run.get("dir") else None
+
+
+def job_folder(root: str | None, name: str, in_sweep: bool) -> str | None:
+    if root is None or not in_sweep:
+        return root
+    if RunFolder(root).holds_run():
+        raise UserError(
+            f"run.dir={root} holds a single run, and a sweep needs a folder of its own. Name another."
+        )
+    safe = re.sub(r"[^\w.,=+\[\]-]", "_", name.replace(", ", ","))
+    if safe != name.replace(", ", ",") or len(safe.encode()) > 200:
+        safe = f"{safe.encode()[:200].decode(errors='ignore')}-{_digest(name)}"  # distinct jobs stay distinct
+    return os.path.join(root, safe or "job")
+
+
+def read_saved_config(folder: str | None) -> str | None:
+    if folder is None or not RunFolder(folder).holds_run():
+        return None
+    path = RunFolder(folder).config
+    try:
+        content = path.read_bytes()
+        text = content.decode("utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+        tree = OmegaConf.to_container(OmegaConf.create(text))
+    except (OSError, ValueError, yaml.YAMLError) as error:
+        raise UserError(
+            f"cannot read {path}: {' '.join(str(error).split()) or first_line(error)}. Repair it."
+        ) from None
+    if not isinstance(tree, dict) or not {"model", "data", "train"} <= tree.keys():
+        raise UserError(f"{path} is not the config of a run. Restore it, or name another run.dir.")
+    return text
+
+
+def job_tree(
+    arguments: Arguments, settings: list[Setting], folder: str | None, saved_text: str | None
+) -> Tree:
+    tree = compose(arguments, settings, _parse(saved_text))
+    if isinstance(tree["run"], dict):
+        tree["run"]["dir"] = folder and str(RunFolder(folder).path)
+    return tree
+
+
+def make_job(name: str, settings: list[Setting], tree: Tree, saved_text: str | None) -> Job:
+    """`tree` is resolved."""
+    return Job(name, to_config(tree), tree, _parse(saved_text), settings)
+
+
+def _parse(text: str | None) -> Any:
+    return None if text is None else OmegaConf.to_container(OmegaConf.create(text))
+
+
+def local_jobs(arguments: Arguments, root: str | None) -> list[Job]:
+    """The jobs as this process alone sees them."""
+    jobs = []
+    for name, settings in arguments.jobs():
+        folder = job_folder(root, name, arguments.multirun)
+        saved = read_saved_config(folder)
+        jobs.append(make_job(name, settings, resolve(job_tree(arguments, settings, folder, saved)), saved))
+    return jobs
+
+
+class FolderMemory:
+    """Remembers the run's folder for as long as the job lasts: over torchrun's restarts and SLURM's requeues."""
+
+    def __init__(self, launch: Launch) -> None:
+        self._in_torchrun = launch.attempt_dir.parent / "run-dir" if launch.attempt_dir else None
+        slurm_job = os.environ.get("SLURM_JOB_ID")
+        self._in_slurm = _RUNS / f".slurm-{slurm_job}-{_digest(sys.argv[1:])}" if slurm_job else None
+
+    def recall(self) -> str | None:
+        requeued = os.environ.get("SLURM_RESTART_COUNT", "0") != "0"
+        for file in filter(None, [self._in_torchrun, self._in_slurm if requeued else None]):
+            with suppress(OSError):
+                if folder := file.read_text():
+                    return folder
+        return None
+
+    def keep(self, folder: str, is_new: bool) -> None:
+        for file in filter(None, [self._in_torchrun, self._in_slurm if is_new else None]):
+            with suppress(OSError):
+                file.parent.mkdir(exist_ok=True)
+                file.write_text(folder)
+
+
+def new_folder() -> str:
+    return str(_RUNS.absolute() / f"{time.strftime('%Y-%m-%d_%H-%M-%S')}_{secrets.token_hex(2)}")
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(repr(value).encode()).hexdigest()[:8]

@@ -1,0 +1,73 @@
+"""From a composed tree of plain values to the typed Config."""
+
+import dataclasses
+import os
+from pathlib import Path
+from typing import Any
+
+import yaml
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from trainer.cli.composing import CONFIG_DIR, Tree
+from trainer.config import Config, check, flatten
+from trainer.errors import UserError, first_line, suggest
+
+
+def resolve(tree: Tree) -> Tree:
+    """Fill in interpolations, and make paths mean the same from any folder."""
+    try:
+        resolved: Any = OmegaConf.to_container(OmegaConf.create(tree), resolve=True)
+    except OmegaConfBaseException as error:
+        raise UserError(
+            f"cannot resolve {error.full_key}: {first_line(error)}. Check its ${{...}}."
+        ) from None
+    data = resolved.get("data")
+    if isinstance(data, dict) and data.get("root") not in (None, "???"):
+        data["root"] = os.path.abspath(os.path.expanduser(str(data["root"])))
+    return resolved
+
+
+def to_config(tree: Tree) -> Config:
+    _check_keys(tree, Config(), "")
+    for key, value in flatten(tree).items():
+        # With pretrained weights alone, these commands open no data.
+        if value == "???" and not (key == "data.root" and tree["command"] in ("predict", "export")):
+            raise UserError(f"{key} has no value. Give it one: {key}=...")
+    typed = {key: value for key, value in tree.items() if key not in ("model", "data", "task")}
+    try:
+        config = OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(Config), typed))
+    except OmegaConfBaseException as error:
+        raise UserError(f"{error.full_key or 'a key'} has a bad value: {first_line(error)}.") from None
+    assert isinstance(config, Config)
+    for group in ("model", "data", "task"):
+        if not isinstance(tree.get(group), dict) or "_target_" not in tree[group]:
+            raise UserError(f"{group}._target_ is missing. Choose an option with {group}=NAME; see --help.")
+        setattr(config, group, tree[group])
+    check(config)
+    _check_keys_apply(tree, "optimizer", config.optimizer.name)
+    _check_keys_apply(tree, "schedule", config.schedule.name)
+    return config
+
+
+def _check_keys(node: Any, defaults: Any, prefix: str) -> None:
+    if not isinstance(node, dict):
+        raise UserError(f"{prefix[:-1]} is a section, not a value. Set one of its keys: {prefix}KEY=...")
+    for key, value in node.items():
+        if key not in vars(defaults):
+            known = [prefix + name for name in vars(defaults)]
+            raise UserError(f"unknown key {prefix}{key}. {suggest(f'{prefix}{key}', known)}")
+        default = getattr(defaults, key)
+        if dataclasses.is_dataclass(default):
+            _check_keys(value, default, f"{prefix}{key}.")
+        elif isinstance(default, list) and not isinstance(value, list):
+            raise UserError(f"{prefix}{key}={value} is not valid: it must be a list, such as [{value}].")
+
+
+def _check_keys_apply(tree: Tree, group: str, name: str) -> None:
+    """The schema has the keys of all options of a group; an option's own file says which of them it reads."""
+    applicable = yaml.safe_load(Path(CONFIG_DIR, group, f"{name}.yaml").read_text())
+    defaults = dataclasses.asdict(getattr(Config(), group))
+    for key, value in tree.get(group, {}).items():
+        if key not in applicable and value != defaults[key]:
+            raise UserError(f"{group}.{key} means nothing to {group}={name}. Leave it out.")

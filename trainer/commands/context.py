@@ -1,0 +1,109 @@
+"""What a command is given besides its job: the ranks, joined and tuned, and the watch."""
+
+import gc
+import logging
+import os
+import socket
+import warnings
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+import psutil
+import torch
+
+from trainer.config import Config
+from trainer.distributed import cuda, host
+from trainer.distributed.devices import check_visible_devices, choose_device, fastest_precision
+from trainer.distributed.meeting import Meeting
+from trainer.distributed.probe import verify_links
+from trainer.distributed.world import World
+from trainer.engine.loader import Loader
+from trainer.errors import some
+from trainer.report.logs import RankLog
+from trainer.watch.client import Watch
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class Context:
+    meeting: Meeting
+    watch: Watch
+    logs: RankLog
+    world: World
+    device_map: list[str] = field(default_factory=list)
+    link_fallbacks: list[str] = field(default_factory=list)
+    stop_signal: int | None = None
+    _allowed_cores: set[int] = field(default_factory=host.allowed_cores)
+    _default_threads: int = field(default_factory=torch.get_num_threads)
+    _loaders: list[Loader] = field(default_factory=list)
+
+    @classmethod
+    def choose(cls, meeting: Meeting, watch: Watch, logs: RankLog, config: Config) -> "Context":
+        """Settles the devices, and does not touch them yet."""
+        if config.devices != "cpu":
+            check_visible_devices()
+        device = choose_device(config.devices, meeting.launch)
+        watch.describe(device=str(device))
+        context = cls(meeting, watch, logs, World(device, watch.beacon))
+        context.device_map = meeting.decide(f"rank {meeting.launch.rank}: {socket.gethostname()} {device}")
+        if device.type == "cpu" and config.devices == "auto":
+            log.info("no GPU found, so this job runs on the CPU")
+        log.info("%s", some(context.device_map, 16))
+        return context
+
+    def connect(self, config: Config) -> None:
+        if self.world.on_gpu:
+            cuda.prepare_environment()
+        self.link_fallbacks = verify_links(
+            self.meeting, self.world.device, config.distributed, self.watch.beacon
+        )
+        self.watch.start_helper()  # after the probe: forking is safest with no other thread
+        self.world.join(self.meeting)
+        if self.meeting.launch.distributed:
+            self.watch.dump_flight_record = self.world.flight_record
+
+    def precision(self, config: Config) -> str:
+        if config.train.precision != "auto":
+            return config.train.precision
+        offers = set(self.world.gather(fastest_precision(self.world.device)))
+        return offers.pop() if len(offers) == 1 else "fp32"
+
+    def tune(self, config: Config) -> None:
+        """After the data is prepared, which may use every core, and before the first batch."""
+        world, launch = self.world, self.meeting.launch
+        if world.on_gpu:
+            cuda.tune(config.train)
+        else:
+            host.keep_freed_memory()
+            # One count on all ranks: sums depend on it, and replicas would drift apart.
+            torch.set_num_threads(1 if config.train.invariant else min(world.gather(self._thread_share())))
+        if config.distributed.pin_cores and launch.distributed and self._allowed_cores:
+            host.pin_cores(world.device, launch, self._allowed_cores)
+        # Collections then pass over the imported modules, which also keeps forked workers from copying them.
+        gc.freeze()
+        gc.enable()
+
+    def _thread_share(self) -> int:
+        launch = self.meeting.launch
+        with suppress(psutil.Error):
+            # torchrun sets OMP_NUM_THREADS=1 unless the user has set it, and that would leave most cores idle.
+            if (
+                launch.attempt_dir
+                and launch.local_size > 1
+                and "OMP_NUM_THREADS" not in psutil.Process(os.getppid()).environ()
+            ):
+                cores = min(len(self._allowed_cores) or 1, psutil.cpu_count(logical=False) or 1)
+                return max(1, cores // launch.local_size)
+        return self._default_threads
+
+    def loader(self, split: Any, config: Config) -> Loader:
+        workers = config.data.get("workers", 0)
+        warnings.filterwarnings("ignore", "This DataLoader will create")
+        self._loaders.append(Loader(split, self.world, config.loader, workers, self.watch.worker_setup))
+        return self._loaders[-1]
+
+    def close_loaders(self) -> None:
+        while self._loaders:
+            self._loaders.pop().close()

@@ -1,0 +1,102 @@
+"""Gets all ranks to agree on the jobs, joins them, and runs the command."""
+
+import dataclasses
+import importlib
+import json
+from collections import Counter
+from typing import Any
+
+import torch
+from omegaconf import OmegaConf
+
+from trainer.cli.arguments import Arguments
+from trainer.cli.jobs import FolderMemory, Job, job_folder, job_tree, make_job, read_saved_config
+from trainer.cli.validating import resolve
+from trainer.commands.context import Context
+from trainer.config import flatten
+from trainer.distributed.meeting import Meeting
+from trainer.errors import JobError, UserError, some
+from trainer.launcher import Launch
+from trainer.report.logs import RankLog
+from trainer.watch.client import Watch
+from trainer.watch.verdict import spans
+
+
+def dispatch(
+    arguments: Arguments, launch: Launch, watch: Watch, remembered: str | None, named: str | None, fresh: str
+) -> int:
+    logs = RankLog(launch.rank)
+    meeting = Meeting(launch, watch)
+    _refuse_differences(
+        meeting, {"torch version": torch.__version__, "number of jobs": len(arguments.jobs())}
+    )
+    # Any node may be the one that has lived through a restart.
+    remembered, named, fresh = meeting.decide(
+        [remembered, named, fresh],
+        lambda offers: [next(filter(None, (o[0] for o in offers)), None), *offers[0][1:]],
+    )
+    jobs = _agree_on_jobs(arguments, meeting, remembered or named, fresh)
+    config = jobs[0].config
+    watch.configure(
+        **dataclasses.asdict(config.watch), run_dir=config.run.dir if config.command == "train" else None
+    )
+    if config.command == "train" and launch.local_rank == 0:
+        FolderMemory(launch).keep(remembered or named or fresh, is_new=named is None)
+    context = Context.choose(meeting, watch, logs, config)
+    if config.command != "doctor":  # the doctor reports a faulty link instead of failing on it
+        context.connect(config)
+    if arguments.multirun:
+        status = importlib.import_module("trainer.commands.sweep").run(jobs, context)
+    else:
+        status = importlib.import_module(f"trainer.commands.{config.command}").run(jobs[0], context)
+    watch.beacon.enter("exit")
+    context.close_loaders()
+    context.world.leave()
+    # Under torchrun, any other status than 0 would restart a job that was asked to stop.
+    return 128 + context.stop_signal if context.stop_signal and not launch.distributed else status
+
+
+def _agree_on_jobs(arguments: Arguments, meeting: Meeting, root: str | None, fresh: str) -> list[Job]:
+    """Rank 0 alone needs the run's folder, and its clock and environment fill in the interpolations."""
+    jobs, first = [], meeting.launch.rank == 0
+    for name, settings in arguments.jobs():
+        folder = job_folder(root or fresh, name, arguments.multirun)
+        saved = meeting.decide(read_saved_config(folder) if first else None, lambda texts: texts[0])
+        tree = job_tree(arguments, settings, folder, saved)
+        if root is None and tree["command"] != "train":
+            tree["run"]["dir"] = None
+        if arguments.multirun and tree["command"] != "train":
+            raise UserError(
+                f"--multirun is for training. Run command={tree['command']} on each run.dir in turn."
+            )
+        _refuse_differences(
+            meeting, {f"config key {k}": v for k, v in flatten(tree).items() if k != "run.dir"}
+        )
+        # As text, since JSON would turn a mapping's numeric keys into strings.
+        text = meeting.decide(OmegaConf.to_yaml(resolve(tree)) if first else None, lambda texts: texts[0])
+        jobs.append(make_job(name, settings, OmegaConf.to_container(OmegaConf.create(text)), saved))  # type: ignore[arg-type]
+    if len({json.dumps(job.config.devices) for job in jobs}) > 1:
+        raise UserError(
+            "devices cannot change within a sweep, as each rank keeps its GPU. Give it one value."
+        )
+    return jobs
+
+
+def _refuse_differences(meeting: Meeting, facts: dict[str, Any]) -> None:
+    if found := meeting.decide({key: repr(value) for key, value in facts.items()}, _find_differences):
+        advice = "Start every node with the same command, the same config files and the same packages."
+        raise JobError("mismatch", found["message"], advice, found["rank"])
+
+
+def _find_differences(facts: list[dict[str, str]]) -> dict[str, Any] | None:
+    views = [json.dumps(view, sort_keys=True) for view in facts]
+    commonest = Counter(views).most_common(1)[0][0]
+    odd = [rank for rank, view in enumerate(views) if view != commonest]
+    if not odd:
+        return None
+    reference = views.index(commonest)
+    usual, other = facts[reference], facts[odd[0]]
+    keys = [key for key in {**usual, **other} if usual.get(key) != other.get(key)]
+    details = some([f"{key} is {other.get(key)} and not {usual.get(key)}" for key in keys], 3)
+    message = f"rank {spans(odd)} differs from rank {reference}: its {details}"
+    return {"message": message, "rank": odd[0] if len(odd) == 1 else None}

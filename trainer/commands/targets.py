@@ -1,0 +1,96 @@
+"""Building what a `_target_` names, with short messages for what can go wrong. Users' parts and ours go alike."""
+
+import functools
+import inspect
+import os
+import sys
+from typing import Any
+
+from hydra.errors import InstantiationException
+from hydra.utils import instantiate
+
+from trainer.errors import UserError, first_line, suggest
+
+
+def build(key: str, node: dict[str, Any], **offered: Any) -> Any:
+    """Call the target. It is `offered` a value only for a parameter that has neither a default nor a setting."""
+    if os.getcwd() not in sys.path:
+        sys.path.insert(0, os.getcwd())
+    arguments = {
+        name: _argument(f"{key}.{name}", value) for name, value in node.items() if name not in _HYDRA_KEYS
+    }
+    positional = _argument(f"{key}._args_", node.get("_args_", []))
+    target = _locate(key, node["_target_"])
+    try:
+        signature = inspect.signature(target)
+    except (TypeError, ValueError):  # written in C
+        return target(*positional, **arguments)
+    for name, parameter in signature.parameters.items():
+        can_take = name in offered and (offered[name] is not None or "None" in str(parameter.annotation))
+        if can_take and parameter.default is parameter.empty and arguments.get(name) is None:
+            arguments[name] = offered[name]
+    # A task or a collate function is called with batches later on; it is not a factory.
+    is_used_later = inspect.isfunction(target) and (
+        key == "data.collate"
+        or (key == "task" and len(signature.parameters) >= 3 and not _binds(signature, arguments))
+    )
+    if node.get("_partial_") or is_used_later:
+        return functools.partial(target, *positional, **arguments)
+    _check_arguments(key, node["_target_"], signature, positional, arguments)
+    return target(*positional, **arguments)
+
+
+_HYDRA_KEYS = ("_target_", "_args_", "_partial_", "_convert_", "_recursive_")
+
+
+def _argument(key: str, value: Any) -> Any:
+    if isinstance(value, list):
+        return [_argument(f"{key}.{place}", item) for place, item in enumerate(value)]
+    if not isinstance(value, dict):
+        return value
+    if "_target_" not in value:
+        return {name: _argument(f"{key}.{name}", item) for name, item in value.items()}
+    if value["_target_"] is not None:
+        return build(key, value)
+    if len(value) > 1:
+        raise UserError(f"{key} has arguments and no target. Set {key}._target_=module.Name.")
+    return None
+
+
+def _locate(key: str, name: Any) -> Any:
+    try:
+        # Through Hydra, so that its list of forbidden targets holds.
+        return instantiate({"_target_": name, "_partial_": True}).func
+    except (InstantiationException, ValueError) as error:
+        cause: BaseException = error
+        while cause.__cause__:
+            cause = cause.__cause__
+        reason = f"{type(cause).__name__}: {first_line(cause)}"
+        raise UserError(
+            f"cannot import {key}._target_={name} ({reason}). Write it as module.Name, with the module in the "
+            "current folder or on PYTHONPATH."
+        ) from None
+
+
+def _binds(signature: inspect.Signature, arguments: dict[str, Any]) -> bool:
+    try:
+        signature.bind(**arguments)
+    except TypeError:
+        return False
+    return True
+
+
+def _check_arguments(
+    key: str, target: str, signature: inspect.Signature, positional: list[Any], arguments: dict[str, Any]
+) -> None:
+    try:
+        signature.bind(*positional, **arguments)
+    except TypeError as error:
+        takes_any = any(
+            parameter.kind is parameter.VAR_KEYWORD for parameter in signature.parameters.values()
+        )
+        if not takes_any and (unknown := [name for name in arguments if name not in signature.parameters]):
+            hint = suggest(unknown[0], signature.parameters) if signature.parameters else "Leave it out."
+            raise UserError(f"{target} takes no argument {unknown[0]} ({key}.{unknown[0]}). {hint}") from None
+        name = str(error).rpartition(" ")[2].strip("'")
+        raise UserError(f"cannot call {target}: {error}. Give it with +{key}.{name}=...") from None

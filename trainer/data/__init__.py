@@ -1,0 +1,1 @@
+"""Built-in data sources, reached through `data._target_`."""

@@ -1,0 +1,58 @@
+"""Work that one process does for all: downloads and caches."""
+
+import hashlib
+import http.client
+import logging
+import urllib.request
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from filelock import FileLock
+from tqdm import tqdm
+
+from trainer.errors import UserError
+from trainer.protocols import report_progress
+from trainer.storage.files import replacing
+
+log = logging.getLogger(__name__)
+
+_SILENCE_SECONDS = 20
+
+
+@contextmanager
+def exclusively(path: Path) -> Iterator[None]:
+    """One process at a time may make `path`. The others find it there when their turn comes."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(path.with_name(f".{path.name}.lock")):
+        yield
+
+
+def download(url: str, path: Path, md5: str) -> None:
+    try:
+        with exclusively(path):
+            if not path.exists():
+                log.info("downloading %s", url, extra={"this_rank_only": True})
+                with replacing(path, durable=True) as aside:
+                    if _fetch(url, aside) != md5:
+                        raise UserError(
+                            f"the download of {url} has the wrong checksum. Try again, or set data.url to a mirror."
+                        )
+    except (OSError, ValueError, http.client.HTTPException) as error:
+        raise UserError(
+            f"{path.name} is not in data.root={path.parent}, and cannot be downloaded from {url} "
+            f"({getattr(error, 'reason', error)}). Put the data there, or set data.root to where it is."
+        ) from None
+
+
+def _fetch(url: str, path: Path) -> str:
+    digest = hashlib.md5(usedforsecurity=False)
+    with urllib.request.urlopen(url, timeout=_SILENCE_SECONDS) as response, open(path, "wb") as file:
+        size = int(response.headers.get("Content-Length", 0)) or None
+        with tqdm(total=size, unit="B", unit_scale=True, disable=None, leave=False) as bar:
+            while block := response.read1(1 << 16):
+                file.write(block)
+                digest.update(block)
+                bar.update(len(block))
+                report_progress()
+    return digest.hexdigest()

@@ -1,0 +1,1 @@
+"""Process groups and devices: the only place that knows NCCL from gloo."""

@@ -1,0 +1,84 @@
+"""All code that runs only on a GPU."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_map_only
+
+from trainer.config import TrainConfig
+
+
+def prepare_environment() -> None:
+    """Before NCCL and cuBLAS start, as each reads its environment once. The user's own values stand."""
+    # torch 2.9 keeps no flight record by default, and reads the older name in places.
+    size = os.environ.get("TORCH_FR_BUFFER_SIZE") or os.environ.get("TORCH_NCCL_TRACE_BUFFER_SIZE") or "2000"
+    os.environ.update(TORCH_FR_BUFFER_SIZE=size, TORCH_NCCL_TRACE_BUFFER_SIZE=size)
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # allows deterministic matrix products
+
+
+def bind(device: torch.device) -> None:
+    """Must be the first CUDA call, or a context appears on GPU 0."""
+    torch.cuda.set_device(device)
+
+
+def tune(config: TrainConfig) -> None:
+    deterministic = config.deterministic or config.invariant
+    torch.use_deterministic_algorithms(deterministic)
+    torch.backends.cudnn.benchmark = not deterministic
+    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = config.tf32
+
+
+def seed(device: torch.device, value: int) -> None:
+    torch.cuda.default_generators[device.index].manual_seed(value)
+
+
+def peak_memory_bytes(device: torch.device) -> int:
+    return torch.cuda.max_memory_allocated(device)
+
+
+def nearby_cores(device: torch.device) -> str:
+    """The cores of the GPU's NUMA node, such as "0-15,32-47"; empty if Linux does not say."""
+    gpu = torch.cuda.get_device_properties(device)
+    address = f"{gpu.pci_domain_id:04x}:{gpu.pci_bus_id:02x}:{gpu.pci_device_id:02x}.0"
+    try:
+        return Path("/sys/bus/pci/devices", address, "local_cpulist").read_text().strip()
+    except OSError:
+        return ""
+
+
+class Uploader:
+    """Copies batches on a side stream. The host runs ahead, so a copy overlaps the step before."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._stream = device, torch.cuda.Stream(device)
+
+    def __call__(self, batch: Any) -> Any:
+        main = torch.cuda.current_stream(self._device)
+
+        def upload(tensor: torch.Tensor) -> torch.Tensor:
+            # A copy from pageable memory would block the host.
+            pinned = tensor if tensor.is_cuda or tensor.is_pinned() else tensor.pin_memory()
+            copy = pinned.to(self._device, non_blocking=True)
+            copy.record_stream(main)
+            return copy
+
+        with torch.cuda.stream(self._stream):
+            batch = tree_map_only(torch.Tensor, upload, batch)
+        main.wait_stream(self._stream)
+        return batch
+
+
+class Download:
+    """A small tensor on its way to the host. Reading it waits for its own step, not for those queued since."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self._host = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True)
+        self._host.copy_(tensor, non_blocking=True)
+        self._arrived = torch.cuda.Event()
+        self._arrived.record()
+
+    def tolist(self) -> list[float]:
+        self._arrived.synchronize()
+        return self._host.tolist()

@@ -1,0 +1,47 @@
+"""Which device a rank takes, and which precision suits it."""
+
+import os
+from typing import Any
+
+import torch
+
+from trainer.errors import UserError
+from trainer.launcher import Launch
+
+
+def choose_device(devices: Any, launch: Launch) -> torch.device:
+    if devices == "cpu":
+        return torch.device("cpu")
+    # device_count asks NVML. is_available would start the driver, and forked children could not use it.
+    present = torch.cuda.device_count()
+    if devices == "auto" and not present:
+        return torch.device("cpu")
+    indices = list(range(present)) if devices == "auto" else devices
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    among = "" if visible is None else f" with CUDA_VISIBLE_DEVICES={visible}, which renumbers them from 0"
+    if missing := [index for index in indices if index >= present]:
+        raise UserError(
+            f"devices={devices} names GPU {missing[0]}, but this machine shows {present} GPU(s){among}. "
+            "Name GPUs that exist, or set devices=auto."
+        )
+    if launch.local_size > len(indices):
+        raise UserError(
+            f"{launch.local_size} ranks on this machine need as many GPUs, and devices={devices} gives "
+            f"{len(indices)}{among}. Set --nproc_per_node={len(indices)}, or devices=cpu."
+        )
+    return torch.device("cuda", indices[launch.local_rank])
+
+
+def check_visible_devices() -> None:
+    """CUDA answers a repeated entry by showing no GPU at all, which would pass for a machine without any."""
+    named = [name.strip() for name in os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")]
+    if len(set(named)) < len(named):
+        raise UserError(f"CUDA_VISIBLE_DEVICES={','.join(named)} names a GPU twice. Name each GPU once.")
+
+
+def fastest_precision(device: torch.device) -> str:
+    if device.type == "cuda":
+        major, _ = torch.cuda.get_device_capability(device)
+        return "bf16" if major >= 8 else "fp16" if major == 7 else "fp32"
+    probes = ("_is_avx512_bf16_supported", "_is_amx_tile_supported")
+    return "bf16" if any(getattr(torch.cpu, name, bool)() for name in probes) else "fp32"

@@ -1,0 +1,63 @@
+"""Tuning of the rank's own process: its cores, its threads and its allocator."""
+
+import ctypes
+import os
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import torch
+
+from trainer.distributed import cuda
+from trainer.launcher import Launch
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+
+def core_share(allowed: set[int], local_rank: int, local_size: int) -> set[int]:
+    """This rank's part of the allowed cores; all of them if there are too few to go round."""
+    if local_size > len(allowed):
+        return allowed
+    cores = sorted(allowed, key=_physical_core)
+    return set(cores[len(cores) * local_rank // local_size : len(cores) * (local_rank + 1) // local_size])
+
+
+def _physical_core(core: int) -> tuple[int, int]:
+    """Sorts the hardware threads of one core together, so that two ranks do not share it."""
+    try:
+        siblings = Path(f"/sys/devices/system/cpu/cpu{core}/topology/thread_siblings_list").read_text()
+    except OSError:
+        return core, core
+    return min(parse_cores(siblings), default=core), core
+
+
+def parse_cores(text: str) -> set[int]:
+    spans = [[int(end) for end in span.split("-")] for span in text.strip().split(",") if span]
+    return {core for span in spans for core in range(span[0], span[-1] + 1)}
+
+
+def pin_cores(device: torch.device, launch: Launch, allowed: set[int]) -> None:
+    """CPU ranks split the cores. A GPU rank takes those of its GPU's NUMA node."""
+    if device.type == "cuda":
+        cores = (allowed & parse_cores(cuda.nearby_cores(device))) or allowed
+    else:
+        cores = core_share(allowed, launch.local_rank, launch.local_size)
+    for thread in Path("/proc/self/task").iterdir():
+        with suppress(OSError):
+            os.sched_setaffinity(int(thread.name), cores)
+            # Woken by each packet, gloo's socket thread would preempt the thread that holds its lock, and spin.
+            if device.type == "cpu" and (thread / "comm").read_text().startswith("gloo_tcp_loop"):
+                os.sched_setscheduler(int(thread.name), os.SCHED_BATCH, os.sched_param(0))
+
+
+def allowed_cores() -> set[int]:
+    """Empty where the system has no affinity."""
+    return os.sched_getaffinity(0) if sys.platform == "linux" else set()
+
+
+def keep_freed_memory() -> None:
+    """glibc returns large blocks to the kernel, and each step would fault its activations in anew."""
+    with suppress(OSError, AttributeError):
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_THRESHOLD, 1 << 30)
+        libc.mallopt(_M_TRIM_THRESHOLD, 1 << 30)

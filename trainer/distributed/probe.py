@@ -1,0 +1,144 @@
+"""A short, value-checked trial of the links between ranks, before the job trusts them.
+
+Broken GPU peer-to-peer hangs on some machines and corrupts on others. NCCL reads its environment once, so
+each trial runs in a child process, forked before CUDA starts.
+"""
+
+import faulthandler
+import logging
+import os
+import select
+import signal
+import tempfile
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from trainer.config import DistributedConfig
+from trainer.distributed import cuda
+from trainer.distributed.meeting import Meeting
+from trainer.distributed.world import start_group
+from trainer.errors import JobError, first_line
+from trainer.watch import stacks
+from trainer.watch.beacon import Beacon
+from trainer.watch.client import die_with_parent
+from trainer.watch.verdict import spans
+
+log = logging.getLogger(__name__)
+
+# Variables that each take one transport away, in the order in which they are added.
+FALLBACKS = {"cuda": ("NCCL_P2P_DISABLE", "NCCL_SHM_DISABLE"), "cpu": ()}
+_SIZES = (8, 1 << 20)  # NCCL moves small and large messages by different protocols
+_PASSED, _WAITED = "passed", "waited in a collective until the time was up"
+
+
+def verify_links(
+    meeting: Meeting, device: torch.device, config: DistributedConfig, beacon: Beacon
+) -> list[str]:
+    """Returns the variables that had to be set. They stay set in this process."""
+    if meeting.launch.world_size == 1 or not config.probe_timeout:
+        return []
+    offered = FALLBACKS[device.type] if config.probe_fallback else ()
+    users = meeting.decide([name for name in offered if name in os.environ])
+    fallbacks = [name for name in offered if not any(name in names for names in users)]
+    first_failure = None
+    for count in range(len(fallbacks) + 1):
+        disabled = dict.fromkeys(fallbacks[:count], "1")
+        mine = _trial(meeting, device, disabled, config.probe_timeout, beacon)
+        failure = meeting.decide(mine, _judge)
+        if failure is None:
+            os.environ.update(disabled)
+            if first_failure:
+                log.warning(
+                    "THE LINKS BETWEEN THE GPUS ARE FAULTY: %s. Going on with %s, which passed the probe and "
+                    "is slower. The usual cause is the IOMMU or PCIe ACS; command=doctor shows more.",
+                    first_failure["message"],
+                    " ".join(f"{name}=1" for name in disabled),
+                )
+            return list(disabled)
+        first_failure = first_failure or failure
+    assert first_failure
+    tried = f" It also failed with {' and '.join(fallbacks)}." if fallbacks else ""
+    advice = f"Check the IOMMU and PCIe ACS, the size of /dev/shm, and NCCL_SOCKET_IFNAME or GLOO_SOCKET_IFNAME.{tried}"
+    raise JobError(
+        "link", f"the link probe failed: {first_failure['message']}", advice, first_failure["rank"]
+    )
+
+
+def _judge(results: list[str]) -> dict[str, Any] | None:
+    if all(result == _PASSED for result in results):
+        return None
+    # Wrong values and hangs outside a collective are causes; errors and waiting may be their effects.
+    for marks in (("got wrong", "hung", "crashed"), ("raised",), (_WAITED,)):
+        if ranks := [rank for rank, result in enumerate(results) if result.startswith(marks)]:
+            break
+    alone = len(ranks) == 1
+    message = f"rank{'' if alone else 's'} {spans(ranks)} {results[ranks[0]]}"
+    return {"message": message, "rank": ranks[0] if alone else None}
+
+
+def _trial(
+    meeting: Meeting, device: torch.device, disabled: dict[str, str], seconds: float, beacon: Beacon
+) -> str:
+    reader, writer = os.pipe()
+    with tempfile.TemporaryFile("w+") as stack:
+        child = os.fork()
+        if child == 0:
+            try:
+                die_with_parent()
+                signal.signal(signal.SIGTERM, signal.SIG_DFL)
+                faulthandler.enable(stack)
+                faulthandler.register(signal.SIGUSR2, stack)
+                os.environ.update(disabled)
+                os.write(writer, _exercise(meeting, device, f"probe-{len(disabled)}").encode()[:2000])
+                signal.pause()  # leaving now would break the link for peers that are not done
+            finally:
+                os._exit(0)
+        os.close(writer)
+        try:
+            result = _await_result(reader, seconds, beacon)
+            if result is None:
+                os.kill(child, signal.SIGUSR2)
+                select.select([], [], [], 0.3)
+                stack.seek(0)
+                frames = stacks.from_dump(stack.read())
+                ours = not frames or "/torch/" in frames[0].file or frames[0].file == __file__
+                result = _WAITED if ours else f"hung at {frames[0].place}"
+            meeting.decide(None)
+        finally:
+            os.kill(child, signal.SIGKILL)
+            os.waitpid(child, 0)
+            os.close(reader)
+    return result or "crashed"
+
+
+def _await_result(reader: int, seconds: float, beacon: Beacon) -> str | None:
+    for _ in range(max(1, round(seconds * 5))):
+        beacon.tick()  # the probe has a deadline of its own
+        if select.select([reader], [], [], 0.2)[0]:
+            return os.read(reader, 2000).decode(errors="replace")
+    return None
+
+
+def _exercise(meeting: Meeting, device: torch.device, name: str) -> str:
+    rank, size = meeting.launch.rank, meeting.launch.world_size
+    wrong = []
+    try:
+        torch.set_num_threads(1)  # OpenMP's threads do not survive a fork
+        if device.type == "cuda":
+            cuda.bind(device)
+        start_group(device, meeting.new_connection(name), rank, size)
+        for length in _SIZES:
+            # Small whole numbers add up exactly, and differ by place and by rank.
+            pattern = (torch.arange(length, device=device) % 251).float()
+            summed, copied = pattern + rank % 7, pattern + rank % 7 + 1
+            dist.all_reduce(summed)
+            dist.broadcast(copied, 0)
+            if not torch.equal(summed, pattern * size + sum(other % 7 for other in range(size))):
+                wrong.append(f"an all-reduce of {length} numbers")
+            if not torch.equal(copied, pattern + 1):
+                wrong.append(f"a broadcast of {length} numbers")
+    except Exception as error:
+        return f"raised {first_line(error)}"
+    return f"got wrong values from {wrong[0]}" if wrong else _PASSED

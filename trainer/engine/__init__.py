@@ -1,0 +1,1 @@
+"""The slot plan, loader, step, loop and evaluation."""

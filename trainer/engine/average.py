@@ -1,0 +1,51 @@
+"""An exponential moving average of the model's weights and running statistics."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor, nn
+
+
+class Average:
+    def __init__(self, model: nn.Module, decay: float) -> None:
+        self._model, self._decay = model, decay
+        state = model.state_dict(keep_vars=True)
+        # Tied weights have several names and one average; constant masks that hold infinity need none.
+        moving = {
+            tensor: name
+            for name, tensor in state.items()
+            if isinstance(tensor, Tensor) and tensor.is_floating_point() and tensor.isfinite().all()
+        }
+        self._names, self._live = list(moving.values()), list(moving)
+        self.tensors = [tensor.detach().clone() for tensor in self._live]
+
+    @torch.no_grad()
+    def update(self, steps_done: int) -> None:
+        # Early on the decay is lower, or the random initial weights would linger.
+        decay = min(self._decay, (1 + steps_done) / (10 + steps_done))
+        torch._foreach_lerp_(self.tensors, self._live, 1 - decay)
+
+    @contextmanager
+    def applied(self) -> Iterator[None]:
+        """The model has the averaged weights inside the block."""
+        self._swap()
+        yield
+        self._swap()
+
+    @torch.no_grad()
+    def _swap(self) -> None:
+        for live, averaged in zip(self._live, self.tensors, strict=True):
+            held = live.clone()
+            live.copy_(averaged)
+            averaged.copy_(held)
+
+    def state(self) -> dict[str, Tensor]:
+        """A whole state dict of the model."""
+        averaged = dict(zip(self._live, self.tensors, strict=True))
+        state = self._model.state_dict(keep_vars=True)
+        return {name: averaged.get(v, v) if isinstance(v, Tensor) else v for name, v in state.items()}
+
+    def load(self, saved: dict[str, Tensor]) -> None:
+        for name, tensor in zip(self._names, self.tensors, strict=True):
+            tensor.copy_(saved[name])

@@ -1,0 +1,42 @@
+"""Putting a model's buffers back, so that a forward pass leaves no trace in BatchNorm's statistics."""
+
+import torch
+from torch import Tensor, nn
+
+Snapshot = list[Tensor]
+
+
+class Buffers:
+    """Snapshots are one flat tensor per dtype: a few kernels, however many buffers there are."""
+
+    def __init__(self, model: nn.Module) -> None:
+        saved = model.state_dict().keys()
+        by_dtype: dict[torch.dtype, list[tuple[nn.Module, str]]] = {}
+        for path, buffer in model.named_buffers():
+            if path in saved:
+                owner, _, name = path.rpartition(".")
+                by_dtype.setdefault(buffer.dtype, []).append((model.get_submodule(owner), name))
+        # Looked up by name each time, as a module may replace a buffer instead of changing it.
+        self._places = list(by_dtype.values())
+
+    def _groups(self) -> list[list[Tensor]]:
+        return [[getattr(module, name).detach() for module, name in places] for places in self._places]
+
+    def tensors(self) -> list[Tensor]:
+        return [tensor for group in self._groups() for tensor in group]
+
+    def snapshot(self) -> Snapshot:
+        return [_flat(group) for group in self._groups()] if self._places else []
+
+    def restore(self, snapshot: Snapshot, only_if: Tensor | None = None) -> None:
+        for group, saved in zip(self._groups(), snapshot, strict=True):
+            sizes = [tensor.numel() for tensor in group]
+            if sum(sizes) != len(saved):
+                continue  # a buffer that grows has no earlier value to go back to
+            values = saved if only_if is None else torch.where(only_if, saved, _flat(group))
+            parts = [part.view(tensor.shape) for part, tensor in zip(values.split(sizes), group, strict=True)]
+            torch._foreach_copy_(group, parts)
+
+
+def _flat(tensors: list[Tensor]) -> Tensor:
+    return torch.cat([tensor.reshape(-1) for tensor in tensors])

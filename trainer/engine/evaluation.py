@@ -1,0 +1,110 @@
+"""Exact evaluation: each sample scored once, by the bare model, with float64 sums that are added up once."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from trainer.config import Config
+from trainer.distributed.world import World
+from trainer.engine.carried import Carried
+from trainer.engine.loader import Loaded, Loader
+from trainer.engine.outcome import run_task
+from trainer.engine.plan import evaluation_slots
+from trainer.engine.precision import autocast
+from trainer.engine.step import seed_slot
+from trainer.errors import UserError, some
+from trainer.protocols import Outcome
+
+Metrics = dict[str, float]
+
+
+def refuse_too_many_unreadable(count: int, reasons: list[str], limit: int) -> None:
+    if count > limit:
+        raise UserError(
+            f"{count} samples could not be read, more than loader.max_unreadable={limit}: {some(reasons, 3)}. "
+            "Repair or remove them, or raise the limit."
+        )
+
+
+@dataclass
+class Evaluator:
+    model: nn.Module
+    task: Any
+    config: Config
+    precision: str
+    world: World
+
+    def score(
+        self,
+        loader: Loader,
+        observe: Callable[[Loaded, Outcome], None] | None = None,
+        give_up: Callable[[], bool] = bool,
+    ) -> Metrics | None:
+        """The same metrics on every rank; None on all if any rank gave up."""
+        self.world.beacon.enter("evaluation")
+        self.model.eval()
+        parts = self.world.gather(self._sum_own_share(loader, observe, give_up))
+        self.model.train()
+        if any(part is None for part in parts):
+            return None
+        totals: dict[str, list[float]] = defaultdict(list)
+        unreadable: list[str] = []
+        for sums, reasons in filter(None, parts):
+            unreadable += reasons
+            for name, value in sums.items():
+                totals[name].append(value)
+        refuse_too_many_unreadable(len(unreadable), unreadable, loader.max_unreadable)
+        metrics = self._means({name: _add(values) for name, values in totals.items()})
+        return {**metrics, "unreadable": len(unreadable)} if unreadable else metrics
+
+    @torch.no_grad()
+    def _sum_own_share(
+        self, loader: Loader, observe: Callable[[Loaded, Outcome], None] | None, give_up: Callable[[], bool]
+    ) -> tuple[dict[str, float], list[str]] | None:
+        world, carried = self.world, Carried(loader.split)
+        sums: dict[str, Any] = defaultdict(float)
+        unreadable: list[str] = []
+        slots = evaluation_slots(loader.split, self.config.train, self.config.seed, world.rank, world.size)
+        for loaded in loader.read(slots):
+            if give_up():
+                return None
+            world.beacon.tick()
+            unreadable += loaded.unreadable.values()
+            if loaded.batch is None:
+                continue
+            if hasattr(self.task, "check"):
+                self.task.check(loaded.batch)
+            seed_slot(loaded.slot, world)
+            batch = loader.to_device(loaded.batch)
+            with autocast(self.precision, world.device):
+                outcome = run_task(self.task, self.model, batch, carried.before(loaded.slot))
+            carried.after(loaded.slot, outcome.state)
+            figures = {"loss": outcome.loss, "count": outcome.count, "_weight": outcome.weight}
+            for name, value in {**(outcome.metrics or {}), **figures}.items():
+                sums[name] = sums[name] + (value.double() if isinstance(value, Tensor) else value)
+            if observe:
+                observe(loaded, outcome)
+        return {name: float(value) for name, value in sums.items()}, unreadable
+
+    def _means(self, totals: dict[str, float]) -> Metrics:
+        count, weight, loss = (totals.pop(name, 0.0) for name in ("count", "_weight", "loss"))
+        if not count:
+            raise UserError(
+                "evaluation found nothing to score: every sample is unreadable or ignored. Check the data."
+            )
+        means = {
+            "loss": loss / weight if weight else math.nan,
+            **{name: total / count for name, total in totals.items()},
+        }
+        if hasattr(self.task, "summarize"):
+            means.update(self.task.summarize(means))
+        return {**means, "count": int(count) if count.is_integer() else count}
+
+
+def _add(values: list[float]) -> float:
+    return math.fsum(values) if all(map(math.isfinite, values)) else sum(values)

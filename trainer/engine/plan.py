@@ -1,0 +1,137 @@
+"""Which samples each step holds, and how they are cut into slots and dealt to ranks.
+
+Everything follows from the seed and the step. So the step number is the position in the data, and every rank
+knows the shape of every step without asking.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from trainer.config import TrainConfig
+from trainer.engine.seeds import derive
+from trainer.errors import UserError
+
+# An invariant run's slots may not depend on the number of ranks.
+_INVARIANT_SLOTS = 4
+_EVALUATION_STREAM_SLOTS = 4
+_MOST_EVALUATION_SAMPLES = 64
+
+
+@dataclass(frozen=True)
+class Slot:
+    """One micro-batch."""
+
+    index: int
+    start: int  # its first sample's place in the global batch
+    samples: Any  # indices into the split
+    step_seed: int
+
+
+def ceil_div(dividend: int, divisor: int) -> int:
+    return -(-dividend // divisor)
+
+
+@dataclass
+class Plan:
+    size: int
+    batch_size: int
+    slot_size: int
+    seed: int = 0
+    shuffle: bool = False
+    drop_last: bool = False
+    # With a fixed epoch, the passes over the data follow each other with no regard to epochs.
+    fixed_epoch_steps: int | None = None
+    weights: Any = None
+    _orders: dict[int, np.ndarray] = field(default_factory=dict)
+
+    @property
+    def steps_per_epoch(self) -> int:
+        if self.fixed_epoch_steps:
+            return self.fixed_epoch_steps
+        return self.size // self.batch_size if self.drop_last else ceil_div(self.size, self.batch_size)
+
+    def span(self, step: int) -> tuple[int, int]:
+        """Where the step starts in the endless row of passes, and how many samples it has."""
+        if self.fixed_epoch_steps:
+            return step * self.batch_size, self.batch_size
+        epoch, number = divmod(step, self.steps_per_epoch)
+        done = number * self.batch_size
+        return epoch * self.size + done, min(self.batch_size, self.size - done)
+
+    def dealt(self, step: int, rank: int, ranks: int) -> range:
+        """The indices of the rank's slots."""
+        return range(rank, ceil_div(self.span(step)[1], self.slot_size), ranks)
+
+    def slots(self, step: int, rank: int = 0, ranks: int = 1) -> list[Slot]:
+        position, samples = self.span(step)
+        count = ceil_div(samples, self.slot_size)
+        step_seed = derive(self.seed, step, self.shuffle)
+        slots = []
+        for index in self.dealt(step, rank, ranks):
+            # Even cuts: a short batch leaves no slot of one sample, which BatchNorm would refuse.
+            start, stop = samples * index // count, samples * (index + 1) // count
+            slots.append(Slot(index, start, self._take(position + start, position + stop), step_seed))
+        return slots
+
+    def _take(self, start: int, stop: int) -> np.ndarray:
+        number, offset = divmod(start, self.size)
+        end = min(self.size, offset + stop - start)
+        part = self._order(number)[offset:end] if self.shuffle else np.arange(offset, end)
+        rest = start + len(part)
+        return part if rest == stop else np.concatenate([part, self._take(rest, stop)])
+
+    def _order(self, number: int) -> np.ndarray:
+        if number not in self._orders:
+            # Unlike NumPy's newer generators, this one is promised never to change between releases.
+            generator = np.random.RandomState([self.seed, number])
+            if self.weights is None:
+                order = generator.permutation(self.size)
+            else:
+                weights = np.asarray(self.weights, dtype=np.float64)
+                order = generator.choice(self.size, self.size, p=weights / weights.sum())
+            self._orders = {number: order}
+        return self._orders[number]
+
+
+def training_plan(split: Any, config: TrainConfig, seed: int, ranks: int) -> Plan:
+    size, batch = len(split), config.batch_size
+    if config.drop_last and size < batch and not config.steps_per_epoch:
+        raise UserError(
+            f"train.drop_last leaves nothing of {size} samples at train.batch_size={batch}. Lower the batch size."
+        )
+    if config.invariant:
+        slot_size = config.micro_batch_size or ceil_div(batch, _INVARIANT_SLOTS)
+    else:
+        # A micro-batch size that gives every rank work is kept as it is, so that the slots are the same on any N.
+        slot_size = config.micro_batch_size or batch
+        if ceil_div(batch, slot_size) < ranks:
+            slot_size = ceil_div(batch, ranks)
+    streams = getattr(split, "stream_count", None)
+    if streams and streams != batch:
+        raise UserError(f"the training data has {streams} streams. Set train.batch_size={streams}.")
+    weights = getattr(split, "sample_weights", None)
+    return Plan(size, batch, slot_size, seed, not streams, config.drop_last, config.steps_per_epoch, weights)
+
+
+def evaluation_batch_size(config: TrainConfig) -> int:
+    return config.eval_batch_size or min(
+        config.micro_batch_size or config.batch_size, _MOST_EVALUATION_SAMPLES
+    )
+
+
+def evaluation_slots(split: Any, config: TrainConfig, seed: int, rank: int, ranks: int) -> Iterator[Slot]:
+    """Each sample on exactly one rank, unpadded, in batches that are the same on any number of ranks."""
+    if streams := getattr(split, "stream_count", None):
+        plan = Plan(
+            len(split), streams, config.eval_batch_size or ceil_div(streams, _EVALUATION_STREAM_SLOTS), seed
+        )
+        for step in range(plan.steps_per_epoch):
+            yield from plan.slots(step, rank, ranks)
+    else:
+        batch = evaluation_batch_size(config)
+        plan = Plan(len(split), batch, batch, seed)
+        for step in range(rank, plan.steps_per_epoch, ranks):
+            yield from plan.slots(step)

@@ -1,0 +1,28 @@
+"""Randomness as a function of where in the run it is used, so that there is no generator state to save."""
+
+import hashlib
+import random
+
+import numpy as np
+import torch
+
+
+def derive(*keys: int | str) -> int:
+    return int.from_bytes(hashlib.blake2b(repr(keys).encode(), digest_size=8).digest(), "little")
+
+
+def spread(base: int, start: int, count: int) -> np.ndarray:
+    """32-bit seeds for places start, start + 1, ... under one base."""
+    mixed = (np.arange(start, start + count, dtype=np.uint64) + np.uint64(base)) * np.uint64(
+        0x9E3779B97F4A7C15
+    )
+    mixed ^= mixed >> np.uint64(32)
+    return (mixed * np.uint64(0xD6E8FEB86659FD93)) >> np.uint64(32)
+
+
+def seed_host(seed: int) -> None:
+    """Python's, NumPy's and torch's CPU generators."""
+    # All three are Mersenne Twisters: with one seed, NumPy and torch would draw from the same numbers.
+    random.seed(seed)
+    np.random.seed((seed ^ 0x5BD1E995) & 0xFFFFFFFF)
+    torch.default_generator.manual_seed(seed)

@@ -1,0 +1,42 @@
+"""Signals and the wall-clock budget, turned into a wish to stop that the ranks then agree on."""
+
+import signal
+import time
+from types import FrameType
+from typing import Any
+
+import psutil
+
+from trainer.watch.beacon import Beacon
+
+_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1)
+
+
+class StopWish:
+    def __init__(self, max_minutes: float | None, beacon: Beacon) -> None:
+        self.signal_number: int | None = None
+        self._beacon = beacon
+        self._deadline = psutil.Process().create_time() + max_minutes * 60 if max_minutes else None
+        self._previous: dict[signal.Signals, Any] = {}
+
+    def __call__(self) -> bool:
+        return self.signal_number is not None or (self._deadline is not None and time.time() > self._deadline)
+
+    def __enter__(self) -> "StopWish":
+        handled = [number for number in _SIGNALS if signal.getsignal(number) != signal.SIG_IGN]  # mind nohup
+        self._previous = {number: signal.signal(number, self._on_signal) for number in handled}
+        return self
+
+    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
+        # torchrun signals the survivors of a failure, and that must not cut their reports short.
+        if self.signal_number is None and error_type is None:
+            for number, handler in self._previous.items():
+                signal.signal(number, handler)
+
+    def _on_signal(self, number: int, _frame: FrameType | None) -> None:
+        self.signal_number = number
+        if number == signal.SIGINT:
+            # torchrun passes a second Ctrl-C on as SIGTERM. The default action works even inside a collective.
+            self._beacon.signal.cancelled = 1
+            signal.signal(signal.SIGINT, signal.SIG_DFL)
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)

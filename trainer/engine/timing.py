@@ -1,0 +1,94 @@
+"""Throughput, where each step's time goes, and which rank holds the others up."""
+
+import logging
+import statistics
+
+import torch
+
+from trainer.distributed.world import World
+
+log = logging.getLogger(__name__)
+
+_WARM_UP_STEPS = 3  # these start workers, compile and tune
+_PARTS = {"data": ("data",), "compute": ("forward", "backward", "optimizer"), "waiting": ("reduce",)}
+_SLOWER_BY = 1.5
+_NOTICEABLE_SECONDS = 0.01
+_WINDOWS_IN_A_ROW = 2
+
+
+class Throughput:
+    def __init__(self) -> None:
+        self._steps = 0
+        self._samples = self._seconds = self._read_samples = self._read_seconds = 0.0
+
+    def add(self, samples: int, seconds: float) -> None:
+        if self._steps <= _WARM_UP_STEPS:
+            self._samples = self._seconds = self._read_samples = self._read_seconds = 0.0
+        self._steps += 1
+        self._samples += samples
+        self._seconds += seconds
+
+    def steady(self) -> float | None:
+        """Samples per second since the warm-up, without evaluation and saving."""
+        return self._samples / self._seconds if self._seconds else None
+
+    def recent(self) -> float | None:
+        """Samples per second since the last call."""
+        samples, seconds = self._samples - self._read_samples, self._seconds - self._read_seconds
+        self._read_samples, self._read_seconds = self._samples, self._seconds
+        return samples / seconds if seconds else None
+
+
+class Breakdown:
+    def __init__(self, world: World, step: int) -> None:
+        self._world = world
+        self._before = [0.0] * len(_PARTS) + [0.0, float(step)]
+        self._suspect, self._windows = (-1, ""), 0
+
+    def measure(self, step: int, own_samples: int) -> dict[str, float]:
+        """Milliseconds per step since the last call, averaged over the ranks. A collective."""
+        world = self._world
+        now = [sum(world.beacon.seconds[phase] for phase in phases) for phases in _PARTS.values()]
+        now += [own_samples, step]
+        *window, steps = (new - old for new, old in zip(now, self._before, strict=True))
+        self._before = now
+        table = torch.zeros(world.size, len(window), dtype=torch.float64)
+        table[world.rank] = torch.tensor(window) / steps
+        world.add_up(table)
+        if world.rank:
+            return {}
+        tags = {
+            f"time/{name}_ms": 1000 * float(table[:, column].mean()) for column, name in enumerate(_PARTS)
+        }
+        if world.size > 1:
+            own_work = table[:, 0] + table[:, 1]
+            tags["time/slowest_rank"] = int(own_work.argmax())
+            tags["time/slowest_rank_ms"] = 1000 * float(own_work.max())
+            self._warn_of_straggler(table.tolist())
+        return tags
+
+    def _warn_of_straggler(self, rows: list[list[float]]) -> None:
+        suspect = find_straggler(rows)
+        self._windows = self._windows + 1 if suspect and suspect[:2] == self._suspect else 1
+        self._suspect = suspect[:2] if suspect else (-1, "")
+        if suspect and self._windows == _WINDOWS_IN_A_ROW:
+            log.warning("rank %d is persistently slower than the others in %s, by %.0f ms a step", *suspect)
+
+
+def find_straggler(rows: list[list[float]]) -> tuple[int, str, float] | None:
+    """From each rank's data, compute and waiting seconds and its samples: the rank, the cause, the excess in ms."""
+    most = max(row[3] for row in rows)
+    # A rank with a larger share takes longer without being slow.
+    scaled = {
+        rank: (row[0] * most / row[3], row[1] * most / row[3]) for rank, row in enumerate(rows) if row[3]
+    }
+    if len(scaled) < 2:
+        return None
+    slowest = max(scaled, key=lambda rank: rows[rank][0] + rows[rank][1])
+    data, compute = scaled.pop(slowest)
+    usual_data, usual_compute = (statistics.median(column) for column in zip(*scaled.values(), strict=True))
+    usual = usual_data + usual_compute
+    if data + compute < max(_SLOWER_BY * usual, usual + _NOTICEABLE_SECONDS):
+        return None
+    cause = "data" if data - usual_data > compute - usual_compute else "compute"
+    return slowest, cause, 1000 * (data + compute - usual)

@@ -1,0 +1,55 @@
+"""The failures that the trainer explains in its own words."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class UserError(Exception):
+    """A mistake in a config, a path or the data: shown as one short message, with no traceback."""
+
+
+class JobError(Exception):
+    """A failure whose cause is known: it goes into the verdict as given. `rank` is the guilty one, if any."""
+
+    def __init__(self, kind: str, message: str, advice: str, rank: int | None = None) -> None:
+        super().__init__(kind, message, advice, rank)
+        self.kind, self.message, self.advice, self.rank = kind, message, advice, rank
+
+    def __str__(self) -> str:
+        return self.message
+
+
+class Diverged(JobError):
+    """Raised by all ranks at the same step, so a sweep can go on with its next job."""
+
+    def __init__(self, message: str) -> None:
+        advice = (
+            "Lower optimizer.lr, set train.clip_norm or schedule.warmup_steps, "
+            "and check the data for NaN and infinity."
+        )
+        super().__init__("diverged", message, advice)
+        self.args = (message,)
+
+
+class Cancelled(BaseException):
+    """A signal arrived while there was nothing to save."""
+
+
+def suggest(word: str, choices: Iterable[str]) -> str:
+    """The sentence that follows "unknown ...": the nearest match, or else a short list of choices."""
+    known = sorted(choices)
+    if nearest := difflib.get_close_matches(word, known, n=1):
+        return f"Did you mean {nearest[0]}?"
+    return f"Choose from: {some(known, 12)}."
+
+
+def some(items: Iterable[object], limit: int = 5) -> str:
+    """A list that stays short however many items there are."""
+    names = [str(item) for item in items]
+    rest = f" and {len(names) - limit} more" if len(names) > limit else ""
+    return ", ".join(names[:limit]) + rest
+
+
+def first_line(error: BaseException) -> str:
+    lines = str(error).strip().splitlines()
+    return lines[0] if lines else type(error).__name__

@@ -1,0 +1,1 @@
+"""Built-in models, reached through `model._target_`."""

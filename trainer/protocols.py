@@ -1,0 +1,88 @@
+"""What a task and a data source are: all that users' code may need from the trainer."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+
+if TYPE_CHECKING:
+    from torch import Tensor, nn
+
+IGNORED_LABEL = -100
+
+
+class Outcome(NamedTuple):
+    """What a task makes of one batch. All figures are sums: the engine divides by the count over all ranks."""
+
+    loss: Tensor
+    count: Tensor | float  # type: ignore[assignment]
+    metrics: Mapping[str, Tensor | float] | None = None
+    # Handed back with the same streams' next batch: tensors whose first dimension is the stream.
+    state: Any = None
+    # Divides the loss in place of `count`, as class weights require.
+    weight: Tensor | float | None = None
+    # A classifier's (logits, labels) in evaluation, from which command=evaluate makes its report.
+    decisions: tuple[Tensor, Tensor] | None = None
+
+
+class Task(Protocol):
+    """Turns a batch into an Outcome, or into a tuple of its first fields. `model.training` tells the mode.
+
+    Optional methods:
+      check(batch)       looks at the batch while it is still on the host, and may raise UserError
+      summarize(means)   returns more metrics, computed from those of a whole evaluation
+      show(model)        returns a text for TensorBoard, such as a language model's sample
+    """
+
+    def __call__(self, model: nn.Module, batch: Any, state: Any) -> Outcome | tuple[Any, ...]: ...
+
+
+class Split(Protocol):
+    """A map-style dataset.
+
+    Optional members:
+      fetch_batch(indices, seeds)   a whole batch at once, from NumPy arrays of indices and of their seeds
+      collate_samples(samples)      in place of torch's default_collate
+      finish_on_device(batch)       finishes a batch after its copy to the device
+      sample_weights                draw training samples with replacement, in these proportions
+      stream_count                  sample i continues sample i - stream_count: keep the order, carry state
+      sample_name(index)            names a sample in reports
+    """
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, index: int) -> Any: ...
+
+
+class UnreadableSample(Exception):
+    """Raised by a dataset to have one sample skipped and reported. The message names the sample."""
+
+
+@dataclass
+class DataInfo:
+    """What gives a model's inputs and outputs their meaning. Every checkpoint carries it."""
+
+    classes: list[str] | None = None
+    # Other names for the same classes, such as ImageNet's synset ids.
+    class_ids: list[str] | None = None
+    vocabulary: list[str] | None = None
+    input_shape: list[int] | None = None
+    preprocessing: dict[str, Any] = field(default_factory=dict)
+
+
+class DataSource(Protocol):
+    def describe(self, preferred: Mapping[str, Any]) -> DataInfo:
+        """Describe the training data. `preferred` is the preprocessing that the model asks for."""
+
+    def open(self, split: str, info: DataInfo) -> Split | None:
+        """Open `train`, `val` or `test` as `info` prescribes; None if there is no such split."""
+
+
+progress_listeners: list[Callable[[], None]] = []
+
+
+def report_progress() -> None:
+    """Tell the watch that long work, such as building a cache, is moving."""
+    for listener in progress_listeners:
+        listener()

@@ -1,0 +1,67 @@
+"""Progress for a person: a bar on a terminal, and plain lines anywhere else."""
+
+import logging
+import sys
+import time
+
+from tqdm import tqdm
+
+log = logging.getLogger(__name__)
+
+_LINE_SECONDS = 10.0
+
+
+def format_metrics(metrics: dict[str, float]) -> str:
+    return ", ".join(f"{name} {_number(value)}" for name, value in metrics.items())
+
+
+def _number(value: float | None) -> str:
+    return "nan" if value is None else str(value) if isinstance(value, int) else f"{value:.5g}"
+
+
+class Console:
+    def __init__(self, steps_done: int, last_step: int, epoch_steps: int) -> None:
+        self._first_step, self._last_step, self._epoch_steps = steps_done, last_step, epoch_steps
+        self._started, self._last_line = time.monotonic(), -_LINE_SECONDS
+        self._bar = None
+        if sys.stdout.isatty():
+            self._bar = tqdm(
+                total=last_step,
+                initial=steps_done,
+                unit="step",
+                file=sys.stdout,
+                dynamic_ncols=True,
+                leave=False,
+            )
+
+    def advance(self, step: int) -> None:
+        if self._bar is not None:
+            self._bar.update(step - self._bar.n)
+
+    def _epoch(self, step: int) -> str:
+        return f"epoch {-(-step // self._epoch_steps)}/{-(-self._last_step // self._epoch_steps)}"
+
+    def training(self, step: int, tags: dict[str, float]) -> None:
+        figures = f"loss {tags['train/loss']:.4f}, lr {tags['train/lr']:.3g}"
+        if speed := tags.get("train/samples_per_second"):
+            figures += f", {speed:,.0f} samples/s"
+        if self._bar is not None:
+            self._bar.set_description(self._epoch(step), refresh=False)
+            self._bar.set_postfix_str(figures, refresh=False)
+        now = time.monotonic()
+        if now - self._last_line >= _LINE_SECONDS:
+            self._last_line, taken = now, step - self._first_step
+            if taken > 1:
+                figures += (
+                    f", {tqdm.format_interval((now - self._started) / taken * (self._last_step - step))} left"
+                )
+            where = f"{self._epoch(step)}, step {step}/{self._last_step}"
+            log.info("%s: %s", where, figures, extra={"file_only": self._bar is not None})
+
+    def scores(self, step: int, scores: dict[str, dict[str, float]]) -> None:
+        for split, metrics in scores.items():
+            log.info("%s, step %d: %s %s", self._epoch(step), step, split, format_metrics(metrics))
+
+    def close(self) -> None:
+        if self._bar is not None:
+            self._bar.close()

@@ -1,0 +1,119 @@
+"""Sends a run's figures to the console, TensorBoard and the JSON files."""
+
+import functools
+import logging
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Concatenate, ParamSpec
+
+from torch import nn
+
+from trainer.report.console import Console
+from trainer.report.metrics_file import MetricsFile
+from trainer.storage.files import read_json, write_json
+from trainer.storage.run_folder import RunFolder
+
+log = logging.getLogger(__name__)
+P = ParamSpec("P")
+
+
+@dataclass
+class RunDescription:
+    config_text: str
+    hyperparameters: dict[str, Any]
+    preprocessing: dict[str, Any]
+    steps_done: int
+    last_step: int
+    epoch_steps: int
+    has_test: bool
+
+
+def _when_open(
+    method: Callable[Concatenate["Recorder", P], None],
+) -> Callable[Concatenate["Recorder", P], None]:
+    """A log that cannot be written is worth one warning, not the run."""
+
+    @functools.wraps(method)
+    def guarded(recorder: "Recorder", /, *args: P.args, **kwargs: P.kwargs) -> None:
+        if not recorder.is_open:
+            return
+        try:
+            method(recorder, *args, **kwargs)
+        except OSError as error:
+            if not recorder.has_warned:
+                recorder.has_warned = True
+                log.warning("cannot write the run's logs: %s", error.strerror)
+
+    return guarded
+
+
+class Recorder:
+    """Does nothing until it is opened, which only rank 0 does."""
+
+    is_open = has_warned = False
+
+    def open(self, folder: RunFolder, run: RunDescription, **summary: Any) -> None:
+        from trainer.report.board import Board  # a slow import that the other ranks can do without
+
+        self._folder, self._run = folder, run
+        speed = read_json(folder.summary).get("samples_per_second")
+        self._summary: dict[str, Any] = {"samples_per_second": speed, "val": None, "test": None, **summary}
+        self._summary_time, self._has_hyperparameters = 0.0, False
+        write_json(folder.summary, self._summary)
+        self._metrics = MetricsFile(folder.metrics, run.steps_done)
+        self._board = Board(folder.tensorboard, run.steps_done)
+        self._board.describe_run(run.config_text, run.steps_done + bool(run.steps_done))
+        self._console = Console(run.steps_done, run.last_step, run.epoch_steps)
+        self.is_open = True
+
+    def advance(self, step: int) -> None:
+        if self.is_open:
+            self._console.advance(step)
+
+    @_when_open
+    def scalars(self, step: int, tags: dict[str, float]) -> None:
+        if "train/loss" in tags:
+            self._console.training(step, tags)
+        if tags:
+            self._board.scalars(step, self._metrics.add(step, tags))
+
+    @_when_open
+    def scores(self, step: int, scores: dict[str, dict[str, float]]) -> None:
+        self._console.scores(step, scores)
+        if not self._has_hyperparameters:  # only now are the metrics' names known
+            self._has_hyperparameters = True
+            splits = ("val", "test") if self._run.has_test else ("val",)
+            names = [name for name in next(iter(scores.values()), {}) if name != "count"]
+            tags = [f"{split}/{name}" for split in splits for name in names]
+            self._board.hyperparameters(self._run.hyperparameters, [*tags, "train/loss"])
+
+    @_when_open
+    def summary(self, throttled: bool = False, **values: Any) -> None:
+        self._summary.update(values)
+        if not throttled or time.monotonic() - self._summary_time > 1.0:
+            self._summary_time = time.monotonic()
+            write_json(self._folder.summary, self._summary)
+
+    @_when_open
+    def inputs(self, batch: Any) -> None:
+        self._board.inputs(batch, self._run.preprocessing)
+
+    @_when_open
+    def text(self, step: int, tag: str, text: str) -> None:
+        self._board.text(step, tag, text)
+
+    @_when_open
+    def histograms(self, step: int, model: nn.Module) -> None:
+        self._board.histograms(step, model)
+
+    @_when_open
+    def flush(self) -> None:
+        self._board.writer.flush()
+
+    @_when_open
+    def close(self) -> None:
+        self.is_open = False
+        self._console.close()
+        self._metrics.close()
+        self._board.writer.close()

@@ -1,0 +1,118 @@
+"""Weights from a checkpoint of ours, a plain state dict or a safetensors file."""
+
+import json
+import logging
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import safetensors
+from torch import Tensor, nn
+
+from trainer.errors import UserError, first_line, some
+from trainer.protocols import DataInfo
+from trainer.storage.checkpoints import is_checkpoint, newest_checkpoint, read_torch_file
+from trainer.storage.run_folder import RunFolder
+
+log = logging.getLogger(__name__)
+
+RUN_WEIGHTS = ("best", "last", "averaged")
+METADATA_KEY = "ddp_trainer"
+_COMPILE_WRAPPER = re.compile(r"(?:^|(?<=\.))_orig_mod\.")
+
+
+@dataclass
+class Weights:
+    source: str
+    state: dict[str, Any]
+    info: DataInfo | None = None
+    step: int | None = None
+
+
+def read_weights(name: str, folder: RunFolder | None) -> Weights:
+    """`name` is best, last, averaged or a path."""
+    if name not in RUN_WEIGHTS:
+        return _read_file(Path(name).expanduser())
+    if folder is None:
+        raise UserError(
+            f"weights={name} means a run's own weights. Name the run with run.dir, or name a file."
+        )
+    if name == "best" and (folder.checkpoints / "best.pt").exists():
+        return _read_file(folder.checkpoints / "best.pt")
+    found = newest_checkpoint(folder)
+    if found is None:
+        raise UserError(f"the run in {folder.path} has no checkpoint yet. Train it further first.")
+    path, content = found
+    if name == "averaged" and not content["averaged"]:
+        raise UserError("weights=averaged needs a run trained with train.ema_decay. Use best or last.")
+    state = content["averaged" if name == "averaged" else "model"]
+    return Weights(str(path), state, DataInfo(**content["info"]), content["step"])
+
+
+def _read_file(path: Path) -> Weights:
+    if not path.is_file():
+        raise UserError(f"weights={path} is not a file. Name one, or one of: {', '.join(RUN_WEIGHTS)}.")
+    if path.suffix.lower() == ".safetensors":
+        try:
+            with safetensors.safe_open(path, "pt") as file:
+                state = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
+                described = (file.metadata() or {}).get(METADATA_KEY)
+            return Weights(str(path), state, DataInfo(**json.loads(described)) if described else None)
+        except (safetensors.SafetensorError, OSError, ValueError, TypeError) as error:
+            raise UserError(f"{path} is not a whole safetensors file ({first_line(error)}).") from None
+    content = read_torch_file(path)
+    if is_checkpoint(content):
+        info = DataInfo(**content["info"]) if "info" in content else None
+        return Weights(str(path), content["model"], info, content.get("step"))
+    for key in ("state_dict", "model_state_dict", "model"):
+        if isinstance(content, dict) and isinstance(content.get(key), dict):
+            content = content[key]
+    if not isinstance(content, dict) or not any(isinstance(value, Tensor) for value in content.values()):
+        raise UserError(f"{path} holds no state dict. Save model.state_dict().")
+    return Weights(str(path), content)
+
+
+def load_weights(model: nn.Module, weights: Weights, whole: bool) -> None:
+    """With `whole`, everything must fit. Otherwise what fits is loaded, and the rest is named."""
+    own = model.state_dict(keep_vars=True)
+    given = {_unwrapped(str(name), own): value for name, value in weights.state.items()}
+    misshapen = {
+        name: f"{name} is {list(value.shape)} there and {list(own[name].shape)} here"
+        for name, value in given.items()
+        if isinstance(value, Tensor)
+        and isinstance(own.get(name), Tensor)
+        and not nn.parameter.is_lazy(own[name])
+        and value.shape != own[name].shape
+    }
+    fitting = {name: value for name, value in given.items() if name in own and name not in misshapen}
+    filled = {id(own[name]) for name in fitting}  # tied weights need only one of their names
+    problems = {
+        "shapes differ": list(misshapen.values()),
+        "not in the file": [
+            name
+            for name in own
+            if id(own[name]) not in filled
+            and name not in misshapen
+            and not name.endswith("num_batches_tracked")
+        ],
+        "not in the model": [name for name in given if name not in own],
+    }
+    account = "; ".join(f"{what}: {some(names, 4)}" for what, names in problems.items() if names)
+    if account and (whole or not fitting):
+        raise UserError(
+            f"the weights in {weights.source} do not fit the model ({account}). "
+            "Give the model settings that they were trained with."
+        )
+    model.load_state_dict(fitting, strict=False)
+    if account:
+        log.warning("loaded %d of %d tensors from %s; %s", len(fitting), len(own), weights.source, account)
+
+
+def _unwrapped(name: str, own: dict[str, Any]) -> str:
+    """Without the prefixes of DataParallel, DDP and torch.compile, unless the model has them itself."""
+    if name not in own:
+        name = _COMPILE_WRAPPER.sub("", name)
+    while name not in own and name.startswith("module."):
+        name = name.removeprefix("module.")
+    return name

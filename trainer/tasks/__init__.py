@@ -1,0 +1,1 @@
+"""Built-in tasks, reached through `task._target_`."""

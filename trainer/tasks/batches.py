@@ -1,0 +1,67 @@
+"""Finding the inputs and the target in a batch, and the predictions in a model's output."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor
+
+from trainer.errors import UserError, some
+
+_TARGET_KEYS = ("label", "labels", "target", "targets", "y")
+_INPUT_KEYS = ("input", "inputs", "image", "images", "img", "x", "features", "data")
+
+
+class BatchReader:
+    def __init__(self, input_key: str | None, target_key: str | None) -> None:
+        self._input_key, self._target_key = input_key, target_key
+
+    def target(self, batch: Any) -> Tensor:
+        if isinstance(batch, Mapping):
+            target = batch[self._find(batch, self._target_key, _TARGET_KEYS, "task.target_key")]
+        elif isinstance(batch, list | tuple) and len(batch) >= 2:
+            target = batch[-1]
+        else:
+            raise UserError(
+                "a sample must be (input, target) or a dict with both. Otherwise use task=custom."
+            )
+        if not isinstance(target, Tensor):
+            raise UserError(
+                f"a target is {some(target, 1)}, and must be a number or a tensor. Convert it in the dataset."
+            )
+        return target
+
+    def inputs(self, batch: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """The model's positional and keyword arguments."""
+        if not isinstance(batch, Mapping):
+            return tuple(batch[:-1]), {}
+        target = self._find(batch, self._target_key, _TARGET_KEYS, "task.target_key")
+        rest = {key: value for key, value in batch.items() if key != target and isinstance(value, Tensor)}
+        if self._input_key or any(key in rest for key in _INPUT_KEYS):
+            return (batch[self._find(batch, self._input_key, _INPUT_KEYS, "task.input_key")],), {}
+        return (tuple(rest.values()), {}) if len(rest) == 1 else ((), rest)
+
+    @staticmethod
+    def _find(batch: Mapping[str, Any], chosen: str | None, usual: tuple[str, ...], setting: str) -> str:
+        for key in (chosen,) if chosen else usual:
+            if key in batch:
+                return key
+        raise UserError(f"the batch has the keys {some(batch, 8)}. Set {setting} to one of them.")
+
+
+def split_output(output: Any) -> tuple[Tensor, list[Tensor]]:
+    """The main prediction, and those of auxiliary heads such as Inception's."""
+    if isinstance(output, Tensor):
+        return output, []
+    if isinstance(output, Mapping) and "logits" in output:
+        return output["logits"], []
+    if isinstance(output, list | tuple) and output and isinstance(output[0], Tensor):
+        named = getattr(output, "_fields", ())
+        heads = [
+            head
+            for name, head in zip(named, output, strict=False)
+            if name.startswith("aux") and head is not None
+        ]
+        return output[0], heads
+    raise UserError(
+        f"the model returned a {type(output).__name__}, not a tensor. For other outputs use task=custom."
+    )

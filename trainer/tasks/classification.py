@@ -1,0 +1,159 @@
+"""Cross-entropy, with top-1 and top-5 accuracy, label smoothing, class weights, mixup and CutMix."""
+
+import math
+import random
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from trainer.config import require, require_fraction
+from trainer.errors import UserError
+from trainer.protocols import IGNORED_LABEL, DataInfo, Outcome
+from trainer.tasks.batches import BatchReader, split_output
+
+
+class Classification(nn.Module):
+    class_weights: Tensor | None
+
+    def __init__(
+        self,
+        info: DataInfo,
+        label_smoothing: float = 0.0,
+        class_weights: list[float] | None = None,
+        mixup: float = 0.0,
+        cutmix: float = 0.0,
+        aux_weight: float = 0.3,
+        input_key: str | None = None,
+        target_key: str | None = None,
+    ) -> None:
+        super().__init__()
+        if info.vocabulary:
+            raise UserError("text needs task=language_model and model=lstm. Start from experiment=ptb.")
+        require_fraction("task.label_smoothing", label_smoothing)
+        for key, value in (("mixup", mixup), ("cutmix", cutmix), ("aux_weight", aux_weight)):
+            require(
+                isinstance(value, int | float) and value >= 0, f"task.{key}", value, "a number, 0 or more"
+            )
+        if class_weights is not None:
+            numbers = isinstance(class_weights, list) and all(
+                isinstance(w, int | float) and w >= 0 for w in class_weights
+            )
+            require(
+                numbers,
+                "task.class_weights",
+                class_weights,
+                "a list with a number, 0 or more, for each class",
+            )
+        self.register_buffer(
+            "class_weights", None if class_weights is None else torch.tensor(class_weights).float()
+        )
+        self.reader = BatchReader(input_key, target_key)
+        self._smoothing, self._mixup, self._cutmix, self._aux_weight = (
+            label_smoothing,
+            mixup,
+            cutmix,
+            aux_weight,
+        )
+        self._classes: list[int] = []  # the model's, once it has been called
+
+    def check(self, batch: Any) -> None:
+        """On the host: on a GPU, a label out of range is an assertion that names nothing."""
+        labels = self.reader.target(batch)
+        if not self._classes or not labels.numel():
+            return
+        if labels.is_floating_point() and not torch.equal(labels, labels.round()):
+            raise UserError("the labels are not class numbers. For real-valued targets use task=regression.")
+        classes = self._classes[0]
+        lowest, highest = (labels if labels.dtype != torch.bool else labels.long()).aminmax()
+        if lowest.item() < 0 or highest.item() >= classes:
+            labels = labels.long()
+            wrong = labels[((labels < 0) | (labels >= classes)) & (labels != IGNORED_LABEL)]
+            if len(wrong):
+                raise UserError(
+                    f"the data has the label {int(wrong[0])}, and the model has {classes} classes, 0 to {classes - 1}. "
+                    "Give the model more outputs, or number the labels from 0."
+                )
+
+    def __call__(self, model: nn.Module, batch: Any, state: Any) -> Outcome:
+        labels = self.reader.target(batch).long()
+        arguments, keywords = self.reader.inputs(batch)
+        share = 1.0
+        if model.training and (self._mixup or self._cutmix):
+            if len(arguments) != 1 or labels.ndim != 1 or (self._cutmix and arguments[0].ndim != 4):
+                raise UserError(
+                    "task.mixup needs one input and one label a sample, and task.cutmix needs images."
+                )
+            mixed, share = self._mix(arguments[0])
+            arguments = (mixed,)
+        logits, auxiliary = split_output(model(*arguments, **keywords))
+        if labels.ndim == logits.ndim and labels.shape[1:] == (1,):
+            labels = labels.squeeze(1)
+        if not self._classes:
+            self._check_first(logits, labels, batch)
+        targets = [(labels, 1.0)] if share == 1.0 else [(labels, share), (labels.roll(1, 0), 1.0 - share)]
+        heads = [(logits, 1.0), *((head, self._aux_weight) for head in auxiliary)]
+        smoothing = self._smoothing if model.training else 0.0
+        loss = _blend(
+            [(self._loss(head, t, smoothing), factor * part) for head, factor in heads for t, part in targets]
+        )
+        weight = _blend([(self._weight(target), part) for target, part in targets])
+        if model.training:
+            return Outcome(loss, weight)
+        metrics = {"accuracy": (logits.argmax(1) == labels).sum()}
+        if logits.shape[1] >= 5:
+            metrics["top5"] = (logits.topk(5, dim=1).indices == labels.unsqueeze(1)).sum()
+        decisions = (logits, labels) if labels.ndim == 1 else None
+        return Outcome(loss, (labels != IGNORED_LABEL).sum(), metrics, weight=weight, decisions=decisions)
+
+    def _check_first(self, logits: Tensor, labels: Tensor, batch: Any) -> None:
+        if logits.ndim < 2 or labels.shape != logits.shape[:1] + logits.shape[2:]:
+            raise UserError(
+                f"the model's output has the shape {list(logits.shape)} and the labels {list(labels.shape)}. "
+                "Classification needs (batch, classes) and (batch); for real-valued targets use task=regression."
+            )
+        if logits.shape[1] < 2:
+            raise UserError(
+                "the model has one output. Classification needs one for each class, also for two classes."
+            )
+        if self.class_weights is not None and len(self.class_weights) != logits.shape[1]:
+            raise UserError(
+                f"task.class_weights needs {logits.shape[1]} numbers, one for each of the model's classes."
+            )
+        self._classes.append(logits.shape[1])
+        self.check(batch)
+
+    def _loss(self, logits: Tensor, labels: Tensor, smoothing: float) -> Tensor:
+        return functional.cross_entropy(
+            logits.float(), labels, self.class_weights, reduction="sum", label_smoothing=smoothing
+        )
+
+    def _weight(self, labels: Tensor) -> Tensor:
+        counted = labels != IGNORED_LABEL
+        return (
+            counted.sum()
+            if self.class_weights is None
+            else (self.class_weights[labels.clamp(min=0)] * counted).sum()
+        )
+
+    def _mix(self, inputs: Tensor) -> tuple[Tensor, float]:
+        """Each sample with its neighbour in the micro-batch. Python's generator is seeded for the slot."""
+        if self._mixup and (not self._cutmix or random.random() < 0.5):
+            share = random.betavariate(self._mixup, self._mixup)
+            return torch.lerp(inputs.roll(1, 0), inputs, share), share
+        side = math.sqrt(1 - random.betavariate(self._cutmix, self._cutmix))
+        rows, columns = (_span(length, side) for length in inputs.shape[-2:])
+        mixed = inputs.clone()
+        mixed[..., rows, columns] = patch = inputs[..., rows, columns].roll(1, 0)
+        return mixed, 1 - patch.numel() / inputs.numel()
+
+
+def _span(length: int, side: float) -> slice:
+    centre, half = random.randrange(length), round(length * side / 2)
+    return slice(max(centre - half, 0), min(centre + half, length))
+
+
+def _blend(terms: list[tuple[Tensor, float]]) -> Tensor:
+    first, *rest = (term if factor == 1.0 else term * factor for term, factor in terms)
+    return sum(rest, first)

@@ -1,0 +1,55 @@
+"""A verdict on the screen and in failure.json."""
+
+import dataclasses
+import sys
+import textwrap
+from contextlib import suppress
+from pathlib import Path
+
+from trainer.storage.files import write_json
+from trainer.storage.run_folder import RunFolder
+from trainer.watch.verdict import Evidence, Verdict, spans
+
+_WIDTH = 100
+
+
+def render(verdict: Verdict, title: str, checkpoint: Path | None = None, files: Path | None = None) -> str:
+    if verdict.rank is not None:
+        culprit = ", ".join(filter(None, [str(verdict.rank), verdict.host, verdict.device]))
+    else:
+        culprit = "the evidence does not single out one rank"
+        culprit += f"; look at {spans(verdict.suspects)}" if verdict.suspects else ""
+    rows = {
+        "what": textwrap.shorten(verdict.message, 400, placeholder=" ..."),
+        "rank": culprit,
+        "step": verdict.step,
+        "phase": verdict.phase,
+        "your code": verdict.where,
+        "innermost": verdict.innermost if not verdict.where else None,
+        "waiting": f"rank{'s' * (len(verdict.waiting) > 1)} {spans(verdict.waiting)}"
+        if verdict.waiting
+        else None,
+        "try": verdict.advice,
+        "checkpoint": checkpoint or "none yet",
+        "evidence": files,
+    }
+    lines = [f" ddp-trainer {title}: {verdict.kind.replace('_', ' ')} ".center(_WIDTH, "=")]
+    for label, value in rows.items():
+        if value is not None:
+            # Paths stay in one piece, to be clicked or copied.
+            parts = textwrap.wrap(str(value), _WIDTH - 12) if label in ("what", "try") else [str(value)]
+            lines += [f"{'' if number else label:<12}{part}" for number, part in enumerate(parts)]
+    return "\n".join([*lines, "=" * _WIDTH])
+
+
+def say(text: str) -> None:
+    with suppress(OSError):  # the terminal may be gone, and the job must still be ended
+        sys.stderr.write(f"\n{text}\n")
+        sys.stderr.flush()
+
+
+def write_failure(folder: RunFolder, verdict: Verdict, ranks: list[Evidence]) -> None:
+    newest = next(iter(folder.step_files()), None)
+    evidence = [dataclasses.asdict(rank) for rank in ranks]
+    record = {**dataclasses.asdict(verdict), "checkpoint": newest and str(newest), "ranks": evidence}
+    write_json(folder.failure, record)

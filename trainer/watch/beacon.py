@@ -1,0 +1,80 @@
+"""A rank's progress, published in shared memory: readable even when the rank is frozen or dead."""
+
+import ctypes
+import mmap
+import os
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+PHASES = (
+    "start-up",
+    "data",
+    "forward",
+    "backward",
+    "reduce",
+    "optimizer",
+    "evaluation",
+    "checkpoint",
+    "exit",
+)
+_PHASE_NUMBERS = {name: number for number, name in enumerate(PHASES)}
+
+
+class Signal(ctypes.Structure):
+    _fields_ = [
+        (name, ctypes.c_int64)
+        for name in (
+            "pid",
+            "ticks",  # grows with every sign of progress
+            "step",
+            "phase",
+            "collectives",
+            "waiting",  # inside one of the trainer's own collectives
+            "patient",  # inside work that is long by nature, such as compilation
+            "saving",  # a checkpoint is being written in the background
+            "cancelled",  # the user asked for the end, so a death is no failure
+            "dump_requests",  # raised by the monitor, to ask for the flight recorder's entries
+        )
+    ]
+
+
+def map_signal(path: Path) -> Signal:
+    with open(path, "a+b") as file:
+        file.truncate(ctypes.sizeof(Signal))
+        return Signal.from_buffer(mmap.mmap(file.fileno(), ctypes.sizeof(Signal)))
+
+
+class Beacon:
+    """The rank's side. It also keeps the time spent in each phase. With no path, nothing is published."""
+
+    def __init__(self, path: Path | None = None) -> None:
+        self.signal = map_signal(path) if path else Signal()
+        self.signal.pid = os.getpid()
+        self.seconds = dict.fromkeys(PHASES, 0.0)
+        self.phase = PHASES[0]
+        self.count_collectives: Callable[[], int] = int
+        self._since = time.perf_counter()
+
+    def enter(self, phase: str, step: int | None = None) -> None:
+        now = time.perf_counter()
+        self.seconds[self.phase] += now - self._since
+        self.phase, self._since = phase, now
+        signal = self.signal
+        signal.phase = _PHASE_NUMBERS[phase]
+        signal.ticks += 1
+        if step is not None:
+            signal.step = step
+            signal.collectives = self.count_collectives()
+
+    def tick(self) -> None:
+        self.signal.ticks += 1
+
+    @contextmanager
+    def flag(self, name: str) -> Iterator[None]:
+        """Raise `waiting`, `patient` or `saving`. An exception leaves it up, as evidence."""
+        setattr(self.signal, name, getattr(self.signal, name) + 1)
+        yield
+        setattr(self.signal, name, getattr(self.signal, name) - 1)
+        self.tick()

@@ -1,0 +1,18 @@
+_target_: trainer.data.image_folder.ImageFolder
+root: ???
+workers: 2
+# null: as the pretrained model asks, or else as is usual for ImageNet.
+size: null
+resize: null
+interpolation: null
+mean: null
+std: null
+crop_scale: [0.08, 1.0]
+flip: true
+trivial_augment: false
+erase: 0.0
+balanced: false
+val_fraction: 0.2
+split_seed: 0
+cache: false
+cache_dir: null

@@ -1,0 +1,10 @@
+_target_: trainer.data.text.Text
+root: ???
+workers: 0
+level: word
+steps: 20
+eval_streams: 32
+max_vocabulary: null
+min_count: 1
+keep_blank_lines: null
+held_out_fraction: 0.05

@@ -1,0 +1,2 @@
+_target_: trainer.models.classic.AlexNet
+dropout: 0.5

@@ -1,0 +1,2 @@
+_target_: trainer.models.classic.CifarResNet
+depth: 20

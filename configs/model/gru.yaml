@@ -1,0 +1,5 @@
+defaults:
+  - lstm
+  - _self_
+
+cell: gru

@@ -1,0 +1,2 @@
+_target_: trainer.models.classic.OverFeat
+dropout: 0.5

@@ -1,0 +1,3 @@
+_target_: trainer.models.zoo.timm_model
+name: resnet18.a1_in1k
+pretrained: false

@@ -1,0 +1,3 @@
+_target_: trainer.models.zoo.torchvision_model
+name: resnet18
+pretrained: false

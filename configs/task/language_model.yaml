@@ -1,0 +1,2 @@
+_target_: trainer.tasks.language_model.LanguageModel
+fused_loss: true

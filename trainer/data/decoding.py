@@ -1,0 +1,149 @@
+"""From a file as people really have it to upright 8-bit pixels."""
+
+import functools
+import os
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+from PIL import Image, ImageOps
+
+from trainer.protocols import UnreadableSample
+
+MOST_PIXELS = 100_000_000
+# Resizing a thin strip's short side up would take memory without bound.
+_MOST_ASPECT = 10
+_LITTER = {
+    "__macosx",
+    "thumbs.db",
+    "ehthumbs.db",
+    "desktop.ini",
+    "@eadir",
+    "$recycle.bin",
+    "__pycache__",
+    "icon\r",
+}
+# Pillow recognises these and has no pixels for them; for EPS it would run Ghostscript.
+_NOT_PICTURES = {"BUFR", "EPS", "GRIB", "HDF5", "MPEG", "WMF"}
+
+RESAMPLING = {name: Image.Resampling[name.upper()] for name in ("nearest", "bilinear", "bicubic", "lanczos")}
+
+
+def is_litter(name: str) -> bool:
+    """What operating systems and editors leave in folders."""
+    return name[0] == "." or name[-1] == "~" or name.lower() in _LITTER
+
+
+@functools.cache
+def _formats() -> list[str]:
+    Image.init()
+    return sorted(
+        (name for name in Image.ID if name not in _NOT_PICTURES), key=lambda name: name not in ("JPEG", "PNG")
+    )
+
+
+@functools.cache
+def _extensions() -> set[str]:
+    # A photo that Pillow cannot read without a plug-in should be reported as such, not taken for a stray file.
+    return {".heic", ".heif"} | {
+        ending for ending, name in Image.registered_extensions().items() if name in _formats()
+    }
+
+
+def is_image(entry: os.DirEntry[str]) -> bool:
+    """A picture's extension is taken at its word until the file is read; any other file is judged by content."""
+    if entry.name[entry.name.rfind(".") :].lower() in _extensions():
+        return entry.is_symlink() or entry.is_file()
+    try:
+        if not os.path.isfile(entry.path):
+            return False
+        with _reading(entry.path), Image.open(entry.path, formats=_formats()):
+            return True
+    except UnreadableSample as error:
+        return isinstance(error.__cause__, Image.DecompressionBombError)
+
+
+@contextmanager
+def _reading(path: str) -> Iterator[None]:
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # odd EXIF data is common and harmless
+            yield
+    except Image.DecompressionBombError as error:
+        raise UnreadableSample(f"{path}: it has more than the limit of {MOST_PIXELS:,} pixels") from error
+    except Image.UnidentifiedImageError as error:
+        raise UnreadableSample(f"{path}: it is not an image that Pillow can read") from error
+    except MemoryError:
+        raise
+    except Exception as error:  # Pillow's decoders raise many kinds
+        raise UnreadableSample(f"{path}: {getattr(error, 'strerror', None) or error}") from error
+
+
+def decode(path: str, channels: int = 3, least_side: int | None = None) -> Image.Image:
+    """With `least_side`, a large JPEG is decoded at a fraction of its size, which is much faster."""
+    with _reading(path), open(path, "rb") as file:
+        image: Image.Image = Image.open(file, formats=_formats())
+        if image.width * image.height > MOST_PIXELS:
+            raise Image.DecompressionBombError
+        if least_side:
+            image.draft(None, (least_side, least_side))
+        image.load()
+        try:
+            ImageOps.exif_transpose(image, in_place=True)
+        except Exception:  # damaged EXIF data leaves the pixels usable
+            pass
+        image = _to_bytes(image)
+        mode = "RGB" if channels == 3 else "L"
+        image = image if image.mode == mode else image.convert(mode)
+    longest = _MOST_ASPECT * min(image.size)
+    if max(image.size) > longest:
+        image = _middle(image, min(image.width, longest), min(image.height, longest))
+    return image
+
+
+def _to_bytes(image: Image.Image) -> Image.Image:
+    if image.mode.startswith("I") or image.mode == "F":
+        # convert() would cut everything above 255 to white.
+        values = np.nan_to_num(np.asarray(image, dtype=np.float32))
+        top = (
+            65535
+            if image.mode.startswith("I;16")
+            else next((t for t in (1, 255, 65535) if values.max() <= t), values.max())
+        )
+        return Image.fromarray((values.clip(0) * (255 / top)).round().astype(np.uint8))
+    if image.has_transparency_data:
+        # What is transparent is shown on white, whatever colour hides there.
+        return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image
+
+
+def _middle(image: Image.Image, width: int, height: int) -> Image.Image:
+    left, top = round((image.width - width) / 2), round((image.height - height) / 2)
+    return image.crop((left, top, left + width, top + height))
+
+
+def resize(image: Image.Image, preprocessing: Mapping[str, Any]) -> Image.Image:
+    """The short side becomes `resize`, rounded as torchvision and timm do."""
+    side, short = preprocessing["resize"], min(image.size)
+    size = (
+        (side, side)
+        if preprocessing.get("squash")
+        else (side * image.width // short, side * image.height // short)
+    )
+    return image.resize(size, RESAMPLING[preprocessing["interpolation"]])
+
+
+def centre_crop(pixels: np.ndarray, size: int) -> np.ndarray:
+    top, left = (round((length - size) / 2) for length in pixels.shape[:2])
+    return pixels[top : top + size, left : left + size]
+
+
+def to_array(image: Image.Image) -> np.ndarray:
+    return np.asarray(image).reshape(image.height, image.width, -1)
+
+
+def read_for_evaluation(path: str, preprocessing: Mapping[str, Any]) -> np.ndarray:
+    image = resize(decode(path, len(preprocessing["mean"])), preprocessing)
+    return centre_crop(to_array(image), preprocessing["size"])

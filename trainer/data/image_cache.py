@@ -1,0 +1,137 @@
+"""Decoded, resized images in one memory-mapped file that a node's ranks and workers share."""
+
+import hashlib
+import json
+import logging
+import os
+import shutil
+import struct
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+from tqdm import tqdm
+
+from trainer.data.decoding import decode, resize, to_array
+from trainer.data.fetching import exclusively
+from trainer.data.image_index import ImageIndex
+from trainer.errors import UserError
+from trainer.protocols import UnreadableSample, report_progress
+from trainer.storage.files import PARTIAL, replacing
+
+log = logging.getLogger(__name__)
+
+# The file: pixels, then (offset, height, width) for each image, then the unreadable ones as JSON, then this.
+_FOOTER = struct.Struct("<32sQQ")  # the files' fingerprint, where the table starts, where the JSON starts
+_TYPICAL_ASPECT = 1.4
+_BLOCK_IMAGES = 256
+
+
+class ImageCache:
+    def __init__(self, index: ImageIndex, preprocessing: Mapping[str, Any], folder: Path) -> None:
+        self._channels = len(preprocessing["mean"])
+        recipe = [
+            str(index.root),
+            self._channels,
+            *map(preprocessing.get, ("resize", "squash", "interpolation")),
+        ]
+        self._file = folder / f"images-{hashlib.sha256(repr(recipe).encode()).hexdigest()[:16]}.bin"
+        self._pixels: np.ndarray | None = None
+        fingerprint = _fingerprint(index)
+        try:
+            if not self._open(fingerprint):
+                with exclusively(self._file):
+                    if not self._open(fingerprint):
+                        self._build(index, preprocessing, fingerprint)
+                        self._open(fingerprint)
+        except OSError as error:
+            raise UserError(
+                f"cannot write the image cache in {folder}: {error.strerror}. Name another data.cache_dir."
+            ) from None
+
+    def __getitem__(self, number: int) -> np.ndarray:
+        if number in self._unreadable:
+            raise UnreadableSample(self._unreadable[number])
+        if self._pixels is None:
+            self._pixels = np.asarray(np.memmap(self._file, np.uint8, "r"))
+        offset, height, width = self._table[number].tolist()
+        return self._pixels[offset : offset + height * width * self._channels].reshape(height, width, -1)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_pixels": None}  # a spawned worker maps the file for itself
+
+    def _open(self, fingerprint: bytes) -> bool:
+        with suppress(OSError, ValueError, struct.error):
+            content = np.asarray(np.memmap(self._file, np.uint8, "r"))
+            found, table_start, notes_start = _FOOTER.unpack(content[-_FOOTER.size :].tobytes())
+            if found == fingerprint:
+                self._unreadable: dict[int, str] = dict(
+                    json.loads(content[notes_start : -_FOOTER.size].tobytes())
+                )
+                self._table = np.frombuffer(content[table_start:notes_start], "<i8").reshape(-1, 3)
+                self._pixels = content
+                return True
+        return False
+
+    def _build(self, index: ImageIndex, preprocessing: Mapping[str, Any], fingerprint: bytes) -> None:
+        for stale in (self._file, *self._file.parent.glob(f".{self._file.name}.*{PARTIAL}")):
+            stale.unlink(missing_ok=True)
+        needed = len(index) * preprocessing["resize"] ** 2 * self._channels * _TYPICAL_ASPECT
+        if needed > (free := shutil.disk_usage(self._file.parent).free):
+            raise UserError(
+                f"the image cache of {index.root} needs about {needed / 1e9:.1f} GB, and {self._file.parent} has "
+                f"{free / 1e9:.1f} GB free. Name another data.cache_dir, or set data.cache=false."
+            )
+        log.info(
+            "caching %d images of %s in %s",
+            len(index),
+            index.root,
+            self._file,
+            extra={"this_rank_only": True},
+        )
+        with replacing(self._file, durable=True) as aside, open(aside, "wb") as file:
+            table, unreadable = self._write_pixels(file, index, preprocessing)
+            table_start = file.tell()
+            file.write(table.tobytes())
+            notes_start = file.tell()
+            file.write(json.dumps(unreadable).encode() + _FOOTER.pack(fingerprint, table_start, notes_start))
+
+    def _write_pixels(
+        self, file: BinaryIO, index: ImageIndex, preprocessing: Mapping[str, Any]
+    ) -> tuple[np.ndarray, list[tuple[int, str]]]:
+        def prepare(number: int) -> np.ndarray | str:
+            try:
+                return to_array(resize(decode(index.path(number), self._channels), preprocessing))
+            except UnreadableSample as error:
+                return str(error)
+
+        table, unreadable = np.zeros((len(index), 3), "<i8"), []
+        # Pillow decodes without the GIL, so threads use every core.
+        with (
+            ThreadPoolExecutor(os.cpu_count()) as pool,
+            tqdm(total=len(index), unit="image", disable=None) as bar,
+        ):
+            for start in range(0, len(index), _BLOCK_IMAGES):
+                numbers = range(start, min(start + _BLOCK_IMAGES, len(index)))
+                for number, pixels in zip(numbers, pool.map(prepare, numbers), strict=True):
+                    if isinstance(pixels, str):
+                        unreadable.append((number, pixels))
+                    else:
+                        table[number] = file.tell(), *pixels.shape[:2]
+                        file.write(pixels.tobytes())
+                    bar.update()
+                    report_progress()
+        return table, unreadable
+
+
+def _fingerprint(index: ImageIndex) -> bytes:
+    digest = hashlib.sha256(index.names.tobytes())
+    for number in range(len(index)):
+        with suppress(OSError):
+            status = os.stat(index.path(number))
+            digest.update(b"%d %d %d %d;" % (number, status.st_size, status.st_mtime_ns, status.st_mode))
+        report_progress()
+    return digest.digest()

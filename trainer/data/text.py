@@ -1,0 +1,173 @@
+"""Text for language models, cut into parallel streams."""
+
+import array
+import functools
+import logging
+import re
+from collections import defaultdict
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from trainer.config import require, require_int
+from trainer.data.corpus import END_OF_LINE, UNKNOWN, read_lines
+from trainer.errors import UserError, some
+from trainer.protocols import IGNORED_LABEL, DataInfo
+
+log = logging.getLogger(__name__)
+
+_SPLIT_WORDS = {"train": "train|training", "val": "val|valid|validation|dev", "test": "test"}
+
+
+class Text:
+    def __init__(
+        self,
+        root: str,
+        batch_size: int,
+        level: str = "word",
+        steps: int = 20,
+        eval_streams: int = 32,
+        max_vocabulary: int | None = None,
+        min_count: int = 1,
+        keep_blank_lines: bool | None = None,
+        held_out_fraction: float = 0.05,
+    ) -> None:
+        require(level in ("word", "char"), "data.level", level, "word or char")
+        for key, value in (("steps", steps), ("eval_streams", eval_streams), ("min_count", min_count)):
+            require_int(f"data.{key}", value, 1)
+        if max_vocabulary is not None:
+            require_int("data.max_vocabulary", max_vocabulary, 3)
+        in_range = isinstance(held_out_fraction, float) and 0 < held_out_fraction < 0.5
+        require(in_range, "data.held_out_fraction", held_out_fraction, "a number between 0 and 0.5")
+        self._level, self._steps, self._streams, self._eval_streams = level, steps, batch_size, eval_streams
+        self._max_vocabulary, self._min_count, self._held_out = max_vocabulary, min_count, held_out_fraction
+        # Between words a blank line is layout; a model of characters should learn it.
+        self._keep_blank_lines = level == "char" if keep_blank_lines is None else keep_blank_lines
+        self._files = _find_files(Path(root))
+        self._read = functools.cache(self._read_file)
+
+    def _read_file(self, path: Path) -> tuple[list[str], np.ndarray]:
+        """The file's distinct tokens, and its text as numbers into them."""
+        numbers: defaultdict[str, int] = defaultdict(lambda: len(numbers))
+        text = array.array("i")
+        for tokens in read_lines(path, self._level, self._keep_blank_lines):
+            text.extend(map(numbers.__getitem__, tokens))
+        if not text:
+            raise UserError(f"{path} has no text. Check data.root.")
+        return list(numbers), np.frombuffer(text, np.intc)
+
+    def _tokens(self, split: str) -> tuple[list[str], np.ndarray] | None:
+        files = self._files
+        if split in files and (split != "train" or "val" in files):
+            return self._read(files[split])
+        if "train" not in files or "val" in files:
+            return None
+        # The splits that have no file are cut from the training text's end.
+        words, text = self._read(files["train"])
+        held = max(1, round(len(text) * self._held_out))
+        end = len(text) - held * (1 if "test" in files else 2)
+        if end < 1:
+            raise UserError(
+                f"{files['train']} has only {len(text)} tokens, too few to split. Give it more text."
+            )
+        part = {"train": text[:end], "val": text[end : end + held], "test": text[end + held :]}.get(split)
+        return None if part is None else (words, part)
+
+    def describe(self, preferred: Mapping[str, Any]) -> DataInfo:
+        if (training := self._tokens("train")) is None:
+            raise UserError(
+                f"there is no training text beside {some(self._files.values())}. Add a train.txt."
+            )
+        words, text = training
+        counts = np.bincount(text, minlength=len(words))
+        frequent = [
+            words[number]
+            for number in np.argsort(-counts, kind="stable")
+            if counts[number] >= self._min_count
+        ]
+        vocabulary = list(dict.fromkeys([END_OF_LINE, UNKNOWN, *frequent]))[: self._max_vocabulary]
+        return DataInfo(
+            vocabulary=vocabulary, input_shape=[self._steps], preprocessing={"level": self._level}
+        )
+
+    def open(self, split: str, info: DataInfo) -> "Streams | None":
+        if split == "all" and len(self._files) == 1:
+            found = self._read(next(iter(self._files.values())))
+        elif (found := self._tokens(split)) is None:  # type: ignore[assignment]
+            return None
+        if not info.vocabulary or info.preprocessing.get("level") != self._level:
+            raise UserError(
+                f"these weights have no vocabulary of data.level={self._level}. Use the data that they were made for."
+            )
+        words, text = found
+        numbers = {word: number for number, word in enumerate(info.vocabulary)}
+        translation = np.array([numbers.get(word, numbers[UNKNOWN]) for word in words], np.int32)
+        unknown = int(np.array([word not in numbers for word in words])[text].sum())
+        log.info(
+            f"{split}: {len(text):,} tokens, {unknown:,} of them outside the vocabulary of {len(numbers):,}"
+        )
+        streams = self._streams if split == "train" else self._eval_streams
+        return Streams(translation[text], numbers[END_OF_LINE], streams, self._steps)
+
+
+def _find_files(root: Path) -> dict[str, Path]:
+    if root.is_file():
+        return {"train": root}
+    if not root.is_dir():
+        raise UserError(
+            f"data.root={root} does not exist. Name a text file, or a folder with train and valid files."
+        )
+    present = sorted(
+        path for path in root.iterdir() if path.is_file() and path.name[0] != "." and path.name[-1] != "~"
+    )
+    files = {}
+    for split, words in _SPLIT_WORDS.items():
+        pattern = rf"(.*[._ -])?({words})(\.txt|\.tokens|\.raw)*"
+        found = [path for path in present if re.fullmatch(pattern, path.name, re.IGNORECASE)]
+        # The Penn Treebank's archive also has ptb.char.* files, with a blank between characters.
+        found = [path for path in found if ".char." not in path.name] or found
+        if len(found) > 1:
+            raise UserError(
+                f"{root} has several {split} files: {some(path.name for path in found)}. Keep one there."
+            )
+        if found:
+            files[split] = found[0]
+    if not files and len(texts := [path for path in present if path.suffix.lower() == ".txt"]) == 1:
+        return {"train": texts[0]}
+    if not files:
+        raise UserError(
+            f"{root} has no train.txt, ptb.train.txt or wiki.train.tokens. Add one, or name one text file."
+        )
+    return files
+
+
+class Streams:
+    """Sample i is a window of stream i % stream_count. Each token is a target exactly once; the rest is ignored."""
+
+    def __init__(self, text: np.ndarray, first_input: int, stream_count: int, steps: int) -> None:
+        self.stream_count, self.token_count = stream_count, len(text)
+        length = -(-len(text) // stream_count)
+        windows = -(-length // steps)
+
+        def cut(tokens: np.ndarray, padding: int) -> np.ndarray:
+            rows = np.pad(tokens, (0, length * stream_count - len(tokens)), constant_values=padding).reshape(
+                stream_count, -1
+            )
+            rows = np.pad(rows, ((0, 0), (0, windows * steps - length)), constant_values=padding)
+            return rows.reshape(stream_count, windows, steps).transpose(1, 0, 2).reshape(-1, steps)
+
+        self._inputs = cut(np.concatenate([np.array([first_input], text.dtype), text[:-1]]), first_input)
+        self._targets = cut(text, IGNORED_LABEL)
+
+    def __len__(self) -> int:
+        return len(self._inputs)
+
+    def __getitem__(self, index: Any) -> list[Tensor]:
+        return [torch.from_numpy(tokens[index]).long() for tokens in (self._inputs, self._targets)]
+
+    def fetch_batch(self, indices: np.ndarray, seeds: np.ndarray) -> list[Tensor]:
+        return self[indices]

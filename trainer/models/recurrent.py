@@ -1,0 +1,67 @@
+"""LSTM and GRU language models."""
+
+from typing import Any
+
+from torch import Tensor, nn
+
+from trainer.config import require, require_fraction, require_int
+from trainer.errors import UserError
+
+_CELLS = {"lstm": nn.LSTM, "gru": nn.GRU}
+
+
+class RecurrentModel(nn.Module):
+    """Maps tokens (stream, time) and a state to logits and the next state. A state's first dimension is the stream."""
+
+    def __init__(
+        self,
+        vocabulary_size: int | None,
+        cell: str = "lstm",
+        layers: int = 1,
+        embedding_size: int = 200,
+        hidden_size: int = 200,
+        dropout: float = 0.0,
+        tied: bool = False,
+        init_range: float = 0.1,
+    ) -> None:
+        super().__init__()
+        if vocabulary_size is None:
+            raise UserError(f"model={cell} needs a vocabulary. Use data=text, or start from experiment=ptb.")
+        require(cell in _CELLS, "model.cell", cell, "lstm or gru")
+        for key, value in (
+            ("layers", layers),
+            ("embedding_size", embedding_size),
+            ("hidden_size", hidden_size),
+        ):
+            require_int(f"model.{key}", value, 1)
+        require_fraction("model.dropout", dropout)
+        require_fraction("model.init_range", init_range)
+        require(
+            not tied or embedding_size == hidden_size,
+            "model.tied",
+            tied,
+            "false unless embedding_size equals hidden_size",
+        )
+        self.embedding = nn.Embedding(vocabulary_size, embedding_size)
+        # Single layers with dropout between them: cuDNN's own dropout has a random state that no seed reaches.
+        sizes = [embedding_size] + [hidden_size] * (layers - 1)
+        self.layers = nn.ModuleList(_CELLS[cell](size, hidden_size, batch_first=True) for size in sizes)
+        self.dropout = nn.Dropout(dropout)
+        self.decoder = nn.Linear(hidden_size, vocabulary_size)
+        if tied:
+            self.decoder.weight = self.embedding.weight
+        for parameter in self.parameters():
+            nn.init.uniform_(parameter, -init_range, init_range)
+
+    def forward(
+        self, tokens: Tensor, state: list[list[Tensor]] | None = None, decode: bool = True
+    ) -> tuple[Tensor, Any]:
+        """Without `decode`, the features come back instead, for a loss that applies the decoder itself."""
+        features, next_state = self.embedding(tokens), []
+        for number, layer in enumerate(self.layers):
+            features, is_lstm = self.dropout(features), isinstance(layer, nn.LSTM)
+            hidden: Any = state and [part.unsqueeze(0).to(features.dtype) for part in state[number]]
+            features, hidden = layer(features, hidden and (tuple(hidden) if is_lstm else hidden[0]))
+            next_state.append([part.squeeze(0) for part in (hidden if is_lstm else [hidden])])
+        features = self.dropout(features)
+        return self.decoder(features) if decode else features, next_state

@@ -1,0 +1,144 @@
+"""torchvision's and timm's classifiers by name, with a head of the data's size.
+
+A pretrained model carries `preprocessing`; while it has its own head, also `classes` and `class_ids`.
+"""
+
+import math
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from trainer.config import require
+from trainer.data.fetching import exclusively
+from trainer.errors import UserError, first_line, suggest
+
+_INCEPTION_SIZE = {"size": 299, "resize": 342}
+
+
+@contextmanager
+def _fetching(name: str) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, RuntimeError, ValueError) as error:
+        raise UserError(
+            f"cannot get the pretrained weights of {name} ({first_line(error)[:200]}). Fetch them on a machine with "
+            "a network, and pass the file as weights=FILE with model.pretrained=false."
+        ) from None
+
+
+def torchvision_model(
+    name: str,
+    num_classes: int | None,
+    input_shape: list[int] | None,
+    fetch_weights: bool,
+    pretrained: bool | str = False,
+    **options: Any,
+) -> nn.Module:
+    """`pretrained` may name the weights, such as IMAGENET1K_V1."""
+    from torchvision import models
+
+    if name not in (names := models.list_models(models)):
+        raise UserError(f"model.name={name} is not a torchvision classifier. {suggest(str(name), names)}")
+    offered = models.get_model_weights(name).__members__
+    known = isinstance(pretrained, bool) or pretrained in offered
+    require(known, "model.pretrained", pretrained, f"true, false or one of {', '.join(offered)}")
+    weights: Any = offered["DEFAULT" if pretrained is True else pretrained] if pretrained else None  # type: ignore[index]
+    preprocessing = dict(_INCEPTION_SIZE) if name == "inception_v3" else {}
+    if weights:
+        steps = weights.transforms()
+        preprocessing = {"size": steps.crop_size[0], "resize": steps.resize_size[0], "mean": list(steps.mean)}
+        preprocessing.update(std=list(steps.std), interpolation=steps.interpolation.value)
+    if name in ("googlenet", "inception_v3"):
+        # GoogLeNet's published auxiliary heads are untrained.
+        has_aux = not (weights and name == "googlenet")
+        options = {
+            "init_weights": not weights,
+            "transform_input": bool(weights),
+            "aux_logits": has_aux,
+            **options,
+        }
+    if name.startswith("vit") and (weights or input_shape):
+        options.setdefault("image_size", preprocessing.get("size") or (input_shape or [224])[-1])
+    try:
+        model = models.get_model(name, **({"num_classes": num_classes} if num_classes else {}), **options)
+    except (TypeError, AssertionError) as error:
+        raise UserError(
+            f"cannot build {name}: {first_line(error)}. Check the model.* keys and data.size."
+        ) from None
+    if weights and fetch_weights:
+        with (
+            _fetching(name),
+            exclusively(Path(torch.hub.get_dir(), "checkpoints", os.path.basename(weights.url))),
+        ):
+            published = models.get_model(name, weights=weights).state_dict()
+        own = model.state_dict()
+        # All but the heads, if the number of classes differs.
+        model.load_state_dict(
+            {k: v for k, v in published.items() if k in own and own[k].shape == v.shape}, strict=False
+        )
+    model.preprocessing = preprocessing
+    if weights and num_classes is None:
+        model.classes, model.class_ids = (
+            weights.meta["categories"],
+            _imagenet_ids(len(weights.meta["categories"])),
+        )
+    return model
+
+
+def _imagenet_ids(count: int) -> list[str] | None:
+    try:
+        from timm.data import ImageNetInfo
+    except ImportError:
+        return None
+    return ImageNetInfo().label_names() if count == 1000 else None
+
+
+def timm_model(
+    name: str,
+    num_classes: int | None,
+    input_shape: list[int] | None,
+    fetch_weights: bool,
+    pretrained: bool = False,
+    **options: Any,
+) -> nn.Module:
+    try:
+        import timm
+        from timm.data import ImageNetInfo, infer_imagenet_subset, resolve_model_data_config
+    except ImportError:
+        raise UserError("model=timm needs the timm extra. Install it: pip install timm.") from None
+
+    require(isinstance(pretrained, bool), "model.pretrained", pretrained, "true or false")
+    name = str(name)
+    if ":" not in name and (not timm.is_model(name) or ("." in name and name not in timm.list_pretrained())):
+        names = timm.list_pretrained() if "." in name else timm.list_models()
+        raise UserError(f"model.name={name} is not a timm model. {suggest(name, names)}")
+    if input_shape and input_shape[0] != 3 and not pretrained:
+        options.setdefault("in_chans", input_shape[0])
+    try:
+        with _fetching(name):
+            model: Any = timm.create_model(
+                name, pretrained and fetch_weights, num_classes=num_classes, **options
+            )
+    except TypeError as error:
+        raise UserError(f"cannot build {name}: {first_line(error)}. Check the model.* keys.") from None
+    steps = resolve_model_data_config(model)
+    size = options.get("img_size") or steps["input_size"][-1]
+    if pretrained or model.pretrained_cfg.get("fixed_input_size"):
+        model.preprocessing = {
+            "size": size,
+            "resize": max(size, math.floor(size / steps["crop_pct"])),
+            "squash": steps["crop_mode"] == "squash",
+            "interpolation": steps["interpolation"],
+            "mean": list(steps["mean"]),
+            "std": list(steps["std"]),
+        }
+    if pretrained and num_classes is None and (subset := infer_imagenet_subset(model)):
+        labels = ImageNetInfo(subset)
+        model.class_ids = labels.label_names()
+        model.classes = [labels.label_name_to_description(label).split(",")[0] for label in model.class_ids]
+    return model

@@ -261,6 +261,5 @@ def _check_combinations(config: Config) -> None:
         if distributed.sync_batchnorm or distributed.compress != "none":
             key = "sync_batchnorm" if distributed.sync_batchnorm else "compress"
             raise UserError(
-                f"distributed.{key} makes results depend on the number of ranks. "
-                "Turn off either it or train.invariant."
+                f"distributed.{key} makes results depend on the number of ranks. Turn off either it or train.invariant."
             )

@@ -24,8 +24,7 @@ class Diverged(JobError):
 
     def __init__(self, message: str) -> None:
         advice = (
-            "Lower optimizer.lr, set train.clip_norm or schedule.warmup_steps, "
-            "and check the data for NaN and infinity."
+            "Lower optimizer.lr, set train.clip_norm or schedule.warmup_steps, and check the data for NaN and infinity."
         )
         super().__init__("diverged", message, advice)
         self.args = (message,)

@@ -47,6 +47,7 @@ class Split(Protocol):
       finish_on_device(batch)       finishes a batch after its copy to the device
       sample_weights                draw training samples with replacement, in these proportions
       stream_count                  sample i continues sample i - stream_count: keep the order, carry state
+      without_augmentation()        called before the training split is scored
       sample_name(index)            names a sample in reports
     """
 
@@ -72,6 +73,8 @@ class DataInfo:
 
 
 class DataSource(Protocol):
+    """Optional: open_whole(info), all of data that has no splits of its own, for command=evaluate."""
+
     def describe(self, preferred: Mapping[str, Any]) -> DataInfo:
         """Describe the training data. `preferred` is the preprocessing that the model asks for."""
 

@@ -98,9 +98,7 @@ def _parse_override(line: str) -> list[Setting]:
     except HydraException:
         if parts and not re.match(r"['\"\[{]|\w+\(", value):
             return [Setting(prefix, key, value)]  # text that Hydra's grammar has no room for, such as é or =
-        raise UserError(
-            f"cannot read the override {line}. Write key=value, with brackets and quotes closed."
-        ) from None
+        raise UserError(f"cannot read the override {line}. Write key=value, with brackets and quotes closed.") from None
 
 
 def _settings_of(override: Override) -> list[Setting]:

@@ -21,7 +21,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from trainer.cli.arguments import Arguments, Setting
 from trainer.config import GROUPS, Config, flatten
-from trainer.errors import UserError, first_line, suggest
+from trainer.errors import UserError, suggest
 
 Tree = dict[str, Any]
 
@@ -108,9 +108,7 @@ def _from_files(folder: str, name: str, search: tuple[str, ...], overrides: tupl
     ) as error:
         remedy = "Save it as UTF-8." if isinstance(error, UnicodeDecodeError) else "Correct the YAML file."
         what = " ".join(overrides).replace(_EXPERIMENT, "experiment") or name
-        raise UserError(
-            f"cannot load the config for {what}: {' '.join(str(error).split())}. {remedy}"
-        ) from None
+        raise UserError(f"cannot load the config for {what}: {' '.join(str(error).split())}. {remedy}") from None
     choices = composed.hydra.runtime.choices
     tree: Any = OmegaConf.to_container(composed)
     del tree["hydra"]

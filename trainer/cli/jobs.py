@@ -55,9 +55,7 @@ def job_folder(root: str | None, name: str, in_sweep: bool) -> str | None:
     if root is None or not in_sweep:
         return root
     if RunFolder(root).holds_run():
-        raise UserError(
-            f"run.dir={root} holds a single run, and a sweep needs a folder of its own. Name another."
-        )
+        raise UserError(f"run.dir={root} holds a single run, and a sweep needs a folder of its own. Name another.")
     safe = re.sub(r"[^\w.,=+\[\]-]", "_", name.replace(", ", ","))
     if safe != name.replace(", ", ",") or len(safe.encode()) > 200:
         safe = f"{safe.encode()[:200].decode(errors='ignore')}-{_digest(name)}"  # distinct jobs stay distinct
@@ -81,9 +79,7 @@ def read_saved_config(folder: str | None) -> str | None:
     return text
 
 
-def job_tree(
-    arguments: Arguments, settings: list[Setting], folder: str | None, saved_text: str | None
-) -> Tree:
+def job_tree(arguments: Arguments, settings: list[Setting], folder: str | None, saved_text: str | None) -> Tree:
     tree = compose(arguments, settings, _parse(saved_text))
     if isinstance(tree["run"], dict):
         tree["run"]["dir"] = folder and str(RunFolder(folder).path)

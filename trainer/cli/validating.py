@@ -19,9 +19,7 @@ def resolve(tree: Tree) -> Tree:
     try:
         resolved: Any = OmegaConf.to_container(OmegaConf.create(tree), resolve=True)
     except OmegaConfBaseException as error:
-        raise UserError(
-            f"cannot resolve {error.full_key}: {first_line(error)}. Check its ${{...}}."
-        ) from None
+        raise UserError(f"cannot resolve {error.full_key}: {first_line(error)}. Check its ${{...}}.") from None
     data = resolved.get("data")
     if isinstance(data, dict) and data.get("root") not in (None, "???"):
         data["root"] = os.path.abspath(os.path.expanduser(str(data["root"])))

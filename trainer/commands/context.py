@@ -56,9 +56,7 @@ class Context:
     def connect(self, config: Config) -> None:
         if self.world.on_gpu:
             cuda.prepare_environment()
-        self.link_fallbacks = verify_links(
-            self.meeting, self.world.device, config.distributed, self.watch.beacon
-        )
+        self.link_fallbacks = verify_links(self.meeting, self.world.device, config.distributed, self.watch.beacon)
         self.watch.start_helper()  # after the probe: forking is safest with no other thread
         self.world.join(self.meeting)
         if self.meeting.launch.distributed:

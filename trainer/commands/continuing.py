@@ -62,12 +62,7 @@ def review_data(info: DataInfo, train_size: int, checkpoint: dict[str, Any]) -> 
         old, new = checkpoint["info"][name] or [], getattr(info, name) or []
         if old != new:
             parts = {"gone": sorted(set(old) - set(new)), "new": sorted(set(new) - set(old))}
-            detail = (
-                "; ".join(f"{what}: {some(names)}" for what, names in parts.items() if names)
-                or "another order"
-            )
+            detail = "; ".join(f"{what}: {some(names)}" for what, names in parts.items() if names) or "another order"
             raise UserError(f"the data's {name} changed since the run began ({detail}). {remedy}")
     if train_size != checkpoint["train_size"]:
-        raise UserError(
-            f"the training data had {checkpoint['train_size']} samples and now has {train_size}. {remedy}"
-        )
+        raise UserError(f"the training data had {checkpoint['train_size']} samples and now has {train_size}. {remedy}")

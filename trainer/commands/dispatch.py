@@ -3,6 +3,7 @@
 import dataclasses
 import importlib
 import json
+import signal
 from collections import Counter
 from typing import Any
 
@@ -27,9 +28,7 @@ def dispatch(
 ) -> int:
     logs = RankLog(launch.rank)
     meeting = Meeting(launch, watch)
-    _refuse_differences(
-        meeting, {"torch version": torch.__version__, "number of jobs": len(arguments.jobs())}
-    )
+    _refuse_differences(meeting, {"torch version": torch.__version__, "number of jobs": len(arguments.jobs())})
     # Any node may be the one that has lived through a restart.
     remembered, named, fresh = meeting.decide(
         [remembered, named, fresh],
@@ -37,9 +36,7 @@ def dispatch(
     )
     jobs = _agree_on_jobs(arguments, meeting, remembered or named, fresh)
     config = jobs[0].config
-    watch.configure(
-        **dataclasses.asdict(config.watch), run_dir=config.run.dir if config.command == "train" else None
-    )
+    watch.configure(**dataclasses.asdict(config.watch), run_dir=config.run.dir if config.command == "train" else None)
     if config.command == "train" and launch.local_rank == 0:
         FolderMemory(launch).keep(remembered or named or fresh, is_new=named is None)
     context = Context.choose(meeting, watch, logs, config)
@@ -52,6 +49,8 @@ def dispatch(
     watch.beacon.enter("exit")
     context.close_loaders()
     context.world.leave()
+    if status:  # torchrun ends the other ranks when the first one exits with it, and that is no new failure
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
     # Under torchrun, any other status than 0 would restart a job that was asked to stop.
     return 128 + context.stop_signal if context.stop_signal and not launch.distributed else status
 
@@ -66,19 +65,13 @@ def _agree_on_jobs(arguments: Arguments, meeting: Meeting, root: str | None, fre
         if root is None and tree["command"] != "train":
             tree["run"]["dir"] = None
         if arguments.multirun and tree["command"] != "train":
-            raise UserError(
-                f"--multirun is for training. Run command={tree['command']} on each run.dir in turn."
-            )
-        _refuse_differences(
-            meeting, {f"config key {k}": v for k, v in flatten(tree).items() if k != "run.dir"}
-        )
+            raise UserError(f"--multirun is for training. Run command={tree['command']} on each run.dir in turn.")
+        _refuse_differences(meeting, {f"config key {k}": v for k, v in flatten(tree).items() if k != "run.dir"})
         # As text, since JSON would turn a mapping's numeric keys into strings.
         text = meeting.decide(OmegaConf.to_yaml(resolve(tree)) if first else None, lambda texts: texts[0])
         jobs.append(make_job(name, settings, OmegaConf.to_container(OmegaConf.create(text)), saved))  # type: ignore[arg-type]
     if len({json.dumps(job.config.devices) for job in jobs}) > 1:
-        raise UserError(
-            "devices cannot change within a sweep, as each rank keeps its GPU. Give it one value."
-        )
+        raise UserError("devices cannot change within a sweep, as each rank keeps its GPU. Give it one value.")
     return jobs
 
 

@@ -74,22 +74,16 @@ def build_model(config: Config, info: DataInfo, has_weights: bool) -> nn.Module:
         fetch_weights=not has_weights,
     )
     if not isinstance(model, nn.Module):
-        raise UserError(
-            f"model._target_={config.model['_target_']} gave a {type(model).__name__}, not an nn.Module."
-        )
+        raise UserError(f"model._target_={config.model['_target_']} gave a {type(model).__name__}, not an nn.Module.")
     if any(isinstance(module, nn.DataParallel) for module in model.modules()):
-        raise UserError(
-            "the model holds an nn.DataParallel. Give the bare module: torchrun spreads it over the GPUs."
-        )
+        raise UserError("the model holds an nn.DataParallel. Give the bare module: torchrun spreads it over the GPUs.")
     return model
 
 
 def build_task(config: Config, info: DataInfo) -> Any:
     task = build("task", config.task, info=info)
     if not callable(task):
-        raise UserError(
-            f"task._target_={config.task['_target_']} cannot be called as task(model, batch, state)."
-        )
+        raise UserError(f"task._target_={config.task['_target_']} cannot be called as task(model, batch, state).")
     if isinstance(task, nn.Module) and any(parameter.requires_grad for parameter in task.parameters()):
         raise UserError(
             "the task has parameters that would never be trained. Move them into the model, or freeze them."
@@ -118,9 +112,7 @@ def place(parts: Parts, config: Config, world: World, trial: Callable[[], None] 
         parts.task.to(world.device)
     if trial and any(nn.parameter.is_lazy(parameter) for parameter in model.parameters()):
         trial()
-    convolutions = [
-        module for module in model.modules() if isinstance(module, nn.Conv2d | nn.ConvTranspose2d)
-    ]
+    convolutions = [module for module in model.modules() if isinstance(module, nn.Conv2d | nn.ConvTranspose2d)]
     if not (config.train.channels_last and convolutions and trial):
         return
     _lay_out(convolutions, torch.channels_last)

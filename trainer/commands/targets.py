@@ -16,9 +16,7 @@ def build(key: str, node: dict[str, Any], **offered: Any) -> Any:
     """Call the target. It is `offered` a value only for a parameter that has neither a default nor a setting."""
     if os.getcwd() not in sys.path:
         sys.path.insert(0, os.getcwd())
-    arguments = {
-        name: _argument(f"{key}.{name}", value) for name, value in node.items() if name not in _HYDRA_KEYS
-    }
+    arguments = {name: _argument(f"{key}.{name}", value) for name, value in node.items() if name not in _HYDRA_KEYS}
     positional = _argument(f"{key}._args_", node.get("_args_", []))
     target = _locate(key, node["_target_"])
     try:
@@ -31,8 +29,7 @@ def build(key: str, node: dict[str, Any], **offered: Any) -> Any:
             arguments[name] = offered[name]
     # A task or a collate function is called with batches later on; it is not a factory.
     is_used_later = inspect.isfunction(target) and (
-        key == "data.collate"
-        or (key == "task" and len(signature.parameters) >= 3 and not _binds(signature, arguments))
+        key == "data.collate" or (key == "task" and len(signature.parameters) >= 3 and not _binds(signature, arguments))
     )
     if node.get("_partial_") or is_used_later:
         return functools.partial(target, *positional, **arguments)
@@ -86,9 +83,7 @@ def _check_arguments(
     try:
         signature.bind(*positional, **arguments)
     except TypeError as error:
-        takes_any = any(
-            parameter.kind is parameter.VAR_KEYWORD for parameter in signature.parameters.values()
-        )
+        takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in signature.parameters.values())
         if not takes_any and (unknown := [name for name in arguments if name not in signature.parameters]):
             hint = suggest(unknown[0], signature.parameters) if signature.parameters else "Leave it out."
             raise UserError(f"{target} takes no argument {unknown[0]} ({key}.{unknown[0]}). {hint}") from None

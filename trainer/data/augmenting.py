@@ -17,9 +17,7 @@ from trainer.data.decoding import RESAMPLING
 _CROP_ASPECT, _ERASED_ASPECT, _ERASED_AREA = 4 / 3, 3.3, (0.02, 0.33)
 
 
-def _random_box(
-    height: int, width: int, area: tuple[float, float], aspect: float
-) -> tuple[int, int, int, int]:
+def _random_box(height: int, width: int, area: tuple[float, float], aspect: float) -> tuple[int, int, int, int]:
     """Top, left, height and width; the largest central box of an allowed aspect if ten draws do not fit."""
     for _ in range(10):
         pixels, ratio = height * width * random.uniform(*area), aspect ** random.uniform(-1, 1)
@@ -53,9 +51,7 @@ class Augmentation:
 
     def of_pixels(self, pixels: np.ndarray) -> Tensor:
         """For the cache's images, with torch's vectorised resizing of bytes."""
-        top, left, rows, columns = _random_box(
-            pixels.shape[0], pixels.shape[1], self.crop_scale, _CROP_ASPECT
-        )
+        top, left, rows, columns = _random_box(pixels.shape[0], pixels.shape[1], self.crop_scale, _CROP_ASPECT)
         crop = torch.from_numpy(pixels[top : top + rows, left : left + columns].copy())
         mode = "bilinear" if self.preprocessing["interpolation"] in ("bilinear", "nearest") else "bicubic"
         size = self.preprocessing["size"]
@@ -72,15 +68,9 @@ class Augmentation:
         if self.trivial_augment:
             from torchvision.transforms import v2
 
-            pixels = v2.TrivialAugmentWide(interpolation=v2.InterpolationMode.BILINEAR)(
-                pixels.permute(2, 0, 1)
-            )
+            pixels = v2.TrivialAugmentWide(interpolation=v2.InterpolationMode.BILINEAR)(pixels.permute(2, 0, 1))
             pixels = pixels.permute(1, 2, 0)
         if self.erase and random.random() < self.erase:
-            top, left, rows, columns = _random_box(
-                pixels.shape[0], pixels.shape[1], _ERASED_AREA, _ERASED_ASPECT
-            )
-            pixels[top : top + rows, left : left + columns] = (
-                torch.tensor(self.preprocessing["mean"]).mul(255).byte()
-            )
+            top, left, rows, columns = _random_box(pixels.shape[0], pixels.shape[1], _ERASED_AREA, _ERASED_ASPECT)
+            pixels[top : top + rows, left : left + columns] = torch.tensor(self.preprocessing["mean"]).mul(255).byte()
         return pixels

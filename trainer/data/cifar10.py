@@ -46,13 +46,9 @@ class Cifar10:
         return small_images(_CLASSES, 32, [0.4914, 0.4822, 0.4465], [0.2470, 0.2435, 0.2616])
 
     def open(self, split: str, info: DataInfo) -> InMemoryImages:
-        images, labels = zip(
-            *(self._batches[name] for name in (_TRAIN if split == "train" else _TEST)), strict=True
-        )
+        images, labels = zip(*(self._batches[name] for name in (_TRAIN if split == "train" else _TEST)), strict=True)
         shift = _SHIFT_PIXELS if self._augment and split == "train" else 0
-        return InMemoryImages(
-            np.ascontiguousarray(np.concatenate(images)), np.concatenate(labels), info, shift
-        )
+        return InMemoryImages(np.ascontiguousarray(np.concatenate(images)), np.concatenate(labels), info, shift)
 
     @functools.cached_property
     def _batches(self) -> dict[str, tuple[np.ndarray, np.ndarray]]:
@@ -68,9 +64,7 @@ class Cifar10:
                 return batches
             with tarfile.open(path) as archive:
                 for member in archive:
-                    if (name := Path(member.name).name) in _TRAIN + _TEST and (
-                        content := archive.extractfile(member)
-                    ):
+                    if (name := Path(member.name).name) in _TRAIN + _TEST and (content := archive.extractfile(member)):
                         batches[name] = _read_batch(content)
             return {name: batches[name] for name in _TRAIN + _TEST}
         except (
@@ -82,9 +76,7 @@ class Cifar10:
             tarfile.TarError,
             zlib.error,
         ) as error:
-            raise UserError(
-                f"cannot read {path} as CIFAR-10 ({first_line(error)}). Replace or delete it."
-            ) from None
+            raise UserError(f"cannot read {path} as CIFAR-10 ({first_line(error)}). Replace or delete it.") from None
 
 
 def _read_batch(file: IO[bytes]) -> tuple[np.ndarray, np.ndarray]:

@@ -44,7 +44,7 @@ def _decoded_lines(path: Path) -> Iterator[str]:
             for number, line in enumerate(io.TextIOWrapper(raw, encoding), start=1):
                 if "\0" in line:
                     raise UserError(
-                        f"{path}, line {number}: it has NUL bytes, as binary files and unmarked UTF-16 do. Save it as UTF-8."
+                        f"{path}, line {number}: it has NUL bytes, as unmarked UTF-16 does. Save it as UTF-8."
                     )
                 report_progress()
                 # Files that were joined keep their marks inside, and DOS ends a file with Ctrl-Z.

@@ -33,9 +33,7 @@ class Datasets:
     def open(self, split: str, info: DataInfo) -> Any:
         dataset = getattr(self, split)
         if isinstance(dataset, str | int | float):
-            raise UserError(
-                f"data.{split}={dataset} is not a dataset. Set data.{split}._target_=module.Name."
-            )
+            raise UserError(f"data.{split}={dataset} is not a dataset. Set data.{split}._target_=module.Name.")
         usable = hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
         return _Collated(dataset, self.collate) if self.collate and usable else dataset
 

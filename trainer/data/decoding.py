@@ -4,7 +4,7 @@ import functools
 import os
 import warnings
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
@@ -47,19 +47,25 @@ def _formats() -> list[str]:
 @functools.cache
 def _extensions() -> set[str]:
     # A photo that Pillow cannot read without a plug-in should be reported as such, not taken for a stray file.
-    return {".heic", ".heif"} | {
-        ending for ending, name in Image.registered_extensions().items() if name in _formats()
-    }
+    return {".heic", ".heif"} | {ending for ending, name in Image.registered_extensions().items() if name in _formats()}
+
+
+def has_picture_extension(name: str) -> bool:
+    return name[name.rfind(".") :].lower() in _extensions()
 
 
 def is_image(entry: os.DirEntry[str]) -> bool:
     """A picture's extension is taken at its word until the file is read; any other file is judged by content."""
-    if entry.name[entry.name.rfind(".") :].lower() in _extensions():
+    if has_picture_extension(entry.name):
         return entry.is_symlink() or entry.is_file()
+    return has_picture_content(entry.path)
+
+
+def has_picture_content(path: str) -> bool:
     try:
-        if not os.path.isfile(entry.path):
+        if not os.path.isfile(path):
             return False
-        with _reading(entry.path), Image.open(entry.path, formats=_formats()):
+        with _reading(path), Image.open(path, formats=_formats()):
             return True
     except UnreadableSample as error:
         return isinstance(error.__cause__, Image.DecompressionBombError)
@@ -90,10 +96,8 @@ def decode(path: str, channels: int = 3, least_side: int | None = None) -> Image
         if least_side:
             image.draft(None, (least_side, least_side))
         image.load()
-        try:
+        with suppress(Exception):  # damaged EXIF data leaves the pixels usable
             ImageOps.exif_transpose(image, in_place=True)
-        except Exception:  # damaged EXIF data leaves the pixels usable
-            pass
         image = _to_bytes(image)
         mode = "RGB" if channels == 3 else "L"
         image = image if image.mode == mode else image.convert(mode)
@@ -127,11 +131,7 @@ def _middle(image: Image.Image, width: int, height: int) -> Image.Image:
 def resize(image: Image.Image, preprocessing: Mapping[str, Any]) -> Image.Image:
     """The short side becomes `resize`, rounded as torchvision and timm do."""
     side, short = preprocessing["resize"], min(image.size)
-    size = (
-        (side, side)
-        if preprocessing.get("squash")
-        else (side * image.width // short, side * image.height // short)
-    )
+    size = (side, side) if preprocessing.get("squash") else (side * image.width // short, side * image.height // short)
     return image.resize(size, RESAMPLING[preprocessing["interpolation"]])
 
 

@@ -34,10 +34,6 @@ def read_idx(path: Path, dimensions: int) -> np.ndarray:
                 found = "more" if len(content) > promised else f"only {len(content):,}"
                 raise ValueError(f"its header promises {promised:,} bytes, and it has {found}")
     except (ValueError, OSError, EOFError, zlib.error) as error:
-        reason = (
-            "it is cut short" if isinstance(error, EOFError) else getattr(error, "strerror", None) or error
-        )
-        raise UserError(
-            f"cannot read {path}: {reason}. Replace it, or delete it to have it downloaded."
-        ) from None
+        reason = "it is cut short" if isinstance(error, EOFError) else getattr(error, "strerror", None) or error
+        raise UserError(f"cannot read {path}: {reason}. Replace it, or delete it to have it downloaded.") from None
     return np.frombuffer(content, np.uint8).reshape(shape)

@@ -68,9 +68,7 @@ class ImageCache:
             content = np.asarray(np.memmap(self._file, np.uint8, "r"))
             found, table_start, notes_start = _FOOTER.unpack(content[-_FOOTER.size :].tobytes())
             if found == fingerprint:
-                self._unreadable: dict[int, str] = dict(
-                    json.loads(content[notes_start : -_FOOTER.size].tobytes())
-                )
+                self._unreadable: dict[int, str] = dict(json.loads(content[notes_start : -_FOOTER.size].tobytes()))
                 self._table = np.frombuffer(content[table_start:notes_start], "<i8").reshape(-1, 3)
                 self._pixels = content
                 return True

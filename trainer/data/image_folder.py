@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import zlib
 from collections.abc import Mapping
 from contextlib import suppress
@@ -36,6 +37,7 @@ _IMAGENET = {
     "mean": [0.485, 0.456, 0.406],
     "std": [0.229, 0.224, 0.225],
 }
+_IMAGENET_CLASSES = 1000
 _ESTIMATION_IMAGES = 500
 
 
@@ -63,9 +65,7 @@ class ImageFolder:
         self._given: dict[str, Any] = {key: value for key, value in given.items() if value is not None}
         _check_preprocessing(self._given)
         in_order = _are_numbers(crop_scale, 2) and 0 < crop_scale[0] <= crop_scale[1] <= 1
-        require(
-            in_order, "data.crop_scale", crop_scale, "[least,most], shares of the area above 0 and up to 1"
-        )
+        require(in_order, "data.crop_scale", crop_scale, "[least,most], shares of the area above 0 and up to 1")
         require_fraction("data.erase", erase)
         require_fraction("data.val_fraction", val_fraction)
         require_int("data.split_seed", split_seed, 0)
@@ -97,10 +97,7 @@ class ImageFolder:
                 f"cannot list data.root={self._root}: {error.strerror}. Name the folder of images."
             ) from None
         found = {
-            split: present[name]
-            for split, names in _SPLIT_NAMES.items()
-            for name in names[::-1]
-            if name in present
+            split: present[name] for split, names in _SPLIT_NAMES.items() for name in names[::-1] if name in present
         }
         # A class may well be called "test"; a split has class folders of its own.
         if not any(class_folders(folder) for folder in found.values()) and len(found) < len(present):
@@ -116,9 +113,7 @@ class ImageFolder:
         if folder not in self._indexes:
             index = self._indexes[folder] = open_index(folder, self._cache_dir)
             if not len(index):
-                raise UserError(
-                    f"{folder} has no images in class folders. Lay them out as {folder}/<class>/<image>."
-                )
+                raise UserError(f"{folder} has no images in class folders. Lay them out as {folder}/<class>/<image>.")
             if index.passed_over:
                 log.warning(
                     "%s: passed over %d hidden or other files: %s",
@@ -126,9 +121,7 @@ class ImageFolder:
                     len(index.passed_over),
                     some(index.passed_over),
                 )
-                log.info(
-                    "all that was passed over:\n%s", "\n".join(index.passed_over), extra={"file_only": True}
-                )
+                log.info("all that was passed over:\n%s", "\n".join(index.passed_over), extra={"file_only": True})
         return self._indexes[folder]
 
     def describe(self, preferred: Mapping[str, Any]) -> DataInfo:
@@ -137,9 +130,7 @@ class ImageFolder:
         classes = [name for name, count in zip(index.classes, counts, strict=True) if count]
         preprocessing = {**_IMAGENET, **preferred}
         if "size" in self._given:  # the crop keeps its share of the image
-            preprocessing["resize"] = round(
-                preprocessing["resize"] * self._given["size"] / preprocessing["size"]
-            )
+            preprocessing["resize"] = round(preprocessing["resize"] * self._given["size"] / preprocessing["size"])
         preprocessing.update(self._given)
         require(
             preprocessing["resize"] >= preprocessing["size"],
@@ -155,17 +146,14 @@ class ImageFolder:
         shape = [len(preprocessing["mean"]), preprocessing["size"], preprocessing["size"]]
         return DataInfo(classes=classes, input_shape=shape, preprocessing=preprocessing)
 
-    def _estimate(
-        self, index: ImageIndex, preprocessing: Mapping[str, Any]
-    ) -> tuple[list[float], list[float]]:
+    def _estimate(self, index: ImageIndex, preprocessing: Mapping[str, Any]) -> tuple[list[float], list[float]]:
         members = self._members(index, "train")
         moments = []
         for number in np.random.RandomState(0).permutation(members)[:_ESTIMATION_IMAGES]:
             report_progress()
             with suppress(UnreadableSample):
                 pixels = (
-                    read_for_evaluation(index.path(number), {**preprocessing, "mean": [0] * 3}).reshape(-1, 3)
-                    / 255
+                    read_for_evaluation(index.path(number), {**preprocessing, "mean": [0] * 3}).reshape(-1, 3) / 255
                 )
                 moments.append([pixels.mean(0), np.square(pixels).mean(0)])
         if not moments:
@@ -180,20 +168,20 @@ class ImageFolder:
         held_out = np.zeros(len(index), bool)
         starts = np.searchsorted(index.labels, np.arange(len(index.classes) + 1))
         for name, start, stop in zip(index.classes, starts, starts[1:], strict=False):
-            share = min(
-                max(round((stop - start) * self._val_fraction), self._val_fraction > 0), stop - start - 1
-            )
+            share = min(max(round((stop - start) * self._val_fraction), self._val_fraction > 0), stop - start - 1)
             generator = np.random.RandomState([self._split_seed % 2**32, zlib.crc32(os.fsencode(name))])
             held_out[start + generator.permutation(stop - start)[: max(share, 0)]] = True
         return np.flatnonzero(held_out == (split == "val")).astype(np.int32)
 
     def open(self, split: str, info: DataInfo) -> "Images | None":
-        """`all` is every image of a folder that has only class folders."""
         folder = self._folders.get(split) or (self._folders.get("train") if split == "val" else None)
-        if split == "all" and self._folders == {"train": self._root}:
-            folder, split = self._root, "test"
-        if folder is None:
-            return None
+        return self._open(folder, split, info) if folder else None
+
+    def open_whole(self, info: DataInfo) -> "Images | None":
+        """Every image of a folder that has class folders and no splits."""
+        return self._open(self._root, "test", info) if self._folders == {"train": self._root} else None
+
+    def _open(self, folder: Path, split: str, info: DataInfo) -> "Images | None":
         index = self._index(folder)
         members = self._members(index, split)
         if not len(members):
@@ -217,9 +205,10 @@ class ImageFolder:
 
 def _labels_by_name(index: ImageIndex, info: DataInfo) -> list[int]:
     """The model's number for each of the folder's classes."""
-    known = {
-        name: number for names in (info.classes, info.class_ids) for number, name in enumerate(names or [])
-    }
+    known = {name: number for names in (info.classes, info.class_ids) for number, name in enumerate(names or [])}
+    synsets = [name for name in index.classes if re.fullmatch(r"n\d{8}", name) and name not in known]
+    if len(synsets) == len(info.classes or []) == _IMAGENET_CLASSES:  # their sorted order is the standard one
+        known = {name: number for number, name in enumerate(synsets)}
     used = np.unique(index.labels)
     if unknown := [index.classes[label] for label in used if index.classes[label] not in known]:
         raise UserError(
@@ -230,11 +219,7 @@ def _labels_by_name(index: ImageIndex, info: DataInfo) -> list[int]:
 
 
 def _are_numbers(values: Any, count: int) -> bool:
-    return (
-        isinstance(values, list | tuple)
-        and len(values) == count
-        and all(isinstance(v, int | float) for v in values)
-    )
+    return isinstance(values, list | tuple) and len(values) == count and all(isinstance(v, int | float) for v in values)
 
 
 def _check_preprocessing(given: dict[str, Any]) -> None:
@@ -266,6 +251,9 @@ class Images:
 
     def __len__(self) -> int:
         return len(self._members)
+
+    def without_augmentation(self) -> None:
+        self.augmentation = None
 
     def sample_name(self, index: int) -> str:
         return self._index.path(self._members[index])

@@ -48,9 +48,7 @@ class ImageIndex:
 
 def class_folders(root: Path) -> list[str]:
     with os.scandir(root) as entries:
-        return sorted(
-            (entry.name for entry in entries if entry.is_dir() and not is_litter(entry.name)), key=canonical
-        )
+        return sorted((entry.name for entry in entries if entry.is_dir() and not is_litter(entry.name)), key=canonical)
 
 
 def open_index(root: Path, cache_dir: Path) -> ImageIndex:
@@ -74,11 +72,9 @@ def _scan(root: Path) -> ImageIndex:
     folders = class_folders(root)
     passed_over = sorted(set(os.listdir(root)) - set(folders))
     classes: list[str] = []
-    names, lengths, counts = bytearray(), [], []
+    names, lengths, counts = bytearray(), [], list[int]()
     for folder in folders:
-        paths = [
-            os.fsencode(path) for path in _walk(root, folder, {os.path.realpath(root)}, times, passed_over)
-        ]
+        paths = [os.fsencode(path) for path in _walk(root, folder, {os.path.realpath(root)}, times, passed_over)]
         names += b"".join(paths)
         lengths.append(np.array([len(path) for path in paths], np.int64))
         if classes and classes[-1] == canonical(folder):  # the same name in two spellings
@@ -91,9 +87,7 @@ def _scan(root: Path) -> ImageIndex:
     return ImageIndex(root, classes, np.frombuffer(names, np.uint8), ends, labels, passed_over, times)
 
 
-def _walk(
-    root: Path, folder: str, above: set[str], times: dict[str, int], passed_over: list[str]
-) -> Iterator[str]:
+def _walk(root: Path, folder: str, above: set[str], times: dict[str, int], passed_over: list[str]) -> Iterator[str]:
     real = os.path.realpath(root / folder)
     if real in above:  # a link that leads back up
         passed_over.append(folder)
@@ -118,9 +112,7 @@ def _write_cached(index: ImageIndex, file: Path) -> None:
     facts = json.dumps([_CACHE_VERSION, index.classes, index.passed_over, index.folder_times]).encode()
     file.parent.mkdir(parents=True, exist_ok=True)
     with replacing(file) as aside, open(aside, "wb") as out:
-        np.savez(
-            out, names=index.names, ends=index.ends, labels=index.labels, facts=np.frombuffer(facts, np.uint8)
-        )
+        np.savez(out, names=index.names, ends=index.ends, labels=index.labels, facts=np.frombuffer(facts, np.uint8))
 
 
 def _read_cached(root: Path, file: Path) -> ImageIndex | None:
@@ -132,8 +124,6 @@ def _read_cached(root: Path, file: Path) -> ImageIndex | None:
                 os.stat(f"{root}/{name}").st_mtime_ns != ns for name, ns in times.items()
             ):
                 return None
-            return ImageIndex(
-                root, classes, arrays["names"], arrays["ends"], arrays["labels"], passed_over, times
-            )
+            return ImageIndex(root, classes, arrays["names"], arrays["ends"], arrays["labels"], passed_over, times)
     except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile):
         return None

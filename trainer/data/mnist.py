@@ -63,9 +63,7 @@ class Mnist(MnistSample):
                 f"{image_file} has {len(images)} images and {label_file} {len(labels)} labels. Replace them."
             )
         if len(labels) and labels.max() >= len(self.classes):
-            raise UserError(
-                f"{label_file} has the label {labels.max()}, and the classes are 0 to 9. Replace it."
-            )
+            raise UserError(f"{label_file} has the label {labels.max()}, and the classes are 0 to 9. Replace it.")
         return images, labels
 
     def _find(self, name: str) -> Path:

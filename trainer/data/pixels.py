@@ -61,6 +61,9 @@ class InMemoryImages:
     def __getitem__(self, index: int) -> tuple[Tensor, int]:
         return torch.tensor(self._images[index]), int(self._labels[index])
 
+    def without_augmentation(self) -> None:
+        self._shift = 0
+
     def fetch_batch(self, indices: np.ndarray, seeds: np.ndarray) -> list[Tensor]:
         images = self._images[indices]
         if self._shift:

@@ -71,34 +71,29 @@ class Text:
         held = max(1, round(len(text) * self._held_out))
         end = len(text) - held * (1 if "test" in files else 2)
         if end < 1:
-            raise UserError(
-                f"{files['train']} has only {len(text)} tokens, too few to split. Give it more text."
-            )
+            raise UserError(f"{files['train']} has only {len(text)} tokens, too few to split. Give it more text.")
         part = {"train": text[:end], "val": text[end : end + held], "test": text[end + held :]}.get(split)
         return None if part is None else (words, part)
 
     def describe(self, preferred: Mapping[str, Any]) -> DataInfo:
         if (training := self._tokens("train")) is None:
-            raise UserError(
-                f"there is no training text beside {some(self._files.values())}. Add a train.txt."
-            )
+            raise UserError(f"there is no training text beside {some(self._files.values())}. Add a train.txt.")
         words, text = training
         counts = np.bincount(text, minlength=len(words))
-        frequent = [
-            words[number]
-            for number in np.argsort(-counts, kind="stable")
-            if counts[number] >= self._min_count
-        ]
+        frequent = [words[number] for number in np.argsort(-counts, kind="stable") if counts[number] >= self._min_count]
         vocabulary = list(dict.fromkeys([END_OF_LINE, UNKNOWN, *frequent]))[: self._max_vocabulary]
-        return DataInfo(
-            vocabulary=vocabulary, input_shape=[self._steps], preprocessing={"level": self._level}
-        )
+        return DataInfo(vocabulary=vocabulary, input_shape=[self._steps], preprocessing={"level": self._level})
 
     def open(self, split: str, info: DataInfo) -> "Streams | None":
-        if split == "all" and len(self._files) == 1:
-            found = self._read(next(iter(self._files.values())))
-        elif (found := self._tokens(split)) is None:  # type: ignore[assignment]
-            return None
+        found = self._tokens(split)
+        return self._streams_of(found, split, info) if found else None
+
+    def open_whole(self, info: DataInfo) -> "Streams | None":
+        """All of a text that is a single file."""
+        whole = list(self._files) == ["train"]
+        return self._streams_of(self._read(self._files["train"]), "val", info) if whole else None
+
+    def _streams_of(self, found: tuple[list[str], np.ndarray], split: str, info: DataInfo) -> "Streams":
         if not info.vocabulary or info.preprocessing.get("level") != self._level:
             raise UserError(
                 f"these weights have no vocabulary of data.level={self._level}. Use the data that they were made for."
@@ -107,9 +102,7 @@ class Text:
         numbers = {word: number for number, word in enumerate(info.vocabulary)}
         translation = np.array([numbers.get(word, numbers[UNKNOWN]) for word in words], np.int32)
         unknown = int(np.array([word not in numbers for word in words])[text].sum())
-        log.info(
-            f"{split}: {len(text):,} tokens, {unknown:,} of them outside the vocabulary of {len(numbers):,}"
-        )
+        log.info(f"{split}: {len(text):,} tokens, {unknown:,} of them outside the vocabulary of {len(numbers):,}")
         streams = self._streams if split == "train" else self._eval_streams
         return Streams(translation[text], numbers[END_OF_LINE], streams, self._steps)
 
@@ -118,12 +111,8 @@ def _find_files(root: Path) -> dict[str, Path]:
     if root.is_file():
         return {"train": root}
     if not root.is_dir():
-        raise UserError(
-            f"data.root={root} does not exist. Name a text file, or a folder with train and valid files."
-        )
-    present = sorted(
-        path for path in root.iterdir() if path.is_file() and path.name[0] != "." and path.name[-1] != "~"
-    )
+        raise UserError(f"data.root={root} does not exist. Name a text file, or a folder with train and valid files.")
+    present = sorted(path for path in root.iterdir() if path.is_file() and path.name[0] != "." and path.name[-1] != "~")
     files = {}
     for split, words in _SPLIT_WORDS.items():
         pattern = rf"(.*[._ -])?({words})(\.txt|\.tokens|\.raw)*"
@@ -131,17 +120,13 @@ def _find_files(root: Path) -> dict[str, Path]:
         # The Penn Treebank's archive also has ptb.char.* files, with a blank between characters.
         found = [path for path in found if ".char." not in path.name] or found
         if len(found) > 1:
-            raise UserError(
-                f"{root} has several {split} files: {some(path.name for path in found)}. Keep one there."
-            )
+            raise UserError(f"{root} has several {split} files: {some(path.name for path in found)}. Keep one there.")
         if found:
             files[split] = found[0]
     if not files and len(texts := [path for path in present if path.suffix.lower() == ".txt"]) == 1:
         return {"train": texts[0]}
     if not files:
-        raise UserError(
-            f"{root} has no train.txt, ptb.train.txt or wiki.train.tokens. Add one, or name one text file."
-        )
+        raise UserError(f"{root} has no train.txt, ptb.train.txt or wiki.train.tokens. Add one, or name one text file.")
     return files
 
 

@@ -40,7 +40,7 @@ def peak_memory_bytes(device: torch.device) -> int:
 
 def nearby_cores(device: torch.device) -> str:
     """The cores of the GPU's NUMA node, such as "0-15,32-47"; empty if Linux does not say."""
-    gpu = torch.cuda.get_device_properties(device)
+    gpu: Any = torch.cuda.get_device_properties(device)
     address = f"{gpu.pci_domain_id:04x}:{gpu.pci_bus_id:02x}:{gpu.pci_device_id:02x}.0"
     try:
         return Path("/sys/bus/pci/devices", address, "local_cpulist").read_text().strip()

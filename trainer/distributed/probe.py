@@ -33,9 +33,7 @@ _SIZES = (8, 1 << 20)  # NCCL moves small and large messages by different protoc
 _PASSED, _WAITED = "passed", "waited in a collective until the time was up"
 
 
-def verify_links(
-    meeting: Meeting, device: torch.device, config: DistributedConfig, beacon: Beacon
-) -> list[str]:
+def verify_links(meeting: Meeting, device: torch.device, config: DistributedConfig, beacon: Beacon) -> list[str]:
     """Returns the variables that had to be set. They stay set in this process."""
     if meeting.launch.world_size == 1 or not config.probe_timeout:
         return []
@@ -61,9 +59,7 @@ def verify_links(
     assert first_failure
     tried = f" It also failed with {' and '.join(fallbacks)}." if fallbacks else ""
     advice = f"Check the IOMMU and PCIe ACS, the size of /dev/shm, and NCCL_SOCKET_IFNAME or GLOO_SOCKET_IFNAME.{tried}"
-    raise JobError(
-        "link", f"the link probe failed: {first_failure['message']}", advice, first_failure["rank"]
-    )
+    raise JobError("link", f"the link probe failed: {first_failure['message']}", advice, first_failure["rank"])
 
 
 def _judge(results: list[str]) -> dict[str, Any] | None:
@@ -78,9 +74,7 @@ def _judge(results: list[str]) -> dict[str, Any] | None:
     return {"message": message, "rank": ranks[0] if alone else None}
 
 
-def _trial(
-    meeting: Meeting, device: torch.device, disabled: dict[str, str], seconds: float, beacon: Beacon
-) -> str:
+def _trial(meeting: Meeting, device: torch.device, disabled: dict[str, str], seconds: float, beacon: Beacon) -> str:
     reader, writer = os.pipe()
     with tempfile.TemporaryFile("w+") as stack:
         child = os.fork()

@@ -94,9 +94,7 @@ class Evaluator:
     def _means(self, totals: dict[str, float]) -> Metrics:
         count, weight, loss = (totals.pop(name, 0.0) for name in ("count", "_weight", "loss"))
         if not count:
-            raise UserError(
-                "evaluation found nothing to score: every sample is unreadable or ignored. Check the data."
-            )
+            raise UserError("evaluation found nothing to score: every sample is unreadable or ignored. Check the data.")
         means = {
             "loss": loss / weight if weight else math.nan,
             **{name: total / count for name, total in totals.items()},

@@ -55,18 +55,16 @@ class Journal:
         if timed:
             tags.update(self._breakdown.measure(step, self._stepper.samples_seen))
         self._recorder.scalars(step, {tag: value for tag, value in tags.items() if value is not None})
-        self._recorder.summary(throttled=True, **self._standing())
+        self._recorder.summary(self._standing(), throttled=True)
 
     @staticmethod
     def tags_of(scores: Scores) -> dict[str, float]:
-        return {
-            f"{split}/{name}": value for split, metrics in scores.items() for name, value in metrics.items()
-        }
+        return {f"{split}/{name}": value for split, metrics in scores.items() for name, value in metrics.items()}
 
     def record_scores(self, scores: Scores) -> None:
         self._recorder.scalars(self._progress.step, self.tags_of(scores))
         self._recorder.scores(self._progress.step, scores)
-        self._recorder.summary(**self._standing(), **scores)
+        self._recorder.summary({**self._standing(), **scores})
 
     def record_validation(self, task: Any) -> None:
         self.record_scores(self._progress.scores)
@@ -81,7 +79,7 @@ class Journal:
 
     def close(self, status: str) -> None:
         self._profiler.close()
-        self._recorder.summary(status=status, **self._standing())
+        self._recorder.summary({**self._standing(), "status": status})
 
     def _standing(self) -> dict[str, Any]:
         progress, speed = self._progress, self.throughput.steady()

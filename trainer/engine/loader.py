@@ -113,9 +113,7 @@ class Loader:
         self._starts_slowly = config.start_method != "fork"  # fresh interpreters must import torch
 
     def read(self, slots: Iterable[Slot]) -> Iterator[Loaded]:
-        items = (
-            (load(self.split, slot) for slot in slots) if self._workers is None else self._from_workers(slots)
-        )
+        items = (load(self.split, slot) for slot in slots) if self._workers is None else self._from_workers(slots)
         for item in items:
             for reason in item.unreadable.values():
                 if reason not in self.unreadable and len(self.unreadable) <= self.max_unreadable:

@@ -64,9 +64,7 @@ class Loop:
             self._absorb_results(leave=int(self.world.on_gpu))
             if progress.step == first_step:
                 compare_replicas(self.stepper.model, self.world)
-            pause = (
-                self.stopping or self.save_wanted or self._at_boundary() or self.saver.is_due(progress.step)
-            )
+            pause = self.stopping or self.save_wanted or self._at_boundary() or self.saver.is_due(progress.step)
             if pause:
                 self._absorb_results()
             self.journal.count_step(step, time.perf_counter() - started)
@@ -83,9 +81,7 @@ class Loop:
 
     def _done(self) -> bool:
         patience = self.config.train.patience
-        return self.progress.step >= self.last_step or bool(
-            patience and self.progress.stale_epochs >= patience
-        )
+        return self.progress.step >= self.last_step or bool(patience and self.progress.stale_epochs >= patience)
 
     def _at_boundary(self) -> bool:
         return self.progress.step >= self.last_step or self.progress.step % self.plan.steps_per_epoch == 0
@@ -116,9 +112,7 @@ class Loop:
         # A run too short to reach the limit must not pass for a success either.
         if progress.non_finite_in_a_row >= min(self.config.train.max_skipped_steps, max(self.last_step, 2)):
             self.saver.wait()
-            raise Diverged(
-                f"the loss or gradient was not finite in {progress.non_finite_in_a_row} steps in a row"
-            )
+            raise Diverged(f"the loss or gradient was not finite in {progress.non_finite_in_a_row} steps in a row")
 
     def _validate_and_save(self) -> None:
         self.save_wanted = False
@@ -147,15 +141,9 @@ class Loop:
         if split not in self.held_out:
             return {}
         self.world.beacon.enter("evaluation")
-        self.world.copy_from_first(
-            [*self.stepper.buffers.tensors(), *(self.average.tensors if self.average else [])]
-        )
+        self.world.copy_from_first([*self.stepper.buffers.tensors(), *(self.average.tensors if self.average else [])])
         scores = {split: self.evaluator.score(self.held_out[split], give_up=self.wants_stop)}
         if self.average and scores[split]:
             with self.average.applied():
-                scores[f"{split}_averaged"] = self.evaluator.score(
-                    self.held_out[split], give_up=self.wants_stop
-                )
-        return (
-            {name: metrics for name, metrics in scores.items() if metrics} if all(scores.values()) else None
-        )
+                scores[f"{split}_averaged"] = self.evaluator.score(self.held_out[split], give_up=self.wants_stop)
+        return {name: metrics for name, metrics in scores.items() if metrics} if all(scores.values()) else None

@@ -24,9 +24,7 @@ def _matching(model: nn.Module, pattern: str, key: str) -> set[nn.Parameter]:
     found = {parameter for name, parameter in named if fnmatchcase(name, pattern)}
     if not found:
         names = [name for name, _ in named]
-        raise UserError(
-            f"{key}: the pattern {pattern} matches no parameter. They are named like {some(names, 4)}."
-        )
+        raise UserError(f"{key}: the pattern {pattern} matches no parameter. They are named like {some(names, 4)}.")
     return found
 
 

@@ -117,17 +117,13 @@ def training_plan(split: Any, config: TrainConfig, seed: int, ranks: int) -> Pla
 
 
 def evaluation_batch_size(config: TrainConfig) -> int:
-    return config.eval_batch_size or min(
-        config.micro_batch_size or config.batch_size, _MOST_EVALUATION_SAMPLES
-    )
+    return config.eval_batch_size or min(config.micro_batch_size or config.batch_size, _MOST_EVALUATION_SAMPLES)
 
 
 def evaluation_slots(split: Any, config: TrainConfig, seed: int, rank: int, ranks: int) -> Iterator[Slot]:
     """Each sample on exactly one rank, unpadded, in batches that are the same on any number of ranks."""
     if streams := getattr(split, "stream_count", None):
-        plan = Plan(
-            len(split), streams, config.eval_batch_size or ceil_div(streams, _EVALUATION_STREAM_SLOTS), seed
-        )
+        plan = Plan(len(split), streams, config.eval_batch_size or ceil_div(streams, _EVALUATION_STREAM_SLOTS), seed)
         for step in range(plan.steps_per_epoch):
             yield from plan.slots(step, rank, ranks)
     else:

@@ -19,9 +19,7 @@ class Saver:
         flush_logs: Callable[[], None],
     ) -> None:
         self._state, self._world, self._config, self._flush_logs = state, state.world, config, flush_logs
-        self.writer = CheckpointWriter(
-            folder, config.keep, state.stepper.model.state_dict(), state.world.beacon.flag
-        )
+        self.writer = CheckpointWriter(folder, config.keep, state.stepper.model.state_dict(), state.world.beacon.flag)
         self._last_time = time.monotonic()
 
     def is_due(self, step: int) -> bool:

@@ -13,9 +13,7 @@ def derive(*keys: int | str) -> int:
 
 def spread(base: int, start: int, count: int) -> np.ndarray:
     """32-bit seeds for places start, start + 1, ... under one base."""
-    mixed = (np.arange(start, start + count, dtype=np.uint64) + np.uint64(base)) * np.uint64(
-        0x9E3779B97F4A7C15
-    )
+    mixed = (np.arange(start, start + count, dtype=np.uint64) + np.uint64(base)) * np.uint64(0x9E3779B97F4A7C15)
     mixed ^= mixed >> np.uint64(32)
     return (mixed * np.uint64(0xD6E8FEB86659FD93)) >> np.uint64(32)
 

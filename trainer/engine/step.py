@@ -104,9 +104,7 @@ class Stepper:
         if self._finishing:
             self._world.beacon.enter("reduce")
 
-    def run(
-        self, step: int, batches: Iterator[Loaded], stop: bool = False, save: bool = False
-    ) -> PendingResult:
+    def run(self, step: int, batches: Iterator[Loaded], stop: bool = False, save: bool = False) -> PendingResult:
         """`stop` and `save` are this rank's wishes; the result tells every rank if any had them."""
         world, invariant = self._world, self._config.invariant
         slots = len(self.plan.dealt(step, world.rank, world.size))
@@ -149,13 +147,9 @@ class Stepper:
             with autocast(self._precision, self._world.device):
                 anchor, outcome = self._sum.module(batch, state)
             if not outcome.loss.requires_grad:
-                raise UserError(
-                    "the loss does not depend on any trained parameter. Look for detach or no_grad."
-                )
+                raise UserError("the loss does not depend on any trained parameter. Look for detach or no_grad.")
             self._entry[LOSS].add_(outcome.loss.detach())
-            self._entry[WEIGHT].add_(
-                outcome.weight.detach() if isinstance(outcome.weight, Tensor) else outcome.weight
-            )
+            self._entry[WEIGHT].add_(outcome.weight.detach() if isinstance(outcome.weight, Tensor) else outcome.weight)
             self._world.beacon.enter("backward")
             self._finishing = last
             seed = torch.full_like(outcome.loss, multiplier) if scale is None else scale * multiplier
@@ -169,9 +163,7 @@ class Stepper:
     def _check_first_gradients(self, reached: set[Tensor], last: bool) -> None:
         named = [(name, p) for name, p in self.model.named_parameters() if p.requires_grad]
         if sparse := [name for name, p in named if p.grad is not None and p.grad.is_sparse]:
-            raise UserError(
-                f"{some(sparse)} has a sparse gradient, which fused optimizers refuse. Set sparse=False."
-            )
+            raise UserError(f"{some(sparse)} has a sparse gradient, which fused optimizers refuse. Set sparse=False.")
         self._refuse_unused([name for name, parameter in named if parameter not in reached])
         reached.clear()
         if last:
@@ -189,9 +181,7 @@ class Stepper:
     def _update(self, guess: int, scale: Tensor | None, buffers_before: list[Tensor]) -> PendingResult:
         gradients = [parameter.grad for parameter in self._work.trained if parameter.grad is not None]
         if len(gradients) < len(self._work.trained):
-            self._refuse_unused(
-                [n for n, p in self.model.named_parameters() if p.requires_grad and p.grad is None]
-            )
+            self._refuse_unused([n for n, p in self.model.named_parameters() if p.requires_grad and p.grad is None])
         ledger: Any = self._work.ledger.grad
         # Gradients and ledger were averaged alike, so the number of ranks cancels.
         divisor = ledger[WEIGHT] / guess if scale is None else ledger[WEIGHT] / guess * scale

@@ -23,7 +23,8 @@ class StopWish:
         return self.signal_number is not None or (self._deadline is not None and time.time() > self._deadline)
 
     def __enter__(self) -> "StopWish":
-        handled = [number for number in _SIGNALS if signal.getsignal(number) != signal.SIG_IGN]  # mind nohup
+        under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+        handled = [number for number in _SIGNALS if not (under_nohup and number == signal.SIGHUP)]
         self._previous = {number: signal.signal(number, self._on_signal) for number in handled}
         return self
 

@@ -26,9 +26,7 @@ LOSS, WEIGHT, UNREADABLE, STOP, SAVE = ENTRIES = range(5)
 class Work(nn.Module):
     """What DDP wraps: the model, the task that calls it, and the ledger."""
 
-    def __init__(
-        self, model: nn.Module, call: Any, task: Any, world: World, config: DistributedConfig
-    ) -> None:
+    def __init__(self, model: nn.Module, call: Any, task: Any, world: World, config: DistributedConfig) -> None:
         super().__init__()
         # In a type of its own, the ledger gets a bucket of its own, which compression leaves alone.
         dtype = torch.float32 if config.compress == "none" else torch.float64
@@ -62,9 +60,7 @@ class FloatSum:
         newer = "forward_sync_buffers" in inspect.signature(DistributedDataParallel.__init__).parameters
         options: dict[str, Any] = {"forward_sync_buffers" if newer else "broadcast_buffers": False}
         if config.bucket_mb != DistributedConfig.bucket_mb:
-            options["bucket_cap_mb"] = (
-                config.bucket_mb
-            )  # naming even the default loses the small first bucket
+            options["bucket_cap_mb"] = config.bucket_mb  # naming even the default loses the small first bucket
         with world.beacon.flag("waiting"):
             self.module = DistributedDataParallel(
                 work,

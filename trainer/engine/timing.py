@@ -57,9 +57,7 @@ class Breakdown:
         world.add_up(table)
         if world.rank:
             return {}
-        tags = {
-            f"time/{name}_ms": 1000 * float(table[:, column].mean()) for column, name in enumerate(_PARTS)
-        }
+        tags = {f"time/{name}_ms": 1000 * float(table[:, column].mean()) for column, name in enumerate(_PARTS)}
         if world.size > 1:
             own_work = table[:, 0] + table[:, 1]
             tags["time/slowest_rank"] = int(own_work.argmax())
@@ -79,9 +77,7 @@ def find_straggler(rows: list[list[float]]) -> tuple[int, str, float] | None:
     """From each rank's data, compute and waiting seconds and its samples: the rank, the cause, the excess in ms."""
     most = max(row[3] for row in rows)
     # A rank with a larger share takes longer without being slow.
-    scaled = {
-        rank: (row[0] * most / row[3], row[1] * most / row[3]) for rank, row in enumerate(rows) if row[3]
-    }
+    scaled = {rank: (row[0] * most / row[3], row[1] * most / row[3]) for rank, row in enumerate(rows) if row[3]}
     if len(scaled) < 2:
         return None
     slowest = max(scaled, key=lambda rank: rows[rank][0] + rows[rank][1])

@@ -8,9 +8,7 @@ from trainer.errors import UserError
 _IMAGENET_CLASSES = 1000
 
 
-def _convolution(
-    inputs: int, outputs: int, kernel: int, stride: int = 1, padding: int = 0
-) -> list[nn.Module]:
+def _convolution(inputs: int, outputs: int, kernel: int, stride: int = 1, padding: int = 0) -> list[nn.Module]:
     return [
         nn.Conv2d(inputs, outputs, kernel, stride, padding, bias=False),
         nn.BatchNorm2d(outputs),
@@ -108,9 +106,7 @@ class _Residual(nn.Module):
         self.body = nn.Sequential(
             *_convolution(inputs, outputs, 3, stride, 1), *_convolution(outputs, outputs, 3, 1, 1)[:2]
         )
-        self.shortcut = (
-            nn.Identity() if stride == 1 else nn.Sequential(*_convolution(inputs, outputs, 1, stride)[:2])
-        )
+        self.shortcut = nn.Identity() if stride == 1 else nn.Sequential(*_convolution(inputs, outputs, 1, stride)[:2])
 
     def forward(self, features: Tensor) -> Tensor:
         return (self.body(features) + self.shortcut(features)).relu_()

@@ -48,7 +48,7 @@ def torchvision_model(
     known = isinstance(pretrained, bool) or pretrained in offered
     require(known, "model.pretrained", pretrained, f"true, false or one of {', '.join(offered)}")
     weights: Any = offered["DEFAULT" if pretrained is True else pretrained] if pretrained else None  # type: ignore[index]
-    preprocessing = dict(_INCEPTION_SIZE) if name == "inception_v3" else {}
+    preprocessing: dict[str, Any] = dict(_INCEPTION_SIZE) if name == "inception_v3" else {}
     if weights:
         steps = weights.transforms()
         preprocessing = {"size": steps.crop_size[0], "resize": steps.resize_size[0], "mean": list(steps.mean)}
@@ -67,9 +67,7 @@ def torchvision_model(
     try:
         model = models.get_model(name, **({"num_classes": num_classes} if num_classes else {}), **options)
     except (TypeError, AssertionError) as error:
-        raise UserError(
-            f"cannot build {name}: {first_line(error)}. Check the model.* keys and data.size."
-        ) from None
+        raise UserError(f"cannot build {name}: {first_line(error)}. Check the model.* keys and data.size.") from None
     if weights and fetch_weights:
         with (
             _fetching(name),
@@ -121,9 +119,7 @@ def timm_model(
         options.setdefault("in_chans", input_shape[0])
     try:
         with _fetching(name):
-            model: Any = timm.create_model(
-                name, pretrained and fetch_weights, num_classes=num_classes, **options
-            )
+            model: Any = timm.create_model(name, pretrained and fetch_weights, num_classes=num_classes, **options)
     except TypeError as error:
         raise UserError(f"cannot build {name}: {first_line(error)}. Check the model.* keys.") from None
     steps = resolve_model_data_config(model)

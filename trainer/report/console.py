@@ -3,6 +3,7 @@
 import logging
 import sys
 import time
+from typing import Any
 
 from tqdm import tqdm
 
@@ -13,6 +14,11 @@ _LINE_SECONDS = 10.0
 
 def format_metrics(metrics: dict[str, float]) -> str:
     return ", ".join(f"{name} {_number(value)}" for name, value in metrics.items())
+
+
+def progress_bar(total: int, unit: str, shown: bool) -> "tqdm[Any]":
+    """A bar on a terminal, and nothing elsewhere."""
+    return tqdm(total=total, unit=unit, disable=None if shown else True, leave=False, dynamic_ncols=True)
 
 
 def _number(value: float | None) -> str:
@@ -52,9 +58,7 @@ class Console:
         if now - self._last_line >= _LINE_SECONDS:
             self._last_line, taken = now, step - self._first_step
             if taken > 1:
-                figures += (
-                    f", {tqdm.format_interval((now - self._started) / taken * (self._last_step - step))} left"
-                )
+                figures += f", {tqdm.format_interval((now - self._started) / taken * (self._last_step - step))} left"
             where = f"{self._epoch(step)}, step {step}/{self._last_step}"
             log.info("%s: %s", where, figures, extra={"file_only": self._bar is not None})
 

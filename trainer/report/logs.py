@@ -25,9 +25,7 @@ class RankLog(logging.Handler):
             self._file = None
         if folder:
             folder.mkdir(parents=True, exist_ok=True)
-            self._file = logging.FileHandler(
-                folder / f"rank-{self._rank}.log", encoding="utf-8", errors="replace"
-            )
+            self._file = logging.FileHandler(folder / f"rank-{self._rank}.log", encoding="utf-8", errors="replace")
             self._file.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
             self._file.handleError = lambda record: None  # type: ignore[method-assign]  # a full disk is reported once, elsewhere
             while self._early:

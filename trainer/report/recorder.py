@@ -9,6 +9,7 @@ from typing import Any, Concatenate, ParamSpec
 
 from torch import nn
 
+from trainer.report import pictures
 from trainer.report.console import Console
 from trainer.report.metrics_file import MetricsFile
 from trainer.storage.files import read_json, write_json
@@ -89,7 +90,7 @@ class Recorder:
             self._board.hyperparameters(self._run.hyperparameters, [*tags, "train/loss"])
 
     @_when_open
-    def summary(self, throttled: bool = False, **values: Any) -> None:
+    def summary(self, values: dict[str, Any], throttled: bool = False) -> None:
         self._summary.update(values)
         if not throttled or time.monotonic() - self._summary_time > 1.0:
             self._summary_time = time.monotonic()
@@ -97,7 +98,8 @@ class Recorder:
 
     @_when_open
     def inputs(self, batch: Any) -> None:
-        self._board.inputs(batch, self._run.preprocessing)
+        if images := pictures.images_in(batch, self._run.preprocessing):
+            self._board.picture(1, "train/inputs", pictures.sheet(images))
 
     @_when_open
     def text(self, step: int, tag: str, text: str) -> None:

@@ -37,9 +37,7 @@ def read_torch_file(path: Path) -> Any:
                     raise ValueError(f"the checksum of {record} is wrong")
         content = torch.load(path, map_location="cpu", weights_only=True)
     except (PermissionError, FileNotFoundError, IsADirectoryError) as error:
-        raise UserError(
-            f"cannot read {path}: {error.strerror}. Check the path and its permissions."
-        ) from None
+        raise UserError(f"cannot read {path}: {error.strerror}. Check the path and its permissions.") from None
     except MemoryError:
         raise
     except Exception as error:
@@ -120,9 +118,7 @@ class CheckpointWriter:
     ) -> None:
         self._folder, self._keep, self._flag = folder, keep, flag
         # An attention mask holds infinity by design.
-        self._exempt = {
-            f"{part}/{name}" for name in _non_finite(model_state) for part in ("model", "averaged")
-        }
+        self._exempt = {f"{part}/{name}" for name in _non_finite(model_state) for part in ("model", "averaged")}
         self._copies: dict[str, Tensor] = {}
         self._thread: threading.Thread | None = None
         self._error: BaseException | None = None
@@ -146,15 +142,11 @@ class CheckpointWriter:
 
     def _copy(self, value: Any, path: str, shared: dict[Any, Tensor]) -> Any:
         if isinstance(value, dict):
-            copy: Any = type(value)(
-                (key, self._copy(item, f"{path}/{key}", shared)) for key, item in value.items()
-            )
+            copy: Any = type(value)((key, self._copy(item, f"{path}/{key}", shared)) for key, item in value.items())
             if hasattr(value, "_metadata"):  # modules' versions, which load_state_dict reads
                 copy._metadata = value._metadata
             return copy
-        if isinstance(value, list | tuple) and any(
-            isinstance(item, Tensor | list | tuple | dict) for item in value
-        ):
+        if isinstance(value, list | tuple) and any(isinstance(item, Tensor | list | tuple | dict) for item in value):
             items = [self._copy(item, f"{path}/{place}", shared) for place, item in enumerate(value)]
             return tuple(items) if isinstance(value, tuple) else items
         if not isinstance(value, Tensor):
@@ -174,9 +166,7 @@ class CheckpointWriter:
             try:
                 trained = {part: content[part] for part in ("model", "averaged", "optimizer")}
                 if faulty := [name for name in _non_finite(trained) if name not in self._exempt]:
-                    raise Diverged(
-                        f"step {content['step']} was not saved, as it has NaN or infinity in {some(faulty)}"
-                    )
+                    raise Diverged(f"step {content['step']} was not saved, as it has NaN or infinity in {some(faulty)}")
                 self._store(content, path, is_best)
             except (OSError, RuntimeError) as error:
                 cause = error if isinstance(error, OSError) else error.__context__

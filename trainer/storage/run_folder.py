@@ -11,9 +11,7 @@ from typing import Any
 from trainer.errors import UserError, some
 from trainer.storage.files import PARTIAL, read_json, replacing, write_json
 
-_CONFIG_HEADER = (
-    "# The config of a ddp-trainer run. Its _target_ keys name code that is imported and called.\n"
-)
+_CONFIG_HEADER = "# The config of a ddp-trainer run. Its _target_ keys name code that is imported and called.\n"
 
 
 class RunFolder:
@@ -67,15 +65,12 @@ class RunFolder:
 
     def _refuse_foreign_content(self) -> None:
         # A job that failed while starting leaves these behind.
-        ours = (
-            {self._lock_file.name, self.failure.name, self.logs.name} if self._lock_file.exists() else set()
-        )
+        ours = {self._lock_file.name, self.failure.name, self.logs.name} if self._lock_file.exists() else set()
         harmless = ours | {".DS_Store", "lost+found"}
         names = sorted(n for n in os.listdir(self.path) if n not in harmless and not n.endswith(PARTIAL))
         if names:
             raise UserError(
-                f"run.dir={self.path} holds something other than a run ({some(names, 3)}). "
-                "Name a new or empty folder."
+                f"run.dir={self.path} holds something other than a run ({some(names, 3)}). Name a new or empty folder."
             )
 
     def unlock(self) -> None:

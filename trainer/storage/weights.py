@@ -35,9 +35,7 @@ def read_weights(name: str, folder: RunFolder | None) -> Weights:
     if name not in RUN_WEIGHTS:
         return _read_file(Path(name).expanduser())
     if folder is None:
-        raise UserError(
-            f"weights={name} means a run's own weights. Name the run with run.dir, or name a file."
-        )
+        raise UserError(f"weights={name} means a run's own weights. Name the run with run.dir, or name a file.")
     if name == "best" and (folder.checkpoints / "best.pt").exists():
         return _read_file(folder.checkpoints / "best.pt")
     found = newest_checkpoint(folder)
@@ -92,9 +90,7 @@ def load_weights(model: nn.Module, weights: Weights, whole: bool) -> None:
         "not in the file": [
             name
             for name in own
-            if id(own[name]) not in filled
-            and name not in misshapen
-            and not name.endswith("num_batches_tracked")
+            if id(own[name]) not in filled and name not in misshapen and not name.endswith("num_batches_tracked")
         ],
         "not in the model": [name for name in given if name not in own],
     }

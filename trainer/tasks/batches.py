@@ -21,9 +21,7 @@ class BatchReader:
         elif isinstance(batch, list | tuple) and len(batch) >= 2:
             target = batch[-1]
         else:
-            raise UserError(
-                "a sample must be (input, target) or a dict with both. Otherwise use task=custom."
-            )
+            raise UserError("a sample must be (input, target) or a dict with both. Otherwise use task=custom.")
         if not isinstance(target, Tensor):
             raise UserError(
                 f"a target is {some(target, 1)}, and must be a number or a tensor. Convert it in the dataset."
@@ -56,12 +54,6 @@ def split_output(output: Any) -> tuple[Tensor, list[Tensor]]:
         return output["logits"], []
     if isinstance(output, list | tuple) and output and isinstance(output[0], Tensor):
         named = getattr(output, "_fields", ())
-        heads = [
-            head
-            for name, head in zip(named, output, strict=False)
-            if name.startswith("aux") and head is not None
-        ]
+        heads = [head for name, head in zip(named, output, strict=False) if name.startswith("aux") and head is not None]
         return output[0], heads
-    raise UserError(
-        f"the model returned a {type(output).__name__}, not a tensor. For other outputs use task=custom."
-    )
+    raise UserError(f"the model returned a {type(output).__name__}, not a tensor. For other outputs use task=custom.")

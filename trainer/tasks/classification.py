@@ -33,9 +33,7 @@ class Classification(nn.Module):
             raise UserError("text needs task=language_model and model=lstm. Start from experiment=ptb.")
         require_fraction("task.label_smoothing", label_smoothing)
         for key, value in (("mixup", mixup), ("cutmix", cutmix), ("aux_weight", aux_weight)):
-            require(
-                isinstance(value, int | float) and value >= 0, f"task.{key}", value, "a number, 0 or more"
-            )
+            require(isinstance(value, int | float) and value >= 0, f"task.{key}", value, "a number, 0 or more")
         if class_weights is not None:
             numbers = isinstance(class_weights, list) and all(
                 isinstance(w, int | float) and w >= 0 for w in class_weights
@@ -46,9 +44,7 @@ class Classification(nn.Module):
                 class_weights,
                 "a list with a number, 0 or more, for each class",
             )
-        self.register_buffer(
-            "class_weights", None if class_weights is None else torch.tensor(class_weights).float()
-        )
+        self.register_buffer("class_weights", None if class_weights is None else torch.tensor(class_weights).float())
         self.reader = BatchReader(input_key, target_key)
         self._smoothing, self._mixup, self._cutmix, self._aux_weight = (
             label_smoothing,
@@ -82,9 +78,7 @@ class Classification(nn.Module):
         share = 1.0
         if model.training and (self._mixup or self._cutmix):
             if len(arguments) != 1 or labels.ndim != 1 or (self._cutmix and arguments[0].ndim != 4):
-                raise UserError(
-                    "task.mixup needs one input and one label a sample, and task.cutmix needs images."
-                )
+                raise UserError("task.mixup needs one input and one label a sample, and task.cutmix needs images.")
             mixed, share = self._mix(arguments[0])
             arguments = (mixed,)
         logits, auxiliary = split_output(model(*arguments, **keywords))
@@ -114,13 +108,9 @@ class Classification(nn.Module):
                 "Classification needs (batch, classes) and (batch); for real-valued targets use task=regression."
             )
         if logits.shape[1] < 2:
-            raise UserError(
-                "the model has one output. Classification needs one for each class, also for two classes."
-            )
+            raise UserError("the model has one output. Classification needs one for each class, also for two classes.")
         if self.class_weights is not None and len(self.class_weights) != logits.shape[1]:
-            raise UserError(
-                f"task.class_weights needs {logits.shape[1]} numbers, one for each of the model's classes."
-            )
+            raise UserError(f"task.class_weights needs {logits.shape[1]} numbers, one for each of the model's classes.")
         self._classes.append(logits.shape[1])
         self.check(batch)
 
@@ -132,9 +122,7 @@ class Classification(nn.Module):
     def _weight(self, labels: Tensor) -> Tensor:
         counted = labels != IGNORED_LABEL
         return (
-            counted.sum()
-            if self.class_weights is None
-            else (self.class_weights[labels.clamp(min=0)] * counted).sum()
+            counted.sum() if self.class_weights is None else (self.class_weights[labels.clamp(min=0)] * counted).sum()
         )
 
     def _mix(self, inputs: Tensor) -> tuple[Tensor, float]:

@@ -30,9 +30,7 @@ class DecoderLoss(torch.autograd.Function):
         table[:, :-1], table[:, -1] = weight, bias
         rows = max(1, _BLOCK_ENTRIES // len(weight))
         chosen, feature_gradients, table_gradient = [], [], None
-        for block, column, mask in zip(
-            inputs.split(rows), columns.split(rows), counted.split(rows), strict=True
-        ):
+        for block, column, mask in zip(inputs.split(rows), columns.split(rows), counted.split(rows), strict=True):
             errors = block @ table.T
             torch.softmax(errors, dim=1, out=errors)
             # Indexed, as scatter_ would copy a bf16 table to float32 and back.

@@ -52,9 +52,7 @@ class LanguageModel:
         """The prompt and `count` more tokens."""
         assert self._vocabulary
         numbers = {word: number for number, word in enumerate(self._vocabulary)}
-        given = [
-            word for line in prompt.split("\n") for word in (END_OF_LINE, *split_line(line, self._level))
-        ]
+        given = [word for line in prompt.split("\n") for word in (END_OF_LINE, *split_line(line, self._level))]
         device, generator = next(model.parameters()).device, torch.Generator().manual_seed(seed)
         tokens, state, text = [numbers.get(word, numbers[UNKNOWN]) for word in given], None, prompt
         for _ in range(count):

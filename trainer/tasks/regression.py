@@ -18,9 +18,7 @@ _LOSSES: dict[str, Any] = {
 
 
 class Regression:
-    def __init__(
-        self, loss: str = "mse", input_key: str | None = None, target_key: str | None = None
-    ) -> None:
+    def __init__(self, loss: str = "mse", input_key: str | None = None, target_key: str | None = None) -> None:
         if loss not in _LOSSES:
             raise UserError(f"task.loss={loss} is not known. {suggest(str(loss), _LOSSES)}")
         self._loss = _LOSSES[loss]
@@ -43,6 +41,4 @@ class Regression:
         if model.training:
             return Outcome(loss, len(targets))
         errors = outputs - targets
-        return Outcome(
-            loss, len(targets), {"mse": errors.square().sum() / width, "mae": errors.abs().sum() / width}
-        )
+        return Outcome(loss, len(targets), {"mse": errors.square().sum() / width, "mae": errors.abs().sum() / width})

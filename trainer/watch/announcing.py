@@ -26,9 +26,7 @@ def render(verdict: Verdict, title: str, checkpoint: Path | None = None, files: 
         "phase": verdict.phase,
         "your code": verdict.where,
         "innermost": verdict.innermost if not verdict.where else None,
-        "waiting": f"rank{'s' * (len(verdict.waiting) > 1)} {spans(verdict.waiting)}"
-        if verdict.waiting
-        else None,
+        "waiting": f"rank{'s' * (len(verdict.waiting) > 1)} {spans(verdict.waiting)}" if verdict.waiting else None,
         "try": verdict.advice,
         "checkpoint": checkpoint or "none yet",
         "evidence": files,

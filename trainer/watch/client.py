@@ -52,8 +52,8 @@ class WorkerSetup:
     def __call__(self, _worker_id: int) -> None:
         die_with_parent()
         # A stop reaches the whole process group, and the rank still needs batches to finish its step.
-        signal.signal(signal.SIGTERM, signal.SIG_IGN)
-        signal.signal(signal.SIGINT, signal.SIG_IGN)
+        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1):
+            signal.signal(number, signal.SIG_IGN)
         _leave_stacks_in(self.folder.stack(self.rank, os.getpid()))
 
 

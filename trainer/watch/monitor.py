@@ -40,6 +40,7 @@ class Monitor:
         self.unticked = 0.0  # the same, when CPU and disk work do not count
         self.step_seconds: deque[float] = deque([0.0], maxlen=9)
         self.states: list[str] = []
+        self._all_moved = False
         self.examined: list[Evidence] | None = None
         self.peers = None
         if len(self.subjects) < self.settings["world_size"]:
@@ -56,7 +57,7 @@ class Monitor:
             last = now
             if all(state == "finished" for state in self.states):
                 return
-            if self._abandoned():
+            if not self._all_moved and self._abandoned():
                 return self._end_ranks(grace_seconds=0)
             if {"dead", "failed"} & set(self.states) or self._peer_verdict():
                 return self._conclude(self._examine(stuck=False))
@@ -72,13 +73,17 @@ class Monitor:
                 last = min(time.monotonic(), last + 1.0)
 
     def _observe(self, elapsed: float) -> None:
-        self.settings = read_json(self.folder.settings) or self.settings
-        for subject in self.subjects:
-            subject.find_process(self.agent)
-        self.states = [subject.state() for subject in self.subjects]
+        advanced = [subject.advanced() for subject in self.subjects]
+        # A rank that has just moved is alive; looking closer ten times a second would cost the job time.
+        self.states = [
+            "running" if moved else s.state(self.agent) for s, moved in zip(self.subjects, advanced, strict=True)
+        ]
+        self._all_moved = all(advanced)
+        if not self._all_moved:
+            self.settings = read_json(self.folder.settings) or self.settings
         if all(state == "stopped" for state in self.states):
             self.quiet = 0.0  # the whole job is suspended
-        elif sum(subject.advanced() for subject in self.subjects):
+        elif any(advanced):
             self.quiet, self.unticked, self._noted = 0.0, 0.0, False
         else:
             self.quiet += elapsed
@@ -132,11 +137,7 @@ class Monitor:
         }
 
     def _fresh_reports(self) -> list[Report]:
-        return (
-            [report for age, report in self.peers.others() if age < SILENT_AFTER_SECONDS]
-            if self.peers
-            else []
-        )
+        return [report for age, report in self.peers.others() if age < SILENT_AFTER_SECONDS] if self.peers else []
 
     def _job_quiet(self) -> float:
         others = self.peers.others() if self.peers else []
@@ -149,6 +150,7 @@ class Monitor:
 
     def _examine(self, stuck: bool) -> list[Evidence]:
         """The evidence of all ranks of the job, with fresh stacks."""
+        self.settings = read_json(self.folder.settings) or self.settings
         for subject in self.subjects:
             subject.request_stacks()
         time.sleep(0.6 if stuck else 0.1)
@@ -181,9 +183,7 @@ class Monitor:
             remote = {fields["rank"]: remote[fields["rank"]] for fields in first_node["ranks"]}
         local = self.settings["ranks"]
         never_met = self.subjects[0].rank == 0 and not self.settings.get("met")
-        unheard = [
-            rank for rank in range(self.settings["world_size"]) if rank not in remote and rank not in local
-        ]
+        unheard = [rank for rank in range(self.settings["world_size"]) if rank not in remote and rank not in local]
         return [*remote.values(), *(Evidence(rank, "absent" if never_met else "unknown") for rank in unheard)]
 
     def _warn(self, quiet: float) -> None:

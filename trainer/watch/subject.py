@@ -41,7 +41,7 @@ class Subject:
         before, self._ticks = self._ticks, self.signal.ticks
         return self._ticks != before
 
-    def find_process(self, agent: psutil.Process | None) -> None:
+    def _find_process(self, agent: psutil.Process | None) -> None:
         """By its beacon; before it has one, among torchrun's children."""
         with suppress(psutil.Error):
             if self.signal.pid:
@@ -60,8 +60,8 @@ class Subject:
     def is_alive(self) -> bool:
         return self._status() not in (psutil.STATUS_DEAD, psutil.STATUS_ZOMBIE)
 
-    def state(self) -> str:
-        self.find_process(None)
+    def state(self, agent: psutil.Process | None = None) -> str:
+        self._find_process(agent)
         status = self._status()
         if "error" in read_json(self._folder.note(self.rank)):
             return "failed"
@@ -164,9 +164,7 @@ class Subject:
             files = self._folder.path.glob(f"rank-{self.rank}.worker-*")
             workers = [text for text in map(_read, files) if "Fatal" in text]
         else:
-            dump = (
-                _read(self._folder.stack(self.rank)) if evidence.state == "running" or evidence.crash else ""
-            )
+            dump = _read(self._folder.stack(self.rank)) if evidence.state == "running" or evidence.crash else ""
             frames = stacks.from_dump(dump, any_thread=evidence.phase == "backward")
             if not frames and evidence.state != "dead":
                 frames = stacks.from_spy(_read(self._native_file))
@@ -181,6 +179,7 @@ class Subject:
         evidence.waiting |= stacks.in_file_lock(frames)
 
     def kill(self) -> None:
+        self._find_process(None)
         for process in self._family():
             with suppress(psutil.Error):
                 process.kill()

@@ -62,8 +62,7 @@ ADVICE = {
     "collective_mismatch": "Every rank must call the same collectives in the same order. Look for a "
     "condition on the rank or on the data around that line.",
     "stopped": "Something sent it SIGSTOP, or a debugger holds it. `kill -CONT` lets it go on.",
-    "absent": "Check that it was started with the same command, that it can reach MASTER_ADDR, and what "
-    "it printed.",
+    "absent": "Check that it was started with the same command, that it can reach MASTER_ADDR, and what it printed.",
     "lost_node": "Check that machine and its network. With --max-restarts and an elastic --nnodes, the "
     "job goes on without it.",
     "crash": "Native code crashed below that line. Check that extensions were built for this torch.",
@@ -170,7 +169,7 @@ def _blame(guilty: list[Evidence], ranks: list[Evidence], kind: str, what: str) 
         kind,
         f"rank {numbers[0]} {what}" if alone else f"each of ranks {spans(numbers)} {what}",
         ADVICE[kind],
-        *map(shared, ("rank", "host", "device", "step", "phase", "where", "innermost")),
+        **{name: shared(name) for name in ("rank", "host", "device", "step", "phase", "where", "innermost")},
         suspects=[] if alone else numbers,
         waiting=[e.rank for e in others if e.waiting or e.in_collective or is_aftermath(e)],
     )

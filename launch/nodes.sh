@@ -1,0 +1,18 @@
+#!/usr/bin/env bash
+# Run on each host, with the same arguments: launch/nodes.sh FIRST_HOST[:PORT] NODES [overrides]
+# NODES is a number, or MIN:MAX to go on when hosts come and go. JOB_ID keeps jobs on one port apart.
+set -euo pipefail
+if (($# < 2)) || [[ ! $2 =~ ^[0-9]+(:[0-9]+)?$ ]]; then
+    echo "usage: $0 FIRST_HOST[:PORT] NODES|MIN:MAX [overrides]" >&2
+    exit 2
+fi
+first_host=$1 nodes=$2
+shift 2
+# shellcheck source=launch/venv.sh
+source "$(dirname "${BASH_SOURCE[0]}")/venv.sh"
+use_venv timm
+ranks=$(count_ranks "$@")
+exec "$python" -m torch.distributed.run --nnodes="$nodes" --nproc_per_node="$ranks" \
+    --rdzv-backend=c10d --rdzv-endpoint="$first_host" --rdzv-id="${JOB_ID:-ddp-trainer}" \
+    ${RDZV_CONF:+--rdzv-conf="$RDZV_CONF"} ${LOCAL_ADDR:+--local-addr="$LOCAL_ADDR"} \
+    --max-restarts="${MAX_RESTARTS:-3}" -m -- trainer "$@"

@@ -1,0 +1,61 @@
+"""Small data sets in the real formats."""
+
+import gzip
+import pickle
+import struct
+import tarfile
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+COLOURS = {"blue": (30, 30, 220), "green": (30, 220, 30), "red": (220, 30, 30)}
+
+
+def idx_bytes(array):
+    return struct.pack(f">4B{array.ndim}I", 0, 0, 8, array.ndim, *array.shape) + array.astype(np.uint8).tobytes()
+
+
+def mnist(folder, zipped=True):
+    folder, random = Path(folder), np.random.RandomState(0)
+    folder.mkdir(parents=True)
+    for part, count in (("train", 40), ("t10k", 21)):
+        arrays = {
+            "images-idx3": random.randint(256, size=(count, 28, 28)),
+            "labels-idx1": np.arange(count) % 10,
+        }
+        for name, array in arrays.items():
+            content = gzip.compress(idx_bytes(array), mtime=0) if zipped else idx_bytes(array)
+            (folder / f"{part}-{name}-ubyte{'.gz' * zipped}").write_bytes(content)
+    return folder
+
+
+def cifar(folder):
+    batches, random = Path(folder, "unpacked", "cifar-10-batches-py"), np.random.RandomState(0)
+    batches.mkdir(parents=True)
+    for name in ("test_batch", *(f"data_batch_{number}" for number in range(1, 6))):
+        batch = {"data": random.randint(256, size=(4, 3072), dtype=np.uint8), "labels": [0, 3, 6, 9]}
+        (batches / name).write_bytes(pickle.dumps(batch, protocol=2))
+    with tarfile.open(Path(folder, "cifar-10-python.tar.gz"), "w:gz") as archive:
+        archive.add(batches, batches.name)
+    return Path(folder)
+
+
+def photos(folder, splits=(("train", 8), ("val", 5)), colours=COLOURS):
+    random = np.random.RandomState(0)
+    for split, count in splits:
+        for name, colour in colours.items():
+            Path(folder, split, name).mkdir(parents=True, exist_ok=True)
+            for number in range(count):
+                pixels = random.normal(colour, 25, (*random.randint(36, 70, 2), 3)).clip(0, 255).astype(np.uint8)
+                Image.fromarray(pixels).save(Path(folder, split, name, f"{number}.jpg"))
+    return Path(folder)
+
+
+def text(folder):
+    folder, random = Path(folder), np.random.RandomState(0)
+    folder.mkdir(parents=True)
+    for split, lines in (("train", 150), ("valid", 23), ("test", 19)):
+        sentences = (f"the {random.choice(['cat', 'dog', 'café'])} sat {random.randint(9)}\n" for _ in range(lines))
+        (folder / f"{split}.txt").write_text("".join(sentences), encoding="utf-8")
+    return folder

@@ -1,0 +1,34 @@
+"""`python -m sabotaged` is the trainer on a machine with the fault that SABOTAGE names, as "fault:rank"."""
+
+import os
+import sys
+import time
+
+import planted
+import torch.distributed as dist
+
+from trainer.__main__ import main
+from trainer.distributed import probe
+
+fault, culprit = os.environ["SABOTAGE"].split(":")
+all_reduce = dist.all_reduce
+
+
+def faulty_all_reduce(tensor, *args, **kwargs):
+    healed = os.environ.get("NCCL_P2P_DISABLE") == "1" and os.environ.get("NCCL_SHM_DISABLE") == "1"
+    if fault == "link-hangs" and not healed:
+        time.sleep(1000)
+    all_reduce(tensor, *args, **kwargs)
+    if fault == "link-corrupts" and not healed and len(tensor) > 1000:
+        tensor[-1] = 0
+
+
+if os.environ.get("TRY_NCCL_FALLBACKS"):
+    probe.FALLBACKS["cpu"] = probe.FALLBACKS["cuda"]
+if os.environ["RANK"] == culprit:
+    dist.all_reduce = faulty_all_reduce
+    if fault == "absent":
+        planted.strike("sleep")
+    if fault == "other-config":
+        sys.argv.append("optimizer.lr=0.5")
+sys.exit(main())

@@ -1,0 +1,217 @@
+"""As much of the GPU path as can be checked with no GPU."""
+
+import collections
+import types
+from pathlib import Path
+
+import pytest
+import torch
+from harness import CUSTOM, torchrun
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from trainer.config import Config, DistributedConfig, OptimizerConfig, TrainConfig
+from trainer.data.pixels import Normalizer
+from trainer.distributed import host, inspection, world
+from trainer.distributed.devices import check_visible_devices, choose_device
+from trainer.engine.average import Average
+from trainer.engine.carried import Carried
+from trainer.engine.loader import Loader
+from trainer.engine.optimizer import Optimizer
+from trainer.engine.plan import Plan
+from trainer.engine.step import Stepper
+from trainer.errors import UserError
+from trainer.launcher import Launch
+from trainer.models import classic, convnet, recurrent, zoo
+from trainer.protocols import DataInfo
+from trainer.tasks.classification import Classification
+from trainer.tasks.language_model import LanguageModel
+from trainer.tasks.regression import Regression
+from trainer.watch.beacon import Beacon
+
+GPU = torch.device("cuda", 1)
+
+
+@pytest.fixture
+def four_gpus(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+
+
+def test_local_rank_i_takes_the_ith_device(four_gpus):
+    def chosen(devices):
+        return [str(choose_device(devices, Launch(rank=rank + 2, local_rank=rank, local_size=2))) for rank in (0, 1)]
+
+    assert (chosen([3, 2]), chosen("auto"), chosen("cpu")) == (
+        ["cuda:3", "cuda:2"],
+        ["cuda:0", "cuda:1"],
+        ["cpu"] * 2,
+    )
+
+
+def test_impossible_device_maps_are_refused(four_gpus, monkeypatch):
+    for devices, ranks, words in (
+        ("auto", 5, "nproc_per_node=4"),
+        ([2, 3], 3, "gives 2"),
+        ([2, 4], 1, "GPU 4"),
+    ):
+        with pytest.raises(UserError, match=words):
+            choose_device(devices, Launch(local_size=ranks))
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "1,1")
+    with pytest.raises(UserError, match="twice"):
+        check_visible_devices()
+
+
+def test_the_gpu_is_bound_first_and_given_to_nccl(four_gpus, monkeypatch):
+    calls = []
+    monkeypatch.setattr(torch.cuda, "_lazy_init", lambda: calls.append("a CUDA call"))
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: calls.append("a driver call"))
+    monkeypatch.setattr(torch.cuda, "set_device", calls.append)
+    monkeypatch.setattr(
+        world.dist, "init_process_group", lambda backend, **how: calls.append((backend, how["device_id"]))
+    )
+    monkeypatch.setattr(world.dist, "new_group", lambda backend, **_: calls.append(backend))
+    launch = Launch(1, 2, 1, 2, distributed=True)
+    meeting = types.SimpleNamespace(launch=launch, store=torch.distributed.HashStore())
+    world.World(choose_device([2, 3], launch), Beacon()).join(meeting)
+    assert calls == [torch.device("cuda:3"), ("nccl", torch.device("cuda:3")), "gloo"]
+
+
+def test_cores_are_shared_out_within_the_allowed_set(monkeypatch):
+    monkeypatch.setattr(host, "_physical_core", lambda core: (core % 8, core))  # 8 and up are second threads
+    assert [host.core_share({2, 3, 10, 11}, rank, 2) for rank in (0, 1)] == [{2, 10}, {3, 11}]
+    assert host.core_share({4, 5}, 2, 3) == {4, 5} and host.parse_cores("0-2,8\n") == {0, 1, 2, 8}
+
+
+def test_iommu_groups_in_passthrough_are_harmless():
+    for number, kind in enumerate(("DMA-FQ", "identity", "DMA")):
+        Path(f"groups/{number}").mkdir(parents=True)
+        Path(f"groups/{number}/type").write_text(kind)
+    assert inspection.translating_iommu_groups(Path("groups")) == 2
+
+
+def image_case(build, side, **task):
+    def batch():
+        pixels = torch.zeros(4, side, side, 3, dtype=torch.uint8), torch.zeros(4, dtype=torch.long)
+        return Normalizer({"mean": [0.5] * 3, "std": [0.2] * 3})(pixels)
+
+    return lambda: build(5, [3, side, side]), lambda: Classification(DataInfo(), **task), batch
+
+
+def text_case(cell):
+    def batch():
+        return [torch.zeros(4, 3, dtype=torch.long)] * 2
+
+    return lambda: recurrent.RecurrentModel(9, cell, 2, 4, 4), lambda: LanguageModel(DataInfo()), batch
+
+
+CASES = {
+    "convnet": image_case(convnet.ConvNet, 28, class_weights=[1, 2, 3, 4, 5], mixup=1.0),
+    "cifar_resnet": image_case(lambda *shape: classic.CifarResNet(*shape, 8), 32, cutmix=1.0, label_smoothing=0.1),
+    "alexnet": image_case(classic.AlexNet, 64),
+    "overfeat": image_case(classic.OverFeat, 72),
+    "torchvision": image_case(lambda *shape: zoo.torchvision_model("squeezenet1_1", *shape, False), 64),
+    "timm": image_case(lambda *shape: zoo.timm_model("resnet10t", *shape, False), 64),
+    "lstm": text_case("lstm"),
+    "gru": text_case("gru"),
+    "linear": (lambda: torch.nn.Linear(5, 5), Regression, lambda: [torch.zeros(4, 5)] * 2),
+}
+
+
+def built_on(device, case):
+    make_model, make_task, make_batch = CASES[case]
+    with torch.device(device):
+        model, task, batch = make_model(), make_task(), make_batch()
+    if isinstance(task, Classification):
+        task._classes.append(5)  # as after the first batch, whose labels it reads
+    return model, task, batch
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_everything_lands_on_the_second_gpu(case):
+    """A fake tensor refuses any operand that was left on the CPU or on GPU 0."""
+    import timm  # noqa: F401  (its import makes real tensors)
+
+    with FakeTensorMode(), torch.backends.cudnn.flags(enabled=False):
+        model, task, batch = built_on(GPU, case)
+        for training in (True, False):
+            with torch.no_grad():
+                outcome = task(model.train(training), batch, task(model, batch, None).state)
+            assert {leaf.device for leaf in tree_leaves(outcome) if isinstance(leaf, torch.Tensor)} == {GPU}
+
+
+def test_a_loaded_checkpoint_lands_on_the_second_gpu():
+    with FakeTensorMode():
+        model, _, _ = built_on(GPU, "linear")
+        optimizer = Optimizer(model, OptimizerConfig("adamw"), world.World(GPU, Beacon()))
+        optimizer.load({"weight": {"step": torch.zeros(()), "exp_avg": torch.zeros(5, 5)}})
+        carried = Carried(types.SimpleNamespace(stream_count=2))
+        (slot,) = Plan(8, 2, 2).slots(1)
+        carried.load([torch.zeros(2, 3)], [slot], GPU)
+        assert {tensor.device for tensor in tree_leaves([optimizer.state(), carried.before(slot)])} == {GPU}
+
+
+class HostReads(TorchDispatchMode):
+    """Counts what would make a host wait for its GPU: reading values, and tensors made from host memory."""
+
+    def __init__(self):
+        super().__init__()
+        self.counts = collections.Counter()
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        name = operation.overloadpacket.__name__
+        self.counts[name] += name in (
+            "_local_scalar_dense",
+            "nonzero",
+            "equal",
+            "masked_select",
+            "lift_fresh",
+        )
+        return operation(*args, **(kwargs or {}))
+
+
+@pytest.mark.parametrize("case", ["convnet", "cifar_resnet", "lstm", "linear"])
+@pytest.mark.parametrize("mode", [{"precision": "fp16", "clip_norm": 1.0}, {"invariant": True}])
+def test_a_step_never_reads_the_device(case, mode, monkeypatch):
+    model, task, batch = built_on("cpu", case)
+    monkeypatch.setattr(type(task), "check", None, raising=False)  # it looks at the host's copy of the batch
+    split = types.SimpleNamespace(fetch_batch=lambda *_: batch, stream_count=8)
+    config = Config(train=TrainConfig(**mode), optimizer=OptimizerConfig("adamw"), distributed=DistributedConfig())
+    alone, plan = world.World(torch.device("cpu"), Beacon()), Plan(80, 8, 4)
+    loader = Loader(split, alone, config.loader)
+    stepper, average = (
+        Stepper(model, task, plan, loader, config, config.train.precision, alone),
+        Average(model, 0.9),
+    )
+    stepper.run(0, loader.read(plan.slots(0)))
+    for name in ("tolist", "numpy", "cpu"):
+        monkeypatch.setattr(torch.Tensor, name, None)
+    with HostReads() as reads:
+        stepper.run(1, loader.read(plan.slots(1)), stop=True)
+        average.update(1)
+    assert not +reads.counts and "_fused_adamw_" in reads.counts
+
+
+COUNTING = """
+import planted, torch.distributed as dist
+class Net(planted.Net):
+    def forward(self, inputs):
+        if self.training and dist.get_rank() == 0:
+            with open("counts", "a") as file:
+                print(sum(g._get_sequence_number_for_group() for g in dist.distributed_c10d._world.pg_map), file=file)
+        return super().forward(inputs)
+"""
+
+
+def test_a_step_has_one_collective_however_many_micro_batches():
+    Path("counting.py").write_text(COUNTING)
+    settings = (
+        "model._target_=counting.Net",
+        "+model.norm=true",
+        "train.micro_batch_size=4",
+        "train.clip_norm=1",
+    )
+    torchrun(2, *CUSTOM, *settings, "train.steps_per_epoch=20", "train.epochs=1").ok()
+    counts = [int(line) for line in Path("counts").read_text().split()][20:]
+    assert [count - counts[0] for count in counts] == [step for step in range(10) for _ in range(2)]

@@ -1,0 +1,293 @@
+"""Image folders as people really have them, their cache, and the image models."""
+
+import os
+import random
+import shutil
+import struct
+import unicodedata
+import zlib
+from pathlib import Path
+
+import generated
+import numpy as np
+import pytest
+import safetensors.torch
+import torch
+import torchvision
+from harness import assert_same_weights, checkpoint, solo, summary, torchrun
+from PIL import Image
+
+from trainer.data import image_index
+from trainer.data.decoding import decode
+from trainer.data.image_folder import ImageFolder
+from trainer.errors import UserError
+from trainer.models import classic, zoo
+from trainer.protocols import DataInfo, UnreadableSample
+from trainer.tasks.classification import Classification
+
+SMALL = ("data=image_folder", "data.root=photos", "data.size=24", "data.workers=0", "train.batch_size=8")
+
+
+def opened(split, root="photos", **options):
+    source = ImageFolder(str(Path(root).absolute()), **{"size": 24, **options})
+    return source.open(split, source.describe({}))
+
+
+def names(split):
+    return [split.sample_name(index) for index in range(len(split))]
+
+
+def age(root):
+    for folder in (Path(root), *Path(root).rglob("*")):
+        os.utime(folder, (1e9, 1e9))
+
+
+@pytest.mark.parametrize(
+    ("name", "make", "expected"),
+    [
+        ("cmyk.jpg", lambda: Image.new("CMYK", (9, 9), (0, 255, 255, 0)), (255, 0, 0)),
+        ("grey.JPEG", lambda: Image.new("L", (9, 9), 90), (90, 90, 90)),
+        ("palette.gif", lambda: Image.new("RGB", (9, 9), (0, 0, 255)).quantize(), (0, 0, 255)),
+        ("clear.png", lambda: Image.new("RGBA", (9, 9), (0, 0, 0, 0)), (255, 255, 255)),
+        ("deep.png", lambda: Image.fromarray(np.full((9, 9), 128 * 257, np.uint16)), (128, 128, 128)),
+        ("float.tiff", lambda: Image.fromarray(np.full((9, 9), 0.2, np.float32)), (51, 51, 51)),
+        ("bits.bmp", lambda: Image.new("1", (9, 9), 1), (255, 255, 255)),
+    ],
+)
+def test_every_mode_gives_its_colour(name, make, expected):
+    make().save(name)
+    assert decode(name).getpixel((4, 4)) == pytest.approx(expected, abs=2)
+
+
+def test_exif_rotation_and_the_pixel_limit():
+    image, exif = Image.new("RGB", (40, 20), "blue"), Image.Exif()
+    image.paste("red", (0, 0, 20, 20))
+    exif[0x0112] = 6  # to be turned clockwise, so the left half comes on top
+    image.save("turned.jpg", exif=exif)
+    assert decode("turned.jpg").size == (20, 40) and decode("turned.jpg").getpixel((10, 5))[0] > 240
+    image.save("huge.png")
+    content = bytearray(Path("huge.png").read_bytes())
+    content[16:24] = struct.pack(">II", 12_000, 9_000)
+    content[29:33] = struct.pack(">I", zlib.crc32(content[12:29]))
+    Path("huge.png").write_bytes(content)
+    with pytest.raises(UnreadableSample, match=r"huge.png.*100,000,000 pixels"):
+        decode("huge.png")
+
+
+def test_a_messy_folder_gives_every_image_and_lists_the_rest():
+    red = generated.photos("photos", [("train", 1)]) / "train/red"
+    (red / "day 1").mkdir()
+    for name in ("UPPER.JPG", "no extension", "day 1/crème.jpeg", "._0.jpg", "0.jpg~", "mislabelled.png"):
+        shutil.copy(red / "0.jpg", red / name)
+    for name in ("Thumbs.db", "notes.txt", ".DS_Store"):
+        (red / name).write_text("not a picture")
+    (red / "link.jpg").symlink_to("0.jpg")
+    (red / "loop").symlink_to("..")
+    os.mkfifo(red / "pipe.jpg")
+    (red.parent / ".ipynb_checkpoints").mkdir()
+    index = image_index.open_index(red.parent, Path("cache"))
+    assert index.classes == ["blue", "green", "red"] and index.labels.tolist() == [0, 1] + [2] * 6
+    assert all(decode(index.path(number)) for number in range(len(index)))
+    rest = {"._0.jpg", "0.jpg~", "Thumbs.db", "notes.txt", ".DS_Store", "loop", "pipe.jpg"}
+    assert set(index.passed_over) == {".ipynb_checkpoints", *(f"red/{name}" for name in rest)}
+
+
+def test_classes_are_matched_by_name_in_any_unicode_form():
+    root = generated.photos("photos")
+    shutil.rmtree(root / "val/green")
+    (root / "train/red").rename(root / "train" / unicodedata.normalize("NFC", "rosé"))
+    (root / "val/red").rename(root / "val" / unicodedata.normalize("NFD", "rosé"))
+    assert [label for _, label in opened("val")] == [0] * 5 + [2] * 5
+    shutil.copytree(root / "val/blue", root / "val/teal")
+    with pytest.raises(UserError, match="teal"):
+        opened("val")
+
+
+def test_class_folders_alone_get_a_seeded_stratified_split():
+    root = generated.photos("photos", [("all", 10)], {**generated.COLOURS, "test": (9, 9, 9)}) / "all"
+    train, val = opened("train", root), opened("val", root)
+    assert [label for _, label in val] == [0, 0, 1, 1, 2, 2, 3, 3]
+    assert len({*names(train), *names(val)}) == len(train) + len(val) == 40
+    assert names(opened("val", root)) == names(val) != names(opened("val", root, split_seed=1))
+
+
+def test_evaluation_pixels_are_torchvisions_with_and_without_the_cache():
+    generated.photos("photos")
+    steps = torchvision.transforms
+    reference = steps.Compose(
+        [
+            steps.Resize(27),
+            steps.CenterCrop(24),
+            steps.ToTensor(),
+            steps.Normalize([0.485, 0.456, 0.406], [0.229, 0.224, 0.225]),
+        ]
+    )
+    expected = torch.stack([image for image, _ in torchvision.datasets.ImageFolder("photos/val", reference)])
+    for cache in (False, True):
+        split = opened("val", cache=cache)
+        torch.testing.assert_close(
+            split.finish_on_device([torch.stack([image for image, _ in split]), None])[0], expected
+        )
+
+
+@pytest.mark.parametrize("cache", [False, True])
+def test_training_crops_and_mirrors(cache):
+    Path("photos/train/a").mkdir(parents=True)
+    ramp = np.broadcast_to(np.linspace(0, 255, 60)[None, :, None], (60, 60, 3)).astype(np.uint8)
+    Image.fromarray(ramp).save("photos/train/a/0.png")
+    split = opened("train", cache=cache)
+    random.seed(0)
+    rises = [int(image[5, -1, 0]) - int(image[5, 0, 0]) for image in (split[0][0] for _ in range(200))]
+    assert 75 < sum(rise > 0 for rise in rises) < 125 and 40 < min(map(abs, rises)) < 100 and max(map(abs, rises)) > 220
+
+
+def test_the_index_and_the_cache_are_reused_until_the_files_change(monkeypatch):
+    root = generated.photos("photos")
+    age(root)
+    opened("val", cache=True)
+    with monkeypatch.context() as patched:
+        patched.setattr(image_index, "_scan", None)
+        patched.setattr("trainer.data.image_cache.decode", None)
+        assert opened("val", cache=True)[0][0][..., 2].float().mean() > 200
+    Image.new("RGB", (40, 40)).save(root / "val/blue/0.jpg")
+    assert opened("val", cache=True)[0][0].max() == 0
+    (root / "val/red/0.jpg").unlink()
+    assert len(opened("val", cache=True)) == 14
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: shutil._ntuple_diskusage(9, 9, 100))
+    with pytest.raises(UserError, match="GB free"):
+        opened("train", cache=True)
+
+
+def test_mean_and_deviation_are_estimated():
+    generated.photos("photos", colours={"dark": (51, 51, 102), "light": (153, 51, 102)})
+    steps = ImageFolder("photos", size=24, mean="estimate").describe({}).preprocessing
+    assert steps["mean"] == pytest.approx([0.4, 0.2, 0.4], abs=0.02) and steps["std"][0] == pytest.approx(0.2, abs=0.02)
+
+
+def test_damaged_files_are_named_and_skipped_in_step_up_to_a_cap():
+    root = generated.photos("photos")
+    for path in (root / "train/red/1.jpg", root / "train/blue/2.jpg", root / "val/green/0.jpg"):
+        path.write_bytes(path.read_bytes()[:700])
+    one_a_rank = (*SMALL, "train.batch_size=2", "train.eval_batch_size=1", "train.epochs=2")
+    output = torchrun(2, "--multirun", *one_a_rank, "data.workers=1", "data.cache=false,true", "run.dir=s").ok().output
+    for folder in ("s/data.cache=False", "s/data.cache=True"):
+        assert (summary(folder)["val"]["count"], summary(folder)["val"]["unreadable"]) == (14, 1)
+    assert all(name in output for name in ("train/red/1.jpg", "train/blue/2.jpg", "val/green/0.jpg"))
+    solo(*one_a_rank, "loader.max_unreadable=1").refused("loader.max_unreadable=1", "red/1.jpg")
+
+
+def test_all_randomness_follows_the_sample_or_the_slot():
+    generated.photos("photos")
+    augmented = (
+        *SMALL,
+        "data.trivial_augment=true",
+        "data.erase=0.5",
+        "data.balanced=true",
+        "task.mixup=0.2",
+        "task.cutmix=1",
+    )
+    settings = (
+        *augmented,
+        "task.label_smoothing=0.1",
+        "train.steps_per_epoch=4",
+        "train.epochs=2",
+        "train.invariant=true",
+    )
+    solo(*settings, "run.dir=one").ok()
+    torchrun(2, *settings, "data.workers=1", "loader.start_method=spawn", "run.dir=two").ok()
+    assert_same_weights("one", "two")
+    shutil.move("photos/train/red", "photos/train/pink")
+    shutil.move("photos/val/red", "photos/val/pink")
+    solo("run.dir=one", "train.epochs=3").refused("classes", "gone: red", "new: pink")
+
+
+@pytest.mark.parametrize("option", ["mixup", "cutmix"])
+def test_mixed_labels_have_the_share_that_the_pixels_have(option):
+    seen, logits, labels = [], torch.tensor([[1.0, -1.0], [0.5, 2.0]]), torch.tensor([0, 1])
+
+    class Spy(torch.nn.Module):
+        def forward(self, images):
+            seen.append(images.mean((1, 2, 3)))
+            return logits
+
+    random.seed(3)
+    images = labels.float().view(2, 1, 1, 1).expand(2, 3, 16, 16)
+    loss = Classification(DataInfo(), label_smoothing=0.1, **{option: 1.0})(Spy(), (images, labels), None).loss
+    soft = torch.stack([1 - seen[0], seen[0]], dim=1)
+    assert 0 < soft[0, 0] < 1
+    torch.testing.assert_close(
+        loss, torch.nn.functional.cross_entropy(logits, soft, reduction="sum", label_smoothing=0.1)
+    )
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "alexnet",
+        "vgg11",
+        "googlenet",
+        "inception_v3",
+        "squeezenet1_1",
+        "resnet18",
+        "vit_b_32",
+        "AlexNet",
+        "OverFeat",
+    ],
+)
+def test_models_have_the_datas_head_and_every_parameter_learns(name):
+    # On the meta device, shapes and the graph are real and the arithmetic costs nothing.
+    with torch.device("meta"):
+        options = {"init_weights": False} if name in ("googlenet", "inception_v3") else {}
+        shape = [3, 224, 224]
+        model = (
+            getattr(classic, name)(7, shape)
+            if name[0].isupper()
+            else zoo.torchvision_model(name, 7, shape, True, **options)
+        )
+        side = getattr(model, "preprocessing", {}).get("size", 224)
+        batch, task = (
+            (torch.zeros(2, 3, side, side), torch.zeros(2, dtype=torch.long)),
+            Classification(DataInfo()),
+        )
+    task._classes.append(7)
+    task(model, batch, None).loss.backward()
+    assert all(parameter.grad is not None for parameter in model.parameters())
+    assert model.eval()(batch[0]).shape == (2, 7)
+
+
+def test_pretrained_torchvision_weights_keep_their_body_and_bring_their_preprocessing(monkeypatch):
+    published = torchvision.models.squeezenet1_1().state_dict()
+    monkeypatch.setattr("torchvision.models._api.load_state_dict_from_url", lambda *_, **__: published)
+    model = zoo.torchvision_model("squeezenet1_1", 3, None, True, pretrained=True)
+    assert (
+        torch.equal(model.features[0].weight, published["features.0.weight"]) and model.classifier[1].out_channels == 3
+    )
+    assert (model.preprocessing["size"], model.preprocessing["resize"]) == (224, 256)
+
+
+def test_weights_from_any_file_load_and_the_rest_is_named():
+    generated.photos("photos")
+    solo(*SMALL, "train.epochs=1", "run.dir=a").ok()
+    state = checkpoint("a")["model"]
+    wrapped = {f"module._orig_mod.{name}": value for name, value in state.items()}
+    torch.save(
+        {"state_dict": {**wrapped, "module._orig_mod.fc2.bias": torch.zeros(9), "extra": torch.zeros(1)}},
+        "plain.pt",
+    )
+    safetensors.torch.save_file(wrapped, "safe.safetensors")
+    for file in ("a/checkpoints/last.pt", "safe.safetensors", "plain.pt"):
+        output = (
+            solo(
+                *SMALL,
+                f"weights={file}",
+                "seed=1",
+                "optimizer.lr=0",
+                "train.max_steps=1",
+                f"run.dir=from-{file[:4]}",
+            )
+            .ok()
+            .output
+        )
+        assert torch.equal(checkpoint(f"from-{file[:4]}")["model"]["conv2.weight"], state["conv2.weight"])
+        assert ("fc2.bias is [9]" in output and "not in the model: extra" in output) == (file == "plain.pt")
+    solo("experiment=linear", "weights=plain.pt").refused("do not fit")

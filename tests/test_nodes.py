@@ -1,0 +1,110 @@
+"""Two nodes, each in a network namespace that the test makes, with no file system in common."""
+
+import json
+import subprocess
+import sys
+import uuid
+from contextlib import ExitStack
+from pathlib import Path
+
+import pytest
+from harness import (
+    CUSTOM,
+    ROOT,
+    Job,
+    assert_same_weights,
+    failure,
+    solo,
+    step_reached,
+    summary,
+    torchrun_command,
+)
+
+ADDRESSES = ("10.77.0.1", "10.77.0.2")
+SETTINGS = (*CUSTOM, "train.invariant=true", "+model.dropout=0.2", "train.epochs=12")
+
+
+def ip(*words):
+    subprocess.run(["ip", *words], check=True, capture_output=True, timeout=20)
+
+
+@pytest.fixture
+def namespaces():
+    names = [f"trainer-{uuid.uuid4().hex[:8]}" for _ in ADDRESSES]
+    with ExitStack() as cleanup:
+        try:
+            for name in names:
+                ip("netns", "add", name)
+                cleanup.callback(ip, "netns", "delete", name)
+        except (OSError, subprocess.CalledProcessError):
+            pytest.skip("making network namespaces needs root and iproute2")
+        ip(
+            "link",
+            "add",
+            "wire",
+            "netns",
+            names[0],
+            "type",
+            "veth",
+            "peer",
+            "name",
+            "wire",
+            "netns",
+            names[1],
+        )
+        for name, address in zip(names, ADDRESSES, strict=True):
+            ip("-n", name, "address", "add", f"{address}/24", "dev", "wire")
+            for link in ("wire", "lo"):
+                ip("-n", name, "link", "set", link, "up")
+        yield names
+
+
+def on_node(namespaces, node, command, **env):
+    Path(f"node{node}").mkdir(exist_ok=True)
+    # With no name server in reach, each look-up that torch makes should fail at once.
+    env = {"GLOO_SOCKET_IFNAME": "wire", "RES_OPTIONS": "attempts:0", **env}
+    return Job(["ip", "netns", "exec", namespaces[node], *command], env=env, cwd=f"node{node}")
+
+
+def test_a_run_that_only_the_first_node_has_continues_and_a_remote_hang_is_named(namespaces):
+    hang = ("model._target_=planted.Faulty", "+model.fault=sleep", "+model.place=forward", "+model.culprit=1")
+    solo(*SETTINGS, *hang, "+model.step=9", "train.max_steps=7", "run.dir=node0/a").ok()
+
+    def command(node):
+        flags = ("--nnodes=2", f"--node-rank={node}", f"--master-addr={ADDRESSES[0]}")
+        return torchrun_command(1, "run.dir=a", "train.max_steps=null", "model.step=12", "watch.timeout=4", flags=flags)
+
+    with on_node(namespaces, 0, command(0)) as first, on_node(namespaces, 1, command(1)) as second:
+        results = first.finish(), second.finish()
+    assert "continuing from step 7" in results[0].output and not Path("node1/a/checkpoints").exists()
+    assert all(result.code != 0 and "rank 1 makes no progress" in result.output for result in results)
+    found = failure("node0/a")
+    assert (found["rank"], found["phase"]) == (1, "forward") and "planted.py" in found["where"]
+
+
+def test_a_cut_link_gives_a_verdict_and_the_job_goes_on_with_one_node(namespaces):
+    solo(*SETTINGS, "run.dir=alone").ok()
+    # The launch script is given an environment that is ready, so that it installs nothing.
+    venv = Path("venv").absolute()
+    (venv / "bin").mkdir(parents=True)
+    (venv / "bin/python").write_text(f'#!/bin/sh\n[ "$2" = pip ] || exec "{sys.executable}" "$@"\n')
+    (venv / "bin/python").chmod(0o755)
+    overrides = (*SETTINGS, "+model.delay=0.05", "watch.timeout=5", "devices=cpu", "run.dir=it's [a] run")
+
+    def node(number):
+        timing = "keep_alive_interval=1,keep_alive_max_attempt=4,last_call_timeout=8,read_timeout=20"
+        env = {"RDZV_CONF": f"is_host={int(number == 0)},{timing}", "LOCAL_ADDR": ADDRESSES[number]}
+        command = [ROOT / "launch/nodes.sh", ADDRESSES[0], "1:2", *overrides]
+        return on_node(namespaces, number, command, NPROC=1, TRAINER_VENV=venv, **env)
+
+    folder = Path("node0/it's [a] run")
+    with node(0) as first, node(1) as second:
+        first.wait_for(lambda: step_reached(folder) >= 15)
+        assert summary(folder)["world_size"] == 2
+        ip("-n", namespaces[1], "link", "set", "wire", "down")
+        second.wait_for(lambda: "verdict" in second.output, 30)
+        first.finish().ok()
+    verdict = json.loads((folder / "logs/failure-1.json").read_text())
+    assert (verdict["kind"], verdict["rank"]) == ("lost_node", 1)
+    assert (summary(folder)["status"], summary(folder)["world_size"]) == ("finished", 1)
+    assert_same_weights("alone", folder)

@@ -1,0 +1,112 @@
+"""The slot plan and the schedules, without processes."""
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from trainer.config import ScheduleConfig, TrainConfig
+from trainer.engine.plan import Plan, evaluation_slots, training_plan
+from trainer.engine.schedule import Schedule
+from trainer.engine.seeds import spread
+
+sizes, batches, ranks = st.integers(1, 200), st.integers(1, 70), st.integers(1, 9)
+micro = st.none() | st.integers(1, 80)
+
+
+def global_batch(plan, step, count):
+    """Each sample with its seed, from all ranks."""
+    slots = sorted((slot for rank in range(count) for slot in plan.slots(step, rank, count)), key=lambda s: s.index)
+    return [pair for s in slots for pair in zip(s.samples, spread(s.step_seed, s.start, len(s.samples)), strict=True)]
+
+
+@given(sizes, batches, micro, micro, ranks, ranks, st.integers(0, 3), st.floats(0, 1), st.booleans())
+def test_an_epoch_has_each_sample_once_wherever_it_is_resumed_and_on_any_ranks(
+    size, batch, micro_before, micro_after, before, after, epoch, stop_at, invariant
+):
+    def plan(micro_size, count):
+        return training_plan(range(size), TrainConfig(batch, micro_size, invariant=invariant), 5, count)
+
+    unbroken, first, second = plan(None, 1), plan(micro_before, before), plan(micro_after, after)
+    steps = range(epoch * first.steps_per_epoch, (epoch + 1) * first.steps_per_epoch)
+    cut = round(stop_at * len(steps))
+    taken = [global_batch(first, step, before) for step in steps[:cut]]
+    taken += [global_batch(second, step, after) for step in steps[cut:]]
+    assert taken == [global_batch(unbroken, step, 1) for step in steps]
+    assert sorted(sample for pairs in taken for sample, _ in pairs) == list(range(size))
+    assert all(0 < len(slot.samples) <= (micro_before or batch) for step in steps for slot in first.slots(step))
+
+
+@given(sizes, batches, micro, ranks)
+def test_invariant_slots_do_not_depend_on_the_ranks(size, batch, micro_size, count):
+    config = TrainConfig(batch, micro_size, invariant=True)
+    assert training_plan(range(size), config, 0, count) == training_plan(range(size), config, 0, 1)
+
+
+@given(st.integers(1, 40), batches, st.integers(1, 9))
+def test_fixed_epochs_run_through_whole_passes(size, batch, epoch_steps):
+    plan = training_plan(range(size), TrainConfig(batch, steps_per_epoch=epoch_steps), 0, 2)
+    taken = [sample for step in range(size) for sample, _ in global_batch(plan, step, 2)]
+    assert all(sorted(taken[start : start + size]) == list(range(size)) for start in range(0, size * batch, size))
+
+
+@given(sizes, batches, ranks)
+def test_evaluation_deals_the_same_batches_each_to_one_rank(size, batch, count):
+    def dealt(count):
+        slots = (s for rank in range(count) for s in evaluation_slots(range(size), TrainConfig(batch), 0, rank, count))
+        return sorted(slot.samples.tolist() for slot in slots)
+
+    assert dealt(count) == dealt(1) and sum(dealt(count), []) == list(range(size))  # noqa: RUF017
+
+
+def test_seeking_draws_one_order_however_far_the_step_is():
+    plan = Plan(1000, 10, 10, shuffle=True)
+    plan.slots(10**9)
+    assert list(plan._orders) == [10**7]
+
+
+def test_the_order_of_stored_runs_never_changes():
+    slot = Plan(10, 4, 4, seed=3, shuffle=True).slots(4)[0]
+    assert slot.samples.tolist() == np.random.RandomState([3, 1]).permutation(10)[4:8].tolist()
+
+
+def test_weighted_sampling_evens_out_the_classes():
+    labels = np.repeat([0, 1], [1900, 100])
+    plan = Plan(2000, 2000, 2000, shuffle=True, weights=1 / np.bincount(labels)[labels])
+    assert labels[plan.slots(0)[0].samples].mean() == pytest.approx(0.5, abs=0.04)
+
+
+schedulers = torch.optim.lr_scheduler
+
+
+@pytest.mark.parametrize(
+    ("config", "reference"),
+    [
+        (ScheduleConfig("cosine", final_factor=0.1), lambda o: schedulers.CosineAnnealingLR(o, 100, 0.1)),
+        (ScheduleConfig("step", every_epochs=3), lambda o: schedulers.StepLR(o, 30, 0.1)),
+        (
+            ScheduleConfig("step", gamma=0.5, every_epochs=1, first_drop_after=4),
+            lambda o: schedulers.MultiStepLR(o, range(40, 100, 10), 0.5),
+        ),
+        (
+            ScheduleConfig("piecewise", from_epochs=[3, 8], factors=[0.1, 0.01]),
+            lambda o: schedulers.MultiStepLR(o, [20, 70]),
+        ),
+        (ScheduleConfig("constant", warmup_steps=10), lambda o: schedulers.LinearLR(o, 0.1, 1.0, 9)),
+        (
+            ScheduleConfig("onecycle", warmup_steps=30),
+            lambda o: schedulers.OneCycleLR(
+                o, 1.0, 101, pct_start=31 / 101, final_div_factor=1e12, cycle_momentum=False
+            ),
+        ),
+    ],
+)
+def test_schedules_match_torchs(config, reference):
+    optimizer = torch.optim.SGD([torch.zeros(1)], lr=1.0)
+    scheduler, expected = reference(optimizer), []
+    for _ in range(100):
+        expected.append(optimizer.param_groups[0]["lr"])
+        optimizer.step()
+        scheduler.step()
+    assert [Schedule(config, 10, 10).factor(step) for step in range(100)] == pytest.approx(expected)

@@ -1,0 +1,39 @@
+"""Tables on the screen and in CSV files, where users' text stays text."""
+
+import csv
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from trainer.storage.files import replacing
+
+_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+
+
+def _cell(value: Any) -> Any:
+    # A spreadsheet would run it as a formula; the apostrophe is its own mark for text.
+    return f"'{value}" if isinstance(value, str) and value.lstrip(" ").startswith(_FORMULA_STARTS) else value
+
+
+@contextmanager
+def csv_rows(path: Path) -> Iterator[Callable[[Iterable[Any]], object]]:
+    """Yields a function that writes one row. The file appears when the block ends."""
+    with (
+        replacing(path) as aside,
+        open(aside, "w", newline="", encoding="utf-8", errors="backslashreplace") as file,
+    ):
+        writer = csv.writer(file)
+        yield lambda row: writer.writerow(map(_cell, row))
+
+
+def write_csv(path: Path, rows: Iterable[Iterable[Any]]) -> None:
+    with csv_rows(path) as write:
+        for row in rows:
+            write(row)
+
+
+def aligned(rows: Sequence[Sequence[Any]]) -> str:
+    cells = [[f"{v:.5g}" if isinstance(v, float) else "" if v is None else str(v) for v in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)

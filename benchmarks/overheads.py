@@ -48,9 +48,7 @@ def watch(data, scratch):
     beacon_share *= PHASE_CHANGES_PER_STEP * summary["samples_per_second"] / 64
     print(f"watch: monitor {share:.2%} of a core and {memory / 2**20:.0f} MB; beacon {beacon_share:.2%} of a step")
     peak = {row["step"]: row["memory/peak_mb"] for row in rows}
-    print(
-        f"peak memory after 1 epoch and its evaluation {peak[950]:.0f} MB, after 10 {peak[9380]:.0f} MB; {summary['test']}"
-    )
+    print(f"peak memory after 1 epoch {peak[950]:.0f} MB, after 10 {peak[9380]:.0f} MB; {summary['test']}")
 
 
 def invariant(data, scratch):
@@ -64,7 +62,8 @@ def invariant(data, scratch):
             speeds[name].append(summary["samples_per_second"])
     cost = statistics.median(speeds["default"]) / statistics.median(speeds["invariant"]) - 1
     print(
-        f"ResNet-18: {spread(speeds['default'], 1)} samples/s, invariant {spread(speeds['invariant'], 1)}: {cost:.0%} more time"
+        f"ResNet-18: {spread(speeds['default'], 1)} samples/s, "
+        f"invariant {spread(speeds['invariant'], 1)}: {cost:.0%} more time"
     )
 
 
@@ -96,7 +95,8 @@ def checkpoint(_, scratch):
     size, grown = (folder.checkpoints / "last.pt").stat().st_size, psutil.Process().memory_info().rss - before
     ratio = statistics.median(held_up) / statistics.median(plain_times)
     print(
-        f"checkpoint: training waits {spread(held_up)} ms (first save {held_up[0]:.0f}), torch.save {spread(plain_times)} ms: {ratio:.2f}"
+        f"checkpoint: training waits {spread(held_up)} ms (first save {held_up[0]:.0f}), "
+        f"torch.save {spread(plain_times)} ms: {ratio:.2f}"
     )
     print(f"the state has {size / 2**20:.0f} MB, and memory grew by {grown / 2**20:.0f} MB")
 

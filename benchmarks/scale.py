@@ -79,5 +79,6 @@ if __name__ == "__main__":
                 values.append(microseconds_per_step(count, Path(temporary)))
     for count, values in times.items():
         print(
-            f"{count} ranks: {spread(values)} us a step, {statistics.median(values) / statistics.median(times[2]):.2f} times 2 ranks"
+            f"{count} ranks: {spread(values)} us a step, "
+            f"{statistics.median(values) / statistics.median(times[2]):.2f} times 2 ranks"
         )

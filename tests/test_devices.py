@@ -128,6 +128,12 @@ def built_on(device, case):
     return model, task, batch
 
 
+@torch.library.impl("aten::_thnn_fused_gru_cell", "Meta")
+def gru_cell_shapes(input_gates, hidden_gates, hidden, *biases):
+    """torch has no fake version of this GPU kernel."""
+    return torch.empty_like(hidden), torch.empty_like(input_gates)
+
+
 @pytest.mark.parametrize("case", CASES)
 def test_everything_lands_on_the_second_gpu(case):
     """A fake tensor refuses any operand that was left on the CPU or on GPU 0."""

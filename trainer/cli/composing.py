@@ -47,13 +47,14 @@ def compose(arguments: Arguments, settings: list[Setting], saved: Tree | None = 
     )
     experiment = chosen.pop("experiment", None)
     if saved is None:
-        tree = copy.deepcopy(from_files((f"{_EXPERIMENT}={experiment}",) if experiment else ()))
+        choice = f"~{_EXPERIMENT}" if experiment == "null" else f"{_EXPERIMENT}={experiment}"
+        tree = copy.deepcopy(from_files((choice,) if experiment else ()))
     else:
         tree = _recall(saved, experiment, settings)
     swapped = {group: option for group, option in chosen.items() if tree["choices"].get(group) != option}
     if swapped:
         # Composed without the experiment, whose keys for the old option would be stale.
-        plain = from_files((f"{_EXPERIMENT}=null", *(f"{group}={name}" for group, name in swapped.items())))
+        plain = from_files((f"~{_EXPERIMENT}", *(f"{group}={name}" for group, name in swapped.items())))
         tree.update({group: copy.deepcopy(plain[group]) for group in swapped})
         tree["choices"].update(swapped)
     for setting in settings:
@@ -107,7 +108,7 @@ def _from_files(folder: str, name: str, search: tuple[str, ...], overrides: tupl
         OSError,
     ) as error:
         remedy = "Save it as UTF-8." if isinstance(error, UnicodeDecodeError) else "Correct the YAML file."
-        what = " ".join(overrides).replace(_EXPERIMENT, "experiment") or name
+        what = " ".join(word for word in overrides if word[0] != "~").replace(_EXPERIMENT, "experiment") or name
         raise UserError(f"cannot load the config for {what}: {' '.join(str(error).split())}. {remedy}") from None
     choices = composed.hydra.runtime.choices
     tree: Any = OmegaConf.to_container(composed)

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from trainer.config import require, require_fraction, require_int
@@ -59,9 +60,21 @@ class RecurrentModel(nn.Module):
         """Without `decode`, the features come back instead, for a loss that applies the decoder itself."""
         features, next_state = self.embedding(tokens), []
         for number, layer in enumerate(self.layers):
-            features, is_lstm = self.dropout(features), isinstance(layer, nn.LSTM)
-            hidden: Any = state and [part.unsqueeze(0).to(features.dtype) for part in state[number]]
-            features, hidden = layer(features, hidden and (tuple(hidden) if is_lstm else hidden[0]))
-            next_state.append([part.squeeze(0) for part in (hidden if is_lstm else [hidden])])
+            features, layer_state = _run_layer(layer, self.dropout(features), state[number] if state else None)
+            next_state.append(layer_state)
         features = self.dropout(features)
         return self.decoder(features) if decode else features, next_state
+
+
+def _run_layer(layer: nn.Module, features: Tensor, state: list[Tensor] | None) -> tuple[Tensor, list[Tensor]]:
+    kind, is_lstm = features.device.type, isinstance(layer, nn.LSTM)
+    dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
+    # Under any autocast cuDNN's recurrent layers run in fp16, and bf16 training has no loss scale to protect them.
+    if kind == "cuda" and dtype == torch.bfloat16:
+        with torch.autocast(kind, enabled=False):
+            return _run_layer(layer, features.float(), state)
+    # torch picks a CPU kernel by the input's type, and oneDNN's fails if autocast then gives it one that the CPU lacks.
+    features = features.to(dtype or features.dtype)
+    hidden = [part.unsqueeze(0).to(features.dtype) for part in state or []]
+    features, last = layer(features, (tuple(hidden) if is_lstm else hidden[0]) if hidden else None)
+    return features, [part.squeeze(0) for part in (last if is_lstm else [last])]

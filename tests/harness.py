@@ -112,12 +112,10 @@ def run(command, **options):
         return job.finish()
 
 
-def torchrun(ranks, *overrides, **options):
-    return run(torchrun_command(ranks, *overrides), **options)
-
-
 _forks = multiprocessing.get_context("forkserver")
-_forks.set_forkserver_preload(["torch", "torch._dynamo", "torchvision", "torch.utils.tensorboard", "hydra", "harness"])
+_forks.set_forkserver_preload(
+    ["torch", "torch._dynamo", "torchvision", "torch.utils.tensorboard", "torch.distributed.run", "hydra", "harness"]
+)
 
 
 def _main_in_fork(overrides, env, cwd, log):
@@ -126,14 +124,19 @@ def _main_in_fork(overrides, env, cwd, log):
     os.chdir(cwd)
     for stream in (1, 2):
         os.dup2(os.open(log, os.O_WRONLY | os.O_APPEND), stream)
-    sys.argv = ["trainer", *overrides]
-    from trainer.__main__ import main
+    if overrides[1:3] == ["-m", "torch.distributed.run"]:
+        from torch.distributed.run import main
 
+        sys.argv = overrides[2:]
+    else:
+        from trainer.__main__ import main
+
+        sys.argv = ["trainer", *overrides]
     sys.exit(main())
 
 
-class SoloJob(Job):
-    """`python -m trainer` in a process of its own, forked from one that has torch imported: seconds faster."""
+class ForkedJob(Job):
+    """`python -m trainer`, or torchrun's agent, forked from a process that has torch imported: seconds faster."""
 
     def _start(self, command, env, cwd):
         process = _forks.Process(target=_main_in_fork, args=(command, env, cwd or os.getcwd(), self._log.name))
@@ -145,8 +148,12 @@ class SoloJob(Job):
 
 
 def solo(*overrides, **options):
-    with SoloJob(overrides, **options) as job:
+    with ForkedJob(overrides, **options) as job:
         return job.finish()
+
+
+def torchrun(ranks, *overrides, env=None, cwd=None, **how):
+    return solo(*torchrun_command(ranks, *overrides, **how), env=env, cwd=cwd)
 
 
 def summary(folder):

@@ -39,7 +39,9 @@ def test_tensorboard_serves_scalars_images_text_and_hparams():
 
         def fetch(path, body=None, **query):
             request = urllib.request.Request(
-                f"{address}data/{path}?{urllib.parse.urlencode(query)}", body and json.dumps(body).encode()
+                f"{address}data/{path}?{urllib.parse.urlencode(query)}",
+                body and json.dumps(body).encode(),
+                {"Content-Type": "text/plain"},
             )
             with OPENER.open(request, timeout=20) as response:
                 return response.read()

@@ -10,11 +10,10 @@ import pytest
 import torch
 from harness import (
     CUSTOM,
+    ForkedJob,
     Job,
-    SoloJob,
     checkpoint,
     failure,
-    run,
     solo,
     step_reached,
     summary,
@@ -51,8 +50,8 @@ def in_worker(fault, culprit):
 
 
 def sabotaged(ranks, sabotage, *overrides, **env):
-    command = torchrun_command(ranks, *WATCHED, "distributed.probe_timeout=2", *overrides, module="sabotaged")
-    return run(command, env={"SABOTAGE": sabotage, **env})
+    overrides = (*WATCHED, "distributed.probe_timeout=2", *overrides)
+    return torchrun(ranks, *overrides, module="sabotaged", env={"SABOTAGE": sabotage, **env})
 
 
 def assert_verdict(result, kind, rank, phase, line):
@@ -191,7 +190,7 @@ def test_nothing_outlives_a_killed_torchrun():
 
 
 def test_a_killed_monitor_is_replaced():
-    with SoloJob([*WATCHED, *in_model("sleep", "forward", 0)]) as job:
+    with ForkedJob([*WATCHED, *in_model("sleep", "forward", 0)]) as job:
         job.wait_for(Path("struck").exists)
         next(process for process in job.processes() if "trainer.watch.monitor" in process.cmdline()).kill()
         assert_verdict(job.finish(), "hang", 0, "forward", "sleep")

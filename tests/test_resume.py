@@ -13,8 +13,8 @@ import torch
 from harness import (
     CUSTOM,
     TESTS,
+    ForkedJob,
     Job,
-    SoloJob,
     assert_same_weights,
     board_steps,
     checkpoint,
@@ -149,9 +149,9 @@ def test_signals_save_the_step_and_restarts_continue_by_themselves():
             "+model.culprit=1",
         )
         flags = ("--standalone", "--local-addr=127.0.0.1", "--max-restarts=1")
-        overrides = (*SLOW, "model.delay=0", *faulty, "+model.step=9", "+model.once=true", "watch.timeout=3")
+        overrides = (*SLOW, "model.delay=0", *faulty, "+model.step=7", "+model.once=true", "watch.timeout=3")
         Path(fault).mkdir()
-        assert "continuing from step 5" in run(torchrun_command(2, *overrides, flags=flags), cwd=fault).ok().output
+        assert "continuing from step 5" in torchrun(2, *overrides, flags=flags, cwd=fault).ok().output
         (folder,) = Path(fault, "runs").iterdir()
         assert_same_run("unbroken", folder)
         assert not (folder / "failure.json").exists() and (folder / "logs/failure-1.json").exists()
@@ -170,7 +170,7 @@ def test_a_second_ctrl_c_ends_at_once():
 
 def test_a_stop_during_evaluation_saves_at_once_and_scores_later():
     solo(*CUSTOM, "run.dir=unbroken").ok()
-    with SoloJob([*CUSTOM, "+data.val.delay=0.05", "run.dir=a"]) as job:
+    with ForkedJob([*CUSTOM, "+data.val.delay=0.05", "run.dir=a"]) as job:
         job.wait_for(lambda: step_reached("a") == 5)
         os.kill(job.process.pid, signal.SIGTERM)
         assert job.finish().code == 128 + signal.SIGTERM
@@ -181,7 +181,7 @@ def test_a_stop_during_evaluation_saves_at_once_and_scores_later():
 
 
 def test_the_clock_saves_and_stops_a_run_that_no_second_job_may_touch():
-    with SoloJob(
+    with ForkedJob(
         [
             *SLOW,
             "train.epochs=1",

@@ -1,6 +1,5 @@
 """What a command is given besides its job: the ranks, joined and tuned, and the watch."""
 
-import gc
 import logging
 import os
 import socket
@@ -79,9 +78,6 @@ class Context:
             torch.set_num_threads(1 if config.train.invariant else min(world.gather(self._thread_share())))
         if config.distributed.pin_cores and launch.distributed and self._allowed_cores:
             host.pin_cores(world.device, launch, self._allowed_cores)
-        # Collections then pass over the imported modules, which also keeps forked workers from copying them.
-        gc.freeze()
-        gc.enable()
 
     def _thread_share(self) -> int:
         launch = self.meeting.launch

@@ -1,6 +1,7 @@
 """Gets all ranks to agree on the jobs, joins them, and runs the command."""
 
 import dataclasses
+import gc
 import importlib
 import json
 import signal
@@ -39,13 +40,15 @@ def dispatch(
     watch.configure(**dataclasses.asdict(config.watch), run_dir=config.run.dir if config.command == "train" else None)
     if config.command == "train" and launch.local_rank == 0:
         FolderMemory(launch).keep(remembered or named or fresh, is_new=named is None)
+    command = importlib.import_module(f"trainer.commands.{'sweep' if arguments.multirun else config.command}")
+    if config.command == "train":
+        importlib.import_module("torch._dynamo")  # every optimizer imports it, and with no collector that is faster
+    gc.freeze()
+    gc.enable()
     context = Context.choose(meeting, watch, logs, config)
     if config.command != "doctor":  # the doctor reports a faulty link instead of failing on it
         context.connect(config)
-    if arguments.multirun:
-        status = importlib.import_module("trainer.commands.sweep").run(jobs, context)
-    else:
-        status = importlib.import_module(f"trainer.commands.{config.command}").run(jobs[0], context)
+    status = command.run(jobs if arguments.multirun else jobs[0], context)
     watch.beacon.enter("exit")
     context.close_loaders()
     context.world.leave()

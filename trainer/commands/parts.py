@@ -110,11 +110,14 @@ def place(parts: Parts, config: Config, world: World, trial: Callable[[], None] 
     model = parts.model.to(world.device)
     if isinstance(parts.task, nn.Module):
         parts.task.to(world.device)
+    # Built-in images arrive as channels_last, and activations would inherit that.
+    plain_inputs = model.register_forward_pre_hook(_in_plain_layout)
     if trial and any(nn.parameter.is_lazy(parameter) for parameter in model.parameters()):
         trial()
     convolutions = [module for module in model.modules() if isinstance(module, nn.Conv2d | nn.ConvTranspose2d)]
     if not (config.train.channels_last and convolutions and trial):
         return
+    plain_inputs.remove()
     _lay_out(convolutions, torch.channels_last)
     try:
         trial()
@@ -122,7 +125,13 @@ def place(parts: Parts, config: Config, world: World, trial: Callable[[], None] 
         if not any(words in str(error) for words in _NEEDS_PLAIN_LAYOUT):
             raise
         log.info("the model cannot take channels_last, which is faster; .reshape in place of .view allows it")
+        model.register_forward_pre_hook(_in_plain_layout)
         _lay_out(convolutions, torch.contiguous_format)
+
+
+def _in_plain_layout(_model: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+    # Unlike contiguous(), this also resets the strides of an image with one channel.
+    return tuple(x.flatten().view(x.shape) if isinstance(x, torch.Tensor) and x.ndim == 4 else x for x in inputs)
 
 
 def _lay_out(convolutions: list[Any], layout: torch.memory_format) -> None:

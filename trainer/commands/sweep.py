@@ -30,6 +30,7 @@ def run(jobs: list[Job], context: Context) -> int:
             statuses.append("finished")
             continue
         statuses.append(_train(job, folder, context))
+        gc.collect()  # the job's model holds GPU memory, and it is part of a cycle
         if statuses[-1] == "interrupted":
             break
     world.on_first(lambda: _rank(jobs))
@@ -56,9 +57,6 @@ def _train(job: Job, folder: RunFolder, context: Context) -> str:
     context.logs.write_to(None)
     context.watch.configure(run_dir=None, owns_run=False, locked=False)
     folder.unlock()
-    # The job's model and optimizer were frozen along with the imported modules.
-    gc.unfreeze()
-    gc.collect()
     return status
 
 

@@ -38,6 +38,7 @@ def die_with_parent() -> None:
 def _leave_stacks_in(path: Path) -> None:
     # faulthandler works from C: it answers while the GIL is held, and after a segfault.
     descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+    faulthandler.disable()  # in a forked worker it counts as enabled, though torch has replaced its handlers
     faulthandler.enable(descriptor)
     faulthandler.register(signal.SIGUSR2, descriptor)
 

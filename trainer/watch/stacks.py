@@ -42,8 +42,8 @@ def from_traceback(text: str) -> list[Frame]:
 
 def from_spy(text: str) -> list[Frame]:
     threads = text.split("\nThread ")[1:]
-    found = [[Frame(file, int(line), name) for name, file, line in _SPY_FRAME.findall(t)] for t in threads]
-    return next((frames for frames in found if any(f.file == _TRAINER + "__main__.py" for f in frames)), [])
+    main = next((thread for thread in threads if '"MainThread"' in thread), "")
+    return [Frame(file, int(line), name) for name, file, line in _SPY_FRAME.findall(main)]
 
 
 def _frames(text: str) -> list[Frame]:

@@ -5,6 +5,7 @@ python benchmarks/scale.py
 The real loop runs on torch's fake process group, whose collectives do nothing, with a model of almost no cost.
 """
 
+import functools
 import statistics
 import tempfile
 from pathlib import Path
@@ -40,6 +41,7 @@ SAMPLES, SHARE, STEPS = 1_281_167, 32, 1000
 class SilentDDP(DistributedDataParallel):
     """The fake group's futures hold nothing, so the buckets are handed straight back."""
 
+    @functools.wraps(DistributedDataParallel.__init__)
     def __init__(self, *arguments, **options):
         super().__init__(*arguments, **options, init_sync=False)
         self.register_comm_hook(None, noop_hook)

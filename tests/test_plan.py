@@ -60,15 +60,23 @@ def test_evaluation_deals_the_same_batches_each_to_one_rank(size, batch, count):
     assert dealt(count) == dealt(1) and sum(dealt(count), []) == list(range(size))  # noqa: RUF017
 
 
-def test_seeking_draws_one_order_however_far_the_step_is():
-    plan = Plan(1000, 10, 10, shuffle=True)
-    plan.slots(10**9)
-    assert list(plan._orders) == [10**7]
+def test_a_far_step_of_huge_data_is_found_without_listing_anything():
+    (slot,) = Plan(10**11, 10, 10, shuffle=True).slots(10**15)
+    assert len(set(slot.samples)) == 10
+
+
+@pytest.mark.parametrize("size", [2**17 + 1, 400**2, 200_003])
+def test_a_large_pass_is_a_thorough_shuffle(size):
+    first, second = (Plan(size, size, size, shuffle=True).slots(epoch)[0].samples for epoch in (0, 1))
+    assert np.array_equal(np.sort(first), np.arange(size))
+    assert np.array_equal(Plan(size, 100, 50, shuffle=True).slots(3)[1].samples, first[350:400])
+    assert np.abs(np.corrcoef([first, second, np.roll(first, 1), np.arange(size)]) - np.eye(4)).max() < 0.02
 
 
 def test_the_order_of_stored_runs_never_changes():
     slot = Plan(10, 4, 4, seed=3, shuffle=True).slots(4)[0]
     assert slot.samples.tolist() == np.random.RandomState([3, 1]).permutation(10)[4:8].tolist()
+    assert Plan(10**6, 4, 4, seed=3, shuffle=True).slots(4)[0].samples.tolist() == [948573, 80741, 312951, 784718]
 
 
 def test_weighted_sampling_evens_out_the_classes():

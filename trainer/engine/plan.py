@@ -4,13 +4,15 @@ Everything follows from the seed and the step. So the step number is the positio
 knows the shape of every step without asking.
 """
 
+import functools
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from trainer.config import TrainConfig
+from trainer.engine.order import Order
 from trainer.engine.seeds import derive
 from trainer.errors import UserError
 
@@ -45,7 +47,6 @@ class Plan:
     # With a fixed epoch, the passes over the data follow each other with no regard to epochs.
     fixed_epoch_steps: int | None = None
     weights: Any = None
-    _orders: dict[int, np.ndarray] = field(default_factory=dict)
 
     @property
     def steps_per_epoch(self) -> int:
@@ -79,21 +80,13 @@ class Plan:
     def _take(self, start: int, stop: int) -> np.ndarray:
         number, offset = divmod(start, self.size)
         end = min(self.size, offset + stop - start)
-        part = self._order(number)[offset:end] if self.shuffle else np.arange(offset, end)
+        part = self._order.part(number, offset, end) if self.shuffle else np.arange(offset, end)
         rest = start + len(part)
         return part if rest == stop else np.concatenate([part, self._take(rest, stop)])
 
-    def _order(self, number: int) -> np.ndarray:
-        if number not in self._orders:
-            # Unlike NumPy's newer generators, this one is promised never to change between releases.
-            generator = np.random.RandomState([self.seed, number])
-            if self.weights is None:
-                order = generator.permutation(self.size)
-            else:
-                weights = np.asarray(self.weights, dtype=np.float64)
-                order = generator.choice(self.size, self.size, p=weights / weights.sum())
-            self._orders = {number: order}
-        return self._orders[number]
+    @functools.cached_property
+    def _order(self) -> Order:
+        return Order(self.size, self.seed, self.weights)
 
 
 def training_plan(split: Any, config: TrainConfig, seed: int, ranks: int) -> Plan:

@@ -1,5 +1,6 @@
 """One optimizer step. Nothing in it makes the host wait for the device."""
 
+import functools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -92,9 +93,8 @@ class Stepper:
         self.buffers, self.carried = Buffers(model), Carried(loader.split)
         self.latest_batch: Any = None
         self.samples_seen = 0  # by this rank
-        self._entries = torch.zeros_like(self._work.ledger, requires_grad=False)
-        self._entry = self._entries.unbind()
-        self._zero = self._entries.new_zeros(())
+        # Filled on the device, as a copy from the host would wait for it; and kept, as the same few keep coming.
+        self._number = functools.lru_cache(64)(lambda value: self._work.ledger.new_full((), value))
         self._reached: set[Tensor] | None = set()  # in the first step: what has had a gradient in this pass
         self._hooks = [p.register_post_accumulate_grad_hook(self._reached.add) for p in self._work.trained]
         self._finishing = False
@@ -111,17 +111,15 @@ class Stepper:
         # Dividing by the samples here keeps gradients in fp16's range. The true count is known only later.
         guess = self.plan.span(step)[1]
         scale = self.loss_scale.scale if self.loss_scale else None
-        multiplier = self._config.loss_multiplier / guess
+        seed = self._number(self._config.loss_multiplier / guess)
+        seed = seed if scale is None else seed * scale
         for parameter in (*self._work.trained, self._work.ledger):
             parameter.grad = None
         before = after_first = self.buffers.snapshot()
         for number in range(max(slots, 1)):
             world.beacon.enter("data", step + 1)
-            self._entries.zero_()
-            for entry, wanted in ((STOP, stop), (SAVE, save)):
-                if wanted:
-                    self._entry[entry].add_(1)
-            self._run_slot(next(batches) if slots else None, multiplier, scale, last=number >= slots - 1)
+            self._run_slot(next(batches) if slots else None, seed, (stop, save), last=number >= slots - 1)
+            self._sum.absorb(scale)
             if invariant and before:  # every slot starts from the same statistics, and slot 0's are kept
                 after_first = after_first if number else self.buffers.snapshot()
                 self.buffers.restore(before if number < slots - 1 else after_first)
@@ -131,10 +129,8 @@ class Stepper:
         world.beacon.enter("optimizer")
         return self._update(guess, scale, before)
 
-    def _run_slot(self, loaded: Loaded | None, multiplier: float, scale: Tensor | None, last: bool) -> None:
+    def _run_slot(self, loaded: Loaded | None, seed: Tensor, wishes: tuple[bool, bool], last: bool) -> None:
         batch = state = None
-        if loaded and loaded.unreadable:
-            self._entry[UNREADABLE].add_(len(loaded.unreadable))
         if loaded and loaded.batch is not None:
             if self._check_batch:
                 self._check_batch(loaded.batch)
@@ -148,17 +144,17 @@ class Stepper:
                 anchor, outcome = self._sum.module(batch, state)
             if not outcome.loss.requires_grad:
                 raise UserError("the loss does not depend on any trained parameter. Look for detach or no_grad.")
-            self._entry[LOSS].add_(outcome.loss.detach())
-            self._entry[WEIGHT].add_(outcome.weight.detach() if isinstance(outcome.weight, Tensor) else outcome.weight)
+            entries = (outcome.loss, outcome.weight, len(loaded.unreadable) if loaded else 0, *wishes)
+            ledger = torch.stack(
+                [e.detach() if isinstance(e, Tensor) else self._number(float(e or 0)) for e in entries]
+            )
             self._world.beacon.enter("backward")
             self._finishing = last
-            seed = torch.full_like(outcome.loss, multiplier) if scale is None else scale * multiplier
-            torch.autograd.backward([outcome.loss, anchor], [seed, self._entries.clone()])
+            torch.autograd.backward([outcome.loss, anchor], [seed, ledger])
         if loaded:
             self.carried.after(loaded.slot, outcome.state)
         if self._reached is not None:
             self._check_first_gradients(self._reached, last)
-        self._sum.absorb(scale)
 
     def _check_first_gradients(self, reached: set[Tensor], last: bool) -> None:
         named = [(name, p) for name, p in self.model.named_parameters() if p.requires_grad]
@@ -182,12 +178,12 @@ class Stepper:
         gradients = [parameter.grad for parameter in self._work.trained if parameter.grad is not None]
         if len(gradients) < len(self._work.trained):
             self._refuse_unused([n for n, p in self.model.named_parameters() if p.requires_grad and p.grad is None])
-        ledger: Any = self._work.ledger.grad
+        ledger: Any = self._work.ledger.grad.unbind()  # type: ignore[union-attr]
+        zero, weight = self._number(0.0), ledger[WEIGHT] / self._number(guess)
         # Gradients and ledger were averaged alike, so the number of ranks cancels.
-        divisor = ledger[WEIGHT] / guess if scale is None else ledger[WEIGHT] / guess * scale
-        norms = torch._foreach_norm(gradients) if gradients else [self._zero]
-        norm = torch.linalg.vector_norm(torch.stack(norms)) / divisor
-        skip = ~torch.isfinite(norm + ledger[LOSS])
+        divisor = weight if scale is None else weight * scale
+        norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients or [zero]))) / divisor
+        skip = ((norm + ledger[LOSS]) * zero).isnan()  # as isfinite tells, in fewer kernels
         if self._config.clip_norm:
             divisor = divisor * (norm / self._config.clip_norm).clamp(min=1.0)
         skip_flag = skip.float()
@@ -196,7 +192,7 @@ class Stepper:
             self.buffers.restore(buffers_before, only_if=skip)
         if self.loss_scale:
             self.loss_scale.update(skip & (ledger[WEIGHT] > 0))
-        figures = torch.cat([ledger, torch.stack([norm, skip_flag, self._zero if scale is None else scale])])
+        figures = torch.stack([*ledger, norm, skip_flag, zero if scale is None else scale])
         return PendingResult(self._world.download(figures), self._sum.averaged_over)
 
 

@@ -94,7 +94,7 @@ class Classification(nn.Module):
         )
         weight = _blend([(self._weight(target), part) for target, part in targets])
         if model.training:
-            return Outcome(loss, weight)
+            return Outcome(loss, weight, weight=weight)
         metrics = {"accuracy": (logits.argmax(1) == labels).sum()}
         if logits.shape[1] >= 5:
             metrics["top5"] = (logits.topk(5, dim=1).indices == labels.unsqueeze(1)).sum()

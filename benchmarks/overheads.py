@@ -47,7 +47,7 @@ def watch(data, scratch):
     beacon_share = timeit.timeit(lambda: beacon.enter("data", 1), number=100_000) / 100_000
     beacon_share *= PHASE_CHANGES_PER_STEP * summary["samples_per_second"] / 64
     print(f"watch: monitor {share:.2%} of a core and {memory / 2**20:.0f} MB; beacon {beacon_share:.2%} of a step")
-    peak = {row["step"]: row["memory/peak_mb"] for row in rows}
+    peak = {row["step"]: row["train/peak_memory_mb"] for row in rows}
     print(f"peak memory after 1 epoch {peak[950]:.0f} MB, after 10 {peak[9380]:.0f} MB; {summary['test']}")
 
 

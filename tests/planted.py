@@ -172,3 +172,24 @@ def slow_start(seconds):
     while time.monotonic() < end:
         pass
     return Points()
+
+
+class Centring(Net):
+    """Training both changes and reads its buffer."""
+
+    def __init__(self, **options):
+        super().__init__(**options)
+        self.register_buffer("centre", torch.zeros(FEATURES))
+
+    def forward(self, inputs):
+        if self.training:
+            self.centre.lerp_(inputs.mean(0), 0.5)
+        return super().forward(inputs - self.centre)
+
+
+class NumpyTask:
+    def __call__(self, model, batch, state):
+        return uneven_task(model, batch, state)
+
+    def summarize(self, means):
+        return {"perplexity": np.exp(means["loss"])}

@@ -122,6 +122,15 @@ def test_evaluate_averaged_weights_and_other_data_with_a_report(trained):
     assert Image.open("out-report/val-mistakes.png").width > 100 < Image.open("out-report/val-confusion.png").width
 
 
+def test_the_runs_own_photos_keep_their_held_out_part_when_they_move():
+    generated.photos(".", [("photos", 10)])
+    solo("data=image_folder", "data.root=photos", "data.size=16", "data.workers=0", "train.epochs=1", "run.dir=a").ok()
+    shutil.move("photos", "moved")
+    solo("run.dir=a", "command=evaluate", "data.root=moved").ok()
+    assert json.loads(Path("a/evaluation.json").read_text())["val"]["count"] == 6
+    solo("run.dir=a", "data.root=moved", "data.size=null").refused("data.size")
+
+
 def test_a_confusion_matrix_of_1000_classes_stays_readable():
     counts = Counter(
         {(number, (number * 7 + step) % 1000): 1 + number % 5 for number in range(1000) for step in (0, 1)}

@@ -1,6 +1,7 @@
 """As much of the GPU path as can be checked with no GPU."""
 
 import collections
+import dataclasses
 import types
 from pathlib import Path
 
@@ -13,7 +14,7 @@ from torch.utils._pytree import tree_leaves
 
 from trainer.config import Config, DistributedConfig, OptimizerConfig, TrainConfig
 from trainer.data.pixels import Normalizer
-from trainer.distributed import host, inspection, world
+from trainer.distributed import cuda, host, inspection, world
 from trainer.distributed.devices import check_visible_devices, choose_device
 from trainer.engine.average import Average
 from trainer.engine.carried import Carried
@@ -31,6 +32,7 @@ from trainer.tasks.regression import Regression
 from trainer.watch.beacon import Beacon
 
 GPU = torch.device("cuda", 1)
+fake_gpus = pytest.mark.skipif(torch.__version__ < "2.10", reason="fake CUDA tensors need a driver in torch 2.9")
 
 
 @pytest.fixture
@@ -76,6 +78,15 @@ def test_the_gpu_is_bound_first_and_given_to_nccl(four_gpus, monkeypatch):
     meeting = types.SimpleNamespace(launch=launch, store=torch.distributed.HashStore())
     world.World(choose_device([2, 3], launch), Beacon()).join(meeting)
     assert calls == [torch.device("cuda:3"), ("nccl", torch.device("cuda:3")), "gloo"]
+
+
+def test_tensors_are_found_in_any_batch_that_a_collate_function_returns():
+    record = dataclasses.make_dataclass("Record", ["tokens"], frozen=True)
+    packed = torch.nn.utils.rnn.pack_sequence([torch.zeros(1), torch.zeros(2)], enforce_sorted=False)
+    batch = (collections.UserDict(x=torch.zeros(1), name=["a"]), record(torch.zeros(1)), packed)
+    mapping, fields, sequence = cuda.map_tensors(lambda tensor: tensor.to("meta"), batch)
+    assert mapping["x"].is_meta and fields.tokens.is_meta and sequence.data.is_meta and sequence.sorted_indices.is_meta
+    assert mapping["name"] == ["a"] and sequence.batch_sizes.is_cpu and batch[0]["x"].is_cpu
 
 
 def test_cores_are_shared_out_within_the_allowed_set(monkeypatch):
@@ -134,6 +145,7 @@ def gru_cell_shapes(input_gates, hidden_gates, hidden, *biases):
     return torch.empty_like(hidden), torch.empty_like(input_gates)
 
 
+@fake_gpus
 @pytest.mark.parametrize("case", CASES)
 def test_everything_lands_on_the_second_gpu(case):
     """A fake tensor refuses any operand that was left on the CPU or on GPU 0."""
@@ -147,6 +159,7 @@ def test_everything_lands_on_the_second_gpu(case):
             assert {leaf.device for leaf in tree_leaves(outcome) if isinstance(leaf, torch.Tensor)} == {GPU}
 
 
+@fake_gpus
 def test_a_loaded_checkpoint_lands_on_the_second_gpu():
     with FakeTensorMode():
         model, _, _ = built_on(GPU, "linear")

@@ -34,7 +34,7 @@ def test_gpus_give_the_cpus_weights(ranks):
     [
         ["train.precision=auto", "data.workers=2", "train.ema_decay=0.9"],
         ["train.precision=fp16", "distributed.zero=true", "distributed.compress=bf16"],
-        ["train.compile=true", "train.compile_mode=reduce-overhead"],
+        ["train.compile=true", "train.compile_mode=reduce-overhead", "train.micro_batch_size=16"],
         ["model=cifar_resnet", "distributed.sync_batchnorm=true", "train.drop_last=true"],
     ],
 )

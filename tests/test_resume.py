@@ -37,6 +37,7 @@ EVERYTHING = (
         "+data.train.noise=0.3",
         "+data.train.size=76",
     ),
+    "model._target_=planted.Centring",
     *("task.mixup=0.4", "optimizer=adamw", "train.ema_decay=0.9", "train.epochs=5", "train.patience=4"),
     *("schedule=plateau", "schedule.patience=0", "train.monitor=loss", "train.monitor_mode=max"),
 )
@@ -65,6 +66,13 @@ def stop_and_continue(before, after, settings, stops):
     assert [summary(f"s/log.every_steps={stop}")["step"] for stop in stops[:-1]] == stops[:-1]
     torchrun(after, "--multirun", *settings, copies, "train.max_steps=null", "run.dir=s").ok()
     return [f"s/log.every_steps={stop}" for stop in stops]
+
+
+def test_numpy_metrics_and_a_fault_in_validation_cost_no_work():
+    solo(*CUSTOM, "+data.val.label=7", "run.dir=a").refused("label 7")
+    assert checkpoint("a")["step"] == 5
+    solo("run.dir=a", "data.val.label=null", "task=custom", "task._target_=planted.NumpyTask").ok()
+    assert type(checkpoint("a")["progress"]["scores"]["val"]["perplexity"]) is float
 
 
 def test_stopped_at_any_step_three_ranks_end_with_the_same_bytes():
@@ -207,6 +215,7 @@ def test_changes_are_applied_aloud_or_refused_without_damage():
         "model.width=6": "do not fit",
         "+data.train.size=71": "70 samples",
         "experiment=mnist": "another run.dir",
+        "train.monitor=acuracy": "val/accuracy?",
         "optimizer.lrr=1": "optimizer.lr?",
         "data.val._target_=planted.Gone": "planted.Gone",
     }.items():

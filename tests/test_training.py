@@ -211,7 +211,7 @@ def test_the_default_recipe_makes_one_complete_run_folder():
     assert f"tensorboard --logdir {folder.absolute()}/tensorboard" in result.output
     for tag in ("loss", "lr", "grad_norm", "samples_per_second"):
         assert len(board_steps(folder, f"train/{tag}")) > 20
-    for tag in ("time/data_ms", "time/waiting_ms", "time/slowest_rank", "memory/peak_mb", "val/accuracy"):
+    for tag in ("time/data_ms", "time/waiting_ms", "time/slowest_rank", "train/peak_memory_mb", "val/accuracy"):
         assert len(board_steps(folder, tag)) >= 12
     assert all(math.isfinite(value) for row in metrics(folder) for value in row.values())
 

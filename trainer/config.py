@@ -9,6 +9,7 @@ from trainer.errors import UserError, suggest
 
 COMMANDS = ("train", "evaluate", "predict", "export", "doctor")
 GROUPS = ("model", "data", "task", "optimizer", "schedule")
+PREPROCESSING_KEYS = ("data.size", "data.resize", "data.interpolation", "data.mean", "data.std")
 SPLITS = ("train", "val", "test")
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
@@ -70,6 +71,10 @@ class DataInfo:
     vocabulary: list[str] | None = None
     input_shape: list[int] | None = None
     preprocessing: dict[str, Any] = field(default_factory=dict)
+
+    def as_plain_values(self) -> dict[str, Any]:
+        """With no NumPy or torch objects, which would keep a checkpoint from loading safely."""
+        return json.loads(json.dumps(vars(self), default=lambda array: array.tolist()))
 
 
 class DataSource(Protocol):

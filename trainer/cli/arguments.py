@@ -23,6 +23,7 @@ class Setting:
     prefix: str
     key: str
     value: Any
+    swept: bool = False
 
 
 @dataclass(frozen=True)
@@ -118,7 +119,7 @@ def _settings_of(override: Override) -> list[Setting]:
         return [Setting(prefix, key, override.value())]
     if not override.is_discrete_sweep() or re.search(r"=\s*glob\(", override.input_line or ""):
         raise UserError(f"{override.input_line} cannot be swept. List the values: {key}=a,b or range(1,4).")
-    return [Setting(prefix, key, _plain(value)) for value in override.sweep_iterator()]
+    return [Setting(prefix, key, _plain(value), swept=True) for value in override.sweep_iterator()]
 
 
 def _plain(value: Any) -> Any:

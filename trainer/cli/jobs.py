@@ -38,6 +38,10 @@ class Job:
         return RunFolder(self.config.run.dir) if self.config.run.dir else None
 
     @property
+    def swept(self) -> list[str]:
+        return [setting.key for setting in self.settings if setting.swept]
+
+    @property
     def config_text(self) -> str:
         return OmegaConf.to_yaml(self.tree)
 

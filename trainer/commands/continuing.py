@@ -5,7 +5,8 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from trainer.cli.jobs import Job
-from trainer.config import flatten
+from trainer.config import PREPROCESSING_KEYS, flatten
+from trainer.engine.progress import monitored_tag, tags_of
 from trainer.errors import UserError, some
 from trainer.protocols import DataInfo
 
@@ -50,6 +51,11 @@ def review_config(job: Job, checkpoint: dict[str, Any]) -> None:
                 f"{key} cannot change from {old} to {new} in a run that has begun: {_FIXED[key]}. Keep it, or "
                 f"start a new run.dir with weights={job.config.run.dir}/checkpoints/last.pt."
             )
+        if key in PREPROCESSING_KEYS and new is None:
+            raise UserError(f"{key} cannot go back to null: the run keeps the preprocessing that it has. Give a value.")
+    scores = checkpoint["progress"]["scores"]
+    if scores and not any(key.startswith(("task.", "train.ema_decay", "model.")) for key in changed):
+        monitored_tag(job.config, tags_of(scores))
     for key, (old, new) in changed.items():
         log.info("changed: %s from %s to %s", key, old, new)
     if "train.epochs" in changed and job.config.schedule.name in ("cosine", "onecycle"):

@@ -30,7 +30,7 @@ def run(job: Job, context: Context) -> int:
     output = world.on_first(lambda: check_output(job, "evaluation.json", (".json",)))
     weights = find_weights(job, context)
     parts = load_trained(job, weights)
-    splits = _open_splits(job, parts)
+    splits = _open_splits(job, parts, weights.train_size if weights else None)
     context.tune(config)
     place(parts, config, world, trial_pass(parts, next(iter(splits.values())), world))
     evaluator = Evaluator(parts.model, parts.task, config, context.precision(config), world)
@@ -43,16 +43,15 @@ def run(job: Job, context: Context) -> int:
     return 0
 
 
-def _open_splits(job: Job, parts: Parts) -> dict[str, Any]:
+def _open_splits(job: Job, parts: Parts, trained_on: int | None) -> dict[str, Any]:
     source, chosen = build_source(job.config), job.config.evaluate.split
-    is_other_data = not job.saved or job.saved["data"].get("root") != job.config.data.get("root")
-    # Data that the run never saw needs no part held out.
-    if (
-        chosen == "auto"
-        and is_other_data
-        and hasattr(source, "open_whole")
-        and (whole := source.open_whole(parts.info))
-    ):
+    whole = source.open_whole(parts.info) if chosen == "auto" and hasattr(source, "open_whole") else None
+    is_runs_folder = job.saved and job.saved["data"].get("root") == job.config.data.get("root")
+    # Data that training never saw needs no part held out. The run's own is known by its size, wherever it lies.
+    if whole and not is_runs_folder and len(source.open("train", parts.info) or ()) != trained_on:
+        log.info(
+            "scoring all of this data as val; evaluate.split=val would score only the part that training holds out"
+        )
         return {"val": whole}
     names = ("val", "test") if chosen == "auto" else (chosen,)
     splits = {name: split for name in names if (split := open_split(source, name, parts.info)) is not None}

@@ -1,6 +1,5 @@
 """command=export: the model in a file that loads without this package, checked before it is put in place."""
 
-import dataclasses
 import logging
 from pathlib import Path
 from typing import Any
@@ -35,7 +34,7 @@ def run(job: Job, context: Context) -> int:
 
 def _export(job: Job, weights: Weights | None, output: Path) -> None:
     parts, extension = load_trained(job, weights), output.suffix.lower()
-    metadata = dataclasses.asdict(parts.info)
+    metadata = parts.info.as_plain_values()
     item = Exportable(parts.model, metadata, parts.model, lambda _: (), [], ["output"])
     if extension != ".safetensors":
         _describe_inputs(item, job, parts)

@@ -1,6 +1,5 @@
 """From a config, and a checkpoint if there is one, to a run that is ready for its next step."""
 
-import dataclasses
 import logging
 from typing import Any
 
@@ -65,7 +64,7 @@ def prepare(
     )
     stepper = Stepper(model, parts.task, plan, context.loader(training, config), config, precision, world)
     average = Average(model, config.train.ema_decay) if config.train.ema_decay else None
-    facts = {"info": dataclasses.asdict(info), "train_size": len(training), "config": job.tree}
+    facts = {"info": info.as_plain_values(), "train_size": len(training), "config": job.tree}
     state = TrainingState(stepper, average, Progress(), facts, world)
     if checkpoint:
         state.restore(checkpoint)

@@ -61,11 +61,6 @@ def _train(job: Job, folder: RunFolder, context: Context) -> str:
 
 
 def _rank(jobs: list[Job]) -> None:
-    swept = [
-        s.key
-        for s in jobs[0].settings
-        if len({repr(t.value) for job in jobs for t in job.settings if t.key == s.key}) > 1
-    ]
     entries = []
     for job in jobs:
         assert job.folder
@@ -74,7 +69,7 @@ def _rank(jobs: list[Job]) -> None:
         values = {setting.key: setting.value for setting in job.settings}
         best = summary.get("best") or {}
         scores = {f"{s}/{k}": v for s in ("val", "test") for k, v in (summary.get(s) or {}).items() if k != "count"}
-        row: dict[str, Any] = {key: values[key] for key in swept} | {
+        row: dict[str, Any] = {key: values[key] for key in job.swept} | {
             "status": status,
             "step": summary.get("step"),
         }

@@ -7,6 +7,7 @@ import time
 from pathlib import Path
 from typing import Any
 
+from torch import nn
 from tqdm import tqdm
 
 from trainer.cli.jobs import Job
@@ -101,10 +102,9 @@ def _run_loop(
     recorder, started = Recorder(), time.monotonic()
     if world.rank == 0:
         flat = flatten(job.tree)
-        keys = [
-            *_ALWAYS_COMPARED,
-            *(f"choices.{s.key}" if s.key not in flat else s.key for s in job.settings),
-        ]
+        # In a sweep only what varies, or the metrics' columns would be pushed off the screen.
+        named = job.swept or [*_ALWAYS_COMPARED, *(setting.key for setting in job.settings)]
+        keys = [key if key in flat else f"choices.{key}" for key in named]
         compared = {key.removeprefix("choices."): flat[key] for key in keys if key in flat and key != "run.dir"}
         description = RunDescription(
             job.config_text,
@@ -151,6 +151,11 @@ def _introduce(state: TrainingState, precision: str, folder: RunFolder, last_ste
             "only %d of %d ranks get samples. Raise train.batch_size or lower train.micro_batch_size.",
             slots,
             ranks,
+        )
+    smallest = min(len(slot.samples) for slot in plan.slots(plan.steps_per_epoch - 1))
+    if smallest == 1 and any(type(module) is nn.BatchNorm1d for module in state.stepper.model.modules()):
+        log.warning(
+            "each epoch ends in a micro-batch of one sample, which BatchNorm1d refuses. Set train.drop_last=true."
         )
     if step >= last_step:
         log.info("the run has taken its %d steps; raise train.epochs or train.max_steps to extend it", step)

@@ -11,13 +11,12 @@ from typing import Any
 from trainer.cli.jobs import Job
 from trainer.commands.context import Context
 from trainer.commands.parts import Parts, build_model, build_source, build_task
+from trainer.config import PREPROCESSING_KEYS
 from trainer.errors import UserError, suggest
 from trainer.protocols import DataInfo
 from trainer.storage.weights import Weights, load_weights, read_weights
 
 log = logging.getLogger(__name__)
-
-_PREPROCESSING_KEYS = {f"data.{key}" for key in ("size", "resize", "interpolation", "mean", "std")}
 
 
 def find_weights(job: Job, context: Context) -> Weights | None:
@@ -55,7 +54,7 @@ def load_trained(job: Job, weights: Weights | None) -> Parts:
     else:
         load_weights(model, weights, whole=True)
         log.info("weights: %s%s", weights.source, "" if weights.step is None else f" (step {weights.step})")
-    if described or any(setting.key in _PREPROCESSING_KEYS for setting in job.settings):
+    if described or any(setting.key in PREPROCESSING_KEYS for setting in job.settings):
         fresh = build_source(config).describe(getattr(model, "preprocessing", {}) if described else info.preprocessing)
         info.preprocessing, info.input_shape = fresh.preprocessing, fresh.input_shape
     return Parts(info, model.eval(), build_task(config, info))

@@ -1,11 +1,14 @@
 """All code that runs only on a GPU."""
 
+import copy
+import dataclasses
 import os
+from collections.abc import Callable, Mapping, MutableMapping
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_map_only
+from torch.nn.utils.rnn import PackedSequence
 
 from trainer.config import TrainConfig
 
@@ -48,6 +51,28 @@ def nearby_cores(device: torch.device) -> str:
         return ""
 
 
+def map_tensors(move: Callable[[torch.Tensor], torch.Tensor], batch: Any) -> Any:
+    """Through the containers that collate functions return, keeping their types."""
+    if isinstance(batch, torch.Tensor):
+        return move(batch)
+    if isinstance(batch, PackedSequence):  # its batch sizes must stay on the host
+        data, _, *orders = batch
+        return PackedSequence(move(data), batch.batch_sizes, *map_tensors(move, orders))
+    if isinstance(batch, list | tuple):
+        items = [map_tensors(move, item) for item in batch]
+        return type(batch)(*items) if hasattr(batch, "_fields") else type(batch)(items)
+    if isinstance(batch, Mapping):
+        moved = copy.copy(batch) if isinstance(batch, MutableMapping) else {}
+        moved.update({key: map_tensors(move, value) for key, value in batch.items()})
+        return moved
+    if dataclasses.is_dataclass(batch):
+        record = copy.copy(batch)
+        for field in dataclasses.fields(batch):
+            object.__setattr__(record, field.name, map_tensors(move, getattr(batch, field.name)))
+        return record
+    return batch
+
+
 class Uploader:
     """Copies batches on a side stream. The host runs ahead, so a copy overlaps the step before."""
 
@@ -60,12 +85,12 @@ class Uploader:
         def upload(tensor: torch.Tensor) -> torch.Tensor:
             # A copy from pageable memory would block the host.
             pinned = tensor if tensor.is_cuda or tensor.is_pinned() else tensor.pin_memory()
-            copy = pinned.to(self._device, non_blocking=True)
-            copy.record_stream(main)
-            return copy
+            arrived = pinned.to(self._device, non_blocking=True)
+            arrived.record_stream(main)
+            return arrived
 
         with torch.cuda.stream(self._stream):
-            batch = tree_map_only(torch.Tensor, upload, batch)
+            batch = map_tensors(upload, batch)
         main.wait_stream(self._stream)
         return batch
 

@@ -9,13 +9,14 @@ Snapshot = list[Tensor]
 class Buffers:
     """Snapshots are one flat tensor per dtype: a few kernels, however many buffers there are."""
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, with_norms: bool = True) -> None:
         saved = model.state_dict().keys()
         by_dtype: dict[torch.dtype, list[tuple[nn.Module, str]]] = {}
         for path, buffer in model.named_buffers():
-            if path in saved:
-                owner, _, name = path.rpartition(".")
-                by_dtype.setdefault(buffer.dtype, []).append((model.get_submodule(owner), name))
+            owner, _, name = path.rpartition(".")
+            module = model.get_submodule(owner)
+            if path in saved and (with_norms or not hasattr(module, "track_running_stats")):
+                by_dtype.setdefault(buffer.dtype, []).append((module, name))
         # Looked up by name each time, as a module may replace a buffer instead of changing it.
         self._places = list(by_dtype.values())
 

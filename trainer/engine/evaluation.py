@@ -100,7 +100,7 @@ class Evaluator:
             **{name: total / count for name, total in totals.items()},
         }
         if hasattr(self.task, "summarize"):
-            means.update(self.task.summarize(means))
+            means.update({str(name): float(value) for name, value in self.task.summarize(means).items()})
         return {**means, "count": int(count) if count.is_integer() else count}
 
 

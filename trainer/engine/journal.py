@@ -5,13 +5,12 @@ from typing import Any
 import torch
 
 from trainer.config import Config
+from trainer.engine.progress import Scores, tags_of
 from trainer.engine.state import TrainingState
 from trainer.engine.step import StepResult
 from trainer.engine.timing import Breakdown, Throughput
 from trainer.report.profiling import StepProfiler
 from trainer.report.recorder import Recorder
-
-Scores = dict[str, dict[str, float]]
 
 
 class Journal:
@@ -51,18 +50,14 @@ class Journal:
         tags["train/grad_norm"] = None if result.skipped else result.gradient_norm
         tags["train/skipped_steps"] = progress.skipped_steps or None
         tags["train/unreadable_samples"] = progress.unreadable_in_epoch or None
-        tags["memory/peak_mb"] = self._world.peak_memory_bytes() / 2**20
+        tags["train/peak_memory_mb"] = self._world.peak_memory_bytes() / 2**20
         if timed:
             tags.update(self._breakdown.measure(step, self._stepper.samples_seen))
         self._recorder.scalars(step, {tag: value for tag, value in tags.items() if value is not None})
         self._recorder.summary(self._standing(), throttled=True)
 
-    @staticmethod
-    def tags_of(scores: Scores) -> dict[str, float]:
-        return {f"{split}/{name}": value for split, metrics in scores.items() for name, value in metrics.items()}
-
     def record_scores(self, scores: Scores) -> None:
-        self._recorder.scalars(self._progress.step, self.tags_of(scores))
+        self._recorder.scalars(self._progress.step, tags_of(scores))
         self._recorder.scores(self._progress.step, scores)
         self._recorder.summary({**self._standing(), **scores})
 

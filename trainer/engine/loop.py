@@ -41,7 +41,7 @@ class Loop:
         self.wants_stop, self.config, self.plan = wants_stop, config, state.stepper.plan
         self.schedule = Schedule(config.schedule, self.plan.steps_per_epoch, config.train.epochs)
         self.last_step = journal.last_step
-        self.stopping = self.save_wanted = False
+        self.stopping = self.save_wanted = self.has_validated = False
         self.pending: deque[tuple[int, float, PendingResult]] = deque()
 
     def run(self) -> str:
@@ -117,6 +117,9 @@ class Loop:
     def _validate_and_save(self) -> None:
         self.save_wanted = False
         if self._at_boundary() and not self.stopping:
+            if self.held_out and not self.has_validated:  # faults in evaluation show the first time
+                self.saver.save()
+            self.has_validated = True
             self._validate()
         self.saver.save()
 
@@ -128,7 +131,7 @@ class Loop:
             return
         progress.scores, progress.scored_step = scores, progress.step
         if scores:
-            progress.judge(self.journal.tags_of(scores), self.config, epoch_ended)
+            progress.judge(self.config, epoch_ended)
         self.journal.record_validation(self.evaluator.task)
 
     def _score_test(self) -> bool:

@@ -17,7 +17,8 @@ class Order:
         self._size, self._seed = size, seed
         self._cumulative = None if weights is None else np.cumsum(np.asarray(weights, dtype=np.float64))
         self._side = math.isqrt(size - 1) + 1
-        self._pass, self._table = -1, np.empty(0)
+        self._pass = -1
+        self._table: Any = None
 
     def part(self, number: int, start: int, stop: int) -> np.ndarray:
         """The samples at these places of pass `number`."""

@@ -19,6 +19,7 @@ def run_task(task: Callable[..., Any], model: Any, batch: Any, state: Any) -> Ou
     outcome = result if isinstance(result, Outcome) else Outcome(*result)
     if not isinstance(outcome.loss, Tensor) or outcome.loss.ndim:
         raise UserError("the task's loss must be a tensor with one number: the sum over the batch. Add .sum().")
-    if getattr(outcome.count, "ndim", 0):
-        raise UserError("the task's count must be one number for the whole batch. Add .sum().")
+    for name, value in {"count": outcome.count, **(outcome.metrics or {})}.items():
+        if getattr(value, "ndim", 0):
+            raise UserError(f"the task's {name} must be one number for the whole batch. Add .sum().")
     return outcome if outcome.weight is not None else outcome._replace(weight=outcome.count)

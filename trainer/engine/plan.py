@@ -72,7 +72,7 @@ class Plan:
         step_seed = derive(self.seed, step, self.shuffle)
         slots = []
         for index in self.dealt(step, rank, ranks):
-            # Even cuts: a short batch leaves no slot of one sample, which BatchNorm would refuse.
+            # Even cuts: 33 samples become 16 and 17, not 32 and a lone one, which BatchNorm would refuse.
             start, stop = samples * index // count, samples * (index + 1) // count
             slots.append(Slot(index, start, self._take(position + start, position + stop), step_seed))
         return slots

@@ -10,11 +10,28 @@ from trainer.errors import UserError, suggest
 _LOWER_IS_BETTER = re.compile(r"loss|perplexity|error|mae|mse")
 
 
+Scores = dict[str, dict[str, float]]
+
+
+def tags_of(scores: Scores) -> dict[str, float]:
+    return {f"{split}/{name}": value for split, metrics in scores.items() for name, value in metrics.items()}
+
+
+def monitored_tag(config: Config, tags: dict[str, float]) -> str:
+    name = config.train.monitor
+    if name == "auto":
+        return "val/accuracy" if "val/accuracy" in tags else "val/loss"
+    name = name if "/" in name else f"val/{name}"
+    if name not in tags:
+        raise UserError(f"train.monitor={config.train.monitor} is not a metric. {suggest(name, tags)}")
+    return name
+
+
 @dataclass
 class Progress:
     step: int = 0
     scored_step: int = 0  # when val was last scored
-    scores: dict[str, dict[str, float]] = field(default_factory=dict)
+    scores: Scores = field(default_factory=dict)
     monitored: str | None = None
     best: float | None = None
     best_step: int | None = None
@@ -29,14 +46,10 @@ class Progress:
     unlogged_loss: float = 0.0
     unlogged_weight: float = 0.0
 
-    def judge(self, tags: dict[str, float], config: Config, epoch_ended: bool) -> None:
+    def judge(self, config: Config, epoch_ended: bool) -> None:
         """Take in the validation scores of this step."""
-        name = config.train.monitor
-        if name == "auto":
-            name = "val/accuracy" if "val/accuracy" in tags else "val/loss"
-        name = name if "/" in name else f"val/{name}"
-        if name not in tags:
-            raise UserError(f"train.monitor={config.train.monitor} is not a metric. {suggest(name, tags)}")
+        tags = tags_of(self.scores)
+        name = monitored_tag(config, tags)
         mode = config.train.monitor_mode
         lower = mode == "min" or (mode == "auto" and bool(_LOWER_IS_BETTER.search(name)))
         monitored = f"{'lowest' if lower else 'highest'} {name}"

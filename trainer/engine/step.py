@@ -81,6 +81,8 @@ class Stepper:
         self.model, self.plan, self.loader = model, plan, loader
         self._config, self._precision, self._world = config.train, precision, world
         self._check_batch = getattr(task, "check", None)
+        graph_mode = config.train.compile_mode in ("reduce-overhead", "max-autotune")
+        self._uses_cuda_graphs = world.on_gpu and config.train.compile and graph_mode
         self._allows_unused = config.distributed.find_unused_parameters
         self._work = Work(model, _compiled(model, config, world), task, world, config.distributed)
         self._sum: FloatSum | ExactSum
@@ -91,6 +93,8 @@ class Stepper:
         self.optimizer = Optimizer(model, config.optimizer, world, config.distributed.zero)
         self.loss_scale = LossScale(world.device) if precision == "fp16" else None
         self.buffers, self.carried = Buffers(model), Carried(loader.split)
+        self._initial_buffers = Buffers(model, with_norms=False).snapshot()
+        self._buffers_move: bool | None = None if self._initial_buffers else False  # known after the first step
         self.latest_batch: Any = None
         self.samples_seen = 0  # by this rank
         # Filled on the device, as a copy from the host would wait for it; and kept, as the same few keep coming.
@@ -120,14 +124,25 @@ class Stepper:
             world.beacon.enter("data", step + 1)
             self._run_slot(next(batches) if slots else None, seed, (stop, save), last=number >= slots - 1)
             self._sum.absorb(scale)
+            if self._uses_cuda_graphs and number == 0 and slots > 1:
+                for parameter in self._work.trained:  # the next pass overwrites the graph's own memory
+                    parameter.grad = None if parameter.grad is None else parameter.grad.clone()
             if invariant and before:  # every slot starts from the same statistics, and slot 0's are kept
                 after_first = after_first if number else self.buffers.snapshot()
                 self.buffers.restore(before if number < slots - 1 else after_first)
         self._sum.finish(scale)
-        if invariant:
+        if invariant or self._own_buffers_move():
             world.copy_from_first(self.buffers.tensors())
         world.beacon.enter("optimizer")
         return self._update(guess, scale, before)
+
+    def _own_buffers_move(self) -> bool:
+        """Training never reads a norm's statistics, but it reads a codebook: replicas must share those."""
+        if self._buffers_move is None:
+            now = Buffers(self.model, with_norms=False).snapshot()
+            moved = not all(map(torch.equal, now, self._initial_buffers))
+            self._buffers_move = any(self._world.gather(moved))
+        return self._buffers_move
 
     def _run_slot(self, loaded: Loaded | None, seed: Tensor, wishes: tuple[bool, bool], last: bool) -> None:
         batch = state = None

@@ -25,6 +25,13 @@ def _require_side(name: str, input_shape: list[int] | None, least: int) -> int:
     return input_shape[0] if input_shape else 3
 
 
+class _PoolToSix(nn.Module):
+    """Lets other image sizes through. At the intended size it does nothing, as its GPU kernel is not deterministic."""
+
+    def forward(self, features: Tensor) -> Tensor:
+        return features if features.shape[-2:] == (6, 6) else nn.functional.adaptive_avg_pool2d(features, 6)
+
+
 class AlexNet(nn.Sequential):
     """Krizhevsky's one-tower AlexNet (2014), with BatchNorm after each convolution and hidden layer."""
 
@@ -40,7 +47,7 @@ class AlexNet(nn.Sequential):
             *_convolution(384, 256, 3, 1, 1),
             *_convolution(256, 256, 3, 1, 1),
             nn.MaxPool2d(3, 2),
-            nn.AdaptiveAvgPool2d(6),
+            _PoolToSix(),
             nn.Flatten(),
             nn.Dropout(dropout),
             nn.Linear(256 * 6 * 6, 4096, bias=False),
@@ -87,7 +94,7 @@ class OverFeat(nn.Sequential):
             nn.Conv2d(1024, 1024, 3, padding=1),
             nn.ReLU(inplace=True),
             nn.MaxPool2d(2),
-            nn.AdaptiveAvgPool2d(6),
+            _PoolToSix(),
             nn.Flatten(),
             nn.Dropout(dropout),
             nn.Linear(1024 * 6 * 6, 3072),

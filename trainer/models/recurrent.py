@@ -77,4 +77,4 @@ def _run_layer(layer: nn.Module, features: Tensor, state: list[Tensor] | None) -
     features = features.to(dtype or features.dtype)
     hidden = [part.unsqueeze(0).to(features.dtype) for part in state or []]
     features, last = layer(features, (tuple(hidden) if is_lstm else hidden[0]) if hidden else None)
-    return features, [part.squeeze(0) for part in (last if is_lstm else [last])]
+    return features, [part.reshape(-1, part.shape[-1]) for part in (last if is_lstm else [last])]

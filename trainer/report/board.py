@@ -13,9 +13,9 @@ from torch.utils.tensorboard.summary import hparams
 _LAYOUT = {
     "Learning": {
         "loss: training and validation": ["Multiline", ["^train/loss$", "^val(_averaged)?/loss$"]],
-        "accuracy": ["Multiline", ["^val(_averaged)?/(accuracy|top5)$"]],
+        "validation accuracy": ["Multiline", ["^val(_averaged)?/accuracy$"]],
     },
-    "Speed": {"milliseconds per step": ["Multiline", ["^time/(data|compute|waiting)_ms$"]]},
+    "Speed": {"ms per step: data, compute, waiting": ["Multiline", ["^time/(data|compute|waiting)_ms$"]]},
 }
 
 

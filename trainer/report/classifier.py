@@ -91,7 +91,10 @@ def write_report(
     write_csv(folder / f"{split}-mistakes.csv", [["sample", "true", "predicted", "probability"], *mistakes])
     drawn = {"confusion": pictures.confusion(tally.counts, names)}
     if images:
-        captions = [[f"is {true}", f"{chance:.0%} {guess}", Path(name).name] for name, true, guess, chance in mistakes]
+        captions = [
+            [f"label: {true}", f"model: {chance:.0%} {guess}", Path(name).name]
+            for name, true, guess, chance in mistakes
+        ]
         drawn["mistakes"] = pictures.sheet(images, captions)
     (folder / f"{split}-mistakes.png").unlink(missing_ok=True)
     for name, picture in drawn.items():

@@ -28,6 +28,7 @@ class Weights:
     state: dict[str, Any]
     info: DataInfo | None = None
     step: int | None = None
+    train_size: int | None = None
 
 
 def read_weights(name: str, folder: RunFolder | None) -> Weights:
@@ -45,7 +46,7 @@ def read_weights(name: str, folder: RunFolder | None) -> Weights:
     if name == "averaged" and not content["averaged"]:
         raise UserError("weights=averaged needs a run trained with train.ema_decay. Use best or last.")
     state = content["averaged" if name == "averaged" else "model"]
-    return Weights(str(path), state, DataInfo(**content["info"]), content["step"])
+    return Weights(str(path), state, DataInfo(**content["info"]), content["step"], content["train_size"])
 
 
 def _read_file(path: Path) -> Weights:
@@ -62,7 +63,7 @@ def _read_file(path: Path) -> Weights:
     content = read_torch_file(path)
     if is_checkpoint(content):
         info = DataInfo(**content["info"]) if "info" in content else None
-        return Weights(str(path), content["model"], info, content.get("step"))
+        return Weights(str(path), content["model"], info, content.get("step"), content.get("train_size"))
     for key in ("state_dict", "model_state_dict", "model"):
         if isinstance(content, dict) and isinstance(content.get(key), dict):
             content = content[key]

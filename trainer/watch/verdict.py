@@ -49,10 +49,16 @@ _PEER_LOST = re.compile(
     r"Connection (closed|reset)|Broken pipe|remote process exited|ncclRemoteError|DistNetworkError"
     r"|gloo/transport|Failed to recv"
 )
-_OUT_OF_MEMORY = re.compile(r"OutOfMemoryError|MemoryError|out of memory|can't allocate memory")
-_WORKER_DIED = re.compile(r"DataLoader worker \(pid")
-_SHARED_MEMORY = re.compile(r"shared memory|Bus error|</torch_\w+>")
-_UNUSED = re.compile(r"Expected to have finished reduction")
+# Exceptions that have a known remedy. The first match holds.
+_KNOWN_ERRORS = {
+    "shared_memory": r"shared memory|Bus error|</torch_\w+>",
+    "worker_died": r"DataLoader worker \(pid",
+    "out_of_memory": r"OutOfMemoryError|MemoryError|out of memory|can't allocate memory",
+    "unused_parameters": r"Expected to have finished reduction",
+    "lone_sample": r"Expected more than 1 value per channel",
+    "not_deterministic": r"does not have a deterministic implementation",
+    "memory_layout": r"view size is not compatible",
+}
 
 ADVICE = {
     "hang": "Look at that line. If the work there is only slow, raise watch.timeout.",
@@ -73,6 +79,9 @@ ADVICE = {
     "worker_died": "It crashed or was killed, often for memory. Try fewer data.workers; with "
     "data.workers=0 the fault shows in the rank itself.",
     "shared_memory": "/dev/shm is full. Enlarge it (docker --shm-size), or lower data.workers.",
+    "lone_sample": "BatchNorm got a micro-batch of one sample. Set train.drop_last=true, or raise the batch size.",
+    "not_deterministic": "Replace that operation, or do without train.deterministic and train.invariant.",
+    "memory_layout": "Write .reshape in place of .view, or set train.channels_last=false.",
     "unused_parameters": "Some parameters get a gradient only in some passes. Set "
     "distributed.find_unused_parameters=true.",
 }
@@ -123,13 +132,7 @@ def _explain_error(failed: list[Evidence], ranks: list[Evidence]) -> Verdict:
         verdict = _blame([first], ranks, "exception", "")
         verdict.kind, verdict.message, verdict.advice = "input", error["message"], error["message"]
         return verdict
-    patterns = {
-        "shared_memory": _SHARED_MEMORY,
-        "worker_died": _WORKER_DIED,
-        "out_of_memory": _OUT_OF_MEMORY,
-        "unused_parameters": _UNUSED,
-    }
-    kind = next((name for name, pattern in patterns.items() if pattern.search(error["message"])), "exception")
+    kind = next((name for name, pattern in _KNOWN_ERRORS.items() if re.search(pattern, error["message"])), "exception")
     verdict = _blame([first], ranks, kind, f"raised {error['message']}")
     if kind == "worker_died":
         verdict.phase = "data"  # the rank hears of it by a signal, wherever it happens to be

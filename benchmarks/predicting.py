@@ -4,11 +4,14 @@ python benchmarks/predicting.py DATA      (DATA holds hymenoptera/)
 """
 
 import csv
+import os
+import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
-from common import hardware, repeat_photos, run, spread, torchrun
+from common import hardware, repeat_photos, spread, torchrun
 
 MODEL = "resnet18.a1_in1k"
 
@@ -30,6 +33,15 @@ def plain_loop(folder):
             )
 
 
+def measure(command):
+    """Seconds, and the peak memory of its largest process."""
+    started, job = time.perf_counter(), subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    _, status, usage = os.wait4(job.pid, 0)
+    if status:
+        sys.exit(f"{' '.join(command)} failed")
+    return time.perf_counter() - started, usage.ru_maxrss / 1024
+
+
 def main(data):
     print(hardware())
     with tempfile.TemporaryDirectory() as scratch:
@@ -43,12 +55,11 @@ def main(data):
                 "ours, one process": [sys.executable, *job],
                 "ours, 2 ranks": torchrun(2, *job),
             }
-            times = [{name: run(command) for name, command in commands.items()} for _ in range(3)]
+            rounds = [{name: measure(command) for name, command in commands.items()} for _ in range(3)]
             for name in commands:
-                print(
-                    f"{len(list(folder.glob('*/*')))} photos in fp32, {name}: {spread([t[name] for t in times], 1)} s",
-                    flush=True,
-                )
+                times, peaks = zip(*(results[name] for results in rounds), strict=True)
+                count = len(list(folder.glob("*/*")))
+                print(f"{count} photos in fp32, {name}: {spread(times, 1)} s, {max(peaks):.0f} MB", flush=True)
 
 
 if __name__ == "__main__":

@@ -62,7 +62,7 @@ class Ptb(Workload):
 
 
 class ResNet18(Workload):
-    recipe, batch_size, steps, workers = ["experiment=finetune", "model.pretrained=false"], 32, 200 if GPU else 10, 2
+    recipe, batch_size, steps, workers = ["experiment=finetune", "model.pretrained=false"], 32, 200 if GPU else 8, 2
 
     def model(self):
         import timm

@@ -1,13 +1,15 @@
-"""The verdict as a pure function."""
+"""The verdict and the timing as pure functions."""
 
 import dataclasses
 
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from trainer.engine.timing import find_straggler
+from trainer.distributed.world import World
+from trainer.engine.timing import Breakdown, find_straggler
 from trainer.watch.announcing import render
-from trainer.watch.beacon import PHASES
+from trainer.watch.beacon import PHASES, Beacon
 from trainer.watch.verdict import Evidence, diagnose
 
 LOST = {"kind": "exception", "message": "RuntimeError: Connection closed by peer", "time": 0}
@@ -87,6 +89,14 @@ def test_1024_ranks_fit_on_one_screen():
         lines = render(verdict, "verdict").splitlines()
         assert len(lines) <= 20 and max(map(len, lines)) <= 120
         assert verdict.rank == (517 if len(culprits) == 1 else None)
+
+
+def test_the_time_breakdown_leaves_out_earlier_jobs():
+    alone = World(torch.device("cpu"), Beacon())
+    alone.beacon.seconds["forward"] = 100.0
+    breakdown = Breakdown(alone, step=20)
+    alone.beacon.seconds["forward"] += 2.0
+    assert breakdown.measure(30, 80)["time/compute_ms"] == 200
 
 
 def test_a_straggler_is_slow_for_its_share():

@@ -43,6 +43,8 @@ def main() -> int:
                 raise
         watch = Watch(launch, limits, failure_dir)
         _cancel_on_signals(watch)
+        # Any import may ask whether there is a GPU. Asking the driver would leave forked probes unable to use it.
+        os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
         gc.disable()  # importing torch makes many objects and no garbage
         from trainer.commands.dispatch import dispatch
 

@@ -42,14 +42,17 @@ class Throughput:
 class Breakdown:
     def __init__(self, world: World, step: int) -> None:
         self._world = world
-        self._before = [0.0] * len(_PARTS) + [0.0, float(step)]
+        self._before = self._totals(step, 0)  # the beacon's clock may have run through earlier jobs of a sweep
         self._suspect, self._windows = (-1, ""), 0
+
+    def _totals(self, step: int, own_samples: int) -> list[float]:
+        seconds = self._world.beacon.seconds
+        return [*(sum(seconds[phase] for phase in phases) for phases in _PARTS.values()), own_samples, step]
 
     def measure(self, step: int, own_samples: int) -> dict[str, float]:
         """Milliseconds per step since the last call, averaged over the ranks. A collective."""
         world = self._world
-        now = [sum(world.beacon.seconds[phase] for phase in phases) for phases in _PARTS.values()]
-        now += [own_samples, step]
+        now = self._totals(step, own_samples)
         *window, steps = (new - old for new, old in zip(now, self._before, strict=True))
         self._before = now
         table = torch.zeros(world.size, len(window), dtype=torch.float64)

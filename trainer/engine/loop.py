@@ -31,12 +31,8 @@ class Loop:
         wants_stop: Callable[[], bool],
         config: Config,
     ) -> None:
-        self.stepper, self.average, self.progress, self.world = (
-            state.stepper,
-            state.average,
-            state.progress,
-            state.world,
-        )
+        self.stepper, self.average = state.stepper, state.average
+        self.progress, self.world = state.progress, state.world
         self.evaluator, self.held_out, self.saver, self.journal = evaluator, held_out, saver, journal
         self.wants_stop, self.config, self.plan = wants_stop, config, state.stepper.plan
         self.schedule = Schedule(config.schedule, self.plan.steps_per_epoch, config.train.epochs)

@@ -56,7 +56,7 @@ class Breakdown:
         *window, steps = (new - old for new, old in zip(now, self._before, strict=True))
         self._before = now
         table = torch.zeros(world.size, len(window), dtype=torch.float64)
-        table[world.rank] = torch.tensor(window) / steps
+        table[world.rank] = torch.tensor(window, dtype=torch.float64) / steps
         world.add_up(table)
         if world.rank:
             return {}

@@ -103,7 +103,7 @@ class Monitor:
         if self._since_sample < 0.5 or self.unticked > self.settings["busy_timeout"]:
             return
         self._since_sample = 0.0
-        if working := [subject for subject in self.subjects if subject.is_working()]:
+        if working := [subject for subject in self.subjects if subject.is_working(self.unticked)]:
             self.quiet = 0.0
             if not self._noted and self.unticked > max(self.settings["timeout"], 120):
                 self._noted = True

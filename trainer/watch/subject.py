@@ -21,6 +21,7 @@ from trainer.watch.verdict import Evidence
 
 _BUSY_CORE_SHARE = 0.05
 _SPY_SECONDS = 2
+_TEARDOWN_SECONDS = 5  # unloading torch takes seconds on a slow machine
 
 
 class Subject:
@@ -73,9 +74,10 @@ class Subject:
             return "stopped"
         return "running" if self.signal.pid else "absent"
 
-    def is_working(self) -> bool:
+    def is_working(self, seconds_without_tick: float) -> bool:
         """Whether it has used the CPU or the disk since the last call, in a phase where that means progress."""
-        cpu_counts = self.phase == "start-up" or self.signal.patient
+        tearing_down = self.phase == "exit" and seconds_without_tick < _TEARDOWN_SECONDS
+        cpu_counts = self.phase == "start-up" or self.signal.patient or tearing_down
         if not self.process or self.signal.waiting or not (cpu_counts or self.phase == "checkpoint"):
             self._usage = None
             return False

@@ -87,6 +87,8 @@ def checkpoint(_, scratch):
         writer.start(content, is_best=True)
 
     before, held_up, plain_times = psutil.Process().memory_info().rss, [], []
+    writer.prepare(content)  # as after a run's first step
+    writer.wait()
     for _ in range(7):
         held_up.append(1000 * seconds(ours))
         writer.wait()

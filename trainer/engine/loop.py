@@ -60,6 +60,7 @@ class Loop:
             self._absorb_results(leave=int(self.world.on_gpu))
             if progress.step == first_step:
                 compare_replicas(self.stepper.model, self.world)
+                self.saver.prepare()
             pause = self.stopping or self.save_wanted or self._at_boundary() or self.saver.is_due(progress.step)
             if pause:
                 self._absorb_results()

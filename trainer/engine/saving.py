@@ -33,6 +33,12 @@ class Saver:
             return True
         return self.writer.has_failed()
 
+    def prepare(self) -> None:
+        """For after the first step, when the optimizer's state exists."""
+        self._world.beacon.enter("checkpoint")
+        content = self._state.capture()
+        self._world.on_first(lambda: self.writer.prepare(content))
+
     def save(self) -> None:
         """Training waits for the copy in memory, and for the save before this one if it is still going."""
         progress = self._state.progress

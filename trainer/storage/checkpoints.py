@@ -16,6 +16,7 @@ from torch import Tensor
 
 from trainer.errors import Diverged, UserError, first_line, some
 from trainer.storage.files import replacing
+from trainer.storage.host_copy import HostCopy
 from trainer.storage.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
@@ -119,13 +120,20 @@ class CheckpointWriter:
         self._folder, self._keep, self._flag = folder, keep, flag
         # An attention mask holds infinity by design.
         self._exempt = {f"{part}/{name}" for name in _non_finite(model_state) for part in ("model", "averaged")}
-        self._copies: dict[str, Tensor] = {}
+        self._copy = HostCopy()
         self._thread: threading.Thread | None = None
         self._error: BaseException | None = None
 
+    def prepare(self, content: dict[str, Any]) -> None:
+        """Ready the copy's memory in the background, so that the first save is as short as any other."""
+        self.wait()
+        self._copy.allocate(content)
+        self._thread = threading.Thread(target=self._copy.touch)
+        self._thread.start()
+
     def start(self, content: dict[str, Any], is_best: bool) -> None:
         self.wait()
-        self._thread = threading.Thread(target=self._write, args=(self._copy(content, "", {}), is_best))
+        self._thread = threading.Thread(target=self._write, args=(self._copy.take(content), is_best))
         self._thread.start()
 
     def has_failed(self) -> bool:
@@ -139,26 +147,6 @@ class CheckpointWriter:
         self.join()
         if self._error:
             raise self._error
-
-    def _copy(self, value: Any, path: str, shared: dict[Any, Tensor]) -> Any:
-        if isinstance(value, dict):
-            copy: Any = type(value)((key, self._copy(item, f"{path}/{key}", shared)) for key, item in value.items())
-            if hasattr(value, "_metadata"):  # modules' versions, which load_state_dict reads
-                copy._metadata = value._metadata
-            return copy
-        if isinstance(value, list | tuple) and any(isinstance(item, Tensor | list | tuple | dict) for item in value):
-            items = [self._copy(item, f"{path}/{place}", shared) for place, item in enumerate(value)]
-            return tuple(items) if isinstance(value, tuple) else items
-        if not isinstance(value, Tensor):
-            return value
-        identity = (value.device, value.data_ptr(), value.shape, value.stride(), value.dtype)
-        if identity not in shared:
-            # The copy's memory is kept between saves: fresh pages would cost more than the copying.
-            held = self._copies.get(path)
-            if held is None or (held.shape, held.dtype) != (value.shape, value.dtype):
-                held = self._copies[path] = torch.empty(value.shape, dtype=value.dtype, device="cpu")
-            shared[identity] = held.copy_(value.detach())
-        return shared[identity]
 
     def _write(self, content: dict[str, Any], is_best: bool) -> None:
         path = self._folder.checkpoints / f"step-{content['step']}.pt"

@@ -4,9 +4,10 @@ import json
 import subprocess
 import sys
 import uuid
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
+import psutil
 import pytest
 from harness import (
     CUSTOM,
@@ -108,3 +109,43 @@ def test_a_cut_link_gives_a_verdict_and_the_job_goes_on_with_one_node(namespaces
     assert (verdict["kind"], verdict["rank"]) == ("lost_node", 1)
     assert (summary(folder)["status"], summary(folder)["world_size"]) == ("finished", 1)
     assert_same_weights("alone", folder)
+
+
+@pytest.fixture
+def two_nodes(namespaces):
+    """In the middle of training, in a folder that both see."""
+    overrides = (*SETTINGS, "+model.delay=0.1", "watch.timeout=4", f"run.dir={Path('a').absolute()}")
+    with ExitStack() as cleanup:
+        jobs = []
+        for node in range(2):
+            flags = ("--nnodes=2", f"--node-rank={node}", f"--master-addr={ADDRESSES[0]}")
+            jobs.append(cleanup.enter_context(on_node(namespaces, node, torchrun_command(1, *overrides, flags=flags))))
+        jobs[0].wait_for(lambda: step_reached("a") >= 15)
+        yield jobs
+
+
+def monitor_of(job):
+    return next(process for process in job.processes() if "trainer.watch.monitor" in process.cmdline())
+
+
+def test_a_cut_off_nodes_late_verdict_does_not_mark_the_run_that_went_on(namespaces, two_nodes):
+    first, second = two_nodes
+    late = monitor_of(second)
+    late.suspend()
+    ip("-n", namespaces[1], "link", "set", "wire", "down")
+    assert first.finish().code != 0 and failure("a")["rank"] == 1
+    solo("run.dir=a", "model.delay=0").ok()
+    late.resume()
+    assert "rank 0 can no longer be reached" in second.finish().output
+    assert summary("a")["status"] == "finished" and not Path("a/failure.json").exists()
+
+
+def test_when_the_first_node_dies_whole_another_writes_the_verdict(two_nodes):
+    first, second = two_nodes
+    processes = first.processes()
+    for action in (psutil.Process.suspend, psutil.Process.kill):  # as in a power cut, none sees another go
+        for process in processes:
+            with suppress(psutil.NoSuchProcess):
+                action(process)
+    assert second.finish().code != 0
+    assert (failure("a")["kind"], summary("a")["status"]) == ("lost_node", "failed")

@@ -85,6 +85,15 @@ class RunFolder:
         os.close(self._lock)
         self._lock = None
 
+    def is_orphaned(self) -> bool:
+        """No job holds it, and none has said how it ended. Not for the lock's holder, which would lose the lock."""
+        with suppress(OSError), open(self._lock_file, "r+b") as file:
+            try:
+                os.lockf(file.fileno(), os.F_TEST, 0)
+            except (BlockingIOError, PermissionError):
+                return False
+        return read_json(self.summary).get("status") in (None, "running")
+
     def begin(self, config_text: str) -> None:
         """Store the config, and clear away what the last attempt left."""
         with replacing(self.config, durable=True) as aside:

@@ -205,7 +205,7 @@ class Monitor:
                 _SAVE_GRACE_SECONDS,
             )
         folder = self._claim_run_folder(verdict)
-        if folder:
+        if folder and self._speaks_for_run():
             with suppress(OSError):
                 write_failure(folder, verdict, ranks)
             self._set_status("failed")
@@ -237,6 +237,12 @@ class Monitor:
                 return None
         return folder
 
+    def _speaks_for_run(self) -> bool:
+        """The first node does. Another may be cut off from a run that goes on, so it only stands in for a dead one."""
+        if self.subjects[0].rank == 0 or not self.settings.get("locked"):
+            return True
+        return RunFolder(self.settings["run_dir"]).is_orphaned()
+
     def _render(self, verdict: Verdict, title: str, folder: RunFolder | None) -> str:
         files: Path | None = self.folder.path if self.settings["agent_pid"] else None
         if folder:
@@ -250,7 +256,7 @@ class Monitor:
         return render(verdict, title, next(iter(folder.step_files()), None) if folder else None, files)
 
     def _set_status(self, status: str) -> None:
-        if self.settings["owns_run"]:
+        if self.settings["owns_run"] and self._speaks_for_run():
             folder = RunFolder(self.settings["run_dir"])
             with suppress(OSError):
                 if folder.summary.exists():

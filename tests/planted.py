@@ -82,6 +82,12 @@ class Net(nn.Module):
         return self.out(self.dropout(self.norm(self.hidden(inputs)).tanh()))
 
 
+class Heavy(Net):
+    def __init__(self, megabytes):
+        super().__init__()
+        self.ballast = nn.Parameter(torch.arange(megabytes * 250_000, dtype=torch.int32), requires_grad=False)
+
+
 class ViewingConvNet(nn.Module):
     """As in the tutorials: `.view` fails on channels_last."""
 

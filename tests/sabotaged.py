@@ -11,7 +11,8 @@ from trainer.__main__ import main
 from trainer.distributed import probe
 
 fault, culprit = os.environ["SABOTAGE"].split(":")
-all_reduce = dist.all_reduce
+all_reduce, fsync = dist.all_reduce, os.fsync
+synced_bytes = {}
 
 
 def faulty_all_reduce(tensor, *args, **kwargs):
@@ -23,12 +24,22 @@ def faulty_all_reduce(tensor, *args, **kwargs):
         tensor[-1] = 0
 
 
+def slow_fsync(descriptor):
+    """Writes only reach the page cache; the wait for a disk of 32 MB/s comes here."""
+    file = os.fstat(descriptor)
+    time.sleep(max(file.st_size - synced_bytes.get(file.st_ino, 0), 0) / 32e6)
+    synced_bytes[file.st_ino] = file.st_size
+    fsync(descriptor)
+
+
 if os.environ.get("TRY_NCCL_FALLBACKS"):
     probe.FALLBACKS["cpu"] = probe.FALLBACKS["cuda"]
 if os.environ["RANK"] == culprit:
     dist.all_reduce = faulty_all_reduce
     if fault == "absent":
         planted.strike("sleep")
+    if fault == "slow-disk":
+        os.fsync = slow_fsync
     if fault == "other-config":
         sys.argv.append("optimizer.lr=0.5")
 sys.exit(main())

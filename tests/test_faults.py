@@ -176,6 +176,13 @@ def test_no_alarm_from_slow_indexing_slow_evaluation_or_suspension():
         assert "no progress" not in job.finish().ok().output
 
 
+def test_no_alarm_from_a_save_that_takes_longer_than_the_timeout():
+    heavy = ("model._target_=planted.Heavy", "+model.megabytes=200")
+    result = sabotaged(2, "slow-disk:0", *heavy, "train.epochs=1", "distributed.probe_timeout=30")
+    assert "no progress" not in result.ok().output
+    assert torch.equal(checkpoint("a")["model"]["ballast"], planted.Heavy(200).ballast)
+
+
 def test_a_slow_rank_is_named_with_its_cause():
     result = torchrun(2, *CUSTOM, "train.epochs=7", "+data.train.delay=0.005", "+data.train.slow=1").ok()
     assert "rank 1 is persistently slower than the others in data" in result.output

@@ -13,7 +13,7 @@ from tqdm import tqdm
 
 from trainer.errors import UserError
 from trainer.protocols import report_progress
-from trainer.storage.files import replacing
+from trainer.storage.files import open_large, replacing
 
 log = logging.getLogger(__name__)
 
@@ -47,7 +47,7 @@ def download(url: str, path: Path, md5: str) -> None:
 
 def _fetch(url: str, path: Path) -> str:
     digest = hashlib.md5(usedforsecurity=False)
-    with urllib.request.urlopen(url, timeout=_SILENCE_SECONDS) as response, open(path, "wb") as file:
+    with urllib.request.urlopen(url, timeout=_SILENCE_SECONDS) as response, open_large(path) as file:
         size = int(response.headers.get("Content-Length", 0)) or None
         with tqdm(total=size, unit="B", unit_scale=True, disable=None, leave=False) as bar:
             while block := response.read1(1 << 16):

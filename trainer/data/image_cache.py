@@ -20,7 +20,7 @@ from trainer.data.fetching import exclusively
 from trainer.data.image_index import ImageIndex
 from trainer.errors import UserError
 from trainer.protocols import UnreadableSample, report_progress
-from trainer.storage.files import PARTIAL, replacing
+from trainer.storage.files import PARTIAL, open_large, replacing
 
 log = logging.getLogger(__name__)
 
@@ -90,7 +90,7 @@ class ImageCache:
             self._file,
             extra={"this_rank_only": True},
         )
-        with replacing(self._file, durable=True) as aside, open(aside, "wb") as file:
+        with replacing(self._file, durable=True) as aside, open_large(aside) as file:
             table, unreadable = self._write_pixels(file, index, preprocessing)
             table_start = file.tell()
             file.write(table.tobytes())

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from trainer.errors import Diverged, UserError, first_line, some
-from trainer.storage.files import replacing
+from trainer.storage.files import open_large, replacing
 from trainer.storage.host_copy import HostCopy
 from trainer.storage.run_folder import RunFolder
 
@@ -98,7 +98,8 @@ def _alias(source: Path, target: Path) -> None:
         try:
             os.link(source, aside)
         except OSError:
-            shutil.copyfile(source, aside)
+            with open(source, "rb") as original, open_large(aside) as copy:
+                shutil.copyfileobj(original, copy)
 
 
 def _non_finite(tree: Any, prefix: str = "") -> list[str]:
@@ -168,7 +169,7 @@ class CheckpointWriter:
 
     def _store(self, content: dict[str, Any], path: Path, is_best: bool) -> None:
         # Through a Python file, a full disk raises an OSError that says so.
-        with replacing(path, durable=True) as aside, open(aside, "wb") as file:
+        with replacing(path, durable=True) as aside, open_large(aside) as file:
             torch.save(content, file)
         for name in ("last.pt", "best.pt") if is_best else ("last.pt",):
             _alias(path, path.with_name(name))

@@ -1,14 +1,16 @@
 """Writing a file so that readers see the old content or the new, never a part."""
 
+import io
 import json
 import math
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 PARTIAL = ".partial"
+_SYNC_BYTES = 32 << 20
 
 
 @contextmanager
@@ -34,6 +36,22 @@ def _sync(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def open_large(path: Path) -> BinaryIO:
+    """For writing, with a sync every so often: one long sync at the end would look like a hang on a slow disk."""
+    return io.BufferedWriter(_SyncingFile(path, "w"))
+
+
+class _SyncingFile(io.FileIO):
+    _unsynced = 0
+
+    def write(self, data: Any) -> int:
+        written = super().write(data[: _SYNC_BYTES - self._unsynced])  # the buffer above comes back with the rest
+        self._unsynced = (self._unsynced + written) % _SYNC_BYTES
+        if not self._unsynced:
+            os.fsync(self.fileno())
+        return written
 
 
 def to_json(value: Any, indent: int | None = None) -> str:

@@ -21,8 +21,9 @@ from trainer.data.image_folder import ImageFolder
 from trainer.data.image_index import open_index
 from trainer.data.text import Text
 from trainer.distributed.host import keep_freed_memory
-from trainer.engine.loader import load
-from trainer.engine.plan import Plan
+from trainer.feed.loaded import load
+from trainer.feed.plan import Plan
+from trainer.feed.split import OpenSplit
 
 
 def images(photos, scratch):
@@ -33,7 +34,7 @@ def images(photos, scratch):
     epochs = {"torchvision": lambda: sum(len(labels) for _, labels in theirs)}
     for name, cache in (("uncached", False), ("cached", True)):
         source = ImageFolder(photos, cache=cache, cache_dir=scratch)
-        split = source.open("train", source.describe({}))
+        split = OpenSplit.of(source.open("train", source.describe({})))
         plan = Plan(len(split), 32, 32, shuffle=True)
         epochs[name] = lambda split=split, plan=plan: sum(
             len(load(split, plan.slots(step)[0]).batch[1]) for step in range(plan.steps_per_epoch)

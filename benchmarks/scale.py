@@ -18,17 +18,18 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils.data import TensorDataset
 
+from trainer.api.parts import Parts
+from trainer.api.preparing import assemble
 from trainer.config import Config, TrainConfig
+from trainer.distributed import gradients
 from trainer.distributed.world import World
-from trainer.engine import summing
 from trainer.engine.journal import Journal
-from trainer.engine.loader import Loader
 from trainer.engine.loop import Loop
-from trainer.engine.plan import training_plan
-from trainer.engine.progress import Progress
 from trainer.engine.saving import Saver
-from trainer.engine.state import TrainingState
-from trainer.engine.step import Stepper
+from trainer.engine.task import BoundTask
+from trainer.feed.indexed import IndexedFeed
+from trainer.feed.split import OpenSplit
+from trainer.protocols import DataInfo
 from trainer.report.profiling import StepProfiler
 from trainer.report.recorder import Recorder, RunDescription
 from trainer.storage.run_folder import RunFolder
@@ -52,19 +53,19 @@ def microseconds_per_step(ranks, scratch):
     world, folder = World(torch.device("cpu"), Beacon(scratch / "beacon")), RunFolder(scratch)
     world.size, world.gradient_group, world._host_group = ranks, dist.group.WORLD, dist.group.WORLD
     # Objects are exchanged only around saves, and there is nobody to exchange them with.
-    world.collect, world.on_first = lambda mine: [mine], lambda work: work()
+    world.gather_object, world.on_first = lambda mine: [mine], lambda work: work()
     config = Config(train=TrainConfig(batch_size=SHARE * ranks, steps_per_epoch=STEPS, epochs=1))
     split = TensorDataset(torch.zeros(SAMPLES, 1), torch.zeros(SAMPLES, 1))
-    plan = training_plan(split, config.train, 0, ranks)
-    stepper = Stepper(
-        torch.nn.Linear(1, 1), Regression(), plan, Loader(split, world, config.loader), config, "fp32", world
+    feeds = {"train": IndexedFeed(OpenSplit.of(split), world, config.loader)}
+    training = assemble(
+        Parts(DataInfo(), torch.nn.Linear(1, 1), BoundTask.of(Regression())), feeds, config, "fp32", world
     )
-    state, recorder = TrainingState(stepper, None, Progress(), {}, world), Recorder()
+    state, plan, recorder = training.state, training.plan, Recorder()
     folder.begin("")
     recorder.open(folder, RunDescription("", {"ranks": ranks}, {}, 0, STEPS, STEPS, False))
-    journal = Journal(state, recorder, StepProfiler([], scratch), config, STEPS)
-    evaluator = type("NoEvaluation", (), {"task": None})
-    Loop(state, evaluator, {}, Saver(state, folder, config.checkpoint, recorder.flush), journal, bool, config).run()
+    journal = Journal(state, recorder, StepProfiler([], scratch), config.log, STEPS, world)
+    saver = Saver(state, folder, config.checkpoint, world, recorder.flush)
+    Loop(state, plan, feeds, training.step, training.evaluator, saver, journal, bool, config, world).run()
     recorder.close()
     dist.destroy_process_group()
     return 1e6 * plan.batch_size / journal.throughput.steady()
@@ -73,7 +74,7 @@ def microseconds_per_step(ranks, scratch):
 if __name__ == "__main__":
     print(hardware())
     torch.set_num_threads(1)
-    summing.DistributedDataParallel = SilentDDP
+    gradients.DistributedDataParallel = SilentDDP
     times = {ranks: [] for ranks in (2, 32, 1024)}
     for _ in range(5):
         for count, values in times.items():

@@ -144,7 +144,7 @@ def test_predict_writes_one_row_per_input_in_the_same_order_on_any_ranks(trained
     Path("@new/red/2 cut.jpg").write_bytes(Path(good[0]).read_bytes()[:700])
     Path("@new/notes.txt").write_text("no picture")
     predict = (f"run.dir={trained}", "command=predict", "predict.top_k=2")
-    assert "passed over 1" in solo(*predict, "input=@new", "output=one.csv").ok().output
+    assert "skipped 1" in solo(*predict, "input=@new", "output=one.csv").ok().output
     torchrun(3, *predict, "input=@new", "output=three.csv", "data.workers=1").ok()
     solo(*predict, "input=@new/**/*.jpg", "output=deep/one.jsonl").ok()
     rows, lines = (

@@ -8,23 +8,22 @@ from pathlib import Path
 import pytest
 import torch
 from harness import CUSTOM, torchrun
+from inprocess import alone, take_step, training_of
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from trainer.config import Config, DistributedConfig, OptimizerConfig, TrainConfig
+from trainer.config import Config, OptimizerConfig, TrainConfig
 from trainer.data.pixels import Normalizer
 from trainer.distributed import cuda, host, inspection, world
 from trainer.distributed.devices import check_visible_devices, choose_device
-from trainer.engine.average import Average
-from trainer.engine.carried import Carried
-from trainer.engine.loader import Loader
-from trainer.engine.optimizer import Optimizer
-from trainer.engine.plan import Plan
-from trainer.engine.step import Stepper
+from trainer.engine.device_half import Staged
+from trainer.engine.recurrent_state import RecurrentState
 from trainer.errors import UserError
+from trainer.feed.plan import Plan
 from trainer.launcher import Launch
 from trainer.models import classic, convnet, recurrent, zoo
+from trainer.optim.optimizer import Optimizer
 from trainer.protocols import DataInfo
 from trainer.tasks.classification import Classification
 from trainer.tasks.language_model import LanguageModel
@@ -163,12 +162,12 @@ def test_everything_lands_on_the_second_gpu(case):
 def test_a_loaded_checkpoint_lands_on_the_second_gpu():
     with FakeTensorMode():
         model, _, _ = built_on(GPU, "linear")
-        optimizer = Optimizer(model, OptimizerConfig("adamw"), world.World(GPU, Beacon()))
-        optimizer.load({"weight": {"step": torch.zeros(()), "exp_avg": torch.zeros(5, 5)}})
-        carried = Carried(types.SimpleNamespace(stream_count=2))
-        (slot,) = Plan(8, 2, 2).slots(1)
-        carried.load([torch.zeros(2, 3)], [slot], GPU)
-        assert {tensor.device for tensor in tree_leaves([optimizer.state(), carried.before(slot)])} == {GPU}
+        optimizer = Optimizer(model, OptimizerConfig("adamw"), alone(GPU))
+        optimizer.load_state_dict({"weight": {"step": torch.zeros(()), "exp_avg": torch.zeros(5, 5)}})
+        recurrent = RecurrentState(2, alone(GPU))
+        recurrent.load_state_dict([torch.zeros(2, 3)])
+        loaded = [optimizer.state_dict(), recurrent.before(*Plan(8, 2, 2).slots(1))]
+        assert {tensor.device for tensor in tree_leaves(loaded)} == {GPU}
 
 
 class HostReads(TorchDispatchMode):
@@ -194,21 +193,18 @@ class HostReads(TorchDispatchMode):
 @pytest.mark.parametrize("mode", [{"precision": "fp16", "clip_norm": 1.0}, {"invariant": True}])
 def test_a_step_never_reads_the_device(case, mode, monkeypatch):
     model, task, batch = built_on("cpu", case)
-    monkeypatch.setattr(type(task), "check", None, raising=False)  # it looks at the host's copy of the batch
-    split = types.SimpleNamespace(fetch_batch=lambda *_: batch, stream_count=8)
-    config = Config(train=TrainConfig(**mode), optimizer=OptimizerConfig("adamw"), distributed=DistributedConfig())
-    alone, plan = world.World(torch.device("cpu"), Beacon()), Plan(80, 8, 4)
-    loader = Loader(split, alone, config.loader)
-    stepper, average = (
-        Stepper(model, task, plan, loader, config, config.train.precision, alone),
-        Average(model, 0.9),
+    members = {"fetch_batch": lambda *_: batch, "stream_count": 8, "__len__": lambda _: 80}
+    config = Config(train=TrainConfig(8, 4, ema_decay=0.9, **mode), optimizer=OptimizerConfig("adamw"))
+    training, reads = training_of(model, task, type("Split", (), members)(), config), HostReads()
+    take_step(training, 0)
+    run, slots = (
+        training.device_half.run,
+        [Staged(batch, training.state.recurrent.before(training.plan.slots(1)[0]))] * 2,
     )
-    stepper.run(0, loader.read(plan.slots(0)))
     for name in ("tolist", "numpy", "cpu"):
         monkeypatch.setattr(torch.Tensor, name, None)
-    with HostReads() as reads:
-        stepper.run(1, loader.read(plan.slots(1)), stop=True)
-        average.update(1)
+    with reads:
+        run(slots, 2)
     assert not +reads.counts and "_fused_adamw_" in reads.counts
 
 

@@ -89,7 +89,7 @@ def test_a_messy_folder_gives_every_image_and_lists_the_rest():
     assert index.classes == ["blue", "green", "red"] and index.labels.tolist() == [0, 1] + [2] * 6
     assert all(decode(index.path(number)) for number in range(len(index)))
     rest = {"._0.jpg", "0.jpg~", "Thumbs.db", "notes.txt", ".DS_Store", "loop", "pipe.jpg"}
-    assert set(index.passed_over) == {".ipynb_checkpoints", *(f"red/{name}" for name in rest)}
+    assert set(index.skipped) == {".ipynb_checkpoints", *(f"red/{name}" for name in rest)}
 
 
 def test_classes_are_matched_by_name_in_any_unicode_form():

@@ -7,9 +7,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from trainer.config import ScheduleConfig, TrainConfig
-from trainer.engine.plan import Plan, evaluation_slots, training_plan
-from trainer.engine.schedule import Schedule
-from trainer.engine.seeds import spread
+from trainer.feed.plan import Plan, evaluation_slots, training_plan
+from trainer.feed.seeds import spread
+from trainer.feed.split import OpenSplit
+from trainer.optim.schedule import Schedule
 
 sizes, batches, ranks = st.integers(1, 200), st.integers(1, 70), st.integers(1, 9)
 micro = st.none() | st.integers(1, 80)
@@ -26,7 +27,7 @@ def test_an_epoch_has_each_sample_once_wherever_it_is_resumed_and_on_any_ranks(
     size, batch, micro_before, micro_after, before, after, epoch, stop_at, invariant
 ):
     def plan(micro_size, count):
-        return training_plan(range(size), TrainConfig(batch, micro_size, invariant=invariant), 5, count)
+        return training_plan(OpenSplit.of(range(size)), TrainConfig(batch, micro_size, invariant=invariant), 5, count)
 
     unbroken, first, second = plan(None, 1), plan(micro_before, before), plan(micro_after, after)
     steps = range(epoch * first.steps_per_epoch, (epoch + 1) * first.steps_per_epoch)
@@ -41,12 +42,14 @@ def test_an_epoch_has_each_sample_once_wherever_it_is_resumed_and_on_any_ranks(
 @given(sizes, batches, micro, ranks)
 def test_invariant_slots_do_not_depend_on_the_ranks(size, batch, micro_size, count):
     config = TrainConfig(batch, micro_size, invariant=True)
-    assert training_plan(range(size), config, 0, count) == training_plan(range(size), config, 0, 1)
+    assert training_plan(OpenSplit.of(range(size)), config, 0, count) == training_plan(
+        OpenSplit.of(range(size)), config, 0, 1
+    )
 
 
 @given(st.integers(1, 40), batches, st.integers(1, 9))
 def test_fixed_epochs_run_through_whole_passes(size, batch, epoch_steps):
-    plan = training_plan(range(size), TrainConfig(batch, steps_per_epoch=epoch_steps), 0, 2)
+    plan = training_plan(OpenSplit.of(range(size)), TrainConfig(batch, steps_per_epoch=epoch_steps), 0, 2)
     taken = [sample for step in range(size) for sample, _ in global_batch(plan, step, 2)]
     assert all(sorted(taken[start : start + size]) == list(range(size)) for start in range(0, size * batch, size))
 
@@ -54,7 +57,11 @@ def test_fixed_epochs_run_through_whole_passes(size, batch, epoch_steps):
 @given(sizes, batches, ranks)
 def test_evaluation_deals_the_same_batches_each_to_one_rank(size, batch, count):
     def dealt(count):
-        slots = (s for rank in range(count) for s in evaluation_slots(range(size), TrainConfig(batch), 0, rank, count))
+        slots = (
+            s
+            for rank in range(count)
+            for s in evaluation_slots(OpenSplit.of(range(size)), TrainConfig(batch), 0, rank, count)
+        )
         return sorted(slot.samples.tolist() for slot in slots)
 
     assert dealt(count) == dealt(1) and sum(dealt(count), []) == list(range(size))  # noqa: RUF017

@@ -12,11 +12,15 @@ from harness import ROOT, run, summary
 
 from trainer.config import Config, flatten
 
-BASE = {"config", "errors", "protocols", "launcher"}
+BASE = {"config", "errors", "protocols", "launcher", "compat"}
+BELOW_THE_API = {"engine", "feed", "optim", "distributed", "storage", "report", "watch", "data", "tasks", "job"}
 MAY_IMPORT = {
-    "cli": {"storage"},
-    "commands": {"cli", "engine", "distributed", "storage", "report", "watch", "data", "tasks"},
-    "engine": {"distributed", "storage", "report", "watch"},
+    "cli": {"storage", "job"},
+    "commands": {"cli", "api", *BELOW_THE_API},
+    "api": BELOW_THE_API,
+    "engine": {"feed", "optim", "distributed", "storage", "report", "watch"},
+    "feed": {"distributed"},
+    "optim": {"distributed"},
     "distributed": {"watch"},
     "report": {"storage"},
     "watch": {"storage"},
@@ -35,11 +39,11 @@ def imports(package):
                 yield from (f"{prefix}{alias.name}".split(".") for alias in node.names)
 
 
-@pytest.mark.parametrize("package", MAY_IMPORT)
+@pytest.mark.parametrize("package", sorted(path.parent.name for path in ROOT.glob("trainer/*/__init__.py")))
 def test_imports_run_one_way(package):
     names = list(imports(package))
     assert {name[1] for name in names if name[0] == "trainer"} <= {package, *BASE, *MAY_IMPORT[package]}
-    assert package in ("cli", "commands") or not {name[0] for name in names} & {"hydra", "omegaconf"}
+    assert package in ("cli", "commands", "api") or not {name[0] for name in names} & {"hydra", "omegaconf"}
 
 
 def test_the_monitor_imports_neither_torch_nor_numpy():

@@ -43,6 +43,10 @@ class TrainConfig:
     patience: int | None = None  # stop after this many epochs with no improvement
     max_skipped_steps: int = 10  # non-finite steps in a row that end the job
 
+    @property
+    def compiles_graphs(self) -> bool:
+        return self.compile and self.compile_mode in ("reduce-overhead", "max-autotune")
+
 
 @dataclass
 class ParameterGroup:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
@@ -39,11 +39,27 @@ class Task(Protocol):
     def __call__(self, model: nn.Module, batch: Any, state: Any) -> Outcome | tuple[Any, ...]: ...
 
 
+class Rows(NamedTuple):
+    """A whole split as tensors with a row for each sample. If they fit, they are kept on the GPU."""
+
+    tensors: Sequence[Tensor]
+    # Makes the batch from the chosen rows and a seed for each, with tensor operations alone.
+    finish: Callable[[list[Tensor], Tensor], Any] | None = None
+    # The row of each sample, if that is not its own number.
+    order: Tensor | None = None
+
+    def take(self, indices: Tensor, seeds: Tensor) -> Any:
+        rows = indices if self.order is None else self.order.index_select(0, indices)
+        chosen = [tensor.index_select(0, rows.to(tensor.device)) for tensor in self.tensors]
+        return self.finish(chosen, seeds) if self.finish else chosen
+
+
 class Split(Protocol):
     """A map-style dataset.
 
     Optional members:
       fetch_batch(indices, seeds)   a whole batch at once, from NumPy arrays of indices and of their seeds
+      as_rows()                     the whole split as Rows
       collate_samples(samples)      in place of torch's default_collate
       finish_on_device(batch)       finishes a batch after its copy to the device
       sample_weights                draw training samples with replacement, in these proportions

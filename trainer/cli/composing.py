@@ -22,8 +22,7 @@ from omegaconf.errors import OmegaConfBaseException
 from trainer.cli.arguments import Arguments, Setting
 from trainer.config import GROUPS, Config, flatten
 from trainer.errors import UserError, suggest
-
-Tree = dict[str, Any]
+from trainer.job import Tree
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 # A wheel has the configs inside the package, a checkout has them beside it.

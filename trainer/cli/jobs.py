@@ -1,4 +1,4 @@
-"""A job: one checked config, and the folder that it runs in."""
+"""From the arguments to jobs, each with its folder and the config that is saved there."""
 
 import hashlib
 import os
@@ -7,7 +7,6 @@ import secrets
 import sys
 import time
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -17,33 +16,12 @@ from omegaconf import OmegaConf
 from trainer.cli.arguments import Arguments, Setting
 from trainer.cli.composing import Tree, compose
 from trainer.cli.validating import resolve, to_config
-from trainer.config import Config
 from trainer.errors import UserError, first_line
+from trainer.job import Job
 from trainer.launcher import Launch
 from trainer.storage.run_folder import RunFolder
 
 _RUNS = Path("runs")
-
-
-@dataclass
-class Job:
-    name: str  # its swept overrides
-    config: Config
-    tree: Tree  # the same config as plain values, with only the keys that apply
-    saved: Tree | None  # the config of the run that the folder holds
-    settings: list[Setting]
-
-    @property
-    def folder(self) -> RunFolder | None:
-        return RunFolder(self.config.run.dir) if self.config.run.dir else None
-
-    @property
-    def swept(self) -> list[str]:
-        return [setting.key for setting in self.settings if setting.swept]
-
-    @property
-    def config_text(self) -> str:
-        return OmegaConf.to_yaml(self.tree)
 
 
 def named_folder(arguments: Arguments, settings: list[Setting]) -> str | None:
@@ -92,7 +70,9 @@ def job_tree(arguments: Arguments, settings: list[Setting], folder: str | None, 
 
 def make_job(name: str, settings: list[Setting], tree: Tree, saved_text: str | None) -> Job:
     """`tree` is resolved."""
-    return Job(name, to_config(tree), tree, _parse(saved_text), settings)
+    overrides = {setting.key: setting.value for setting in settings}
+    swept = [setting.key for setting in settings if setting.swept]
+    return Job(name, to_config(tree), tree, _parse(saved_text), overrides, swept)
 
 
 def _parse(text: str | None) -> Any:

@@ -1,1 +1,1 @@
-"""One module per `command=`, and the wiring that they share."""
+"""One thin module per `command=`: a config in, a call to `api`, output out."""

@@ -11,12 +11,13 @@ from typing import Any
 import torch
 from omegaconf import OmegaConf
 
+from trainer import compat
+from trainer.api.session import Session
 from trainer.cli.arguments import Arguments
 from trainer.cli.jobs import FolderMemory, Job, job_folder, job_tree, make_job, read_saved_config
 from trainer.cli.validating import resolve
-from trainer.commands.context import Context
 from trainer.config import flatten
-from trainer.distributed.meeting import Meeting
+from trainer.distributed.rendezvous import Rendezvous
 from trainer.errors import JobError, UserError, some
 from trainer.launcher import Launch
 from trainer.report.logs import RankLog
@@ -28,58 +29,58 @@ def dispatch(
     arguments: Arguments, launch: Launch, watch: Watch, remembered: str | None, named: str | None, fresh: str
 ) -> int:
     logs = RankLog(launch.rank)
-    meeting = Meeting(launch, watch)
-    _refuse_differences(meeting, {"torch version": torch.__version__, "number of jobs": len(arguments.jobs())})
+    rendezvous = Rendezvous(launch, watch)
+    _refuse_differences(rendezvous, {"torch version": torch.__version__, "number of jobs": len(arguments.jobs())})
     # Any node may be the one that has lived through a restart.
-    remembered, named, fresh = meeting.decide(
+    remembered, named, fresh = rendezvous.decide(
         [remembered, named, fresh],
         lambda offers: [next(filter(None, (o[0] for o in offers)), None), *offers[0][1:]],
     )
-    jobs = _agree_on_jobs(arguments, meeting, remembered or named, fresh)
+    jobs = _agree_on_jobs(arguments, rendezvous, remembered or named, fresh)
     config = jobs[0].config
     watch.configure(**dataclasses.asdict(config.watch), run_dir=config.run.dir if config.command == "train" else None)
     if config.command == "train" and launch.local_rank == 0:
         FolderMemory(launch).keep(remembered or named or fresh, is_new=named is None)
     command = importlib.import_module(f"trainer.commands.{'sweep' if arguments.multirun else config.command}")
     if config.command == "train":
-        importlib.import_module("torch._dynamo")  # every optimizer imports it, and with no collector that is faster
+        compat.import_optimizers_dependencies()  # faster now, with no collector
     gc.freeze()
     gc.enable()
-    context = Context.choose(meeting, watch, logs, config)
+    session = Session.choose(rendezvous, watch, logs, config)
     if config.command != "doctor":  # the doctor reports a faulty link instead of failing on it
-        context.connect(config)
-    status = command.run(jobs if arguments.multirun else jobs[0], context)
+        session.connect(config)
+    status = command.run(jobs if arguments.multirun else jobs[0], session)
     watch.beacon.enter("exit")
-    context.close_loaders()
-    context.world.leave()
+    session.close_feeds()
+    session.world.leave()
     if status:  # torchrun ends the other ranks when the first one exits with it, and that is no new failure
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
     # Under torchrun, any other status than 0 would restart a job that was asked to stop.
-    return 128 + context.stop_signal if context.stop_signal and not launch.distributed else status
+    return 128 + session.stop_signal if session.stop_signal and not launch.distributed else status
 
 
-def _agree_on_jobs(arguments: Arguments, meeting: Meeting, root: str | None, fresh: str) -> list[Job]:
+def _agree_on_jobs(arguments: Arguments, rendezvous: Rendezvous, root: str | None, fresh: str) -> list[Job]:
     """Rank 0 alone needs the run's folder, and its clock and environment fill in the interpolations."""
-    jobs, first = [], meeting.launch.rank == 0
+    jobs, first = [], rendezvous.launch.rank == 0
     for name, settings in arguments.jobs():
         folder = job_folder(root or fresh, name, arguments.multirun)
-        saved = meeting.decide(read_saved_config(folder) if first else None, lambda texts: texts[0])
+        saved = rendezvous.decide(read_saved_config(folder) if first else None, lambda texts: texts[0])
         tree = job_tree(arguments, settings, folder, saved)
         if root is None and tree["command"] != "train":
             tree["run"]["dir"] = None
         if arguments.multirun and tree["command"] != "train":
             raise UserError(f"--multirun is for training. Run command={tree['command']} on each run.dir in turn.")
-        _refuse_differences(meeting, {f"config key {k}": v for k, v in flatten(tree).items() if k != "run.dir"})
+        _refuse_differences(rendezvous, {f"config key {k}": v for k, v in flatten(tree).items() if k != "run.dir"})
         # As text, since JSON would turn a mapping's numeric keys into strings.
-        text = meeting.decide(OmegaConf.to_yaml(resolve(tree)) if first else None, lambda texts: texts[0])
+        text = rendezvous.decide(OmegaConf.to_yaml(resolve(tree)) if first else None, lambda texts: texts[0])
         jobs.append(make_job(name, settings, OmegaConf.to_container(OmegaConf.create(text)), saved))  # type: ignore[arg-type]
     if len({json.dumps(job.config.devices) for job in jobs}) > 1:
         raise UserError("devices cannot change within a sweep, as each rank keeps its GPU. Give it one value.")
     return jobs
 
 
-def _refuse_differences(meeting: Meeting, facts: dict[str, Any]) -> None:
-    if found := meeting.decide({key: repr(value) for key, value in facts.items()}, _find_differences):
+def _refuse_differences(rendezvous: Rendezvous, facts: dict[str, Any]) -> None:
+    if found := rendezvous.decide({key: repr(value) for key, value in facts.items()}, _find_differences):
         advice = "Start every node with the same command, the same config files and the same packages."
         raise JobError("mismatch", found["message"], advice, found["rank"])
 

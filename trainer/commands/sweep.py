@@ -6,10 +6,10 @@ import logging
 import shlex
 from typing import Any
 
-from trainer.cli.jobs import Job
-from trainer.commands.context import Context
-from trainer.commands.train import train
+from trainer.api.session import Session
+from trainer.api.training import train
 from trainer.errors import Diverged
+from trainer.job import Job
 from trainer.report.tables import aligned, write_csv
 from trainer.storage.files import read_json
 from trainer.storage.run_folder import RunFolder
@@ -19,8 +19,8 @@ from trainer.watch.verdict import Verdict
 log = logging.getLogger(__name__)
 
 
-def run(jobs: list[Job], context: Context) -> int:
-    world, statuses = context.world, []
+def run(jobs: list[Job], session: Session) -> int:
+    world, statuses = session.world, []
     for number, job in enumerate(jobs, start=1):
         folder = job.folder
         assert folder
@@ -29,7 +29,7 @@ def run(jobs: list[Job], context: Context) -> int:
             log.info("already finished")
             statuses.append("finished")
             continue
-        statuses.append(_train(job, folder, context))
+        statuses.append(_train(job, folder, session))
         gc.collect()  # the job's model holds GPU memory, and it is part of a cycle
         if statuses[-1] == "interrupted":
             break
@@ -41,21 +41,21 @@ def _is_finished(job: Job, folder: RunFolder) -> bool:
     return job.saved == job.tree and read_json(folder.summary).get("status") == "finished"
 
 
-def _train(job: Job, folder: RunFolder, context: Context) -> str:
+def _train(job: Job, folder: RunFolder, session: Session) -> str:
     try:
-        status = train(job, context)
+        status = train(job, session)
     except Diverged as error:
         status = "diverged"
         log.warning("%s diverged: %s", job.name, error)
-        signal = context.world.beacon.signal
-        if context.world.rank == 0:
+        signal = session.world.beacon.signal
+        if session.world.rank == 0:
             verdict = Verdict(
-                error.kind, error.message, error.advice, step=signal.step, phase=context.world.beacon.phase
+                error.kind, error.message, error.advice, step=signal.step, phase=session.world.beacon.phase
             )
             write_failure(folder, verdict, [])
-    context.close_loaders()
-    context.logs.write_to(None)
-    context.watch.configure(run_dir=None, owns_run=False, locked=False)
+    session.close_feeds()
+    session.logs.write_to(None)
+    session.watch.configure(run_dir=None, owns_run=False, locked=False)
     folder.unlock()
     return status
 
@@ -66,10 +66,9 @@ def _rank(jobs: list[Job]) -> None:
         assert job.folder
         summary = read_json(job.folder.summary)
         status = read_json(job.folder.failure).get("kind") or summary.get("status", "not started")
-        values = {setting.key: setting.value for setting in job.settings}
         best = summary.get("best") or {}
         scores = {f"{s}/{k}": v for s in ("val", "test") for k, v in (summary.get(s) or {}).items() if k != "count"}
-        row: dict[str, Any] = {key: values[key] for key in job.swept} | {
+        row: dict[str, Any] = {key: job.overrides[key] for key in job.swept} | {
             "status": status,
             "step": summary.get("step"),
         }

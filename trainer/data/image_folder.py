@@ -114,14 +114,14 @@ class ImageFolder:
             index = self._indexes[folder] = open_index(folder, self._cache_dir)
             if not len(index):
                 raise UserError(f"{folder} has no images in class folders. Lay them out as {folder}/<class>/<image>.")
-            if index.passed_over:
+            if index.skipped:
                 log.warning(
-                    "%s: passed over %d hidden or other files: %s",
+                    "%s: skipped %d hidden or other files: %s",
                     folder,
-                    len(index.passed_over),
-                    some(index.passed_over),
+                    len(index.skipped),
+                    some(index.skipped),
                 )
-                log.info("all that was passed over:\n%s", "\n".join(index.passed_over), extra={"file_only": True})
+                log.info("all that was skipped:\n%s", "\n".join(index.skipped), extra={"file_only": True})
         return self._indexes[folder]
 
     def describe(self, preferred: Mapping[str, Any]) -> DataInfo:

@@ -35,7 +35,7 @@ class ImageIndex:
     names: np.ndarray  # all relative paths, as one row of bytes
     ends: np.ndarray
     labels: np.ndarray
-    passed_over: list[str]
+    skipped: list[str]
     folder_times: dict[str, int] = field(repr=False)
 
     def __len__(self) -> int:
@@ -70,11 +70,11 @@ def open_index(root: Path, cache_dir: Path) -> ImageIndex:
 def _scan(root: Path) -> ImageIndex:
     times = {"": root.stat().st_mtime_ns}
     folders = class_folders(root)
-    passed_over = sorted(set(os.listdir(root)) - set(folders))
+    skipped = sorted(set(os.listdir(root)) - set(folders))
     classes: list[str] = []
     names, lengths, counts = bytearray(), [], list[int]()
     for folder in folders:
-        paths = [os.fsencode(path) for path in _walk(root, folder, {os.path.realpath(root)}, times, passed_over)]
+        paths = [os.fsencode(path) for path in _walk(root, folder, {os.path.realpath(root)}, times, skipped)]
         names += b"".join(paths)
         lengths.append(np.array([len(path) for path in paths], np.int64))
         if classes and classes[-1] == canonical(folder):  # the same name in two spellings
@@ -84,13 +84,13 @@ def _scan(root: Path) -> ImageIndex:
             counts.append(len(paths))
     labels = np.repeat(np.arange(len(classes), dtype=np.int32), counts)
     ends = np.cumsum(np.concatenate([np.zeros(0, np.int64), *lengths]))
-    return ImageIndex(root, classes, np.frombuffer(names, np.uint8), ends, labels, passed_over, times)
+    return ImageIndex(root, classes, np.frombuffer(names, np.uint8), ends, labels, skipped, times)
 
 
-def _walk(root: Path, folder: str, above: set[str], times: dict[str, int], passed_over: list[str]) -> Iterator[str]:
+def _walk(root: Path, folder: str, above: set[str], times: dict[str, int], skipped: list[str]) -> Iterator[str]:
     real = os.path.realpath(root / folder)
     if real in above:  # a link that leads back up
-        passed_over.append(folder)
+        skipped.append(folder)
         return
     report_progress()
     times[folder] = os.stat(real).st_mtime_ns
@@ -99,17 +99,17 @@ def _walk(root: Path, folder: str, above: set[str], times: dict[str, int], passe
     for entry in entries:
         path = f"{folder}/{entry.name}"
         if is_litter(entry.name):
-            passed_over.append(path)
+            skipped.append(path)
         elif os.path.isdir(entry.path) if entry.is_symlink() else entry.is_dir():
-            yield from _walk(root, path, above | {real}, times, passed_over)
+            yield from _walk(root, path, above | {real}, times, skipped)
         elif is_image(entry):
             yield path
         else:
-            passed_over.append(path)
+            skipped.append(path)
 
 
 def _write_cached(index: ImageIndex, file: Path) -> None:
-    facts = json.dumps([_CACHE_VERSION, index.classes, index.passed_over, index.folder_times]).encode()
+    facts = json.dumps([_CACHE_VERSION, index.classes, index.skipped, index.folder_times]).encode()
     file.parent.mkdir(parents=True, exist_ok=True)
     with replacing(file) as aside, open(aside, "wb") as out:
         np.savez(out, names=index.names, ends=index.ends, labels=index.labels, facts=np.frombuffer(facts, np.uint8))
@@ -119,11 +119,11 @@ def _read_cached(root: Path, file: Path) -> ImageIndex | None:
     """Adding, removing or renaming a file changes its folder's time, so only folders need a look."""
     try:
         with np.load(file) as arrays:
-            version, classes, passed_over, times = json.loads(arrays["facts"].tobytes())
+            version, classes, skipped, times = json.loads(arrays["facts"].tobytes())
             if version != _CACHE_VERSION or any(
                 os.stat(f"{root}/{name}").st_mtime_ns != ns for name, ns in times.items()
             ):
                 return None
-            return ImageIndex(root, classes, arrays["names"], arrays["ends"], arrays["labels"], passed_over, times)
+            return ImageIndex(root, classes, arrays["names"], arrays["ends"], arrays["labels"], skipped, times)
     except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile):
         return None

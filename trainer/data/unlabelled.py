@@ -26,7 +26,7 @@ _EXAMPLES = 5
 
 class Listing:
     def __init__(self, wanted: str) -> None:
-        self.passed_over, self.passed_over_examples = 0, list[str]()
+        self.skipped, self.skipped_examples = 0, list[str]()
         # An unnamed SQLite database is a temporary file, which sorts more paths than memory would hold.
         self._paths = sqlite3.connect("")
         self._paths.execute("CREATE TABLE paths (path BLOB PRIMARY KEY) WITHOUT ROWID")
@@ -37,7 +37,7 @@ class Listing:
             raise UserError(f"cannot list {error.filename}: {error.strerror}. Check input.") from None
         (self.count,) = self._paths.execute("SELECT count(*) FROM paths").fetchone()
         if not self.count:
-            problem = "holds no images" if os.path.isdir(wanted) or self.passed_over else "matches no file"
+            problem = "holds no images" if os.path.isdir(wanted) or self.skipped else "matches no file"
             raise UserError(
                 f"input={wanted} {problem}. Name an image, a folder or a pattern such as 'photos/**/*.jpg'."
             )
@@ -57,11 +57,11 @@ class Listing:
             elif not is_litter(os.path.basename(path)) and (has_picture_extension(path) or has_picture_content(path)):
                 yield path
             else:
-                self._pass_over(path)
+                self._skip(path)
 
     def _walk(self, folder: str, above: frozenset[str]) -> Iterator[str]:
         if (real := os.path.realpath(folder)) in above:
-            self._pass_over(folder)
+            self._skip(folder)
             return
         with os.scandir(folder) as entries:
             for entry in entries:
@@ -71,11 +71,11 @@ class Listing:
                 elif not is_litter(entry.name) and is_image(entry):
                     yield entry.path
                 else:
-                    self._pass_over(entry.path)
+                    self._skip(entry.path)
 
-    def _pass_over(self, path: str) -> None:
-        self.passed_over += 1
-        self.passed_over_examples = [*self.passed_over_examples, path][:_EXAMPLES]
+    def _skip(self, path: str) -> None:
+        self.skipped += 1
+        self.skipped_examples = [*self.skipped_examples, path][:_EXAMPLES]
 
 
 class UnlabelledImages:

@@ -1,12 +1,16 @@
 """Which device a rank takes, and which precision suits it."""
 
 import os
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 
+from trainer.compat import cpu_has_bf16
 from trainer.errors import UserError
 from trainer.launcher import Launch
+
+_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 def choose_device(devices: Any, launch: Launch) -> torch.device:
@@ -43,5 +47,8 @@ def fastest_precision(device: torch.device) -> str:
     if device.type == "cuda":
         major, _ = torch.cuda.get_device_capability(device)
         return "bf16" if major >= 8 else "fp16" if major == 7 else "fp32"
-    probes = ("_is_avx512_bf16_supported", "_is_amx_tile_supported")
-    return "bf16" if any(getattr(torch.cpu, name, bool)() for name in probes) else "fp32"
+    return "bf16" if cpu_has_bf16() else "fp32"
+
+
+def autocast(precision: str, device: torch.device) -> AbstractContextManager[Any]:
+    return nullcontext() if precision == "fp32" else torch.autocast(device.type, _DTYPES[precision])

@@ -43,8 +43,8 @@ def measure_links(world: World) -> list[Link]:
                         small_intact and large_intact,
                     )
                 )
-        world.gather(None)
-    return [link for part in world.gather(links) for link in part]
+        world.all_gather_object(None)
+    return [link for part in world.all_gather_object(links) for link in part]
 
 
 def _bounce(world: World, first: int, second: int, length: int, trips: int) -> tuple[float, bool]:

@@ -17,7 +17,7 @@ import torch.distributed as dist
 
 from trainer.config import DistributedConfig
 from trainer.distributed import cuda
-from trainer.distributed.meeting import Meeting
+from trainer.distributed.rendezvous import Rendezvous
 from trainer.distributed.world import start_group
 from trainer.errors import JobError, first_line
 from trainer.watch import stacks
@@ -33,18 +33,18 @@ _SIZES = (8, 1 << 20)  # NCCL moves small and large messages by different protoc
 _PASSED, _WAITED = "passed", "waited in a collective until the time was up"
 
 
-def verify_links(meeting: Meeting, device: torch.device, config: DistributedConfig, beacon: Beacon) -> list[str]:
+def verify_links(rendezvous: Rendezvous, device: torch.device, config: DistributedConfig, beacon: Beacon) -> list[str]:
     """Returns the variables that had to be set. They stay set in this process."""
-    if meeting.launch.world_size == 1 or not config.probe_timeout:
+    if rendezvous.launch.world_size == 1 or not config.probe_timeout:
         return []
     offered = FALLBACKS[device.type] if config.probe_fallback else ()
-    users = meeting.decide([name for name in offered if name in os.environ])
+    users = rendezvous.decide([name for name in offered if name in os.environ])
     fallbacks = [name for name in offered if not any(name in names for names in users)]
     first_failure = None
     for count in range(len(fallbacks) + 1):
         disabled = dict.fromkeys(fallbacks[:count], "1")
-        mine = _trial(meeting, device, disabled, config.probe_timeout, beacon)
-        failure = meeting.decide(mine, _judge)
+        mine = _trial(rendezvous, device, disabled, config.probe_timeout, beacon)
+        failure = rendezvous.decide(mine, _judge)
         if failure is None:
             os.environ.update(disabled)
             if first_failure:
@@ -74,7 +74,9 @@ def _judge(results: list[str]) -> dict[str, Any] | None:
     return {"message": message, "rank": ranks[0] if alone else None}
 
 
-def _trial(meeting: Meeting, device: torch.device, disabled: dict[str, str], seconds: float, beacon: Beacon) -> str:
+def _trial(
+    rendezvous: Rendezvous, device: torch.device, disabled: dict[str, str], seconds: float, beacon: Beacon
+) -> str:
     reader, writer = os.pipe()
     with tempfile.TemporaryFile("w+") as stack:
         child = os.fork()
@@ -85,7 +87,7 @@ def _trial(meeting: Meeting, device: torch.device, disabled: dict[str, str], sec
                 faulthandler.enable(stack)
                 faulthandler.register(signal.SIGUSR2, stack)
                 os.environ.update(disabled)
-                os.write(writer, _exercise(meeting, device, f"probe-{len(disabled)}").encode()[:2000])
+                os.write(writer, _exercise(rendezvous, device, f"probe-{len(disabled)}").encode()[:2000])
                 signal.pause()  # leaving now would break the link for peers that are not done
             finally:
                 os._exit(0)
@@ -99,7 +101,7 @@ def _trial(meeting: Meeting, device: torch.device, disabled: dict[str, str], sec
                 frames = stacks.from_dump(stack.read())
                 ours = not frames or "/torch/" in frames[0].file or frames[0].file == __file__
                 result = _WAITED if ours else f"hung at {frames[0].place}"
-            meeting.decide(None)
+            rendezvous.decide(None)
         finally:
             os.kill(child, signal.SIGKILL)
             os.waitpid(child, 0)
@@ -115,14 +117,14 @@ def _await_result(reader: int, seconds: float, beacon: Beacon) -> str | None:
     return None
 
 
-def _exercise(meeting: Meeting, device: torch.device, name: str) -> str:
-    rank, size = meeting.launch.rank, meeting.launch.world_size
+def _exercise(rendezvous: Rendezvous, device: torch.device, name: str) -> str:
+    rank, size = rendezvous.launch.rank, rendezvous.launch.world_size
     wrong = []
     try:
         torch.set_num_threads(1)  # OpenMP's threads do not survive a fork
         if device.type == "cuda":
             cuda.bind(device)
-        start_group(device, meeting.new_connection(name), rank, size)
+        start_group(device, rendezvous.new_connection(name), rank, size)
         for length in _SIZES:
             # Small whole numbers add up exactly, and differ by place and by rank.
             pattern = (torch.arange(length, device=device) % 251).float()

@@ -9,8 +9,9 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
+from trainer import compat
 from trainer.distributed import cuda
-from trainer.distributed.meeting import NO_TIMEOUT, Meeting
+from trainer.distributed.rendezvous import NO_TIMEOUT, Rendezvous
 from trainer.errors import JobError, UserError
 from trainer.watch.beacon import Beacon
 
@@ -35,24 +36,26 @@ class World:
     def __init__(self, device: torch.device, beacon: Beacon) -> None:
         self.device, self.beacon = device, beacon
         self.on_gpu = device.type == "cuda"
+        # On a GPU a step's result is read one step late, so that there always is a step in the queue.
+        self.steps_ahead = int(self.on_gpu)
         self.rank, self.size = 0, 1
         self.gradient_group: Any = None
         self._host_group: Any = None
 
-    def join(self, meeting: Meeting) -> None:
+    def join(self, rendezvous: Rendezvous) -> None:
         if self.on_gpu:
             cuda.bind(self.device)
-        if not meeting.launch.distributed:
+        if not rendezvous.launch.distributed:
             return
-        self.rank, self.size = meeting.launch.rank, meeting.launch.world_size
+        self.rank, self.size = rendezvous.launch.rank, rendezvous.launch.world_size
         with self.beacon.flag("waiting"):
-            start_group(self.device, dist.PrefixStore("group", meeting.store), self.rank, self.size)
+            start_group(self.device, dist.PrefixStore("group", rendezvous.store), self.rank, self.size)
             self._host_group = dist.new_group(backend="gloo", timeout=NO_TIMEOUT)
         # Gloo aborts when a user's stray collective meets one of ours, so ours keep to a group of their own.
         # Two NCCL communicators in use at once can deadlock, so on GPUs the default group serves.
         self.gradient_group = dist.group.WORLD if self.on_gpu else self._host_group
         groups: list[Any] = [dist.group.WORLD, self._host_group]
-        self.beacon.count_collectives = lambda: sum(g._get_sequence_number_for_group() for g in groups)
+        self.beacon.count_collectives = lambda: sum(map(compat.collectives_so_far, groups))
 
     def leave(self) -> None:
         """Only after success: with a rank missing, this would hang."""
@@ -63,7 +66,7 @@ class World:
                 dist.destroy_process_group()
             self._host_group = self.gradient_group = None
 
-    def gather(self, mine: T) -> list[T]:
+    def all_gather_object(self, mine: T) -> list[T]:
         """Every rank's value, on every rank."""
         if self.size == 1:
             return [mine]
@@ -72,7 +75,7 @@ class World:
             dist.all_gather_object(values, mine, self._host_group)
         return values
 
-    def collect(self, mine: T) -> list[T]:
+    def gather_object(self, mine: T) -> list[T]:
         """Every rank's value on rank 0, and an empty list on the others."""
         if self.size == 1:
             return [mine]
@@ -96,13 +99,22 @@ class World:
             raise outcome[0]
         return outcome[0]
 
-    def add_up(self, tensor: torch.Tensor) -> None:
+    def all_reduce(self, tensor: torch.Tensor) -> None:
         if self.size > 1:
             with self.beacon.flag("waiting"):
                 dist.all_reduce(tensor, group=self.gradient_group if tensor.is_cuda else self._host_group)
 
+    def all_agree(self, mine: bool) -> bool:
+        """Between the hosts alone, so the devices' queues run on."""
+        if self.size == 1:
+            return mine
+        objections = torch.tensor(int(not mine))
+        self.all_reduce(objections)
+        return not objections
+
     @torch.no_grad()
-    def copy_from_first(self, tensors: Iterable[torch.Tensor]) -> None:
+    def broadcast(self, tensors: Iterable[torch.Tensor]) -> None:
+        """From rank 0."""
         tensors = list(tensors) if self.size > 1 else []
         for dtype in dict.fromkeys(tensor.dtype for tensor in tensors):
             alike = [tensor for tensor in tensors if tensor.dtype == dtype]
@@ -117,9 +129,9 @@ class World:
         """Moves a batch to this rank's device."""
         return cuda.Uploader(self.device) if self.on_gpu else lambda batch: batch
 
-    def download(self, tensor: torch.Tensor) -> "torch.Tensor | cuda.Download":
-        """Starts a copy to the host, which `tolist` finishes."""
-        return cuda.Download(tensor) if self.on_gpu else tensor
+    def download(self, tensor: torch.Tensor) -> Callable[[], list[float]]:
+        """Starts a copy to the host, and returns the function that waits for it."""
+        return (cuda.Download(tensor) if self.on_gpu else tensor.clone()).tolist
 
     def peak_memory_bytes(self) -> int:
         if self.on_gpu:
@@ -128,5 +140,4 @@ class World:
 
     def flight_record(self) -> bytes:
         """The pickle of recent collectives that torch's `torchfrtrace` reads."""
-        name = "_dump_nccl_trace" if self.on_gpu else "_dump_fr_trace"
-        return getattr(torch._C._distributed_c10d, name, bytes)()
+        return compat.flight_record(nccl=self.on_gpu)

@@ -1,1 +1,1 @@
-"""The slot plan, loader, step, loop and evaluation."""
+"""The loop, the state that it saves, the two halves of a step, and evaluation."""

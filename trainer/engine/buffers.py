@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor, nn
 
+from trainer import compat
+
 Snapshot = list[Tensor]
 
 
@@ -21,23 +23,21 @@ class Buffers:
         self._places = list(by_dtype.values())
 
     def _groups(self) -> list[list[Tensor]]:
-        return [[getattr(module, name).detach() for module, name in places] for places in self._places]
+        return [[getattr(module, name) for module, name in places] for places in self._places]
 
     def tensors(self) -> list[Tensor]:
-        return [tensor for group in self._groups() for tensor in group]
+        return [tensor.detach() for group in self._groups() for tensor in group]
 
     def snapshot(self) -> Snapshot:
-        return [_flat(group) for group in self._groups()] if self._places else []
+        if not self._places:
+            return []
+        with torch.no_grad():
+            return [compat.flatten(group) if len(group) > 1 else group[0].flatten().clone() for group in self._groups()]
 
+    @torch.no_grad()
     def restore(self, snapshot: Snapshot, only_if: Tensor | None = None) -> None:
         for group, saved in zip(self._groups(), snapshot, strict=True):
-            sizes = [tensor.numel() for tensor in group]
-            if sum(sizes) != len(saved):
-                continue  # a buffer that grows has no earlier value to go back to
-            values = saved if only_if is None else torch.where(only_if, saved, _flat(group))
-            parts = [part.view(tensor.shape) for part, tensor in zip(values.split(sizes), group, strict=True)]
-            torch._foreach_copy_(group, parts)
-
-
-def _flat(tensors: list[Tensor]) -> Tensor:
-    return torch.cat([tensor.reshape(-1) for tensor in tensors])
+            now = compat.flatten(group)
+            if len(now) == len(saved):  # a buffer that grows has no earlier value to go back to
+                values = saved if only_if is None else torch.where(only_if, saved, now)
+                compat.copy_all(group, compat.unflatten(values, group))

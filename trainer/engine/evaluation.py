@@ -10,14 +10,14 @@ import torch
 from torch import Tensor, nn
 
 from trainer.config import Config
+from trainer.distributed.devices import autocast
 from trainer.distributed.world import World
-from trainer.engine.carried import Carried
-from trainer.engine.loader import Loaded, Loader
-from trainer.engine.outcome import run_task
-from trainer.engine.plan import evaluation_slots
-from trainer.engine.precision import autocast
+from trainer.engine.recurrent_state import RecurrentState
 from trainer.engine.step import seed_slot
+from trainer.engine.task import BoundTask
 from trainer.errors import UserError, some
+from trainer.feed.loaded import Feed, Loaded
+from trainer.feed.plan import evaluation_slots
 from trainer.protocols import Outcome
 
 Metrics = dict[str, float]
@@ -34,21 +34,21 @@ def refuse_too_many_unreadable(count: int, reasons: list[str], limit: int) -> No
 @dataclass
 class Evaluator:
     model: nn.Module
-    task: Any
+    task: BoundTask
     config: Config
     precision: str
     world: World
 
     def score(
         self,
-        loader: Loader,
+        feed: Feed,
         observe: Callable[[Loaded, Outcome], None] | None = None,
         give_up: Callable[[], bool] = bool,
     ) -> Metrics | None:
         """The same metrics on every rank; None on all if any rank gave up."""
         self.world.beacon.enter("evaluation")
         self.model.eval()
-        parts = self.world.gather(self._sum_own_share(loader, observe, give_up))
+        parts = self.world.all_gather_object(self._sum_own_share(feed, observe, give_up))
         self.model.train()
         if any(part is None for part in parts):
             return None
@@ -58,32 +58,39 @@ class Evaluator:
             unreadable += reasons
             for name, value in sums.items():
                 totals[name].append(value)
-        refuse_too_many_unreadable(len(unreadable), unreadable, loader.max_unreadable)
+        refuse_too_many_unreadable(len(unreadable), unreadable, self.config.loader.max_unreadable)
         metrics = self._means({name: _add(values) for name, values in totals.items()})
         return {**metrics, "unreadable": len(unreadable)} if unreadable else metrics
 
     @torch.no_grad()
+    def sample_text(self) -> str | None:
+        """What the task shows of the model, such as a language model's sample."""
+        if not self.task.show:
+            return None
+        text = self.task.show(self.model.eval())
+        self.model.train()
+        return text
+
+    @torch.no_grad()
     def _sum_own_share(
-        self, loader: Loader, observe: Callable[[Loaded, Outcome], None] | None, give_up: Callable[[], bool]
+        self, feed: Feed, observe: Callable[[Loaded, Outcome], None] | None, give_up: Callable[[], bool]
     ) -> tuple[dict[str, float], list[str]] | None:
-        world, carried = self.world, Carried(loader.split)
+        world, recurrent = self.world, RecurrentState(feed.split.stream_count, self.world)
         sums: dict[str, Any] = defaultdict(float)
         unreadable: list[str] = []
-        slots = evaluation_slots(loader.split, self.config.train, self.config.seed, world.rank, world.size)
-        for loaded in loader.read(slots):
+        slots = evaluation_slots(feed.split, self.config.train, self.config.seed, world.rank, world.size)
+        for loaded in feed.read(slots):
             if give_up():
                 return None
             world.beacon.tick()
             unreadable += loaded.unreadable.values()
             if loaded.batch is None:
                 continue
-            if hasattr(self.task, "check"):
-                self.task.check(loaded.batch)
             seed_slot(loaded.slot, world)
-            batch = loader.to_device(loaded.batch)
+            batch = feed.finish(world.upload(loaded.batch))
             with autocast(self.precision, world.device):
-                outcome = run_task(self.task, self.model, batch, carried.before(loaded.slot))
-            carried.after(loaded.slot, outcome.state)
+                outcome = self.task(self.model, batch, recurrent.before(loaded.slot))
+            recurrent.after(loaded.slot, recurrent.cleaned(outcome.state))
             figures = {"loss": outcome.loss, "count": outcome.count, "_weight": outcome.weight}
             for name, value in {**(outcome.metrics or {}), **figures}.items():
                 sums[name] = sums[name] + (value.double() if isinstance(value, Tensor) else value)
@@ -99,8 +106,7 @@ class Evaluator:
             "loss": loss / weight if weight else math.nan,
             **{name: total / count for name, total in totals.items()},
         }
-        if hasattr(self.task, "summarize"):
-            means.update({str(name): float(value) for name, value in self.task.summarize(means).items()})
+        means.update({str(name): float(value) for name, value in self.task.summarize(means).items()})
         return {**means, "count": int(count) if count.is_integer() else count}
 
 

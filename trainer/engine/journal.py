@@ -2,12 +2,12 @@
 
 from typing import Any
 
-import torch
-
-from trainer.config import Config
+from trainer.config import LogConfig
+from trainer.distributed.world import World
+from trainer.engine.device_half import StepResult
 from trainer.engine.progress import Scores, tags_of
-from trainer.engine.state import TrainingState
-from trainer.engine.step import StepResult
+from trainer.engine.state import TrainState
+from trainer.engine.step import PendingStep
 from trainer.engine.timing import Breakdown, Throughput
 from trainer.report.profiling import StepProfiler
 from trainer.report.recorder import Recorder
@@ -15,25 +15,30 @@ from trainer.report.recorder import Recorder
 
 class Journal:
     def __init__(
-        self, state: TrainingState, recorder: Recorder, profiler: StepProfiler, config: Config, last_step: int
+        self,
+        state: TrainState,
+        recorder: Recorder,
+        profiler: StepProfiler,
+        config: LogConfig,
+        last_step: int,
+        world: World,
     ) -> None:
         self.last_step = last_step
         self.throughput = Throughput()
-        self._stepper, self._progress, self._world = state.stepper, state.progress, state.world
-        self._recorder, self._profiler, self._config = recorder, profiler, config.log
-        self._epoch_steps = state.stepper.plan.steps_per_epoch
-        self._breakdown = Breakdown(state.world, state.progress.step)
+        self._model, self._progress, self._world = state.model, state.progress, world
+        self._recorder, self._profiler, self._config = recorder, profiler, config
+        self._epoch_steps, self._own_samples = state.steps_per_epoch, 0
+        self._breakdown = Breakdown(world, state.progress.step)
         self._profiler.before_step(state.progress.step + 1)
 
-    def count_step(self, step: int, seconds: float) -> None:
-        self.throughput.add(self._stepper.plan.span(step)[1], seconds)
-        self._recorder.advance(step + 1)
-        self._profiler.before_step(step + 2)
-        if step == 0:
-            self._recorder.inputs(self._stepper.latest_batch)
-        self._stepper.latest_batch = None
+    def count_step(self, samples: int, seconds: float) -> None:
+        self.throughput.add(samples, seconds)
+        self._recorder.advance(self._progress.step)
+        self._profiler.before_step(self._progress.step + 1)
 
-    def record_step(self, step: int, rate: float, result: StepResult) -> None:
+    def record_step(self, pending: PendingStep, result: StepResult) -> None:
+        step = pending.number
+        self._own_samples += pending.own_samples
         progress, every = self._progress, self._config.every_steps
         if not result.skipped:
             progress.unlogged_loss += result.loss_sum
@@ -43,7 +48,7 @@ class Journal:
         timed = step % every == 0 or (step <= 100 and step % 10 == 0) or step == self.last_step
         if not (timed or at_boundary or step < 10):
             return
-        tags: dict[str, Any] = {"train/lr": rate, "train/samples_per_second": self.throughput.recent()}
+        tags: dict[str, Any] = {"train/lr": pending.lr, "train/samples_per_second": self.throughput.recent()}
         if progress.unlogged_weight:
             tags["train/loss"] = progress.unlogged_loss / progress.unlogged_weight
         progress.unlogged_loss = progress.unlogged_weight = 0.0
@@ -52,7 +57,7 @@ class Journal:
         tags["train/unreadable_samples"] = progress.unreadable_in_epoch or None
         tags["train/peak_memory_mb"] = self._world.peak_memory_bytes() / 2**20
         if timed:
-            tags.update(self._breakdown.measure(step, self._stepper.samples_seen))
+            tags.update(self._breakdown.measure(step, self._own_samples))
         self._recorder.scalars(step, {tag: value for tag, value in tags.items() if value is not None})
         self._recorder.summary(self._standing(), throttled=True)
 
@@ -61,16 +66,12 @@ class Journal:
         self._recorder.scores(self._progress.step, scores)
         self._recorder.summary({**self._standing(), **scores})
 
-    def record_validation(self, task: Any) -> None:
+    def record_validation(self, sample_text: str | None) -> None:
         self.record_scores(self._progress.scores)
-        model, step = self._stepper.model, self._progress.step
         if self._config.histograms:
-            self._recorder.histograms(step, model)
-        if hasattr(task, "show") and self._world.rank == 0:
-            model.eval()
-            with torch.no_grad():
-                self._recorder.text(step, "sample", task.show(model))
-            model.train()
+            self._recorder.histograms(self._progress.step, self._model)
+        if sample_text is not None:
+            self._recorder.text(self._progress.step, "sample", sample_text)
 
     def close(self, status: str) -> None:
         self._profiler.close()

@@ -2,7 +2,8 @@
 
 import math
 import re
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
+from typing import Any
 
 from trainer.config import Config
 from trainer.errors import UserError, suggest
@@ -45,6 +46,12 @@ class Progress:
     unreadable_in_epoch: int = 0
     unlogged_loss: float = 0.0
     unlogged_weight: float = 0.0
+
+    def state_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        vars(self).update(saved)
 
     def judge(self, config: Config, epoch_ended: bool) -> None:
         """Take in the validation scores of this step."""

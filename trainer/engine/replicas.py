@@ -21,7 +21,7 @@ def compare_replicas(model: nn.Module, world: World) -> None:
     names, parameters = zip(*model.named_parameters(), strict=True)
     with world.beacon.flag("waiting"):  # on a GPU, for the queued all-reduce
         mine = tuple(torch.stack([_fingerprint(parameter) for parameter in parameters]).tolist())
-    prints = world.collect(mine)
+    prints = world.gather_object(mine)
     world.on_first(lambda: _refuse_differences(prints, names))
 
 

@@ -4,8 +4,9 @@ import time
 from collections.abc import Callable
 
 from trainer.config import CheckpointConfig
+from trainer.distributed.world import World
 from trainer.engine.replicas import compare_replicas
-from trainer.engine.state import TrainingState
+from trainer.engine.state import TrainState
 from trainer.storage.checkpoints import CheckpointWriter
 from trainer.storage.run_folder import RunFolder
 
@@ -13,20 +14,21 @@ from trainer.storage.run_folder import RunFolder
 class Saver:
     def __init__(
         self,
-        state: TrainingState,
+        state: TrainState,
         folder: RunFolder,
         config: CheckpointConfig,
+        world: World,
         flush_logs: Callable[[], None],
     ) -> None:
-        self._state, self._world, self._config, self._flush_logs = state, state.world, config, flush_logs
-        self.writer = CheckpointWriter(folder, config.keep, state.stepper.model.state_dict(), state.world.beacon.flag)
+        self._state, self._world, self._config, self._flush_logs = state, world, config, flush_logs
+        self.writer = CheckpointWriter(folder, config.keep, state.model.state_dict(), world.beacon.flag)
         self._last_time = time.monotonic()
 
     def is_due(self, step: int) -> bool:
         return bool(self._config.every_steps and step % self._config.every_steps == 0)
 
     def is_overdue(self) -> bool:
-        """Rank 0's wish, which the step makes known to all: the time has come, or there is an error to share."""
+        """Rank 0's request, which the step makes known to all: the time has come, or there is an error to share."""
         seconds = self._config.every_seconds
         if self._world.rank == 0 and seconds and time.monotonic() - self._last_time > seconds:
             self._last_time = time.monotonic()
@@ -36,16 +38,16 @@ class Saver:
     def prepare(self) -> None:
         """For after the first step, when the optimizer's state exists."""
         self._world.beacon.enter("checkpoint")
-        content = self._state.capture()
+        content = self._state.state_dict()
         self._world.on_first(lambda: self.writer.prepare(content))
 
     def save(self) -> None:
         """Training waits for the copy in memory, and for the save before this one if it is still going."""
         progress = self._state.progress
         self._world.beacon.enter("checkpoint")
-        compare_replicas(self._state.stepper.model, self._world)
+        compare_replicas(self._state.model, self._world)
         self._flush_logs()  # the logs must reach as far as any checkpoint does
-        content = self._state.capture()
+        content = self._state.state_dict()
         # With nothing to judge by, the newest weights are the best known.
         self._world.on_first(lambda: self.writer.start(content, progress.best_step in (None, progress.step)))
         self._last_time = time.monotonic()

@@ -1,49 +1,54 @@
 """What a checkpoint holds: the one map from names to the run's live objects, and back."""
 
-import dataclasses
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
-from trainer.distributed.world import World
-from trainer.engine.average import Average
+from torch import nn
+
 from trainer.engine.progress import Progress
-from trainer.engine.step import Stepper
+from trainer.engine.recurrent_state import RecurrentState
+from trainer.optim.ema import EMA
+from trainer.optim.loss_scale import LossScale
+from trainer.optim.optimizer import Optimizer
 from trainer.storage.checkpoints import FORMAT
 
 
-@dataclass
-class TrainingState:
-    stepper: Stepper
-    average: Average | None
-    progress: Progress
-    # Plain facts that go into every checkpoint: `info`, `train_size` and `config`.
-    facts: dict[str, Any]
-    world: World
+class Stateful(Protocol):
+    def state_dict(self) -> Any: ...
 
-    def capture(self) -> dict[str, Any]:
-        """Complete on rank 0, and still sharing memory with the live tensors. A collective."""
-        stepper = self.stepper
+    def load_state_dict(self, saved: Any, /) -> Any: ...
+
+
+@dataclass
+class TrainState:
+    model: nn.Module
+    optimizer: Optimizer
+    ema: EMA | None
+    loss_scale: LossScale | None
+    recurrent: RecurrentState
+    progress: Progress
+    steps_per_epoch: int
+    # Plain facts that go into every checkpoint, such as `info` and `config`.
+    facts: dict[str, Any]
+
+    def _saved(self) -> dict[str, Stateful | None]:
         return {
-            "format": FORMAT,
-            "step": self.progress.step,
-            "epoch": self.progress.step // stepper.plan.steps_per_epoch,
-            "model": stepper.model.state_dict(),
-            "averaged": self.average.state() if self.average else None,
-            "optimizer": stepper.optimizer.state(),
-            "loss_scale": stepper.loss_scale.state() if stepper.loss_scale else None,
-            "carried": stepper.carried.state(self.world),
-            "progress": dataclasses.asdict(self.progress),
-            **self.facts,
+            "model": self.model,
+            "averaged": self.ema,
+            "optimizer": self.optimizer,
+            "loss_scale": self.loss_scale,
+            "carried": self.recurrent,
+            "progress": self.progress,
         }
 
-    def restore(self, saved: dict[str, Any]) -> None:
-        """All but the model's weights, which are loaded before DDP and the average first see them."""
-        stepper, world = self.stepper, self.world
-        vars(self.progress).update(saved["progress"])
-        stepper.optimizer.load(saved["optimizer"])
-        if self.average and saved["averaged"]:
-            self.average.load(saved["averaged"])
-        if stepper.loss_scale and saved["loss_scale"]:
-            stepper.loss_scale.load(saved["loss_scale"])
-        slots = stepper.plan.slots(self.progress.step, world.rank, world.size)
-        stepper.carried.load(saved["carried"], slots, world.device)
+    def state_dict(self) -> dict[str, Any]:
+        """Complete on rank 0, and still sharing memory with the live tensors. A collective."""
+        step = self.progress.step
+        parts = {name: None if part is None else part.state_dict() for name, part in self._saved().items()}
+        return {"format": FORMAT, "step": step, "epoch": step // self.steps_per_epoch, **parts, **self.facts}
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        """All but the model's weights, which are loaded before DDP and the EMA first see them."""
+        for name, part in self._saved().items():
+            if part is not None and part is not self.model and saved.get(name) is not None:
+                part.load_state_dict(saved[name])

@@ -1,4 +1,4 @@
-"""Signals and the wall-clock budget, turned into a wish to stop that the ranks then agree on."""
+"""Signals and the wall-clock budget, turned into a request to stop that the ranks then agree on."""
 
 import signal
 import time
@@ -12,7 +12,7 @@ from trainer.watch.beacon import Beacon
 _SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1)
 
 
-class StopWish:
+class StopRequest:
     def __init__(self, max_minutes: float | None, beacon: Beacon) -> None:
         self.signal_number: int | None = None
         self._beacon = beacon
@@ -22,7 +22,7 @@ class StopWish:
     def __call__(self) -> bool:
         return self.signal_number is not None or (self._deadline is not None and time.time() > self._deadline)
 
-    def __enter__(self) -> "StopWish":
+    def __enter__(self) -> "StopRequest":
         under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
         handled = [number for number in _SIGNALS if not (under_nohup and number == signal.SIGHUP)]
         self._previous = {number: signal.signal(number, self._on_signal) for number in handled}

@@ -57,7 +57,7 @@ class Breakdown:
         self._before = now
         table = torch.zeros(world.size, len(window), dtype=torch.float64)
         table[world.rank] = torch.tensor(window, dtype=torch.float64) / steps
-        world.add_up(table)
+        world.all_reduce(table)
         if world.rank:
             return {}
         tags = {f"time/{name}_ms": 1000 * float(table[:, column].mean()) for column, name in enumerate(_PARTS)}

@@ -46,19 +46,19 @@ class Tally:
 
     def per_class(self, names: list[str]) -> list[list[Any]]:
         actual, predicted = [0] * self.classes, [0] * self.classes
-        for (true, guess), count in self.counts.items():
+        for (true, predicted_class), count in self.counts.items():
             actual[true] += count
-            predicted[guess] += count
+            predicted[predicted_class] += count
         return [
             [
                 name,
-                right / guessed if guessed else None,
+                right / predicted_count if predicted_count else None,
                 right / count if count else None,
                 count,
-                guessed,
+                predicted_count,
                 right,
             ]
-            for number, (name, count, guessed) in enumerate(zip(names, actual, predicted, strict=False))
+            for number, (name, count, predicted_count) in enumerate(zip(names, actual, predicted, strict=False))
             for right in [self.counts[number, number]]
         ]
 
@@ -81,7 +81,7 @@ def write_report(
         folder / f"{split}-confusion.csv",
         [
             ["true", "predicted", "count"],
-            *([names[true], names[guess], count] for (true, guess), count in pairs),
+            *([names[true], names[predicted_class], count] for (true, predicted_class), count in pairs),
         ],
     )
     mistakes: list[list[Any]] = [
@@ -92,8 +92,8 @@ def write_report(
     drawn = {"confusion": pictures.confusion(tally.counts, names)}
     if images:
         captions = [
-            [f"label: {true}", f"model: {chance:.0%} {guess}", Path(name).name]
-            for name, true, guess, chance in mistakes
+            [f"label: {true}", f"model: {chance:.0%} {predicted_class}", Path(name).name]
+            for name, true, predicted_class, chance in mistakes
         ]
         drawn["mistakes"] = pictures.sheet(images, captions)
     (folder / f"{split}-mistakes.png").unlink(missing_ok=True)

@@ -61,6 +61,7 @@ class Recorder:
         speed = read_json(folder.summary).get("samples_per_second")
         self._summary: dict[str, Any] = {"samples_per_second": speed, "val": None, "test": None, **summary}
         self._summary_time, self._has_hyperparameters = 0.0, False
+        self._has_inputs = run.steps_done > 0
         write_json(folder.summary, self._summary)
         self._metrics = MetricsFile(folder.metrics, run.steps_done)
         self._board = Board(folder.tensorboard, run.steps_done)
@@ -98,7 +99,9 @@ class Recorder:
 
     @_when_open
     def inputs(self, batch: Any) -> None:
-        if images := pictures.images_in(batch, self._run.preprocessing):
+        """Shows a new run's first batch."""
+        is_first, self._has_inputs = not self._has_inputs, True
+        if is_first and (images := pictures.images_in(batch, self._run.preprocessing)):
             self._board.picture(1, "train/inputs", pictures.sheet(images))
 
     @_when_open

@@ -13,8 +13,8 @@ from typing import Any
 import safetensors.torch
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
+from trainer.compat import tree_leaves
 from trainer.errors import UserError
 from trainer.storage.weights import METADATA_KEY
 

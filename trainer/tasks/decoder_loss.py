@@ -45,8 +45,8 @@ class DecoderLoss(torch.autograd.Function):
         return -(torch.cat(chosen).to(weight.dtype).clamp(min=_LEAST_PROBABILITY).log() * counted[:, 0]).sum()
 
     @staticmethod
-    def backward(ctx: Any, seed: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, loss_grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
         features, table = ctx.saved_tensors
         feature_type, weight_type = ctx.dtypes
-        weight = table[:, :-1].to(weight_type, memory_format=torch.contiguous_format, copy=True).mul_(seed)
-        return features.to(feature_type) * seed, weight, table[:, -1].to(weight_type) * seed, None, None
+        weight = table[:, :-1].to(weight_type, memory_format=torch.contiguous_format, copy=True).mul_(loss_grad)
+        return features.to(feature_type) * loss_grad, weight, table[:, -1].to(weight_type) * loss_grad, None, None

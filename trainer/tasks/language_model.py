@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from trainer.compat import uncompiled
 from trainer.data.corpus import END_OF_LINE, UNKNOWN, split_line
 from trainer.errors import UserError
 from trainer.protocols import IGNORED_LABEL, DataInfo, Outcome
@@ -72,7 +73,7 @@ def _draw(logits: Tensor, temperature: float, generator: torch.Generator) -> int
 
 def _inspect(model: Any, tokens: Tensor, targets: Tensor) -> bool:
     """Whether the model can hand over its features; on the way, whether it is a language model at all."""
-    parameters = inspect.signature(getattr(model, "_orig_mod", model).forward).parameters
+    parameters = inspect.signature(uncompiled(model).forward).parameters
     if (
         tokens.is_floating_point()
         or tokens.shape != targets.shape

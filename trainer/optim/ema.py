@@ -6,8 +6,11 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, nn
 
+from trainer import compat
+from trainer.distributed.host_values import HostValues
 
-class Average:
+
+class EMA:
     def __init__(self, model: nn.Module, decay: float) -> None:
         self._model, self._decay = model, decay
         state = model.state_dict(keep_vars=True)
@@ -18,13 +21,26 @@ class Average:
             if isinstance(tensor, Tensor) and tensor.is_floating_point() and tensor.isfinite().all()
         }
         self._names, self._live = list(moving.values()), list(moving)
-        self.tensors = [tensor.detach().clone() for tensor in self._live]
+        # One row per type: a weight that lies on the device takes a kernel for each tensor.
+        self._rows = []
+        averages: dict[Tensor, Tensor] = {}
+        for dtype in dict.fromkeys(tensor.dtype for tensor in self._live):
+            alike = [tensor for tensor in self._live if tensor.dtype == dtype]
+            row = compat.flatten(alike).detach().clone()
+            averages.update(zip(alike, compat.unflatten(row, alike), strict=True))
+            self._rows.append((row, alike, HostValues(1, torch.promote_types(dtype, torch.float32), row.device)))
+        self.tensors = [averages[tensor] for tensor in self._live]
 
-    @torch.no_grad()
-    def update(self, steps_done: int) -> None:
+    def set_decay(self, steps_done: int) -> None:
         # Early on the decay is lower, or the random initial weights would linger.
         decay = min(self._decay, (1 + steps_done) / (10 + steps_done))
-        torch._foreach_lerp_(self.tensors, self._live, 1 - decay)
+        for _, _, weight in self._rows:
+            weight.write([1 - decay])
+
+    @torch.no_grad()
+    def update(self) -> None:
+        for row, live, weight in self._rows:
+            row.lerp_(compat.flatten(live), weight.tensor[0].to(row.dtype))
 
     @contextmanager
     def applied(self) -> Iterator[None]:
@@ -40,12 +56,12 @@ class Average:
             live.copy_(averaged)
             averaged.copy_(held)
 
-    def state(self) -> dict[str, Tensor]:
+    def state_dict(self) -> dict[str, Tensor]:
         """A whole state dict of the model."""
         averaged = dict(zip(self._live, self.tensors, strict=True))
         state = self._model.state_dict(keep_vars=True)
         return {name: averaged.get(v, v) if isinstance(v, Tensor) else v for name, v in state.items()}
 
-    def load(self, saved: dict[str, Tensor]) -> None:
+    def load_state_dict(self, saved: dict[str, Tensor]) -> None:
         for name, tensor in zip(self._names, self.tensors, strict=True):
             tensor.copy_(saved[name])

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from trainer.engine.seeds import derive, spread
+from trainer.feed.seeds import derive, spread
 
 # Beyond this size a rank works out only its own part of a pass, so that its work does not grow with the job.
 _MOST_LISTED = 1 << 17

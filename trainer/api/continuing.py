@@ -4,10 +4,10 @@ import logging
 from fnmatch import fnmatchcase
 from typing import Any
 
-from trainer.cli.jobs import Job
 from trainer.config import PREPROCESSING_KEYS, flatten
 from trainer.engine.progress import monitored_tag, tags_of
 from trainer.errors import UserError, some
+from trainer.job import Job
 from trainer.protocols import DataInfo
 
 log = logging.getLogger(__name__)
@@ -37,7 +37,7 @@ def review_config(job: Job, checkpoint: dict[str, Any]) -> None:
     """Each changed key is refused with its reason, or reported; none passes in silence."""
     # The checkpoint's own record, so that an edited config.yaml is noticed too.
     before, now = flatten(checkpoint["config"]), flatten(job.tree)
-    given = {setting.key for setting in job.settings} | flatten(job.saved or {}).keys()
+    given = job.overrides.keys() | flatten(job.saved or {}).keys()
     changed = {
         key: (before.get(key, _ABSENT), now.get(key, _ABSENT))
         for key in {**before, **now}

@@ -6,7 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from trainer import compat
 from trainer.config import OptimizerConfig
+from trainer.distributed.host_values import HostValues
 from trainer.distributed.world import World
 from trainer.errors import UserError, some
 
@@ -38,7 +40,7 @@ def _head(model: Any) -> set[nn.Parameter]:
 
 
 def parameter_groups(model: nn.Module, config: OptimizerConfig) -> list[dict[str, Any]]:
-    """One group for each pair of rate and decay. The group at optimizer.lr comes first."""
+    """One group for each pair of lr and decay. The group at optimizer.lr comes first."""
     rules = [(rule, _matching(model, rule.match, "optimizer.groups")) for rule in config.groups]
     head = _head(model) if config.head_lr is not None else set()
     groups: dict[tuple[Any, float], list[nn.Parameter]] = {}
@@ -56,7 +58,7 @@ def parameter_groups(model: nn.Module, config: OptimizerConfig) -> list[dict[str
 
 
 class Optimizer:
-    """Rates and decays always come from the config, never from a checkpoint: a changed one takes effect."""
+    """Learning rates and decays always come from the config, never from a checkpoint: a changed one takes effect."""
 
     def __init__(self, model: nn.Module, config: OptimizerConfig, world: World, shard: bool = False) -> None:
         self._config, self._world = config, world
@@ -81,32 +83,38 @@ class Optimizer:
             # Fused SGD leaves these uninitialised if its very first step is skipped.
             for parameter in self._own:
                 self._local.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
+        # The GPU's kernels take the rates in float32, and the CPU's in float64.
+        self._lrs = HostValues(len(groups), torch.float32 if world.on_gpu else torch.float64, world.device)
+        for group, lr in zip(self._outer.param_groups, self._lrs.tensor.unbind(), strict=True):
+            group["lr"] = lr
+        self.decays = True
 
-    def set_rates(self, factor: float, epochs_done: int) -> float:
-        """Returns the first group's rate."""
-        decays = self._config.decay_epochs is None or epochs_done < self._config.decay_epochs
-        for group, (lr, decay) in zip(self._outer.param_groups, self._base, strict=True):
-            group["lr"], group["weight_decay"] = lr * factor, decay * decays
+    def set_lr(self, factor: float, epochs_done: int) -> float:
+        """Returns the first group's."""
+        self._lrs.write([lr * factor for lr, _ in self._base])
+        self.decays = self._config.decay_epochs is None or epochs_done < self._config.decay_epochs
+        for group, (_, decay) in zip(self._outer.param_groups, self._base, strict=True):
+            group["weight_decay"] = decay * self.decays
         return self._base[0][0] * factor
 
     def step(self, divisor: Tensor, skip: Tensor) -> None:
         """The fused kernels divide the gradients and skip the step on the device, so the host never waits."""
-        self._local.grad_scale, self._local.found_inf = divisor, skip
+        compat.set_divisor_and_skip(self._local, divisor, skip)
         if self._sharded:
             with self._world.beacon.flag("waiting"):
                 self._outer.step()
         else:
             self._outer.step()
 
-    def state(self) -> dict[str, dict[str, Tensor]]:
+    def state_dict(self) -> dict[str, dict[str, Tensor]]:
         """All of it on rank 0. A collective when the state is sharded."""
         own = {self._names[parameter]: state for parameter, state in self._local.state.items() if state}
         if not self._sharded:
             return own
         on_host = {name: {key: value.cpu() for key, value in state.items()} for name, state in own.items()}
-        return {name: state for part in self._world.collect(on_host) for name, state in part.items()}
+        return {name: state for part in self._world.gather_object(on_host) for name, state in part.items()}
 
-    def load(self, saved: dict[str, dict[str, Tensor]]) -> None:
+    def load_state_dict(self, saved: dict[str, dict[str, Tensor]]) -> None:
         for parameter in self._own:
             for key, value in saved.get(self._names[parameter], {}).items():
                 # The kernels walk memory, not indices: state must be laid out as its parameter is.

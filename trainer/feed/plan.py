@@ -12,9 +12,10 @@ from typing import Any
 import numpy as np
 
 from trainer.config import TrainConfig
-from trainer.engine.order import Order
-from trainer.engine.seeds import derive
 from trainer.errors import UserError
+from trainer.feed.order import Order
+from trainer.feed.seeds import derive
+from trainer.feed.split import OpenSplit
 
 # An invariant run's slots may not depend on the number of ranks.
 _INVARIANT_SLOTS = 4
@@ -89,7 +90,7 @@ class Plan:
         return Order(self.size, self.seed, self.weights)
 
 
-def training_plan(split: Any, config: TrainConfig, seed: int, ranks: int) -> Plan:
+def training_plan(split: OpenSplit, config: TrainConfig, seed: int, ranks: int) -> Plan:
     size, batch = len(split), config.batch_size
     if config.drop_last and size < batch and not config.steps_per_epoch:
         raise UserError(
@@ -102,10 +103,10 @@ def training_plan(split: Any, config: TrainConfig, seed: int, ranks: int) -> Pla
         slot_size = config.micro_batch_size or batch
         if ceil_div(batch, slot_size) < ranks:
             slot_size = ceil_div(batch, ranks)
-    streams = getattr(split, "stream_count", None)
+    streams = split.stream_count
     if streams and streams != batch:
         raise UserError(f"the training data has {streams} streams. Set train.batch_size={streams}.")
-    weights = getattr(split, "sample_weights", None)
+    weights = split.sample_weights
     return Plan(size, batch, slot_size, seed, not streams, config.drop_last, config.steps_per_epoch, weights)
 
 
@@ -113,9 +114,9 @@ def evaluation_batch_size(config: TrainConfig) -> int:
     return config.eval_batch_size or min(config.micro_batch_size or config.batch_size, _MOST_EVALUATION_SAMPLES)
 
 
-def evaluation_slots(split: Any, config: TrainConfig, seed: int, rank: int, ranks: int) -> Iterator[Slot]:
+def evaluation_slots(split: OpenSplit, config: TrainConfig, seed: int, rank: int, ranks: int) -> Iterator[Slot]:
     """Each sample on exactly one rank, unpadded, in batches that are the same on any number of ranks."""
-    if streams := getattr(split, "stream_count", None):
+    if streams := split.stream_count:
         plan = Plan(len(split), streams, config.eval_batch_size or ceil_div(streams, _EVALUATION_STREAM_SLOTS), seed)
         for step in range(plan.steps_per_epoch):
             yield from plan.slots(step, rank, ranks)

@@ -9,13 +9,16 @@ import torch
 from torch import nn
 from torch.utils.data import IterableDataset
 
-from trainer.commands.targets import build
+from trainer import compat
+from trainer.api.targets import build
 from trainer.config import Config
 from trainer.distributed.world import World
-from trainer.engine.loader import load
-from trainer.engine.plan import Plan
-from trainer.engine.seeds import derive, seed_host
+from trainer.engine.task import BoundTask
 from trainer.errors import UserError
+from trainer.feed.loaded import load
+from trainer.feed.plan import Plan
+from trainer.feed.seeds import derive, seed_host
+from trainer.feed.split import OpenSplit
 from trainer.protocols import DataInfo, DataSource
 
 log = logging.getLogger(__name__)
@@ -28,7 +31,7 @@ _NEEDS_PLAIN_LAYOUT = ("view size is not compatible", "must be contiguous")
 class Parts:
     info: DataInfo
     model: nn.Module
-    task: Any
+    task: BoundTask
 
 
 def build_source(config: Config) -> DataSource:
@@ -43,7 +46,7 @@ def build_source(config: Config) -> DataSource:
     return source
 
 
-def open_split(source: DataSource, name: str, info: DataInfo) -> Any:
+def open_split(source: DataSource, name: str, info: DataInfo) -> OpenSplit | None:
     split = source.open(name, info)
     if split is None:
         return None
@@ -59,7 +62,7 @@ def open_split(source: DataSource, name: str, info: DataInfo) -> Any:
         )
     if size == 0:
         raise UserError(f"data.{name} ({kind}) is empty. Check its path and arguments.")
-    return split
+    return OpenSplit.of(split)
 
 
 def build_model(config: Config, info: DataInfo, has_weights: bool) -> nn.Module:
@@ -80,7 +83,7 @@ def build_model(config: Config, info: DataInfo, has_weights: bool) -> nn.Module:
     return model
 
 
-def build_task(config: Config, info: DataInfo) -> Any:
+def build_task(config: Config, info: DataInfo) -> BoundTask:
     task = build("task", config.task, info=info)
     if not callable(task):
         raise UserError(f"task._target_={config.task['_target_']} cannot be called as task(model, batch, state).")
@@ -88,19 +91,19 @@ def build_task(config: Config, info: DataInfo) -> Any:
         raise UserError(
             "the task has parameters that would never be trained. Move them into the model, or freeze them."
         )
-    return task
+    return BoundTask.of(task)
 
 
-def trial_pass(parts: Parts, split: Any, world: World) -> Callable[[], None]:
+def trial_pass(parts: Parts, split: OpenSplit, world: World) -> Callable[[], None]:
     """A forward pass over the first samples that changes nothing but lazy modules."""
 
     def run() -> None:
         batch = load(split, Plan(len(split), 2, 2).slots(0)[0]).batch
         if batch is not None:
-            batch = getattr(split, "finish_on_device", lambda same: same)(world.upload(batch))
+            batch = split.finish_on_device(world.upload(batch))
             parts.model.eval()
             with torch.no_grad():
-                parts.task(parts.model, batch, None)
+                parts.task.source(parts.model, batch, None)
 
     return run
 
@@ -108,8 +111,8 @@ def trial_pass(parts: Parts, split: Any, world: World) -> Callable[[], None]:
 def place(parts: Parts, config: Config, world: World, trial: Callable[[], None] | None = None) -> None:
     """Move the model and the task to the rank's device, in the fastest layout that the model can take."""
     model = parts.model.to(world.device)
-    if isinstance(parts.task, nn.Module):
-        parts.task.to(world.device)
+    if isinstance(parts.task.source, nn.Module):
+        parts.task.source.to(world.device)
     # Built-in images arrive as channels_last, and activations would inherit that.
     plain_inputs = model.register_forward_pre_hook(_in_plain_layout)
     if trial and any(nn.parameter.is_lazy(parameter) for parameter in model.parameters()):
@@ -136,5 +139,5 @@ def _in_plain_layout(_model: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, .
 
 def _lay_out(convolutions: list[Any], layout: torch.memory_format) -> None:
     for module in convolutions:
-        if isinstance(weight := module._parameters.get("weight"), nn.Parameter):
+        if (weight := compat.own_parameter(module, "weight")) is not None:
             weight.data = torch.empty_like(weight, memory_format=layout).copy_(weight.data)

@@ -18,7 +18,7 @@ from trainer.watch.client import Watch
 NO_TIMEOUT = timedelta(days=20)
 
 
-class Meeting:
+class Rendezvous:
     def __init__(self, launch: Launch, watch: Watch) -> None:
         self.launch, self._beacon = launch, watch.beacon
         self._rounds = itertools.count()

@@ -1,19 +1,11 @@
-"""Autocast, and the loss scale that fp16 needs."""
-
-from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+"""The loss scale that fp16 needs."""
 
 import torch
 from torch import Tensor
 
-_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 _GROWTH_INTERVAL_STEPS = 2000
 # Below this an overflow is no longer put down to the scale.
 LOWEST_SCALE = 2.0**-10
-
-
-def autocast(precision: str, device: torch.device) -> AbstractContextManager[Any]:
-    return nullcontext() if precision == "fp32" else torch.autocast(device.type, _DTYPES[precision])
 
 
 class LossScale:
@@ -26,12 +18,12 @@ class LossScale:
     def update(self, overflowed: Tensor) -> None:
         good_steps = torch.where(overflowed, 0.0, self._good_steps + 1)
         grow = good_steps >= _GROWTH_INTERVAL_STEPS
-        self.scale = (self.scale * torch.where(overflowed, 0.5, 1.0 + grow)).clamp(LOWEST_SCALE, 2.0**24)
-        self._good_steps = torch.where(grow, 0.0, good_steps)
+        self.scale.mul_(torch.where(overflowed, 0.5, 1.0 + grow)).clamp_(LOWEST_SCALE, 2.0**24)
+        self._good_steps.copy_(torch.where(grow, 0.0, good_steps))
 
-    def state(self) -> dict[str, Tensor]:
+    def state_dict(self) -> dict[str, Tensor]:
         return {"scale": self.scale, "good_steps": self._good_steps}
 
-    def load(self, saved: dict[str, Tensor]) -> None:
+    def load_state_dict(self, saved: dict[str, Tensor]) -> None:
         self.scale.copy_(saved["scale"])
         self._good_steps.copy_(saved["good_steps"])

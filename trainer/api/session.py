@@ -1,9 +1,10 @@
-"""What a command is given besides its job: the ranks, joined and tuned, and the watch."""
+"""What a job runs in: the ranks, joined and tuned, and the watch."""
 
 import logging
 import os
 import socket
 import warnings
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,11 +15,13 @@ import torch
 from trainer.config import Config
 from trainer.distributed import cuda, host
 from trainer.distributed.devices import check_visible_devices, choose_device, fastest_precision
-from trainer.distributed.meeting import Meeting
 from trainer.distributed.probe import verify_links
+from trainer.distributed.rendezvous import Rendezvous
 from trainer.distributed.world import World
-from trainer.engine.loader import Loader
 from trainer.errors import some
+from trainer.feed.indexed import IndexedFeed
+from trainer.feed.loaded import Feed
+from trainer.feed.split import OpenSplit, unchanged
 from trainer.report.logs import RankLog
 from trainer.watch.client import Watch
 
@@ -26,8 +29,8 @@ log = logging.getLogger(__name__)
 
 
 @dataclass
-class Context:
-    meeting: Meeting
+class Session:
+    rendezvous: Rendezvous
     watch: Watch
     logs: RankLog
     world: World
@@ -36,51 +39,51 @@ class Context:
     stop_signal: int | None = None
     _allowed_cores: set[int] = field(default_factory=host.allowed_cores)
     _default_threads: int = field(default_factory=torch.get_num_threads)
-    _loaders: list[Loader] = field(default_factory=list)
+    _feeds: list[Feed] = field(default_factory=list)
 
     @classmethod
-    def choose(cls, meeting: Meeting, watch: Watch, logs: RankLog, config: Config) -> "Context":
+    def choose(cls, rendezvous: Rendezvous, watch: Watch, logs: RankLog, config: Config) -> "Session":
         """Settles the devices, and does not touch them yet."""
         if config.devices != "cpu":
             check_visible_devices()
-        device = choose_device(config.devices, meeting.launch)
+        device = choose_device(config.devices, rendezvous.launch)
         watch.describe(device=str(device))
-        context = cls(meeting, watch, logs, World(device, watch.beacon))
-        context.device_map = meeting.decide(f"rank {meeting.launch.rank}: {socket.gethostname()} {device}")
+        session = cls(rendezvous, watch, logs, World(device, watch.beacon))
+        session.device_map = rendezvous.decide(f"rank {rendezvous.launch.rank}: {socket.gethostname()} {device}")
         if device.type == "cpu" and config.devices == "auto":
             log.info("no GPU found, so this job runs on the CPU")
-        log.info("%s", some(context.device_map, 16))
-        return context
+        log.info("%s", some(session.device_map, 16))
+        return session
 
     def connect(self, config: Config) -> None:
         if self.world.on_gpu:
             cuda.prepare_environment()
-        self.link_fallbacks = verify_links(self.meeting, self.world.device, config.distributed, self.watch.beacon)
+        self.link_fallbacks = verify_links(self.rendezvous, self.world.device, config.distributed, self.watch.beacon)
         self.watch.start_helper()  # after the probe: forking is safest with no other thread
-        self.world.join(self.meeting)
-        if self.meeting.launch.distributed:
+        self.world.join(self.rendezvous)
+        if self.rendezvous.launch.distributed:
             self.watch.dump_flight_record = self.world.flight_record
 
     def precision(self, config: Config) -> str:
         if config.train.precision != "auto":
             return config.train.precision
-        offers = set(self.world.gather(fastest_precision(self.world.device)))
+        offers = set(self.world.all_gather_object(fastest_precision(self.world.device)))
         return offers.pop() if len(offers) == 1 else "fp32"
 
     def tune(self, config: Config) -> None:
         """After the data is prepared, which may use every core, and before the first batch."""
-        world, launch = self.world, self.meeting.launch
+        world, launch = self.world, self.rendezvous.launch
         if world.on_gpu:
             cuda.tune(config.train)
         else:
             host.keep_freed_memory()
             # One count on all ranks: sums depend on it, and replicas would drift apart.
-            torch.set_num_threads(1 if config.train.invariant else min(world.gather(self._thread_share())))
+            torch.set_num_threads(1 if config.train.invariant else min(world.all_gather_object(self._thread_share())))
         if config.distributed.pin_cores and launch.distributed and self._allowed_cores:
             host.pin_cores(world.device, launch, self._allowed_cores)
 
     def _thread_share(self) -> int:
-        launch = self.meeting.launch
+        launch = self.rendezvous.launch
         with suppress(psutil.Error):
             # torchrun sets OMP_NUM_THREADS=1 unless the user has set it, and that would leave most cores idle.
             if (
@@ -92,12 +95,12 @@ class Context:
                 return max(1, cores // launch.local_size)
         return self._default_threads
 
-    def loader(self, split: Any, config: Config) -> Loader:
+    def feed(self, split: OpenSplit, config: Config, check: Callable[[Any], object] = unchanged) -> Feed:
         workers = config.data.get("workers", 0)
         warnings.filterwarnings("ignore", "This DataLoader will create")
-        self._loaders.append(Loader(split, self.world, config.loader, workers, self.watch.worker_setup))
-        return self._loaders[-1]
+        self._feeds.append(IndexedFeed(split, self.world, config.loader, check, workers, self.watch.worker_setup))
+        return self._feeds[-1]
 
-    def close_loaders(self) -> None:
-        while self._loaders:
-            self._loaders.pop().close()
+    def close_feeds(self) -> None:
+        while self._feeds:
+            self._feeds.pop().close()

@@ -4,10 +4,9 @@ The ledger is a small extra parameter whose "gradient" is whatever else the rank
 loss, the count, a request to stop. It travels with the real gradients, so a step needs no second collective.
 """
 
-import inspect
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 import torch.distributed as dist
@@ -15,25 +14,44 @@ from torch import Tensor, nn
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.nn.parallel import DistributedDataParallel
 
+from trainer import compat
 from trainer.config import DistributedConfig
 from trainer.distributed.world import World
-from trainer.engine.outcome import run_task
 from trainer.protocols import Outcome
 
 LOSS, WEIGHT, UNREADABLE, STOP, SAVE = ENTRIES = range(5)
 
 
-class Work(nn.Module):
+class GradientSum(Protocol):
+    module: Any  # to be called for each slot
+    averaged_over: int
+
+    def slot(self, last: bool) -> AbstractContextManager[Any]:
+        """Encloses a slot's forward and backward pass."""
+
+    def absorb(self, loss_scale: Tensor | None) -> None:
+        """After each slot."""
+
+    def finish(self, loss_scale: Tensor | None) -> None:
+        """After the last slot. Leaves the result in each parameter's `.grad`."""
+
+    def reset(self) -> None:
+        """After a pass that may have been left half done on some rank. A collective."""
+
+
+class ModelWithLoss(nn.Module):
     """What DDP wraps: the model, the task that calls it, and the ledger."""
 
-    def __init__(self, model: nn.Module, call: Any, task: Any, world: World, config: DistributedConfig) -> None:
+    def __init__(
+        self, model: nn.Module, run: Callable[[Any, Any], Outcome], world: World, config: DistributedConfig
+    ) -> None:
         super().__init__()
         # In a type of its own, the ledger gets a bucket of its own, which compression leaves alone.
         dtype = torch.float32 if config.compress == "none" else torch.float64
         self.ledger = nn.Parameter(torch.zeros(len(ENTRIES), dtype=dtype, device=world.device))
         self.model = model
         self.trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-        self._run: Callable[[Any, Any], Outcome] = lambda batch, state: run_task(task, call, batch, state)
+        self._run = run
         self._may_skip_parameters = config.find_unused_parameters
 
     def forward(self, batch: Any, state: Any) -> tuple[Tensor, Outcome]:
@@ -50,25 +68,35 @@ class Work(nn.Module):
 class FloatSum:
     """Slots accumulate in `.grad`; the last one's backward pass runs DDP's all-reduce, which averages."""
 
-    def __init__(self, work: Work, world: World, config: DistributedConfig) -> None:
-        self.module: Any = work
+    def __init__(self, replica: ModelWithLoss, world: World, config: DistributedConfig) -> None:
+        self.module: Any = replica
         self.averaged_over = world.size
-        self._work, self._wrapped = work, world.gradient_group is not None
+        self._replica, self._world, self._config = replica, world, config
+        # A lone rank has nothing to add up. Compression rounds its gradients all the same.
+        self._wrapped = world.size > 1 or (world.gradient_group is not None and config.compress != "none")
+        self.reset()
+
+    def reset(self) -> None:
         if not self._wrapped:
             return
+        if self.module is not self._replica:
+            compat.unhook(self.module)
+            self.module = self._replica  # frees the old buckets first
+        world, config = self._world, self._config
         # Buffers are not sent with each forward pass: rank 0's are copied before evaluation.
-        newer = "forward_sync_buffers" in inspect.signature(DistributedDataParallel.__init__).parameters
-        options: dict[str, Any] = {"forward_sync_buffers" if newer else "broadcast_buffers": False}
+        options = compat.without_buffer_sync()
         if config.bucket_mb != DistributedConfig.bucket_mb:
             options["bucket_cap_mb"] = config.bucket_mb  # naming even the default loses the small first bucket
+        self._replica.zero_grad()
         with world.beacon.flag("waiting"):
             self.module = DistributedDataParallel(
-                work,
+                self._replica,
                 process_group=world.gradient_group,
                 gradient_as_bucket_view=True,
                 find_unused_parameters=config.find_unused_parameters,
                 **options,
             )
+            compat.stop_timing_iterations(self.module)
             if config.compress != "none":
                 self.module.register_comm_hook(world.gradient_group, _compressing_hook(config.compress))
             self._settle_buckets()
@@ -82,7 +110,7 @@ class FloatSum:
         torch.autograd.backward([outcome.loss, anchor], [None, torch.zeros_like(anchor)])  # type: ignore[list-item]
         with self.module.no_sync():
             self.module(None, None)
-        self._work.zero_grad()
+        self._replica.zero_grad()
 
     def slot(self, last: bool) -> AbstractContextManager[Any]:
         return self.module.no_sync() if self._wrapped and not last else nullcontext()
@@ -110,9 +138,9 @@ class ExactSum:
     _GRID, _LEDGER_GRID = 2.0**40, 2.0**24
     _PIECE = 1 << 16  # on a CPU, converting in pieces keeps the temporaries in the cache
 
-    def __init__(self, work: Work, world: World, most_slots: int) -> None:
-        self.module, self.averaged_over = work, 1
-        self._world, self._parameters = world, [*work.trained, work.ledger]
+    def __init__(self, replica: ModelWithLoss, world: World, most_slots: int) -> None:
+        self.module, self.averaged_over = replica, 1
+        self._world, self._parameters = world, [*replica.trained, replica.ledger]
         sizes = [parameter.numel() for parameter in self._parameters]
         # The last entry counts the slots that the grid could not hold.
         self._totals = torch.zeros(sum(sizes) + 1, dtype=torch.int64, device=world.device)
@@ -121,6 +149,9 @@ class ExactSum:
 
     def slot(self, last: bool) -> AbstractContextManager[Any]:
         return nullcontext()
+
+    def reset(self) -> None:
+        self._totals.zero_()
 
     def _grid(self, parameter: Tensor, loss_scale: Tensor | None) -> Tensor | float:
         if parameter is self.module.ledger:
@@ -145,7 +176,7 @@ class ExactSum:
         self._overflows += ~(torch.stack(extremes).abs().max() < self._limit)
 
     def finish(self, loss_scale: Tensor | None) -> None:
-        self._world.add_up(self._totals)
+        self._world.all_reduce(self._totals)
         for parameter, part in zip(self._parameters, self._parts, strict=True):
             total = torch.empty_like(parameter, dtype=torch.promote_types(parameter.dtype, torch.float32))
             _in_memory_order(total).copy_(part).div_(self._grid(parameter, loss_scale))
@@ -153,7 +184,7 @@ class ExactSum:
         ledger: Any = self.module.ledger.grad
         # The step is then skipped like any other whose loss is not finite.
         ledger[LOSS] = torch.where(self._overflows[0] > 0, torch.nan, ledger[LOSS])
-        self._totals.zero_()
+        self.reset()
 
 
 def _in_memory_order(tensor: Tensor) -> Tensor:

@@ -1,0 +1,1 @@
+"""From a config's parts to a session that trains, evaluates, predicts or exports."""

@@ -1,0 +1,144 @@
+"""From a config, and a checkpoint if there is one, to a run that is ready for its next step."""
+
+import logging
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+
+from trainer.api.continuing import review_config, review_data
+from trainer.api.parts import Parts, build_model, build_source, build_task, open_split, place, trial_pass
+from trainer.api.session import Session
+from trainer.config import SPLITS, Config
+from trainer.distributed.world import World
+from trainer.engine.device_half import DeviceHalf
+from trainer.engine.evaluation import Evaluator
+from trainer.engine.progress import Progress
+from trainer.engine.recurrent_state import RecurrentState
+from trainer.engine.state import TrainState
+from trainer.engine.step import TrainStep
+from trainer.errors import UserError
+from trainer.feed.loaded import Feed
+from trainer.feed.plan import Plan, ceil_div, training_plan
+from trainer.feed.split import OpenSplit
+from trainer.job import Job
+from trainer.optim.ema import EMA
+from trainer.optim.loss_scale import LossScale
+from trainer.optim.optimizer import Optimizer, freeze
+from trainer.optim.schedule import Schedule
+from trainer.protocols import DataInfo
+from trainer.storage.weights import RUN_WEIGHTS, Weights, load_weights, read_weights
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class Training:
+    state: TrainState
+    plan: Plan
+    feeds: dict[str, Feed]
+    device_half: DeviceHalf
+    step: TrainStep
+    evaluator: Evaluator
+
+
+def prepare(job: Job, session: Session, checkpoint: dict[str, Any] | None = None) -> Training:
+    parts, splits = _ready_parts(job, session, checkpoint)
+    config = job.config
+    feeds = {name: session.feed(split, config, parts.task.check) for name, split in splits.items()}
+    training = assemble(parts, feeds, config, session.precision(config), session.world)
+    training.state.facts["config"] = job.tree
+    if checkpoint:
+        training.state.load_state_dict(checkpoint)
+    return training
+
+
+def assemble(parts: Parts, feeds: dict[str, Feed], config: Config, precision: str, world: World) -> Training:
+    model, split = parts.model, feeds["train"].split
+    plan = training_plan(split, config.train, config.seed, world.size)
+    state = TrainState(
+        model,
+        Optimizer(model, config.optimizer, world, config.distributed.zero),
+        EMA(model, config.train.ema_decay) if config.train.ema_decay else None,
+        LossScale(world.device) if precision == "fp16" else None,
+        RecurrentState(split.stream_count, world),
+        Progress(),
+        plan.steps_per_epoch,
+        {"info": parts.info.as_plain_values(), "train_size": plan.size},
+    )
+    most_slots = ceil_div(plan.batch_size, plan.slot_size)
+    device_half = DeviceHalf(state, parts.task, feeds["train"].finish, most_slots, config, precision, world)
+    step = TrainStep(
+        state, device_half, plan, Schedule(config.schedule, plan.steps_per_epoch, config.train.epochs), world
+    )
+    return Training(state, plan, feeds, device_half, step, Evaluator(model, parts.task, config, precision, world))
+
+
+def _ready_parts(job: Job, session: Session, checkpoint: dict[str, Any] | None) -> tuple[Parts, dict[str, OpenSplit]]:
+    config, world = job.config, session.world
+    weights: Weights | None
+    if checkpoint:
+        review_config(job, checkpoint)
+        weights = Weights("the run's checkpoint", checkpoint["model"], DataInfo(**checkpoint["info"]))
+    else:
+        weights = world.on_first(lambda: _starting_weights(config))
+    source = build_source(config)
+    known = weights.info.preprocessing if weights and weights.info else None
+    info = source.describe(known or {})
+    model = build_model(config, info, has_weights=checkpoint is not None)
+    if not known and getattr(model, "preprocessing", None):
+        info = source.describe(model.preprocessing)  # type: ignore[arg-type]
+    splits = {name: split for name in SPLITS if (split := open_split(source, name, info))}
+    _check_splits(config, splits)
+    training = splits["train"]
+    if checkpoint:
+        review_data(info, len(training), checkpoint)
+    if weights:
+        load_weights(model, weights, whole=checkpoint is not None)
+        if weights.info and weights.info.vocabulary and weights.info.vocabulary != info.vocabulary:
+            log.warning("%s was trained with another vocabulary: its embeddings mean other words here", weights.source)
+    if config.distributed.sync_batchnorm:
+        model = _with_sync_batchnorm(model, config, session, training)
+    parts = Parts(info, model, build_task(config, info))
+    session.tune(config)
+    place(parts, config, world, trial_pass(parts, training, world))
+    freeze(model, config.optimizer)
+    _check_same_everywhere(session, splits)
+    world.broadcast([*model.parameters(), *model.buffers()])
+    return parts, splits
+
+
+def _starting_weights(config: Config) -> Weights | None:
+    if config.weights in RUN_WEIGHTS:
+        raise UserError(f"weights={config.weights} names no file. To start from a run, name its checkpoints/best.pt.")
+    return read_weights(config.weights, None) if config.weights else None
+
+
+def _check_splits(config: Config, splits: dict[str, OpenSplit]) -> None:
+    if "train" not in splits:
+        raise UserError("the data has no training split. Check data.root.")
+    if "val" not in splits and (config.train.patience or config.schedule.name == "plateau"):
+        raise UserError("train.patience and schedule=plateau need a validation split. Add one, or do without them.")
+
+
+def _check_same_everywhere(session: Session, splits: dict[str, OpenSplit]) -> None:
+    sizes = session.world.all_gather_object({name: len(split) for name, split in splits.items()})
+    if odd := [rank for rank, size in enumerate(sizes) if size != sizes[0]]:
+        raise UserError(
+            f"rank {odd[0]} sees {sizes[odd[0]]} samples and rank 0 sees {sizes[0]}. "
+            "Give every rank the whole data: the trainer deals it out."
+        )
+
+
+def _with_sync_batchnorm(model: nn.Module, config: Config, session: Session, training: OpenSplit) -> nn.Module:
+    world = session.world
+    if not world.on_gpu:
+        raise UserError("distributed.sync_batchnorm needs GPUs. Turn it off to run on the CPU.")
+    # Its forward pass is a collective, so every rank needs as many slots as the others in every step.
+    plan = training_plan(training, config.train, config.seed, world.size)
+    if any(len(plan.dealt(step, 0, 1)) % world.size for step in (0, plan.steps_per_epoch - 1)):
+        raise UserError(
+            "distributed.sync_batchnorm needs equally many micro-batches on every rank. Set train.drop_last=true, "
+            "and a train.batch_size that is a multiple of the ranks times train.micro_batch_size."
+        )
+    return nn.SyncBatchNorm.convert_sync_batchnorm(model)

@@ -1,0 +1,55 @@
+"""What evaluate, predict and export share: finding the trained model."""
+
+import logging
+from typing import Any
+
+from trainer.api.parts import Parts, build_model, build_source, build_task
+from trainer.api.session import Session
+from trainer.config import PREPROCESSING_KEYS
+from trainer.errors import UserError
+from trainer.job import Job
+from trainer.protocols import DataInfo
+from trainer.storage.weights import Weights, load_weights, read_weights
+
+log = logging.getLogger(__name__)
+
+
+def find_weights(job: Job, session: Session) -> Weights | None:
+    """None stands for the model's own pretrained weights."""
+    config, folder = job.config, job.folder
+    if folder and job.saved is None:
+        raise UserError(f"there is no run in run.dir={folder.path}. Name a folder that training wrote.")
+    name = config.weights or (folder and "best")
+    if not name and not config.model.get("pretrained"):
+        raise UserError(f"command={config.command} needs weights. Give run.dir, weights=FILE or model.pretrained=true.")
+
+    def read() -> Weights:
+        weights = read_weights(str(name), folder)
+        if weights.info is None and folder:
+            weights.info = read_weights("last", folder).info
+        return weights
+
+    return session.world.on_first(read) if name else None
+
+
+def load_trained(job: Job, weights: Weights | None) -> Parts:
+    config = job.config
+    info = weights.info if weights else DataInfo()
+    if info is None and config.data.get("root") == "???":
+        raise UserError(
+            f"{config.weights} does not say what its classes are. Name the data that it was trained on: data.root=..."
+        )
+    described = info is None
+    info = info or build_source(config).describe({})
+    model: Any = build_model(config, info, has_weights=weights is not None)
+    if weights is None:
+        steps = getattr(model, "preprocessing", {})
+        shape = [len(steps["mean"]), steps["size"], steps["size"]] if "mean" in steps else None
+        info = DataInfo(getattr(model, "classes", None), getattr(model, "class_ids", None), None, shape, steps)
+    else:
+        load_weights(model, weights, whole=True)
+        log.info("weights: %s%s", weights.source, "" if weights.step is None else f" (step {weights.step})")
+    if described or any(key in PREPROCESSING_KEYS for key in job.overrides):
+        fresh = build_source(config).describe(getattr(model, "preprocessing", {}) if described else info.preprocessing)
+        info.preprocessing, info.input_shape = fresh.preprocessing, fresh.input_shape
+    return Parts(info, model.eval(), build_task(config, info))

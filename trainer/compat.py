@@ -1,0 +1,95 @@
+"""Every private or version-dependent call into torch. tests/test_compat.py fails when torch moves one."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+from torch.utils._pytree import tree_flatten as tree_flatten
+from torch.utils._pytree import tree_leaves as tree_leaves
+from torch.utils._pytree import tree_map as tree_map
+from torch.utils._pytree import tree_map_only as tree_map_only
+from torch.utils._pytree import tree_unflatten as tree_unflatten
+from torch.utils.data import DataLoader
+
+
+def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    if targets:
+        torch._foreach_copy_(list(targets), list(sources))
+
+
+def total_norm(tensors: list[Tensor]) -> Tensor:
+    # get_total_norm adds a Python call for each tensor, which a launch-bound step pays for.
+    return torch.linalg.vector_norm(torch.stack(torch._foreach_norm(tensors)))
+
+
+def flatten(tensors: Sequence[Tensor]) -> Tensor:
+    """One row of all values. For a single contiguous tensor it is a view."""
+    return torch._utils._flatten_dense_tensors(tensors)
+
+
+def unflatten(row: Tensor, like: Sequence[Tensor]) -> Sequence[Tensor]:
+    return torch._utils._unflatten_dense_tensors(row, like)
+
+
+def own_parameter(module: nn.Module, name: str) -> nn.Parameter | None:
+    """Without running a parametrization, as reading the attribute would."""
+    return module._parameters.get(name)
+
+
+def uncompiled(model: Any) -> Any:
+    return getattr(model, "_orig_mod", model)
+
+
+def on_compilation(start: Callable[[], None], end: Callable[[], None]) -> None:
+    from torch._dynamo.callback import callback_handler
+
+    callback_handler.register_start_callback(lambda *_: start())
+    callback_handler.register_end_callback(lambda *_: end())
+
+
+def import_optimizers_dependencies() -> None:
+    import torch._dynamo  # noqa: F401
+
+
+def set_divisor_and_skip(optimizer: Any, divisor: Tensor, skip: Tensor) -> None:
+    """GradScaler's channel to a fused optimizer."""
+    optimizer.grad_scale, optimizer.found_inf = divisor, skip
+
+
+def without_buffer_sync() -> dict[str, Any]:
+    """DDP's argument, which torch 2.13 renamed."""
+    newer = "forward_sync_buffers" in inspect.signature(DistributedDataParallel.__init__).parameters
+    return {"forward_sync_buffers" if newer else "broadcast_buffers": False}
+
+
+def stop_timing_iterations(ddp: DistributedDataParallel) -> None:
+    """DDP times its first ten iterations and every hundredth, and waits for the GPU to do so."""
+    ddp._set_ddp_runtime_logging_sample_rate(2**30)
+
+
+def unhook(ddp: DistributedDataParallel) -> None:
+    ddp._remove_autograd_hooks()
+
+
+def collectives_so_far(group: Any) -> int:
+    return group._get_sequence_number_for_group()
+
+
+def flight_record(nccl: bool) -> bytes:
+    return getattr(torch._C._distributed_c10d, "_dump_nccl_trace" if nccl else "_dump_fr_trace", bytes)()
+
+
+def cpu_has_bf16() -> bool:
+    return any(getattr(torch.cpu, name, bool)() for name in ("_is_avx512_bf16_supported", "_is_amx_tile_supported"))
+
+
+def kill_workers(loader: DataLoader) -> None:
+    iterator: Any = loader._iterator
+    if iterator is not None:
+        iterator._shutdown_workers()
+        for worker in iterator._workers:
+            worker.kill()

@@ -1,0 +1,50 @@
+"""A task with its optional members looked up once, and held to its side of `trainer.protocols.Task`."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, nn
+
+from trainer.compat import tree_leaves
+from trainer.errors import UserError
+from trainer.protocols import Outcome
+
+
+@dataclass
+class BoundTask:
+    source: Any  # the user's function or object
+    check: Callable[[Any], object]
+    summarize: Callable[[dict[str, float]], Mapping[str, float]]
+    show: Callable[[nn.Module], str] | None
+    continue_text: Callable[..., str] | None
+    model_inputs: Callable[[Any], tuple[tuple[Any, ...], dict[str, Any]]]
+
+    @classmethod
+    def of(cls, task: Any) -> "BoundTask":
+        return cls(
+            task,
+            getattr(task, "check", lambda batch: None),
+            getattr(task, "summarize", lambda means: {}),
+            getattr(task, "show", None),
+            getattr(task, "continue_text", None),
+            task.reader.inputs if hasattr(task, "reader") else lambda batch: ((tree_leaves(batch)[0],), {}),
+        )
+
+    def __call__(self, model: Any, batch: Any, state: Any) -> Outcome:
+        return _checked(self.source(model, batch, state))
+
+
+def _checked(result: Any) -> Outcome:
+    if not isinstance(result, tuple) or len(result) < 2:
+        raise UserError(
+            f"the task returned a {type(result).__name__}. It must return (loss_sum, count), "
+            "or a trainer.protocols.Outcome."
+        )
+    outcome = result if isinstance(result, Outcome) else Outcome(*result)
+    if not isinstance(outcome.loss, Tensor) or outcome.loss.ndim:
+        raise UserError("the task's loss must be a tensor with one number: the sum over the batch. Add .sum().")
+    for name, value in {"count": outcome.count, **(outcome.metrics or {})}.items():
+        if getattr(value, "ndim", 0):
+            raise UserError(f"the task's {name} must be one number for the whole batch. Add .sum().")
+    return outcome if outcome.weight is not None else outcome._replace(weight=outcome.count)

@@ -1,0 +1,1 @@
+"""Which samples each step holds, and how they become batches on the device."""

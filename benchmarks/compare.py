@@ -14,10 +14,13 @@ import tempfile
 from pathlib import Path
 
 import torch
-from common import HERE, hardware, repeat_photos, run, spread, torchrun
+from common import HERE, hardware, repeat_photos, run, spread, torchrun, train
 
+COLUMNS = (("speed", 1), ("mb", 0), ("first", 1))
 PEERS = ["ddp", *(name for name in ("lightning", "accelerate") if importlib.util.find_spec(name))]
 CONTENDERS = ["ours", "bare", *(f"{peer}-{style}" for style in ("tutorial", "tuned") for peer in PEERS)]
+if torch.cuda.device_count():
+    CONTENDERS += ["ours-eager", "ddp-compiled"]
 
 
 def lay_out(data, scratch, workload):
@@ -37,16 +40,24 @@ def lay_out(data, scratch, workload):
 def report(workload, results):
     print(f"\n{workload}: median (range)\n\n| contender | samples/s | peak MB | first step, s |\n|---|---|---|---|")
     for name, runs in results.items():
-        cells = [spread([run[key] for run in runs], digits) for key, digits in (("speed", 1), ("mb", 0), ("first", 1))]
+        cells = [spread([run[key] for run in runs], digits) for key, digits in COLUMNS]
         print(f"| {name} | {' | '.join(cells)} |")
     speed = {name: statistics.median(run["speed"] for run in runs) for name, runs in results.items()}
     labels = {
         "tutorial": "best peer as its tutorial writes it",
         "tuned": "best peer with our precision and data in memory",
     }
-    for kind, label in {**labels, "bare": "bare loop"}.items():
+    for kind, label in {**labels, "bare": "bare loop", "compiled": "DDP script with reduce-overhead"}.items():
         if others := [value for name, value in speed.items() if name.endswith(kind)]:
             print(f"ours / {label}: {speed['ours'] / max(others):.2f}", flush=True)
+            if "ours-eager" in speed:
+                print(f"  with train.graph=false: {speed['ours-eager'] / max(others):.2f}")
+
+
+def whole_recipe(data, ranks):
+    with tempfile.TemporaryDirectory() as scratch:
+        summary = train(ranks, scratch, "experiment=mnist", f"data.root={data}/mnist")
+    print(f"\nexperiment=mnist, evaluation included: {summary['seconds']:.1f} s, {summary['test']}, {summary['graph']}")
 
 
 def main():
@@ -68,6 +79,8 @@ def main():
                     results[name].append(json.loads(Path(scratch, "result.json").read_text()))
                     Path(scratch, "result.json").unlink()
         report(workload, results)
+    if "mnist" in options.workloads:
+        whole_recipe(options.data, options.ranks)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""One rank of one contender of compare.py. All are timed alike, from a hook on the optimizer's step."""
+"""One rank of one contender of compare.py. All are timed alike, by a call at each step's end."""
 
 import gc
 import itertools
@@ -9,7 +9,7 @@ import sys
 import time
 from pathlib import Path
 
-if sys.argv[2] == "ours":
+if sys.argv[2].startswith("ours"):
     gc.disable()  # as the trainer does before it imports torch, which the hook makes us do for it
 
 import torch
@@ -30,7 +30,7 @@ def record_step(*_):
         torch.cuda.synchronize()
     times.append(time.time())
     if len(times) == work.steps and RANK == 0:
-        peak = torch.cuda.max_memory_allocated() if GPU else resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+        peak = torch.cuda.max_memory_reserved() if GPU else resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
         speed = work.batch_size * (work.steps - work.warm_up_steps) / (times[-1] - times[work.warm_up_steps - 1])
         first = times[0] - float(os.environ["LAUNCHED_AT"])
         Path("result.json").write_text(json.dumps({"speed": speed, "mb": peak / 2**20, "first": first}))
@@ -73,6 +73,19 @@ def ddp(tuned):
     join()
     model = DistributedDataParallel(work.model().to(DEVICE))
     plain_steps(model, work.optimizer(model.parameters()), loader(tuned, True), work.loss, uses_bf16(tuned))
+
+
+def compiled(_):
+    join()
+    model = torch.compile(DistributedDataParallel(work.model().to(DEVICE)), mode="reduce-overhead")
+
+    def loss_of(model, batch):
+        # The next replay overwrites the state that the last one returned.
+        work.state = work.state and [[part.clone() for part in layer] for layer in work.state]
+        torch.compiler.cudagraph_mark_step_begin()
+        return work.loss(model, batch)
+
+    plain_steps(model, work.optimizer(model.parameters(), fused=True), loader(True, True), loss_of, uses_bf16(True))
 
 
 def bare(_):
@@ -152,14 +165,29 @@ def lightning(tuned):
     trainer.fit(Module(), loader(tuned, False))
 
 
-def ours(_):
+def ours(graph):
     from trainer.__main__ import main
+    from trainer.engine.step import TrainStep
 
-    sys.argv[1:] = [*work.recipe, "data.root=.", f"train.max_steps={work.steps}"]
+    def recorded(*arguments, step=TrainStep.__call__):
+        pending = step(*arguments)
+        record_step()  # a replay runs no Python, and so no hook of the optimizer's
+        return pending
+
+    TrainStep.__call__ = recorded
+    sys.argv[1:] = [*work.recipe, "data.root=.", f"train.max_steps={work.steps}", f"train.graph={graph}"]
     sys.exit(main())
 
 
 if __name__ == "__main__":
-    register_optimizer_step_post_hook(record_step)
     name, _, style = sys.argv[2].partition("-")
-    {"ours": ours, "bare": bare, "ddp": ddp, "lightning": lightning, "accelerate": accelerate}[name](style == "tuned")
+    if name == "ours":
+        ours("false" if style == "eager" else "auto")
+    register_optimizer_step_post_hook(record_step)
+    peers = {
+        "bare": bare,
+        "ddp": compiled if style == "compiled" else ddp,
+        "lightning": lightning,
+        "accelerate": accelerate,
+    }
+    peers[name](style == "tuned")

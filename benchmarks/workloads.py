@@ -10,7 +10,8 @@ GPU = torch.cuda.device_count() > 0
 
 
 class Workload:
-    workers, clip_norm, shuffle, mixed_precision, warm_up_steps = 0, None, True, True, 3
+    workers, clip_norm, shuffle, mixed_precision, warm_up_steps = 0, None, True, True, 20 if GPU else 3
+    state = None
 
     def loss(self, model, batch):
         return functional.cross_entropy(model(batch[0]), batch[1])

@@ -17,4 +17,16 @@ def scratch(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / ".cache"))
 
 
+@pytest.fixture(autouse=True)
+def device(request, monkeypatch):
+    """`launch/test.sh -m gpu` runs the tests that are marked gpu, and the GPU half of those marked on_cpu_and_gpu."""
+    import harness
+    import torch
+
+    monkeypatch.setattr(harness, "on_gpu", request.node.get_closest_marker("gpu") is not None)
+    if harness.on_gpu and not torch.cuda.device_count():
+        pytest.skip("needs a GPU")
+    return "gpu" if harness.on_gpu else "cpu"
+
+
 _MODEL_CACHE = os.environ.get("HF_HOME", Path("~/.cache/huggingface").expanduser())

@@ -12,6 +12,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+import preforked
 import psutil
 import pytest
 
@@ -19,6 +20,11 @@ TESTS = Path(__file__).parent
 ROOT = TESTS.parent
 DEADLINE = 150
 MARK = "TRAINER_TEST_JOB"
+
+# Set by the `device` fixture. Jobs then run over NCCL on as few as one GPU, with kernels that repeat their bytes.
+on_gpu = False
+GPU_OVERRIDES = ("distributed.share_gpus=true", "train.deterministic=true", "train.tf32=false")
+on_cpu_and_gpu = pytest.mark.parametrize("device", ["cpu", pytest.param("gpu", marks=pytest.mark.gpu)], indirect=True)
 
 # The tests' own small classifier and data, from planted.py.
 CUSTOM = (
@@ -46,8 +52,10 @@ class Result:
 
 
 def _environment(mark, extra):
-    """CPU only, unless a GPU test says otherwise."""
+    """CPU only, unless the test is a GPU test."""
     env = {**os.environ, MARK: mark, "PYTHONPATH": f"{TESTS}{os.pathsep}{ROOT}", "CUDA_VISIBLE_DEVICES": ""}
+    if on_gpu:
+        env.update(CUDA_VISIBLE_DEVICES=os.environ.get("CUDA_VISIBLE_DEVICES"))
     return {key: str(value) for key, value in {**env, **(extra or {})}.items() if value is not None}
 
 
@@ -71,8 +79,11 @@ class Job:
     def processes(self):
         found = []
         for process in psutil.process_iter():
-            with suppress(psutil.Error):
-                if process.environ().get(MARK) == self.mark and process.status() != psutil.STATUS_ZOMBIE:
+            with suppress(psutil.Error, OSError):
+                # A fork shows its parent's environment, and is known by its output.
+                ours = process.environ().get(MARK) == self.mark
+                ours = ours or os.readlink(f"/proc/{process.pid}/fd/2") == self._log.name
+                if ours and process.status() != psutil.STATUS_ZOMBIE:
                     found.append(process)
         return found
 
@@ -104,7 +115,8 @@ class Job:
 
 def torchrun_command(ranks, *overrides, flags=("--standalone", "--local-addr=127.0.0.1"), module="trainer"):
     launcher = [sys.executable, "-m", "torch.distributed.run", f"--nproc_per_node={ranks}", *flags]
-    return [*launcher, "-m", module, *overrides]
+    module = "trainer" if on_gpu and module == "twins" else module
+    return [*launcher, "-m", module, *GPU_OVERRIDES * on_gpu, *overrides]
 
 
 def run(command, **options):
@@ -128,9 +140,15 @@ def _main_in_fork(overrides, env, cwd, log):
         from torch.distributed.run import main
 
         sys.argv = overrides[2:]
+        if not env.get("FRESH_RANKS"):
+            preforked.install(int(overrides[3].partition("=")[2]))
     else:
         from trainer.__main__ import main
 
+        if env.get("WITH_TWINS"):
+            import twins
+
+            twins.install()
         sys.argv = ["trainer", *overrides]
     sys.exit(main())
 
@@ -147,13 +165,18 @@ class ForkedJob(Job):
         return self.process.exitcode
 
 
-def solo(*overrides, **options):
-    with ForkedJob(overrides, **options) as job:
+def _finish(command, **options):
+    with ForkedJob(command, **options) as job:
         return job.finish()
 
 
+def solo(*overrides, module="trainer", env=None, cwd=None):
+    twins = {"WITH_TWINS": 1} if module == "twins" and not on_gpu else {}
+    return _finish([*GPU_OVERRIDES * on_gpu, *overrides], env={**twins, **(env or {})}, cwd=cwd)
+
+
 def torchrun(ranks, *overrides, env=None, cwd=None, **how):
-    return solo(*torchrun_command(ranks, *overrides, **how), env=env, cwd=cwd)
+    return _finish(torchrun_command(ranks, *overrides, **how), env=env, cwd=cwd)
 
 
 def summary(folder):
@@ -184,6 +207,20 @@ def assert_same_weights(first, second, tolerance=0.0, part="model"):
     import torch
 
     torch.testing.assert_close(checkpoint(first)[part], checkpoint(second)[part], rtol=0, atol=tolerance)
+
+
+def assert_same_state(first, second):
+    for part in ("model", "optimizer", "averaged", "loss_scale", "carried"):
+        if checkpoint(first)[part] is not None:
+            assert_same_weights(first, second, part=part)
+    assert checkpoint(first)["step"] == checkpoint(second)["step"] and summary(first)["val"] == summary(second)["val"]
+
+
+def line_of(mark, module="planted"):
+    """The place of the one line that ends in this comment."""
+    source = TESTS / f"{module}.py"
+    (number,) = (n for n, line in enumerate(source.read_text().splitlines(), 1) if line.endswith(f"# {mark}"))
+    return f"{source}:{number}"
 
 
 def contents(folder):

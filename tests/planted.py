@@ -14,6 +14,8 @@ import torch.distributed as dist
 from torch import nn
 from torch.utils.data import Dataset, IterableDataset, TensorDataset
 
+from trainer.protocols import UnreadableSample, draw_on_host
+
 FEATURES, CLASSES = 6, 3
 
 
@@ -52,8 +54,9 @@ class Points(Dataset):
         return {"id": f"p{index}", "x": sample, "label": label} if self.as_dict else (sample, label)
 
 
-def tensors(size=70):
-    return TensorDataset(*points(size, 0))
+def tensors(size=70, label=None):
+    dataset = Points(size, label=label)
+    return TensorDataset(dataset.inputs, dataset.labels)
 
 
 def numbers(size=50):
@@ -199,3 +202,33 @@ class NumpyTask:
 
     def summarize(self, means):
         return {"perplexity": np.exp(means["loss"])}
+
+
+class Impure(Net):
+    """Each kind has Python state that a graph would freeze."""
+
+    def __init__(self, kind, **options):
+        super().__init__(**options)
+        self.kind, self.calls = kind, 0
+        self.register_buffer("gain", torch.ones(()))
+
+    def forward(self, inputs):
+        if self.training and self.kind == "random":
+            inputs = inputs * random.uniform(0.5, 1.5)  # random
+        elif self.training and self.kind == "counter":
+            self.calls += 1  # counter
+            inputs = inputs * (1 if self.calls < 15 else 2)
+        elif self.training and self.kind == "item":
+            inputs = inputs / inputs.abs().max().item()  # item
+        elif self.training and self.kind == "drawn":
+            inputs = inputs * draw_on_host(lambda: [random.uniform(0.5, 1.5)], inputs.device).float()
+        elif not self.training and self.kind == "replaced":
+            self.gain = self.gain * 1.1
+        return super().forward(inputs * self.gain)
+
+
+class Holey(Points):
+    def __getitem__(self, index):
+        if index == 5:
+            raise UnreadableSample("sample 5: planted")
+        return super().__getitem__(index)

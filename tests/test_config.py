@@ -102,6 +102,7 @@ def test_a_requeued_slurm_job_finds_its_folder_and_a_new_one_does_not(monkeypatc
         (["seed=[1"], ["seed=[1"]),
         (["--lr", "3"], ["--lr"]),
         (["data.workers=-1"], ["data.workers"]),
+        (["train.graph=maybe"], ["train.graph", "auto, true or false"]),
         (["devices=[0,0]"], ["twice"]),
         (["devices=[64]"], ["GPU 64"]),
         (["hydra/launcher=joblib", "--multirun"], ["launcher", "torchrun"]),
@@ -128,6 +129,7 @@ def test_a_mistake_gets_one_message_and_leaves_nothing(overrides, words):
     [
         (["+data.train.label=3"], ["label 3", "3 classes"]),
         (["+data.val.label=-1"], ["label -1"]),
+        (["data.train._target_=planted.tensors", "+data.train.label=4"], ["label 4"]),
         (["+model.spare=true"], ["spare.weight", "distributed.find_unused_parameters=true"]),
         (["train.monitor=acuracy"], ["val/accuracy?"]),
         (["task=regression"], ["shape"]),

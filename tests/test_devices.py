@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import os
 import types
 from pathlib import Path
 
@@ -51,6 +52,16 @@ def test_local_rank_i_takes_the_ith_device(four_gpus):
     )
 
 
+def test_ranks_may_share_gpus_as_hosts_of_their_own(four_gpus, monkeypatch):
+    monkeypatch.setattr(os, "environ", {})
+    launches, hosts = [Launch(rank, 3, rank, 3) for rank in range(3)], set()
+    assert [choose_device([2, 3], launch, share=True).index for launch in launches] == [2, 3, 2]
+    for launch in launches:
+        cuda.allow_sharing(launch)
+        hosts.add(os.environ.pop("NCCL_HOSTID"))
+    assert len(hosts) == 3 and os.environ == {"NCCL_IB_DISABLE": "1", "NCCL_SOCKET_IFNAME": "lo"}
+
+
 def test_impossible_device_maps_are_refused(four_gpus, monkeypatch):
     for devices, ranks, words in (
         ("auto", 5, "nproc_per_node=4"),
@@ -69,6 +80,8 @@ def test_the_gpu_is_bound_first_and_given_to_nccl(four_gpus, monkeypatch):
     monkeypatch.setattr(torch.cuda, "_lazy_init", lambda: calls.append("a CUDA call"))
     monkeypatch.setattr(torch.cuda, "is_available", lambda: calls.append("a driver call"))
     monkeypatch.setattr(torch.cuda, "set_device", calls.append)
+    monkeypatch.setattr(torch.cuda, "Stream", lambda device: f"a stream of {device}")
+    monkeypatch.setattr(torch.cuda, "set_stream", calls.append)
     monkeypatch.setattr(
         world.dist, "init_process_group", lambda backend, **how: calls.append((backend, how["device_id"]))
     )
@@ -76,7 +89,7 @@ def test_the_gpu_is_bound_first_and_given_to_nccl(four_gpus, monkeypatch):
     launch = Launch(1, 2, 1, 2, distributed=True)
     meeting = types.SimpleNamespace(launch=launch, store=torch.distributed.HashStore())
     world.World(choose_device([2, 3], launch), Beacon()).join(meeting)
-    assert calls == [torch.device("cuda:3"), ("nccl", torch.device("cuda:3")), "gloo"]
+    assert calls == [torch.device("cuda:3"), "a stream of cuda:3", ("nccl", torch.device("cuda:3")), "gloo"]
 
 
 def test_tensors_are_found_in_any_batch_that_a_collate_function_returns():

@@ -6,7 +6,10 @@ import sys
 from pathlib import Path
 
 import generated
-from harness import ROOT, run, summary
+import pytest
+import timm
+import torch
+from harness import ROOT, checkpoint, run, summary
 
 
 def blocks(page, language):
@@ -33,4 +36,11 @@ def test_the_tutorial():
         shell(command)
     assert Path("runs/photos/evaluation-report/val-confusion.png").exists()
     assert len(Path("labels.csv").read_text().splitlines()) == 1 + 6
-    assert run([sys.executable, "-c", *blocks("tutorial.md", "python")]).ok().output.split()[-1] in generated.COLOURS
+    model = timm.create_model("resnet18", num_classes=3).eval()
+    model.load_state_dict(checkpoint("runs/photos", "best.pt")["model"])
+    scores = model(torch.zeros(1, 3, 32, 32))[0]
+    (example,) = blocks("tutorial.md", "python")
+    shown = "print(*model(torch.zeros(1, 3, 32, 32))[0].tolist())"
+    *_, label, exported = run([sys.executable, "-c", example + shown]).ok().output.splitlines()
+    assert label == sorted(generated.COLOURS)[scores.argmax()]
+    assert [float(score) for score in exported.split()] == pytest.approx(scores.tolist(), rel=1e-3, abs=1e-4)

@@ -14,6 +14,7 @@ from harness import (
     Job,
     checkpoint,
     failure,
+    line_of,
     solo,
     step_reached,
     summary,
@@ -23,12 +24,6 @@ from harness import (
 
 TIMEOUT = 3
 WATCHED = (*CUSTOM, "run.dir=a", "watch.warn_after=0", f"watch.timeout={TIMEOUT}")
-SOURCE = Path(planted.__file__)
-
-
-def line_of(fault):
-    (number,) = (n for n, line in enumerate(SOURCE.read_text().splitlines(), 1) if line.endswith(f"# {fault}"))
-    return f"{SOURCE}:{number}"
 
 
 def in_model(fault, place, culprit):
@@ -54,14 +49,14 @@ def sabotaged(ranks, sabotage, *overrides, **env):
     return torchrun(ranks, *overrides, module="sabotaged", env={"SABOTAGE": sabotage, **env})
 
 
-def assert_verdict(result, kind, rank, phase, line):
+def assert_verdict(result, kind, rank, phase, line, timeout=TIMEOUT):
     assert result.code != 0, result.output
     found = failure("a")
     assert (found["kind"], found["rank"], found["phase"]) == (kind, rank, phase), result.output
     assert found["where"] == (line and line_of(line)), result.output
     assert found["advice"] and result.output.count("ddp-trainer verdict") == 1
     if Path("struck").exists():
-        assert time.time() - float(Path("struck").read_text()) < TIMEOUT + 10
+        assert time.time() - float(Path("struck").read_text()) < timeout + 10
     return found
 
 
@@ -105,6 +100,13 @@ def test_fault(case):
         assert found["checkpoint"].endswith("step-10.pt")
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("case", ["sleep in forward", "segfault in backward", "SIGKILL", "exception"])
+def test_fault_over_nccl(case):
+    ranks, overrides, *expected = MATRIX[case]
+    assert_verdict(torchrun(ranks, *WATCHED, "watch.timeout=12", *overrides), *expected, timeout=12)
+
+
 @pytest.mark.parametrize(
     ("overrides", "kind", "phase", "line"),
     [
@@ -121,7 +123,7 @@ def test_fault_in_one_process(overrides, kind, phase, line):
 
 @pytest.mark.parametrize("culprit", [0, 1])
 def test_a_rank_that_never_arrives(culprit):
-    assert_verdict(sabotaged(2, f"absent:{culprit}"), "absent", culprit, "start-up", "sleep")
+    assert_verdict(sabotaged(2, f"absent:{culprit}", FRESH_RANKS=1), "absent", culprit, "start-up", "sleep")
 
 
 @pytest.mark.parametrize(

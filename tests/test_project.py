@@ -7,43 +7,52 @@ import shutil
 import sys
 from pathlib import Path
 
-import pytest
 from harness import ROOT, run, summary
 
 from trainer.config import Config, flatten
 
-BASE = {"config", "errors", "protocols", "launcher", "compat"}
-BELOW_THE_API = {"engine", "feed", "optim", "distributed", "storage", "report", "watch", "data", "tasks", "job"}
+# From the top down. Each may import the base, and those that it names, all of which lie below it.
 MAY_IMPORT = {
-    "cli": {"storage", "job"},
-    "commands": {"cli", "api", *BELOW_THE_API},
-    "api": BELOW_THE_API,
-    "engine": {"feed", "optim", "distributed", "storage", "report", "watch"},
+    "commands": {"cli", "api", "job", "feed", "distributed", "report", "watch", "storage"},
+    "cli": {"job", "storage"},
+    "api": {"job", "engine", "feed", "optim", "distributed", "report", "watch", "tasks", "data", "storage"},
+    "job": {"storage"},
+    "engine": {"feed", "optim", "distributed", "report", "watch", "storage"},
     "feed": {"distributed"},
     "optim": {"distributed"},
     "distributed": {"watch"},
     "report": {"storage"},
     "watch": {"storage"},
-    "storage": set(),
-    "data": {"storage"},
     "models": {"data"},
     "tasks": {"data"},
+    "data": {"storage"},
+    "storage": set(),
 }
+BASE = ["config", "launcher", "compat", "protocols", "errors"]
 
 
-def imports(package):
-    for path in (ROOT / "trainer" / package).glob("*.py"):
+def forbidden_imports(package):
+    layers = [*MAY_IMPORT, *BASE]
+    for path in sorted(set(package.rglob("*.py")) - set(package.glob("__*.py"))):
+        layer = path.relative_to(package).parts[0].removesuffix(".py")
+        allowed = {layer, *(MAY_IMPORT.get(layer, set()) | set(BASE)) & set(layers[layers.index(layer) :])}
         for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.Import | ast.ImportFrom):
-                prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
-                yield from (f"{prefix}{alias.name}".split(".") for alias in node.names)
+            for alias in node.names if isinstance(node, ast.Import | ast.ImportFrom) else []:
+                prefix = f"{'.' * node.level}{node.module}." if isinstance(node, ast.ImportFrom) else ""
+                top, below, *_ = f"{prefix}{alias.name}.".split(".")
+                uses_hydra = top in ("hydra", "omegaconf") and layer not in layers[:4]
+                if not top or uses_hydra or (top == "trainer" and below not in allowed):
+                    yield f"{layer}: {prefix}{alias.name}"
 
 
-@pytest.mark.parametrize("package", sorted(path.parent.name for path in ROOT.glob("trainer/*/__init__.py")))
-def test_imports_run_one_way(package):
-    names = list(imports(package))
-    assert {name[1] for name in names if name[0] == "trainer"} <= {package, *BASE, *MAY_IMPORT[package]}
-    assert package in ("cli", "commands", "api") or not {name[0] for name in names} & {"hydra", "omegaconf"}
+def test_imports_run_one_way():
+    assert list(forbidden_imports(ROOT / "trainer")) == []
+    planted = {"commands/a": "import trainer.engine.loop", "errors": "from trainer import config"}
+    planted |= {"feed/deep/a": "def f():\n from ...api import parts", "optim/a": "import hydra"}
+    for name, code in planted.items():
+        Path("planted", name).parent.mkdir(parents=True, exist_ok=True)
+        Path("planted", f"{name}.py").write_text(code)
+    assert len(list(forbidden_imports(Path("planted")))) == len(planted)
 
 
 def test_the_monitor_imports_neither_torch_nor_numpy():

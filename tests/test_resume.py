@@ -15,11 +15,13 @@ from harness import (
     TESTS,
     ForkedJob,
     Job,
+    assert_same_state,
     assert_same_weights,
     board_steps,
     checkpoint,
     contents,
     metrics,
+    on_cpu_and_gpu,
     run,
     solo,
     step_reached,
@@ -45,10 +47,7 @@ SLOW = (*CUSTOM, "+model.dropout=0.3", "+model.delay=0.05", "train.epochs=8")
 
 
 def assert_same_run(first, second):
-    for part in ("model", "optimizer", "averaged", "loss_scale", "carried"):
-        if checkpoint(first)[part] is not None:
-            assert_same_weights(first, second, part=part)
-    assert checkpoint(first)["step"] == checkpoint(second)["step"] and summary(first)["val"] == summary(second)["val"]
+    assert_same_state(first, second)
     assert_each_step_once(second)
 
 
@@ -75,6 +74,7 @@ def test_numpy_metrics_and_a_fault_in_validation_cost_no_work():
     assert type(checkpoint("a")["progress"]["scores"]["val"]["perplexity"]) is float
 
 
+@on_cpu_and_gpu
 def test_stopped_at_any_step_three_ranks_end_with_the_same_bytes():
     *continued, unbroken = stop_and_continue(
         3, 3, (*EVERYTHING, "train.precision=fp16", "data.workers=1"), [1, 7, 10, 18, 99]
@@ -101,6 +101,7 @@ def test_a_language_models_state_survives_a_stop_and_a_change_of_ranks():
     assert summary("moved")["test"] == pytest.approx(summary("one")["test"], rel=1e-5)
 
 
+@on_cpu_and_gpu
 def test_invariant_runs_have_the_same_bytes_on_1_2_3_and_4_ranks_and_across_changes():
     settings = (*EVERYTHING, "train.invariant=true")
     solo(*settings, "run.dir=one").ok()
@@ -118,6 +119,7 @@ def test_invariant_runs_have_the_same_bytes_on_1_2_3_and_4_ranks_and_across_chan
     assert_same_run("one", "s/log.every_steps=98")
 
 
+@on_cpu_and_gpu
 def test_on_other_ranks_no_sample_is_repeated_or_skipped_even_with_a_sharded_optimizer():
     settings = (
         *CUSTOM,

@@ -73,7 +73,7 @@ def test_one_file_is_split_in_order_and_unseen_tokens_become_unk():
 
 @given(st.integers(1, 300), st.integers(1, 40), st.integers(1, 30))
 def test_each_token_is_a_target_once_after_the_token_before_it(size, count, steps):
-    streams = Streams(np.arange(1, size + 1, dtype=np.int32), 0, count, steps)
+    streams = Streams(np.arange(size, dtype=np.int32), np.arange(1, size + 1), 0, count, steps)
     inputs, targets = streams[np.arange(len(streams))]
     scored = targets >= 0
     assert sorted(targets[scored].tolist()) == list(range(1, size + 1)) and torch.equal(

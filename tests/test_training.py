@@ -13,13 +13,20 @@ from harness import (
     board_steps,
     checkpoint,
     metrics,
+    on_cpu_and_gpu,
     real_data,
     run,
     solo,
     summary,
     torchrun,
 )
+from inprocess import alone
 from torch.nn import functional
+from torch.utils.data import Subset, default_collate
+
+from trainer.feed.plan import Plan
+from trainer.feed.resident import ResidentFeed
+from trainer.feed.split import OpenSplit
 
 SETTINGS = (
     *CUSTOM,
@@ -60,6 +67,7 @@ def assert_holds(folder, model, tolerance=1e-5):
     torch.testing.assert_close(checkpoint(folder)["model"], dict(model.state_dict()), rtol=0, atol=tolerance)
 
 
+@on_cpu_and_gpu
 @pytest.mark.parametrize("ranks", [1, 2, 3])
 def test_any_ranks_and_micro_batches_give_the_plain_loops_weights_and_metrics(ranks):
     solo(*SETTINGS, LOGGED, "run.dir=logged").ok()
@@ -114,6 +122,15 @@ def test_dict_batches_tensor_datasets_and_workers_train_alike():
     solo(*CUSTOM, "data.train._target_=planted.tensors", "run.dir=tensors").ok()
     assert_same_weights("tuples", "dicts")
     assert_same_weights("tuples", "tensors")
+
+
+def test_tensors_kept_on_the_device_give_the_datasets_own_samples():
+    whole = planted.tensors(20)
+    for dataset in (whole, Subset(whole, [-1, 3, 7, 8]), Subset(Subset(whole, range(5, 15)), torch.tensor([9, 0, 4]))):
+        feed, (slot,) = ResidentFeed(OpenSplit.of(dataset), alone()), Plan(len(dataset), 3, 3, shuffle=True).slots(0)
+        (loaded,) = feed.read([slot])
+        assert loaded.batch.shape == (2, 3)
+        torch.testing.assert_close(feed.finish(loaded.batch), default_collate([dataset[i] for i in slot.samples]))
 
 
 def test_regression_does_not_broadcast_a_column_against_a_row():
@@ -198,7 +215,7 @@ def test_a_model_that_cannot_take_channels_last_still_trains():
 
 
 def test_the_default_recipe_makes_one_complete_run_folder():
-    result = torchrun(2).ok()
+    result = torchrun(2, env={"FRESH_RANKS": 1}).ok()
     (folder,) = Path("runs").iterdir()
     assert summary(folder)["test"]["accuracy"] >= 0.96 and summary(folder)["test"]["count"] == 1000
     assert (summary(folder)["status"], summary(folder)["world_size"], summary(folder)["epoch"]) == (

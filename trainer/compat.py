@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_flatten as tree_flatten
 from torch.utils._pytree import tree_leaves as tree_leaves
 from torch.utils._pytree import tree_map as tree_map
@@ -38,6 +39,16 @@ def unflatten(row: Tensor, like: Sequence[Tensor]) -> Sequence[Tensor]:
 def own_parameter(module: nn.Module, name: str) -> nn.Parameter | None:
     """Without running a parametrization, as reading the attribute would."""
     return module._parameters.get(name)
+
+
+def writes_so_far(tensor: Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def generator_position() -> list[int]:
+    """Changes with each draw from torch's CPU generator. Safe to call under a dispatch mode."""
+    with _disable_current_modes():
+        return torch.get_rng_state()[:64].tolist()
 
 
 def uncompiled(model: Any) -> Any:

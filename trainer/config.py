@@ -31,6 +31,7 @@ class TrainConfig:
     precision: str = "fp32"
     compile: bool = False
     compile_mode: str = "default"
+    graph: Any = "auto"  # replay the step as a CUDA graph: auto, true or false
     channels_last: bool = True  # for models with 2-D convolutions
     invariant: bool = False  # the same bits on any number of ranks
     deterministic: bool = False  # deterministic GPU kernels
@@ -104,10 +105,12 @@ class LoaderConfig:
     start_method: str = "fork"
     prefetch: int = 2  # micro-batches that each worker loads ahead
     max_unreadable: int = 100  # samples that may be skipped per epoch or evaluation
+    resident_share: float = 0.1  # of a GPU's free memory that a split may take, to lie there whole
 
 
 @dataclass
 class DistributedConfig:
+    share_gpus: bool = False  # let several ranks use one GPU
     pin_cores: bool = True
     probe_timeout: float = 60.0  # seconds for each try of the link probe; 0: no probe
     probe_fallback: bool = True  # go on with slower NCCL settings if they pass the probe
@@ -185,6 +188,7 @@ _POSITIVE = {
 _BELOW = {
     "seed": 2**32,
     "train.ema_decay": 1,
+    "loader.resident_share": 1,
     "optimizer.momentum": 1,
     "optimizer.betas": 1,
     "schedule.warmup_fraction": 1,
@@ -226,6 +230,12 @@ def check(config: Config) -> None:
             require(value >= 0, key, value, "0 or more")
             require(value < _BELOW.get(key, math.inf), key, value, f"less than {_BELOW.get(key)}")
     require_int("data.workers", config.data.get("workers", 0), 0)
+    require(
+        config.train.graph == "auto" or type(config.train.graph) is bool,
+        "train.graph",
+        config.train.graph,
+        "auto, true or false",
+    )
     _check_devices(config.devices)
     _check_combinations(config)
 
@@ -247,7 +257,9 @@ def _check_devices(devices: Any) -> None:
     indices = isinstance(devices, list) and all(type(index) is int and index >= 0 for index in devices)
     require(indices and bool(devices), "devices", devices, "auto, cpu or a list of GPU indices such as [2,3]")
     if len(set(devices)) < len(devices):
-        raise UserError(f"devices={devices} names a GPU twice. Each rank needs a GPU of its own.")
+        raise UserError(
+            f"devices={devices} names a GPU twice. Name it once; distributed.share_gpus=true lets ranks share it."
+        )
 
 
 def _check_combinations(config: Config) -> None:

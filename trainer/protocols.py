@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 if TYPE_CHECKING:
+    import torch
     from torch import Tensor, nn
 
 IGNORED_LABEL = -100
@@ -39,19 +40,16 @@ class Task(Protocol):
     def __call__(self, model: nn.Module, batch: Any, state: Any) -> Outcome | tuple[Any, ...]: ...
 
 
-class Rows(NamedTuple):
-    """A whole split as tensors with a row for each sample. If they fit, they are kept on the GPU."""
+def take_rows(tensors: Sequence[Tensor], indices: Tensor, seeds: Tensor) -> Any:
+    return [tensor.index_select(0, indices) for tensor in tensors]
+
+
+class Resident(NamedTuple):
+    """A whole split as tensors. If they fit they are kept on the GPU, and a step sends only its indices."""
 
     tensors: Sequence[Tensor]
-    # Makes the batch from the chosen rows and a seed for each, with tensor operations alone.
-    finish: Callable[[list[Tensor], Tensor], Any] | None = None
-    # The row of each sample, if that is not its own number.
-    order: Tensor | None = None
-
-    def take(self, indices: Tensor, seeds: Tensor) -> Any:
-        rows = indices if self.order is None else self.order.index_select(0, indices)
-        chosen = [tensor.index_select(0, rows.to(tensor.device)) for tensor in self.tensors]
-        return self.finish(chosen, seeds) if self.finish else chosen
+    # From the tensors, the samples' indices and a seed for each to the batch, with tensor operations alone.
+    take: Callable[[Sequence[Tensor], Tensor, Tensor], Any] = take_rows
 
 
 class Split(Protocol):
@@ -59,7 +57,7 @@ class Split(Protocol):
 
     Optional members:
       fetch_batch(indices, seeds)   a whole batch at once, from NumPy arrays of indices and of their seeds
-      as_rows()                     the whole split as Rows
+      as_tensors()                  the whole split as a Resident
       collate_samples(samples)      in place of torch's default_collate
       finish_on_device(batch)       finishes a batch after its copy to the device
       sample_weights                draw training samples with replacement, in these proportions
@@ -110,3 +108,19 @@ def report_progress() -> None:
     """Tell the watch that long work, such as building a cache, is moving."""
     for listener in progress_listeners:
         listener()
+
+
+Draw = Callable[[], Sequence[float]]
+draw_handlers: list[Callable[[Draw], Tensor]] = []
+
+
+def draw_on_host(draw: Draw, device: torch.device) -> Tensor:
+    """The numbers that `draw` returns, as a float64 tensor on the device.
+
+    For Python's or NumPy's random numbers in a model or task: a graphed step calls `draw` anew before each replay.
+    """
+    import torch
+
+    if draw_handlers:
+        return draw_handlers[-1](draw)
+    return torch.tensor(draw(), dtype=torch.float64, pin_memory=device.type == "cuda").to(device, non_blocking=True)

@@ -34,7 +34,7 @@ def evaluate(job: Job, session: Session) -> Evaluation:
     splits = _open_splits(job, parts, weights.train_size if weights else None)
     session.tune(config)
     place(parts, config, world, trial_pass(parts, next(iter(splits.values())), world))
-    evaluator = Evaluator(parts.model, parts.task, config, session.precision(config), world)
+    evaluator = Evaluator(parts.model, parts.task, config, session.precision(config), world, parts.info)
     results: dict[str, Any] = {"weights": weights and weights.source, "step": weights and weights.step}
     tallies = {}
     for name, split in splits.items():

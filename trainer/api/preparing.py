@@ -13,6 +13,7 @@ from trainer.config import SPLITS, Config
 from trainer.distributed.world import World
 from trainer.engine.device_half import DeviceHalf
 from trainer.engine.evaluation import Evaluator
+from trainer.engine.graphed import GraphedStep
 from trainer.engine.progress import Progress
 from trainer.engine.recurrent_state import RecurrentState
 from trainer.engine.state import TrainState
@@ -38,6 +39,7 @@ class Training:
     plan: Plan
     feeds: dict[str, Feed]
     device_half: DeviceHalf
+    graphed: GraphedStep
     step: TrainStep
     evaluator: Evaluator
 
@@ -47,6 +49,7 @@ def prepare(job: Job, session: Session, checkpoint: dict[str, Any] | None = None
     config = job.config
     feeds = {name: session.feed(split, config, parts.task.check) for name, split in splits.items()}
     training = assemble(parts, feeds, config, session.precision(config), session.world)
+    session.cleanup.callback(training.graphed.release)
     training.state.facts["config"] = job.tree
     if checkpoint:
         training.state.load_state_dict(checkpoint)
@@ -68,10 +71,12 @@ def assemble(parts: Parts, feeds: dict[str, Feed], config: Config, precision: st
     )
     most_slots = ceil_div(plan.batch_size, plan.slot_size)
     device_half = DeviceHalf(state, parts.task, feeds["train"].finish, most_slots, config, precision, world)
+    graphed = GraphedStep(device_half, state, parts.task, plan, feeds["train"], config, world)
     step = TrainStep(
-        state, device_half, plan, Schedule(config.schedule, plan.steps_per_epoch, config.train.epochs), world
+        state, device_half, graphed, plan, Schedule(config.schedule, plan.steps_per_epoch, config.train.epochs), world
     )
-    return Training(state, plan, feeds, device_half, step, Evaluator(model, parts.task, config, precision, world))
+    evaluator = Evaluator(model, parts.task, config, precision, world, parts.info)
+    return Training(state, plan, feeds, device_half, graphed, step, evaluator)
 
 
 def _ready_parts(job: Job, session: Session, checkpoint: dict[str, Any] | None) -> tuple[Parts, dict[str, OpenSplit]]:

@@ -5,7 +5,7 @@ import os
 import socket
 import warnings
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -21,7 +21,8 @@ from trainer.distributed.world import World
 from trainer.errors import some
 from trainer.feed.indexed import IndexedFeed
 from trainer.feed.loaded import Feed
-from trainer.feed.split import OpenSplit, unchanged
+from trainer.feed.resident import ResidentFeed, fits
+from trainer.feed.split import OpenSplit
 from trainer.report.logs import RankLog
 from trainer.watch.client import Watch
 
@@ -37,16 +38,16 @@ class Session:
     device_map: list[str] = field(default_factory=list)
     link_fallbacks: list[str] = field(default_factory=list)
     stop_signal: int | None = None
+    cleanup: ExitStack = field(default_factory=ExitStack)  # closed after each job
     _allowed_cores: set[int] = field(default_factory=host.allowed_cores)
     _default_threads: int = field(default_factory=torch.get_num_threads)
-    _feeds: list[Feed] = field(default_factory=list)
 
     @classmethod
     def choose(cls, rendezvous: Rendezvous, watch: Watch, logs: RankLog, config: Config) -> "Session":
         """Settles the devices, and does not touch them yet."""
         if config.devices != "cpu":
             check_visible_devices()
-        device = choose_device(config.devices, rendezvous.launch)
+        device = choose_device(config.devices, rendezvous.launch, config.distributed.share_gpus)
         watch.describe(device=str(device))
         session = cls(rendezvous, watch, logs, World(device, watch.beacon))
         session.device_map = rendezvous.decide(f"rank {rendezvous.launch.rank}: {socket.gethostname()} {device}")
@@ -58,6 +59,8 @@ class Session:
     def connect(self, config: Config) -> None:
         if self.world.on_gpu:
             cuda.prepare_environment()
+            if config.distributed.share_gpus:
+                cuda.allow_sharing(self.rendezvous.launch)
         self.link_fallbacks = verify_links(self.rendezvous, self.world.device, config.distributed, self.watch.beacon)
         self.watch.start_helper()  # after the probe: forking is safest with no other thread
         self.world.join(self.rendezvous)
@@ -95,12 +98,13 @@ class Session:
                 return max(1, cores // launch.local_size)
         return self._default_threads
 
-    def feed(self, split: OpenSplit, config: Config, check: Callable[[Any], object] = unchanged) -> Feed:
-        workers = config.data.get("workers", 0)
-        warnings.filterwarnings("ignore", "This DataLoader will create")
-        self._feeds.append(IndexedFeed(split, self.world, config.loader, check, workers, self.watch.worker_setup))
-        return self._feeds[-1]
-
-    def close_feeds(self) -> None:
-        while self._feeds:
-            self._feeds.pop().close()
+    def feed(self, split: OpenSplit, config: Config, check: Callable[[Any], object] | None = None) -> Feed:
+        world, workers = self.world, config.data.get("workers", 0)
+        feed: Feed
+        if (world.on_gpu or not workers) and fits(split, config.loader.resident_share, world):
+            feed = ResidentFeed(split, world, check)
+        else:
+            warnings.filterwarnings("ignore", "This DataLoader will create")
+            feed = IndexedFeed(split, world, config.loader, check, workers, self.watch.worker_setup)
+        self.cleanup.callback(feed.close)
+        return feed

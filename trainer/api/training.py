@@ -56,7 +56,7 @@ def train(job: Job, session: Session) -> str:
     session.watch.configure(owns_run=True)
     session.logs.write_to(folder.logs)
     status = _run_loop(job, session, folder, training)
-    session.close_feeds()
+    session.cleanup.close()
     return status
 
 
@@ -132,11 +132,11 @@ def _run_loop(job: Job, session: Session, folder: RunFolder, training: Training)
             raise
         finally:
             saver.writer.join()
-            journal.close(status)
+            journal.close(status=status, seconds=time.monotonic() - started, graph=training.graphed.summary())
             recorder.close()
             session.stop_signal = wants_stop.signal_number
     if world.rank == 0:
-        _summarize(folder, time.monotonic() - started, ended_early=status == "finished" and progress.step < last_step)
+        _summarize(folder, ended_early=status == "finished" and progress.step < last_step)
     return status
 
 
@@ -167,13 +167,13 @@ def _introduce(training: Training, ranks: int, folder: RunFolder, last_step: int
         log.info("continuing from step %d", step)
 
 
-def _summarize(folder: RunFolder, seconds: float, ended_early: bool) -> None:
+def _summarize(folder: RunFolder, ended_early: bool) -> None:
     summary = read_json(folder.summary)
     if not summary:
         return
     speed, best = summary["samples_per_second"], summary.get("best", {})
     lines = [
-        f"{summary['status']} at step {summary['step']} after {tqdm.format_interval(seconds)}"
+        f"{summary['status']} at step {summary['step']} after {tqdm.format_interval(summary.get('seconds', 0))}"
         + (f", {speed:,.0f} samples/s" if speed else "")
         + (", stopped early by train.patience" if ended_early else "")
     ]

@@ -51,7 +51,7 @@ def dispatch(
         session.connect(config)
     status = command.run(jobs if arguments.multirun else jobs[0], session)
     watch.beacon.enter("exit")
-    session.close_feeds()
+    session.cleanup.close()
     session.world.leave()
     if status:  # torchrun ends the other ranks when the first one exits with it, and that is no new failure
         signal.signal(signal.SIGTERM, signal.SIG_IGN)

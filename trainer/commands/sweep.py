@@ -53,7 +53,7 @@ def _train(job: Job, folder: RunFolder, session: Session) -> str:
                 error.kind, error.message, error.advice, step=signal.step, phase=session.world.beacon.phase
             )
             write_failure(folder, verdict, [])
-    session.close_feeds()
+    session.cleanup.close()
     session.logs.write_to(None)
     session.watch.configure(run_dir=None, owns_run=False, locked=False)
     folder.unlock()

@@ -1,6 +1,6 @@
 """Images stay bytes until they reach the device; a small data set stays in memory as one array."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from trainer.errors import UserError
-from trainer.protocols import DataInfo
+from trainer.protocols import DataInfo, Resident, take_rows
 
 
 class Normalizer:
@@ -52,30 +52,35 @@ class InMemoryImages:
             raise UserError(
                 f"these images have the shape {shape}, and the model takes {info.input_shape}. Use other data."
             )
-        self._images, self._labels, self._shift = images, labels.astype(np.int64), shift
+        self._images, self._labels, self._shift = (
+            torch.from_numpy(images),
+            torch.from_numpy(labels.astype(np.int64)),
+            shift,
+        )
         self.finish_on_device = Normalizer(info.preprocessing)
 
     def __len__(self) -> int:
         return len(self._labels)
 
     def __getitem__(self, index: int) -> tuple[Tensor, int]:
-        return torch.tensor(self._images[index]), int(self._labels[index])
+        return self._images[index].clone(), int(self._labels[index])
 
     def without_augmentation(self) -> None:
         self._shift = 0
 
-    def fetch_batch(self, indices: np.ndarray, seeds: np.ndarray) -> list[Tensor]:
-        images = self._images[indices]
-        if self._shift:
-            images = _shift_and_mirror(images, seeds.astype(np.int64), self._shift)
-        return [torch.from_numpy(images), torch.from_numpy(self._labels[indices])]
+    def as_tensors(self) -> Resident:
+        return Resident([self._images, self._labels], self._take)
+
+    def _take(self, tensors: Sequence[Tensor], indices: Tensor, seeds: Tensor) -> list[Tensor]:
+        images, labels = take_rows(tensors, indices, seeds)
+        return [_shift_and_mirror(images, seeds, self._shift) if self._shift else images, labels]
 
 
-def _shift_and_mirror(images: np.ndarray, seeds: np.ndarray, shift: int) -> np.ndarray:
+def _shift_and_mirror(images: Tensor, seeds: Tensor, shift: int) -> Tensor:
     count, height, width, _ = images.shape
-    padded = np.pad(images, ((0, 0), (shift, shift), (shift, shift), (0, 0)))
-    choices = 2 * shift + 1
+    padded = torch.nn.functional.pad(images, (0, 0, shift, shift, shift, shift))
+    choices, seeds = 2 * shift + 1, seeds[:, None]
     top, left, mirrored = seeds % choices, seeds // choices % choices, seeds // choices**2 % 2
-    rows = top[:, None] + np.arange(height)
-    columns = left[:, None] + np.where(mirrored[:, None], np.arange(width)[::-1], np.arange(width))
-    return padded[np.arange(count)[:, None, None], rows[:, :, None], columns[:, None, :]]
+    samples, down, across = (torch.arange(length, device=images.device) for length in (count, height, width))
+    rows, columns = top + down, left + torch.where(mirrored > 0, width - 1 - across, across)
+    return padded[samples[:, None, None], rows[:, :, None], columns[:, None, :]]

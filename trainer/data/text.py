@@ -5,7 +5,7 @@ import functools
 import logging
 import re
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,7 @@ from torch import Tensor
 from trainer.config import require, require_int
 from trainer.data.corpus import END_OF_LINE, UNKNOWN, read_lines
 from trainer.errors import UserError, some
-from trainer.protocols import IGNORED_LABEL, DataInfo
+from trainer.protocols import IGNORED_LABEL, DataInfo, Resident
 
 log = logging.getLogger(__name__)
 
@@ -104,7 +104,7 @@ class Text:
         unknown = int(np.array([word not in numbers for word in words])[text].sum())
         log.info(f"{split}: {len(text):,} tokens, {unknown:,} of them outside the vocabulary of {len(numbers):,}")
         streams = self._streams if split == "train" else self._eval_streams
-        return Streams(translation[text], numbers[END_OF_LINE], streams, self._steps)
+        return Streams(text, translation, numbers[END_OF_LINE], streams, self._steps)
 
 
 def _find_files(root: Path) -> dict[str, Path]:
@@ -133,26 +133,31 @@ def _find_files(root: Path) -> dict[str, Path]:
 class Streams:
     """Sample i is a window of stream i % stream_count. Each token is a target exactly once; the rest is ignored."""
 
-    def __init__(self, text: np.ndarray, first_input: int, stream_count: int, steps: int) -> None:
+    def __init__(
+        self, text: np.ndarray, translation: np.ndarray, first_input: int, stream_count: int, steps: int
+    ) -> None:
+        """`translation` leads from the text's numbers to the vocabulary's. The text is never copied."""
         self.stream_count, self.token_count = stream_count, len(text)
-        length = -(-len(text) // stream_count)
-        windows = -(-length // steps)
-
-        def cut(tokens: np.ndarray, padding: int) -> np.ndarray:
-            rows = np.pad(tokens, (0, length * stream_count - len(tokens)), constant_values=padding).reshape(
-                stream_count, -1
-            )
-            rows = np.pad(rows, ((0, 0), (0, windows * steps - length)), constant_values=padding)
-            return rows.reshape(stream_count, windows, steps).transpose(1, 0, 2).reshape(-1, steps)
-
-        self._inputs = cut(np.concatenate([np.array([first_input], text.dtype), text[:-1]]), first_input)
-        self._targets = cut(text, IGNORED_LABEL)
+        self._first_input, self._steps, self._length = first_input, steps, -(-len(text) // stream_count)
+        self._tensors = [torch.from_numpy(text), torch.from_numpy(translation).long(), torch.arange(-1, steps)]
 
     def __len__(self) -> int:
-        return len(self._inputs)
+        return self.stream_count * -(-self._length // self._steps)
 
     def __getitem__(self, index: Any) -> list[Tensor]:
-        return [torch.from_numpy(tokens[index]).long() for tokens in (self._inputs, self._targets)]
+        indices = torch.as_tensor(index)
+        return self._take(self._tensors, indices, indices)
 
-    def fetch_batch(self, indices: np.ndarray, seeds: np.ndarray) -> list[Tensor]:
-        return self[indices]
+    def as_tensors(self) -> Resident:
+        return Resident(self._tensors, self._take)
+
+    def _take(self, tensors: Sequence[Tensor], indices: Tensor, seeds: Tensor) -> list[Tensor]:
+        text, translation, offsets = tensors
+        indices = indices.unsqueeze(-1)
+        # One token more than the window has: each input is the token before its target.
+        in_stream = indices // self.stream_count * self._steps + offsets
+        places = indices % self.stream_count * self._length + in_stream
+        tokens = translation[text[places.clamp(0, self.token_count - 1)]]
+        padding = ((in_stream >= self._length) | (places >= self.token_count))[..., 1:]
+        inputs = tokens[..., :-1].masked_fill(padding | (places[..., :-1] < 0), self._first_input)
+        return [inputs, tokens[..., 1:].masked_fill(padding, IGNORED_LABEL)]

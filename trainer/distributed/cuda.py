@@ -11,6 +11,7 @@ import torch
 from torch.nn.utils.rnn import PackedSequence
 
 from trainer.config import TrainConfig
+from trainer.launcher import Launch
 
 
 def prepare_environment() -> None:
@@ -21,9 +22,17 @@ def prepare_environment() -> None:
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # allows deterministic matrix products
 
 
+def allow_sharing(launch: Launch) -> None:
+    """NCCL refuses two ranks on one GPU of one host. Taken for several hosts, they talk through sockets."""
+    os.environ.update(NCCL_HOSTID=f"ddp-trainer-rank-{launch.rank}", NCCL_IB_DISABLE="1")
+    if launch.one_node:
+        os.environ["NCCL_SOCKET_IFNAME"] = "lo"
+
+
 def bind(device: torch.device) -> None:
     """Must be the first CUDA call, or a context appears on GPU 0."""
     torch.cuda.set_device(device)
+    torch.cuda.set_stream(torch.cuda.Stream(device))  # the default stream cannot be captured
 
 
 def tune(config: TrainConfig) -> None:
@@ -39,6 +48,10 @@ def seed(device: torch.device, value: int) -> None:
 
 def peak_memory_bytes(device: torch.device) -> int:
     return torch.cuda.max_memory_allocated(device)
+
+
+def free_memory_bytes(device: torch.device) -> int:
+    return torch.cuda.mem_get_info(device)[0]
 
 
 def nearby_cores(device: torch.device) -> str:
@@ -74,25 +87,27 @@ def map_tensors(move: Callable[[torch.Tensor], torch.Tensor], batch: Any) -> Any
 
 
 class Uploader:
-    """Copies batches on a side stream. The host runs ahead, so a copy overlaps the step before."""
+    """Copies large tensors on a side stream. The host runs ahead, so such a copy overlaps the step before."""
+
+    _LARGE_BYTES = 1 << 20
 
     def __init__(self, device: torch.device) -> None:
         self._device, self._stream = device, torch.cuda.Stream(device)
 
     def __call__(self, batch: Any) -> Any:
+        return map_tensors(self._upload, batch)
+
+    def _upload(self, tensor: torch.Tensor) -> torch.Tensor:
+        # A copy from pageable memory would block the host.
+        pinned = tensor if tensor.is_cuda or tensor.is_pinned() else tensor.pin_memory()
+        if tensor.numel() * tensor.element_size() < self._LARGE_BYTES:
+            return pinned.to(self._device, non_blocking=True)
         main = torch.cuda.current_stream(self._device)
-
-        def upload(tensor: torch.Tensor) -> torch.Tensor:
-            # A copy from pageable memory would block the host.
-            pinned = tensor if tensor.is_cuda or tensor.is_pinned() else tensor.pin_memory()
-            arrived = pinned.to(self._device, non_blocking=True)
-            arrived.record_stream(main)
-            return arrived
-
         with torch.cuda.stream(self._stream):
-            batch = map_tensors(upload, batch)
+            arrived = pinned.to(self._device, non_blocking=True)
+        arrived.record_stream(main)
         main.wait_stream(self._stream)
-        return batch
+        return arrived
 
 
 class Download:

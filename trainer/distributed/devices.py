@@ -13,7 +13,7 @@ from trainer.launcher import Launch
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
-def choose_device(devices: Any, launch: Launch) -> torch.device:
+def choose_device(devices: Any, launch: Launch, share: bool = False) -> torch.device:
     if devices == "cpu":
         return torch.device("cpu")
     # device_count asks NVML. is_available would start the driver, and forked children could not use it.
@@ -28,12 +28,12 @@ def choose_device(devices: Any, launch: Launch) -> torch.device:
             f"devices={devices} names GPU {missing[0]}, but this machine shows {present} GPU(s){among}. "
             "Name GPUs that exist, or set devices=auto."
         )
-    if launch.local_size > len(indices):
+    if launch.local_size > len(indices) and not share:
         raise UserError(
             f"{launch.local_size} ranks on this machine need as many GPUs, and devices={devices} gives "
-            f"{len(indices)}{among}. Set --nproc_per_node={len(indices)}, or devices=cpu."
+            f"{len(indices)}{among}. Set --nproc_per_node={len(indices)}, devices=cpu or distributed.share_gpus=true."
         )
-    return torch.device("cuda", indices[launch.local_rank])
+    return torch.device("cuda", indices[launch.local_rank % len(indices)])
 
 
 def check_visible_devices() -> None:

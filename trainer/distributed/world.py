@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
+import psutil
 import torch
 import torch.distributed as dist
 
@@ -132,6 +133,9 @@ class World:
     def download(self, tensor: torch.Tensor) -> Callable[[], list[float]]:
         """Starts a copy to the host, and returns the function that waits for it."""
         return (cuda.Download(tensor) if self.on_gpu else tensor.clone()).tolist
+
+    def free_memory_bytes(self) -> int:
+        return cuda.free_memory_bytes(self.device) if self.on_gpu else psutil.virtual_memory().available
 
     def peak_memory_bytes(self) -> int:
         if self.on_gpu:

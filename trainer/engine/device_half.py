@@ -89,7 +89,7 @@ class DeviceHalf:
         self._buffers_move: bool | None = None if self._initial_buffers else False  # known after the first step
         self._controls = HostValues(5, replica.ledger.dtype, world.device)
         self._loss_grad, self._samples, *self._requests = self._controls.tensor.unbind()
-        self._number = functools.lru_cache(64)(lambda value: replica.ledger.new_full((), value))
+        self._numbers: dict[float, Tensor] = {}
         self._zero = self._number(0.0)
         self.observe_batch: Callable[[Any], None] | None = None
         self._finishing = False
@@ -151,6 +151,13 @@ class DeviceHalf:
             torch.autograd.backward([outcome.loss, anchor], [loss_grad, ledger])
         self._first_gradients.after_pass(last)
         return self._state.recurrent.cleaned(outcome.state)
+
+    def _number(self, value: float) -> Tensor:
+        """Filled on the device, as a copy would wait for it. The first few are kept for good: a graph may read them."""
+        number = self._numbers[value] if value in self._numbers else self._replica.ledger.new_full((), value)
+        if len(self._numbers) < 64:
+            self._numbers[value] = number
+        return number
 
     def _entry(self, value: Tensor | float) -> Tensor:
         # In one type, stacking takes one kernel and not one for each entry.

@@ -18,7 +18,7 @@ from trainer.engine.task import BoundTask
 from trainer.errors import UserError, some
 from trainer.feed.loaded import Feed, Loaded
 from trainer.feed.plan import evaluation_slots
-from trainer.protocols import Outcome
+from trainer.protocols import DataInfo, Outcome
 
 Metrics = dict[str, float]
 
@@ -38,6 +38,7 @@ class Evaluator:
     config: Config
     precision: str
     world: World
+    info: DataInfo
 
     def score(
         self,
@@ -78,7 +79,9 @@ class Evaluator:
         world, recurrent = self.world, RecurrentState(feed.split.stream_count, self.world)
         sums: dict[str, Any] = defaultdict(float)
         unreadable: list[str] = []
-        slots = evaluation_slots(feed.split, self.config.train, self.config.seed, world.rank, world.size)
+        slots = evaluation_slots(
+            feed.split, self.config.train, self.config.seed, world.rank, world.size, self.info.input_shape, world.on_gpu
+        )
         for loaded in feed.read(slots):
             if give_up():
                 return None

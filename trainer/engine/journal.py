@@ -73,9 +73,9 @@ class Journal:
         if sample_text is not None:
             self._recorder.text(self._progress.step, "sample", sample_text)
 
-    def close(self, status: str) -> None:
+    def close(self, **facts: Any) -> None:
         self._profiler.close()
-        self._recorder.summary({**self._standing(), "status": status})
+        self._recorder.summary({**self._standing(), **facts})
 
     def _standing(self) -> dict[str, Any]:
         progress, speed = self._progress, self.throughput.steady()

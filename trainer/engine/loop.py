@@ -126,6 +126,7 @@ class Loop:
         if scores:
             progress.judge(self.config, epoch_ended)
         self.journal.record_validation(None if self.world.rank else self.evaluator.sample_text())
+        self.train_step.after_other_code()
 
     def _score_test(self) -> bool:
         scores = self._score("test")

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from trainer.distributed import cuda
 from trainer.distributed.world import World
 from trainer.engine.device_half import DeviceHalf, Staged, StepResult
+from trainer.engine.graphed import GraphedStep
 from trainer.engine.state import TrainState
 from trainer.feed.loaded import Loaded
 from trainer.feed.plan import Plan, Slot
@@ -29,10 +30,16 @@ def seed_slot(slot: Slot, world: World) -> None:
 
 class TrainStep:
     def __init__(
-        self, state: TrainState, device_half: DeviceHalf, plan: Plan, schedule: Schedule, world: World
+        self,
+        state: TrainState,
+        device_half: DeviceHalf,
+        graphed: GraphedStep,
+        plan: Plan,
+        schedule: Schedule,
+        world: World,
     ) -> None:
         self._state, self._device_half, self._plan, self._schedule = state, device_half, plan, schedule
-        self._world = world
+        self._graphed, self._world = graphed, world
 
     def __call__(self, step: int, batches: Iterator[Loaded], stop: bool = False, save: bool = False) -> PendingStep:
         """`stop` and `save` are this rank's requests; the result tells every rank if any made them."""
@@ -42,7 +49,7 @@ class TrainStep:
         if state.ema:
             state.ema.set_decay(step)
         count, samples = len(self._plan.dealt(step, world.rank, world.size)), self._plan.span(step)[1]
-        slots: list[Slot] = []
+        taken: list[Loaded] = []
 
         def stage() -> Staged:
             world.beacon.enter("data", step + 1)
@@ -50,14 +57,25 @@ class TrainStep:
             device_half.set_controls(samples, len(loaded.unreadable) if loaded else 0, stop, save)
             if loaded is None:
                 return Staged()
-            slots.append(loaded.slot)
+            taken.append(loaded)
             seed_slot(loaded.slot, world)
             return Staged(world.upload(loaded.batch), state.recurrent.before(loaded.slot))
 
-        executed = device_half.run((stage() for _ in range(count or 1)), count or 1)
-        for slot, recurrent in zip(slots, executed.states, strict=False):
-            state.recurrent.after(slot, recurrent)
-        figures = world.download(executed.figures)
-        return PendingStep(
-            step + 1, lr, sum(len(slot.samples) for slot in slots), lambda: device_half.result(figures())
-        )
+        if self._graphed.given_up or not self._is_usual(step):
+            executed = device_half.run((stage() for _ in range(count or 1)), count or 1)
+        else:
+            executed = self._graphed.run(stage(), not taken[0].unreadable, lambda: seed_slot(taken[0].slot, world))
+        for loaded, recurrent in zip(taken, executed.states, strict=False):
+            state.recurrent.after(loaded.slot, recurrent)
+        figures, own_samples = world.download(executed.figures), sum(len(loaded.slot.samples) for loaded in taken)
+        return PendingStep(step + 1, lr, own_samples, lambda: device_half.result(figures()))
+
+    def after_other_code(self) -> None:
+        """For when anything but a step has had the model. A collective."""
+        self._graphed.review()
+
+    def _is_usual(self, step: int) -> bool:
+        """Of the first step's size, and not at the streams' start, where there is no state to carry."""
+        position, samples = self._plan.span(step)
+        starts_streams = self._state.recurrent.stream_count and position % self._plan.size == 0
+        return samples == self._plan.span(0)[1] and not starts_streams

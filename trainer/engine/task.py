@@ -14,7 +14,7 @@ from trainer.protocols import Outcome
 @dataclass
 class BoundTask:
     source: Any  # the user's function or object
-    check: Callable[[Any], object]
+    check: Callable[[Any], object] | None
     summarize: Callable[[dict[str, float]], Mapping[str, float]]
     show: Callable[[nn.Module], str] | None
     continue_text: Callable[..., str] | None
@@ -24,7 +24,7 @@ class BoundTask:
     def of(cls, task: Any) -> "BoundTask":
         return cls(
             task,
-            getattr(task, "check", lambda batch: None),
+            getattr(task, "check", None),
             getattr(task, "summarize", lambda means: {}),
             getattr(task, "show", None),
             getattr(task, "continue_text", None),

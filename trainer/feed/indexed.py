@@ -48,7 +48,7 @@ class IndexedFeed:
         split: OpenSplit,
         world: World,
         config: LoaderConfig,
-        check: Callable[[Any], object] = unchanged,
+        check: Callable[[Any], object] | None = None,
         workers: int = 0,
         worker_setup: Callable[[int], None] | None = None,
     ) -> None:
@@ -79,7 +79,7 @@ class IndexedFeed:
                 if reason not in self.unreadable and len(self.unreadable) <= self._max_unreadable:
                     self.unreadable[reason] = None
                     log.warning("skipping %s", reason, extra={"this_rank_only": True})
-            if item.batch is not None:
+            if self._check and item.batch is not None:
                 self._check(item.batch)
             yield item
 

@@ -3,7 +3,9 @@
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple, Protocol
 
+import numpy as np
 import torch
+from torch import Tensor
 
 from trainer.feed.plan import Slot
 from trainer.feed.seeds import seed_host, spread
@@ -36,12 +38,17 @@ class Feed(Protocol):
     def close(self) -> None: ...
 
 
+def indices_and_seeds(slot: Slot) -> Tensor:
+    both = np.empty((2, len(slot.samples)), np.int64)
+    both[0], both[1] = slot.samples, spread(slot.step_seed, slot.start, len(slot.samples))
+    return torch.from_numpy(both)
+
+
 def load(split: OpenSplit, slot: Slot) -> Loaded:
     """The slot's batch, made on the host."""
+    if split.resident:
+        return Loaded(slot, split.resident.take(split.resident.tensors, *indices_and_seeds(slot)), {})
     seeds = spread(slot.step_seed, slot.start, len(slot.samples))
-    if split.rows:
-        batch = split.rows.take(torch.from_numpy(slot.samples), torch.from_numpy(seeds.astype("int64")))
-        return Loaded(slot, batch, {})
     if split.fetch_batch:
         return Loaded(slot, split.fetch_batch(slot.samples, seeds), {})
     samples, unreadable = [], {}

@@ -5,6 +5,7 @@ knows the shape of every step without asking.
 """
 
 import functools
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -20,7 +21,8 @@ from trainer.feed.split import OpenSplit
 # An invariant run's slots may not depend on the number of ranks.
 _INVARIANT_SLOTS = 4
 _EVALUATION_STREAM_SLOTS = 4
-_MOST_EVALUATION_SAMPLES = 64
+_MOST_EVALUATION_SAMPLES, _MOST_ON_A_GPU = 64, 1024
+_GPU_EVALUATION_VALUES = 1 << 20  # as many as seven ImageNet inputs have
 
 
 @dataclass(frozen=True)
@@ -110,18 +112,31 @@ def training_plan(split: OpenSplit, config: TrainConfig, seed: int, ranks: int) 
     return Plan(size, batch, slot_size, seed, not streams, config.drop_last, config.steps_per_epoch, weights)
 
 
-def evaluation_batch_size(config: TrainConfig) -> int:
-    return config.eval_batch_size or min(config.micro_batch_size or config.batch_size, _MOST_EVALUATION_SAMPLES)
+def evaluation_batch_size(config: TrainConfig, input_shape: list[int] | None = None, on_gpu: bool = False) -> int:
+    usual = min(config.micro_batch_size or config.batch_size, _MOST_EVALUATION_SAMPLES)
+    # A GPU waits for launches unless small inputs come in large batches.
+    roomy = min(_GPU_EVALUATION_VALUES // math.prod(input_shape), _MOST_ON_A_GPU) if on_gpu and input_shape else 0
+    return config.eval_batch_size or max(usual, roomy)
 
 
-def evaluation_slots(split: OpenSplit, config: TrainConfig, seed: int, rank: int, ranks: int) -> Iterator[Slot]:
+def evaluation_slots(
+    split: OpenSplit,
+    config: TrainConfig,
+    seed: int,
+    rank: int,
+    ranks: int,
+    input_shape: list[int] | None = None,
+    on_gpu: bool = False,
+) -> Iterator[Slot]:
     """Each sample on exactly one rank, unpadded, in batches that are the same on any number of ranks."""
     if streams := split.stream_count:
-        plan = Plan(len(split), streams, config.eval_batch_size or ceil_div(streams, _EVALUATION_STREAM_SLOTS), seed)
+        roomy = (config.micro_batch_size or config.batch_size) if on_gpu else 0
+        slot_size = config.eval_batch_size or max(ceil_div(streams, _EVALUATION_STREAM_SLOTS), roomy)
+        plan = Plan(len(split), streams, slot_size, seed)
         for step in range(plan.steps_per_epoch):
             yield from plan.slots(step, rank, ranks)
     else:
-        batch = evaluation_batch_size(config)
+        batch = evaluation_batch_size(config, input_shape, on_gpu)
         plan = Plan(len(split), batch, batch, seed)
         for step in range(rank, plan.steps_per_epoch, ranks):
             yield from plan.slots(step)

@@ -1,14 +1,15 @@
 """A dataset with its optional members looked up once. `trainer.protocols.Split` describes them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 from torch.utils.data import Subset, TensorDataset, default_collate
 
-from trainer.protocols import Rows
+from trainer.protocols import Resident, take_rows
 
 
 def unchanged(item: Any) -> Any:
@@ -19,7 +20,7 @@ def unchanged(item: Any) -> Any:
 class OpenSplit:
     dataset: Any
     fetch_batch: Callable[[np.ndarray, np.ndarray], Any] | None
-    rows: Rows | None
+    resident: Resident | None
     collate_samples: Callable[[list[Any]], Any]
     finish_on_device: Callable[[Any], Any]
     sample_weights: Any
@@ -33,7 +34,7 @@ class OpenSplit:
         return cls(
             dataset,
             fetch_batch,
-            dataset.as_rows() if hasattr(dataset, "as_rows") else _tensor_rows(dataset),
+            dataset.as_tensors() if hasattr(dataset, "as_tensors") else _as_tensors(dataset),
             getattr(dataset, "collate_samples", default_collate),
             getattr(dataset, "finish_on_device", unchanged),
             getattr(dataset, "sample_weights", None),
@@ -46,12 +47,21 @@ class OpenSplit:
         return len(self.dataset)
 
 
-def _tensor_rows(dataset: Any) -> Rows | None:
-    """Of a TensorDataset, or of a Subset of one, unless a subclass changes what a sample is."""
+def _as_tensors(dataset: Any) -> Resident | None:
+    """Of a TensorDataset, or of a Subset of one, unless a subclass changes what a sample or a batch is."""
     getitem = getattr(type(dataset), "__getitem__", None)
-    if getitem is TensorDataset.__getitem__:
-        return Rows(dataset.tensors) if all(tensor.layout == torch.strided for tensor in dataset.tensors) else None
-    if getitem is Subset.__getitem__ and (whole := _tensor_rows(dataset.dataset)):
+    if any(hasattr(dataset, name) for name in ("fetch_batch", "collate_samples")):
+        return None
+    if getitem is TensorDataset.__getitem__ and not hasattr(dataset, "__getitems__"):
+        plain = all(tensor.layout == torch.strided and tensor.is_cpu for tensor in dataset.tensors)
+        return Resident(dataset.tensors) if plain else None
+    if getitem is Subset.__getitem__ and (whole := _as_tensors(dataset.dataset)):
         chosen = torch.as_tensor(np.asarray(dataset.indices, np.int64)) % max(len(dataset.dataset), 1)
-        return whole._replace(order=chosen if whole.order is None else whole.order[chosen])
+        if whole.take is take_rows:
+            return Resident([chosen, *whole.tensors], _take_chosen)
+        return Resident([whole.tensors[0][chosen], *whole.tensors[1:]], _take_chosen)
     return None
+
+
+def _take_chosen(tensors: Sequence[Tensor], indices: Tensor, seeds: Tensor) -> Any:
+    return take_rows(tensors[1:], tensors[0].index_select(0, indices), seeds)

@@ -1,5 +1,6 @@
 """Fused SGD and AdamW over parameter groups, with state that is stored by parameter name."""
 
+import warnings
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -87,6 +88,9 @@ class Optimizer:
         self._lrs = HostValues(len(groups), torch.float32 if world.on_gpu else torch.float64, world.device)
         for group, lr in zip(self._outer.param_groups, self._lrs.tensor.unbind(), strict=True):
             group["lr"] = lr
+            if world.on_gpu and "capturable" in group:
+                group["capturable"] = True  # the fused kernel is the same either way
+                warnings.filterwarnings("ignore", "This instance was constructed with capturable=True")
         self.decays = True
 
     def set_lr(self, factor: float, epochs_done: int) -> float:

@@ -2,6 +2,7 @@
 
 import math
 import random
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from torch.nn import functional
 
 from trainer.config import require, require_fraction
 from trainer.errors import UserError
-from trainer.protocols import IGNORED_LABEL, DataInfo, Outcome
+from trainer.protocols import IGNORED_LABEL, DataInfo, Outcome, draw_on_host
 from trainer.tasks.batches import BatchReader, split_output
 
 
@@ -75,18 +76,20 @@ class Classification(nn.Module):
     def __call__(self, model: nn.Module, batch: Any, state: Any) -> Outcome:
         labels = self.reader.target(batch).long()
         arguments, keywords = self.reader.inputs(batch)
-        share = 1.0
+        shares = None
         if model.training and (self._mixup or self._cutmix):
             if len(arguments) != 1 or labels.ndim != 1 or (self._cutmix and arguments[0].ndim != 4):
                 raise UserError("task.mixup needs one input and one label a sample, and task.cutmix needs images.")
-            mixed, share = self._mix(arguments[0])
+            mixed, shares = self._mix(arguments[0])
             arguments = (mixed,)
         logits, auxiliary = split_output(model(*arguments, **keywords))
         if labels.ndim == logits.ndim and labels.shape[1:] == (1,):
             labels = labels.squeeze(1)
         if not self._classes:
             self._check_first(logits, labels, batch)
-        targets = [(labels, 1.0)] if share == 1.0 else [(labels, share), (labels.roll(1, 0), 1.0 - share)]
+        targets: list[tuple[Tensor, Any]] = [(labels, 1.0)]
+        if shares:
+            targets = list(zip((labels, labels.roll(1, 0)), shares, strict=True))
         heads = [(logits, 1.0), *((head, self._aux_weight) for head in auxiliary)]
         smoothing = self._smoothing if model.training else 0.0
         loss = _blend(
@@ -125,23 +128,39 @@ class Classification(nn.Module):
             counted.sum() if self.class_weights is None else (self.class_weights[labels.clamp(min=0)] * counted).sum()
         )
 
-    def _mix(self, inputs: Tensor) -> tuple[Tensor, float]:
-        """Each sample with its neighbour in the micro-batch. Python's generator is seeded for the slot."""
+    def _mix(self, inputs: Tensor) -> tuple[Tensor, tuple[Tensor, ...]]:
+        """Each sample with its neighbour in the micro-batch, and the shares of the two."""
+        sides = inputs.shape[-2:]
+        drawn = draw_on_host(lambda: self._draw(sides), inputs.device)
+        mixed, neighbours = inputs, inputs.roll(1, 0)
+        if self._mixup:
+            mixed = torch.lerp(neighbours, inputs, drawn[2].to(inputs.dtype))
+        if self._cutmix:
+            rows, columns = (torch.arange(side, device=inputs.device) for side in sides)
+            top, bottom, left, right = drawn[3:].unbind()
+            patch = ((rows >= top) & (rows < bottom))[:, None] & (columns >= left) & (columns < right)
+            mixed = torch.where(patch, neighbours, mixed, out=torch.empty_like(inputs))
+        return mixed, drawn[:2].unbind()
+
+    def _draw(self, sides: Sequence[int]) -> list[float]:
+        """Both labels' shares, the blend, and the patch. Python's generator is seeded for the slot."""
         if self._mixup and (not self._cutmix or random.random() < 0.5):
             share = random.betavariate(self._mixup, self._mixup)
-            return torch.lerp(inputs.roll(1, 0), inputs, share), share
+            return [share, 1 - share, share, 0, 0, 0, 0]
         side = math.sqrt(1 - random.betavariate(self._cutmix, self._cutmix))
-        rows, columns = (_span(length, side) for length in inputs.shape[-2:])
-        mixed = inputs.clone()
-        mixed[..., rows, columns] = patch = inputs[..., rows, columns].roll(1, 0)
-        return mixed, 1 - patch.numel() / inputs.numel()
+        (top, bottom), (left, right) = (_span(length, side) for length in sides)
+        share = 1 - (bottom - top) * (right - left) / math.prod(sides)
+        return [share, 1 - share, 1, top, bottom, left, right]
 
 
-def _span(length: int, side: float) -> slice:
+def _span(length: int, side: float) -> tuple[int, int]:
     centre, half = random.randrange(length), round(length * side / 2)
-    return slice(max(centre - half, 0), min(centre + half, length))
+    return max(centre - half, 0), min(centre + half, length)
 
 
-def _blend(terms: list[tuple[Tensor, float]]) -> Tensor:
-    first, *rest = (term if factor == 1.0 else term * factor for term, factor in terms)
+def _blend(terms: list[tuple[Tensor, Tensor | float]]) -> Tensor:
+    first, *rest = (
+        term * factor.float() if isinstance(factor, Tensor) else term if factor == 1.0 else term * factor
+        for term, factor in terms
+    )
     return sum(rest, first)

@@ -54,12 +54,12 @@ def users_line(frames: list[Frame]) -> str | None:
     """The innermost line of the user's own code, or failing that, of a library that it uses."""
     ours = [depth for depth, frame in enumerate(frames) if frame.file.startswith(_TRAINER)]
     called = frames[: ours[-1]] if ours else frames  # what started the trainer is not what is stuck
-    candidates = [frame for frame in called if not _is_infrastructure(frame.file)]
+    candidates = [frame for frame in called if not is_infrastructure(frame.file)]
     own = [frame for frame in candidates if "-packages/" not in frame.file]
     return (own or candidates)[0].place if candidates else None
 
 
-def _is_infrastructure(file: str) -> bool:
+def is_infrastructure(file: str) -> bool:
     standard = file.startswith(_STANDARD_LIBRARY) and "-packages/" not in file
     return standard or file.startswith(_TRAINER) or bool(_FRAMEWORKS.search(file) or _GENERATED.search(file))
 

@@ -1,0 +1,133 @@
+"""Stand-ins for the GPU's machinery that run on a CPU and have the same hazards.
+
+`python -m twins` is the trainer with them in place. TWIN_FAULT plants a fault, as "fault:rank".
+"""
+
+import contextlib
+import os
+import sys
+
+import torch
+import torch.distributed as dist
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
+
+
+def planted(fault):
+    return os.environ.get("TWIN_FAULT") == f"{fault}:{os.environ.get('RANK', 0)}"
+
+
+def aliases(tree):
+    """The same memory, with shapes that no later operator can change."""
+    return tree_map_only(torch.Tensor, torch.Tensor.detach, tree)
+
+
+def finished(result):
+    for leaf in tree_leaves(result):
+        if isinstance(leaf, torch.ScriptObject):
+            dist.Work.unbox(leaf).wait()
+    return result
+
+
+class Recording(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.calls, self.originals, self.made = [], {}, set()
+
+    @classmethod
+    def ignore_compile_internals(cls):
+        return True
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        kwargs = kwargs or {}
+        if operator.namespace == "profiler" or torch.Tag.inplace_view in operator.tags:
+            return operator(*args, **kwargs)
+        if str(operator).split(".")[1] in ("_local_scalar_dense", "nonzero", "equal", "masked_select"):
+            raise RuntimeError("operation not permitted when stream is capturing")
+        if planted("capture") and str(operator).startswith("c10d."):  # the worst place: within DDP's backward pass
+            raise torch.OutOfMemoryError("planted")
+        for storage in (leaf.untyped_storage() for leaf in tree_leaves((args, kwargs)) if torch.is_tensor(leaf)):
+            if storage.data_ptr() not in self.made and storage.data_ptr() not in self.originals:
+                self.originals[storage.data_ptr()] = storage, storage.clone()
+        inputs = aliases((args, kwargs))
+        if operator.namespace == "c10d":  # a capture sends nothing
+            alone = dist.ProcessGroup(dist.HashStore(), 0, 1)
+            backend = dist.ProcessGroupGloo(dist.HashStore(), 0, 1)
+            alone._register_backend(torch.device("cpu"), dist.ProcessGroup.BackendType.GLOO, backend)
+            args = (args[0], alone.boxed(), *args[2:])
+        result = finished(operator(*args, **kwargs))
+        self.made |= {leaf.untyped_storage().data_ptr() for leaf in tree_leaves(result) if torch.is_tensor(leaf)}
+        self.calls.append((operator, *inputs, aliases(result), torch.is_grad_enabled()))
+        return result
+
+
+class Graph:
+    """Like a CUDA graph, it runs nothing when it is captured, freezes host values, reuses its buffers and replays
+    no Python."""
+
+    def __init__(self, device):
+        self._calls = None
+
+    def capture(self, work):
+        recording, generator = Recording(), torch.get_rng_state()
+        try:
+            with recording:
+                result = work()
+        finally:
+            torch.set_rng_state(generator)
+            for storage, original in recording.originals.values():
+                storage.copy_(original)
+        self._calls = [call for call in recording.calls if not call[0].is_view]
+        if planted("replay"):
+            self._calls = [call for call in self._calls if "_fused_" not in str(call[0])]
+        return result
+
+    def replay(self):
+        for operator, args, kwargs, outputs, with_gradients in self._calls:
+            with torch.set_grad_enabled(with_gradients):  # oneDNN's LSTM asks
+                result = finished(operator(*args, **kwargs))
+            if not str(operator).startswith(("aten.empty", "aten.new_empty")):
+                tree_map(_fill, outputs, result)
+
+    def release(self):
+        self._calls = None
+
+
+def _fill(fixed, new):
+    if torch.is_tensor(fixed) and fixed.data_ptr() != new.data_ptr():
+        fixed.copy_(new)
+
+
+def install():
+    from trainer.distributed.cuda_graph import GRAPHS
+    from trainer.distributed.world import World
+
+    def run_ahead(world, *arguments, init=World.__init__):
+        init(world, *arguments)
+        world.steps_ahead = 1
+
+    if planted("frozen-lr"):
+        from trainer.optim.optimizer import Optimizer
+
+        def set_python_lr(optimizer, *arguments, set_lr=Optimizer.set_lr):
+            lr = set_lr(optimizer, *arguments)
+            for group in optimizer._outer.param_groups:
+                group["lr"] = lr
+            return lr
+
+        Optimizer.set_lr = set_python_lr
+    if os.environ.get("TWIN_UNGUARDED"):  # shows what the screen and the check protect from
+        from trainer.engine.rehearsal import Rehearsal
+        from trainer.engine.screen import Screen
+
+        Screen.watching, Rehearsal.disagreement = lambda _: contextlib.nullcontext(), lambda *_: None
+    GRAPHS["cpu"], World.__init__ = Graph, run_ahead
+    # Inductor's kernels pass by the recording, as they are no operators.
+    torch.compile = lambda model, mode, compile=torch.compile: compile(model, backend="aot_eager")
+
+
+if __name__ == "__main__":
+    from trainer.__main__ import main
+
+    install()
+    sys.exit(main())

@@ -1,0 +1,59 @@
+"""The calls that capture and replay a CUDA graph. tests/twins.py has a stand-in for them that runs on a CPU."""
+
+import warnings
+from collections.abc import Callable
+from contextlib import suppress
+from typing import TypeVar
+
+import torch
+
+T = TypeVar("T")
+
+# An epoch's short last batch and evaluation run eagerly, and cannot use the memory that the graph holds.
+_ROOM_FOR_EAGER_WORK = 1.5
+
+
+class CudaGraph:
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._graph = device, torch.cuda.CUDAGraph()
+
+    def capture(self, work: Callable[[], T]) -> T:
+        """Runs nothing. The tensors that `work` returns are filled by each replay."""
+        torch.cuda.empty_cache()
+        reserved = torch.cuda.memory_reserved(self._device)
+        try:
+            result = self._capture(self._graph, work)
+        except Exception:
+            # The device's generator is left in capture mode, and dropout would raise. One more capture mends that.
+            with suppress(Exception):
+                self._capture(torch.cuda.CUDAGraph(), lambda: torch.zeros(1, device=self._device))
+            raise
+        held = torch.cuda.memory_reserved(self._device) - reserved
+        if torch.cuda.mem_get_info(self._device)[0] < _ROOM_FOR_EAGER_WORK * held:
+            raise MemoryError(f"the graph holds {held >> 20} MB, which leaves too little for eager steps beside it")
+        return result
+
+    def _capture(self, graph: torch.cuda.CUDAGraph, work: Callable[[], T]) -> T:
+        stream = torch.cuda.current_stream(self._device)
+        # thread_local: the loader's pinning thread and NCCL's watchdog go on calling CUDA meanwhile.
+        with warnings.catch_warnings(), torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
+            warnings.simplefilter("ignore")
+            torch.cuda.set_sync_debug_mode("error")  # a sync then raises before it can spoil the capture
+            try:
+                return work()
+            finally:
+                torch.cuda.set_sync_debug_mode("default")
+
+    def replay(self) -> None:
+        self._graph.replay()
+
+    def release(self) -> None:
+        """Before the process group is destroyed."""
+        torch.cuda.synchronize(self._device)
+        with suppress(RuntimeError):  # it may never have been whole
+            self._graph.reset()
+        torch.cuda.empty_cache()
+
+
+# By the type of device.
+GRAPHS = {"cuda": CudaGraph}

@@ -1,0 +1,55 @@
+"""A split that lies whole on the device: the host sends a slot's indices, and the device gathers the batch."""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from torch import Tensor
+
+from trainer.distributed.world import World
+from trainer.feed.loaded import Loaded, indices_and_seeds, load
+from trainer.feed.plan import Plan, Slot
+from trainer.feed.split import OpenSplit
+
+_CHECKED_AT_ONCE = 1024
+
+
+def fits(split: OpenSplit, share: float, world: World) -> bool:
+    """Whether it takes at most `share` of the free memory of every rank's GPU. A collective."""
+    if not (split.resident and share):
+        return False
+    size = sum(tensor.nbytes for tensor in split.resident.tensors)
+    return not world.on_gpu or world.all_agree(size <= share * world.free_memory_bytes())
+
+
+class ResidentFeed:
+    regular = True
+
+    def __init__(self, split: OpenSplit, world: World, check: Callable[[Any], object] | None = None) -> None:
+        assert split.resident
+        self.split, self._world, self._check, self._take = split, world, check, split.resident.take
+        self.unreadable: dict[str, None] = {}
+        self._tensors = [tensor.to(world.device) for tensor in split.resident.tensors]
+        self._has_begun = False
+
+    def read(self, slots: Iterable[Slot]) -> Iterator[Loaded]:
+        for slot in slots:
+            if self._check and self._has_begun:
+                self._check_all(self._check)
+            elif self._check:
+                self._check(load(self.split, slot).batch)
+            self._has_begun = True
+            yield Loaded(slot, indices_and_seeds(slot), {})
+
+    def _check_all(self, check: Callable[[Any], object]) -> None:
+        """Once, and after the first batch, from which the task learns what the model accepts."""
+        plan = Plan(len(self.split), _CHECKED_AT_ONCE, _CHECKED_AT_ONCE)
+        for step in range(plan.steps_per_epoch):
+            check(load(self.split, *plan.slots(step)).batch)
+            self._world.beacon.tick()
+        self._check = None
+
+    def finish(self, batch: Tensor) -> Any:
+        return self.split.finish_on_device(self._take(self._tensors, *batch.unbind()))
+
+    def close(self) -> None:
+        self._tensors = []

@@ -165,6 +165,18 @@ def test_predict_writes_one_row_per_input_in_the_same_order_on_any_ranks(trained
     assert [line["probability"] for line in labelled] == pytest.approx(chances[:, 0].tolist(), abs=1e-4)
 
 
+def test_the_task_decides_what_a_prediction_is(trained):
+    photo = trained.parent / "photos/test/red/0.jpg"
+    expected = reference_logits(trained, [photo])[1][0].tolist()
+    for task, column in (
+        (["task=regression"], "value"),
+        (["task=custom", "task._target_=planted.uneven_task"], "output"),
+    ):
+        solo(f"run.dir={trained}", "command=predict", f"input={photo}", "output=out.csv", *task).ok()
+        (row,) = rows_of("out.csv")
+        assert [float(row[f"{column}_{number}"]) for number in (1, 2, 3)] == pytest.approx(expected, abs=1e-4)
+
+
 def test_a_pretrained_model_needs_no_run_and_agrees_with_timm():
     import timm
 
@@ -297,7 +309,8 @@ def test_a_sweep_ranks_its_jobs_outlives_a_divergence_and_continues():
     finished = contents("s/optimizer.lr=0.3,seed=1")
     unfinished = Path("s/optimizer.lr=0.01,seed=2")
     (unfinished / "summary.json").write_text('{"status": "running"}')
-    (unfinished / "checkpoints/step-80.pt").unlink()
+    for name in ("step-80.pt", "last.pt", "best.pt"):
+        (unfinished / "checkpoints" / name).unlink()
     output = solo(*sweep).ok().output
     assert output.count("already finished") == 3 and "continuing from step 64" in output
     assert contents("s/optimizer.lr=0.3,seed=1") == finished and summary(unfinished)["status"] == "finished"

@@ -59,6 +59,19 @@ def test_every_mode_gives_its_colour(name, make, expected):
     assert decode(name).getpixel((4, 4)) == pytest.approx(expected, abs=2)
 
 
+@pytest.mark.parametrize(("name", "top", "dtype"), [("a.png", 1023, np.uint16), ("a.tif", 1.01, np.float32)])
+def test_deep_images_share_one_range(name, top, dtype):
+    for folder, share in (("bright", 1), ("dim", 0.5)):
+        for split in ("train", "val"):
+            Path("photos", split, folder).mkdir(parents=True)
+            Image.fromarray(np.full((30, 30), top * share, dtype)).save(f"photos/{split}/{folder}/{name}")
+    for options in ({}, {"cache": True}):
+        assert [int(image.max()) for image, _ in opened("val", **options)] == pytest.approx([255, 127.5], abs=0.6)
+    assert [int(image.max()) for image, _ in opened("val", range=[0, top * 2])] == pytest.approx(
+        [127.5, 63.75], abs=0.6
+    )
+
+
 def test_exif_rotation_and_the_pixel_limit():
     image, exif = Image.new("RGB", (40, 20), "blue"), Image.Exif()
     image.paste("red", (0, 0, 20, 20))

@@ -67,6 +67,12 @@ def test_evaluation_deals_the_same_batches_each_to_one_rank(size, batch, count):
     assert dealt(count) == dealt(1) and sum(dealt(count), []) == list(range(size))  # noqa: RUF017
 
 
+@pytest.mark.parametrize(("even", "shares"), [(True, [64] * 4), (False, [85, 86, 43, 42])])
+def test_ranks_get_even_shares(even, shares):
+    plan = training_plan(OpenSplit.of(range(999)), TrainConfig(256, 48, even_shares=even), 0, 4)
+    assert sorted(sum(len(slot.samples) for slot in plan.slots(0, rank, 4)) for rank in range(4)) == sorted(shares)
+
+
 def test_a_far_step_of_huge_data_is_found_without_listing_anything():
     (slot,) = Plan(10**11, 10, 10, shuffle=True).slots(10**15)
     assert len(set(slot.samples)) == 10

@@ -28,7 +28,7 @@ MAY_IMPORT = {
     "data": {"storage"},
     "storage": set(),
 }
-BASE = ["config", "launcher", "compat", "protocols", "errors"]
+BASE = ["config", "launcher", "threads", "compat", "protocols", "errors"]
 
 
 def forbidden_imports(package):

@@ -3,6 +3,7 @@
 import codecs
 import math
 import unicodedata
+from collections import Counter
 from pathlib import Path
 
 import generated
@@ -14,6 +15,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.nn import functional
 
+from trainer.data import token_cache
 from trainer.data.text import Streams, Text
 from trainer.errors import UserError
 from trainer.models.recurrent import RecurrentModel
@@ -39,6 +41,8 @@ def tokens_of(source, split):
         CLEAN.replace("\n", "\r\n").encode("utf-16"),
         codecs.BOM_UTF16_BE + CLEAN.encode("utf-16-be"),
         ("\n" + CLEAN.replace("\n", " \n\n \t\n")).encode(),
+        CLEAN.encode("utf-16-le"),
+        CLEAN.encode("utf-32"),
         CLEAN.rstrip().encode(),
         unicodedata.normalize("NFD", CLEAN).encode(),
     ],
@@ -53,10 +57,10 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(content):
     ("content", "words"),
     [
         (b"a b\r\n" * 9000 + b"caf\xe9\n", "line 9001.*0xe9"),
-        (CLEAN.encode("utf-16-le")[:12], "line 1.*NUL"),
+        (b"a line\0\n", "line 1.*NUL"),
         (b"\n \n", "no text"),
     ],
-    ids=["latin-1", "unmarked", "blank"],
+    ids=["latin-1", "binary", "blank"],
 )
 def test_unreadable_text_gets_its_file_and_line(content, words):
     Path("book.txt").write_bytes(content)
@@ -69,6 +73,22 @@ def test_one_file_is_split_in_order_and_unseen_tokens_become_unk():
     source = Text("book.txt", 3, level="char", held_out_fraction=0.1)
     assert tokens_of(source, "train") == [*"abcabcab", "<eos>", "<eos>", *"abcab"]
     assert (tokens_of(source, "val"), tokens_of(source, "test")) == (["c", "<unk>"], ["<unk>", "<eos>"])
+
+
+def test_tokens_are_mapped_from_a_cache_until_the_file_changes(monkeypatch):
+    monkeypatch.setattr(token_cache, "_BLOCK_TOKENS", 7)
+    path = generated.text("text") / "train.txt"
+    expected = path.read_text().replace("\n", " <eos> ").split()
+    assert (
+        tokens_of(Text("text", 3), "train") == tokens_of(Text("text", 3, cache_dir="/proc/none"), "train") == expected
+    )
+    with monkeypatch.context() as patched:
+        patched.setattr(token_cache, "read_lines", None)
+        assert tokens_of(Text("text", 3), "train") == expected
+        by_count = [word for word, _ in Counter(expected).most_common() if word != "<eos>"]
+        assert Text("text", 3).describe({}).vocabulary[2:] == by_count
+    path.write_text("another text")
+    assert tokens_of(Text("text", 3), "train") == ["another", "text", "<eos>"]
 
 
 @given(st.integers(1, 300), st.integers(1, 40), st.integers(1, 30))

@@ -1,9 +1,12 @@
 """The entry point: checks the config, starts the watch, and only then imports torch and hands over to a command."""
 
 import gc
+import io
+import math
 import os
 import signal
 import sys
+import threading
 from contextlib import suppress
 from pathlib import Path
 from types import FrameType
@@ -14,21 +17,27 @@ from trainer.cli.composing import let_hydra_answer
 from trainer.cli.jobs import FolderMemory, local_jobs, named_folder, new_folder
 from trainer.cli.showing import show_config, show_mistake
 from trainer.config import WatchConfig
-from trainer.errors import Cancelled, UserError
+from trainer.errors import Cancelled, UserError, some
 from trainer.launcher import Launch
 from trainer.watch.client import Watch, die_with_parent
+
+_THREAD_GRACE_SECONDS = 20
 
 
 def main() -> int:
     launch, watch = Launch.from_environment(), None
     if launch.attempt_dir:
         die_with_parent()
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")  # the locale may lack a name's letters
     try:
         arguments = parse(sys.argv[1:])
         if arguments.for_hydra or arguments.show:
             if launch.rank == 0:
                 let_hydra_answer() if arguments.for_hydra else show_config(arguments)
             return 0
+        launch.refuse_other_launchers()
         remembered = FolderMemory(launch).recall()
         limits, failure_dir, named, fresh = WatchConfig(), None, None, new_folder()
         try:
@@ -48,7 +57,11 @@ def main() -> int:
         gc.disable()  # importing torch makes many objects and no garbage
         from trainer.commands.dispatch import dispatch
 
-        return dispatch(arguments, launch, watch, remembered, named, fresh)
+        status = dispatch(arguments, launch, watch, remembered, named, fresh)
+        grace = threading.Timer(min(_THREAD_GRACE_SECONDS, limits.timeout / 2 or math.inf), _leave_threads, [status])
+        grace.daemon = True
+        grace.start()
+        return status
     except Cancelled as cancelled:
         _leave(128 + cancelled.args[0])
     except BaseException as error:
@@ -69,6 +82,13 @@ def _cancel_on_signals(watch: Watch) -> None:
 
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, cancel)
+
+
+def _leave_threads(status: int) -> None:
+    """Python waits for every thread before it exits, and the watch would call that a failure of a finished job."""
+    if left := [t.name for t in threading.enumerate() if not t.daemon and t is not threading.main_thread()]:
+        sys.stderr.write(f"warning: the job is done, and does not wait any longer for the thread {some(left)}\n")
+        _leave(status)
 
 
 def _leave(status: int) -> NoReturn:

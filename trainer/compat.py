@@ -1,6 +1,8 @@
 """Every private or version-dependent call into torch. tests/test_compat.py fails when torch moves one."""
 
 import inspect
+import math
+from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -49,6 +51,28 @@ def generator_position() -> list[int]:
     """Changes with each draw from torch's CPU generator. Safe to call under a dispatch mode."""
     with _disable_current_modes():
         return torch.get_rng_state()[:64].tolist()
+
+
+def mean_taken_last(loss: Tensor, count: float) -> str | None:
+    """`certain` if it is made of torch's losses with reduction="mean", `likely` if of means over `count` rows."""
+
+    def judge(node: Any) -> set[str | None]:
+        if node.name() in ("AddBackward0", "ToCopyBackward0", "CloneBackward0"):
+            return {finding for before, _ in node.next_functions if before for finding in judge(before)}
+        if node.name() == "MeanBackward0":
+            sizes = node._saved_self_sym_sizes
+            return {"likely" if count in (*sizes[:1], math.prod(sizes)) else None}
+        return {"certain" if getattr(node, "_saved_reduction", None) == 1 else None}
+
+    findings = judge(loss.grad_fn) if loss.grad_fn else {None}
+    return None if None in findings else "likely" if "likely" in findings else "certain"
+
+
+def with_versions_of(state_dict: Any, values: dict[str, Any]) -> dict[str, Any]:
+    """A state dict carries its modules' versions, without which some of them, such as MNASNet, refuse it."""
+    versioned: Any = OrderedDict(values)
+    versioned._metadata = getattr(state_dict, "_metadata", None)
+    return versioned
 
 
 def uncompiled(model: Any) -> Any:

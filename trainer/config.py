@@ -1,6 +1,7 @@
 """The typed schema of the config, and the checks on its values. docs/configuration.md describes each key."""
 
 import math
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,7 +10,7 @@ from trainer.errors import UserError, suggest
 
 COMMANDS = ("train", "evaluate", "predict", "export", "doctor")
 GROUPS = ("model", "data", "task", "optimizer", "schedule")
-PREPROCESSING_KEYS = ("data.size", "data.resize", "data.interpolation", "data.mean", "data.std")
+PREPROCESSING_KEYS = ("data.size", "data.resize", "data.interpolation", "data.mean", "data.std", "data.range")
 SPLITS = ("train", "val", "test")
 
 
@@ -22,6 +23,7 @@ class RunConfig:
 class TrainConfig:
     batch_size: int = 64  # samples per optimizer step, over all ranks
     micro_batch_size: int | None = None  # most samples per forward pass
+    even_shares: bool = True  # cut the batch finer where that spares ranks from waiting
     eval_batch_size: int | None = None  # samples per forward pass in evaluation
     epochs: int = 10
     max_steps: int | None = None  # stops early and leaves the schedule as it is
@@ -219,6 +221,15 @@ def require_fraction(key: str, value: object) -> None:
     require(isinstance(value, int | float) and 0 <= value <= 1, key, value, "a number from 0 to 1")
 
 
+def is_url(value: object) -> bool:
+    return bool(re.match(r"[a-zA-Z][\w+.-]+://", str(value)))
+
+
+def require_local(key: str, value: object) -> None:
+    if is_url(value):
+        raise UserError(f"{key}={value} is a URL, and must be a path on this machine. Mount or copy that storage.")
+
+
 def check(config: Config) -> None:
     """Refuse values that have the right type and no meaning."""
     for key, value in _leaves(config, ""):
@@ -236,6 +247,10 @@ def check(config: Config) -> None:
         config.train.graph,
         "auto, true or false",
     )
+    for key in ("weights", "output"):
+        require_local(key, getattr(config, key))
+    if re.match(r"trainer\.data\.(?!custom)", str(config.data.get("_target_"))):
+        require_local("data.root", config.data.get("root"))
     _check_devices(config.devices)
     _check_combinations(config)
 

@@ -1,5 +1,6 @@
 """A job: one checked config, and the folder that it runs in."""
 
+import functools
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,7 +21,7 @@ class Job:
     overrides: dict[str, Any]  # the keys that the caller set
     swept: list[str]  # those of them that vary within a sweep
 
-    @property
+    @functools.cached_property  # it may come to hold the lock
     def folder(self) -> RunFolder | None:
         return RunFolder(self.config.run.dir) if self.config.run.dir else None
 

@@ -4,6 +4,8 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
+from trainer.errors import UserError
+
 
 @dataclass(frozen=True)
 class Launch:
@@ -29,6 +31,23 @@ class Launch:
             distributed=True,
             attempt_dir=Path(error_file).absolute().parents[1] if error_file else None,
         )
+
+    def refuse_other_launchers(self) -> None:
+        """Each of their copies would train alone."""
+        env = os.environ
+        in_step = "SLURM_STEP_NUM_TASKS" in env or 0 <= int(env.get("SLURM_STEP_ID", -1)) < 2**31
+        slurm = (
+            env.get("SLURM_STEP_NUM_TASKS", env.get("SLURM_NTASKS"))
+            if in_step and "SLURM_PTY_PORT" not in env
+            else None
+        )
+        for launcher, count in (("srun", slurm), ("mpirun", env.get("OMPI_COMM_WORLD_SIZE") or env.get("PMI_SIZE"))):
+            if not self.distributed and int(count or 1) > 1:
+                raise UserError(
+                    f"{launcher} started {count} copies, each of which would train alone. Have it start one torchrun "
+                    f"on each node: {launcher} -n 1 torchrun --nproc_per_node={count} -m trainer ..., or use "
+                    "launch/slurm.sbatch."
+                )
 
     @property
     def one_node(self) -> bool:

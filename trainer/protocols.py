@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
 
 if TYPE_CHECKING:
     import torch
@@ -27,6 +27,13 @@ class Outcome(NamedTuple):
     # A classifier's (logits, labels) in evaluation, from which command=evaluate makes its report.
     decisions: tuple[Tensor, Tensor] | None = None
 
+    @classmethod
+    def of_mean(
+        cls, loss: Tensor, count: Tensor | float, metrics: Mapping[str, Tensor | float] | None = None
+    ) -> Outcome:
+        """From a loss and metrics that are means over `count` things, as torch's losses give by default."""
+        return cls(loss * count, count, {name: mean * count for name, mean in (metrics or {}).items()})
+
 
 class Task(Protocol):
     """Turns a batch into an Outcome, or into a tuple of its first fields. `model.training` tells the mode.
@@ -35,6 +42,7 @@ class Task(Protocol):
       check(batch)       looks at the batch while it is still on the host, and may raise UserError
       summarize(means)   returns more metrics, computed from those of a whole evaluation
       show(model)        returns a text for TensorBoard, such as a language model's sample
+      predict(output, top_k)   turns the model's output for a batch into a dict for each sample, for command=predict
     """
 
     def __call__(self, model: nn.Module, batch: Any, state: Any) -> Outcome | tuple[Any, ...]: ...
@@ -53,7 +61,7 @@ class Resident(NamedTuple):
 
 
 class Split(Protocol):
-    """A map-style dataset.
+    """A map-style dataset, with `__getitem__` or `__getitems__`.
 
     Optional members:
       fetch_batch(indices, seeds)   a whole batch at once, from NumPy arrays of indices and of their seeds
@@ -91,8 +99,17 @@ class DataInfo:
         return json.loads(json.dumps(vars(self), default=lambda array: array.tolist()))
 
 
+# Why a run's record of its data is recalled: to continue it, to score it, or to start a new run from its weights.
+Purpose = Literal["continue", "evaluate", "start"]
+
+
 class DataSource(Protocol):
-    """Optional: open_whole(info), all of data that has no splits of its own, for command=evaluate."""
+    """Optional members, for a source that holds out a part of its data by itself:
+
+    remember()                what was held out, in tensors and plain values, for each checkpoint
+    recall(record, purpose)   gets that back, before `describe`
+    open_whole(info)          for command=evaluate: all that was never trained on; None if this is the run's own data
+    """
 
     def describe(self, preferred: Mapping[str, Any]) -> DataInfo:
         """Describe the training data. `preferred` is the preprocessing that the model asks for."""

@@ -1,5 +1,6 @@
 _target_: trainer.data.image_folder.ImageFolder
 root: ???
+layout: auto
 workers: 2
 # null: as the pretrained model asks, or else as is usual for ImageNet.
 size: null
@@ -7,6 +8,7 @@ resize: null
 interpolation: null
 mean: null
 std: null
+range: null  # black and white in images of more than 8 bits; null: judged from the training images
 crop_scale: [0.08, 1.0]
 flip: true
 trivial_augment: false

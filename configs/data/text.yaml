@@ -8,3 +8,4 @@ max_vocabulary: null
 min_count: 1
 keep_blank_lines: null
 held_out_fraction: 0.05
+cache_dir: null

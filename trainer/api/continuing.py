@@ -1,14 +1,19 @@
 """Whether a run can go on under a changed config or changed data."""
 
 import logging
+import math
 from fnmatch import fnmatchcase
 from typing import Any
 
-from trainer.config import PREPROCESSING_KEYS, flatten
-from trainer.engine.progress import monitored_tag, tags_of
+from trainer.config import PREPROCESSING_KEYS, Config, flatten
+from trainer.engine.progress import Progress, beats, direction, monitored_tag, tags_of
 from trainer.errors import UserError, some
 from trainer.job import Job
 from trainer.protocols import DataInfo
+from trainer.report.metrics_file import read_rows
+from trainer.storage.checkpoints import kept_checkpoints, peek
+from trainer.storage.files import read_json
+from trainer.storage.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
 
@@ -21,6 +26,8 @@ _FIXED = {
     "train.drop_last": _POSITION,
     "data.balanced": _POSITION,
     "data.split_seed": "it would move validation samples into training",
+    "data.val_fraction": "it would move samples between validation and training",
+    "data.held_out_fraction": "it would move text between validation and training",
     "weights": _ONLY_AT_START,
     "model.pretrained": _ONLY_AT_START,
     "model.init_range": _ONLY_AT_START,
@@ -46,7 +53,7 @@ def review_config(job: Job, checkpoint: dict[str, Any]) -> None:
         and not any(fnmatchcase(key, pattern) for pattern in _NOT_SETTINGS)
     }
     for key, (old, new) in changed.items():
-        if key in _FIXED:
+        if key in _FIXED and old != _ABSENT:
             raise UserError(
                 f"{key} cannot change from {old} to {new} in a run that has begun: {_FIXED[key]}. Keep it, or "
                 f"start a new run.dir with weights={job.config.run.dir}/checkpoints/last.pt."
@@ -72,3 +79,41 @@ def review_data(info: DataInfo, train_size: int, checkpoint: dict[str, Any]) -> 
             raise UserError(f"the data's {name} changed since the run began ({detail}). {remedy}")
     if train_size != checkpoint["train_size"]:
         raise UserError(f"the training data had {checkpoint['train_size']} samples and now has {train_size}. {remedy}")
+
+
+def review_monitor(config: Config, folder: RunFolder, progress: Progress) -> Progress:
+    """Under another train.monitor, the best of the checkpoints that are still there becomes the best."""
+    tags = tags_of(progress.scores)
+    if not progress.monitored or (
+        config.train.monitor != "auto" and not {config.train.monitor, f"val/{config.train.monitor}"} & tags.keys()
+    ):
+        return progress
+    name = monitored_tag(config, tags)
+    monitored = f"{direction(config, name, progress.monitored)} {name}"
+    if monitored != progress.monitored:
+        progress.forget_record()
+        progress.monitored = monitored
+        for kept in map(peek, reversed(kept_checkpoints(folder))):
+            scored = kept and kept["scored_step"] == kept["step"] <= progress.step
+            comparable = scored and (
+                progress.val_varies or kept.get("val_fingerprint") in (None, progress.val_fingerprint)
+            )
+            if comparable and beats(value := tags_of(kept["scores"]).get(name, math.nan), progress.best, monitored):
+                progress.best = progress.best_of_epochs = value
+                progress.best_step = kept["step"]
+        log.info("of the checkpoints that are kept, step %s has the %s", progress.best_step, monitored)
+    return progress
+
+
+def review_restart(folder: RunFolder) -> None:
+    """For a folder with no checkpoint. A job that died before its first one starts over; a copy must not."""
+    logged = max((row["step"] for row in read_rows(folder.metrics)), default=0)
+    if logged and (not folder.checkpoints.is_dir() or read_json(folder.summary).get("status") == "finished"):
+        raise UserError(
+            f"the run in {folder.path} reached step {logged}, and its checkpoints are gone. Copy checkpoints/ too, "
+            "or start a new run.dir."
+        )
+    if logged:
+        log.warning(
+            "the run reached step %d and has no checkpoint, so it starts over; its metrics move to logs/", logged
+        )

@@ -1,20 +1,24 @@
 """Exact metrics of trained weights, and what a classifier got right and wrong."""
 
+import itertools
 import logging
 from dataclasses import dataclass
 from typing import Any
 
-from trainer.api.parts import Parts, build_source, open_split, place, trial_pass
+from trainer.api.parts import Parts, Source, build_source, open_split
+from trainer.api.placing import place
 from trainer.api.session import Session
 from trainer.api.trained import find_weights, load_trained
 from trainer.engine.evaluation import Evaluator, Metrics
 from trainer.errors import UserError
 from trainer.feed.loaded import Feed, Loaded
+from trainer.feed.plan import evaluation_slots
 from trainer.feed.split import OpenSplit
 from trainer.job import Job
 from trainer.protocols import DataInfo, Outcome
 from trainer.report.classifier import Tally
 from trainer.report.console import format_metrics, progress_bar
+from trainer.storage.weights import Weights
 
 log = logging.getLogger(__name__)
 
@@ -31,27 +35,29 @@ def evaluate(job: Job, session: Session) -> Evaluation:
     config, world = job.config, session.world
     weights = find_weights(job, session)
     parts = load_trained(job, weights)
-    splits = _open_splits(job, parts, weights.train_size if weights else None)
+    splits = _open_splits(job, parts, weights)
     session.tune(config)
-    place(parts, config, world, trial_pass(parts, next(iter(splits.values())), world))
+    feeds = [session.feed(split, config, parts.task.check) for split in splits.values()]
+    slots = (evaluation_slots(feeds[0].split, config.train, config.seed, rank, world.size) for rank in (world.rank, 0))
+    place(parts, feeds, next(itertools.chain(*slots)), config, world)
     evaluator = Evaluator(parts.model, parts.task, config, session.precision(config), world, parts.info)
     results: dict[str, Any] = {"weights": weights and weights.source, "step": weights and weights.step}
     tallies = {}
-    for name, split in splits.items():
-        results[name], tallies[name] = _score(evaluator, session.feed(split, config, parts.task.check))
+    for name, feed in zip(splits, feeds, strict=True):
+        results[name], tallies[name] = _score(evaluator, feed)
         log.info("%s: %s", name, format_metrics(results[name]))
     return Evaluation(results, tallies, splits, parts.info)
 
 
-def _open_splits(job: Job, parts: Parts, trained_on: int | None) -> dict[str, OpenSplit]:
+def _open_splits(job: Job, parts: Parts, weights: Weights | None) -> dict[str, OpenSplit]:
     source, chosen = build_source(job.config), job.config.evaluate.split
-    whole = source.open_whole(parts.info) if chosen == "auto" and hasattr(source, "open_whole") else None
-    is_runs_folder = job.saved and job.saved["data"].get("root") == job.config.data.get("root")
-    # Data that training never saw needs no part held out. The run's own is known by its size, wherever it lies.
-    if whole and not is_runs_folder and len(source.open("train", parts.info) or ()) != trained_on:
-        log.info(
-            "scoring all of this data as val; evaluate.split=val would score only the part that training holds out"
-        )
+    if weights and weights.data_record:
+        source.recall(weights.data_record, "evaluate")
+    whole = source.open_whole(parts.info)
+    if whole and weights and not weights.data_record and _seems_trained_on(job, source, parts, weights):
+        whole = None
+    if whole and chosen == "auto":
+        log.info("this is not the run's own data, so all of it that was never trained on is scored as val")
         return {"val": OpenSplit.of(whole)}
     names = ("val", "test") if chosen == "auto" else (chosen,)
     splits = {name: split for name in names if (split := open_split(source, name, parts.info)) is not None}
@@ -60,6 +66,23 @@ def _open_splits(job: Job, parts: Parts, trained_on: int | None) -> dict[str, Op
     for split in splits.values():
         split.without_augmentation()
     return splits
+
+
+def _seems_trained_on(job: Job, source: Source, parts: Parts, weights: Weights) -> bool:
+    """For weights that have no record of their data, which is then known only by its place and its size."""
+    root = job.config.data.get("root")
+    same_place = job.saved is not None and job.saved["data"].get("root") == root
+    same_size = len(source.open("train", parts.info) or ()) == weights.train_size
+    if same_place and not same_size and weights.train_size:
+        raise UserError(
+            f"{root} has changed since the run, whose checkpoint does not record what it held out. Restore the data, "
+            "or name data that it never saw."
+        )
+    if same_size and not same_place:
+        log.warning(
+            "%s has the size of the run's own data and is taken for it. To score all of it, put it in val/.", root
+        )
+    return same_place or same_size
 
 
 def _score(evaluator: Evaluator, feed: Feed) -> tuple[Metrics | None, Tally]:

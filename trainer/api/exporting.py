@@ -44,7 +44,7 @@ def export(job: Job, weights: Weights | None, output: Path) -> None:
                 f"the {extension} export differs from the model by {difference:.2g} of its output, so it was not "
                 "kept. Look for randomness or Python state in forward; .safetensors takes any model."
             )
-    write_json(output.with_name(f"{output.name}.json"), metadata)
+    write_json(output.with_name(f"{output.name}.json"), item.metadata)
     log.info("exported %s; loaded again, it differs from the model by %.2g", output, difference)
     log.info("its labels and preprocessing are inside it, and in %s.json", output.name)
 
@@ -63,10 +63,9 @@ def _describe_inputs(item: Exportable, job: Job, parts: Parts) -> None:
         example = (*arguments, *keywords.values())
         item.traced = _ByPosition(parts.model, list(keywords)) if keywords else parts.model
         item.inputs = lambda size: tuple(tensor[torch.arange(size) % len(tensor)] for tensor in example)
-        item.input_names = list(keywords) or [
-            "input",
-            *(f"input_{number}" for number in range(2, len(example) + 1)),
-        ]
+        positional = ["input", *(f"input_{number}" for number in range(2, len(arguments) + 1))][: len(arguments)]
+        item.input_names = [*positional, *keywords]
+        item.metadata = {**item.metadata, "inputs": item.input_names} if len(example) > 1 else item.metadata
 
 
 def _real_inputs(job: Job, parts: Parts) -> tuple[tuple[Tensor, ...], dict[str, Tensor]]:
@@ -74,7 +73,7 @@ def _real_inputs(job: Job, parts: Parts) -> tuple[tuple[Tensor, ...], dict[str, 
     assert split
     batch = load(split, Slot(0, 0, np.arange(min(5, len(split))), 0)).batch
     batch = split.finish_on_device(batch)
-    return parts.task.model_inputs(batch)
+    return parts.task.model_inputs(batch, parts.model)
 
 
 class _ByPosition(nn.Module):
@@ -84,7 +83,8 @@ class _ByPosition(nn.Module):
         self.eval()
 
     def forward(self, *inputs: Tensor) -> Any:
-        return self.model(**dict(zip(self._names, inputs, strict=True)))
+        first = len(inputs) - len(self._names)
+        return self.model(*inputs[:first], **dict(zip(self._names, inputs[first:], strict=True)))
 
 
 class _OneToken(nn.Module):

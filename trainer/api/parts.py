@@ -1,30 +1,22 @@
 """The data source, model and task of a config, built to fit each other."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import nn
 from torch.utils.data import IterableDataset
 
-from trainer import compat
 from trainer.api.targets import build
 from trainer.config import Config
-from trainer.distributed.world import World
 from trainer.engine.task import BoundTask
 from trainer.errors import UserError
-from trainer.feed.loaded import load
-from trainer.feed.plan import Plan
 from trainer.feed.seeds import derive, seed_host
-from trainer.feed.split import OpenSplit
-from trainer.protocols import DataInfo, DataSource
+from trainer.feed.split import OpenSplit, has_single_samples
+from trainer.protocols import DataInfo, Purpose
 
 log = logging.getLogger(__name__)
-
-# How torch refuses `.view` on channels_last activations.
-_NEEDS_PLAIN_LAYOUT = ("view size is not compatible", "must be contiguous")
 
 
 @dataclass
@@ -34,7 +26,18 @@ class Parts:
     task: BoundTask
 
 
-def build_source(config: Config) -> DataSource:
+@dataclass
+class Source:
+    """A data source with its optional members looked up once."""
+
+    describe: Callable[[Mapping[str, Any]], DataInfo]
+    open: Callable[[str, DataInfo], Any]
+    open_whole: Callable[[DataInfo], Any]
+    remember: Callable[[], dict[str, Any] | None]
+    recall: Callable[[dict[str, Any], Purpose], None]
+
+
+def build_source(config: Config) -> Source:
     seed_host(derive(config.seed, "data"))  # a dataset that draws its content draws the same on every rank
     node = {key: value for key, value in config.data.items() if key != "workers"}
     source = build("data", node, batch_size=config.train.batch_size)
@@ -43,16 +46,23 @@ def build_source(config: Config) -> DataSource:
             f"data._target_={node['_target_']} is not a data source. "
             f"For a Dataset, write data=custom data.train._target_={node['_target_']}."
         )
-    return source
+    return Source(
+        source.describe,
+        source.open,
+        getattr(source, "open_whole", lambda info: None),
+        getattr(source, "remember", lambda: None),
+        getattr(source, "recall", lambda record, purpose: None),
+    )
 
 
-def open_split(source: DataSource, name: str, info: DataInfo) -> OpenSplit | None:
+def open_split(source: Source, name: str, info: DataInfo) -> OpenSplit | None:
     split = source.open(name, info)
     if split is None:
         return None
     kind = type(split).__name__
     try:
-        size = None if isinstance(split, IterableDataset) or not hasattr(split, "__getitem__") else len(split)
+        indexed = has_single_samples(split) or hasattr(split, "__getitems__")
+        size = len(split) if indexed and not isinstance(split, IterableDataset) else None
     except (TypeError, NotImplementedError):
         size = None
     if size is None:
@@ -92,52 +102,3 @@ def build_task(config: Config, info: DataInfo) -> BoundTask:
             "the task has parameters that would never be trained. Move them into the model, or freeze them."
         )
     return BoundTask.of(task)
-
-
-def trial_pass(parts: Parts, split: OpenSplit, world: World) -> Callable[[], None]:
-    """A forward pass over the first samples that changes nothing but lazy modules."""
-
-    def run() -> None:
-        batch = load(split, Plan(len(split), 2, 2).slots(0)[0]).batch
-        if batch is not None:
-            batch = split.finish_on_device(world.upload(batch))
-            parts.model.eval()
-            with torch.no_grad():
-                parts.task.source(parts.model, batch, None)
-
-    return run
-
-
-def place(parts: Parts, config: Config, world: World, trial: Callable[[], None] | None = None) -> None:
-    """Move the model and the task to the rank's device, in the fastest layout that the model can take."""
-    model = parts.model.to(world.device)
-    if isinstance(parts.task.source, nn.Module):
-        parts.task.source.to(world.device)
-    # Built-in images arrive as channels_last, and activations would inherit that.
-    plain_inputs = model.register_forward_pre_hook(_in_plain_layout)
-    if trial and any(nn.parameter.is_lazy(parameter) for parameter in model.parameters()):
-        trial()
-    convolutions = [module for module in model.modules() if isinstance(module, nn.Conv2d | nn.ConvTranspose2d)]
-    if not (config.train.channels_last and convolutions and trial):
-        return
-    plain_inputs.remove()
-    _lay_out(convolutions, torch.channels_last)
-    try:
-        trial()
-    except RuntimeError as error:
-        if not any(words in str(error) for words in _NEEDS_PLAIN_LAYOUT):
-            raise
-        log.info("the model cannot take channels_last, which is faster; .reshape in place of .view allows it")
-        model.register_forward_pre_hook(_in_plain_layout)
-        _lay_out(convolutions, torch.contiguous_format)
-
-
-def _in_plain_layout(_model: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
-    # Unlike contiguous(), this also resets the strides of an image with one channel.
-    return tuple(x.flatten().view(x.shape) if isinstance(x, torch.Tensor) and x.ndim == 4 else x for x in inputs)
-
-
-def _lay_out(convolutions: list[Any], layout: torch.memory_format) -> None:
-    for module in convolutions:
-        if (weight := compat.own_parameter(module, "weight")) is not None:
-            weight.data = torch.empty_like(weight, memory_format=layout).copy_(weight.data)

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from trainer.api.parts import Parts, place
+from trainer.api.parts import Parts
+from trainer.api.placing import move, place
 from trainer.api.session import Session
 from trainer.config import Config
 from trainer.data.unlabelled import Listing, UnlabelledImages
@@ -19,7 +20,7 @@ from trainer.feed.loaded import Feed, Loaded
 from trainer.feed.plan import Slot, ceil_div, evaluation_batch_size
 from trainer.feed.split import OpenSplit
 from trainer.report.console import progress_bar
-from trainer.tasks.batches import split_output
+from trainer.tasks.batches import split_output, value_rows
 
 log = logging.getLogger(__name__)
 
@@ -28,7 +29,7 @@ Row = dict[str, Any]
 
 def continue_prompt(config: Config, parts: Parts, world: World) -> str:
     assert parts.task.continue_text
-    place(parts, config, world)
+    move(parts, world)
     return parts.task.continue_text(
         parts.model, config.input or "", config.predict.tokens, config.predict.temperature, config.seed
     )
@@ -56,12 +57,13 @@ def label_images(config: Config, parts: Parts, session: Session) -> Iterator[Row
             some(listing.skipped_examples),
         )
     session.tune(config)
-    size, channels = parts.info.preprocessing["size"], len(parts.info.preprocessing["mean"])
-    blank = torch.zeros(1, channels, size, size, device=world.device)
-    with torch.no_grad():
-        place(parts, config, world, lambda: parts.model(blank))
     batch_size, precision = evaluation_batch_size(config.train), session.precision(config)
     feed = session.feed(OpenSplit.of(UnlabelledImages(parts.info.preprocessing)), config)
+    place(parts, [feed], Slot(0, 0, np.array(next(listing.batches(2)), dtype=object), 0), config, world)
+    if not parts.task.predict:
+        log.info(
+            "the task has no predict method, so these are the model's raw outputs; task=classification gives classes"
+        )
     own = itertools.islice(listing.batches(batch_size), world.rank, None, world.size)
     batches = feed.read(Slot(0, 0, np.array(paths, dtype=object), 0) for paths in own)
     with progress_bar(listing.count, "image", shown=world.rank == 0) as bar:
@@ -77,23 +79,13 @@ def label_images(config: Config, parts: Parts, session: Session) -> Iterator[Row
 
 
 def _rows(loaded: Loaded, feed: Feed, parts: Parts, top_k: int, world: World) -> list[Row]:
-    ranked: Iterator[Any] = iter(())
+    predictions: Iterator[Row] = iter(())
     if loaded.batch is not None:
-        logits, _ = split_output(parts.model(feed.finish(world.upload(loaded.batch))[0]))
-        # A stable sort breaks ties as evaluation's argmax does.
-        chances, numbers = logits.float().softmax(1).sort(dim=1, descending=True, stable=True)
-        ranked = zip(numbers[:, :top_k].tolist(), chances[:, :top_k].tolist(), strict=True)
-    rows, names = [], parts.info.classes or []
-    for place_in_batch, path in enumerate(loaded.slot.samples):
-        if reason := loaded.unreadable.get(place_in_batch):
-            rows.append({"path": path, "error": reason.removeprefix(f"{path}: ")})
-            continue
-        top = [
-            {
-                "class": names[number] if number < len(names) else str(number),
-                "probability": float(f"{chance:.6g}"),
-            }
-            for number, chance in zip(*next(ranked), strict=True)
-        ]
-        rows.append({"path": path, **top[0], "top_k": top})
-    return rows
+        output = parts.model(feed.finish(world.upload(loaded.batch))[0])
+        predict = parts.task.predict
+        predictions = iter(predict(output, top_k) if predict else value_rows(split_output(output)[0], "output"))
+    errors = (loaded.unreadable.get(place) for place in range(len(loaded.slot.samples)))
+    return [
+        {"path": path, **({"error": error.removeprefix(f"{path}: ")} if error else next(predictions))}
+        for path, error in zip(loaded.slot.samples, errors, strict=True)
+    ]

@@ -7,14 +7,16 @@ from typing import Any
 from torch import nn
 
 from trainer.api.continuing import review_config, review_data
-from trainer.api.parts import Parts, build_model, build_source, build_task, open_split, place, trial_pass
+from trainer.api.parts import Parts, build_model, build_source, build_task, open_split
+from trainer.api.placing import place, with_sync_batchnorm
 from trainer.api.session import Session
 from trainer.config import SPLITS, Config
 from trainer.distributed.world import World
 from trainer.engine.device_half import DeviceHalf
 from trainer.engine.evaluation import Evaluator
 from trainer.engine.graphed import GraphedStep
-from trainer.engine.progress import Progress
+from trainer.engine.modes import enter_training_mode
+from trainer.engine.progress import Progress, direction
 from trainer.engine.recurrent_state import RecurrentState
 from trainer.engine.state import TrainState
 from trainer.engine.step import TrainStep
@@ -27,7 +29,7 @@ from trainer.optim.ema import EMA
 from trainer.optim.loss_scale import LossScale
 from trainer.optim.optimizer import Optimizer, freeze
 from trainer.optim.schedule import Schedule
-from trainer.protocols import DataInfo
+from trainer.storage.torch_files import refuse_unloadable
 from trainer.storage.weights import RUN_WEIGHTS, Weights, load_weights, read_weights
 
 log = logging.getLogger(__name__)
@@ -45,12 +47,21 @@ class Training:
 
 
 def prepare(job: Job, session: Session, checkpoint: dict[str, Any] | None = None) -> Training:
-    parts, splits = _ready_parts(job, session, checkpoint)
-    config = job.config
+    config, world = job.config, session.world
+    parts, splits, data_record = _open_parts(job, session, checkpoint)
+    session.tune(config)
     feeds = {name: session.feed(split, config, parts.task.check) for name, split in splits.items()}
-    training = assemble(parts, feeds, config, session.precision(config), session.world)
+    plan, step = (
+        training_plan(splits["train"], config.train, config.seed, world.size),
+        checkpoint["step"] if checkpoint else 0,
+    )
+    place(parts, list(feeds.values()), (plan.slots(step, world.rank, world.size) or plan.slots(step))[0], config, world)
+    freeze(parts.model, config.optimizer)
+    refuse_unloadable(parts.model.state_dict(), "the model")
+    world.broadcast([*parts.model.parameters(), *parts.model.buffers()])
+    training = assemble(parts, feeds, config, session.precision(config), world)
     session.cleanup.callback(training.graphed.release)
-    training.state.facts["config"] = job.tree
+    training.state.facts.update(config=job.tree, data=data_record)
     if checkpoint:
         training.state.load_state_dict(checkpoint)
     return training
@@ -79,15 +90,23 @@ def assemble(parts: Parts, feeds: dict[str, Feed], config: Config, precision: st
     return Training(state, plan, feeds, device_half, graphed, step, evaluator)
 
 
-def _ready_parts(job: Job, session: Session, checkpoint: dict[str, Any] | None) -> tuple[Parts, dict[str, OpenSplit]]:
+def _open_parts(
+    job: Job, session: Session, checkpoint: dict[str, Any] | None
+) -> tuple[Parts, dict[str, OpenSplit], dict[str, Any] | None]:
     config, world = job.config, session.world
     weights: Weights | None
     if checkpoint:
         review_config(job, checkpoint)
-        weights = Weights("the run's checkpoint", checkpoint["model"], DataInfo(**checkpoint["info"]))
+        weights = Weights.of_checkpoint("the run's checkpoint", checkpoint)
     else:
         weights = world.on_first(lambda: _starting_weights(config))
+    if (name := config.train.monitor) != "auto":  # asks for the direction now, and not after an epoch
+        direction(
+            config, name if "/" in name else f"val/{name}", checkpoint["progress"]["monitored"] if checkpoint else None
+        )
     source = build_source(config)
+    if weights and weights.data_record:
+        source.recall(weights.data_record, "continue" if checkpoint else "start")
     known = weights.info.preprocessing if weights and weights.info else None
     info = source.describe(known or {})
     model = build_model(config, info, has_weights=checkpoint is not None)
@@ -104,13 +123,9 @@ def _ready_parts(job: Job, session: Session, checkpoint: dict[str, Any] | None) 
             log.warning("%s was trained with another vocabulary: its embeddings mean other words here", weights.source)
     if config.distributed.sync_batchnorm:
         model = _with_sync_batchnorm(model, config, session, training)
-    parts = Parts(info, model, build_task(config, info))
-    session.tune(config)
-    place(parts, config, world, trial_pass(parts, training, world))
-    freeze(model, config.optimizer)
+    enter_training_mode(model)
     _check_same_everywhere(session, splits)
-    world.broadcast([*model.parameters(), *model.buffers()])
-    return parts, splits
+    return Parts(info, model, build_task(config, info)), splits, source.remember()
 
 
 def _starting_weights(config: Config) -> Weights | None:
@@ -146,4 +161,4 @@ def _with_sync_batchnorm(model: nn.Module, config: Config, session: Session, tra
             "distributed.sync_batchnorm needs equally many micro-batches on every rank. Set train.drop_last=true, "
             "and a train.batch_size that is a multiple of the ranks times train.micro_batch_size."
         )
-    return nn.SyncBatchNorm.convert_sync_batchnorm(model)
+    return with_sync_batchnorm(model)

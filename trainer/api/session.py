@@ -3,7 +3,6 @@
 import logging
 import os
 import socket
-import warnings
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
@@ -23,6 +22,7 @@ from trainer.feed.indexed import IndexedFeed
 from trainer.feed.loaded import Feed
 from trainer.feed.resident import ResidentFeed, fits
 from trainer.feed.split import OpenSplit
+from trainer.feed.workers import Workers
 from trainer.report.logs import RankLog
 from trainer.watch.client import Watch
 
@@ -39,6 +39,7 @@ class Session:
     link_fallbacks: list[str] = field(default_factory=list)
     stop_signal: int | None = None
     cleanup: ExitStack = field(default_factory=ExitStack)  # closed after each job
+    _workers: Workers | None = None
     _allowed_cores: set[int] = field(default_factory=host.allowed_cores)
     _default_threads: int = field(default_factory=torch.get_num_threads)
 
@@ -99,12 +100,15 @@ class Session:
         return self._default_threads
 
     def feed(self, split: OpenSplit, config: Config, check: Callable[[Any], object] | None = None) -> Feed:
-        world, workers = self.world, config.data.get("workers", 0)
-        feed: Feed
-        if (world.on_gpu or not workers) and fits(split, config.loader.resident_share, world):
-            feed = ResidentFeed(split, world, check)
-        else:
-            warnings.filterwarnings("ignore", "This DataLoader will create")
-            feed = IndexedFeed(split, world, config.loader, check, workers, self.watch.worker_setup)
-        self.cleanup.callback(feed.close)
-        return feed
+        world, count = self.world, config.data.get("workers", 0)
+        if (world.on_gpu or not count) and fits(split, config.loader.resident_share, world):
+            return ResidentFeed(split, world, check)
+        if count and self._workers is None:
+            self._workers = Workers(count, config.loader, world, self.watch.worker_setup)
+            self.cleanup.callback(self._end_workers)
+        return IndexedFeed(split, config.loader, check, self._workers)
+
+    def _end_workers(self) -> None:
+        if self._workers:
+            self._workers.close()
+        self._workers = None

@@ -7,7 +7,7 @@ import sys
 from typing import Any
 
 from hydra.errors import InstantiationException
-from hydra.utils import instantiate
+from hydra.utils import get_object, instantiate
 
 from trainer.errors import UserError, first_line, suggest
 
@@ -16,9 +16,14 @@ def build(key: str, node: dict[str, Any], **offered: Any) -> Any:
     """Call the target. It is `offered` a value only for a parameter that has neither a default nor a setting."""
     if os.getcwd() not in sys.path:
         sys.path.insert(0, os.getcwd())
-    arguments = {name: _argument(f"{key}.{name}", value) for name, value in node.items() if name not in _HYDRA_KEYS}
-    positional = _argument(f"{key}._args_", node.get("_args_", []))
     target = _locate(key, node["_target_"])
+    if node.get("_recursive_") is False or "_convert_" in node:  # the arguments are then wanted as Hydra makes them
+        prepared = instantiate(node, _partial_=True)
+        own = target if isinstance(target, functools.partial) else functools.partial(target)
+        positional, arguments = list(prepared.args[len(own.args) :]), prepared.keywords
+    else:
+        arguments = {name: _argument(f"{key}.{name}", value) for name, value in node.items() if name not in _HYDRA_KEYS}
+        positional = _argument(f"{key}._args_", node.get("_args_", []))
     try:
         signature = inspect.signature(target)
     except (TypeError, ValueError):  # written in C
@@ -27,12 +32,8 @@ def build(key: str, node: dict[str, Any], **offered: Any) -> Any:
         can_take = name in offered and (offered[name] is not None or "None" in str(parameter.annotation))
         if can_take and parameter.default is parameter.empty and arguments.get(name) is None:
             arguments[name] = offered[name]
-    # A task or a collate function is called with batches later on; it is not a factory.
-    is_used_later = inspect.isfunction(target) and (
-        key == "data.collate" or (key == "task" and len(signature.parameters) >= 3 and not _binds(signature, arguments))
-    )
-    if node.get("_partial_") or is_used_later:
-        return functools.partial(target, *positional, **arguments)
+    if node.get("_partial_") or _is_called_later(key, target, signature, positional, arguments):
+        return functools.partial(target, *positional, **arguments) if positional or arguments else target
     _check_arguments(key, node["_target_"], signature, positional, arguments)
     return target(*positional, **arguments)
 
@@ -57,7 +58,8 @@ def _argument(key: str, value: Any) -> Any:
 def _locate(key: str, name: Any) -> Any:
     try:
         # Through Hydra, so that its list of forbidden targets holds.
-        return instantiate({"_target_": name, "_partial_": True}).func
+        instantiate({"_target_": name, "_partial_": True})
+        return get_object(name)
     except (InstantiationException, ValueError) as error:
         cause: BaseException = error
         while cause.__cause__:
@@ -69,12 +71,22 @@ def _locate(key: str, name: Any) -> Any:
         ) from None
 
 
-def _binds(signature: inspect.Signature, arguments: dict[str, Any]) -> bool:
-    try:
-        signature.bind(**arguments)
-    except TypeError:
+def _is_called_later(
+    key: str, target: Any, signature: inspect.Signature, positional: list[Any], arguments: dict[str, Any]
+) -> bool:
+    """A task or a collate function gets batches later on. A class, or a function that needs no more, makes one."""
+    inner = target.func if isinstance(target, functools.partial) else target
+    if key not in ("task", "data.collate") or inspect.isclass(inner):
         return False
-    return True
+    if not inspect.isroutine(inner):
+        return True
+    try:
+        signature.bind(*positional, **arguments)
+    except TypeError:
+        return key != "task" or len(signature.parameters) >= 3
+    return key != "task" and any(
+        parameter.kind is parameter.VAR_POSITIONAL for parameter in signature.parameters.values()
+    )
 
 
 def _check_arguments(

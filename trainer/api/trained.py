@@ -1,11 +1,13 @@
 """What evaluate, predict and export share: finding the trained model."""
 
+import dataclasses
 import logging
 from typing import Any
 
 from trainer.api.parts import Parts, build_model, build_source, build_task
 from trainer.api.session import Session
 from trainer.config import PREPROCESSING_KEYS
+from trainer.data.decoding import sides
 from trainer.errors import UserError
 from trainer.job import Job
 from trainer.protocols import DataInfo
@@ -26,7 +28,9 @@ def find_weights(job: Job, session: Session) -> Weights | None:
     def read() -> Weights:
         weights = read_weights(str(name), folder)
         if weights.info is None and folder:
-            weights.info = read_weights("last", folder).info
+            weights = dataclasses.replace(
+                read_weights("last", folder), source=weights.source, state=weights.state, step=None
+            )
         return weights
 
     return session.world.on_first(read) if name else None
@@ -44,7 +48,7 @@ def load_trained(job: Job, weights: Weights | None) -> Parts:
     model: Any = build_model(config, info, has_weights=weights is not None)
     if weights is None:
         steps = getattr(model, "preprocessing", {})
-        shape = [len(steps["mean"]), steps["size"], steps["size"]] if "mean" in steps else None
+        shape = [len(steps["mean"]), *sides(steps["size"])] if "mean" in steps else None
         info = DataInfo(getattr(model, "classes", None), getattr(model, "class_ids", None), None, shape, steps)
     else:
         load_weights(model, weights, whole=True)

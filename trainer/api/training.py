@@ -2,29 +2,24 @@
 
 import dataclasses
 import logging
-import shlex
 import time
 from pathlib import Path
-from typing import Any
 
-from torch import nn
-from tqdm import tqdm
-
+from trainer.api.announcing import introduce, summarize
+from trainer.api.continuing import review_monitor, review_restart
 from trainer.api.preparing import Training, prepare
 from trainer.api.session import Session
 from trainer.config import flatten
 from trainer.engine.journal import Journal
 from trainer.engine.loop import Loop
+from trainer.engine.progress import Progress
 from trainer.engine.saving import Saver
 from trainer.engine.stopping import StopRequest
 from trainer.errors import UserError
-from trainer.feed.plan import ceil_div
 from trainer.job import Job
-from trainer.report.console import format_metrics
 from trainer.report.profiling import StepProfiler
 from trainer.report.recorder import Recorder, RunDescription
 from trainer.storage.checkpoints import newest_checkpoint, settle_on
-from trainer.storage.files import read_json
 from trainer.storage.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
@@ -63,16 +58,22 @@ def train(job: Job, session: Session) -> str:
 def _open_run(job: Job, session: Session, folder: RunFolder) -> Training:
     """Nothing in the folder changes until the config, the data and the checkpoint have been found to fit."""
     found = session.world.on_first(lambda: newest_checkpoint(folder))
-    prepared = prepare(job, session, found[1] if found else None)
-    session.world.on_first(lambda: _begin(job, folder, found))
-    return prepared
+    if not found:
+        session.world.on_first(lambda: review_restart(folder))
+    training = prepare(job, session, found[1] if found else None)
+    progress = training.state.progress
+    progress.load_state_dict(session.world.on_first(lambda: review_monitor(job.config, folder, progress).state_dict()))
+    session.world.on_first(lambda: _begin(job, folder, found[0] if found else None, progress))
+    return training
 
 
-def _begin(job: Job, folder: RunFolder, found: tuple[Path, dict[str, Any]] | None) -> None:
+def _begin(job: Job, folder: RunFolder, checkpoint: Path | None, progress: Progress) -> None:
     try:
         folder.begin(job.config_text)
-        if found:
-            settle_on(folder, *found)
+        if checkpoint:
+            settle_on(folder, checkpoint, progress.state_dict())
+        elif folder.metrics.exists() and folder.metrics.stat().st_size:
+            folder.metrics.rename(folder.logs / f"metrics-{len(list(folder.logs.glob('metrics-*'))) + 1}.jsonl")
     except OSError as error:
         raise UserError(
             f"cannot write to run.dir={folder.path}: {error.strerror}. Free space, or name another."
@@ -89,7 +90,7 @@ def _run_loop(job: Job, session: Session, folder: RunFolder, training: Training)
     )
     last_step = plan.steps_per_epoch * config.train.epochs
     last_step = min(last_step, config.train.max_steps or last_step)
-    _introduce(training, world.size, folder, last_step)
+    introduce(job, training, world.size, folder, last_step)
     recorder, started = Recorder(), time.monotonic()
     if world.rank == 0:
         flat = flatten(job.tree)
@@ -110,7 +111,7 @@ def _run_loop(job: Job, session: Session, folder: RunFolder, training: Training)
         recorder.open(folder, description, status="running", world_size=world.size, **standing)
     profiler = StepProfiler(config.log.profile_steps, folder.path / "profile" / f"rank-{world.rank}.json")
     journal = Journal(state, recorder, profiler, config.log, last_step, world)
-    saver = Saver(state, folder, config.checkpoint, world, recorder.flush)
+    saver = Saver(state, folder, config.checkpoint, world, journal.flush)
     training.device_half.observe_batch = recorder.inputs
     status = "failed"
     with StopRequest(config.train.max_minutes, world.beacon) as wants_stop:
@@ -136,54 +137,5 @@ def _run_loop(job: Job, session: Session, folder: RunFolder, training: Training)
             recorder.close()
             session.stop_signal = wants_stop.signal_number
     if world.rank == 0:
-        _summarize(folder, ended_early=status == "finished" and progress.step < last_step)
+        summarize(folder, ended_early=status == "finished" and progress.step < last_step)
     return status
-
-
-def _introduce(training: Training, ranks: int, folder: RunFolder, last_step: int) -> None:
-    state, plan, precision = training.state, training.plan, training.evaluator.precision
-    step = state.progress.step
-    slots = ceil_div(plan.batch_size, plan.slot_size)
-    parameters = sum(parameter.numel() for parameter in state.model.parameters())
-    log.info("run folder: %s", folder.path)
-    log.info(
-        f"{parameters:,} parameters, {plan.size:,} training samples, {plan.steps_per_epoch:,} steps an epoch; "
-        f"batch {plan.batch_size} in {slots} micro-batch{'es' * (slots > 1)}, {precision}"
-    )
-    if slots < ranks:
-        log.warning(
-            "only %d of %d ranks get samples. Raise train.batch_size or lower train.micro_batch_size.",
-            slots,
-            ranks,
-        )
-    smallest = min(len(slot.samples) for slot in plan.slots(plan.steps_per_epoch - 1))
-    if smallest == 1 and any(type(module) is nn.BatchNorm1d for module in state.model.modules()):
-        log.warning(
-            "each epoch ends in a micro-batch of one sample, which BatchNorm1d refuses. Set train.drop_last=true."
-        )
-    if step >= last_step:
-        log.info("the run has taken its %d steps; raise train.epochs or train.max_steps to extend it", step)
-    elif step:
-        log.info("continuing from step %d", step)
-
-
-def _summarize(folder: RunFolder, ended_early: bool) -> None:
-    summary = read_json(folder.summary)
-    if not summary:
-        return
-    speed, best = summary["samples_per_second"], summary.get("best", {})
-    lines = [
-        f"{summary['status']} at step {summary['step']} after {tqdm.format_interval(summary.get('seconds', 0))}"
-        + (f", {speed:,.0f} samples/s" if speed else "")
-        + (", stopped early by train.patience" if ended_early else "")
-    ]
-    splits = ("val", "val_averaged", "test", "test_averaged")
-    lines += [f"  {name}: {format_metrics(summary[name])}" for name in splits if summary.get(name)]
-    if best.get("value") is not None:
-        lines.append(f"  best.pt: step {best['step']}, with the {best['of']}, {best['value']:.5g}")
-    if summary.get("skipped_steps"):
-        lines.append(f"  skipped steps: {summary['skipped_steps']}")
-    if summary["status"] == "interrupted":
-        lines.append(f"  to continue: {shlex.quote(f'run.dir={folder.path}')}")
-    lines.append(f"  tensorboard --logdir {shlex.quote(str(folder.tensorboard))}")
-    log.info("%s", "\n".join(lines))

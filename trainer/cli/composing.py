@@ -30,6 +30,13 @@ CONFIG_DIR = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKA
 # Placed at the top level by the defaults list, a user's experiment needs no `# @package` header.
 _EXPERIMENT = "experiment@_global_"
 _DEFAULTS = {k: v for k, v in dataclasses.asdict(Config()).items() if k not in (*GROUPS, "choices")}
+# For keys that are newer than a stored run, by section or target: the values with which it continues as it began.
+_BEFORE_THE_KEY: dict[str, Tree] = {
+    "train": {"even_shares": False},
+    "trainer.data.image_folder.ImageFolder": {"layout": "splits_if_any", "range": "by_image"},
+    "trainer.data.custom.Datasets": {"allow_overlap": True},
+    "trainer.data.text.Text": {"cache_dir": None},
+}
 
 ConfigStore.instance().store(name="schema_defaults", node=_DEFAULTS)
 
@@ -72,10 +79,16 @@ def _picks_option(setting: Setting) -> bool:
 
 
 def _recall(saved: Tree, experiment: str | None, settings: list[Setting]) -> Tree:
-    tree = copy.deepcopy({**_DEFAULTS, "choices": {}, **saved})
+    saved = copy.deepcopy(saved)
+    tree = {**copy.deepcopy(_DEFAULTS), "choices": {}, **saved, "input": None, "output": None}
+    if isinstance(data := tree.get("data"), dict):
+        tree["data"] = {
+            **data,
+            **{k: v for k, v in _BEFORE_THE_KEY.get(data.get("_target_", ""), {}).items() if k not in data},
+        }
     for section, defaults in _DEFAULTS.items():
         if isinstance(defaults, dict) and isinstance(tree[section], dict):
-            tree[section] = {**copy.deepcopy(defaults), **tree[section]}  # keys newer than the run
+            tree[section] = {**copy.deepcopy(defaults), **_BEFORE_THE_KEY.get(section, {}), **saved.get(section, {})}
     was = tree["choices"].get("experiment") or "null"
     if experiment not in (None, was):
         raise UserError(

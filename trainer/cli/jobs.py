@@ -16,9 +16,11 @@ from omegaconf import OmegaConf
 from trainer.cli.arguments import Arguments, Setting
 from trainer.cli.composing import Tree, compose
 from trainer.cli.validating import resolve, to_config
+from trainer.config import require_local
 from trainer.errors import UserError, first_line
 from trainer.job import Job
 from trainer.launcher import Launch
+from trainer.storage.files import open_text
 from trainer.storage.run_folder import RunFolder
 
 _RUNS = Path("runs")
@@ -28,9 +30,12 @@ def named_folder(arguments: Arguments, settings: list[Setting]) -> str | None:
     """run.dir as the command line or the experiment's file gives it."""
     given = [setting.value for setting in settings if setting.key == "run.dir"]
     if given and "${" not in str(given[-1]):
-        return None if given[-1] is None else str(given[-1])
-    run = resolve(compose(arguments, settings)).get("run")
-    return str(run["dir"]) if isinstance(run, dict) and run.get("dir") else None
+        folder = given[-1]
+    else:
+        run = resolve(compose(arguments, settings)).get("run")
+        folder = (run.get("dir") or None) if isinstance(run, dict) else None
+    require_local("run.dir", folder)
+    return None if folder is None else str(folder)
 
 
 def job_folder(root: str | None, name: str, in_sweep: bool) -> str | None:
@@ -49,8 +54,8 @@ def read_saved_config(folder: str | None) -> str | None:
         return None
     path = RunFolder(folder).config
     try:
-        content = path.read_bytes()
-        text = content.decode("utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+        with open_text(path) as file:
+            text = file.read()
         tree = OmegaConf.to_container(OmegaConf.create(text))
     except (OSError, ValueError, yaml.YAMLError) as error:
         raise UserError(
@@ -72,6 +77,10 @@ def make_job(name: str, settings: list[Setting], tree: Tree, saved_text: str | N
     """`tree` is resolved."""
     overrides = {setting.key: setting.value for setting in settings}
     swept = [setting.key for setting in settings if setting.swept]
+    if tree.get("command") == "train" and (stray := [key for key in ("input", "output") if overrides.get(key)]):
+        raise UserError(
+            f"{stray[0]}= means nothing to training. Add command=predict, evaluate or export, or leave it out."
+        )
     return Job(name, to_config(tree), tree, _parse(saved_text), overrides, swept)
 
 
@@ -101,7 +110,7 @@ class FolderMemory:
         requeued = os.environ.get("SLURM_RESTART_COUNT", "0") != "0"
         for file in filter(None, [self._in_torchrun, self._in_slurm if requeued else None]):
             with suppress(OSError):
-                if folder := file.read_text():
+                if folder := os.fsdecode(file.read_bytes()):
                     return folder
         return None
 
@@ -109,7 +118,7 @@ class FolderMemory:
         for file in filter(None, [self._in_torchrun, self._in_slurm if is_new else None]):
             with suppress(OSError):
                 file.parent.mkdir(exist_ok=True)
-                file.write_text(folder)
+                file.write_bytes(os.fsencode(folder))
 
 
 def new_folder() -> str:

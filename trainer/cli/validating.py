@@ -10,7 +10,7 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from trainer.cli.composing import CONFIG_DIR, Tree
-from trainer.config import Config, check, flatten
+from trainer.config import Config, check, flatten, is_url
 from trainer.errors import UserError, first_line, suggest
 
 
@@ -21,7 +21,7 @@ def resolve(tree: Tree) -> Tree:
     except OmegaConfBaseException as error:
         raise UserError(f"cannot resolve {error.full_key}: {first_line(error)}. Check its ${{...}}.") from None
     data = resolved.get("data")
-    if isinstance(data, dict) and data.get("root") not in (None, "???"):
+    if isinstance(data, dict) and data.get("root") not in (None, "???") and not is_url(data["root"]):
         data["root"] = os.path.abspath(os.path.expanduser(str(data["root"])))
     return resolved
 

@@ -48,7 +48,7 @@ def _write(output: Path, evaluation: Evaluation) -> None:
             images = _pictures_of(split, samples[: pictures.MOST_IMAGES], info)
             table = write_report(tally, name, info.classes or [], sample_names, images, folder, board)
             log.info("%s, weakest classes first:\n%s", name, table)
-        board.writer.close()
+        board.file.close()
     log.info("report: %s\n  tensorboard --logdir %s", folder, shlex.quote(str(folder)))
 
 

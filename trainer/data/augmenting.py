@@ -12,7 +12,7 @@ from PIL import Image
 from torch import Tensor
 from torch.nn import functional
 
-from trainer.data.decoding import RESAMPLING
+from trainer.data.decoding import RESAMPLING, sides
 
 _CROP_ASPECT, _ERASED_ASPECT, _ERASED_AREA = 4 / 3, 3.3, (0.02, 0.33)
 
@@ -39,24 +39,23 @@ class Augmentation:
     @property
     def least_side(self) -> int:
         """How large a decoded image should be for its smallest crop to need no enlarging."""
-        return math.ceil(self.preprocessing["size"] / math.sqrt(self.crop_scale[0]))
+        return math.ceil(max(sides(self.preprocessing["size"])) / math.sqrt(self.crop_scale[0]))
 
     def of_image(self, image: Image.Image) -> Tensor:
         top, left, rows, columns = _random_box(image.height, image.width, self.crop_scale, _CROP_ASPECT)
-        size, method = self.preprocessing["size"], RESAMPLING[self.preprocessing["interpolation"]]
-        image = image.resize((size, size), method, (left, top, left + columns, top + rows))
+        size, method = sides(self.preprocessing["size"]), RESAMPLING[self.preprocessing["interpolation"]]
+        image = image.resize(size[::-1], method, (left, top, left + columns, top + rows))
         if self._mirrors():
             image = image.transpose(Image.Transpose.FLIP_LEFT_RIGHT)
-        return self._distort(torch.from_numpy(np.array(image).reshape(size, size, -1)))
+        return self._distort(torch.from_numpy(np.array(image).reshape(*size, -1)))
 
     def of_pixels(self, pixels: np.ndarray) -> Tensor:
         """For the cache's images, with torch's vectorised resizing of bytes."""
         top, left, rows, columns = _random_box(pixels.shape[0], pixels.shape[1], self.crop_scale, _CROP_ASPECT)
         crop = torch.from_numpy(pixels[top : top + rows, left : left + columns].copy())
         mode = "bilinear" if self.preprocessing["interpolation"] in ("bilinear", "nearest") else "bicubic"
-        size = self.preprocessing["size"]
         planes = crop.unsqueeze(0).permute(0, 3, 1, 2)
-        planes = functional.interpolate(planes, (size, size), mode=mode, antialias=True)
+        planes = functional.interpolate(planes, sides(self.preprocessing["size"]), mode=mode, antialias=True)
         if self._mirrors():
             planes = planes.flip(3)
         return self._distort(planes[0].permute(1, 2, 0))

@@ -1,22 +1,16 @@
 """Text files as people save them, read into tokens."""
 
-import codecs
-import io
+import re
 import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
 
 from trainer.errors import UserError
 from trainer.protocols import report_progress
+from trainer.storage.files import open_text
 
 END_OF_LINE, UNKNOWN = "<eos>", "<unk>"
-# UTF-32's mark begins like UTF-16's, so it is tried first.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+_UNDECODED = re.compile("[\udc80-\udcff]")
 
 
 def split_line(line: str, level: str) -> list[str]:
@@ -38,28 +32,19 @@ def read_lines(path: Path, level: str, keep_blank_lines: bool) -> Iterator[list[
 
 def _decoded_lines(path: Path) -> Iterator[str]:
     try:
-        with open(path, "rb") as raw:
-            start = raw.peek(4)
-            encoding = next((name for mark, name in _MARKS if start.startswith(mark)), "utf-8-sig")
-            for number, line in enumerate(io.TextIOWrapper(raw, encoding), start=1):
+        with open_text(path, errors="surrogateescape") as file:
+            for number, line in enumerate(file, start=1):
                 if "\0" in line:
+                    raise UserError(f"{path}, line {number}: it has NUL bytes, as no text does. Save it as UTF-8.")
+                if not line.isascii() and (found := _UNDECODED.search(line)):
+                    byte = ord(found[0]) & 0xFF
                     raise UserError(
-                        f"{path}, line {number}: it has NUL bytes, as unmarked UTF-16 does. Save it as UTF-8."
+                        f"{path}, line {number}: the byte 0x{byte:02x} is not UTF-8. Save the file as UTF-8."
                     )
                 report_progress()
                 # Files that were joined keep their marks inside, and DOS ends a file with Ctrl-Z.
                 yield line.rstrip("\n\x1a").lstrip("\ufeff")
-    except UnicodeDecodeError:
-        # The decoder reads ahead, so the line is found from the error's place in the whole file.
-        try:
-            path.read_bytes().decode(encoding)
-        except UnicodeDecodeError as error:
-            before = error.object[: error.start].decode(encoding, errors="replace")
-            number = before.replace("\r\n", "\n").replace("\r", "\n").count("\n") + 1
-            raise UserError(
-                f"{path}, line {number}: the byte 0x{error.object[error.start]:02x} is not "
-                f"{encoding.removesuffix('-sig').upper()}. Save the file as UTF-8."
-            ) from None
-        raise
+    except UnicodeDecodeError as error:
+        raise UserError(f"{path} is not whole {error.encoding.upper()}. Save it as UTF-8.") from None
     except OSError as error:
         raise UserError(f"cannot read {path}: {error.strerror}. Check data.root.") from None

@@ -1,13 +1,22 @@
-"""Users' own map-style datasets."""
+"""Users' own datasets."""
 
+import array
+import copy
+import logging
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from os import PathLike
 from typing import Any
 
-from torch.utils.data import Subset
+import numpy as np
+import torch
+from torch.utils.data import Dataset, IterableDataset, Subset
 
-from trainer.errors import UserError
-from trainer.protocols import DataInfo
+from trainer.config import require, require_int
+from trainer.errors import UserError, some
+from trainer.protocols import DataInfo, Purpose
+
+log = logging.getLogger(__name__)
 
 
 @dataclass
@@ -17,39 +26,142 @@ class Datasets:
     test: Any = None
     collate: Callable[[list[Any]], Any] | None = None
     root: str | None = None  # for the datasets' arguments to refer to, as ${data.root}
+    val_fraction: float = 0.0
+    split_seed: int = 0
+    allow_overlap: bool = False
+
+    def __post_init__(self) -> None:
+        usable = isinstance(self.val_fraction, int | float) and 0 <= self.val_fraction < 1
+        require(usable, "data.val_fraction", self.val_fraction, "a number from 0 to below 1")
+        require(not self.val_fraction or self.val is None, "data.val_fraction", self.val_fraction, "0 beside data.val")
+        require_int("data.split_seed", self.split_seed, 0)
 
     def describe(self, preferred: Mapping[str, Any]) -> DataInfo:
-        dataset = self.train
-        while isinstance(dataset, Subset):
-            dataset = dataset.dataset
-        classes, preprocessing = getattr(dataset, "classes", None), getattr(dataset, "preprocessing", None)
-        if isinstance(classes, int):
-            classes = range(classes)
+        preprocessing = getattr(_origin(self.train)[0], "preprocessing", None)
         return DataInfo(
-            classes=[str(name) for name in classes] if isinstance(classes, list | tuple | range) else None,
+            classes=_classes_of(self.train),
             preprocessing=dict(preprocessing) if isinstance(preprocessing, Mapping) else {},
         )
+
+    def remember(self) -> dict[str, Any] | None:
+        return {"size": len(self.train), "split_seed": self.split_seed} if self.val_fraction else None
+
+    def recall(self, record: dict[str, Any], purpose: Purpose) -> None:
+        if self.val_fraction and "size" in record and record != self.remember():
+            problem = "data.train or data.split_seed has changed, so data.val_fraction now holds out other samples"
+            if purpose != "start":
+                raise UserError(f"{problem}, some of them trained on. Restore it, or name a data.val of its own.")
+            log.warning("%s than it did for these weights, which may have been trained on them", problem)
 
     def open(self, split: str, info: DataInfo) -> Any:
         dataset = getattr(self, split)
         if isinstance(dataset, str | int | float):
             raise UserError(f"data.{split}={dataset} is not a dataset. Set data.{split}._target_=module.Name.")
-        usable = hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
-        return _Collated(dataset, self.collate) if self.collate and usable else dataset
+        if dataset is not None:
+            _check_classes(split, dataset, info)
+        if dataset is not None and split != "train":
+            self._check_overlap(split, dataset)
+        if self.val_fraction and split != "test":
+            dataset = self._share(split)
+        if self.collate and hasattr(dataset, "__len__") and not isinstance(dataset, IterableDataset):
+            return _View(dataset, range(len(dataset)), self.collate)
+        return dataset
+
+    def _share(self, split: str) -> "_View":
+        if not hasattr(self.train, "__len__") or hasattr(self.train, "stream_count"):
+            raise UserError("data.val_fraction needs samples that can be counted and taken apart. Name a data.val.")
+        order = np.random.RandomState(self.split_seed % 2**32).permutation(len(self.train))
+        held = max(round(len(order) * self.val_fraction), 1)
+        if split == "train":
+            return _View(self.train, array.array("q", np.sort(order[held:])))
+        dataset = self.train
+        if hasattr(dataset, "without_augmentation"):
+            (dataset := copy.copy(dataset)).without_augmentation()
+        return _View(dataset, array.array("q", np.sort(order[:held])))
+
+    def _check_overlap(self, split: str, dataset: Any) -> None:
+        (trained, trained_rows), (scored, scored_rows) = _origin(self.train), _origin(dataset)
+        if trained_rows is None or scored_rows is None or not _are_alike(trained, scored):
+            return
+        if shared := int(np.isin(scored_rows, trained_rows).sum()):
+            problem = f"{shared} of the {len(scored_rows)} samples of data.{split} are in data.train too"
+            if not self.allow_overlap:
+                raise UserError(
+                    f"{problem}, as when each call draws another split. Give all data as data.train with "
+                    "data.val_fraction=0.2, or set data.allow_overlap=true."
+                )
+            log.warning("%s, so its scores are too good", problem)
 
 
-@dataclass
-class _Collated:
-    dataset: Any
-    collate_samples: Callable[[list[Any]], Any]
+def _origin(dataset: Any) -> tuple[Any, np.ndarray | None]:
+    """The dataset under any Subsets, and the rows that they take of it."""
+    if not isinstance(dataset, Subset):
+        return dataset, None
+    whole, rows = _origin(dataset.dataset)
+    return whole, np.asarray(dataset.indices, np.int64) if rows is None else rows[np.asarray(dataset.indices, np.int64)]
 
-    def __len__(self) -> int:
-        return len(self.dataset)
 
-    def __getitem__(self, index: int) -> Any:
-        return self.dataset[index]
+def _are_alike(first: Any, second: Any) -> bool:
+    """By the data in their attributes: reading a sample could disturb them, and their transforms may differ."""
+    if first is second:
+        return True
+    if type(first) is not type(second) or len(first) != len(second):
+        return False
+    verdicts = {_same(value, getattr(second, name, None)) for name, value in getattr(first, "__dict__", {}).items()}
+    return True in verdicts and False not in verdicts
+
+
+def _same(first: Any, second: Any) -> bool | None:
+    if isinstance(first, torch.Tensor | np.ndarray):
+        return type(first) is type(second) and np.array_equal(
+            first.ravel()[:100_000].tolist(), second.ravel()[:100_000].tolist()
+        )
+    if isinstance(first, list | tuple) and isinstance(second, list | tuple):
+        verdicts = set(map(_same, first[:1000], second[:1000])) - {None}
+        return all(verdicts) if verdicts else None
+    if isinstance(first, int | float):
+        return None if first == second else False  # an equal size or flag proves nothing
+    return bool(first == second) if isinstance(first, str | PathLike) else None
+
+
+def _classes_of(dataset: Any) -> list[str] | None:
+    classes = getattr(_origin(dataset)[0], "classes", None)
+    if isinstance(classes, int):
+        classes = range(classes)
+    return [str(name) for name in classes] if isinstance(classes, list | tuple | range | np.ndarray) else None
+
+
+def _check_classes(split: str, dataset: Any, info: DataInfo) -> None:
+    own, known = _classes_of(dataset) or [], info.classes or []
+    for number, (name, expected) in enumerate(zip(own, known, strict=False)):
+        if name != expected and name in known:
+            raise UserError(
+                f"the label {number} means {name} in data.{split} and {expected} to the model, so the scores would be "
+                f"wrong. Give it the same classes in the same order: {some(known)}."
+            )
+
+
+class _View(Subset):
+    """Some or all of a dataset's samples, with all that the dataset offers besides."""
+
+    def __init__(self, dataset: Dataset, indices: Any, collate: Callable[[list[Any]], Any] | None = None) -> None:
+        super().__init__(dataset, indices)
+        if collate:
+            self.collate_samples = collate
+        if (weights := getattr(dataset, "sample_weights", None)) is not None:
+            self.sample_weights = np.asarray(weights)[indices]
+        if hasattr(dataset, "sample_name"):
+            self.sample_name = self._name
+        if hasattr(dataset, "fetch_batch") and not collate:
+            self.fetch_batch = self._fetch
+
+    def _name(self, index: int) -> str:
+        return self.dataset.sample_name(int(self.indices[index]))  # type: ignore[attr-defined]
+
+    def _fetch(self, indices: np.ndarray, seeds: np.ndarray) -> Any:
+        return self.dataset.fetch_batch(np.asarray(self.indices)[indices], seeds)  # type: ignore[attr-defined]
 
     def __getattr__(self, name: str) -> Any:
-        if name in ("sample_weights", "stream_count", "finish_on_device", "sample_name"):
+        if name in ("stream_count", "finish_on_device", "without_augmentation", "collate_samples"):
             return getattr(self.dataset, name)
         raise AttributeError(name)

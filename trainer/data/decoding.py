@@ -5,6 +5,7 @@ import os
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
+from types import MappingProxyType
 from typing import Any
 
 import numpy as np
@@ -87,7 +88,9 @@ def _reading(path: str) -> Iterator[None]:
         raise UnreadableSample(f"{path}: {getattr(error, 'strerror', None) or error}") from error
 
 
-def decode(path: str, channels: int = 3, least_side: int | None = None) -> Image.Image:
+def decode(
+    path: str, preprocessing: Mapping[str, Any] = MappingProxyType({}), least_side: int | None = None
+) -> Image.Image:
     """With `least_side`, a large JPEG is decoded at a fraction of its size, which is much faster."""
     with _reading(path), open(path, "rb") as file:
         image: Image.Image = Image.open(file, formats=_formats())
@@ -98,8 +101,8 @@ def decode(path: str, channels: int = 3, least_side: int | None = None) -> Image
         image.load()
         with suppress(Exception):  # damaged EXIF data leaves the pixels usable
             ImageOps.exif_transpose(image, in_place=True)
-        image = _to_bytes(image)
-        mode = "RGB" if channels == 3 else "L"
+        image = _to_bytes(image, preprocessing.get("range"))
+        mode = "L" if len(preprocessing.get("mean", ())) == 1 else "RGB"
         image = image if image.mode == mode else image.convert(mode)
     longest = _MOST_ASPECT * min(image.size)
     if max(image.size) > longest:
@@ -107,16 +110,25 @@ def decode(path: str, channels: int = 3, least_side: int | None = None) -> Image
     return image
 
 
-def _to_bytes(image: Image.Image) -> Image.Image:
-    if image.mode.startswith("I") or image.mode == "F":
-        # convert() would cut everything above 255 to white.
+def _is_deep(image: Image.Image) -> bool:
+    return image.mode.startswith("I") or image.mode == "F"
+
+
+def deep_values(path: str) -> np.ndarray | None:
+    """The finite values of an image with more than 8 bits."""
+    with suppress(UnreadableSample), _reading(path), Image.open(path, formats=_formats()) as image:
+        if _is_deep(image) and image.width * image.height <= MOST_PIXELS:
+            values = np.asarray(image)
+            return values[np.isfinite(values)]
+    return None
+
+
+def _to_bytes(image: Image.Image, value_range: list[float] | None) -> Image.Image:
+    if _is_deep(image):  # convert() would cut everything above 255 to white
         values = np.nan_to_num(np.asarray(image, dtype=np.float32))
-        top = (
-            65535
-            if image.mode.startswith("I;16")
-            else next((t for t in (1, 255, 65535) if values.max() <= t), values.max())
-        )
-        return Image.fromarray((values.clip(0) * (255 / top)).round().astype(np.uint8))
+        tops = (65535,) if image.mode.startswith("I;16") else (1, 255, 65535)
+        low, high = value_range or (0, next((top for top in tops if values.max() <= top), values.max()))
+        return Image.fromarray(((values.clip(low, high) - low) * (255 / (high - low))).round().astype(np.uint8))
     if image.has_transparency_data:
         # What is transparent is shown on white, whatever colour hides there.
         return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
@@ -128,16 +140,35 @@ def _middle(image: Image.Image, width: int, height: int) -> Image.Image:
     return image.crop((left, top, left + width, top + height))
 
 
+def sides(size: int | list[int]) -> tuple[int, int]:
+    """Height and width."""
+    return (size, size) if isinstance(size, int) else (size[0], size[1])
+
+
 def resize(image: Image.Image, preprocessing: Mapping[str, Any]) -> Image.Image:
-    """The short side becomes `resize`, rounded as torchvision and timm do."""
-    side, short = preprocessing["resize"], min(image.size)
-    size = (side, side) if preprocessing.get("squash") else (side * image.width // short, side * image.height // short)
+    """To cover `resize`, or with `border` to fit into it, rounded as torchvision and timm do."""
+    (height, width), short = sides(preprocessing["resize"]), min(image.size)
+    if preprocessing.get("squash"):
+        size = width, height
+    elif height == width and not preprocessing.get("border"):
+        size = width * image.width // short, height * image.height // short
+    else:
+        ratio = (max if preprocessing.get("border") else min)(image.height / height, image.width / width)
+        size = round(image.width / ratio), round(image.height / ratio)
     return image.resize(size, RESAMPLING[preprocessing["interpolation"]])
 
 
-def centre_crop(pixels: np.ndarray, size: int) -> np.ndarray:
-    top, left = (round((length - size) / 2) for length in pixels.shape[:2])
-    return pixels[top : top + size, left : left + size]
+def centre_crop(pixels: np.ndarray, preprocessing: Mapping[str, Any]) -> np.ndarray:
+    """What is missing is black, or with `border` of the mean's colour."""
+    height, width = sides(preprocessing["size"])
+    rows, columns = max(height - pixels.shape[0], 0), max(width - pixels.shape[1], 0)
+    if rows or columns:
+        fill = [round(255 * value) * bool(preprocessing.get("border")) for value in preprocessing["mean"]]
+        padded = np.full((pixels.shape[0] + rows, pixels.shape[1] + columns, len(fill)), fill, np.uint8)
+        padded[rows // 2 :, columns // 2 :][: pixels.shape[0], : pixels.shape[1]] = pixels
+        pixels = padded
+    top, left = round((pixels.shape[0] - height) / 2), round((pixels.shape[1] - width) / 2)
+    return pixels[top : top + height, left : left + width]
 
 
 def to_array(image: Image.Image) -> np.ndarray:
@@ -145,5 +176,5 @@ def to_array(image: Image.Image) -> np.ndarray:
 
 
 def read_for_evaluation(path: str, preprocessing: Mapping[str, Any]) -> np.ndarray:
-    image = resize(decode(path, len(preprocessing["mean"])), preprocessing)
-    return centre_crop(to_array(image), preprocessing["size"])
+    image = resize(decode(path, preprocessing), preprocessing)
+    return centre_crop(to_array(image), preprocessing)

@@ -3,6 +3,7 @@
 import hashlib
 import http.client
 import logging
+import os
 import urllib.request
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -18,6 +19,10 @@ from trainer.storage.files import open_large, replacing
 log = logging.getLogger(__name__)
 
 _SILENCE_SECONDS = 20
+
+
+def cache_folder(named: str | None) -> Path:
+    return Path(named or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "ddp-trainer")).expanduser()
 
 
 @contextmanager

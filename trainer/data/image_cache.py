@@ -3,6 +3,7 @@
 import hashlib
 import json
 import logging
+import math
 import os
 import shutil
 import struct
@@ -15,7 +16,8 @@ from typing import Any, BinaryIO
 import numpy as np
 from tqdm import tqdm
 
-from trainer.data.decoding import decode, resize, to_array
+from trainer.data import image_index
+from trainer.data.decoding import decode, resize, sides, to_array
 from trainer.data.fetching import exclusively
 from trainer.data.image_index import ImageIndex
 from trainer.errors import UserError
@@ -37,10 +39,11 @@ class ImageCache:
             str(index.root),
             self._channels,
             *map(preprocessing.get, ("resize", "squash", "interpolation")),
+            *((key, preprocessing[key]) for key in ("border", "range") if key in preprocessing),
         ]
         self._file = folder / f"images-{hashlib.sha256(repr(recipe).encode()).hexdigest()[:16]}.bin"
         self._pixels: np.ndarray | None = None
-        fingerprint = _fingerprint(index)
+        fingerprint = image_index.fingerprint(index)
         try:
             if not self._open(fingerprint):
                 with exclusively(self._file):
@@ -77,7 +80,7 @@ class ImageCache:
     def _build(self, index: ImageIndex, preprocessing: Mapping[str, Any], fingerprint: bytes) -> None:
         for stale in (self._file, *self._file.parent.glob(f".{self._file.name}.*{PARTIAL}")):
             stale.unlink(missing_ok=True)
-        needed = len(index) * preprocessing["resize"] ** 2 * self._channels * _TYPICAL_ASPECT
+        needed = len(index) * math.prod(sides(preprocessing["resize"])) * self._channels * _TYPICAL_ASPECT
         if needed > (free := shutil.disk_usage(self._file.parent).free):
             raise UserError(
                 f"the image cache of {index.root} needs about {needed / 1e9:.1f} GB, and {self._file.parent} has "
@@ -102,7 +105,7 @@ class ImageCache:
     ) -> tuple[np.ndarray, list[tuple[int, str]]]:
         def prepare(number: int) -> np.ndarray | str:
             try:
-                return to_array(resize(decode(index.path(number), self._channels), preprocessing))
+                return to_array(resize(decode(index.path(number), preprocessing), preprocessing))
             except UnreadableSample as error:
                 return str(error)
 
@@ -123,13 +126,3 @@ class ImageCache:
                     bar.update()
                     report_progress()
         return table, unreadable
-
-
-def _fingerprint(index: ImageIndex) -> bytes:
-    digest = hashlib.sha256(index.names.tobytes())
-    for number in range(len(index)):
-        with suppress(OSError):
-            status = os.stat(index.path(number))
-            digest.update(b"%d %d %d %d;" % (number, status.st_size, status.st_mtime_ns, status.st_mode))
-        report_progress()
-    return digest.digest()

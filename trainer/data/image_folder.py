@@ -1,11 +1,9 @@
 """Folders of class folders, as ImageNet is laid out."""
 
+import functools
 import logging
-import os
 import re
-import zlib
 from collections.abc import Mapping
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -16,20 +14,19 @@ from torch import Tensor
 
 from trainer.config import require, require_fraction, require_int
 from trainer.data.augmenting import Augmentation
-from trainer.data.decoding import RESAMPLING, centre_crop, decode, read_for_evaluation
+from trainer.data.decoding import RESAMPLING, centre_crop, decode, read_for_evaluation, sides
+from trainer.data.fetching import cache_folder
+from trainer.data.holdout import Holdout, Items, divide
 from trainer.data.image_cache import ImageCache
-from trainer.data.image_index import ImageIndex, class_folders, open_index
+from trainer.data.image_index import ImageIndex, content_keys, open_index
+from trainer.data.image_layout import find_splits
+from trainer.data.image_statistics import mean_and_std, value_range
 from trainer.data.pixels import Normalizer
 from trainer.errors import UserError, some
-from trainer.protocols import DataInfo, UnreadableSample, report_progress
+from trainer.protocols import DataInfo, Purpose
 
 log = logging.getLogger(__name__)
 
-_SPLIT_NAMES = {
-    "train": ("train", "training"),
-    "val": ("val", "valid", "validation"),
-    "test": ("test", "testing"),
-}
 _IMAGENET = {
     "size": 224,
     "resize": 256,
@@ -38,7 +35,6 @@ _IMAGENET = {
     "std": [0.229, 0.224, 0.225],
 }
 _IMAGENET_CLASSES = 1000
-_ESTIMATION_IMAGES = 500
 
 
 class ImageFolder:
@@ -59,9 +55,18 @@ class ImageFolder:
         split_seed: int = 0,
         cache: bool = False,
         cache_dir: str | None = None,
+        layout: str = "auto",
+        range: Any = None,
     ) -> None:
         self._root = Path(root)
-        given = {"size": size, "resize": resize, "interpolation": interpolation, "mean": mean, "std": std}
+        given = {
+            "size": size,
+            "resize": resize,
+            "interpolation": interpolation,
+            "mean": mean,
+            "std": std,
+            "range": range,
+        }
         self._given: dict[str, Any] = {key: value for key, value in given.items() if value is not None}
         _check_preprocessing(self._given)
         in_order = _are_numbers(crop_scale, 2) and 0 < crop_scale[0] <= crop_scale[1] <= 1
@@ -83,31 +88,10 @@ class ImageFolder:
             split_seed,
             cache,
         )
-        home = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "ddp-trainer")
-        self._cache_dir = Path(cache_dir or home).expanduser()
-        self._folders = self._find_splits()
+        self._cache_dir, self._folders = cache_folder(cache_dir), find_splits(self._root, layout)
+        self._record: tuple[dict[str, Any] | None, str] = None, "start"
         self._indexes: dict[Path, ImageIndex] = {}
         self._caches: dict[Path, ImageCache] = {}
-
-    def _find_splits(self) -> dict[str, Path]:
-        try:
-            present = {name.lower(): self._root / name for name in class_folders(self._root)}
-        except OSError as error:
-            raise UserError(
-                f"cannot list data.root={self._root}: {error.strerror}. Name the folder of images."
-            ) from None
-        found = {
-            split: present[name] for split, names in _SPLIT_NAMES.items() for name in names[::-1] if name in present
-        }
-        # A class may well be called "test"; a split has class folders of its own.
-        if not any(class_folders(folder) for folder in found.values()) and len(found) < len(present):
-            return {"train": self._root}
-        if "test" in found and not class_folders(found["test"]):
-            log.warning(
-                "%s has no class folders, so it is not scored; command=predict can label it",
-                found.pop("test"),
-            )
-        return found or {"train": self._root}
 
     def _index(self, folder: Path) -> ImageIndex:
         if folder not in self._indexes:
@@ -130,56 +114,62 @@ class ImageFolder:
         classes = [name for name, count in zip(index.classes, counts, strict=True) if count]
         preprocessing = {**_IMAGENET, **preferred}
         if "size" in self._given:  # the crop keeps its share of the image
-            preprocessing["resize"] = round(preprocessing["resize"] * self._given["size"] / preprocessing["size"])
+            resized, cropped = (min(sides(preprocessing[key])) for key in ("resize", "size"))
+            preprocessing["resize"] = round(resized * self._given["size"] / cropped)
         preprocessing.update(self._given)
-        require(
-            preprocessing["resize"] >= preprocessing["size"],
-            "data.resize",
-            preprocessing["resize"],
-            "at least data.size",
-        )
+        if "resize" in self._given:
+            covers = self._given["resize"] >= max(sides(preprocessing["size"]))
+            require(covers, "data.resize", self._given["resize"], "at least data.size")
+        if preprocessing.get("range") == "by_image":
+            del preprocessing["range"]
+        elif (
+            "range" not in preprocessing
+            and self._record[1] == "start"
+            and (found := value_range(index, self._members(index, "train")))
+        ):
+            preprocessing["range"] = found
         if "estimate" in (preprocessing["mean"], preprocessing["std"]):
-            preprocessing["mean"], preprocessing["std"] = self._estimate(index, preprocessing)
+            estimates = mean_and_std(index, self._members(index, "train"), preprocessing)
             preprocessing.update(
-                {key: self._given[key] for key in ("mean", "std") if isinstance(self._given.get(key), list)}
+                {key: value for key, value in estimates.items() if not isinstance(self._given.get(key), list)}
             )
-        shape = [len(preprocessing["mean"]), preprocessing["size"], preprocessing["size"]]
+        shape = [len(preprocessing["mean"]), *sides(preprocessing["size"])]
         return DataInfo(classes=classes, input_shape=shape, preprocessing=preprocessing)
 
-    def _estimate(self, index: ImageIndex, preprocessing: Mapping[str, Any]) -> tuple[list[float], list[float]]:
-        members = self._members(index, "train")
-        moments = []
-        for number in np.random.RandomState(0).permutation(members)[:_ESTIMATION_IMAGES]:
-            report_progress()
-            with suppress(UnreadableSample):
-                pixels = (
-                    read_for_evaluation(index.path(number), {**preprocessing, "mean": [0] * 3}).reshape(-1, 3) / 255
-                )
-                moments.append([pixels.mean(0), np.square(pixels).mean(0)])
-        if not moments:
-            raise UserError(f"no image in {index.root} can be read. Check the files.")
-        mean, square = np.mean(moments, axis=0)
-        return mean.round(4).tolist(), np.sqrt((square - mean**2).clip(1e-6)).round(4).tolist()
+    @property
+    def _holds_out(self) -> bool:
+        return "val" not in self._folders and "train" in self._folders and bool(self._val_fraction or self._record[0])
+
+    @functools.cached_property
+    def _items(self) -> Items:
+        index = self._index(self._folders["train"])
+        return Items(str(index.root), index.classes, index.labels, content_keys(index, self._cache_dir))
+
+    @functools.cached_property
+    def _holdout(self) -> Holdout:
+        return divide(self._items, self._val_fraction, self._split_seed, *self._record)
+
+    def remember(self) -> dict[str, Any] | None:
+        return self._holdout.record(self._items) if self._holds_out else None
+
+    def recall(self, record: dict[str, Any], purpose: Purpose) -> None:
+        if "val" in record:
+            self._record = record, purpose
 
     def _members(self, index: ImageIndex, split: str) -> np.ndarray:
-        """Without a val/ folder, each class gives the same share of its training images."""
-        if split == "test" or "val" in self._folders:
-            return np.arange(len(index), dtype=np.int32)
-        held_out = np.zeros(len(index), bool)
-        starts = np.searchsorted(index.labels, np.arange(len(index.classes) + 1))
-        for name, start, stop in zip(index.classes, starts, starts[1:], strict=False):
-            share = min(max(round((stop - start) * self._val_fraction), self._val_fraction > 0), stop - start - 1)
-            generator = np.random.RandomState([self._split_seed % 2**32, zlib.crc32(os.fsencode(name))])
-            held_out[start + generator.permutation(stop - start)[: max(share, 0)]] = True
-        return np.flatnonzero(held_out == (split == "val")).astype(np.int32)
+        if split == "test" or not self._holds_out:
+            return np.arange(len(index) * (split != "val" or "val" in self._folders), dtype=np.int32)
+        return self._holdout.train if split == "train" else self._holdout.val
 
     def open(self, split: str, info: DataInfo) -> "Images | None":
         folder = self._folders.get(split) or (self._folders.get("train") if split == "val" else None)
         return self._open(folder, split, info) if folder else None
 
     def open_whole(self, info: DataInfo) -> "Images | None":
-        """Every image of a folder that has class folders and no splits."""
-        return self._open(self._root, "test", info) if self._folders == {"train": self._root} else None
+        """Of a folder that has class folders and no splits."""
+        if self._folders != {"train": self._root} or (self._record[0] and self._holdout.is_own_data):
+            return None
+        return self._open(self._root, "val" if self._record[0] else "test", info)
 
     def _open(self, folder: Path, split: str, info: DataInfo) -> "Images | None":
         index = self._index(folder)
@@ -228,6 +218,9 @@ def _check_preprocessing(given: dict[str, Any]) -> None:
             require_int(f"data.{key}", value, 1)
         elif key == "interpolation":
             require(str(value) in RESAMPLING, "data.interpolation", value, f"one of {', '.join(RESAMPLING)}")
+        elif key == "range":
+            usable = value == "by_image" or (_are_numbers(value, 2) and value[0] < value[1])
+            require(usable, "data.range", value, "[black,white] or by_image")
         elif value != "estimate":
             usable = _are_numbers(value, 3) and (key == "mean" or min(value) > 0)
             require(usable, f"data.{key}", value, "three numbers, or estimate")
@@ -263,11 +256,9 @@ class Images:
         if self._cache and augmentation:
             pixels = augmentation.of_pixels(self._cache[number])
         elif self._cache:
-            pixels = torch.tensor(centre_crop(self._cache[number], self._preprocessing["size"]))
+            pixels = torch.tensor(centre_crop(self._cache[number], self._preprocessing))
         elif augmentation:
-            image: Image.Image = decode(
-                self._index.path(number), len(self._preprocessing["mean"]), augmentation.least_side
-            )
+            image: Image.Image = decode(self._index.path(number), self._preprocessing, augmentation.least_side)
             pixels = augmentation.of_image(image)
         else:
             pixels = torch.tensor(read_for_evaluation(self._index.path(number), self._preprocessing))

@@ -7,18 +7,21 @@ import time
 import unicodedata
 import zipfile
 from collections.abc import Iterator
-from contextlib import suppress
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
 
 from trainer.data.decoding import is_image, is_litter
+from trainer.data.fetching import exclusively
 from trainer.errors import UserError
 from trainer.protocols import report_progress
 from trainer.storage.files import replacing
 
 _CACHE_VERSION = 1
+_HASHED_BYTES = 16 << 20
 # A folder that changed this recently could change again within one tick of its clock.
 _SETTLED_SECONDS = 2.0
 
@@ -52,7 +55,7 @@ def class_folders(root: Path) -> list[str]:
 
 
 def open_index(root: Path, cache_dir: Path) -> ImageIndex:
-    file = cache_dir / f"index-{hashlib.sha256(os.fsencode(root)).hexdigest()[:16]}.npz"
+    file = cache_dir / f"index-{_name_for(root)}.npz"
     if index := _read_cached(root, file):
         return index
     try:
@@ -127,3 +130,51 @@ def _read_cached(root: Path, file: Path) -> ImageIndex | None:
             return ImageIndex(root, classes, arrays["names"], arrays["ends"], arrays["labels"], skipped, times)
     except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile):
         return None
+
+
+def fingerprint(index: ImageIndex) -> bytes:
+    """Changes when any file does."""
+    digest = hashlib.sha256(index.names.tobytes())
+    for number in range(len(index)):
+        with suppress(OSError):
+            status = os.stat(index.path(number))
+            digest.update(b"%d %d %d %d;" % (number, status.st_size, status.st_mtime_ns, status.st_mode))
+        report_progress()
+    return digest.digest()
+
+
+def content_keys(index: ImageIndex, cache_dir: Path) -> np.ndarray:
+    """For each file, a hash of its content and one of its name. One rank reads the files, once."""
+    file, wanted = cache_dir / f"keys-{_name_for(index.root)}.npz", fingerprint(index)
+    with ExitStack() as stack:
+        with suppress(OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile):
+            stack.enter_context(exclusively(file))
+            with np.load(file) as arrays:
+                if arrays["fingerprint"].tobytes() == wanted:
+                    return arrays["keys"]
+        keys = np.zeros((len(index), 2), np.int64)
+        with ThreadPoolExecutor(8) as pool:
+            for start in range(0, len(index), 1024):
+                paths = [index.path(number) for number in range(start, min(start + 1024, len(index)))]
+                keys[start : start + 1024, 0] = list(pool.map(_content_key, paths))
+                keys[start : start + 1024, 1] = [_key(os.fsencode(canonical(p[len(str(index.root)) :]))) for p in paths]
+                report_progress()
+        with suppress(OSError), replacing(file) as aside, open(aside, "wb") as out:
+            np.savez(out, keys=keys, fingerprint=np.frombuffer(wanted, np.uint8))
+        return keys
+
+
+def _content_key(path: str) -> int:
+    try:
+        with open(path, "rb") as file:
+            return _key(file.read(_HASHED_BYTES) + b"%d" % os.fstat(file.fileno()).st_size)
+    except OSError:
+        return _key(os.fsencode(path))
+
+
+def _key(content: bytes) -> int:
+    return int.from_bytes(hashlib.sha256(content).digest()[:8], "little", signed=True)
+
+
+def _name_for(root: Path) -> str:
+    return hashlib.sha256(os.fsencode(root)).hexdigest()[:16]

@@ -1,10 +1,8 @@
 """Text for language models, cut into parallel streams."""
 
-import array
 import functools
 import logging
 import re
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -14,9 +12,11 @@ import torch
 from torch import Tensor
 
 from trainer.config import require, require_int
-from trainer.data.corpus import END_OF_LINE, UNKNOWN, read_lines
+from trainer.data.corpus import END_OF_LINE, UNKNOWN
+from trainer.data.fetching import cache_folder
+from trainer.data.token_cache import Tokens, open_tokens
 from trainer.errors import UserError, some
-from trainer.protocols import IGNORED_LABEL, DataInfo, Resident
+from trainer.protocols import IGNORED_LABEL, DataInfo, Purpose, Resident
 
 log = logging.getLogger(__name__)
 
@@ -35,6 +35,7 @@ class Text:
         min_count: int = 1,
         keep_blank_lines: bool | None = None,
         held_out_fraction: float = 0.05,
+        cache_dir: str | None = None,
     ) -> None:
         require(level in ("word", "char"), "data.level", level, "word or char")
         for key, value in (("steps", steps), ("eval_streams", eval_streams), ("min_count", min_count)):
@@ -48,38 +49,48 @@ class Text:
         # Between words a blank line is layout; a model of characters should learn it.
         self._keep_blank_lines = level == "char" if keep_blank_lines is None else keep_blank_lines
         self._files = _find_files(Path(root))
-        self._read = functools.cache(self._read_file)
+        self._cache_dir, self._is_own_text = cache_folder(cache_dir), False
+        self._read = functools.cache(lambda path: open_tokens(path, level, self._keep_blank_lines, self._cache_dir))
 
-    def _read_file(self, path: Path) -> tuple[list[str], np.ndarray]:
-        """The file's distinct tokens, and its text as numbers into them."""
-        numbers: defaultdict[str, int] = defaultdict(lambda: len(numbers))
-        text = array.array("i")
-        for tokens in read_lines(path, self._level, self._keep_blank_lines):
-            text.extend(map(numbers.__getitem__, tokens))
-        if not text:
-            raise UserError(f"{path} has no text. Check data.root.")
-        return list(numbers), np.frombuffer(text, np.intc)
+    @property
+    def _holds_out(self) -> bool:
+        return "train" in self._files and "val" not in self._files
 
-    def _tokens(self, split: str) -> tuple[list[str], np.ndarray] | None:
+    def _tokens(self, split: str) -> Tokens | None:
         files = self._files
         if split in files and (split != "train" or "val" in files):
             return self._read(files[split])
-        if "train" not in files or "val" in files:
+        if not self._holds_out:
             return None
         # The splits that have no file are cut from the training text's end.
-        words, text = self._read(files["train"])
-        held = max(1, round(len(text) * self._held_out))
-        end = len(text) - held * (1 if "test" in files else 2)
+        whole = self._read(files["train"])
+        size = len(whole.text)
+        held = max(1, round(size * self._held_out))
+        end = size - held * (1 if "test" in files else 2)
         if end < 1:
-            raise UserError(f"{files['train']} has only {len(text)} tokens, too few to split. Give it more text.")
-        part = {"train": text[:end], "val": text[end : end + held], "test": text[end + held :]}.get(split)
-        return None if part is None else (words, part)
+            raise UserError(f"{files['train']} has only {size} tokens, too few to split. Give it more text.")
+        return whole.part(*{"train": (0, end), "val": (end, end + held), "test": (end + held, size)}[split])
+
+    def remember(self) -> dict[str, Any] | None:
+        if not self._holds_out or (training := self._tokens("train")) is None:
+            return None
+        return {"file": str(self._files["train"]), "checksum": training.checksum, "trained": len(training.text)}
+
+    def recall(self, record: dict[str, Any], purpose: Purpose) -> None:
+        if "checksum" not in record or not (now := self.remember()):
+            return
+        self._is_own_text = now["checksum"] == record["checksum"]
+        related = self._is_own_text or now["file"] == record["file"] or purpose == "continue"
+        if related and not (self._is_own_text and now["trained"] >= record["trained"]):
+            problem = f"{now['file']} or its division has changed, so its end may have been trained on"
+            if purpose != "start":
+                raise UserError(f"{problem}. Restore it, or name a text that the run never saw.")
+            log.warning("%s by these weights", problem)
 
     def describe(self, preferred: Mapping[str, Any]) -> DataInfo:
         if (training := self._tokens("train")) is None:
             raise UserError(f"there is no training text beside {some(self._files.values())}. Add a train.txt.")
-        words, text = training
-        counts = np.bincount(text, minlength=len(words))
+        words, counts = training.words, training.counts
         frequent = [words[number] for number in np.argsort(-counts, kind="stable") if counts[number] >= self._min_count]
         vocabulary = list(dict.fromkeys([END_OF_LINE, UNKNOWN, *frequent]))[: self._max_vocabulary]
         return DataInfo(vocabulary=vocabulary, input_shape=[self._steps], preprocessing={"level": self._level})
@@ -90,18 +101,18 @@ class Text:
 
     def open_whole(self, info: DataInfo) -> "Streams | None":
         """All of a text that is a single file."""
-        whole = list(self._files) == ["train"]
+        whole = list(self._files) == ["train"] and not self._is_own_text
         return self._streams_of(self._read(self._files["train"]), "val", info) if whole else None
 
-    def _streams_of(self, found: tuple[list[str], np.ndarray], split: str, info: DataInfo) -> "Streams":
+    def _streams_of(self, found: Tokens, split: str, info: DataInfo) -> "Streams":
         if not info.vocabulary or info.preprocessing.get("level") != self._level:
             raise UserError(
                 f"these weights have no vocabulary of data.level={self._level}. Use the data that they were made for."
             )
-        words, text = found
+        words, text = found.words, found.text
         numbers = {word: number for number, word in enumerate(info.vocabulary)}
         translation = np.array([numbers.get(word, numbers[UNKNOWN]) for word in words], np.int32)
-        unknown = int(np.array([word not in numbers for word in words])[text].sum())
+        unknown = int(found.counts[[word not in numbers for word in words]].sum())
         log.info(f"{split}: {len(text):,} tokens, {unknown:,} of them outside the vocabulary of {len(numbers):,}")
         streams = self._streams if split == "train" else self._eval_streams
         return Streams(text, translation, numbers[END_OF_LINE], streams, self._steps)

@@ -16,6 +16,7 @@ from trainer import compat
 from trainer.config import Config
 from trainer.distributed.devices import autocast
 from trainer.distributed.gradients import (
+    ENTRIES,
     LOSS,
     SAVE,
     STOP,
@@ -34,6 +35,7 @@ from trainer.engine.state import TrainState
 from trainer.engine.task import BoundTask
 from trainer.errors import UserError
 from trainer.optim.loss_scale import LOWEST_SCALE
+from trainer.protocols import Outcome
 
 
 class Staged(NamedTuple):
@@ -46,6 +48,7 @@ class Staged(NamedTuple):
 class Executed(NamedTuple):
     figures: Tensor  # for DeviceHalf.result
     states: list[Any]  # each slot's next recurrent state
+    metric_names: list[str]
 
 
 @dataclass
@@ -60,6 +63,7 @@ class StepResult:
     unreadable: int
     stop: bool
     save: bool
+    own_metrics: dict[str, tuple[float, float]]  # the exception: this rank's sums and counts, for the log alone
 
 
 class DeviceHalf:
@@ -83,7 +87,7 @@ class DeviceHalf:
             self.gradient_sum = ExactSum(replica, world, most_slots)
         else:
             self.gradient_sum = FloatSum(replica, world, config.distributed)
-        self._first_gradients = FirstGradients(state.model, config.distributed.find_unused_parameters)
+        self._first_gradients = FirstGradients(state.model, config.distributed.find_unused_parameters, state.progress)
         self._buffers = Buffers(state.model)
         self._initial_buffers = Buffers(state.model, with_norms=False).snapshot()
         self._buffers_move: bool | None = None if self._initial_buffers else False  # known after the first step
@@ -110,9 +114,13 @@ class DeviceHalf:
         for parameter in (*self._replica.trained, self._replica.ledger):
             parameter.grad = None
         before = after_first = self._buffers.snapshot()
-        states = []
+        states, metrics = [], dict[str, Tensor]()
         for number, staged in enumerate(slots):
-            states.append(self._run_slot(staged, scale, last=number == count - 1))
+            outcome = self._run_slot(staged, scale, last=number == count - 1)
+            states.append(self._state.recurrent.cleaned(outcome.state))
+            for name, value in (outcome.metrics or {}).items():
+                pair = torch.stack([self._entry(value), self._entry(outcome.count)])
+                metrics[name] = metrics[name] + pair if name in metrics else pair
             self.gradient_sum.absorb(scale)
             if self._compiles_graphs and number == 0 and count > 1:
                 for parameter in self._replica.trained:  # the next pass overwrites the graph's own memory
@@ -124,7 +132,8 @@ class DeviceHalf:
         if invariant or self._own_buffers_move():
             self._world.broadcast(self._buffers.tensors())
         self._world.beacon.enter("optimizer")
-        return Executed(self._update(scale, before), states)
+        figures = self._update(scale, before)
+        return Executed(torch.cat([figures, *metrics.values()]) if metrics else figures, states, list(metrics))
 
     def _own_buffers_move(self) -> bool:
         """Training never reads a norm's statistics, but it reads a codebook: replicas must share those."""
@@ -134,7 +143,7 @@ class DeviceHalf:
             self._initial_buffers = []
         return self._buffers_move
 
-    def _run_slot(self, staged: Staged, scale: Tensor | None, last: bool) -> Any:
+    def _run_slot(self, staged: Staged, scale: Tensor | None, last: bool) -> Outcome:
         self._world.beacon.enter("forward")
         batch = None if staged.batch is None else self._finish_batch(staged.batch)
         if self.observe_batch:
@@ -144,13 +153,14 @@ class DeviceHalf:
                 anchor, outcome = self.gradient_sum.module(batch, staged.state)
             if not outcome.loss.requires_grad:
                 raise UserError("the loss does not depend on any trained parameter. Look for detach or no_grad.")
+            self._first_gradients.before_backward(outcome)
             ledger = torch.stack([self._entry(outcome.loss), self._entry(outcome.weight), *self._requests])
             self._world.beacon.enter("backward")
             self._finishing = last
             loss_grad = self._loss_grad if scale is None else self._loss_grad * scale
             torch.autograd.backward([outcome.loss, anchor], [loss_grad, ledger])
         self._first_gradients.after_pass(last)
-        return self._state.recurrent.cleaned(outcome.state)
+        return outcome
 
     def _number(self, value: float) -> Tensor:
         """Filled on the device, as a copy would wait for it. The first few are kept for good: a graph may read them."""
@@ -186,15 +196,16 @@ class DeviceHalf:
             state.ema.update()
         return torch.stack([*ledger, norm, skip, self._zero if scale is None else scale])
 
-    def result(self, figures: list[float]) -> StepResult:
-        *ledger, norm, skipped, scale = figures
+    def result(self, figures: list[float], metric_names: list[str]) -> StepResult:
+        ledger, (norm, skipped, scale, *sums) = figures[: len(ENTRIES)], figures[len(ENTRIES) :]
+        metrics = dict(zip(metric_names, zip(sums[::2], sums[1::2], strict=True), strict=True))
         loss, weight, unreadable = (
             ledger[entry] * self.gradient_sum.averaged_over for entry in (LOSS, WEIGHT, UNREADABLE)
         )
         excused = weight == 0 or (scale > LOWEST_SCALE and math.isfinite(loss))
         stop, save = ledger[STOP] > 0, ledger[SAVE] > 0
         return StepResult(
-            loss, weight, norm, bool(skipped), bool(skipped) and not excused, round(unreadable), stop, save
+            loss, weight, norm, bool(skipped), bool(skipped) and not excused, round(unreadable), stop, save, metrics
         )
 
 

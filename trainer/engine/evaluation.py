@@ -12,11 +12,13 @@ from torch import Tensor, nn
 from trainer.config import Config
 from trainer.distributed.devices import autocast
 from trainer.distributed.world import World
+from trainer.engine.fingerprint import fingerprint
+from trainer.engine.modes import evaluation_mode
 from trainer.engine.recurrent_state import RecurrentState
 from trainer.engine.step import seed_slot
 from trainer.engine.task import BoundTask
 from trainer.errors import UserError, some
-from trainer.feed.loaded import Feed, Loaded
+from trainer.feed.loaded import Feed, Loaded, load
 from trainer.feed.plan import evaluation_slots
 from trainer.protocols import DataInfo, Outcome
 
@@ -39,6 +41,7 @@ class Evaluator:
     precision: str
     world: World
     info: DataInfo
+    fingerprint: int = 0  # of the split that was scored last
 
     def score(
         self,
@@ -48,17 +51,17 @@ class Evaluator:
     ) -> Metrics | None:
         """The same metrics on every rank; None on all if any rank gave up."""
         self.world.beacon.enter("evaluation")
-        self.model.eval()
-        parts = self.world.all_gather_object(self._sum_own_share(feed, observe, give_up))
-        self.model.train()
+        with evaluation_mode(self.model):
+            parts = self.world.all_gather_object(self._sum_own_share(feed, observe, give_up))
         if any(part is None for part in parts):
             return None
         totals: dict[str, list[float]] = defaultdict(list)
         unreadable: list[str] = []
-        for sums, reasons in filter(None, parts):
+        for sums, reasons, _ in filter(None, parts):
             unreadable += reasons
             for name, value in sums.items():
                 totals[name].append(value)
+        self.fingerprint = sum(part[2] for part in parts if part) % 2**62
         refuse_too_many_unreadable(len(unreadable), unreadable, self.config.loader.max_unreadable)
         metrics = self._means({name: _add(values) for name, values in totals.items()})
         return {**metrics, "unreadable": len(unreadable)} if unreadable else metrics
@@ -68,17 +71,17 @@ class Evaluator:
         """What the task shows of the model, such as a language model's sample."""
         if not self.task.show:
             return None
-        text = self.task.show(self.model.eval())
-        self.model.train()
-        return text
+        with evaluation_mode(self.model):
+            return self.task.show(self.model)
 
     @torch.no_grad()
     def _sum_own_share(
         self, feed: Feed, observe: Callable[[Loaded, Outcome], None] | None, give_up: Callable[[], bool]
-    ) -> tuple[dict[str, float], list[str]] | None:
+    ) -> tuple[dict[str, float], list[str], int] | None:
         world, recurrent = self.world, RecurrentState(feed.split.stream_count, self.world)
         sums: dict[str, Any] = defaultdict(float)
         unreadable: list[str] = []
+        seen = 0
         slots = evaluation_slots(
             feed.split, self.config.train, self.config.seed, world.rank, world.size, self.info.input_shape, world.on_gpu
         )
@@ -89,6 +92,9 @@ class Evaluator:
             unreadable += loaded.unreadable.values()
             if loaded.batch is None:
                 continue
+            seen += fingerprint(
+                load(feed.split, loaded.slot).batch if feed.regular else loaded.batch, len(loaded.samples)
+            )
             seed_slot(loaded.slot, world)
             batch = feed.finish(world.upload(loaded.batch))
             with autocast(self.precision, world.device):
@@ -99,7 +105,7 @@ class Evaluator:
                 sums[name] = sums[name] + (value.double() if isinstance(value, Tensor) else value)
             if observe:
                 observe(loaded, outcome)
-        return {name: float(value) for name, value in sums.items()}, unreadable
+        return {name: float(value) for name, value in sums.items()}, unreadable, seen
 
     def _means(self, totals: dict[str, float]) -> Metrics:
         count, weight, loss = (totals.pop(name, 0.0) for name in ("count", "_weight", "loss"))

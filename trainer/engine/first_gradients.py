@@ -1,16 +1,39 @@
-"""Gradients that training cannot go on with, found in the first step and named."""
+"""Losses and gradients that training cannot go on with, found in the first step and named."""
+
+import logging
 
 from torch import Tensor, nn
 
+from trainer import compat
+from trainer.engine.progress import Progress
 from trainer.errors import UserError, some
+from trainer.protocols import Outcome
+
+log = logging.getLogger(__name__)
 
 
 class FirstGradients:
-    def __init__(self, model: nn.Module, allows_unused: bool) -> None:
+    def __init__(self, model: nn.Module, allows_unused: bool, progress: Progress) -> None:
+        self._progress, self._has_seen_loss = progress, False
         self._named = [(name, parameter) for name, parameter in model.named_parameters() if parameter.requires_grad]
         self._allows_unused = allows_unused
         self._reached: set[Tensor] = set()  # what has had a gradient in this pass
         self._hooks = [parameter.register_post_accumulate_grad_hook(self._reached.add) for _, parameter in self._named]
+
+    def before_backward(self, outcome: Outcome) -> None:
+        """The autograd graph tells a mean from a sum, with no second call of the task."""
+        if self._has_seen_loss:
+            return
+        self._has_seen_loss, count = True, float(outcome.weight if outcome.weight is not None else 0)
+        evidence = compat.mean_taken_last(outcome.loss, count) if count > 1 else None
+        text = (
+            f'the task\'s loss is a mean, and must be the sum over its {count:g} items. Write reduction="sum", '
+            "or return trainer.protocols.Outcome.of_mean(loss, count)."
+        )
+        if evidence == "certain" and not self._progress.step:
+            raise UserError(text)
+        if evidence:
+            log.warning("it seems that %s", text)
 
     def after_pass(self, last: bool) -> None:
         if not self._hooks:
@@ -29,5 +52,6 @@ class FirstGradients:
         if unused and not self._allows_unused:
             raise UserError(
                 f"these parameters got no gradient: {some(unused, 8)}. If the model skips them on purpose, set "
-                "distributed.find_unused_parameters=true; if it never uses them, list them in optimizer.freeze."
+                "distributed.find_unused_parameters=true; if it never uses them, list them in optimizer.freeze. "
+                "Within torch.utils.checkpoint, pass use_reentrant=False."
             )

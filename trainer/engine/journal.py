@@ -1,5 +1,6 @@
 """What gets recorded, and when. All ranks make the same calls, and rank 0 hands the figures to the report."""
 
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from trainer.config import LogConfig
@@ -28,6 +29,7 @@ class Journal:
         self._model, self._progress, self._world = state.model, state.progress, world
         self._recorder, self._profiler, self._config = recorder, profiler, config
         self._epoch_steps, self._own_samples = state.steps_per_epoch, 0
+        self._own_metrics: dict[str, list[float]] = {}
         self._breakdown = Breakdown(world, state.progress.step)
         self._profiler.before_step(state.progress.step + 1)
 
@@ -43,12 +45,18 @@ class Journal:
         if not result.skipped:
             progress.unlogged_loss += result.loss_sum
             progress.unlogged_weight += result.weight
+            _add_to(self._own_metrics, result.own_metrics)
         # Early steps are logged more often, so that a short run still has curves.
         at_boundary = step % self._epoch_steps == 0 or step == self.last_step
         timed = step % every == 0 or (step <= 100 and step % 10 == 0) or step == self.last_step
         if not (timed or at_boundary or step < 10):
             return
-        tags: dict[str, Any] = {"train/lr": pending.lr, "train/samples_per_second": self.throughput.recent()}
+        self._pool_metrics()
+        tags: dict[str, Any] = {
+            f"train/{name}": total / count for name, (total, count) in progress.unlogged_metrics.items() if count
+        }
+        tags.update({"train/lr": pending.lr, "train/samples_per_second": self.throughput.recent()})
+        progress.unlogged_metrics = {}
         if progress.unlogged_weight:
             tags["train/loss"] = progress.unlogged_loss / progress.unlogged_weight
         progress.unlogged_loss = progress.unlogged_weight = 0.0
@@ -60,6 +68,18 @@ class Journal:
             tags.update(self._breakdown.measure(step, self._own_samples))
         self._recorder.scalars(step, {tag: value for tag, value in tags.items() if value is not None})
         self._recorder.summary(self._standing(), throttled=True)
+
+    def _pool_metrics(self) -> None:
+        """Between the hosts, and only for a line of the log or a checkpoint."""
+        if not self._world.all_agree(not self._own_metrics):
+            for part in self._world.all_gather_object(self._own_metrics):
+                _add_to(self._progress.unlogged_metrics, part)
+            self._own_metrics = {}
+
+    def flush(self) -> None:
+        """Before a checkpoint, as the logs must reach as far as it does. A collective."""
+        self._pool_metrics()
+        self._recorder.flush()
 
     def record_scores(self, scores: Scores) -> None:
         self._recorder.scalars(self._progress.step, tags_of(scores))
@@ -86,3 +106,8 @@ class Journal:
             "best": {"of": progress.monitored, "value": progress.best, "step": progress.best_step},
             **({"samples_per_second": speed} if speed else {}),
         }
+
+
+def _add_to(totals: dict[str, list[float]], more: Mapping[str, Sequence[float]]) -> None:
+    for name, pair in more.items():
+        totals[name] = [old + new for old, new in zip(totals.get(name, (0.0, 0.0)), pair, strict=True)]

@@ -17,8 +17,8 @@ from trainer.engine.saving import Saver
 from trainer.engine.state import TrainState
 from trainer.engine.step import PendingStep, TrainStep
 from trainer.errors import Diverged
-from trainer.feed.loaded import Feed
-from trainer.feed.plan import Plan, Slot
+from trainer.feed.loaded import Feed, Loaded
+from trainer.feed.plan import Plan
 
 log = logging.getLogger(__name__)
 
@@ -44,10 +44,9 @@ class Loop:
     def run(self) -> str:
         """Train to the end or to an agreed stop, and return the run's status."""
         progress, first_step = self.progress, self.progress.step + 1
-        self.state.model.train()
         if self._at_boundary() and progress.scored_step < progress.step:  # it was stopped while scoring
             self._validate_and_save()
-        batches = self.feeds["train"].read(self._own_slots())
+        batches = self._batches()
         while not self.stopping and not self._done():
             started, step = time.perf_counter(), progress.step
             self.pending.append(self.train_step(step, batches, self.wants_stop(), self.saver.is_overdue()))
@@ -62,14 +61,19 @@ class Loop:
             self.journal.count_step(self.plan.span(step)[1], time.perf_counter() - started)
             if pause:
                 self._validate_and_save()
+                batches = self._batches() if self._at_boundary() else batches
         self.saver.wait()
         if self._done() and progress.scored_step == progress.step and self._score_test():
             return "finished"
         return "interrupted"
 
-    def _own_slots(self) -> Iterator[Slot]:
-        steps = range(self.progress.step, self.last_step)
-        return (slot for step in steps for slot in self.plan.slots(step, self.world.rank, self.world.size))
+    def _batches(self) -> Iterator[Loaded]:
+        """Up to the next validation, which needs the same workers."""
+        step, world = self.progress.step, self.world
+        steps = range(step, min(self.last_step, step + self.plan.steps_per_epoch - step % self.plan.steps_per_epoch))
+        return self.feeds["train"].read(
+            slot for step in steps for slot in self.plan.slots(step, world.rank, world.size)
+        )
 
     def _done(self) -> bool:
         patience = self.config.train.patience
@@ -110,13 +114,13 @@ class Loop:
     def _validate_and_save(self) -> None:
         self.save_wanted = False
         if self._at_boundary() and not self.stopping:
-            if len(self.feeds) > 1 and not self.has_validated:  # faults in evaluation show the first time
+            is_first, self.has_validated = not self.has_validated, True
+            if len(self.feeds) > 1 and is_first:  # faults in evaluation show the first time
                 self.saver.save()
-            self.has_validated = True
-            self._validate()
+            self._validate(is_first)
         self.saver.save()
 
-    def _validate(self) -> None:
+    def _validate(self, is_first: bool) -> None:
         progress, epoch_ended = self.progress, self.progress.step % self.plan.steps_per_epoch == 0
         scores = self._score("val")
         if scores is None:
@@ -124,6 +128,7 @@ class Loop:
             return
         progress.scores, progress.scored_step = scores, progress.step
         if scores:
+            progress.notice_other_data(self.evaluator.fingerprint, first_of_job=is_first)
             progress.judge(self.config, epoch_ended)
         self.journal.record_validation(None if self.world.rank else self.evaluator.sample_text())
         self.train_step.after_other_code()

@@ -46,10 +46,11 @@ class Saver:
         progress = self._state.progress
         self._world.beacon.enter("checkpoint")
         compare_replicas(self._state.model, self._world)
-        self._flush_logs()  # the logs must reach as far as any checkpoint does
+        self._flush_logs()
         content = self._state.state_dict()
         # With nothing to judge by, the newest weights are the best known.
-        self._world.on_first(lambda: self.writer.start(content, progress.best_step in (None, progress.step)))
+        is_best = progress.best_step in (None, progress.step)
+        self._world.on_first(lambda: self.writer.start(content, is_best, progress.former_best_step))
         self._last_time = time.monotonic()
 
     def wait(self) -> None:

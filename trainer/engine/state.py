@@ -10,7 +10,7 @@ from trainer.engine.recurrent_state import RecurrentState
 from trainer.optim.ema import EMA
 from trainer.optim.loss_scale import LossScale
 from trainer.optim.optimizer import Optimizer
-from trainer.storage.checkpoints import FORMAT
+from trainer.storage.torch_files import FORMAT
 
 
 class Stateful(Protocol):

@@ -68,7 +68,7 @@ class TrainStep:
         for loaded, recurrent in zip(taken, executed.states, strict=False):
             state.recurrent.after(loaded.slot, recurrent)
         figures, own_samples = world.download(executed.figures), sum(len(loaded.slot.samples) for loaded in taken)
-        return PendingStep(step + 1, lr, own_samples, lambda: device_half.result(figures()))
+        return PendingStep(step + 1, lr, own_samples, lambda: device_half.result(figures(), executed.metric_names))
 
     def after_other_code(self) -> None:
         """For when anything but a step has had the model. A collective."""

@@ -18,7 +18,8 @@ class BoundTask:
     summarize: Callable[[dict[str, float]], Mapping[str, float]]
     show: Callable[[nn.Module], str] | None
     continue_text: Callable[..., str] | None
-    model_inputs: Callable[[Any], tuple[tuple[Any, ...], dict[str, Any]]]
+    model_inputs: Callable[[Any, nn.Module], tuple[tuple[Any, ...], dict[str, Any]]]
+    predict: Callable[[Any, int], list[dict[str, Any]]] | None
 
     @classmethod
     def of(cls, task: Any) -> "BoundTask":
@@ -28,11 +29,16 @@ class BoundTask:
             getattr(task, "summarize", lambda means: {}),
             getattr(task, "show", None),
             getattr(task, "continue_text", None),
-            task.reader.inputs if hasattr(task, "reader") else lambda batch: ((tree_leaves(batch)[0],), {}),
+            task.reader.inputs if hasattr(task, "reader") else _first_tensor,
+            getattr(task, "predict", None),
         )
 
     def __call__(self, model: Any, batch: Any, state: Any) -> Outcome:
         return _checked(self.source(model, batch, state))
+
+
+def _first_tensor(batch: Any, _model: nn.Module) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    return (next(leaf for leaf in tree_leaves(batch) if isinstance(leaf, Tensor)),), {}
 
 
 def _checked(result: Any) -> Outcome:

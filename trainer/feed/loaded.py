@@ -35,7 +35,8 @@ class Feed(Protocol):
     def finish(self, batch: Any) -> Any:
         """On the device: from what was sent there to what the task gets."""
 
-    def close(self) -> None: ...
+    def peek(self, slot: Slot) -> Any:
+        """The batch that `read` will give for it. This process reads no sample that it would not have read."""
 
 
 def indices_and_seeds(slot: Slot) -> Tensor:
@@ -51,6 +52,9 @@ def load(split: OpenSplit, slot: Slot) -> Loaded:
     seeds = spread(slot.step_seed, slot.start, len(slot.samples))
     if split.fetch_batch:
         return Loaded(slot, split.fetch_batch(slot.samples, seeds), {})
+    if split.get_samples:
+        seed_host(int(seeds[0]))
+        return Loaded(slot, split.collate_samples(split.get_samples(slot.samples.tolist())), {})
     samples, unreadable = [], {}
     for place, (index, seed) in enumerate(zip(slot.samples.tolist(), seeds.tolist(), strict=True)):
         seed_host(seed)

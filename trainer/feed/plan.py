@@ -101,15 +101,23 @@ def training_plan(split: OpenSplit, config: TrainConfig, seed: int, ranks: int) 
     if config.invariant:
         slot_size = config.micro_batch_size or ceil_div(batch, _INVARIANT_SLOTS)
     else:
-        # A micro-batch size that gives every rank work is kept as it is, so that the slots are the same on any N.
         slot_size = config.micro_batch_size or batch
         if ceil_div(batch, slot_size) < ranks:
             slot_size = ceil_div(batch, ranks)
+        elif config.even_shares:
+            finer = ceil_div(batch, ceil_div(ceil_div(batch, slot_size), ranks) * ranks)
+            slot_size = min(slot_size, finer, key=lambda size: _largest_share(batch, size, ranks))
     streams = split.stream_count
     if streams and streams != batch:
         raise UserError(f"the training data has {streams} streams. Set train.batch_size={streams}.")
     weights = split.sample_weights
     return Plan(size, batch, slot_size, seed, not streams, config.drop_last, config.steps_per_epoch, weights)
+
+
+def _largest_share(batch: int, slot_size: int, ranks: int) -> int:
+    count = ceil_div(batch, slot_size)
+    sizes = np.diff(batch * np.arange(count + 1) // count)
+    return int(np.bincount(np.arange(count) % ranks, sizes).max())
 
 
 def evaluation_batch_size(config: TrainConfig, input_shape: list[int] | None = None, on_gpu: bool = False) -> int:

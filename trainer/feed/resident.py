@@ -31,6 +31,9 @@ class ResidentFeed:
         self._tensors = [tensor.to(world.device) for tensor in split.resident.tensors]
         self._has_begun = False
 
+    def peek(self, slot: Slot) -> Tensor:
+        return indices_and_seeds(slot)
+
     def read(self, slots: Iterable[Slot]) -> Iterator[Loaded]:
         for slot in slots:
             if self._check and self._has_begun:
@@ -49,7 +52,4 @@ class ResidentFeed:
         self._check = None
 
     def finish(self, batch: Tensor) -> Any:
-        return self.split.finish_on_device(self._take(self._tensors, *batch.unbind()))
-
-    def close(self) -> None:
-        self._tensors = []
+        return self.split.finish(self._take(self._tensors, *batch.unbind()))

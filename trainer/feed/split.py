@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import Subset, TensorDataset, default_collate
+from torch.utils.data import Dataset, Subset, TensorDataset, default_collate
 
+from trainer.distributed.cuda import map_tensors
 from trainer.protocols import Resident, take_rows
 
 
@@ -20,6 +21,7 @@ def unchanged(item: Any) -> Any:
 class OpenSplit:
     dataset: Any
     fetch_batch: Callable[[np.ndarray, np.ndarray], Any] | None
+    get_samples: Callable[[list[int]], Any] | None  # torch's __getitems__, where there is no __getitem__
     resident: Resident | None
     collate_samples: Callable[[list[Any]], Any]
     finish_on_device: Callable[[Any], Any]
@@ -27,6 +29,7 @@ class OpenSplit:
     stream_count: int | None
     without_augmentation: Callable[[], object]
     sample_name: Callable[[int], str]
+    plain_layout: bool = False  # built-in images arrive as channels_last, which activations would inherit
 
     @classmethod
     def of(cls, dataset: Any) -> "OpenSplit":
@@ -34,6 +37,7 @@ class OpenSplit:
         return cls(
             dataset,
             fetch_batch,
+            None if has_single_samples(dataset) else getattr(dataset, "__getitems__", None),
             dataset.as_tensors() if hasattr(dataset, "as_tensors") else _as_tensors(dataset),
             getattr(dataset, "collate_samples", default_collate),
             getattr(dataset, "finish_on_device", unchanged),
@@ -46,13 +50,31 @@ class OpenSplit:
     def __len__(self) -> int:
         return len(self.dataset)
 
+    def finish(self, batch: Any) -> Any:
+        batch = self.finish_on_device(batch)
+        return (
+            map_tensors(_in_plain_layout, batch)
+            if self.plain_layout and self.finish_on_device is not unchanged
+            else batch
+        )
+
+
+def _in_plain_layout(tensor: Tensor) -> Tensor:
+    # Unlike contiguous(), this also resets the strides of an image with one channel.
+    return tensor.flatten().view(tensor.shape) if tensor.ndim == 4 else tensor
+
+
+def has_single_samples(dataset: Any) -> bool:
+    getitem = getattr(type(dataset), "__getitem__", Dataset.__getitem__)
+    return has_single_samples(dataset.dataset) if getitem is Subset.__getitem__ else getitem is not Dataset.__getitem__
+
 
 def _as_tensors(dataset: Any) -> Resident | None:
     """Of a TensorDataset, or of a Subset of one, unless a subclass changes what a sample or a batch is."""
     getitem = getattr(type(dataset), "__getitem__", None)
     if any(hasattr(dataset, name) for name in ("fetch_batch", "collate_samples")):
         return None
-    if getitem is TensorDataset.__getitem__ and not hasattr(dataset, "__getitems__"):
+    if getitem is TensorDataset.__getitem__:
         plain = all(tensor.layout == torch.strided and tensor.is_cpu for tensor in dataset.tensors)
         return Resident(dataset.tensors) if plain else None
     if getitem is Subset.__getitem__ and (whole := _as_tensors(dataset.dataset)):

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from trainer.compat import with_versions_of
 from trainer.config import require
 from trainer.data.fetching import exclusively
 from trainer.errors import UserError, first_line, suggest
@@ -76,9 +77,8 @@ def torchvision_model(
             published = models.get_model(name, weights=weights).state_dict()
         own = model.state_dict()
         # All but the heads, if the number of classes differs.
-        model.load_state_dict(
-            {k: v for k, v in published.items() if k in own and own[k].shape == v.shape}, strict=False
-        )
+        body = {name: value for name, value in published.items() if name in own and own[name].shape == value.shape}
+        model.load_state_dict(with_versions_of(own, body), strict=False)
     model.preprocessing = preprocessing
     if weights and num_classes is None:
         model.classes, model.class_ids = (
@@ -123,11 +123,14 @@ def timm_model(
     except TypeError as error:
         raise UserError(f"cannot build {name}: {first_line(error)}. Check the model.* keys.") from None
     steps = resolve_model_data_config(model)
-    size = options.get("img_size") or steps["input_size"][-1]
+    size = options.get("img_size") or steps["input_size"][1:]
+    height, width = (size, size) if isinstance(size, int) else size
+    resized = [math.floor(side / steps["crop_pct"]) for side in (height, width)]
     if pretrained or model.pretrained_cfg.get("fixed_input_size"):
         model.preprocessing = {
-            "size": size,
-            "resize": max(size, math.floor(size / steps["crop_pct"])),
+            "size": height if height == width else [height, width],
+            "resize": resized[0] if height == width else resized,
+            **({"border": True} if steps["crop_mode"] == "border" else {}),
             "squash": steps["crop_mode"] == "squash",
             "interpolation": steps["interpolation"],
             "mean": list(steps["mean"]),

@@ -32,12 +32,17 @@ def _matching(model: nn.Module, pattern: str, key: str) -> set[nn.Parameter]:
 
 
 def _head(model: Any) -> set[nn.Parameter]:
-    if hasattr(model, "get_classifier") and isinstance(model.get_classifier(), nn.Module):
-        return set(model.get_classifier().parameters())
-    layers = [module for module in model.modules() if isinstance(module, nn.Linear | nn.Conv2d)]
-    if not layers:
-        raise UserError("optimizer.head_lr is set, but the model has no Linear layer. Use optimizer.groups.")
-    return set(layers[-1].parameters())
+    named = model.get_classifier() if hasattr(model, "get_classifier") else []
+    heads = [head for head in compat.tree_leaves(named) if isinstance(head, nn.Module)]  # a distilled model has two
+    if not heads:
+        layers = {name: module for name, module in model.named_modules() if isinstance(module, nn.Linear | nn.Conv2d)}
+        if not layers:
+            raise UserError("optimizer.head_lr is set, but the model has no Linear layer. Use optimizer.groups.")
+        last_of_auxiliary = {
+            name.split(".")[0]: layer for name, layer in layers.items() if name.lower().startswith("aux")
+        }
+        heads = [[*layers.values()][-1], *last_of_auxiliary.values()]
+    return {parameter for head in heads for parameter in head.parameters()}
 
 
 def parameter_groups(model: nn.Module, config: OptimizerConfig) -> list[dict[str, Any]]:

@@ -41,10 +41,14 @@ def _when_open(
             return
         try:
             method(recorder, *args, **kwargs)
+            for file in recorder.files:
+                file.flush()
         except OSError as error:
             if not recorder.has_warned:
                 recorder.has_warned = True
-                log.warning("cannot write the run's logs: %s", error.strerror)
+                log.warning(
+                    "cannot write the run's logs (%s); they are kept in memory until that passes", error.strerror
+                )
 
     return guarded
 
@@ -67,7 +71,7 @@ class Recorder:
         self._board = Board(folder.tensorboard, run.steps_done)
         self._board.describe_run(run.config_text, run.steps_done + bool(run.steps_done))
         self._console = Console(run.steps_done, run.last_step, run.epoch_steps)
-        self.is_open = True
+        self.files, self.is_open = [self._metrics.file, self._board.file], True
 
     def advance(self, step: int) -> None:
         if self.is_open:
@@ -97,12 +101,12 @@ class Recorder:
             self._summary_time = time.monotonic()
             write_json(self._folder.summary, self._summary)
 
-    @_when_open
     def inputs(self, batch: Any) -> None:
         """Shows a new run's first batch."""
-        is_first, self._has_inputs = not self._has_inputs, True
-        if is_first and (images := pictures.images_in(batch, self._run.preprocessing)):
-            self._board.picture(1, "train/inputs", pictures.sheet(images))
+        if self.is_open and not self._has_inputs:
+            self._has_inputs = True
+            if images := pictures.images_in(batch, self._run.preprocessing):
+                self._board.picture(1, "train/inputs", pictures.sheet(images))
 
     @_when_open
     def text(self, step: int, tag: str, text: str) -> None:
@@ -114,11 +118,11 @@ class Recorder:
 
     @_when_open
     def flush(self) -> None:
-        self._board.writer.flush()
+        """Writes what an earlier failure has left."""
 
     @_when_open
     def close(self) -> None:
         self.is_open = False
         self._console.close()
-        self._metrics.close()
-        self._board.writer.close()
+        while self.files:
+            self.files.pop().close()

@@ -2,10 +2,8 @@
 
 import logging
 import os
-import pickle
 import shutil
 import threading
-import zipfile
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from pathlib import Path
@@ -18,79 +16,67 @@ from trainer.errors import Diverged, UserError, first_line, some
 from trainer.storage.files import open_large, replacing
 from trainer.storage.host_copy import HostCopy
 from trainer.storage.run_folder import RunFolder
+from trainer.storage.torch_files import DamagedFile, is_checkpoint, load_safely, read_torch_file
+from trainer.threads import start_work
 
 log = logging.getLogger(__name__)
 
-FORMAT = 1
 
-
-class DamagedFile(UserError):
-    pass
-
-
-def read_torch_file(path: Path) -> Any:
-    """Tensors and plain values only: nothing in the file is run."""
-    try:
-        # torch.save stores a CRC-32 with every record, which torch.load never checks.
-        if zipfile.is_zipfile(path):
-            with zipfile.ZipFile(path) as archive:
-                if record := archive.testzip():
-                    raise ValueError(f"the checksum of {record} is wrong")
-        content = torch.load(path, map_location="cpu", weights_only=True)
-    except (PermissionError, FileNotFoundError, IsADirectoryError) as error:
-        raise UserError(f"cannot read {path}: {error.strerror}. Check the path and its permissions.") from None
-    except MemoryError:
-        raise
-    except Exception as error:
-        if isinstance(error, pickle.UnpicklingError) and "GLOBAL" in str(error):
-            raise UserError(
-                f"{path} holds Python objects, and loading those could run code. Save model.state_dict() instead."
-            ) from None
-        reason = "torch cannot parse it" if isinstance(error, pickle.UnpicklingError) else first_line(error)
-        raise DamagedFile(f"{path} is damaged or not a weights file ({reason.split('. ')[0]}).") from None
-    if is_checkpoint(content) and content["format"] > FORMAT:
-        raise UserError(
-            f"{path} has checkpoint format {content['format']}, and this ddp-trainer reads up to format {FORMAT}. "
-            "Upgrade ddp-trainer."
-        )
+def read_checkpoint(path: Path) -> dict[str, Any]:
+    content = read_torch_file(path)
+    if not is_checkpoint(content) or "progress" not in content:
+        raise DamagedFile(f"{path} is not a training checkpoint.")
     return content
 
 
-def is_checkpoint(content: Any) -> bool:
-    return isinstance(content, dict) and isinstance(content.get("format"), int) and "model" in content
+def peek(path: Path) -> dict[str, Any]:
+    """A checkpoint's progress, with no tensor read and nothing verified; empty if that fails."""
+    try:
+        return dict(load_safely(path, mmap=True)["progress"])
+    except Exception:
+        return {}
+
+
+def kept_checkpoints(folder: RunFolder) -> list[Path]:
+    """Newest first, by the step that each holds."""
+    steps = {path: int(path.stem[5:]) for path in folder.step_files()}
+    named = [folder.checkpoints / name for name in ("last.pt", "best.pt")]
+    steps.update({path: peek(path).get("step", -1) for path in named if path.exists()})
+    return sorted(steps, key=lambda path: -steps[path])
 
 
 def newest_checkpoint(folder: RunFolder) -> tuple[Path, dict[str, Any]] | None:
     """The newest that is whole. Changes nothing on disk."""
-    named = [folder.checkpoints / name for name in ("last.pt", "best.pt")]
-    candidates = [*folder.step_files(), *filter(Path.exists, named)]
+    candidates = kept_checkpoints(folder)
     for path in candidates:
         try:
-            content = read_torch_file(path)
-            if not is_checkpoint(content) or "progress" not in content:
-                raise DamagedFile(f"{path} is not a training checkpoint.")
-            return path, content
+            return path, read_checkpoint(path)
         except DamagedFile as error:
             log.warning("%s Trying the checkpoint before it.", error)
     if candidates:
         raise UserError(
-            f"every checkpoint in {folder.checkpoints} is damaged. Restore one from a backup, "
-            "or remove that folder to start the run over."
+            f"every checkpoint in {folder.checkpoints} is damaged. Restore one from a backup, or start a new run.dir."
         )
     return None
 
 
-def settle_on(folder: RunFolder, path: Path, content: dict[str, Any]) -> None:
+def settle_on(folder: RunFolder, path: Path, progress: dict[str, Any]) -> None:
     """Make the folder agree with the checkpoint that the run goes on from, whenever the last job died."""
-    for newer in folder.step_files():
-        if newer == path:
-            break
-        newer.replace(newer.with_suffix(".damaged"))
-    best_step = content["progress"]["best_step"]
-    best = path if best_step in (None, content["step"]) else folder.checkpoints / f"step-{best_step}.pt"
-    for source, name in ((path, "last.pt"), (best, "best.pt")):
+    step, best_step = progress["step"], progress["best_step"]
+    for other in folder.step_files():
+        if int(other.stem[5:]) >= step and other != path:
+            other.replace(other.with_suffix(".damaged"))
+    _keep_former_best(folder, progress.get("former_best_step"))
+    best = path if best_step in (None, step) else folder.checkpoints / f"step-{best_step}.pt"
+    for source, name in ((path, f"step-{step}.pt"), (path, "last.pt"), (best, "best.pt")):
         if source.exists() and source.name != name:
             _alias(source, folder.checkpoints / name)
+
+
+def _keep_former_best(folder: RunFolder, step: int | None) -> None:
+    best, kept = folder.checkpoints / "best.pt", folder.checkpoints / f"best-step-{step}.pt"
+    if step is not None and not kept.exists() and peek(best).get("step") == step:
+        _alias(best, kept)
 
 
 def _alias(source: Path, target: Path) -> None:
@@ -129,13 +115,12 @@ class CheckpointWriter:
         """Ready the copy's memory in the background, so that the first save is as short as any other."""
         self.wait()
         self._copy.allocate(content)
-        self._thread = threading.Thread(target=self._copy.touch)
-        self._thread.start()
+        self._thread = start_work(self._copy.touch)
 
-    def start(self, content: dict[str, Any], is_best: bool) -> None:
+    def start(self, content: dict[str, Any], is_best: bool, former_best_step: int | None = None) -> None:
         self.wait()
-        self._thread = threading.Thread(target=self._write, args=(self._copy.take(content), is_best))
-        self._thread.start()
+        copy = self._copy.take(content)
+        self._thread = start_work(lambda: self._write(copy, is_best, former_best_step))
 
     def has_failed(self) -> bool:
         return self._error is not None
@@ -149,13 +134,15 @@ class CheckpointWriter:
         if self._error:
             raise self._error
 
-    def _write(self, content: dict[str, Any], is_best: bool) -> None:
+    def _write(self, content: dict[str, Any], is_best: bool, former_best_step: int | None) -> None:
         path = self._folder.checkpoints / f"step-{content['step']}.pt"
         with self._flag("saving"):
             try:
                 trained = {part: content[part] for part in ("model", "averaged", "optimizer")}
                 if faulty := [name for name in _non_finite(trained) if name not in self._exempt]:
                     raise Diverged(f"step {content['step']} was not saved, as it has NaN or infinity in {some(faulty)}")
+                if is_best:
+                    _keep_former_best(self._folder, former_best_step)
                 self._store(content, path, is_best)
             except (OSError, RuntimeError) as error:
                 cause = error if isinstance(error, OSError) else error.__context__

@@ -74,7 +74,7 @@ def write_onnx(item: Exportable, path: Path) -> float:
             item.traced,
             example,
             dynamo=True,
-            dynamic_shapes=_any_batch(example),
+            dynamic_shapes=_any_batch(item.traced, example),
             input_names=item.input_names,
             output_names=item.output_names,
         )
@@ -84,13 +84,18 @@ def write_onnx(item: Exportable, path: Path) -> float:
 
     def call(*inputs: Tensor) -> list[Tensor]:
         feed = {name: tensor.numpy() for name, tensor in zip(item.input_names, inputs, strict=True)}
-        return [torch.from_numpy(array) for array in session.run(None, feed)]
+        used = {entry.name: feed[entry.name] for entry in session.get_inputs()}
+        return [torch.from_numpy(array) for array in session.run(None, used)]
 
     return _difference(item, call)
 
 
-def _any_batch(example: tuple[Tensor, ...]) -> Any:
-    return tuple({0: torch.export.Dim.DYNAMIC} for _ in example)
+def _any_batch(module: nn.Module, example: tuple[Tensor, ...]) -> Any:
+    """By tensor and not by position, which would have to mirror the signature of `forward`."""
+    shapes = torch.export.ShapesCollection()
+    for tensor in example:
+        shapes[tensor] = {0: torch.export.Dim.DYNAMIC}
+    return shapes.dynamic_shapes(module, example)
 
 
 def _trace(item: Exportable) -> torch.export.ExportedProgram:
@@ -102,7 +107,7 @@ def _trace(item: Exportable) -> torch.export.ExportedProgram:
         torch.backends.mkldnn.flags(enabled=False),
     ):
         warnings.simplefilter("ignore")
-        return torch.export.export(item.traced, example, dynamic_shapes=_any_batch(example))
+        return torch.export.export(item.traced, example, dynamic_shapes=_any_batch(item.traced, example))
 
 
 @torch.no_grad()

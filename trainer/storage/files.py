@@ -7,7 +7,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, TextIO
 
 PARTIAL = ".partial"
 _SYNC_BYTES = 32 << 20
@@ -52,6 +52,41 @@ class _SyncingFile(io.FileIO):
         if not self._unsynced:
             os.fsync(self.fileno())
         return written
+
+
+class GrowingFile:
+    """What cannot be written now is kept and written later, from the very byte where the writing stopped."""
+
+    def __init__(self, path: Path) -> None:
+        self._descriptor = os.open(path, os.O_WRONLY | os.O_CREAT, 0o666)
+        self._written, self._pending = os.fstat(self._descriptor).st_size, bytearray()
+
+    def write(self, data: bytes) -> None:
+        self._pending += data
+
+    def take_back(self, count: int) -> None:
+        """For bytes that at least as many others will replace."""
+        held = min(count, len(self._pending))
+        del self._pending[len(self._pending) - held :]
+        self._written -= count - held
+
+    def flush(self) -> None:
+        while self._pending:
+            count = os.pwrite(self._descriptor, self._pending, self._written)
+            self._written += count
+            del self._pending[:count]
+
+    def close(self) -> None:
+        try:
+            self.flush()
+        finally:
+            os.close(self._descriptor)
+
+
+def open_text(path: Path, errors: str = "strict") -> TextIO:
+    """UTF-8, UTF-16 or UTF-32, as its first bytes tell."""
+    raw = open(path, "rb")  # noqa: SIM115
+    return io.TextIOWrapper(raw, json.detect_encoding(raw.peek(4)[:4]), errors)
 
 
 def to_json(value: Any, indent: int | None = None) -> str:

@@ -1,8 +1,10 @@
 """A copy of the training state in host memory, from which a checkpoint is written while training goes on."""
 
 import mmap
+from copy import deepcopy
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -41,7 +43,7 @@ class HostCopy:
             items = [self._mirror(item, f"{path}/{place}", pairs) for place, item in enumerate(value)]
             return tuple(items) if isinstance(value, tuple) else items
         if not isinstance(value, Tensor):
-            return value
+            return deepcopy(value) if isinstance(value, np.ndarray | list | set) else value
         identity = (value.device, value.data_ptr(), value.shape, value.stride(), value.dtype)
         if identity not in pairs:
             held = self._held.get(path)

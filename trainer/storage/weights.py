@@ -3,6 +3,7 @@
 import json
 import logging
 import re
+from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,10 +11,13 @@ from typing import Any
 import safetensors
 from torch import Tensor, nn
 
+from trainer.compat import tree_leaves, with_versions_of
 from trainer.errors import UserError, first_line, some
 from trainer.protocols import DataInfo
-from trainer.storage.checkpoints import is_checkpoint, newest_checkpoint, read_torch_file
+from trainer.storage.checkpoints import newest_checkpoint
+from trainer.storage.files import read_json
 from trainer.storage.run_folder import RunFolder
+from trainer.storage.torch_files import Omitted, is_checkpoint, read_torch_file
 
 log = logging.getLogger(__name__)
 
@@ -29,6 +33,13 @@ class Weights:
     info: DataInfo | None = None
     step: int | None = None
     train_size: int | None = None
+    data_record: dict[str, Any] | None = None  # what the data source remembered
+
+    @classmethod
+    def of_checkpoint(cls, source: str, content: dict[str, Any], averaged: bool = False) -> "Weights":
+        info = DataInfo(**content["info"]) if "info" in content else None
+        state, source = (content["averaged"], f"{source}, averaged") if averaged else (content["model"], source)
+        return cls(source, state, info, content.get("step"), content.get("train_size"), content.get("data"))
 
 
 def read_weights(name: str, folder: RunFolder | None) -> Weights:
@@ -45,13 +56,31 @@ def read_weights(name: str, folder: RunFolder | None) -> Weights:
     path, content = found
     if name == "averaged" and not content["averaged"]:
         raise UserError("weights=averaged needs a run trained with train.ema_decay. Use best or last.")
-    state = content["averaged" if name == "averaged" else "model"]
-    return Weights(str(path), state, DataInfo(**content["info"]), content["step"], content["train_size"])
+    return Weights.of_checkpoint(str(path), content, averaged=name == "averaged")
+
+
+def _read_folder(folder: Path) -> Weights:
+    for pattern in ("*.safetensors.index.json", "*.index.json", "*.safetensors"):
+        if len(found := list(folder.glob(pattern))) == 1:
+            return _read_file(found[0])
+    raise UserError(f"weights={folder} is a folder with no one safetensors file or index of shards. Name a file.")
+
+
+def _read_shards(index: Path) -> Weights:
+    shard_of = read_json(index).get("weight_map")
+    if not isinstance(shard_of, dict):
+        raise UserError(f"{index} has no weight_map, so it is no index of shards. Name a weights file.")
+    shards = (index.with_name(Path(str(name)).name) for name in dict.fromkeys(shard_of.values()))
+    return Weights(str(index), {name: value for shard in shards for name, value in _read_file(shard).state.items()})
 
 
 def _read_file(path: Path) -> Weights:
+    if path.is_dir():
+        return _read_folder(path)
     if not path.is_file():
         raise UserError(f"weights={path} is not a file. Name one, or one of: {', '.join(RUN_WEIGHTS)}.")
+    if path.name.endswith(".index.json"):
+        return _read_shards(path)
     if path.suffix.lower() == ".safetensors":
         try:
             with safetensors.safe_open(path, "pt") as file:
@@ -60,10 +89,11 @@ def _read_file(path: Path) -> Weights:
             return Weights(str(path), state, DataInfo(**json.loads(described)) if described else None)
         except (safetensors.SafetensorError, OSError, ValueError, TypeError) as error:
             raise UserError(f"{path} is not a whole safetensors file ({first_line(error)}).") from None
-    content = read_torch_file(path)
+    content = read_torch_file(path, foreign=True)
     if is_checkpoint(content):
-        info = DataInfo(**content["info"]) if "info" in content else None
-        return Weights(str(path), content["model"], info, content.get("step"), content.get("train_size"))
+        # best.pt stands for the weights that won.
+        won = path.name.startswith("best") and "_averaged/" in (content.get("progress", {}).get("monitored") or "")
+        return Weights.of_checkpoint(str(path), content, averaged=won and bool(content.get("averaged")))
     for key in ("state_dict", "model_state_dict", "model"):
         if isinstance(content, dict) and isinstance(content.get(key), dict):
             content = content[key]
@@ -75,7 +105,10 @@ def _read_file(path: Path) -> Weights:
 def load_weights(model: nn.Module, weights: Weights, whole: bool) -> None:
     """With `whole`, everything must fit. Otherwise what fits is loaded, and the rest is named."""
     own = model.state_dict(keep_vars=True)
-    given = {_unwrapped(str(name), own): value for name, value in weights.state.items()}
+    loadable = {k: v for k, v in weights.state.items() if not any(isinstance(x, Omitted) for x in tree_leaves(v))}
+    given = {_unwrapped(str(name), own): value for name, value in loadable.items()}
+    if not given.keys() & own.keys():
+        given = _under_prefix(given, own, weights.source)
     misshapen = {
         name: f"{name} is {list(value.shape)} there and {list(own[name].shape)} here"
         for name, value in given.items()
@@ -101,7 +134,7 @@ def load_weights(model: nn.Module, weights: Weights, whole: bool) -> None:
             f"the weights in {weights.source} do not fit the model ({account}). "
             "Give the model settings that they were trained with."
         )
-    model.load_state_dict(fitting, strict=False)
+    model.load_state_dict(with_versions_of(own, fitting), strict=False)
     if account:
         log.warning("loaded %d of %d tensors from %s; %s", len(fitting), len(own), weights.source, account)
 
@@ -113,3 +146,21 @@ def _unwrapped(name: str, own: dict[str, Any]) -> str:
     while name not in own and name.startswith("module."):
         name = name.removeprefix("module.")
     return name
+
+
+def _under_prefix(given: dict[str, Any], own: dict[str, Any], source: str) -> dict[str, Any]:
+    """Where one side has the model within a wrapper, as a LightningModule's file has."""
+    for longer, shorter in ((given, own), (own, given)):
+        cuts = ((name, dot.end()) for name in longer for dot in re.finditer(r"\.", name))
+        counts = Counter(name[:cut] for name, cut in cuts if name[cut:] in shorter)
+        best = [prefix for prefix, count in counts.items() if count == max(counts.values()) > len(shorter) / 2]
+        if len(best) > 1:
+            raise UserError(f"the weights in {source} fit under each of the prefixes {some(best)}. Save one set alone.")
+        if best:
+            log.info(
+                "%s: the prefix %s is %s the names", source, best[0], "taken off" if longer is given else "put before"
+            )
+            if longer is own:
+                return {best[0] + name: value for name, value in given.items()}
+            return {name.removeprefix(best[0]): value for name, value in given.items() if name.startswith(best[0])}
+    return given

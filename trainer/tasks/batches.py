@@ -1,10 +1,13 @@
 """Finding the inputs and the target in a batch, and the predictions in a model's output."""
 
+import functools
+import inspect
 from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor
 
+from trainer.compat import uncompiled
 from trainer.errors import UserError, some
 
 _TARGET_KEYS = ("label", "labels", "target", "targets", "y")
@@ -28,14 +31,21 @@ class BatchReader:
             )
         return target
 
-    def inputs(self, batch: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    def inputs(self, batch: Any, model: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """The model's positional and keyword arguments."""
         if not isinstance(batch, Mapping):
             return tuple(batch[:-1]), {}
         target = self._find(batch, self._target_key, _TARGET_KEYS, "task.target_key")
         rest = {key: value for key, value in batch.items() if key != target and isinstance(value, Tensor)}
         if self._input_key or any(key in rest for key in _INPUT_KEYS):
-            return (batch[self._find(batch, self._input_key, _INPUT_KEYS, "task.input_key")],), {}
+            main = self._find(batch, self._input_key, _INPUT_KEYS, "task.input_key")
+            names = _parameters_of(type(uncompiled(model)).forward)
+            named = {key: value for key, value in rest.items() if key in names[1:]}
+            return (
+                ((), {**{key: rest[key] for key in names[:1] if key in rest}, **named})
+                if main in named
+                else ((batch[main],), named)
+            )
         return (tuple(rest.values()), {}) if len(rest) == 1 else ((), rest)
 
     @staticmethod
@@ -44,6 +54,11 @@ class BatchReader:
             if key in batch:
                 return key
         raise UserError(f"the batch has the keys {some(batch, 8)}. Set {setting} to one of them.")
+
+
+@functools.cache
+def _parameters_of(forward: Any) -> list[str]:
+    return list(inspect.signature(forward).parameters)[1:]
 
 
 def split_output(output: Any) -> tuple[Tensor, list[Tensor]]:
@@ -57,3 +72,13 @@ def split_output(output: Any) -> tuple[Tensor, list[Tensor]]:
         heads = [head for name, head in zip(named, output, strict=False) if name.startswith("aux") and head is not None]
         return output[0], heads
     raise UserError(f"the model returned a {type(output).__name__}, not a tensor. For other outputs use task=custom.")
+
+
+def rounded(value: float) -> float:
+    return float(f"{value:.6g}")
+
+
+def value_rows(outputs: Tensor, name: str) -> list[dict[str, Any]]:
+    """Each sample's numbers as they are: `name`, or `name_1`, `name_2` and so on."""
+    rows = outputs.reshape(len(outputs), -1).double().tolist()
+    return [{name if len(row) == 1 else f"{name}_{n}": rounded(v) for n, v in enumerate(row, 1)} for row in rows]

@@ -12,7 +12,7 @@ from torch.nn import functional
 from trainer.config import require, require_fraction
 from trainer.errors import UserError
 from trainer.protocols import IGNORED_LABEL, DataInfo, Outcome, draw_on_host
-from trainer.tasks.batches import BatchReader, split_output
+from trainer.tasks.batches import BatchReader, rounded, split_output
 
 
 class Classification(nn.Module):
@@ -53,6 +53,7 @@ class Classification(nn.Module):
             cutmix,
             aux_weight,
         )
+        self._names = info.classes or []
         self._classes: list[int] = []  # the model's, once it has been called
 
     def check(self, batch: Any) -> None:
@@ -75,7 +76,7 @@ class Classification(nn.Module):
 
     def __call__(self, model: nn.Module, batch: Any, state: Any) -> Outcome:
         labels = self.reader.target(batch).long()
-        arguments, keywords = self.reader.inputs(batch)
+        arguments, keywords = self.reader.inputs(batch, model)
         shares = None
         if model.training and (self._mixup or self._cutmix):
             if len(arguments) != 1 or labels.ndim != 1 or (self._cutmix and arguments[0].ndim != 4):
@@ -103,6 +104,16 @@ class Classification(nn.Module):
             metrics["top5"] = (logits.topk(5, dim=1).indices == labels.unsqueeze(1)).sum()
         decisions = (logits, labels) if labels.ndim == 1 else None
         return Outcome(loss, (labels != IGNORED_LABEL).sum(), metrics, weight=weight, decisions=decisions)
+
+    def predict(self, output: Any, top_k: int) -> list[dict[str, Any]]:
+        # A stable sort breaks ties as evaluation's argmax does.
+        chances, numbers = split_output(output)[0].float().softmax(1).sort(dim=1, descending=True, stable=True)
+        names = [*self._names, *map(str, range(len(self._names), chances.shape[1]))]
+        ranked = (
+            [{"class": names[number], "probability": rounded(chance)} for number, chance in zip(*row, strict=True)]
+            for row in zip(numbers[:, :top_k].tolist(), chances[:, :top_k].tolist(), strict=True)
+        )
+        return [{**top[0], "top_k": top} for top in ranked]
 
     def _check_first(self, logits: Tensor, labels: Tensor, batch: Any) -> None:
         if logits.ndim < 2 or labels.shape != logits.shape[:1] + logits.shape[2:]:

@@ -8,7 +8,7 @@ from torch.nn import functional
 
 from trainer.errors import UserError, suggest
 from trainer.protocols import Outcome
-from trainer.tasks.batches import BatchReader, split_output
+from trainer.tasks.batches import BatchReader, split_output, value_rows
 
 _LOSSES: dict[str, Any] = {
     "mse": functional.mse_loss,
@@ -26,7 +26,7 @@ class Regression:
 
     def __call__(self, model: nn.Module, batch: Any, state: Any) -> Outcome:
         targets = self.reader.target(batch)
-        arguments, keywords = self.reader.inputs(batch)
+        arguments, keywords = self.reader.inputs(batch, model)
         outputs, _ = split_output(model(*arguments, **keywords))
         # Broadcasting (batch, 1) against (batch) would train on every pair of samples.
         if [n for n in outputs.shape if n != 1] != [n for n in targets.shape if n != 1]:
@@ -42,3 +42,6 @@ class Regression:
             return Outcome(loss, len(targets))
         errors = outputs - targets
         return Outcome(loss, len(targets), {"mse": errors.square().sum() / width, "mae": errors.abs().sum() / width})
+
+    def predict(self, output: Any, top_k: int) -> list[dict[str, Any]]:
+        return value_rows(split_output(output)[0], "value")

@@ -34,6 +34,7 @@ class Signal(ctypes.Structure):
             "waiting",  # inside one of the trainer's own collectives
             "patient",  # inside work that is long by nature, such as compilation
             "saving",  # a checkpoint is being written in the background
+            "workers",  # how many loader workers have been started
             "cancelled",  # the user asked for the end, so a death is no failure
             "dump_requests",  # raised by the monitor, to ask for the flight recorder's entries
         )

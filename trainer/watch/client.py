@@ -22,6 +22,7 @@ from trainer.config import WatchConfig
 from trainer.errors import JobError, UserError, first_line
 from trainer.launcher import Launch
 from trainer.storage.files import read_json, replacing, write_json
+from trainer.threads import at_work
 from trainer.watch.beacon import Beacon
 from trainer.watch.node import NodeFolder
 
@@ -113,7 +114,7 @@ class Watch:
         answered = 0
         while not self.folder.concluded.exists():
             time.sleep(0.5)
-            with suppress(OSError, RuntimeError):
+            with at_work(), suppress(OSError, RuntimeError):
                 if answered < self.beacon.signal.dump_requests:
                     answered = self.beacon.signal.dump_requests
                     self._write_flight_record()

@@ -173,6 +173,7 @@ class Subject:
             idle = not stacks.awaits_loader(frames)
             workers = [] if idle else [_read(self._folder.stack(self.rank, w.pid)) for w in self._workers]
             evidence.in_loader_worker = bool(workers)
+            evidence.unstarted_workers = 0 if idle else max(self.signal.workers - len(workers), 0)
         in_workers = next(filter(None, (stacks.users_line(stacks.from_dump(text)) for text in workers)), None)
         evidence.in_loader_worker |= bool(in_workers)
         evidence.where = in_workers or stacks.users_line(frames)

@@ -24,6 +24,7 @@ class Evidence:
     where: str | None = None  # the innermost line of the user's code
     innermost: str | None = None
     in_loader_worker: bool = False
+    unstarted_workers: int = 0  # of those that it waits for
     crash: str | None = None  # the fatal signal, in faulthandler's words
     error: dict[str, Any] | None = None  # kind, message and time; a JobError adds advice and rank
 
@@ -55,6 +56,7 @@ _KNOWN_ERRORS = {
     "worker_died": r"DataLoader worker \(pid",
     "out_of_memory": r"OutOfMemoryError|MemoryError|out of memory|can't allocate memory",
     "unused_parameters": r"Expected to have finished reduction",
+    "reentrant_checkpoint": r"Expected to mark a variable ready only once",
     "lone_sample": r"Expected more than 1 value per channel",
     "not_deterministic": r"does not have a deterministic implementation",
     "memory_layout": r"view size is not compatible",
@@ -79,12 +81,18 @@ ADVICE = {
     "worker_died": "It crashed or was killed, often for memory. Try fewer data.workers; with "
     "data.workers=0 the fault shows in the rank itself.",
     "shared_memory": "/dev/shm is full. Enlarge it (docker --shm-size), or lower data.workers.",
+    "reentrant_checkpoint": "A parameter got its gradient twice in one pass. Call torch.utils.checkpoint with "
+    "use_reentrant=False.",
     "lone_sample": "BatchNorm got a micro-batch of one sample. Set train.drop_last=true, or raise the batch size.",
     "not_deterministic": "Replace that operation, or do without train.deterministic and train.invariant.",
     "memory_layout": "Write .reshape in place of .view, or set train.channels_last=false.",
     "unused_parameters": "Some parameters get a gradient only in some passes. Set "
     "distributed.find_unused_parameters=true.",
 }
+_UNSTARTED_WORKER = (
+    "It was most likely forked while another thread held a lock. Start threads after the first batch, or set "
+    "loader.start_method=spawn."
+)
 
 
 def is_aftermath(evidence: Evidence) -> bool:
@@ -145,6 +153,10 @@ def _explain_hang(running: list[Evidence], unknown: list[Evidence], ranks: list[
         # NCCL calls return at once, so a rank may wait in code that looks busy; but then it is further on.
         least = min(map(_position, busy))
         behind = [evidence for evidence in busy if _position(evidence) == least]
+        if behind[0].unstarted_workers:
+            verdict = _blame(behind, ranks, "loader_hang", "waits for a loader worker that never started")
+            verdict.where, verdict.innermost, verdict.advice = None, None, _UNSTARTED_WORKER
+            return verdict
         if behind[0].in_loader_worker:
             return _blame(behind, ranks, "loader_hang", "waits for a loader worker that is stuck")
         return _blame(behind, ranks, "hang", "makes no progress")

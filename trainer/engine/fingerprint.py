@@ -1,0 +1,40 @@
+"""A number that changes when a split's samples do, whatever their order and however they are batched."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from trainer.distributed.cuda import map_tensors
+from trainer.feed.seeds import spread
+
+_VALUES_PER_SAMPLE = 256
+_ODD_WEIGHTS = spread(0, 0, _VALUES_PER_SAMPLE) * np.uint64(2) + np.uint64(1)
+
+
+def fingerprint(batch: Any, samples: int) -> int:
+    """Of a batch on the host. Those of several batches are added."""
+    totals = np.zeros(samples, np.uint64)
+
+    def add(tensor: torch.Tensor) -> Any:
+        nonlocal totals
+        if (
+            tensor.shape[:1] == (samples,)
+            and tensor.numel()
+            and tensor.layout == torch.strided
+            and not tensor.is_complex()
+        ):
+            rows = tensor.detach().reshape(samples, -1)
+            bits = (
+                rows[:, :: rows.shape[1] // _VALUES_PER_SAMPLE + 1].double().cpu().contiguous().numpy().view(np.uint64)
+            )
+            totals = _mix(totals + (_mix(bits) * _ODD_WEIGHTS[: bits.shape[1]]).sum(1))
+        return tensor
+
+    map_tensors(add, batch)
+    return samples + int(totals.sum())
+
+
+def _mix(values: np.ndarray) -> np.ndarray:
+    values = (values ^ (values >> np.uint64(32))) * np.uint64(0x9E3779B97F4A7C15)
+    return values ^ (values >> np.uint64(29))

@@ -1,0 +1,34 @@
+"""Training and evaluation mode, with the modules that the user froze left as they are."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from torch import nn
+
+
+def enter_training_mode(model: nn.Module) -> None:
+    """A model that arrives wholly in eval mode, as hub models do, trains."""
+    kept = list(_frozen(model)) if any(module.training for module in model.modules()) else []
+    model.train()
+    for module in kept:
+        module.eval()
+
+
+def _frozen(parent: nn.Module) -> Iterator[nn.Module]:
+    for module in parent.children():
+        trained = [parameter.requires_grad for parameter in module.parameters()]
+        # Dropout within a hub model is in eval mode only because that whole model is.
+        if not any(part.training for part in module.modules()) and not any(trained) and (trained or parent.training):
+            yield module
+        else:
+            yield from _frozen(module)
+
+
+@contextmanager
+def evaluation_mode(model: nn.Module) -> Iterator[None]:
+    modes = {module: module.training for module in model.modules()}
+    model.eval()
+    yield
+    model.train(modes[model])
+    for module, training in modes.items():
+        module.training = training

@@ -1,0 +1,92 @@
+"""One set of loader workers for all of a job's splits, forked once."""
+
+import itertools
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import nullcontext
+
+import torch
+from torch.utils.data import DataLoader, Dataset
+
+from trainer import compat
+from trainer.config import LoaderConfig
+from trainer.distributed.world import World
+from trainer.errors import UserError
+from trainer.feed.loaded import Loaded, load
+from trainer.feed.plan import Slot
+from trainer.feed.split import OpenSplit, unchanged
+from trainer.threads import none_at_work
+
+Order = tuple[int, Slot]  # the split's number, and what to load of it
+
+
+class _SlotReader(Dataset):
+    def __init__(self, splits: list[OpenSplit]) -> None:
+        self.splits = splits
+
+    def __getitem__(self, order: Order) -> Loaded | UserError:
+        try:
+            return load(self.splits[order[0]], order[1])
+        except UserError as error:
+            return error  # raised in a worker, it would come back wrapped in a traceback
+
+
+class _Orders:
+    """A sampler whose content is set anew for each pass."""
+
+    orders: Iterable[Order] = ()
+
+    def __iter__(self) -> Iterator[Order]:
+        return iter(self.orders)
+
+
+class Workers:
+    """They serve one pass at a time: beginning another abandons the last."""
+
+    def __init__(self, count: int, config: LoaderConfig, world: World, setup: Callable[[int], None] | None) -> None:
+        self._count, self._config, self._world, self._setup = count, config, world, setup
+        self._splits: list[OpenSplit] = []
+        self._sampler = _Orders()
+        self._loader: DataLoader | None = None
+
+    def add(self, split: OpenSplit) -> int:
+        self.close()  # those that run would not know it
+        self._splits.append(split)
+        return len(self._splits) - 1
+
+    def read(self, number: int, slots: Iterable[Slot]) -> Iterator[Loaded]:
+        self._sampler.orders = ((number, slot) for slot in slots)
+        for item in self._start() if self._loader is None else self._loader:
+            if isinstance(item, UserError):
+                raise item
+            yield item
+
+    def _start(self) -> Iterator[Loaded | UserError]:
+        beacon = self._world.beacon
+        warnings.filterwarnings("ignore", "This DataLoader will create")
+        self._loader = DataLoader(
+            _SlotReader(self._splits),
+            batch_size=None,
+            sampler=self._sampler,
+            collate_fn=unchanged,
+            num_workers=self._count,
+            worker_init_fn=self._setup,
+            multiprocessing_context=self._config.start_method,
+            prefetch_factor=self._config.prefetch,
+            persistent_workers=True,
+            pin_memory=self._world.on_gpu,
+            generator=torch.Generator(),  # or starting a pass would draw from the global one
+        )
+        with beacon.flag("patient"), none_at_work():  # a checkpoint may be on its way to the disk
+            items = iter(self._loader)
+        beacon.signal.workers = self._count
+        # Fresh interpreters must import torch.
+        with beacon.flag("patient") if self._config.start_method != "fork" else nullcontext():
+            first = list(itertools.islice(items, 1))
+        return itertools.chain(first, items)
+
+    def close(self) -> None:
+        """They ignore SIGTERM, so one that is stuck in a sample nobody needs is killed."""
+        if self._loader is not None:
+            compat.kill_workers(self._loader)
+            self._loader, self._world.beacon.signal.workers = None, 0

@@ -1,0 +1,93 @@
+"""Reading what torch.save wrote, verified, and with no code of the file's run."""
+
+import io
+import pickle
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from trainer import compat
+from trainer.errors import UserError, first_line
+
+FORMAT = 1
+
+_REBUILDERS: list[Any] = [np.float64(0).__reduce__()[0], np.empty(0).__reduce__()[0]]
+_NUMPY: list[Any] = [
+    *(np.ndarray, np.dtype, *{type(np.dtype(code)) for code in "?bBhHiIlLqQefdFDUS"}),
+    *((f, f"numpy.{core}.multiarray.{f.__name__}") for f in _REBUILDERS for core in ("core", "_core")),
+]
+
+
+class DamagedFile(UserError):
+    pass
+
+
+class Omitted:
+    """Stands for an object whose class a weights file names, and is never imported."""
+
+    def __init__(self, *_: Any, **__: Any) -> None:
+        pass
+
+    def __setstate__(self, _: Any) -> None:
+        pass
+
+
+def load_safely(file: Any, omitted: tuple[str, ...] = (), **options: Any) -> Any:
+    with torch.serialization.safe_globals([*_NUMPY, *((Omitted, name) for name in omitted)]):
+        return torch.load(file, map_location="cpu", weights_only=True, **options)
+
+
+def read_torch_file(path: Path, foreign: bool = False) -> Any:
+    """Tensors, arrays and plain values. In a `foreign` file, other objects become Omitted."""
+    try:
+        omitted: tuple[str, ...] = ()
+        # torch.save stores a CRC-32 with every record, which torch.load never checks.
+        if zipfile.is_zipfile(path):
+            with zipfile.ZipFile(path) as archive:
+                if record := archive.testzip():
+                    raise ValueError(f"the checksum of {record} is wrong")
+            if foreign:
+                with torch.serialization.safe_globals(_NUMPY):
+                    omitted = tuple(torch.serialization.get_unsafe_globals_in_checkpoint(path))
+        content = load_safely(path, omitted)
+    except (PermissionError, FileNotFoundError, IsADirectoryError) as error:
+        raise UserError(f"cannot read {path}: {error.strerror}. Check the path and its permissions.") from None
+    except MemoryError:
+        raise
+    except Exception as error:
+        if isinstance(error, pickle.UnpicklingError) and (omitted or "GLOBAL" in str(error)):
+            raise UserError(
+                f"{path} holds Python objects, and loading those could run code. Save model.state_dict() instead."
+            ) from None
+        reason = "torch cannot parse it" if isinstance(error, pickle.UnpicklingError) else first_line(error)
+        raise DamagedFile(f"{path} is damaged or not a weights file ({reason.split('. ')[0]}).") from None
+    if is_checkpoint(content) and content["format"] > FORMAT:
+        raise UserError(
+            f"{path} has checkpoint format {content['format']}, and this ddp-trainer reads up to format {FORMAT}. "
+            "Upgrade ddp-trainer."
+        )
+    return content
+
+
+def is_checkpoint(content: Any) -> bool:
+    return isinstance(content, dict) and isinstance(content.get("format"), int) and "model" in content
+
+
+def refuse_unloadable(state: dict[str, Any], owner: str) -> None:
+    """Before any work is done that a checkpoint could not bring back."""
+    for name, value in state.items():
+        if type(value) is torch.Tensor:
+            continue
+        try:
+            torch.save(
+                compat.tree_map(lambda leaf: 0 if type(leaf) is torch.Tensor else leaf, value), file := io.BytesIO()
+            )
+            load_safely(io.BytesIO(file.getvalue()))
+        except Exception:
+            raise UserError(
+                f"{name} in the state of {owner} holds objects that a checkpoint cannot load without running code. "
+                "Keep it in tensors, NumPy arrays, numbers, strings, lists and dicts."
+            ) from None

@@ -3,6 +3,7 @@
 python benchmarks/loading.py DATA      (DATA holds hymenoptera/ and ptb/)
 """
 
+import json
 import multiprocessing
 import os
 import statistics
@@ -13,7 +14,7 @@ from pathlib import Path
 
 import psutil
 import torch
-from common import hardware, seconds, spread
+from common import hardware, run, seconds, spread
 from torch.utils.data import DataLoader
 from torchvision import datasets, transforms
 
@@ -74,17 +75,28 @@ def large_index(scratch):
 
 
 def long_text(corpus, scratch):
-    def read(folder):
-        source = Text(folder, 20)
+    """From launch to the end of a run of one step, and the rank's peak memory."""
+    for copies in (1, 100):
+        (folder := scratch / f"text-{copies}").mkdir()
+        with open(folder / "train.txt", "w") as file:
+            file.writelines([corpus.read_text()] * copies)
+        (folder / "valid.txt").write_text("validation is not timed\n")
+        job = (
+            "-m",
+            "trainer",
+            "experiment=ptb",
+            f"data.root={folder}",
+            f"data.cache_dir={scratch}",
+            "train.max_steps=1",
+        )
+        first, *cached = (run([sys.executable, *job, f"run.dir={folder}/{number}"]) for number in range(4))
+        peak = json.loads((folder / "3/metrics.jsonl").read_text())["train/peak_memory_mb"]
+        source, started = Text(folder, 64, cache_dir=scratch), time.perf_counter()
         source.open("train", source.describe({}))
-
-    times = {1: [], 10: []}
-    for copies in times:
-        (scratch / f"{copies}.txt").write_text(corpus.read_text() * copies)
-    for _ in range(3):
-        for copies, values in times.items():
-            values.append(seconds(lambda copies=copies: read(scratch / f"{copies}.txt")))
-    print(f"PTB loads in {spread(times[1], 2)} s, and ten times PTB in {spread(times[10], 2)} s")
+        print(
+            f"{copies} times PTB: one step from launch to exit takes {first:.1f} s at first and {spread(cached, 1)} s "
+            f"from the cache, which opens in {time.perf_counter() - started:.2f} s; {peak:.0f} MB"
+        )
 
 
 if __name__ == "__main__":

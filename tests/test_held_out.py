@@ -97,18 +97,13 @@ def test_a_text_is_known_by_its_content():
 
 def test_other_validation_data_starts_a_new_record():
     solo(*CUSTOM, "train.monitor=loss", "train.patience=1", "run.dir=a").ok()
-    output = solo("run.dir=a", "train.epochs=4", "+data.val.noise=3").ok().output
+    assert "has changed" not in solo("run.dir=a", "train.epochs=3", "train.eval_batch_size=7").ok().output
+    output = solo("run.dir=a", "train.epochs=5", "+data.val.noise=3").ok().output
     assert output.count("validation data has changed") == 1
     losses = {row["step"]: row["val/loss"] for row in metrics("a") if "val/loss" in row}
-    assert losses[15] > losses[10] and summary("a")["step"] == 20
-    assert (
-        summary("a")["best"]["value"] == min(losses[15], losses[20])
-        and checkpoint("a", "best-step-10.pt")["step"] == 10
-    )
-    assert (
-        "has changed"
-        not in solo("run.dir=a", "train.epochs=5", "train.eval_batch_size=7", "train.patience=9").ok().output
-    )
+    assert losses[20] > losses[15] and summary("a")["step"] == 25
+    assert summary("a")["best"]["value"] == min(losses[20], losses[25])
+    assert checkpoint("a", "best-step-15.pt")["step"] == 15
 
 
 def test_classes_in_another_order_and_overlapping_splits_are_refused():

@@ -102,7 +102,8 @@ def test_a_worker_that_never_started_is_called_that():
 def test_a_sweep_lets_go_of_a_finished_job():
     Path("checking.py").write_text(
         "import planted, psutil\ndef net():\n"
-        "    print('locks:', sum(file.path.endswith('.lock') and '/s/' in file.path for file in psutil.Process().open_files()))\n"
+        "    paths = [file.path for file in psutil.Process().open_files()]\n"
+        "    print('locks:', sum(path.endswith('/.lock') for path in paths))\n"
         "    return planted.Net()"
     )
     output = solo(*CUSTOM, "model._target_=checking.net", "--multirun", "seed=1,2", "run.dir=s").ok().output

@@ -16,8 +16,8 @@ from trainer.storage.weights import Weights, load_weights
 
 TORCHVISION = (
     "alexnet convnext_tiny densenet121 efficientnet_b0 efficientnet_v2_s googlenet inception_v3 maxvit_t mnasnet0_5 "
-    "mobilenet_v2 mobilenet_v3_small regnet_x_400mf resnet18 shufflenet_v2_x0_5 squeezenet1_0 swin_t swin_v2_t vgg11_bn "
-    "vit_b_32"
+    "mobilenet_v2 mobilenet_v3_small regnet_x_400mf resnet18 shufflenet_v2_x0_5 squeezenet1_0 swin_t swin_v2_t "
+    "vgg11_bn vit_b_32"
 )
 TIMM = "test_resnet test_efficientnet test_convnext test_nfnet test_vit deit_tiny_distilled_patch16_224 levit_128s"
 

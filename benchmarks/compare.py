@@ -20,7 +20,7 @@ COLUMNS = (("speed", 1), ("mb", 0), ("first", 1))
 PEERS = ["ddp", *(name for name in ("lightning", "accelerate") if importlib.util.find_spec(name))]
 CONTENDERS = ["ours", "bare", *(f"{peer}-{style}" for style in ("tutorial", "tuned") for peer in PEERS)]
 if torch.cuda.device_count():
-    CONTENDERS += ["ours-eager", "ddp-compiled"]
+    CONTENDERS += ["ours-eager", "ours-unmarked", "ddp-compiled"]
 
 
 def lay_out(data, scratch, workload):
@@ -43,6 +43,8 @@ def report(workload, results):
         cells = [spread([run[key] for run in runs], digits) for key, digits in COLUMNS]
         print(f"| {name} | {' | '.join(cells)} |")
     speed = {name: statistics.median(run["speed"] for run in runs) for name, runs in results.items()}
+    if "ours-unmarked" in speed:
+        print(f"the marks cost {speed['ours-unmarked'] / speed['ours'] - 1:.1%} of a step")
     labels = {
         "tutorial": "best peer as its tutorial writes it",
         "tuned": "best peer with our precision and data in memory",

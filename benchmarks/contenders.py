@@ -165,7 +165,7 @@ def lightning(tuned):
     trainer.fit(Module(), loader(tuned, False))
 
 
-def ours(graph):
+def ours(overrides):
     from trainer.__main__ import main
     from trainer.engine.step import TrainStep
 
@@ -175,14 +175,14 @@ def ours(graph):
         return pending
 
     TrainStep.__call__ = recorded
-    sys.argv[1:] = [*work.recipe, "data.root=.", f"train.max_steps={work.steps}", f"train.graph={graph}"]
+    sys.argv[1:] = [*work.recipe, "data.root=.", f"train.max_steps={work.steps}", *overrides]
     sys.exit(main())
 
 
 if __name__ == "__main__":
     name, _, style = sys.argv[2].partition("-")
     if name == "ours":
-        ours("false" if style == "eager" else "auto")
+        ours({"": [], "eager": ["train.graph=false"], "unmarked": ["watch.gpu_marks=false"]}[style])
     register_optimizer_step_post_hook(record_step)
     peers = {
         "bare": bare,

@@ -12,7 +12,16 @@ shift 2
 source "$(dirname "${BASH_SOURCE[0]}")/venv.sh"
 use_venv timm
 ranks=$(count_ranks "$@")
+patience=${JOIN_SECONDS:-1800}
+place=$("$python" -m trainer.cli.address "$first_host" "$patience")
+read -r is_first address interface <<<"$place"
+conf=join_timeout=$patience
+[[ $is_first == - ]] || conf+=,is_host=1
+[[ $address == - ]] || LOCAL_ADDR=${LOCAL_ADDR:-$address}
+[[ $interface == - ]] || export GLOO_SOCKET_IFNAME=${GLOO_SOCKET_IFNAME:-$interface}
+# With the store shared, a host that comes back waits for an address that the others never announce again.
+export TORCH_DISABLE_SHARE_RDZV_TCP_STORE=${TORCH_DISABLE_SHARE_RDZV_TCP_STORE:-1}
 exec "$python" -m torch.distributed.run --nnodes="$nodes" --nproc_per_node="$ranks" \
     --rdzv-backend=c10d --rdzv-endpoint="$first_host" --rdzv-id="${JOB_ID:-ddp-trainer}" \
-    ${RDZV_CONF:+--rdzv-conf="$RDZV_CONF"} ${LOCAL_ADDR:+--local-addr="$LOCAL_ADDR"} \
+    --rdzv-conf="$conf${RDZV_CONF:+,$RDZV_CONF}" ${LOCAL_ADDR:+--local-addr="$LOCAL_ADDR"} \
     --max-restarts="${MAX_RESTARTS:-3}" -m -- trainer "$@"

@@ -232,3 +232,11 @@ class Holey(Points):
         if index == 5:
             raise UnreadableSample("sample 5: planted")
         return super().__getitem__(index)
+
+
+class Hurrying(Net):
+    """Slow until the test has seen what it waits for."""
+
+    def forward(self, inputs):
+        time.sleep(0.15 * (self.training and not Path("../hurry").exists()))
+        return super().forward(inputs)

@@ -20,7 +20,7 @@ def faulty_all_reduce(tensor, *args, **kwargs):
     if fault == "link-hangs" and not healed:
         time.sleep(1000)
     all_reduce(tensor, *args, **kwargs)
-    if fault == "link-corrupts" and not healed and len(tensor) > 1000:
+    if fault == "link-corrupts" and not healed and tensor.numel() > 1000:
         tensor[-1] = 0
 
 

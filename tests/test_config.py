@@ -72,6 +72,15 @@ def test_help_and_cfg_need_no_torch_and_write_nothing():
     assert not list(Path().iterdir())
 
 
+def test_help_gives_argparse_only_text_as_python_3_14_requires():
+    strict = (
+        "import argparse, runpy; add = argparse._ActionsContainer._add_action\n"
+        "argparse._ActionsContainer._add_action = lambda self, a: ('%' in (a.help or ''), add(self, a))[1]\n"
+        "runpy.run_module('trainer', run_name='__main__')"
+    )
+    assert "== Examples ==" in run([sys.executable, "-c", strict, "--help"]).ok().output
+
+
 def test_a_requeued_slurm_job_finds_its_folder_and_a_new_one_does_not(monkeypatch):
     monkeypatch.setenv("SLURM_JOB_ID", "12")
     FolderMemory(Launch()).keep("runs/first", is_new=True)

@@ -88,7 +88,7 @@ def test_the_gpu_is_bound_first_and_given_to_nccl(four_gpus, monkeypatch):
     monkeypatch.setattr(world.dist, "new_group", lambda backend, **_: calls.append(backend))
     launch = Launch(1, 2, 1, 2, distributed=True)
     meeting = types.SimpleNamespace(launch=launch, store=torch.distributed.HashStore())
-    world.World(choose_device([2, 3], launch), Beacon()).join(meeting)
+    world.World(choose_device([2, 3], launch), Beacon()).join(meeting, with_marks=False)
     assert calls == [torch.device("cuda:3"), "a stream of cuda:3", ("nccl", torch.device("cuda:3")), "gloo"]
 
 

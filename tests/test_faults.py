@@ -1,6 +1,7 @@
 """The fault matrix: each failure ends in time, with the right rank, phase and line, and leaves no process."""
 
 import signal
+import sys
 import time
 from pathlib import Path
 
@@ -15,6 +16,7 @@ from harness import (
     checkpoint,
     failure,
     line_of,
+    run,
     solo,
     step_reached,
     summary,
@@ -95,7 +97,9 @@ def test_fault(case):
     if case == "blocked worker":
         kept = [path.name for path in Path("a/logs").glob("stacks-*/*")]
         assert found["waiting"] == [0] and any("worker" in name for name in kept)
-        assert {"rank-0.stack", "rank-1.stack", "rank-0.flight.pickle", "rank-1.native.stack"} <= set(kept)
+        assert {"rank-0.stack", "rank-1.stack", "flight_0", "rank-1.native.stack"} <= set(kept)
+        traced = run([Path(sys.executable).with_name("torchfrtrace"), *Path("a/logs").glob("stacks-*"), "-j"])
+        assert "all_reduce" in traced.ok().output
     if case == "hang at exit":
         assert found["checkpoint"].endswith("step-10.pt")
 

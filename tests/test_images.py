@@ -171,6 +171,15 @@ def test_the_index_and_the_cache_are_reused_until_the_files_change(monkeypatch):
         opened("train", cache=True)
 
 
+def test_nodes_with_their_own_copies_of_the_data_keep_their_own_caches(monkeypatch):
+    root = generated.photos("photos")
+    for host, time, files in (("a", 1, 1), ("b", 2, 2), ("a", 3, 2), ("c", 3, 2)):
+        monkeypatch.setattr("socket.gethostname", lambda host=host: host)
+        os.utime(root / "val/red/0.jpg", (time, time))
+        opened("val", cache=True)
+        assert len(list(Path(".cache/ddp-trainer").glob("images-*.bin"))) == files
+
+
 def test_mean_and_deviation_are_estimated():
     generated.photos("photos", colours={"dark": (51, 51, 102), "light": (153, 51, 102)})
     steps = ImageFolder("photos", size=24, mean="estimate").describe({}).preprocessing

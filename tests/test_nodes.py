@@ -83,31 +83,44 @@ def test_a_run_that_only_the_first_node_has_continues_and_a_remote_hang_is_named
     assert (found["rank"], found["phase"]) == (1, "forward") and "planted.py" in found["where"]
 
 
-def test_a_cut_link_gives_a_verdict_and_the_job_goes_on_with_one_node(namespaces):
-    solo(*SETTINGS, "run.dir=alone").ok()
+def test_a_lost_node_gets_a_verdict_and_rejoins_when_it_comes_back(namespaces):
+    solo(*SETTINGS, "train.epochs=40", "run.dir=alone").ok()
     # The launch script is given an environment that is ready, so that it installs nothing.
     venv = Path("venv").absolute()
     (venv / "bin").mkdir(parents=True)
     (venv / "bin/python").write_text(f'#!/bin/sh\n[ "$2" = pip ] || exec "{sys.executable}" "$@"\n')
     (venv / "bin/python").chmod(0o755)
-    overrides = (*SETTINGS, "+model.delay=0.05", "watch.timeout=5", "devices=cpu", "run.dir=it's [a] run")
+    overrides = (*SETTINGS, "train.epochs=40", "watch.timeout=4", "devices=cpu", "run.dir=it's [a] run")
+    overrides += ("model._target_=planted.Hurrying",)
 
     def node(number):
-        timing = "keep_alive_interval=1,keep_alive_max_attempt=4,last_call_timeout=8,read_timeout=20"
-        env = {"RDZV_CONF": f"is_host={int(number == 0)},{timing}", "LOCAL_ADDR": ADDRESSES[number]}
+        """Its own name leads to loopback, as on Debian, and it is told neither its address nor its interface."""
+        timing = "keep_alive_interval=1,keep_alive_max_attempt=4,last_call_timeout=6,read_timeout=20"
         command = [ROOT / "launch/nodes.sh", ADDRESSES[0], "1:2", *overrides]
-        return on_node(namespaces, number, command, NPROC=1, TRAINER_VENV=venv, **env)
+        env = {"RDZV_CONF": timing, "GLOO_SOCKET_IFNAME": None, "NPROC": 1, "TRAINER_VENV": venv}
+        return on_node(
+            namespaces, number, ["unshare", "--uts", "sh", "-c", 'hostname localhost; exec "$@"', "sh", *command], **env
+        )
 
     folder = Path("node0/it's [a] run")
-    with node(0) as first, node(1) as second:
-        first.wait_for(lambda: step_reached(folder) >= 15)
-        assert summary(folder)["world_size"] == 2
-        ip("-n", namespaces[1], "link", "set", "wire", "down")
-        second.wait_for(lambda: "verdict" in second.output, 30)
-        first.finish().ok()
+    with node(1) as second:
+        second.wait_for(lambda: "waiting for" in second.output)
+        with node(0) as first:
+            first.wait_for(lambda: step_reached(folder) >= 7)
+            assert summary(folder)["world_size"] == 2
+            ip("-n", namespaces[1], "link", "set", "wire", "down")
+            second.wait_for(lambda: "verdict" in second.output, 30)
+            second.__exit__()
+            first.wait_for(lambda: summary(folder)["world_size"] == 1)
+            ip("-n", namespaces[1], "link", "set", "wire", "up")
+            with node(1) as again:
+                first.wait_for(lambda: summary(folder)["world_size"] == 2)
+                Path("hurry").touch()
+                first.finish().ok()
+                again.finish().ok()
     verdict = json.loads((folder / "logs/failure-1.json").read_text())
     assert (verdict["kind"], verdict["rank"]) == ("lost_node", 1)
-    assert (summary(folder)["status"], summary(folder)["world_size"]) == ("finished", 1)
+    assert (summary(folder)["status"], summary(folder)["world_size"]) == ("finished", 2)
     assert_same_weights("alone", folder)
 
 

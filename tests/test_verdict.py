@@ -2,15 +2,18 @@
 
 import dataclasses
 
+import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
 from trainer.distributed.world import World
 from trainer.engine.timing import Breakdown, find_straggler
+from trainer.watch import stacks
 from trainer.watch.announcing import render
 from trainer.watch.beacon import PHASES, Beacon
-from trainer.watch.verdict import Evidence, diagnose
+from trainer.watch.evidence import Evidence
+from trainer.watch.verdict import diagnose
 
 LOST = {"kind": "exception", "message": "RuntimeError: Connection closed by peer", "time": 0}
 FAULTS = {
@@ -81,6 +84,84 @@ def test_any_evidence_gives_advice_and_never_blames_a_rank_that_only_waits(facts
 def test_on_gpus_a_rank_that_waits_in_its_next_host_sync_is_not_blamed():
     ahead = dataclasses.replace(guilty(0, "hang"), step=8)
     assert diagnose([ahead, guilty(1, "hang")]).rank == 1
+
+
+def on_gpu(rank, gpu_phase="reduce", **facts):
+    """As a real GPU's evidence is: its host has run a step ahead, and waits for a result."""
+    seen = {
+        "step": 8,
+        "gpu_step": 7,
+        "gpu_phase": gpu_phase,
+        "gpu_busy": True,
+        "gpu_collectives": [0, 0],
+        "collectives": 9,
+    }
+    return dataclasses.replace(waiting(rank), **{**seen, "gpu_uuid": f"GPU-{rank}", **facts})
+
+
+def raised(message, **more):
+    return {
+        "state": "failed",
+        "where": "train.py:3",
+        "error": {"kind": "exception", "message": message, "time": 0, **more},
+    }
+
+
+IN_A_SYNC = {"phase": "forward", "waiting": False, "where": "train.py:3"}
+ABORTED = {"state": "dead", "crash": "Aborted", "crashed_outside_python": True, "gpu_busy": False}
+ON_GPUS = [
+    (on_gpu(1, "forward"), ("stuck_kernel", 7, "forward", None)),
+    (on_gpu(1, "backward", **IN_A_SYNC), ("stuck_kernel", 7, "backward", None)),
+    (on_gpu(1, "forward", step=7, **IN_A_SYNC), ("stuck_kernel", 7, "forward", "train.py:3")),
+    (on_gpu(1, "forward", gpu_collectives=[1, 0]), ("collective_mismatch", 7, "forward", None)),
+    (on_gpu(1, collectives=10), ("collective_mismatch", 7, "reduce", None)),
+    (on_gpu(1, "forward", step=7, gpu_busy=False, **IN_A_SYNC), ("hang", 7, "forward", "train.py:3")),
+    (on_gpu(1, None, gpu_busy=False, gpu_silent=True), ("gpu_unresponsive", 8, "reduce", None)),
+    (
+        on_gpu(1, **raised("AcceleratorError: CUDA error: device-side assert triggered", gpu_step=7)),
+        ("device_assert", 7, None, None),
+    ),
+    (
+        on_gpu(1, **raised("RuntimeError: CUDA error: uncorrectable ECC error encountered")),
+        ("hardware", 8, "reduce", "train.py:3"),
+    ),
+    (on_gpu(1, gpu_health="GPU is lost"), ("hardware", 8, "reduce", None)),
+    (
+        on_gpu(1, **raised("ConnectionResetError: [Errno 104] Connection reset by peer")),
+        ("exception", 8, "reduce", "train.py:3"),
+    ),
+    (on_gpu(1, **ABORTED), ("crash", 8, "reduce", None)),
+]
+
+
+@pytest.mark.parametrize("others", [{}, IN_A_SYNC], ids=["waiting for a result", "in a sync of their own"])
+@pytest.mark.parametrize(("culprit", "expected"), ON_GPUS)
+def test_faults_on_gpus(culprit, expected, others):
+    verdict = diagnose([on_gpu(0, **others), culprit, on_gpu(2, **others)])
+    assert (verdict.kind, verdict.step, verdict.phase, verdict.where) == expected
+    assert (verdict.rank, verdict.waiting) == (1, [0, 2]) and "node0, cuda:1, GPU-1" in render(verdict, "verdict")
+
+
+def test_nccls_watchdog_ends_a_healthy_rank_when_the_link_is_lost():
+    aborted = on_gpu(0, quiet_seconds=60, **ABORTED)
+    assert [diagnose([aborted, other]).kind for other in (on_gpu(1), on_gpu(1, state="unreachable"))] == [
+        "lost_node"
+    ] * 2
+    assert (
+        diagnose([aborted, on_gpu(1, state="unreachable")]).rank == 1
+        and diagnose([on_gpu(0), on_gpu(1)]).kind == "stalled"
+    )
+
+
+def test_a_line_in_autograds_own_thread_is_found():
+    dump = (
+        'Thread 0x1 (most recent call first):\n  File "/mine/net.py", line 7 in <lambda>\n\n'
+        'Thread 0x2 (most recent call first):\n  File "/mine/other.py", line 1 in f\n'
+        '  File "/x/threading.py", line 9 in run\n\n'
+        "Current thread 0x3 (most recent call first):\n"
+        '  File "/site-packages/torch/autograd/graph.py", line 1 in backward\n'
+    )
+    assert stacks.users_line(stacks.from_dump(dump, any_thread=True)) == "/mine/net.py:7"
 
 
 def test_1024_ranks_fit_on_one_screen():

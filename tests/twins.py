@@ -4,8 +4,13 @@
 """
 
 import contextlib
+import functools
 import os
+import queue
 import sys
+import threading
+import time
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -65,15 +70,17 @@ class Graph:
     """Like a CUDA graph, it runs nothing when it is captured, freezes host values, reuses its buffers and replays
     no Python."""
 
-    def __init__(self, device):
+    def __init__(self, _):
         self._calls = None
 
     def capture(self, work):
         recording, generator = Recording(), torch.get_rng_state()
+        self._kernels = device().recording = []
         try:
             with recording:
                 result = work()
         finally:
+            device().recording = None
             torch.set_rng_state(generator)
             for storage, original in recording.originals.values():
                 storage.copy_(original)
@@ -83,6 +90,10 @@ class Graph:
         return result
 
     def replay(self):
+        for kernel in self._kernels:
+            if isinstance(event := getattr(kernel, "__self__", None), Event):
+                event.passed_at = None  # an event speaks of the latest launch
+            device().launch(kernel)
         for operator, args, kwargs, outputs, with_gradients in self._calls:
             with torch.set_grad_enabled(with_gradients):  # oneDNN's LSTM asks
                 result = finished(operator(*args, **kwargs))
@@ -96,6 +107,122 @@ class Graph:
 def _fill(fixed, new):
     if torch.is_tensor(fixed) and fixed.data_ptr() != new.data_ptr():
         fixed.copy_(new)
+
+
+class Device:
+    """A thread that works off a queue behind the host, as a GPU does. After a fault, every call raises."""
+
+    def __init__(self):
+        self.work, self.fault, self.recording, self.noted = queue.Queue(), None, None, 0
+        self.all_reduces = self.stray_collectives = 0
+        self.answers = threading.Event()
+        self.answers.set()
+        threading.Thread(target=self._run, daemon=True).start()
+
+    def _run(self):
+        while True:
+            kernel = self.work.get()
+            if not self.fault:
+                kernel()
+            self.work.task_done()
+
+    def check(self):
+        self.answers.wait()
+        if self.fault:
+            raise RuntimeError(f"CUDA error: {self.fault}")
+
+    def launch(self, kernel):
+        if self.recording is not None:
+            return self.recording.append(kernel)
+        self.work.put(kernel)
+        if os.environ.get("CUDA_LAUNCH_BLOCKING") == "1":
+            self.work.join()
+            self.check()
+
+    def all_reduce(self):
+        """A kernel. The numbers have been added on the host, and here the devices only meet."""
+        self.all_reduces += 1
+        folder = Path(os.environ["TORCHELASTIC_ERROR_FILE"]).parents[1]
+        (folder / f"met-{self.all_reduces}-{os.environ['RANK']}").touch()
+        while not all((folder / f"met-{self.all_reduces}-{rank}").exists() for rank in range(dist.get_world_size())):
+            time.sleep(0.002)
+
+
+device = functools.cache(Device)
+
+
+class Event:
+    def __init__(self):
+        self.passed_at = None
+        device().launch(self._pass)
+
+    def _pass(self):
+        self.passed_at = time.perf_counter()
+
+    def query(self):
+        device().check()
+        return self.passed_at is not None
+
+    def synchronize(self):
+        while not self.query():
+            time.sleep(0.0005)
+
+    def elapsed_time(self, later):
+        return 1000 * (later.passed_at - self.passed_at)
+
+
+class Queue:
+    def __init__(self, _):
+        self.attach_thread = device
+
+    def mark(self, in_graph):
+        if planted("marks"):
+            raise RuntimeError("planted")
+        return Event()
+
+    def note(self, number):
+        device().launch(lambda: setattr(device(), "noted", number))
+
+    def read_note(self):
+        return device().noted
+
+    def is_idle(self):
+        return not device().work.unfinished_tasks
+
+
+class Download(Event):
+    def __init__(self, tensor):
+        super().__init__()
+        self._values = tensor.tolist()
+
+    def has_arrived(self):
+        return self.passed_at is not None
+
+    def tolist(self):
+        self.synchronize()
+        return self._values
+
+
+def install_device():
+    from trainer.distributed import world
+    from trainer.distributed.cuda_queue import QUEUES
+
+    def enter(self, phase, enter=world.World.enter, **how):
+        if phase == "optimizer" and self.size > 1:
+            device().launch(device().all_reduce)
+        enter(self, phase, **how)
+
+    def count_strays_too(self, recount=world.World.count_collectives_from_here):
+        recount(self)
+        count = self.beacon.count_collectives
+        self.beacon.count_collectives = lambda: count() + device().stray_collectives
+
+    def start_slowly(*arguments, start_group=world.start_group):
+        time.sleep(4 * planted("slow-start"))
+        start_group(*arguments)
+
+    QUEUES["cpu"], world.DOWNLOADS["cpu"], world.start_group = Queue, Download, start_slowly
+    world.World.enter, world.World.count_collectives_from_here = enter, count_strays_too
 
 
 def install():
@@ -121,13 +248,16 @@ def install():
         from trainer.engine.screen import Screen
 
         Screen.watching, Rehearsal.disagreement = lambda _: contextlib.nullcontext(), lambda *_: None
+    install_device()
     GRAPHS["cpu"], World.__init__ = Graph, run_ahead
     # Inductor's kernels pass by the recording, as they are no operators.
     torch.compile = lambda model, mode, compile=torch.compile: compile(model, backend="aot_eager")
 
 
 if __name__ == "__main__":
+    import twins  # the module that planted faults import, and not this copy of it
+
+    twins.install()
     from trainer.__main__ import main
 
-    install()
     sys.exit(main())

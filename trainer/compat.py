@@ -118,6 +118,11 @@ def flight_record(nccl: bool) -> bytes:
     return getattr(torch._C._distributed_c10d, "_dump_nccl_trace" if nccl else "_dump_fr_trace", bytes)()
 
 
+def built_architectures() -> str:
+    """As get_arch_list tells, which answers nothing for a GPU that cannot be used."""
+    return getattr(torch._C, "_cuda_getArchFlags", str)() or ""
+
+
 def cpu_has_bf16() -> bool:
     return any(getattr(torch.cpu, name, bool)() for name in ("_is_avx512_bf16_supported", "_is_amx_tile_supported"))
 

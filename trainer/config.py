@@ -100,6 +100,7 @@ class WatchConfig:
     warn_after: float = 30.0  # seconds without progress until the diagnosis; 0: never
     timeout: float = 300.0  # seconds without progress until the job is ended; 0: never
     busy_timeout: float = 3600.0  # how long CPU or disk work alone counts as progress where it may
+    gpu_marks: bool = True  # follow the GPU's own progress
 
 
 @dataclass

@@ -15,6 +15,13 @@ from trainer.storage.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
 
+_REMEDIES = {
+    "loading": "more data.workers, or data.cache=true for images",
+    "launching": "train.graph=true, or a larger train.batch_size",
+    "computing": "train.precision=auto or train.compile=true",
+    "communication": "distributed.compress=bf16, or a larger train.batch_size",
+}
+
 
 def introduce(job: Job, training: Training, ranks: int, folder: RunFolder, last_step: int) -> None:
     state, plan, precision = training.state, training.plan, training.evaluator.precision
@@ -70,6 +77,8 @@ def summarize(folder: RunFolder, ended_early: bool) -> None:
         lines.append(f"  best.pt: step {best['step']}, with the {best['of']}, {best['value']:.5g}")
     if summary.get("skipped_steps"):
         lines.append(f"  skipped steps: {summary['skipped_steps']}")
+    if bound := summary.get("bound_by"):
+        lines.append(f"  bound by {bound}: try {_REMEDIES[bound]}")
     if summary["status"] == "interrupted":
         lines.append(f"  to continue: {shlex.quote(f'run.dir={folder.path}')}")
     lines.append(f"  tensorboard --logdir {shlex.quote(str(folder.tensorboard))}")

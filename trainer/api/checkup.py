@@ -36,8 +36,11 @@ class Check(NamedTuple):
 def check_up(job: Job, session: Session, checks: list[Check]) -> None:
     """Adds to `checks` as it goes, as a step that fails ends in an exception."""
     world = session.world
-    checks += [_versions(), Check("devices", "pass", some(session.device_map, 16))]
-    if _attempt("link probe", checks, lambda: _connect(job, session)):
+    checks.append(_versions())
+    if session.unfit_torch:
+        checks.append(Check("torch and the GPUs", "fail", session.unfit_torch))
+    elif _attempt("link probe", checks, lambda: _connect(job, session)):
+        checks.append(Check("devices", "pass", some(session.device_map, 16)))
         checks += [_link(link) for link in inspection.measure_links(world)]
         checks += _on_each_machine(session, _machine_settings(world.on_gpu))
         _try_job(job, session, checks)
@@ -170,7 +173,8 @@ def _step(job: Job, session: Session, prepared: list[Training]) -> Check:
     world = session.world
     training = prepare(job, session)
     prepared.append(training)
-    result = training.step(0, training.feeds["train"].read(training.plan.slots(0, world.rank, world.size))).result()
+    with world.slow_start():
+        result = training.step(0, training.feeds["train"].read(training.plan.slots(0, world.rank, world.size))).result()
     compare_replicas(training.state.model, world)
     if result.non_finite:
         return Check("one step", "fail", "the loss or gradient is not finite", "Check the data for NaN and infinity.")
@@ -195,8 +199,7 @@ def _bytes_in(tree: Any) -> int:
 def _shared_memory(job: Job, session: Session, training: Training) -> Check:
     config = job.config
     batch = _bytes_in(load(training.feeds["train"].split, training.plan.slots(0)[0]).batch)
-    # Training's and validation's workers each hold their batches in flight.
-    per_rank = 2 * config.data.get("workers", 0) * (config.loader.prefetch + 1) * batch
+    per_rank = config.data.get("workers", 0) * (config.loader.prefetch + 1) * batch
     need = session.rendezvous.launch.local_size * (per_rank + session.world.on_gpu * _NCCL_SHARED_BYTES)
     free = shutil.disk_usage("/dev/shm" if Path("/dev/shm").is_dir() else tempfile.gettempdir()).free
     return _space("/dev/shm", free, need, "Enlarge it (docker --shm-size), or lower data.workers.")

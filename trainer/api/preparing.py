@@ -55,11 +55,18 @@ def prepare(job: Job, session: Session, checkpoint: dict[str, Any] | None = None
         training_plan(splits["train"], config.train, config.seed, world.size),
         checkpoint["step"] if checkpoint else 0,
     )
-    place(parts, list(feeds.values()), (plan.slots(step, world.rank, world.size) or plan.slots(step))[0], config, world)
-    freeze(parts.model, config.optimizer)
-    refuse_unloadable(parts.model.state_dict(), "the model")
-    world.broadcast([*parts.model.parameters(), *parts.model.buffers()])
-    training = assemble(parts, feeds, config, session.precision(config), world)
+    with world.slow_start():
+        place(
+            parts,
+            list(feeds.values()),
+            (plan.slots(step, world.rank, world.size) or plan.slots(step))[0],
+            config,
+            world,
+        )
+        freeze(parts.model, config.optimizer)
+        refuse_unloadable(parts.model.state_dict(), "the model")
+        world.broadcast([*parts.model.parameters(), *parts.model.buffers()])
+        training = assemble(parts, feeds, config, session.precision(config), world)
     session.cleanup.callback(training.graphed.release)
     training.state.facts.update(config=job.tree, data=data_record)
     if checkpoint:

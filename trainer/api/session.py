@@ -12,12 +12,12 @@ import psutil
 import torch
 
 from trainer.config import Config
-from trainer.distributed import cuda, host
+from trainer.distributed import cuda, drivers, host
 from trainer.distributed.devices import check_visible_devices, choose_device, fastest_precision
 from trainer.distributed.probe import verify_links
 from trainer.distributed.rendezvous import Rendezvous
 from trainer.distributed.world import World
-from trainer.errors import some
+from trainer.errors import UserError, some
 from trainer.feed.indexed import IndexedFeed
 from trainer.feed.loaded import Feed
 from trainer.feed.resident import ResidentFeed, fits
@@ -38,6 +38,9 @@ class Session:
     device_map: list[str] = field(default_factory=list)
     link_fallbacks: list[str] = field(default_factory=list)
     stop_signal: int | None = None
+    unfit_torch: str | None = None
+    restart_after: dict[str, int] = field(default_factory=dict)  # a step, by run folder
+    wants_restart: bool = False
     cleanup: ExitStack = field(default_factory=ExitStack)  # closed after each job
     _workers: Workers | None = None
     _allowed_cores: set[int] = field(default_factory=host.allowed_cores)
@@ -46,27 +49,53 @@ class Session:
     @classmethod
     def choose(cls, rendezvous: Rendezvous, watch: Watch, logs: RankLog, config: Config) -> "Session":
         """Settles the devices, and does not touch them yet."""
+        unfit = None
         if config.devices != "cpu":
             check_visible_devices()
-        device = choose_device(config.devices, rendezvous.launch, config.distributed.share_gpus)
+            unfit = drivers.unfit_torch()
+        try:
+            device = choose_device(config.devices, rendezvous.launch, config.distributed.share_gpus)
+        except UserError as error:
+            raise UserError(unfit or str(error)) from None
         watch.describe(device=str(device))
         session = cls(rendezvous, watch, logs, World(device, watch.beacon))
-        session.device_map = rendezvous.decide(f"rank {rendezvous.launch.rank}: {socket.gethostname()} {device}")
-        if device.type == "cpu" and config.devices == "auto":
+        session.unfit_torch = next(
+            filter(None, rendezvous.decide(unfit and f"on {socket.gethostname()}, {unfit}")), None
+        )
+        if device.type == "cpu" and session.unfit_torch:
+            log.warning("THIS JOB RUNS ON THE CPU: %s", session.unfit_torch)
+        elif device.type == "cpu" and config.devices == "auto":
             log.info("no GPU found, so this job runs on the CPU")
-        log.info("%s", some(session.device_map, 16))
         return session
 
     def connect(self, config: Config) -> None:
-        if self.world.on_gpu:
+        world, launch = self.world, self.rendezvous.launch
+        if world.on_gpu:
+            if self.unfit_torch:
+                raise UserError(self.unfit_torch)
             cuda.prepare_environment()
             if config.distributed.share_gpus:
-                cuda.allow_sharing(self.rendezvous.launch)
-        self.link_fallbacks = verify_links(self.rendezvous, self.world.device, config.distributed, self.watch.beacon)
+                cuda.allow_sharing(launch)
+        self.link_fallbacks = verify_links(self.rendezvous, world.device, config.distributed, self.watch.beacon)
         self.watch.start_helper()  # after the probe: forking is safest with no other thread
-        self.world.join(self.rendezvous)
-        if self.rendezvous.launch.distributed:
-            self.watch.dump_flight_record = self.world.flight_record
+        world.join(self.rendezvous, config.watch.gpu_marks)
+        self.watch.first_unfinished_step = world.first_unfinished_step
+        if launch.distributed:
+            self.watch.dump_flight_record = world.flight_record
+        self._map_devices()
+
+    def _map_devices(self) -> None:
+        world, remark = self.world, None
+        mine = f"rank {world.rank}: {socket.gethostname()} {world.device}"
+        self.watch.describe(launch_blocking=cuda.blocks_launches())
+        if world.on_gpu:
+            address, uuid = cuda.identity(world.device)
+            self.watch.describe(gpu_uuid=uuid)
+            mine, remark = f"{mine} ({address})", drivers.other_numbering(world.device.index, address)
+        self.device_map, remarks = map(list, zip(*world.all_gather_object((mine, remark)), strict=True))
+        log.info("%s", some(self.device_map, 16))
+        if any(remarks):
+            log.warning("%s", next(filter(None, remarks)))
 
     def precision(self, config: Config) -> str:
         if config.train.precision != "auto":

@@ -2,12 +2,14 @@
 
 import dataclasses
 import logging
+import math
 import time
 from pathlib import Path
 
 from trainer.api.announcing import introduce, summarize
 from trainer.api.continuing import review_monitor, review_restart
 from trainer.api.preparing import Training, prepare
+from trainer.api.replaying import replay_command
 from trainer.api.session import Session
 from trainer.config import flatten
 from trainer.engine.journal import Journal
@@ -39,7 +41,12 @@ def train(job: Job, session: Session) -> str:
     world, folder = session.world, job.folder
     assert folder
     world.beacon.enter("start-up", 0)
-    session.watch.configure(**dataclasses.asdict(job.config.watch), run_dir=str(folder.path), owns_run=False)
+    session.watch.configure(
+        **dataclasses.asdict(job.config.watch),
+        run_dir=str(folder.path),
+        owns_run=False,
+        replay=replay_command(session.rendezvous.launch, folder),
+    )
     world.on_first(folder.lock)
     session.watch.configure(locked=True)
     try:
@@ -114,7 +121,12 @@ def _run_loop(job: Job, session: Session, folder: RunFolder, training: Training)
     saver = Saver(state, folder, config.checkpoint, world, journal.flush)
     training.device_half.observe_batch = recorder.inputs
     status = "failed"
-    with StopRequest(config.train.max_minutes, world.beacon) as wants_stop:
+    with StopRequest(config.train.max_minutes, world.beacon) as request:
+        restart_after = session.restart_after.get(str(folder.path), math.inf)
+
+        def wants_stop() -> bool:
+            return request() or restart_after < progress.step < last_step
+
         try:
             status = Loop(
                 state,
@@ -135,7 +147,10 @@ def _run_loop(job: Job, session: Session, folder: RunFolder, training: Training)
             saver.writer.join()
             journal.close(status=status, seconds=time.monotonic() - started, graph=training.graphed.summary())
             recorder.close()
-            session.stop_signal = wants_stop.signal_number
+            session.stop_signal = request.signal_number
+    if status == "interrupted" and progress.step > restart_after and world.all_agree(not request()):
+        session.wants_restart = True
+        log.info("step %d has passed this time, so the job restarts without CUDA_LAUNCH_BLOCKING", restart_after)
     if world.rank == 0:
         summarize(folder, ended_early=status == "finished" and progress.step < last_step)
     return status

@@ -3,6 +3,7 @@
 Hydra composes the groups. The values are applied here, so that they work alike on a recipe and on a saved run.
 """
 
+import argparse
 import copy
 import dataclasses
 import functools
@@ -174,4 +175,11 @@ def _slot(node: Any, name: str) -> Any:
 def let_hydra_answer() -> None:
     """Print --help, --info and the like."""
     sys.argv[1:] = [re.sub(r"^experiment=", f"{_EXPERIMENT}=", word) for word in sys.argv[1:]]
+    add_argument = argparse.ArgumentParser.add_argument
+
+    def with_plain_help(parser: argparse.ArgumentParser, *names: Any, **options: Any) -> Any:
+        # Hydra gives one flag an object for its help, which Python 3.14 refuses.
+        return add_argument(parser, *names, **{**options, "help": str(options.get("help", ""))})
+
+    argparse.ArgumentParser.add_argument = with_plain_help  # type: ignore[method-assign,assignment]
     hydra.main(str(CONFIG_DIR), "config", version_base="1.3")(lambda _: None)()

@@ -12,6 +12,7 @@ import torch
 from omegaconf import OmegaConf
 
 from trainer import compat
+from trainer.api.replaying import block_launches_if_due
 from trainer.api.session import Session
 from trainer.cli.arguments import Arguments
 from trainer.cli.jobs import FolderMemory, Job, job_folder, job_tree, make_job, read_saved_config
@@ -47,6 +48,8 @@ def dispatch(
     gc.freeze()
     gc.enable()
     session = Session.choose(rendezvous, watch, logs, config)
+    if config.command == "train":
+        session.restart_after = block_launches_if_due(jobs, rendezvous)
     if config.command != "doctor":  # the doctor reports a faulty link instead of failing on it
         session.connect(config)
     status = command.run(jobs if arguments.multirun else jobs[0], session)

@@ -14,7 +14,7 @@ from trainer.report.tables import aligned, write_csv
 from trainer.storage.files import read_json
 from trainer.storage.run_folder import RunFolder
 from trainer.watch.announcing import write_failure
-from trainer.watch.verdict import Verdict
+from trainer.watch.evidence import Verdict
 
 log = logging.getLogger(__name__)
 
@@ -34,7 +34,7 @@ def run(jobs: list[Job], session: Session) -> int:
         if statuses[-1] == "interrupted":
             break
     world.on_first(lambda: _rank(jobs))
-    return 1 if set(statuses) == {"diverged"} else 0
+    return 1 if session.wants_restart or set(statuses) == {"diverged"} else 0
 
 
 def _is_finished(job: Job, folder: RunFolder) -> bool:

@@ -7,4 +7,4 @@ from trainer.job import Job
 
 def run(job: Job, session: Session) -> int:
     train(job, session)
-    return 0
+    return int(session.wants_restart)

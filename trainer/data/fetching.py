@@ -4,9 +4,10 @@ import hashlib
 import http.client
 import logging
 import os
+import socket
 import urllib.request
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 from filelock import FileLock
@@ -23,6 +24,29 @@ _SILENCE_SECONDS = 20
 
 def cache_folder(named: str | None) -> Path:
     return Path(named or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "ddp-trainer")).expanduser()
+
+
+@contextmanager
+def cached_version(folder: Path, name: str, version: bytes) -> Iterator[Path]:
+    """Yields the file of this version, for one process at a time to make it if it is not there.
+
+    Nodes that share the folder may have different copies of the data, so each removes only its own older versions.
+    """
+    stem = f"{name}-{hashlib.sha256(version).hexdigest()[:16]}"
+    host = hashlib.sha256(socket.gethostname().encode()).hexdigest()[:8]
+
+    def find() -> Path | None:
+        return next(folder.glob(f"{stem}-*.bin"), None)
+
+    with nullcontext() if find() else exclusively(folder / stem):
+        if (found := find()) is None:
+            for stale in (
+                folder / f"{name}.bin",
+                *folder.glob(f"{name}-*-{host}.bin"),
+                *folder.glob(f".{name}-*-{host}.bin.*"),
+            ):
+                stale.unlink(missing_ok=True)
+        yield found or folder / f"{stem}-{host}.bin"
 
 
 @contextmanager

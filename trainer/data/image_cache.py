@@ -18,11 +18,11 @@ from tqdm import tqdm
 
 from trainer.data import image_index
 from trainer.data.decoding import decode, resize, sides, to_array
-from trainer.data.fetching import exclusively
+from trainer.data.fetching import cached_version
 from trainer.data.image_index import ImageIndex
 from trainer.errors import UserError
 from trainer.protocols import UnreadableSample, report_progress
-from trainer.storage.files import PARTIAL, open_large, replacing
+from trainer.storage.files import open_large, replacing
 
 log = logging.getLogger(__name__)
 
@@ -33,6 +33,8 @@ _BLOCK_IMAGES = 256
 
 
 class ImageCache:
+    _file: Path
+
     def __init__(self, index: ImageIndex, preprocessing: Mapping[str, Any], folder: Path) -> None:
         self._channels = len(preprocessing["mean"])
         recipe = [
@@ -41,15 +43,14 @@ class ImageCache:
             *map(preprocessing.get, ("resize", "squash", "interpolation")),
             *((key, preprocessing[key]) for key in ("border", "range") if key in preprocessing),
         ]
-        self._file = folder / f"images-{hashlib.sha256(repr(recipe).encode()).hexdigest()[:16]}.bin"
+        name = f"images-{hashlib.sha256(repr(recipe).encode()).hexdigest()[:16]}"
         self._pixels: np.ndarray | None = None
         fingerprint = image_index.fingerprint(index)
         try:
-            if not self._open(fingerprint):
-                with exclusively(self._file):
-                    if not self._open(fingerprint):
-                        self._build(index, preprocessing, fingerprint)
-                        self._open(fingerprint)
+            with cached_version(folder, name, fingerprint) as self._file:
+                if not self._open(fingerprint):
+                    self._build(index, preprocessing, fingerprint)
+                    self._open(fingerprint)
         except OSError as error:
             raise UserError(
                 f"cannot write the image cache in {folder}: {error.strerror}. Name another data.cache_dir."
@@ -78,8 +79,6 @@ class ImageCache:
         return False
 
     def _build(self, index: ImageIndex, preprocessing: Mapping[str, Any], fingerprint: bytes) -> None:
-        for stale in (self._file, *self._file.parent.glob(f".{self._file.name}.*{PARTIAL}")):
-            stale.unlink(missing_ok=True)
         needed = len(index) * math.prod(sides(preprocessing["resize"])) * self._channels * _TYPICAL_ASPECT
         if needed > (free := shutil.disk_usage(self._file.parent).free):
             raise UserError(

@@ -16,7 +16,7 @@ from typing import BinaryIO
 import numpy as np
 
 from trainer.data.corpus import read_lines
-from trainer.data.fetching import exclusively
+from trainer.data.fetching import cached_version
 from trainer.errors import UserError
 from trainer.storage.files import open_large, replacing
 
@@ -49,9 +49,9 @@ def _count(text: np.ndarray, size: int) -> np.ndarray:
 
 def open_tokens(path: Path, level: str, keep_blank_lines: bool, cache_dir: Path) -> Tokens:
     name = hashlib.sha256(os.fsencode(f"{path.absolute()} {level} {keep_blank_lines}")).hexdigest()[:16]
-    cached, status = cache_dir / f"tokens-{name}.bin", path.stat()
+    status = path.stat()
     version = [status.st_size, status.st_mtime_ns, status.st_ctime_ns]
-    with suppress(OSError), exclusively(cached):
+    with suppress(OSError), cached_version(cache_dir, f"tokens-{name}", repr(version).encode()) as cached:
         with suppress(OSError, ValueError, KeyError, struct.error):
             return _map(cached, version)
         with replacing(cached, durable=True) as aside, open_large(aside) as file:

@@ -16,9 +16,13 @@ from trainer.launcher import Launch
 
 def prepare_environment() -> None:
     """Before NCCL and cuBLAS start, as each reads its environment once. The user's own values stand."""
-    # torch 2.9 keeps no flight record by default, and reads the older name in places.
+    # torch 2.9 keeps no flight record by default and reads the older name in places; later ones warn of that name.
     size = os.environ.get("TORCH_FR_BUFFER_SIZE") or os.environ.get("TORCH_NCCL_TRACE_BUFFER_SIZE") or "2000"
-    os.environ.update(TORCH_FR_BUFFER_SIZE=size, TORCH_NCCL_TRACE_BUFFER_SIZE=size)
+    os.environ["TORCH_FR_BUFFER_SIZE"] = size
+    if torch.__version__ < "2.10":
+        os.environ["TORCH_NCCL_TRACE_BUFFER_SIZE"] = size
+    # NCCL's watchdog would abort the rank for a fault of its GPU before the rank could say what it was.
+    os.environ.setdefault("TORCH_NCCL_RETHROW_CUDA_ERRORS", "0")
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # allows deterministic matrix products
 
 
@@ -54,10 +58,19 @@ def free_memory_bytes(device: torch.device) -> int:
     return torch.cuda.mem_get_info(device)[0]
 
 
+def identity(device: torch.device) -> tuple[str, str]:
+    """Its PCI address and its UUID."""
+    gpu: Any = torch.cuda.get_device_properties(device)
+    return f"{gpu.pci_domain_id:04x}:{gpu.pci_bus_id:02x}:{gpu.pci_device_id:02x}.0", f"GPU-{gpu.uuid}"
+
+
+def blocks_launches() -> bool:
+    return os.environ.get("CUDA_LAUNCH_BLOCKING") == "1"
+
+
 def nearby_cores(device: torch.device) -> str:
     """The cores of the GPU's NUMA node, such as "0-15,32-47"; empty if Linux does not say."""
-    gpu: Any = torch.cuda.get_device_properties(device)
-    address = f"{gpu.pci_domain_id:04x}:{gpu.pci_bus_id:02x}:{gpu.pci_device_id:02x}.0"
+    address, _ = identity(device)
     try:
         return Path("/sys/bus/pci/devices", address, "local_cpulist").read_text().strip()
     except OSError:
@@ -113,8 +126,10 @@ class Uploader:
 class Download:
     """A small tensor on its way to the host. Reading it waits for its own step, not for those queued since."""
 
+    _NOT_YET = -(2.0**100)
+
     def __init__(self, tensor: torch.Tensor) -> None:
-        self._host = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True)
+        self._host = torch.full(tensor.shape, self._NOT_YET, dtype=tensor.dtype, pin_memory=True)
         self._host.copy_(tensor, non_blocking=True)
         self._arrived = torch.cuda.Event()
         self._arrived.record()
@@ -122,3 +137,6 @@ class Download:
     def tolist(self) -> list[float]:
         self._arrived.synchronize()
         return self._host.tolist()
+
+    def has_arrived(self) -> bool:
+        return self._NOT_YET not in self._host.tolist()

@@ -17,7 +17,8 @@ def choose_device(devices: Any, launch: Launch, share: bool = False) -> torch.de
     if devices == "cpu":
         return torch.device("cpu")
     # device_count asks NVML. is_available would start the driver, and forked children could not use it.
-    present = torch.cuda.device_count()
+    instances = mig_instances()
+    present = len(instances) or torch.cuda.device_count()
     if devices == "auto" and not present:
         return torch.device("cpu")
     indices = list(range(present)) if devices == "auto" else devices
@@ -33,7 +34,16 @@ def choose_device(devices: Any, launch: Launch, share: bool = False) -> torch.de
             f"{launch.local_size} ranks on this machine need as many GPUs, and devices={devices} gives "
             f"{len(indices)}{among}. Set --nproc_per_node={len(indices)}, devices=cpu or distributed.share_gpus=true."
         )
-    return torch.device("cuda", indices[launch.local_rank % len(indices)])
+    index = indices[launch.local_rank % len(indices)]
+    if instances:  # a process sees only the first instance that it is given
+        os.environ["CUDA_VISIBLE_DEVICES"], index = instances[index], 0
+    return torch.device("cuda", index)
+
+
+def mig_instances() -> list[str]:
+    """torch cannot count these without starting the driver."""
+    names = [name.strip() for name in os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")]
+    return names if names[0].startswith("MIG-") else []
 
 
 def check_visible_devices() -> None:

@@ -1,25 +1,33 @@
 """A short, value-checked trial of the links between ranks, before the job trusts them.
 
 Broken GPU peer-to-peer hangs on some machines and corrupts on others. NCCL reads its environment once, so
-each trial runs in a child process, forked before CUDA starts.
+each trial runs in a child process, forked before CUDA starts, or else started afresh.
 """
 
 import faulthandler
+import json
 import logging
 import os
 import select
 import signal
+import subprocess
+import sys
 import tempfile
-from typing import Any
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
 
 from trainer.config import DistributedConfig
 from trainer.distributed import cuda
-from trainer.distributed.rendezvous import Rendezvous
-from trainer.distributed.world import start_group
+from trainer.distributed.devices import mig_instances
+from trainer.distributed.rendezvous import Rendezvous, connect_to_store
+from trainer.distributed.world import START_SECONDS, start_group
 from trainer.errors import JobError, first_line
+from trainer.launcher import Launch
 from trainer.watch import stacks
 from trainer.watch.beacon import Beacon
 from trainer.watch.client import die_with_parent
@@ -31,6 +39,7 @@ log = logging.getLogger(__name__)
 FALLBACKS = {"cuda": ("NCCL_P2P_DISABLE", "NCCL_SHM_DISABLE"), "cpu": ()}
 _SIZES = (8, 1 << 20)  # NCCL moves small and large messages by different protocols
 _PASSED, _WAITED = "passed", "waited in a collective until the time was up"
+_STARTED, _NO_START = "started\n", "could not start its GPU"
 
 
 def verify_links(rendezvous: Rendezvous, device: torch.device, config: DistributedConfig, beacon: Beacon) -> list[str]:
@@ -45,6 +54,10 @@ def verify_links(rendezvous: Rendezvous, device: torch.device, config: Distribut
         disabled = dict.fromkeys(fallbacks[:count], "1")
         mine = _trial(rendezvous, device, disabled, config.probe_timeout, beacon)
         failure = rendezvous.decide(mine, _judge)
+        rendezvous.forget_timeouts()
+        if failure and _NO_START in failure["message"]:  # no other transport would help
+            advice = "Run nvidia-smi on that machine, and command=doctor; NCCL_DEBUG=INFO shows how far NCCL comes."
+            raise JobError("gpu_start", failure["message"], advice, failure["rank"])
         if failure is None:
             os.environ.update(disabled)
             if first_failure:
@@ -66,7 +79,7 @@ def _judge(results: list[str]) -> dict[str, Any] | None:
     if all(result == _PASSED for result in results):
         return None
     # Wrong values and hangs outside a collective are causes; errors and waiting may be their effects.
-    for marks in (("got wrong", "hung", "crashed"), ("raised",), (_WAITED,)):
+    for marks in ((_NO_START,), ("got wrong", "hung", "crashed"), ("raised",), (_WAITED,)):
         if ranks := [rank for rank, result in enumerate(results) if result.startswith(marks)]:
             break
     alone = len(ranks) == 1
@@ -79,21 +92,19 @@ def _trial(
 ) -> str:
     reader, writer = os.pipe()
     with tempfile.TemporaryFile("w+") as stack:
-        child = os.fork()
-        if child == 0:
-            try:
-                die_with_parent()
-                signal.signal(signal.SIGTERM, signal.SIG_DFL)
-                faulthandler.enable(stack)
-                faulthandler.register(signal.SIGUSR2, stack)
-                os.environ.update(disabled)
-                os.write(writer, _exercise(rendezvous, device, f"probe-{len(disabled)}").encode()[:2000])
-                signal.pause()  # leaving now would break the link for peers that are not done
-            finally:
-                os._exit(0)
+        task = [str(device), f"{rendezvous.prefix}/probe-{len(disabled)}", disabled, writer, stack.fileno()]
+        if mig_instances() or torch.cuda.is_initialized():  # the driver has started here, and a fork cannot use it
+            command = [sys.executable, "-m", __name__, json.dumps(task)]
+            fresh = subprocess.Popen(command, pass_fds=[writer, stack.fileno()], cwd=Path(__file__).parents[2])
+            child = fresh.pid
+        elif (child := os.fork()) == 0:
+            _be_the_child(*task)
         os.close(writer)
         try:
-            result = _await_result(reader, seconds, beacon)
+            # CUDA and NCCL may take minutes to start, and that says nothing about the links.
+            result = _await_result(reader, max(seconds, START_SECONDS), beacon)
+            if result and result.startswith(_STARTED):
+                result = result.removeprefix(_STARTED) or _await_result(reader, seconds, beacon)
             if result is None:
                 os.kill(child, signal.SIGUSR2)
                 select.select([], [], [], 0.3)
@@ -109,6 +120,21 @@ def _trial(
     return result or "crashed"
 
 
+def _be_the_child(*task: Any) -> NoReturn:
+    device, prefix, disabled, writer, stack = task
+    try:
+        die_with_parent()
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        faulthandler.enable(stack)
+        faulthandler.register(signal.SIGUSR2, stack)
+        os.environ.update(disabled)
+        result = _exercise(torch.device(device), prefix, lambda: os.write(writer, _STARTED.encode()))
+        os.write(writer, result.encode()[:1900])
+        signal.pause()  # leaving now would break the link for peers that are not done
+    finally:
+        os._exit(0)
+
+
 def _await_result(reader: int, seconds: float, beacon: Beacon) -> str | None:
     for _ in range(max(1, round(seconds * 5))):
         beacon.tick()  # the probe has a deadline of its own
@@ -117,14 +143,26 @@ def _await_result(reader: int, seconds: float, beacon: Beacon) -> str | None:
     return None
 
 
-def _exercise(rendezvous: Rendezvous, device: torch.device, name: str) -> str:
-    rank, size = rendezvous.launch.rank, rendezvous.launch.world_size
-    wrong = []
+def _exercise(device: torch.device, prefix: str, on_started: Callable[[], object]) -> str:
+    launch = Launch.from_environment()
+    rank, size, wrong = launch.rank, launch.world_size, []
+    torch.set_num_threads(1)  # OpenMP's threads do not survive a fork
+    store = connect_to_store(prefix)
     try:
-        torch.set_num_threads(1)  # OpenMP's threads do not survive a fork
         if device.type == "cuda":
             cuda.bind(device)
-        start_group(device, rendezvous.new_connection(name), rank, size)
+        torch.ones(1, device=device).sum().item()
+    except Exception as error:
+        store.set("unfit", "")
+        return f"{_NO_START}: {first_line(error)}"
+    store.add("ready", 1)
+    while store.add("ready", 0) < size:
+        if store.check(["unfit"]):
+            return _WAITED
+        time.sleep(0.01)
+    try:
+        start_group(device, store, rank, size)
+        on_started()
         for length in _SIZES:
             # Small whole numbers add up exactly, and differ by place and by rank.
             pattern = (torch.arange(length, device=device) % 251).float()
@@ -138,3 +176,7 @@ def _exercise(rendezvous: Rendezvous, device: torch.device, name: str) -> str:
     except Exception as error:
         return f"raised {first_line(error)}"
     return f"got wrong values from {wrong[0]}" if wrong else _PASSED
+
+
+if __name__ == "__main__":
+    _be_the_child(*json.loads(sys.argv[1]))

@@ -26,14 +26,18 @@ class Rendezvous:
             return
         with self._beacon.flag("waiting"):
             root, _, _ = next(dist.rendezvous("env://", timeout=NO_TIMEOUT))
-            # Left by an earlier attempt's timeout, this key would make NCCL abort the new one.
-            root.delete_key("exception_dump")
+            self._root = root
+            self.forget_timeouts()
             welcome = self._welcome(root, watch.hub_address()) if launch.rank == 0 else self._knock(root)
             watch.join_hub(welcome["hub"])
-            self._prefix = f"trainer/{welcome['attempt']}"
-            self.store = dist.PrefixStore(self._prefix, root)
+            self.prefix = f"trainer/{welcome['attempt']}"
+            self.store = dist.PrefixStore(self.prefix, root)
             self.store.add("arrived", 1)
         watch.configure(met=True)
+
+    def forget_timeouts(self) -> None:
+        """Left by a group that failed, this key would make NCCL abort the next one. It ignores any prefix."""
+        self._root.delete_key("exception_dump")
 
     def _welcome(self, root: dist.Store, hub: dict[str, Any]) -> dict[str, Any]:
         """Give every rank a key prefix that no earlier attempt has used.
@@ -67,10 +71,11 @@ class Rendezvous:
         with self._beacon.flag("waiting"):
             return _await(self.store, key)
 
-    def new_connection(self, name: str) -> dist.Store:
-        """For a forked child, which must not share its parent's socket."""
-        root = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), timeout=NO_TIMEOUT)
-        return dist.PrefixStore(f"{self._prefix}/{name}", root)
+
+def connect_to_store(prefix: str) -> dist.Store:
+    """For a child, which must not share its parent's socket."""
+    root = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), timeout=NO_TIMEOUT)
+    return dist.PrefixStore(prefix, root)
 
 
 def _await(store: dist.Store, key: str) -> Any:

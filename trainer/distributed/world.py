@@ -3,7 +3,9 @@
 import functools
 import resource
 import sys
+from collections import deque
 from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, suppress
 from typing import Any, TypeVar
 
 import psutil
@@ -12,11 +14,16 @@ import torch.distributed as dist
 
 from trainer import compat
 from trainer.distributed import cuda
+from trainer.distributed.cuda_queue import QUEUES
+from trainer.distributed.marks import Marks
 from trainer.distributed.rendezvous import NO_TIMEOUT, Rendezvous
 from trainer.errors import JobError, UserError
 from trainer.watch.beacon import Beacon
 
 T = TypeVar("T")
+
+START_SECONDS = 180
+DOWNLOADS = {"cuda": cuda.Download}
 
 
 def start_group(device: torch.device, store: dist.Store, rank: int, size: int) -> None:
@@ -39,15 +46,32 @@ class World:
         self.on_gpu = device.type == "cuda"
         # On a GPU a step's result is read one step late, so that there always is a step in the queue.
         self.steps_ahead = int(self.on_gpu)
+        self.marks = Marks(None, beacon)
+        self._downloads: deque[tuple[int, Any]] = deque(maxlen=3)
         self.rank, self.size = 0, 1
         self.gradient_group: Any = None
         self._host_group: Any = None
 
-    def join(self, rendezvous: Rendezvous) -> None:
-        if self.on_gpu:
-            cuda.bind(self.device)
-        if not rendezvous.launch.distributed:
-            return
+    def join(self, rendezvous: Rendezvous, with_marks: bool = True) -> None:
+        with self.slow_start():
+            if self.on_gpu:
+                cuda.bind(self.device)
+            if rendezvous.launch.distributed:
+                self._start_groups(rendezvous)
+        if with_marks and self.device.type in QUEUES:
+            with suppress(Exception):  # the job can do without
+                self.marks = Marks(QUEUES[self.device.type](self.device), self.beacon)
+
+    def slow_start(self) -> AbstractContextManager[None]:
+        """Around whatever a GPU does for the first time: CUDA, NCCL, loading and tuning kernels."""
+        return self.beacon.grace(START_SECONDS * (self.device.type in QUEUES))
+
+    def enter(self, phase: str, replayed: bool = False) -> None:
+        """A phase with work for the device, which will come to it later than the host."""
+        self.beacon.enter(phase)
+        self.marks.record(phase, replayed)
+
+    def _start_groups(self, rendezvous: Rendezvous) -> None:
         self.rank, self.size = rendezvous.launch.rank, rendezvous.launch.world_size
         with self.beacon.flag("waiting"):
             start_group(self.device, dist.PrefixStore("group", rendezvous.store), self.rank, self.size)
@@ -55,11 +79,16 @@ class World:
         # Gloo aborts when a user's stray collective meets one of ours, so ours keep to a group of their own.
         # Two NCCL communicators in use at once can deadlock, so on GPUs the default group serves.
         self.gradient_group = dist.group.WORLD if self.on_gpu else self._host_group
-        groups: list[Any] = [dist.group.WORLD, self._host_group]
-        self.beacon.count_collectives = lambda: sum(map(compat.collectives_so_far, groups))
+        self.count_collectives_from_here()
+
+    def count_collectives_from_here(self) -> None:
+        groups: list[Any] = [dist.group.WORLD, self._host_group] if self._host_group else []
+        before = sum(map(compat.collectives_so_far, groups))
+        self.beacon.count_collectives = lambda: sum(map(compat.collectives_so_far, groups)) - before
 
     def leave(self) -> None:
         """Only after success: with a rank missing, this would hang."""
+        self.marks.close()
         if self._host_group is not None:
             self.beacon.count_collectives = int
             with self.beacon.flag("waiting"):
@@ -132,7 +161,15 @@ class World:
 
     def download(self, tensor: torch.Tensor) -> Callable[[], list[float]]:
         """Starts a copy to the host, and returns the function that waits for it."""
-        return (cuda.Download(tensor) if self.on_gpu else tensor.clone()).tolist
+        kind = DOWNLOADS.get(self.device.type)
+        if kind is None:
+            return tensor.clone().tolist
+        self._downloads.append((self.beacon.signal.step, kind(tensor)))
+        return self._downloads[-1][1].tolist
+
+    def first_unfinished_step(self) -> int:
+        """With no call to the device, which after a fault answers none."""
+        return next((step for step, download in self._downloads if not download.has_arrived()), self.beacon.signal.step)
 
     def free_memory_bytes(self) -> int:
         return cuda.free_memory_bytes(self.device) if self.on_gpu else psutil.virtual_memory().available

@@ -101,7 +101,7 @@ class DeviceHalf:
 
     def _on_backward_done(self, _gradient: Tensor) -> None:
         if self._finishing:
-            self._world.beacon.enter("reduce")
+            self._world.enter("reduce")
 
     def set_controls(self, samples: int, unreadable: int, stop: bool, save: bool) -> None:
         """For the host half, before each slot. `samples` are the whole step's."""
@@ -131,8 +131,9 @@ class DeviceHalf:
         self.gradient_sum.finish(scale)
         if invariant or self._own_buffers_move():
             self._world.broadcast(self._buffers.tensors())
-        self._world.beacon.enter("optimizer")
+        self._world.enter("optimizer")
         figures = self._update(scale, before)
+        self._world.marks.record("data")
         return Executed(torch.cat([figures, *metrics.values()]) if metrics else figures, states, list(metrics))
 
     def _own_buffers_move(self) -> bool:
@@ -144,7 +145,7 @@ class DeviceHalf:
         return self._buffers_move
 
     def _run_slot(self, staged: Staged, scale: Tensor | None, last: bool) -> Outcome:
-        self._world.beacon.enter("forward")
+        self._world.enter("forward")
         batch = None if staged.batch is None else self._finish_batch(staged.batch)
         if self.observe_batch:
             self.observe_batch(batch)
@@ -155,7 +156,7 @@ class DeviceHalf:
                 raise UserError("the loss does not depend on any trained parameter. Look for detach or no_grad.")
             self._first_gradients.before_backward(outcome)
             ledger = torch.stack([self._entry(outcome.loss), self._entry(outcome.weight), *self._requests])
-            self._world.beacon.enter("backward")
+            self._world.enter("backward")
             self._finishing = last
             loss_grad = self._loss_grad if scale is None else self._loss_grad * scale
             torch.autograd.backward([outcome.loss, anchor], [loss_grad, ledger])

@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -42,6 +43,7 @@ class Evaluator:
     world: World
     info: DataInfo
     fingerprint: int = 0  # of the split that was scored last
+    _has_begun: bool = False
 
     def score(
         self,
@@ -95,16 +97,19 @@ class Evaluator:
             seen += fingerprint(
                 load(feed.split, loaded.slot).batch if feed.regular else loaded.batch, len(loaded.samples)
             )
+            world.marks.record("evaluation")
             seed_slot(loaded.slot, world)
             batch = feed.finish(world.upload(loaded.batch))
-            with autocast(self.precision, world.device):
+            with autocast(self.precision, world.device), nullcontext() if self._has_begun else world.slow_start():
                 outcome = self.task(self.model, batch, recurrent.before(loaded.slot))
+            self._has_begun = True
             recurrent.after(loaded.slot, recurrent.cleaned(outcome.state))
             figures = {"loss": outcome.loss, "count": outcome.count, "_weight": outcome.weight}
             for name, value in {**(outcome.metrics or {}), **figures}.items():
                 sums[name] = sums[name] + (value.double() if isinstance(value, Tensor) else value)
             if observe:
                 observe(loaded, outcome)
+        world.marks.record("data")
         return {name: float(value) for name, value in sums.items()}, unreadable, seen
 
     def _means(self, totals: dict[str, float]) -> Metrics:

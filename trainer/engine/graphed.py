@@ -10,6 +10,7 @@ from typing import Any
 import psutil
 
 from trainer.config import Config, flatten
+from trainer.distributed.cuda import blocks_launches
 from trainer.distributed.cuda_graph import GRAPHS
 from trainer.distributed.world import World
 from trainer.engine.attributes import AttributeWatch
@@ -37,6 +38,7 @@ def obstacle(config: Config, plan: Plan, world: World) -> str | None:
     obstacles = {
         "train.graph is false": train.graph is False,
         "the job does not run on GPUs": world.device.type not in GRAPHS,
+        "CUDA_LAUNCH_BLOCKING is set": blocks_launches(),
         "train.invariant cannot be captured": train.invariant,
         "distributed.zero cannot be captured": distributed.zero and world.size > 1,
         "distributed.find_unused_parameters cannot be captured": distributed.find_unused_parameters,
@@ -95,8 +97,10 @@ class GraphedStep:
         if not self._captured:
             return self._capture_and_check(staged, layout, reseed)
         self.replayed_steps += 1
-        self._world.beacon.enter("forward")
-        return self._captured.replay(layout)
+        self._world.enter("forward", replayed=True)
+        executed = self._captured.replay(layout)
+        self._world.marks.record("data")
+        return executed
 
     def _warm_up(self, staged: Staged, layout: Layout) -> Executed:
         number, seconds = self._warm_steps, self._world.beacon.seconds
@@ -137,7 +141,7 @@ class GraphedStep:
     def _capture_and_check(self, staged: Staged, layout: Layout, reseed: Callable[[], None]) -> Executed:
         """The replay is undone, and the eager pass that it is compared with counts as the step."""
         world, problem = self._world, None
-        with world.beacon.flag("patient"):
+        with world.slow_start():
             try:
                 rehearsal = self._capture(staged)
             except Exception as error:
@@ -145,6 +149,7 @@ class GraphedStep:
             if problem := self._on_any_rank(problem):
                 self._give_up(problem)
                 self._device_half.gradient_sum.reset()
+                world.count_collectives_from_here()  # the ranks' captures got unequally far
             elif self._captured:
                 reseed()
                 rehearsal.keep_and_undo(self._captured.replay(layout))
@@ -165,7 +170,8 @@ class GraphedStep:
             raise MemoryError("the host has no room for the copies that the first replay is checked against")
         rehearsal = Rehearsal(self._state)
         self._captured = CapturedStep(self._state.model, self._world.device)
-        self._captured.capture(self._device_half, staged, self._screen.draw_sizes)
+        with self._world.marks.capturing():
+            self._captured.capture(self._device_half, staged, self._screen.draw_sizes)
         return rehearsal
 
     def _on_any_rank(self, problem: str | None) -> str | None:

@@ -95,7 +95,7 @@ class Journal:
 
     def close(self, **facts: Any) -> None:
         self._profiler.close()
-        self._recorder.summary({**self._standing(), **facts})
+        self._recorder.summary({**self._standing(), "bound_by": self._breakdown.bound_by(), **facts})
 
     def _standing(self) -> dict[str, Any]:
         progress, speed = self._progress, self.throughput.steady()

@@ -49,12 +49,10 @@ class Loop:
         batches = self._batches()
         while not self.stopping and not self._done():
             started, step = time.perf_counter(), progress.step
-            self.pending.append(self.train_step(step, batches, self.wants_stop(), self.saver.is_overdue()))
-            progress.step += 1
-            self._absorb_results(leave=self.world.steps_ahead)
-            if progress.step == first_step:
-                compare_replicas(self.state.model, self.world)
-                self.saver.prepare()
+            if step + 1 == first_step:
+                self._first_step(batches)
+            else:
+                self._step(batches)
             pause = self.stopping or self.save_wanted or self._at_boundary() or self.saver.is_due(progress.step)
             if pause:
                 self._absorb_results()
@@ -66,6 +64,18 @@ class Loop:
         if self._done() and progress.scored_step == progress.step and self._score_test():
             return "finished"
         return "interrupted"
+
+    def _step(self, batches: Iterator[Loaded]) -> None:
+        self.pending.append(self.train_step(self.progress.step, batches, self.wants_stop(), self.saver.is_overdue()))
+        self.progress.step += 1
+        self._absorb_results(leave=self.world.steps_ahead)
+
+    def _first_step(self, batches: Iterator[Loaded]) -> None:
+        with self.world.slow_start():
+            self._step(batches)
+            self._absorb_results()
+            compare_replicas(self.state.model, self.world)
+        self.saver.prepare()
 
     def _batches(self) -> Iterator[Loaded]:
         """Up to the next validation, which needs the same workers."""

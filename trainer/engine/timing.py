@@ -2,6 +2,7 @@
 
 import logging
 import statistics
+from collections import Counter
 
 import torch
 
@@ -11,6 +12,7 @@ log = logging.getLogger(__name__)
 
 _WARM_UP_STEPS = 3  # these start workers, compile and tune
 _PARTS = {"data": ("data",), "compute": ("forward", "backward", "optimizer"), "waiting": ("reduce",)}
+_HARDLY = 0.1
 _SLOWER_BY = 1.5
 _NOTICEABLE_SECONDS = 0.01
 _WINDOWS_IN_A_ROW = 2
@@ -44,29 +46,44 @@ class Breakdown:
         self._world = world
         self._before = self._totals(step, 0)  # the beacon's clock may have run through earlier jobs of a sweep
         self._suspect, self._windows = (-1, ""), 0
+        self._bounds: Counter[str] = Counter()
 
     def _totals(self, step: int, own_samples: int) -> list[float]:
         seconds = self._world.beacon.seconds
         return [*(sum(seconds[phase] for phase in phases) for phases in _PARTS.values()), own_samples, step]
 
     def measure(self, step: int, own_samples: int) -> dict[str, float]:
-        """Milliseconds per step since the last call, averaged over the ranks. A collective."""
+        """Milliseconds per step since the last call, averaged over the ranks; a GPU's are a sample. A collective."""
         world = self._world
         now = self._totals(step, own_samples)
         *window, steps = (new - old for new, old in zip(now, self._before, strict=True))
         self._before = now
-        table = torch.zeros(world.size, len(window), dtype=torch.float64)
-        table[world.rank] = torch.tensor(window, dtype=torch.float64) / steps
+        data, compute, waiting, samples = (total / steps for total in window)
+        # A host that hardly waits for its GPU is what the GPU waits for.
+        launch_bound = world.steps_ahead and waiting < _HARDLY * (data + compute)
+        if own := world.marks.seconds():
+            data, compute, waiting = (min(data, own["data"]), sum(own[p] for p in _PARTS["compute"]), own["reduce"])
+        table = torch.zeros(world.size, 5, dtype=torch.float64)
+        table[world.rank] = torch.tensor([data, compute, waiting, samples, launch_bound], dtype=torch.float64)
         world.all_reduce(table)
         if world.rank:
             return {}
         tags = {f"time/{name}_ms": 1000 * float(table[:, column].mean()) for column, name in enumerate(_PARTS)}
+        # What the others wait for is the slowest rank's work; only the shortest wait is communication.
+        data, compute, _, _, launch_bound = table[(table[:, 0] + table[:, 1]).argmax()].tolist()
+        parts = {"loading": data, "launching" if launch_bound else "computing": compute}
+        parts["communication"] = float(table[:, 2].min())
+        self._bounds[max(parts, key=parts.__getitem__)] += int(steps)
         if world.size > 1:
             own_work = table[:, 0] + table[:, 1]
             tags["time/slowest_rank"] = int(own_work.argmax())
             tags["time/slowest_rank_ms"] = 1000 * float(own_work.max())
             self._warn_of_straggler(table.tolist())
         return tags
+
+    def bound_by(self) -> str | None:
+        """On rank 0: what has taken the most time in most steps."""
+        return next((name for name, _ in self._bounds.most_common()), None)
 
     def _warn_of_straggler(self, rows: list[list[float]]) -> None:
         suspect = find_straggler(rows)

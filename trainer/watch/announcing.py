@@ -8,14 +8,15 @@ from pathlib import Path
 
 from trainer.storage.files import write_json
 from trainer.storage.run_folder import RunFolder
-from trainer.watch.verdict import Evidence, Verdict, spans
+from trainer.watch.evidence import Evidence, Verdict
+from trainer.watch.verdict import spans
 
 _WIDTH = 100
 
 
 def render(verdict: Verdict, title: str, checkpoint: Path | None = None, files: Path | None = None) -> str:
     if verdict.rank is not None:
-        culprit = ", ".join(filter(None, [str(verdict.rank), verdict.host, verdict.device]))
+        culprit = ", ".join(filter(None, [str(verdict.rank), verdict.host, verdict.device, verdict.gpu_uuid]))
     else:
         culprit = "the evidence does not single out one rank"
         culprit += f"; look at {spans(verdict.suspects)}" if verdict.suspects else ""
@@ -28,6 +29,7 @@ def render(verdict: Verdict, title: str, checkpoint: Path | None = None, files: 
         "innermost": verdict.innermost if not verdict.where else None,
         "waiting": f"rank{'s' * (len(verdict.waiting) > 1)} {spans(verdict.waiting)}" if verdict.waiting else None,
         "try": verdict.advice,
+        "replay": verdict.replay,
         "checkpoint": checkpoint or "none yet",
         "evidence": files,
     }

@@ -36,9 +36,23 @@ class Signal(ctypes.Structure):
             "saving",  # a checkpoint is being written in the background
             "workers",  # how many loader workers have been started
             "cancelled",  # the user asked for the end, so a death is no failure
+            "grace_until",  # in the clock's milliseconds: silence counts as progress until then
+            "gpu_step",  # where the GPU stands, which may be well behind the host
+            "gpu_phase",
+            "gpu_busy",
+            "gpu_ticks",
+            "gpu_asked_at",  # later than gpu_answered_at while a question to the GPU is open
+            "gpu_answered_at",
+            "forward_collectives",  # called in those phases of gpu_step
+            "backward_collectives",
             "dump_requests",  # raised by the monitor, to ask for the flight recorder's entries
         )
     ]
+
+
+def milliseconds() -> int:
+    """One clock for all processes of a node."""
+    return int(time.monotonic() * 1000)
 
 
 def map_signal(path: Path) -> Signal:
@@ -71,6 +85,17 @@ class Beacon:
 
     def tick(self) -> None:
         self.signal.ticks += 1
+
+    @contextmanager
+    def grace(self, seconds: float) -> Iterator[None]:
+        """For work that is slow once and shows nothing, such as CUDA's start. CPU use is no sign: waits spin."""
+        before = self.signal.grace_until
+        self.signal.grace_until = max(before, milliseconds() + int(seconds * 1000))
+        try:
+            yield
+        finally:
+            self.signal.grace_until = before
+            self.tick()
 
     @contextmanager
     def flag(self, name: str) -> Iterator[None]:

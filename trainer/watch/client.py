@@ -82,6 +82,7 @@ class Watch:
         }
         self._note: dict[str, Any] = {}
         self.dump_flight_record: Callable[[], bytes] | None = None
+        self.first_unfinished_step: Callable[[], int] | None = None
         self.worker_setup = WorkerSetup(self.folder, launch.rank)
         _leave_stacks_in(self.folder.stack(launch.rank))
         self.beacon = Beacon(self.folder.beacon(launch.rank))
@@ -153,6 +154,8 @@ class Watch:
             "traceback": "".join(traceback.format_exception(error)),
             "time": time.time(),
         }
+        if self.first_unfinished_step:
+            facts["gpu_step"] = self.first_unfinished_step()
         if isinstance(error, JobError):
             facts.update(kind=error.kind, message=error.message, advice=error.advice, rank=error.rank)
         with suppress(OSError, RuntimeError):

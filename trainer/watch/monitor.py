@@ -18,10 +18,11 @@ from trainer.errors import UserError
 from trainer.storage.files import read_json
 from trainer.storage.run_folder import RunFolder
 from trainer.watch.announcing import render, say, write_failure
+from trainer.watch.evidence import Evidence, Verdict
 from trainer.watch.node import NodeFolder
 from trainer.watch.peers import PERIOD_SECONDS, SILENT_AFTER_SECONDS, Peers, Report
 from trainer.watch.subject import Subject
-from trainer.watch.verdict import Evidence, Verdict, diagnose, is_aftermath
+from trainer.watch.verdict import REPLAYED_KINDS, diagnose, is_aftermath
 
 _POLL_SECONDS = 0.1
 _SLOW_STEP_FACTOR = 3
@@ -163,7 +164,7 @@ class Monitor:
         if not self.peers:
             return self.examined
         self.peers.report = self._report(None)
-        if stuck or all(e.state != "dead" and (not e.error or is_aftermath(e)) for e in self.examined):
+        if stuck or all(is_aftermath(e) or (e.state != "dead" and not e.error) for e in self.examined):
             time.sleep(2 * PERIOD_SECONDS)
             _wait(lambda: self._peer_verdict() or all(r["alarmed"] for r in self._fresh_reports()), 4.5)
         return self.examined + self._remote_evidence(self.peers)
@@ -186,15 +187,21 @@ class Monitor:
         unheard = [rank for rank in range(self.settings["world_size"]) if rank not in remote and rank not in local]
         return [*remote.values(), *(Evidence(rank, "absent" if never_met else "unknown") for rank in unheard)]
 
+    def _diagnose(self, ranks: list[Evidence]) -> Verdict:
+        verdict = diagnose(ranks)
+        if verdict.kind in REPLAYED_KINDS and not verdict.where:
+            verdict.replay = self.settings.get("replay")
+        return verdict
+
     def _warn(self, quiet: float) -> None:
-        verdict = diagnose(self._examine(stuck=True))
+        verdict = self._diagnose(self._examine(stuck=True))
         timeout = self.settings["timeout"]
         title = f"warning (no progress for {quiet:.0f} s{f'; ends at {timeout:.0f} s' if timeout else ''})"
         folder = RunFolder(self.settings["run_dir"]) if self.settings["owns_run"] else None
         say(self._render(verdict, title, folder))
 
     def _conclude(self, ranks: list[Evidence], cause: str | None = None) -> None:
-        verdict = self._peer_verdict() or diagnose(ranks)
+        verdict = self._peer_verdict() or self._diagnose(ranks)
         if self.peers:
             self.peers.report = self._report(verdict)
         # A rank that has its checkpoint half written may finish it; the verdict then names it.
@@ -249,7 +256,7 @@ class Monitor:
             with suppress(OSError):
                 kept = folder.logs / time.strftime("stacks-%Y%m%d-%H%M%S")
                 kept.mkdir(parents=True, exist_ok=True)
-                for file in (*self.folder.path.glob("*.stack"), *self.folder.path.glob("*.pickle")):
+                for file in (*self.folder.path.glob("*.stack"), *self.folder.path.glob("flight_*")):
                     if file.stat().st_size:
                         shutil.copy(file, kept)
                         files = kept

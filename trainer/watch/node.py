@@ -37,4 +37,5 @@ class NodeFolder:
         return self.path / (f"rank-{rank}.worker-{worker_pid}.stack" if worker_pid else f"rank-{rank}.stack")
 
     def flight_record(self, rank: int) -> Path:
-        return self.path / f"rank-{rank}.flight.pickle"
+        """torchfrtrace takes the rank from the end of the name."""
+        return self.path / f"flight_{rank}"

@@ -32,8 +32,14 @@ def from_dump(text: str, any_thread: bool = False) -> list[Frame]:
     crashed = [t for t in threads if t.startswith("Current") and _frames(t)] if "Fatal" in text else []
     chosen = crashed or threads[-1:]
     if any_thread:  # on a GPU, autograd runs users' backward code in a thread of its own
-        chosen = [t for t in threads[:-1] if "torch/autograd/" in t and t not in chosen] + chosen
+        # Python did not start it, so its frames do not begin in threading.py.
+        chosen = [t for t in threads[:-1] if "/threading.py" not in t and t not in chosen] + chosen
     return [frame for thread in chosen for frame in _frames(thread)]
+
+
+def crashed_outside_python(text: str) -> bool:
+    """In a thread that runs no Python, such as NCCL's watchdog."""
+    return "Fatal" in text and "Current thread" not in text
 
 
 def from_traceback(text: str) -> list[Frame]:

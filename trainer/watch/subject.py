@@ -7,6 +7,7 @@ import signal
 import socket
 import subprocess
 import sys
+import tempfile
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -15,12 +16,14 @@ import psutil
 
 from trainer.storage.files import read_json
 from trainer.watch import stacks
-from trainer.watch.beacon import PHASES, map_signal
+from trainer.watch.beacon import PHASES, map_signal, milliseconds
+from trainer.watch.evidence import Evidence
 from trainer.watch.node import NodeFolder
-from trainer.watch.verdict import Evidence
 
 _BUSY_CORE_SHARE = 0.05
 _SPY_SECONDS = 2
+_STALE_MILLISECONDS = 2000
+_SICK_GPU = re.compile(r".*(GPU is lost|fallen off the bus|Unable to determine the device handle).*")
 _TEARDOWN_SECONDS = 5  # unloading torch takes seconds on a slow machine
 
 
@@ -29,7 +32,7 @@ class Subject:
         self.rank, self._folder = rank, folder
         self.signal = map_signal(folder.beacon(rank))
         self.process: psutil.Process | None = None
-        self._ticks = 0
+        self._ticks, self._moved_at = 0, time.monotonic()
         self._usage: tuple[float, float, int] | None = None
         self._workers: list[psutil.Process] = []
         self._spy: subprocess.Popen[bytes] | None = None
@@ -39,7 +42,9 @@ class Subject:
         return PHASES[self.signal.phase]
 
     def advanced(self) -> bool:
-        before, self._ticks = self._ticks, self.signal.ticks
+        before, self._ticks = self._ticks, self.signal.ticks + self.signal.gpu_ticks
+        if self._ticks != before:
+            self._moved_at = time.monotonic()
         return self._ticks != before
 
     def _find_process(self, agent: psutil.Process | None) -> None:
@@ -76,6 +81,8 @@ class Subject:
 
     def is_working(self, seconds_without_tick: float) -> bool:
         """Whether it has used the CPU or the disk since the last call, in a phase where that means progress."""
+        if milliseconds() < self.signal.grace_until:
+            return True
         tearing_down = self.phase == "exit" and seconds_without_tick < _TEARDOWN_SECONDS
         cpu_counts = self.phase == "start-up" or self.signal.patient or tearing_down
         if not self.process or self.signal.waiting or not (cpu_counts or self.phase == "checkpoint"):
@@ -155,12 +162,26 @@ class Subject:
             waiting=bool(self.signal.waiting) or self.phase == "reduce",
             error=note.get("error"),
         )
+        evidence.quiet_seconds = round(time.monotonic() - self._moved_at, 1)
+        evidence.gpu_uuid, evidence.launch_blocking = note.get("gpu_uuid"), note.get("launch_blocking", False)
+        self._read_marks(evidence)
         if with_stacks:
             self._read_stacks(evidence)
+            evidence.gpu_health = _gpu_health(evidence.gpu_uuid) if evidence.gpu_uuid else None
         return evidence
+
+    def _read_marks(self, evidence: Evidence) -> None:
+        signal, recently = self.signal, milliseconds() - _STALE_MILLISECONDS
+        evidence.gpu_silent = signal.gpu_answered_at < signal.gpu_asked_at < recently
+        # A rank that holds the GIL keeps its marks from being read, and what they last said may no longer hold.
+        if signal.gpu_answered_at > recently and signal.gpu_step:
+            evidence.gpu_step, evidence.gpu_phase = signal.gpu_step, PHASES[signal.gpu_phase]
+            evidence.gpu_busy = bool(signal.gpu_busy)
+            evidence.gpu_collectives = [signal.forward_collectives, signal.backward_collectives]
 
     def _read_stacks(self, evidence: Evidence) -> None:
         evidence.crash = self._crash()
+        evidence.crashed_outside_python = stacks.crashed_outside_python(_read(self._folder.stack(self.rank)))
         if evidence.error:
             frames = stacks.from_traceback(evidence.error["traceback"])
             files = self._folder.path.glob(f"rank-{self.rank}.worker-*")
@@ -186,6 +207,20 @@ class Subject:
         for process in self._family():
             with suppress(psutil.Error):
                 process.kill()
+
+
+def _gpu_health(uuid: str) -> str | None:
+    """What nvidia-smi says against it. That may itself get stuck for good, so it is never waited for."""
+    with suppress(OSError), tempfile.TemporaryFile("w+", errors="replace") as output:
+        command = ["nvidia-smi", f"--id={uuid}", "--query-gpu=name", "--format=csv,noheader"]
+        asking = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=output, stderr=output)
+        with suppress(subprocess.TimeoutExpired):
+            asking.wait(_SPY_SECONDS)
+        asking.kill()
+        output.seek(0)
+        if found := _SICK_GPU.search(output.read()):
+            return found[0].strip()
+    return None
 
 
 def _read(path: Path) -> str:

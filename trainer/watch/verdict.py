@@ -1,103 +1,30 @@
 """From the evidence of all ranks to a diagnosis. Pure: no clock, no files, no processes."""
 
+import operator
 import re
-from dataclasses import dataclass, field
+from dataclasses import replace
 from typing import Any
 
+from trainer.watch.advice import ADVICE, KNOWN_ERRORS, UNSTARTED_WORKER
 from trainer.watch.beacon import PHASES
-
-
-@dataclass
-class Evidence:
-    rank: int
-    # running, stopped, failed (with an exception), dead, finished, absent (never arrived),
-    # unreachable (its node fell silent) or unknown (its node was never heard)
-    state: str = "running"
-    host: str | None = None
-    device: str | None = None
-    pid: int | None = None
-    step: int | None = None
-    phase: str | None = None
-    collectives: int = 0
-    waiting: bool = False  # for other ranks, in the trainer's own code
-    in_collective: bool = False  # in a call to torch.distributed
-    where: str | None = None  # the innermost line of the user's code
-    innermost: str | None = None
-    in_loader_worker: bool = False
-    unstarted_workers: int = 0  # of those that it waits for
-    crash: str | None = None  # the fatal signal, in faulthandler's words
-    error: dict[str, Any] | None = None  # kind, message and time; a JobError adds advice and rank
-
-
-@dataclass
-class Verdict:
-    kind: str
-    message: str
-    advice: str
-    rank: int | None = None
-    host: str | None = None
-    device: str | None = None
-    step: int | None = None
-    phase: str | None = None
-    where: str | None = None
-    innermost: str | None = None
-    suspects: list[int] = field(default_factory=list)  # when no one rank can be singled out
-    waiting: list[int] = field(default_factory=list)
-
+from trainer.watch.evidence import Evidence, Verdict
 
 # How gloo, NCCL and the store tell a rank that another one has gone: an effect, not a cause.
 _PEER_LOST = re.compile(
-    r"Connection (closed|reset)|Broken pipe|remote process exited|ncclRemoteError|DistNetworkError"
-    r"|gloo/transport|Failed to recv"
+    r"DistNetworkError|Dist\w+Error: .*(Connection (closed|reset)|Broken pipe|Failed to recv|remote process exit"
+    r"|ncclRemoteError|communicator was aborted)"
+    r"|RuntimeError: .*(gloo/transport|Connection closed by peer|ncclRemoteError)"
 )
-# Exceptions that have a known remedy. The first match holds.
-_KNOWN_ERRORS = {
-    "shared_memory": r"shared memory|Bus error|</torch_\w+>",
-    "worker_died": r"DataLoader worker \(pid",
-    "out_of_memory": r"OutOfMemoryError|MemoryError|out of memory|can't allocate memory",
-    "unused_parameters": r"Expected to have finished reduction",
-    "reentrant_checkpoint": r"Expected to mark a variable ready only once",
-    "lone_sample": r"Expected more than 1 value per channel",
-    "not_deterministic": r"does not have a deterministic implementation",
-    "memory_layout": r"view size is not compatible",
-}
-
-ADVICE = {
-    "hang": "Look at that line. If the work there is only slow, raise watch.timeout.",
-    "loader_hang": "Look at that line. If it takes a lock or uses OpenMP, try loader.start_method=spawn "
-    "or data.workers=0.",
-    "stalled": "Every rank waits, so suspect the link: run command=doctor, and try NCCL_DEBUG=INFO.",
-    "collective_mismatch": "Every rank must call the same collectives in the same order. Look for a "
-    "condition on the rank or on the data around that line.",
-    "stopped": "Something sent it SIGSTOP, or a debugger holds it. `kill -CONT` lets it go on.",
-    "absent": "Check that it was started with the same command, that it can reach MASTER_ADDR, and what it printed.",
-    "lost_node": "Check that machine and its network. With --max-restarts and an elastic --nnodes, the "
-    "job goes on without it.",
-    "crash": "Native code crashed below that line. Check that extensions were built for this torch.",
-    "killed": "Most often this is the kernel's out-of-memory killer (see dmesg) or the scheduler. Try "
-    "fewer data.workers, or a lower train.micro_batch_size.",
-    "exception": "The traceback is printed above.",
-    "out_of_memory": "Lower train.micro_batch_size: the global batch stays as it is, in more passes.",
-    "worker_died": "It crashed or was killed, often for memory. Try fewer data.workers; with "
-    "data.workers=0 the fault shows in the rank itself.",
-    "shared_memory": "/dev/shm is full. Enlarge it (docker --shm-size), or lower data.workers.",
-    "reentrant_checkpoint": "A parameter got its gradient twice in one pass. Call torch.utils.checkpoint with "
-    "use_reentrant=False.",
-    "lone_sample": "BatchNorm got a micro-batch of one sample. Set train.drop_last=true, or raise the batch size.",
-    "not_deterministic": "Replace that operation, or do without train.deterministic and train.invariant.",
-    "memory_layout": "Write .reshape in place of .view, or set train.channels_last=false.",
-    "unused_parameters": "Some parameters get a gradient only in some passes. Set "
-    "distributed.find_unused_parameters=true.",
-}
-_UNSTARTED_WORKER = (
-    "It was most likely forked while another thread held a lock. Start threads after the first batch, or set "
-    "loader.start_method=spawn."
-)
+# After a network error, NCCL's watchdog sleeps for a minute and then aborts its rank.
+_WATCHDOG_SECONDS = 10
+REPLAYED_KINDS = ("device_assert", "stuck_kernel")
 
 
 def is_aftermath(evidence: Evidence) -> bool:
+    if evidence.crash == "Aborted" and evidence.crashed_outside_python and str(evidence.device).startswith("cuda"):
+        return evidence.quiet_seconds >= _WATCHDOG_SECONDS
     error = evidence.error
-    return error is not None and error["kind"] == "exception" and bool(_PEER_LOST.search(error["message"]))
+    return error is not None and error["kind"] == "exception" and bool(_PEER_LOST.match(error["message"]))
 
 
 def diagnose(ranks: list[Evidence]) -> Verdict:
@@ -107,7 +34,9 @@ def diagnose(ranks: list[Evidence]) -> Verdict:
     def having(state: str) -> list[Evidence]:
         return [evidence for evidence in ranks if evidence.state == state]
 
-    dead = having("dead")
+    if sick := [evidence for evidence in ranks if evidence.gpu_health]:
+        return _blame(sick, ranks, "hardware", f"has lost its GPU: {sick[0].gpu_health}")
+    dead = [evidence for evidence in having("dead") if not is_aftermath(evidence)]
     if crashed := [evidence for evidence in dead if evidence.crash]:
         return _blame(crashed, ranks, "crash", f"crashed: {crashed[0].crash}")
     if failed := [evidence for evidence in having("failed") if not is_aftermath(evidence)]:
@@ -121,10 +50,56 @@ def diagnose(ranks: list[Evidence]) -> Verdict:
     ):
         if found := having(state):
             return _blame(found, ranks, kind, what)
-    if lost := having("failed"):
-        message = f"the connection between ranks broke ({(lost[0].error or {})['message']})"
+    if lost := [evidence for evidence in ranks if is_aftermath(evidence)]:
+        cause = lost[0].error["message"] if lost[0].error else f"NCCL's watchdog ended rank {lost[0].rank}"
+        message = f"the connection between ranks broke ({cause})"
         return _nobody(ranks, "lost_node", message, having("unknown"))
+    running = having("running")
+    if verdict := _explain_gpus(running, ranks):
+        return verdict
+    # A GPU that is busy now is in a collective, wherever its host has come to a halt.
+    ranks = [replace(evidence, waiting=True) if evidence.gpu_busy else evidence for evidence in ranks]
     return _explain_hang(having("running"), having("unknown"), ranks)
+
+
+def _explain_gpus(running: list[Evidence], ranks: list[Evidence]) -> Verdict | None:
+    """None if the hosts' evidence must decide."""
+    working = [e for e in running if e.gpu_busy and e.gpu_phase in ("forward", "backward", "optimizer", "evaluation")]
+    if strays := _with_extra_collectives(working, running):
+        return _blame_gpus(strays, ranks, "collective_mismatch", "is in a collective that the others did not call")
+    hung = [e for e in running if not (e.gpu_busy or e.gpu_silent or e.waiting or e.in_collective)]
+    # A GPU within a pass that has collectives, as SyncBatchNorm's, may only be waiting for a hung host.
+    working = [evidence for evidence in working if not (hung and any(evidence.gpu_collectives))]
+    if working:
+        least = min(_position(_as_its_gpu(evidence)) for evidence in working)
+        behind = [evidence for evidence in working if _position(_as_its_gpu(evidence)) == least]
+        return _blame_gpus(behind, ranks, "stuck_kernel", "has a GPU kernel that does not end")
+    if not hung and (silent := [evidence for evidence in running if evidence.gpu_silent]):
+        return _blame_gpus(silent, ranks, "gpu_unresponsive", "gets no answer from its GPU")
+    return None
+
+
+def _with_extra_collectives(working: list[Evidence], running: list[Evidence]) -> list[Evidence]:
+    """Calls to NCCL return at once, so only their number tells."""
+    for evidence in working:
+        peers = [e.gpu_collectives for e in running if e is not evidence and e.gpu_step == evidence.gpu_step]
+        if peers and all(any(map(operator.gt, evidence.gpu_collectives, counts)) for counts in peers):
+            return [evidence]
+    if all(evidence.gpu_busy for evidence in running) and len({evidence.step for evidence in running}) == 1:
+        fewest = min(evidence.collectives for evidence in running)
+        return [evidence for evidence in running if evidence.collectives > fewest]
+    return []
+
+
+def _as_its_gpu(evidence: Evidence) -> Evidence:
+    if evidence.gpu_phase is None or (evidence.step, evidence.phase) == (evidence.gpu_step, evidence.gpu_phase):
+        return evidence
+    return replace(evidence, step=evidence.gpu_step, phase=evidence.gpu_phase, where=None, innermost=None)
+
+
+def _blame_gpus(guilty: list[Evidence], ranks: list[Evidence], kind: str, what: str) -> Verdict:
+    ranks = [replace(evidence, waiting=evidence.waiting or evidence.gpu_busy) for evidence in ranks]
+    return _blame([_as_its_gpu(evidence) for evidence in guilty], ranks, kind, what)
 
 
 def _explain_error(failed: list[Evidence], ranks: list[Evidence]) -> Verdict:
@@ -140,8 +115,11 @@ def _explain_error(failed: list[Evidence], ranks: list[Evidence]) -> Verdict:
         verdict = _blame([first], ranks, "exception", "")
         verdict.kind, verdict.message, verdict.advice = "input", error["message"], error["message"]
         return verdict
-    kind = next((name for name, pattern in _KNOWN_ERRORS.items() if re.search(pattern, error["message"])), "exception")
+    kind = next((name for name, pattern in KNOWN_ERRORS.items() if re.search(pattern, error["message"])), "exception")
     verdict = _blame([first], ranks, kind, f"raised {error['message']}")
+    if kind == "device_assert" and not first.launch_blocking:  # the host heard of it later, somewhere else
+        verdict.step, verdict.where, verdict.innermost = error.get("gpu_step", first.step), None, None
+        verdict.phase = first.phase if first.phase == "evaluation" else None
     if kind == "worker_died":
         verdict.phase = "data"  # the rank hears of it by a signal, wherever it happens to be
         verdict.where = first.where if first.in_loader_worker else None
@@ -155,7 +133,7 @@ def _explain_hang(running: list[Evidence], unknown: list[Evidence], ranks: list[
         behind = [evidence for evidence in busy if _position(evidence) == least]
         if behind[0].unstarted_workers:
             verdict = _blame(behind, ranks, "loader_hang", "waits for a loader worker that never started")
-            verdict.where, verdict.innermost, verdict.advice = None, None, _UNSTARTED_WORKER
+            verdict.where, verdict.innermost, verdict.advice = None, None, UNSTARTED_WORKER
             return verdict
         if behind[0].in_loader_worker:
             return _blame(behind, ranks, "loader_hang", "waits for a loader worker that is stuck")
@@ -184,9 +162,11 @@ def _blame(guilty: list[Evidence], ranks: list[Evidence], kind: str, what: str) 
         kind,
         f"rank {numbers[0]} {what}" if alone else f"each of ranks {spans(numbers)} {what}",
         ADVICE[kind],
-        **{name: shared(name) for name in ("rank", "host", "device", "step", "phase", "where", "innermost")},
+        **{
+            name: shared(name) for name in ("rank", "host", "device", "step", "phase", "where", "innermost", "gpu_uuid")
+        },
         suspects=[] if alone else numbers,
-        waiting=[e.rank for e in others if e.waiting or e.in_collective or is_aftermath(e)],
+        waiting=[e.rank for e in others if e.waiting or e.in_collective or e.gpu_phase == "reduce" or is_aftermath(e)],
     )
 
 

@@ -1,0 +1,34 @@
+"""The calls that tell how far a GPU has come. tests/twins.py has a stand-in for them that runs on a CPU."""
+
+from typing import Any
+
+import torch
+
+
+class CudaQueue:
+    def __init__(self, device: torch.device) -> None:
+        self._stream, self._aside = torch.cuda.current_stream(device), torch.cuda.Stream(device)
+        self._device, self._note = device, torch.zeros((), dtype=torch.int32, device=device)
+
+    def mark(self, in_graph: bool) -> Any:
+        event = torch.cuda.Event(enable_timing=True, external=in_graph)
+        event.record(self._stream)
+        return event
+
+    def note(self, number: int) -> None:
+        """For graphs, whose events speak of the latest launch, while the GPU may be stuck in the one before."""
+        self._note.fill_(number)
+
+    def attach_thread(self) -> None:
+        torch.cuda.set_device(self._device)
+
+    def read_note(self) -> int:
+        with torch.cuda.stream(self._aside):
+            return int(self._note)
+
+    def is_idle(self) -> bool:
+        return self._stream.query()
+
+
+# By the type of device.
+QUEUES = {"cuda": CudaQueue}

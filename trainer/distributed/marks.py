@@ -1,0 +1,129 @@
+"""Marks in the device's queue, by which a rank publishes how far its GPU has come, and times its phases."""
+
+import statistics
+import itertools
+import logging
+import threading
+from collections import defaultdict, deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+from trainer.errors import first_line
+from trainer.threads import at_work
+from trainer.watch.beacon import PHASES, Beacon, milliseconds
+
+log = logging.getLogger(__name__)
+
+_POLL_SECONDS = 0.2
+_KEPT = 1024
+_TIMED = 128
+
+
+class Mark(NamedTuple):
+    step: int
+    phase: str  # which begins here; after a step's end it is "data"
+    event: Any
+    collectives: int
+    replayed: bool
+
+
+class Marks:
+    """With no queue, and after any error, it does nothing."""
+
+    def __init__(self, queue: Any, beacon: Beacon) -> None:
+        self._queue, self._beacon = queue, beacon
+        self._recent: deque[Mark] = deque(maxlen=_KEPT)
+        self._in_graph: list[Mark] = []
+        self._capturing, self._no_capture, self._closed = False, threading.Lock(), threading.Event()
+        self._standing: Mark | None = None
+        self._timed_step = 0
+        if queue:
+            threading.Thread(target=self._follow, name="trainer-marks", daemon=True).start()
+
+    def record(self, phase: str, replayed: bool = False) -> None:
+        if queue := self._queue:
+            try:
+                if self._capturing:
+                    queue.note(PHASES.index(phase))
+                event = queue.mark(self._capturing)
+            except Exception as error:
+                return self._turn_off(error)
+            mark = Mark(self._beacon.signal.step, phase, event, self._beacon.count_collectives(), replayed)
+            (self._in_graph if self._capturing else self._recent).append(mark)
+
+    @contextmanager
+    def capturing(self) -> Iterator[None]:
+        with self._no_capture:  # a question to a stream spoils its capture
+            self._in_graph, self._capturing = [], True
+            try:
+                yield
+            finally:
+                self._capturing = False
+
+    def close(self) -> None:
+        self._queue, self._beacon.signal.gpu_asked_at, self._beacon.signal.gpu_answered_at = None, 0, 0
+        self._closed.set()
+
+    def _turn_off(self, error: Exception) -> None:
+        log.info("the watch no longer sees the GPU: %s", first_line(error), extra={"file_only": True})
+        self.close()
+
+    def _follow(self) -> None:
+        signal, queue = self._beacon.signal, self._queue
+        try:
+            queue.attach_thread()
+            while not self._closed.wait(_POLL_SECONDS):
+                with self._no_capture, at_work():
+                    signal.gpu_asked_at = milliseconds()
+                    self._publish(queue, list(self._recent))
+                    signal.gpu_answered_at = milliseconds()
+        except Exception as error:
+            self._turn_off(error)
+
+    def _publish(self, queue: Any, marks: list[Mark]) -> None:
+        signal = self._beacon.signal
+        passed = next((mark for mark in reversed(marks) if mark.event.query()), None)
+        if passed is None:
+            return
+        moved, self._standing = passed is not self._standing, passed
+        signal.gpu_ticks += moved
+        signal.gpu_step, signal.gpu_phase = passed.step, PHASES.index(passed.phase)
+        signal.gpu_busy = passed is not marks[-1] or (not moved and not queue.is_idle())
+        if moved:
+            return
+        if passed.replayed and signal.gpu_busy:
+            signal.gpu_phase = queue.read_note()
+        own = [(mark.phase, mark.collectives) for mark in marks if mark.step == passed.step]
+        called: dict[str, int] = defaultdict(int)
+        for (phase, before), (_, after) in itertools.pairwise([*own, ("", self._beacon.count_collectives())]):
+            called[phase] += after - before
+        signal.forward_collectives, signal.backward_collectives = called["forward"], called["backward"]
+
+    def seconds(self) -> dict[str, float] | None:
+        """The device's own time in each phase, as the mean of recent steps. It may wait for the step that is queued."""
+        marks = list(self._recent)[-_TIMED:]
+        if not self._queue:
+            return None
+        try:
+            ends = [place for place, mark in enumerate(marks) if mark.phase == "data" and mark.step > self._timed_step]
+            steps = [marks[start : end + 1] for start, end in itertools.pairwise(ends)]
+            steps = [step for step in steps if step[1].phase == "forward" and step[-1].event.query()]
+            if not steps:
+                return None
+            self._timed_step, in_graph = steps[-1][0].step, {}
+            if any(step[1].replayed for step in steps):  # a graph's own marks know only its latest replay
+                self._in_graph[-1].event.synchronize()
+                in_graph = _between(self._in_graph)
+            times = [{**_between(step), **(in_graph if step[1].replayed else {})} for step in steps]
+            return {phase: statistics.fmean(step.get(phase, 0.0) for step in times) for phase in PHASES}
+        except Exception as error:
+            self._turn_off(error)
+            return None
+
+
+def _between(marks: list[Mark]) -> dict[str, float]:
+    times: dict[str, float] = defaultdict(float)
+    for mark, following in itertools.pairwise(marks):
+        times[mark.phase] += mark.event.elapsed_time(following.event) / 1000
+    return times

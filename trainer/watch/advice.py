@@ -1,0 +1,54 @@
+"""The kinds of verdict, and what to try for each."""
+
+# Exceptions that have a known remedy. The first match holds.
+KNOWN_ERRORS = {
+    "hardware": r"uncorrectable (ECC|NVLink)|fallen off the bus|GPU is lost",
+    "device_assert": r"device-side assert|illegal memory access",
+    "shared_memory": r"shared memory|Bus error|</torch_\w+>",
+    "worker_died": r"DataLoader worker \(pid",
+    "out_of_memory": r"OutOfMemoryError|MemoryError|out of memory|can't allocate memory",
+    "unused_parameters": r"Expected to have finished reduction",
+    "reentrant_checkpoint": r"Expected to mark a variable ready only once",
+    "lone_sample": r"Expected more than 1 value per channel",
+    "not_deterministic": r"does not have a deterministic implementation",
+    "memory_layout": r"view size is not compatible",
+}
+
+ADVICE = {
+    "stuck_kernel": "A kernel that was launched at or before that line does not end. With no line, run the job again "
+    "with CUDA_LAUNCH_BLOCKING=1, and the verdict will name it.",
+    "device_assert": "Most likely a label or an index is out of range: check the classes, the embeddings' sizes and "
+    "any gather. With no line, run the job again with CUDA_LAUNCH_BLOCKING=1, and the verdict will name it.",
+    "hardware": "This is no fault of the code. Take that GPU out of service (see dmesg for Xid errors), and continue "
+    "the run on others.",
+    "gpu_unresponsive": "Suspect its driver or the GPU itself: see nvidia-smi, and dmesg for Xid errors.",
+    "hang": "Look at that line. If the work there is only slow, raise watch.timeout.",
+    "loader_hang": "Look at that line. If it takes a lock or uses OpenMP, try loader.start_method=spawn "
+    "or data.workers=0.",
+    "stalled": "Every rank waits, so suspect the link: run command=doctor, and try NCCL_DEBUG=INFO.",
+    "collective_mismatch": "Every rank must call the same collectives in the same order. Look for a "
+    "condition on the rank or on the data around that line.",
+    "stopped": "Something sent it SIGSTOP, or a debugger holds it. `kill -CONT` lets it go on.",
+    "absent": "Check that it was started with the same command, that it can reach MASTER_ADDR, and what it printed.",
+    "lost_node": "Check that machine and its network. With --max-restarts and an elastic --nnodes, the "
+    "job goes on without it.",
+    "crash": "Native code crashed below that line. Check that extensions were built for this torch.",
+    "killed": "Most often this is the kernel's out-of-memory killer (see dmesg) or the scheduler. Try "
+    "fewer data.workers, or a lower train.micro_batch_size.",
+    "exception": "The traceback is printed above.",
+    "out_of_memory": "Lower train.micro_batch_size: the global batch stays as it is, in more passes.",
+    "worker_died": "It crashed or was killed, often for memory. Try fewer data.workers; with "
+    "data.workers=0 the fault shows in the rank itself.",
+    "shared_memory": "/dev/shm is full. Enlarge it (docker --shm-size), or lower data.workers.",
+    "reentrant_checkpoint": "A parameter got its gradient twice in one pass. Call torch.utils.checkpoint with "
+    "use_reentrant=False.",
+    "lone_sample": "BatchNorm got a micro-batch of one sample. Set train.drop_last=true, or raise the batch size.",
+    "not_deterministic": "Replace that operation, or do without train.deterministic and train.invariant.",
+    "memory_layout": "Write .reshape in place of .view, or set train.channels_last=false.",
+    "unused_parameters": "Some parameters get a gradient only in some passes. Set "
+    "distributed.find_unused_parameters=true.",
+}
+UNSTARTED_WORKER = (
+    "It was most likely forked while another thread held a lock. Start threads after the first batch, or set "
+    "loader.start_method=spawn."
+)

@@ -1,0 +1,55 @@
+"""What is known of each rank, and what is concluded. Both go into failure.json as they are."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass
+class Evidence:
+    rank: int
+    # running, stopped, failed (with an exception), dead, finished, absent (never arrived),
+    # unreachable (its node fell silent) or unknown (its node was never heard)
+    state: str = "running"
+    host: str | None = None
+    device: str | None = None
+    pid: int | None = None
+    step: int | None = None
+    phase: str | None = None
+    collectives: int = 0
+    waiting: bool = False  # for other ranks, in the trainer's own code
+    in_collective: bool = False  # in a call to torch.distributed
+    where: str | None = None  # the innermost line of the user's code
+    innermost: str | None = None
+    in_loader_worker: bool = False
+    unstarted_workers: int = 0  # of those that it waits for
+    crash: str | None = None  # the fatal signal, in faulthandler's words
+    error: dict[str, Any] | None = None  # kind, message and time; a JobError adds advice and rank
+    quiet_seconds: float = 0.0
+    crashed_outside_python: bool = False
+    # The GPU runs behind its host, so these tell of another place than `step` and `phase` do.
+    gpu_step: int | None = None
+    gpu_phase: str | None = None
+    gpu_busy: bool = False
+    gpu_collectives: list[int] = field(default_factory=list)  # called in that step's forward and backward pass
+    gpu_silent: bool = False  # a question to it has not come back
+    gpu_uuid: str | None = None
+    gpu_health: str | None = None  # nvidia-smi's complaint
+    launch_blocking: bool = False  # the host then stands where its GPU does
+
+
+@dataclass
+class Verdict:
+    kind: str
+    message: str
+    advice: str
+    rank: int | None = None
+    host: str | None = None
+    device: str | None = None
+    step: int | None = None
+    phase: str | None = None
+    where: str | None = None
+    innermost: str | None = None
+    suspects: list[int] = field(default_factory=list)  # when no one rank can be singled out
+    waiting: list[int] = field(default_factory=list)
+    gpu_uuid: str | None = None
+    replay: str | None = None  # the command that finds the line

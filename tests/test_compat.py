@@ -67,7 +67,7 @@ def test_ddp_and_its_group():
         before = compat.collectives_so_far(dist.group.WORLD)
         ddp(torch.rand(2, 2)).sum().backward()
         assert compat.collectives_so_far(dist.group.WORLD) == before
-        assert "version" in pickle.loads(compat.flight_record(nccl=False))
+        assert "version" in pickle.loads(compat.flight_record(False, 1))
     finally:
         dist.destroy_process_group()
 

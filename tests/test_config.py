@@ -58,7 +58,7 @@ def test_a_users_experiment(encode):
 
 @pytest.mark.parametrize("text", ["Föto 1/a=b", "007", "a,b [c]", "it's"])
 def test_paths_are_taken_as_typed(text):
-    assert job_of(f"output={text}").config.output == text
+    assert job_of("command=predict", f"output={text}").config.output == text
 
 
 def test_help_and_cfg_need_no_torch_and_write_nothing():

@@ -1,5 +1,6 @@
 """As much of the GPU path as can be checked with no GPU."""
 
+from trainer.engine.screen import handling_draws
 import collections
 import dataclasses
 import os
@@ -163,7 +164,8 @@ def test_everything_lands_on_the_second_gpu(case):
     """A fake tensor refuses any operand that was left on the CPU or on GPU 0."""
     import timm  # noqa: F401  (its import makes real tensors)
 
-    with FakeTensorMode(), torch.backends.cudnn.flags(enabled=False):
+    drawn = handling_draws(lambda draw: torch.ones(len(draw()), dtype=torch.float64, device=GPU))
+    with FakeTensorMode(), torch.backends.cudnn.flags(enabled=False), drawn:
         model, task, batch = built_on(GPU, case)
         for training in (True, False):
             with torch.no_grad():
@@ -216,7 +218,7 @@ def test_a_step_never_reads_the_device(case, mode, monkeypatch):
     )
     for name in ("tolist", "numpy", "cpu"):
         monkeypatch.setattr(torch.Tensor, name, None)
-    with reads:
+    with reads, handling_draws(lambda draw: torch.ones(len(draw()), dtype=torch.float64)):
         run(slots, 2)
     assert not +reads.counts and "_fused_adamw_" in reads.counts
 

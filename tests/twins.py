@@ -248,6 +248,12 @@ def install():
         from trainer.engine.screen import Screen
 
         Screen.watching, Rehearsal.disagreement = lambda _: contextlib.nullcontext(), lambda *_: None
+    def all_reduce(*arguments, all_reduce=dist.all_reduce, **options):
+        """NCCL's futures are done at once, so a hook's callbacks run in the thread that set them."""
+        work = all_reduce(*arguments, **options)
+        return work and (work.wait(), work)[1]
+
+    dist.all_reduce = all_reduce
     install_device()
     GRAPHS["cpu"], World.__init__ = Graph, run_ahead
     # Inductor's kernels pass by the recording, as they are no operators.

@@ -1,5 +1,6 @@
 """Every private or version-dependent call into torch. tests/test_compat.py fails when torch moves one."""
 
+import pickle
 import inspect
 import math
 from collections import OrderedDict
@@ -114,8 +115,14 @@ def collectives_so_far(group: Any) -> int:
     return group._get_sequence_number_for_group()
 
 
-def flight_record(nccl: bool) -> bytes:
-    return getattr(torch._C._distributed_c10d, "_dump_nccl_trace" if nccl else "_dump_fr_trace", bytes)()
+def flight_record(nccl: bool, ranks: int) -> bytes:
+    content = getattr(torch._C._distributed_c10d, "_dump_nccl_trace" if nccl else "_dump_fr_trace", bytes)()
+    if nccl or not content:
+        return content
+    record = pickle.loads(content)  # gloo leaves its groups out, and torchfrtrace needs them
+    for name, description in {entry["process_group"] for entry in record.get("entries", [])}:
+        record["pg_config"].setdefault(name, {"name": name, "desc": description, "ranks": str([*range(ranks)])})
+    return pickle.dumps(record)
 
 
 def built_architectures() -> str:

@@ -181,4 +181,4 @@ class World:
 
     def flight_record(self) -> bytes:
         """The pickle of recent collectives that torch's `torchfrtrace` reads."""
-        return compat.flight_record(nccl=self.on_gpu)
+        return compat.flight_record(self.on_gpu, self.size)

@@ -155,7 +155,7 @@ def _under_prefix(given: dict[str, Any], own: dict[str, Any], source: str) -> di
         counts = Counter(name[:cut] for name, cut in cuts if name[cut:] in shorter)
         best = [prefix for prefix, count in counts.items() if count == max(counts.values()) > len(shorter) / 2]
         if len(best) > 1:
-            raise UserError(f"the weights in {source} fit under each of the prefixes {some(best)}. Save one set alone.")
+            raise UserError(f"the weights in {source} do not fit, or do so under each of {some(best)}. Save one set alone.")
         if best:
             log.info(
                 "%s: the prefix %s is %s the names", source, best[0], "taken off" if longer is given else "put before"

@@ -67,12 +67,13 @@ class Subject:
         return self._status() not in (psutil.STATUS_DEAD, psutil.STATUS_ZOMBIE)
 
     def state(self, agent: psutil.Process | None = None) -> str:
+        has_arrived = bool(self.signal.pid)  # read first, or a rank that arrives meanwhile would pass for dead
         self._find_process(agent)
         status = self._status()
         if "error" in read_json(self._folder.note(self.rank)):
             return "failed"
         if status in (psutil.STATUS_DEAD, psutil.STATUS_ZOMBIE):
-            if not self.signal.pid:
+            if not has_arrived:
                 return "dead" if self.process else "absent"
             return "finished" if self.phase == "exit" and not self._crash() else "dead"
         if status in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP):

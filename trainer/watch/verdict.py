@@ -116,6 +116,8 @@ def _explain_error(failed: list[Evidence], ranks: list[Evidence]) -> Verdict:
         verdict.kind, verdict.message, verdict.advice = "input", error["message"], error["message"]
         return verdict
     kind = next((name for name, pattern in KNOWN_ERRORS.items() if re.search(pattern, error["message"])), "exception")
+    if "in rebuild_storage_fd" in error.get("traceback", ""):  # it died while handing over a batch
+        kind = "worker_died"
     verdict = _blame([first], ranks, kind, f"raised {error['message']}")
     if kind == "device_assert" and not first.launch_blocking:  # the host heard of it later, somewhere else
         verdict.step, verdict.where, verdict.innermost = error.get("gpu_step", first.step), None, None

@@ -56,7 +56,7 @@ def microseconds_per_step(ranks, scratch):
     world.gather_object, world.on_first = lambda mine: [mine], lambda work: work()
     config = Config(train=TrainConfig(batch_size=SHARE * ranks, steps_per_epoch=STEPS, epochs=1))
     split = TensorDataset(torch.zeros(SAMPLES, 1), torch.zeros(SAMPLES, 1))
-    feeds = {"train": IndexedFeed(OpenSplit.of(split), config.loader)}
+    feeds = {"train": IndexedFeed(OpenSplit.of(split), world, config.loader)}
     training = assemble(
         Parts(DataInfo(), torch.nn.Linear(1, 1), BoundTask.of(Regression())), feeds, config, "fp32", world
     )

@@ -54,6 +54,7 @@ class Result:
 def _environment(mark, extra):
     """CPU only, unless the test is a GPU test."""
     env = {**os.environ, MARK: mark, "PYTHONPATH": f"{TESTS}{os.pathsep}{ROOT}", "CUDA_VISIBLE_DEVICES": ""}
+    env["PYTHONDONTWRITEBYTECODE"] = None  # or each job would compile the package anew
     if on_gpu:
         env.update(CUDA_VISIBLE_DEVICES=os.environ.get("CUDA_VISIBLE_DEVICES"))
     return {key: str(value) for key, value in {**env, **(extra or {})}.items() if value is not None}
@@ -127,6 +128,11 @@ def run(command, **options):
 _forks = multiprocessing.get_context("forkserver")
 _forks.set_forkserver_preload(
     ["torch", "torch._dynamo", "torchvision", "torch.utils.tensorboard", "torch.distributed.run", "hydra", "harness"]
+    + [
+        f"trainer.{name}"
+        for name in ("__main__", "commands.dispatch", "commands.sweep", "commands.evaluate", "report.board")
+    ]
+    + ["timm"]
 )
 
 
@@ -141,7 +147,8 @@ def _main_in_fork(overrides, env, cwd, log):
 
         sys.argv = overrides[2:]
         if not env.get("FRESH_RANKS"):
-            preforked.install(int(overrides[3].partition("=")[2]))
+            flags = dict(word.split("=") for word in overrides if word.startswith(("--nproc", "--max-restarts")))
+            preforked.install(int(flags["--nproc_per_node"]) * (1 + int(flags.get("--max-restarts", 0))))
     else:
         from trainer.__main__ import main
 

@@ -18,7 +18,7 @@ def alone(device="cpu"):
 
 def training_of(model, task, dataset, config):
     world = alone()
-    feeds = {"train": IndexedFeed(OpenSplit.of(dataset), config.loader)}
+    feeds = {"train": IndexedFeed(OpenSplit.of(dataset), world, config.loader)}
     return assemble(Parts(DataInfo(), model, BoundTask.of(task)), feeds, config, config.train.precision, world)
 
 

@@ -240,3 +240,27 @@ class Hurrying(Net):
     def forward(self, inputs):
         time.sleep(0.15 * (self.training and not Path("../hurry").exists()))
         return super().forward(inputs)
+
+
+class Cramped(Net):
+    """Each rank's device has room for another number of samples."""
+
+    def __init__(self, room=(99, 99), **options):
+        super().__init__(**options)
+        self.room = room[rank()]
+
+    def forward(self, inputs):
+        outputs = super().forward(inputs)
+        if self.training and len(inputs) > self.room:
+            raise torch.OutOfMemoryError("CUDA out of memory.")
+        return outputs
+
+
+class Hoarding(Points):
+    def __init__(self):
+        super().__init__(size=600)
+        self.kept = []
+
+    def __getitem__(self, index):
+        self.kept.append(np.ones(50_000))
+        return super().__getitem__(index)

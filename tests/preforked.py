@@ -63,4 +63,4 @@ def install(count):
     def start(handler, arguments, env, start_anew=SubprocessHandler._popen):
         return Preforked(arguments, env) if waiting else start_anew(handler, arguments, env)
 
-    SubprocessHandler._popen = start
+    SubprocessHandler._popen = start  # those that are never needed leave when the agent does

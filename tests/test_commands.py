@@ -22,7 +22,6 @@ from harness import (
     solo,
     summary,
     torchrun,
-    torchrun_command,
 )
 from PIL import Image
 
@@ -342,6 +341,7 @@ def test_the_doctor_fails_when_a_check_fails(overrides, name):
 
 
 def test_the_doctor_names_a_faulty_link():
-    command = torchrun_command(2, "command=doctor", "output=doctor.json", module="sabotaged")
-    result = run(command, env={"SABOTAGE": "link-corrupts:1"})
+    result = torchrun(
+        2, "command=doctor", "output=doctor.json", module="sabotaged", env={"SABOTAGE": "link-corrupts:1"}
+    )
     assert result.code != 0 and checks()["link probe"] == "fail" and "verdict" not in result.output

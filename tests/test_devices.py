@@ -1,6 +1,5 @@
 """As much of the GPU path as can be checked with no GPU."""
 
-from trainer.engine.screen import handling_draws
 import collections
 import dataclasses
 import os
@@ -21,6 +20,7 @@ from trainer.distributed import cuda, host, inspection, world
 from trainer.distributed.devices import check_visible_devices, choose_device
 from trainer.engine.device_half import Staged
 from trainer.engine.recurrent_state import RecurrentState
+from trainer.engine.screen import handling_draws
 from trainer.errors import UserError
 from trainer.feed.plan import Plan
 from trainer.launcher import Launch

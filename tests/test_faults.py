@@ -169,7 +169,7 @@ def test_no_alarm_from_slow_indexing_slow_evaluation_or_suspension():
         "+data.val.delay=0.07",
         "+model.delay=0.2",
     )
-    with Job(
+    with ForkedJob(
         torchrun_command(2, *WATCHED, *slow, "watch.warn_after=2", "train.epochs=1", "train.eval_batch_size=4")
     ) as job:
         job.wait_for(lambda: step_reached("a") >= 1)

@@ -1,5 +1,6 @@
 """The graphed step gives the eager step's bytes: on its CPU twin, and with `-m gpu` as a CUDA graph."""
 
+import os
 import signal
 from pathlib import Path
 from unittest import mock
@@ -9,7 +10,7 @@ import pytest
 import torch
 from harness import (
     CUSTOM,
-    Job,
+    ForkedJob,
     assert_same_state,
     checkpoint,
     line_of,
@@ -78,9 +79,9 @@ def test_a_nan_step_an_unreadable_sample_a_sigterm_and_a_resume():
     data = ("data.train._target_=planted.Holey", "+data.train.nan_at=[9]", "+data.train.delay=0.003", "data.workers=1")
     model = ("model._target_=planted.Centring", "+model.norm=true", "+model.dropout=0.3")
     settings = (*OWN, *data, *model, "train.precision=fp16", "optimizer=adamw", "train.epochs=30", "log.every_steps=5")
-    with Job(torchrun_command(2, *settings, "train.graph=true", "run.dir=a", module="twins")) as job:
+    with ForkedJob(torchrun_command(2, *settings, "train.graph=true", "run.dir=a", module="twins")) as job:
         job.wait_for(lambda: step_reached("a") >= 30)
-        job.process.send_signal(signal.SIGTERM)
+        os.kill(job.process.pid, signal.SIGTERM)
         job.finish()
     assert summary("a")["status"] == "interrupted" and summary("a")["graph"]["replayed_steps"] > 0
     assert summary("a")["step"] == checkpoint("a")["step"]

@@ -14,7 +14,6 @@ from harness import (
     CUSTOM,
     TESTS,
     ForkedJob,
-    Job,
     assert_same_state,
     assert_same_weights,
     board_steps,
@@ -142,9 +141,9 @@ def test_on_other_ranks_no_sample_is_repeated_or_skipped_even_with_a_sharded_opt
 def test_signals_save_the_step_and_restarts_continue_by_themselves():
     torchrun(2, *SLOW, "model.delay=0", "run.dir=unbroken").ok()
     for number, reached in ((signal.SIGTERM, 3), (signal.SIGINT, 15)):
-        with Job(torchrun_command(2, *SLOW, "data.workers=1", "run.dir=a")) as job:
+        with ForkedJob(torchrun_command(2, *SLOW, "data.workers=1", "run.dir=a")) as job:
             job.wait_for(lambda: step_reached("a") >= reached)  # noqa: B023
-            job.process.send_signal(number)
+            os.kill(job.process.pid, number)
             assert "verdict" not in job.finish(20).output
         assert summary("a")["status"] == "interrupted"
         assert reached <= step_reached("a") <= summary("a")["step"] == checkpoint("a")["step"] < 40
@@ -169,10 +168,10 @@ def test_signals_save_the_step_and_restarts_continue_by_themselves():
 
 def test_a_second_ctrl_c_ends_at_once():
     stuck = ("model._target_=planted.Faulty", "+model.fault=gil", "+model.place=forward", "+model.culprit=1")
-    with Job(torchrun_command(2, *CUSTOM, *stuck, "run.dir=a")) as job:
+    with ForkedJob(torchrun_command(2, *CUSTOM, *stuck, "run.dir=a")) as job:
         job.wait_for(Path("struck").exists)
         for _ in range(2):
-            job.process.send_signal(signal.SIGINT)
+            os.kill(job.process.pid, signal.SIGINT)
             time.sleep(1)
         assert "verdict" not in job.finish(8).output
     assert summary("a")["status"] == "interrupted"

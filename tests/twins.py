@@ -248,6 +248,7 @@ def install():
         from trainer.engine.screen import Screen
 
         Screen.watching, Rehearsal.disagreement = lambda _: contextlib.nullcontext(), lambda *_: None
+
     def all_reduce(*arguments, all_reduce=dist.all_reduce, **options):
         """NCCL's futures are done at once, so a hook's callbacks run in the thread that set them."""
         work = all_reduce(*arguments, **options)

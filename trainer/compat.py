@@ -1,8 +1,8 @@
 """Every private or version-dependent call into torch. tests/test_compat.py fails when torch moves one."""
 
-import pickle
 import inspect
 import math
+import pickle
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from typing import Any

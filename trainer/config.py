@@ -22,7 +22,7 @@ class RunConfig:
 @dataclass
 class TrainConfig:
     batch_size: int = 64  # samples per optimizer step, over all ranks
-    micro_batch_size: int | None = None  # most samples per forward pass
+    micro_batch_size: Any = None  # most samples per forward pass; auto: as many as fit
     even_shares: bool = True  # cut the batch finer where that spares ranks from waiting
     eval_batch_size: int | None = None  # samples per forward pass in evaluation
     epochs: int = 10
@@ -222,6 +222,10 @@ def require_fraction(key: str, value: object) -> None:
     require(isinstance(value, int | float) and 0 <= value <= 1, key, value, "a number from 0 to 1")
 
 
+def is_built_in(data: dict[str, Any]) -> bool:
+    return bool(re.match(r"trainer\.data\.(?!custom)", str(data.get("_target_"))))
+
+
 def is_url(value: object) -> bool:
     return bool(re.match(r"[a-zA-Z][\w+.-]+://", str(value)))
 
@@ -241,7 +245,16 @@ def check(config: Config) -> None:
             require(value > 0 or key not in _POSITIVE, key, value, "greater than 0")
             require(value >= 0, key, value, "0 or more")
             require(value < _BELOW.get(key, math.inf), key, value, f"less than {_BELOW.get(key)}")
-    require_int("data.workers", config.data.get("workers", 0), 0)
+    for key, value, least in (
+        ("data.workers", config.data.get("workers", 0), 0),
+        ("train.micro_batch_size", config.train.micro_batch_size, 1),
+    ):
+        usable = value == "auto" or (value is None and least) or (type(value) is int and value >= least)
+        require(bool(usable), key, value, f"auto, or a whole number of at least {least}")
+    decode = config.data.get("decode", "auto") if is_built_in(config.data) else "auto"
+    require(decode in ("auto", "cpu", "gpu", "pillow"), "data.decode", decode, "auto, cpu, gpu or pillow")
+    if config.train.micro_batch_size == "auto" and config.distributed.sync_batchnorm:
+        raise UserError("train.micro_batch_size=auto cannot try sizes with distributed.sync_batchnorm. Give a number.")
     require(
         config.train.graph == "auto" or type(config.train.graph) is bool,
         "train.graph",
@@ -250,7 +263,7 @@ def check(config: Config) -> None:
     )
     for key in ("weights", "output"):
         require_local(key, getattr(config, key))
-    if re.match(r"trainer\.data\.(?!custom)", str(config.data.get("_target_"))):
+    if is_built_in(config.data):
         require_local("data.root", config.data.get("root"))
     _check_devices(config.devices)
     _check_combinations(config)

@@ -58,6 +58,10 @@ class Resident(NamedTuple):
     tensors: Sequence[Tensor]
     # From the tensors, the samples' indices and a seed for each to the batch, with tensor operations alone.
     take: Callable[[Sequence[Tensor], Tensor, Tensor], Any] = take_rows
+    # On the host: from the indices and seeds to rows of whole numbers, which `take` then gets in place of the seeds.
+    draw: Callable[[Any, Any], Any] | None = None
+    # With `draw`: from the indices to as much of the batch as a task's `check` needs.
+    checked: Callable[[Any], Any] | None = None
 
 
 class Split(Protocol):
@@ -67,6 +71,7 @@ class Split(Protocol):
       fetch_batch(indices, seeds)   a whole batch at once, from NumPy arrays of indices and of their seeds
       as_tensors()                  the whole split as a Resident
       collate_samples(samples)      in place of torch's default_collate
+      decode_on_device(batch, device)   on a side stream: returns the batch, and the unreadable samples by place
       finish_on_device(batch)       finishes a batch after its copy to the device
       sample_weights                draw training samples with replacement, in these proportions
       stream_count                  sample i continues sample i - stream_count: keep the order, carry state

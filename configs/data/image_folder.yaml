@@ -1,7 +1,8 @@
 _target_: trainer.data.image_folder.ImageFolder
 root: ???
 layout: auto
-workers: 2
+workers: auto
+decode: auto
 # null: as the pretrained model asks, or else as is usual for ImageNet.
 size: null
 resize: null

@@ -3,8 +3,6 @@ defaults:
   - override /data: image_folder
   - override /schedule: piecewise
 
-data:
-  workers: 8
 optimizer:
   lr: 0.01
   momentum: 0.9

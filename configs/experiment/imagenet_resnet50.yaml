@@ -6,8 +6,6 @@ defaults:
 
 model:
   name: resnet50
-data:
-  workers: 8
 optimizer:
   lr: 0.1
   momentum: 0.9

@@ -15,10 +15,9 @@ from trainer.api.parts import build_source, open_split
 from trainer.api.preparing import Training, prepare
 from trainer.api.session import Session
 from trainer.compat import tree_leaves
-from trainer.distributed import inspection
+from trainer.distributed import host, inspection
 from trainer.engine.replicas import compare_replicas
 from trainer.errors import JobError, UserError, first_line, some
-from trainer.feed.loaded import load
 from trainer.job import Job
 from trainer.storage.checkpoints import CheckpointWriter, newest_checkpoint
 from trainer.storage.run_folder import RunFolder
@@ -125,9 +124,9 @@ def _on_each_machine(session: Session, mine: list[Check]) -> list[Check]:
     everyone = session.world.all_gather_object((socket.gethostname(), mine))
     worst = []
     for place in range(len(mine)):
-        host, found = max(everyone, key=lambda entry: ("pass", "warn", "fail").index(entry[1][place].status))
+        name, found = max(everyone, key=lambda entry: ("pass", "warn", "fail").index(entry[1][place].status))
         check = found[place]
-        worst.append(check if check.status == "pass" else check._replace(detail=f"on {host}: {check.detail}"))
+        worst.append(check if check.status == "pass" else check._replace(detail=f"on {name}: {check.detail}"))
     return worst
 
 
@@ -198,11 +197,10 @@ def _bytes_in(tree: Any) -> int:
 
 def _shared_memory(job: Job, session: Session, training: Training) -> Check:
     config = job.config
-    batch = _bytes_in(load(training.feeds["train"].split, training.plan.slots(0)[0]).batch)
-    per_rank = config.data.get("workers", 0) * (config.loader.prefetch + 1) * batch
+    batch = _bytes_in(training.feeds["train"].peek(training.plan.slots(0)[0]))
+    per_rank = session.worker_count * (config.loader.prefetch + 1) * batch
     need = session.rendezvous.launch.local_size * (per_rank + session.world.on_gpu * _NCCL_SHARED_BYTES)
-    free = shutil.disk_usage("/dev/shm" if Path("/dev/shm").is_dir() else tempfile.gettempdir()).free
-    return _space("/dev/shm", free, need, "Enlarge it (docker --shm-size), or lower data.workers.")
+    return _space("/dev/shm", host.free_shared_memory(), need, "Enlarge it (docker --shm-size), or lower data.workers.")
 
 
 def _storage(job: Job, session: Session, content: dict[str, Any]) -> list[Check]:

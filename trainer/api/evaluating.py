@@ -37,7 +37,7 @@ def evaluate(job: Job, session: Session) -> Evaluation:
     parts = load_trained(job, weights)
     splits = _open_splits(job, parts, weights)
     session.tune(config)
-    feeds = [session.feed(split, config, parts.task.check) for split in splits.values()]
+    feeds = list(session.feeds(splits, config, parts.info, parts.task.check).values())
     slots = (evaluation_slots(feeds[0].split, config.train, config.seed, rank, world.size) for rank in (world.rank, 0))
     place(parts, feeds, next(itertools.chain(*slots)), config, world)
     evaluator = Evaluator(parts.model, parts.task, config, session.precision(config), world, parts.info)

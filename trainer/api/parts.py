@@ -25,6 +25,9 @@ class Parts:
     model: nn.Module
     task: BoundTask
 
+    def trained(self) -> list[nn.Parameter]:
+        return [parameter for parameter in self.model.parameters() if parameter.requires_grad]
+
 
 @dataclass
 class Source:

@@ -58,7 +58,9 @@ def label_images(config: Config, parts: Parts, session: Session) -> Iterator[Row
         )
     session.tune(config)
     batch_size, precision = evaluation_batch_size(config.train), session.precision(config)
-    feed = session.feed(OpenSplit.of(UnlabelledImages(parts.info.preprocessing)), config)
+    feed = session.feeds({"input": OpenSplit.of(UnlabelledImages(parts.info.preprocessing))}, config, parts.info)[
+        "input"
+    ]
     place(parts, [feed], Slot(0, 0, np.array(next(listing.batches(2)), dtype=object), 0), config, world)
     if not parts.task.predict:
         log.info(

@@ -1,16 +1,18 @@
 """From a config, and a checkpoint if there is one, to a run that is ready for its next step."""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import nn
 
 from trainer.api.continuing import review_config, review_data
+from trainer.api.feeding import settle_decoding
 from trainer.api.parts import Parts, build_model, build_source, build_task, open_split
 from trainer.api.placing import place, with_sync_batchnorm
 from trainer.api.session import Session
-from trainer.config import SPLITS, Config
+from trainer.api.sizing import largest_micro_batch
+from trainer.config import SPLITS, Config, is_built_in
 from trainer.distributed.world import World
 from trainer.engine.device_half import DeviceHalf
 from trainer.engine.evaluation import Evaluator
@@ -22,7 +24,7 @@ from trainer.engine.state import TrainState
 from trainer.engine.step import TrainStep
 from trainer.errors import UserError
 from trainer.feed.loaded import Feed
-from trainer.feed.plan import Plan, ceil_div, training_plan
+from trainer.feed.plan import Plan, Slot, ceil_div, training_plan
 from trainer.feed.split import OpenSplit
 from trainer.job import Job
 from trainer.optim.ema import EMA
@@ -50,28 +52,35 @@ def prepare(job: Job, session: Session, checkpoint: dict[str, Any] | None = None
     config, world = job.config, session.world
     parts, splits, data_record = _open_parts(job, session, checkpoint)
     session.tune(config)
-    feeds = {name: session.feed(split, config, parts.task.check) for name, split in splits.items()}
-    plan, step = (
-        training_plan(splits["train"], config.train, config.seed, world.size),
-        checkpoint["step"] if checkpoint else 0,
-    )
+    # What `auto` came to when the run began holds for all of it.
+    settled = dict(checkpoint.get("settled", {})) if checkpoint else {}
+    if (decode := config.data.get("decode")) and is_built_in(config.data):
+        decode = settled.get("decode", decode) if decode == "auto" else decode
+        splits["train"], settled["decode"] = settle_decoding(splits["train"], decode, config, world)
+    if config.train.micro_batch_size == "auto":
+        config.train.micro_batch_size = settled.get("micro_batch_size", "auto")
+    feeds, precision = session.feeds(splits, config, parts.info, parts.task.check), session.precision(config)
     with world.slow_start():
-        place(
-            parts,
-            list(feeds.values()),
-            (plan.slots(step, world.rank, world.size) or plan.slots(step))[0],
-            config,
-            world,
-        )
+        place(parts, list(feeds.values()), _first_slot(splits["train"], config, checkpoint, world), config, world)
         freeze(parts.model, config.optimizer)
         refuse_unloadable(parts.model.state_dict(), "the model")
         world.broadcast([*parts.model.parameters(), *parts.model.buffers()])
-        training = assemble(parts, feeds, config, session.precision(config), world)
+    if config.train.micro_batch_size == "auto":
+        settled["micro_batch_size"] = largest_micro_batch(parts, feeds["train"], config, precision, world)
+        config.train.micro_batch_size = settled["micro_batch_size"]
+    with world.slow_start():
+        training = assemble(parts, feeds, config, precision, world)
     session.cleanup.callback(training.graphed.release)
-    training.state.facts.update(config=job.tree, data=data_record)
+    training.state.facts.update(config=job.tree, data=data_record, settled=settled)
     if checkpoint:
         training.state.load_state_dict(checkpoint)
     return training
+
+
+def _first_slot(split: OpenSplit, config: Config, checkpoint: dict[str, Any] | None, world: World) -> Slot:
+    train = replace(config.train, micro_batch_size=2) if config.train.micro_batch_size == "auto" else config.train
+    plan, step = training_plan(split, train, config.seed, world.size), checkpoint["step"] if checkpoint else 0
+    return (plan.slots(step, world.rank, world.size) or plan.slots(step))[0]
 
 
 def assemble(parts: Parts, feeds: dict[str, Feed], config: Config, precision: str, world: World) -> Training:

@@ -1,6 +1,7 @@
 """What a job runs in: the ranks, joined and tuned, and the watch."""
 
 import logging
+import math
 import os
 import socket
 from collections.abc import Callable
@@ -11,6 +12,7 @@ from typing import Any
 import psutil
 import torch
 
+from trainer.api.feeding import count_workers
 from trainer.config import Config
 from trainer.distributed import cuda, drivers, host
 from trainer.distributed.devices import check_visible_devices, choose_device, fastest_precision
@@ -20,9 +22,11 @@ from trainer.distributed.world import World
 from trainer.errors import UserError, some
 from trainer.feed.indexed import IndexedFeed
 from trainer.feed.loaded import Feed
+from trainer.feed.plan import ceil_div
 from trainer.feed.resident import ResidentFeed, fits
 from trainer.feed.split import OpenSplit
 from trainer.feed.workers import Workers
+from trainer.protocols import DataInfo
 from trainer.report.logs import RankLog
 from trainer.watch.client import Watch
 
@@ -40,9 +44,9 @@ class Session:
     stop_signal: int | None = None
     unfit_torch: str | None = None
     restart_after: dict[str, int] = field(default_factory=dict)  # a step, by run folder
+    worker_count: int = 0
     wants_restart: bool = False
     cleanup: ExitStack = field(default_factory=ExitStack)  # closed after each job
-    _workers: Workers | None = None
     _allowed_cores: set[int] = field(default_factory=host.allowed_cores)
     _default_threads: int = field(default_factory=torch.get_num_threads)
 
@@ -128,16 +132,23 @@ class Session:
                 return max(1, cores // launch.local_size)
         return self._default_threads
 
-    def feed(self, split: OpenSplit, config: Config, check: Callable[[Any], object] | None = None) -> Feed:
-        world, count = self.world, config.data.get("workers", 0)
-        if (world.on_gpu or not count) and fits(split, config.loader.resident_share, world):
-            return ResidentFeed(split, world, check)
-        if count and self._workers is None:
-            self._workers = Workers(count, config.loader, world, self.watch.worker_setup)
-            self.cleanup.callback(self._end_workers)
-        return IndexedFeed(split, config.loader, check, self._workers)
-
-    def _end_workers(self) -> None:
-        if self._workers:
-            self._workers.close()
-        self._workers = None
+    def feeds(
+        self, splits: dict[str, OpenSplit], config: Config, info: DataInfo, check: Callable[[Any], object] | None = None
+    ) -> dict[str, Feed]:
+        """One set of workers serves them all, and is sized for the first."""
+        world, ranks_here = self.world, self.rendezvous.launch.local_size
+        share = ceil_div(config.train.batch_size, world.size)
+        samples = min(share, config.train.micro_batch_size if isinstance(config.train.micro_batch_size, int) else share)
+        values = samples * math.prod(info.input_shape) if info.input_shape else None
+        cores, room = host.usable_cores(self._allowed_cores) / ranks_here, host.free_shared_memory() / ranks_here
+        self.worker_count = count_workers(config, next(iter(splits.values())), values, cores, room, world.on_gpu)
+        workers = Workers(self.worker_count, config.loader, world, self.watch.worker_setup)
+        self.cleanup.callback(workers.close)
+        wants_workers = not world.on_gpu and config.data.get("workers", 0) not in (0, "auto")
+        return {
+            name: ResidentFeed(split, world, check)
+            if (not wants_workers or (split.resident and split.resident.draw))
+            and fits(split, config.loader.resident_share, world)
+            else IndexedFeed(split, world, config.loader, check, workers if self.worker_count else None)
+            for name, split in splits.items()
+        }

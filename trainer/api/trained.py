@@ -38,6 +38,8 @@ def find_weights(job: Job, session: Session) -> Weights | None:
 
 def load_trained(job: Job, weights: Weights | None) -> Parts:
     config = job.config
+    if config.train.micro_batch_size == "auto":
+        config.train.micro_batch_size = weights.settled.get("micro_batch_size") if weights else None
     info = weights.info if weights else DataInfo()
     if info is None and config.data.get("root") == "???":
         raise UserError(

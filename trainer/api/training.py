@@ -115,7 +115,9 @@ def _run_loop(job: Job, session: Session, folder: RunFolder, training: Training)
             "test" in training.feeds,
         )
         standing = {"step": progress.step, "epoch": progress.step // plan.steps_per_epoch, **progress.scores}
-        recorder.open(folder, description, status="running", world_size=world.size, **standing)
+        recorder.open(
+            folder, description, status="running", world_size=world.size, settled=state.facts["settled"], **standing
+        )
     profiler = StepProfiler(config.log.profile_steps, folder.path / "profile" / f"rank-{world.rank}.json")
     journal = Journal(state, recorder, profiler, config.log, last_step, world)
     saver = Saver(state, folder, config.checkpoint, world, journal.flush)

@@ -34,7 +34,7 @@ _DEFAULTS = {k: v for k, v in dataclasses.asdict(Config()).items() if k not in (
 # For keys that are newer than a stored run, by section or target: the values with which it continues as it began.
 _BEFORE_THE_KEY: dict[str, Tree] = {
     "train": {"even_shares": False},
-    "trainer.data.image_folder.ImageFolder": {"layout": "splits_if_any", "range": "by_image"},
+    "trainer.data.image_folder.ImageFolder": {"layout": "splits_if_any", "range": "by_image", "decode": "pillow"},
     "trainer.data.custom.Datasets": {"allow_overlap": True},
     "trainer.data.text.Text": {"cache_dir": None},
 }

@@ -6,14 +6,15 @@ import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from types import MappingProxyType
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image, ImageOps
 
 from trainer.protocols import UnreadableSample
 
 MOST_PIXELS = 100_000_000
+_MOST_PIXELS_ON_A_GPU = 16_000_000
 # Resizing a thin strip's short side up would take memory without bound.
 _MOST_ASPECT = 10
 _LITTER = {
@@ -108,6 +109,35 @@ def decode(
     if max(image.size) > longest:
         image = _middle(image, min(image.width, longest), min(image.height, longest))
     return image
+
+
+class PlainJpeg(NamedTuple):
+    content: bytes
+    orientation: int  # EXIF's
+    height: int  # upright, and as `decode` would reduce it
+    width: int
+    reduction: int
+
+
+def read_plain_jpeg(path: str, least_side: int) -> PlainJpeg | None:
+    """Only its header is parsed. None for any file that another decoder might read differently than `decode` does."""
+    with suppress(UnreadableSample), _reading(path), open(path, "rb") as file:
+        image = Image.open(file, formats=["JPEG"])
+        width, height = image.size
+        usual_shape = width * height <= _MOST_PIXELS_ON_A_GPU and max(image.size) <= _MOST_ASPECT * min(image.size)
+        if (
+            image.format == "JPEG"
+            and image.mode in ("RGB", "L")
+            and usual_shape
+            and image.info.get("adobe_transform") != 0
+        ):
+            orientation = image.getexif().get(ExifTags.Base.Orientation, 1)
+            image.draft(None, (least_side, least_side))
+            file.seek(0)
+            if (content := file.read()).rstrip(b"\0").endswith(b"\xff\xd9"):
+                upright = image.size if orientation in (5, 6, 7, 8) else image.size[::-1]
+                return PlainJpeg(content, orientation, *upright, round(width / image.width))
+    return None
 
 
 def _is_deep(image: Image.Image) -> bool:

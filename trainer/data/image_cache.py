@@ -18,6 +18,7 @@ from tqdm import tqdm
 
 from trainer.data import image_index
 from trainer.data.decoding import decode, resize, sides, to_array
+from trainer.data.device_cache import longest_crop
 from trainer.data.fetching import cached_version
 from trainer.data.image_index import ImageIndex
 from trainer.errors import UserError
@@ -64,6 +65,12 @@ class ImageCache:
         offset, height, width = self._table[number].tolist()
         return self._pixels[offset : offset + height * width * self._channels].reshape(height, width, -1)
 
+    def rows_of(self, numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:
+        """All pixels, and these images' offsets, heights and widths; None if one of them is unreadable."""
+        if np.isin(list(self._unreadable), numbers).any():
+            return None
+        return np.asarray(np.memmap(self._file, np.uint8, "c")), self._table[numbers]
+
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_pixels": None}  # a spawned worker maps the file for itself
 
@@ -94,6 +101,8 @@ class ImageCache:
         )
         with replacing(self._file, durable=True) as aside, open_large(aside) as file:
             table, unreadable = self._write_pixels(file, index, preprocessing)
+            # Room for a window of the device path that begins in the last image's last row.
+            file.write(bytes(longest_crop(max(sides(preprocessing["resize"]))) * self._channels))
             table_start = file.tell()
             file.write(table.tobytes())
             notes_start = file.tell()

@@ -8,20 +8,17 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
-from PIL import Image
-from torch import Tensor
 
 from trainer.config import require, require_fraction, require_int
 from trainer.data.augmenting import Augmentation
-from trainer.data.decoding import RESAMPLING, centre_crop, decode, read_for_evaluation, sides
+from trainer.data.decoding import RESAMPLING, sides
 from trainer.data.fetching import cache_folder
 from trainer.data.holdout import Holdout, Items, divide
 from trainer.data.image_cache import ImageCache
 from trainer.data.image_index import ImageIndex, content_keys, open_index
 from trainer.data.image_layout import find_splits
 from trainer.data.image_statistics import mean_and_std, value_range
-from trainer.data.pixels import Normalizer
+from trainer.data.images import Images
 from trainer.errors import UserError, some
 from trainer.protocols import DataInfo, Purpose
 
@@ -57,6 +54,7 @@ class ImageFolder:
         cache_dir: str | None = None,
         layout: str = "auto",
         range: Any = None,
+        decode: str = "auto",
     ) -> None:
         self._root = Path(root)
         given = {
@@ -81,7 +79,7 @@ class ImageFolder:
             ("cache", cache),
         ):
             require(isinstance(value, bool), f"data.{key}", value, "true or false")
-        self._augmentation = (tuple(crop_scale), flip, trivial_augment, erase)
+        self._augmentation = (tuple(crop_scale), flip, trivial_augment, erase, decode == "pillow")
         self._balanced, self._val_fraction, self._split_seed, self._cache = (
             balanced,
             val_fraction,
@@ -224,42 +222,3 @@ def _check_preprocessing(given: dict[str, Any]) -> None:
         elif value != "estimate":
             usable = _are_numbers(value, 3) and (key == "mean" or min(value) > 0)
             require(usable, f"data.{key}", value, "three numbers, or estimate")
-
-
-class Images:
-    augmentation: Augmentation | None = None
-    sample_weights: np.ndarray | None = None
-
-    def __init__(
-        self,
-        index: ImageIndex,
-        members: np.ndarray,
-        labels: list[int],
-        info: DataInfo,
-        cache: ImageCache | None,
-    ) -> None:
-        self._index, self._members, self._labels, self._cache = index, members, labels, cache
-        self._preprocessing = info.preprocessing
-        self.finish_on_device = Normalizer(info.preprocessing)
-
-    def __len__(self) -> int:
-        return len(self._members)
-
-    def without_augmentation(self) -> None:
-        self.augmentation = None
-
-    def sample_name(self, index: int) -> str:
-        return self._index.path(self._members[index])
-
-    def __getitem__(self, index: int) -> tuple[Tensor, int]:
-        number, augmentation = int(self._members[index]), self.augmentation
-        if self._cache and augmentation:
-            pixels = augmentation.of_pixels(self._cache[number])
-        elif self._cache:
-            pixels = torch.tensor(centre_crop(self._cache[number], self._preprocessing))
-        elif augmentation:
-            image: Image.Image = decode(self._index.path(number), self._preprocessing, augmentation.least_side)
-            pixels = augmentation.of_image(image)
-        else:
-            pixels = torch.tensor(read_for_evaluation(self._index.path(number), self._preprocessing))
-        return pixels, self._labels[self._index.labels[number]]

@@ -54,6 +54,10 @@ def peak_memory_bytes(device: torch.device) -> int:
     return torch.cuda.max_memory_allocated(device)
 
 
+def release_memory() -> None:
+    torch.cuda.empty_cache()
+
+
 def free_memory_bytes(device: torch.device) -> int:
     return torch.cuda.mem_get_info(device)[0]
 
@@ -111,16 +115,26 @@ class Uploader:
         return map_tensors(self._upload, batch)
 
     def _upload(self, tensor: torch.Tensor) -> torch.Tensor:
+        if tensor.device == self._device:
+            return tensor
         # A copy from pageable memory would block the host.
         pinned = tensor if tensor.is_cuda or tensor.is_pinned() else tensor.pin_memory()
         if tensor.numel() * tensor.element_size() < self._LARGE_BYTES:
             return pinned.to(self._device, non_blocking=True)
+        return self.aside(lambda: pinned.to(self._device, non_blocking=True))
+
+    def aside(self, work: Callable[[], Any]) -> Any:
         main = torch.cuda.current_stream(self._device)
+
+        def hand_over(tensor: torch.Tensor) -> torch.Tensor:
+            if tensor.is_cuda:
+                tensor.record_stream(main)
+            return tensor
+
         with torch.cuda.stream(self._stream):
-            arrived = pinned.to(self._device, non_blocking=True)
-        arrived.record_stream(main)
+            result = work()
         main.wait_stream(self._stream)
-        return arrived
+        return map_tensors(hand_over, result)
 
 
 class Download:

@@ -2,7 +2,9 @@
 
 import ctypes
 import os
+import shutil
 import sys
+import tempfile
 from contextlib import suppress
 from pathlib import Path
 
@@ -53,6 +55,27 @@ def pin_cores(device: torch.device, launch: Launch, allowed: set[int]) -> None:
 def allowed_cores() -> set[int]:
     """Empty where the system has no affinity."""
     return os.sched_getaffinity(0) if sys.platform == "linux" else set()
+
+
+def usable_cores(
+    allowed: set[int], cgroups: Path = Path("/sys/fs/cgroup"), own: Path = Path("/proc/self/cgroup")
+) -> float:
+    """A container may see every core of its machine, and have a quota of far fewer."""
+    limits = [float(len(allowed) or os.cpu_count() or 1)]
+    folders = [cgroups, cgroups / "cpu"]
+    with suppress(OSError):
+        groups = [Path(line.rpartition(":")[2].lstrip("/")) for line in own.read_text().splitlines()]
+        folders += [root / part for root in folders for group in groups for part in (group, *group.parents)]
+    for folder in set(folders):
+        for names in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):  # cgroup v2, and v1
+            with suppress(OSError, ValueError):
+                quota, period = map(int, " ".join((folder / name).read_text() for name in names).split())
+                limits += [quota / period] * (quota > 0)
+    return min(limits)
+
+
+def free_shared_memory() -> int:
+    return shutil.disk_usage("/dev/shm" if Path("/dev/shm").is_dir() else tempfile.gettempdir()).free
 
 
 def keep_freed_memory() -> None:

@@ -1,8 +1,8 @@
 """Marks in the device's queue, by which a rank publishes how far its GPU has come, and times its phases."""
 
-import statistics
 import itertools
 import logging
+import statistics
 import threading
 from collections import defaultdict, deque
 from collections.abc import Iterator

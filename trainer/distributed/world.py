@@ -159,6 +159,10 @@ class World:
         """Moves a batch to this rank's device."""
         return cuda.Uploader(self.device) if self.on_gpu else lambda batch: batch
 
+    def on_side_stream(self, work: Callable[[], T]) -> T:
+        """The work overlaps the step that is queued, and its tensors are ready for the next."""
+        return self.upload.aside(work) if isinstance(self.upload, cuda.Uploader) else work()
+
     def download(self, tensor: torch.Tensor) -> Callable[[], list[float]]:
         """Starts a copy to the host, and returns the function that waits for it."""
         kind = DOWNLOADS.get(self.device.type)
@@ -170,6 +174,10 @@ class World:
     def first_unfinished_step(self) -> int:
         """With no call to the device, which after a fault answers none."""
         return next((step for step, download in self._downloads if not download.has_arrived()), self.beacon.signal.step)
+
+    def release_memory(self) -> None:
+        if self.on_gpu:
+            cuda.release_memory()
 
     def free_memory_bytes(self) -> int:
         return cuda.free_memory_bytes(self.device) if self.on_gpu else psutil.virtual_memory().available

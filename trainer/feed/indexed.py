@@ -7,12 +7,18 @@ from typing import Any
 import numpy as np
 
 from trainer.config import LoaderConfig
+from trainer.distributed.world import World
 from trainer.feed.loaded import Loaded, load
 from trainer.feed.plan import Slot
 from trainer.feed.split import OpenSplit
 from trainer.feed.workers import Workers
 
 log = logging.getLogger(__name__)
+
+_GROWING = (
+    "a loader worker's own memory has grown by %d MB, and keeps growing. Reading a large Python list or dict copies it "
+    "into each worker: keep paths and labels in NumPy arrays or tensors, or lower data.workers."
+)
 
 
 class IndexedFeed:
@@ -21,11 +27,13 @@ class IndexedFeed:
     def __init__(
         self,
         split: OpenSplit,
+        world: World,
         config: LoaderConfig,
         check: Callable[[Any], object] | None = None,
         workers: Workers | None = None,
     ) -> None:
         self.split, self._max_unreadable, self._check, self._workers = split, config.max_unreadable, check, workers
+        self._world, self._has_warned = world, False
         self.unreadable: dict[str, None] = {}
         self._number = workers.add(split) if workers else 0
         self._peeked: Loaded | None = None
@@ -33,9 +41,19 @@ class IndexedFeed:
     def peek(self, slot: Slot) -> Any:
         if self._workers:
             (loaded,) = self._workers.read(self._number, [slot])
-            return loaded.batch
-        self._peeked = self._load(slot)
-        return self._peeked.batch
+        else:
+            loaded = self._peeked = self._load(slot)
+        return self._decoded(loaded).batch
+
+    def _decoded(self, loaded: Loaded) -> Loaded:
+        decode, world = self.split.decode_on_device, self._world
+        if decode is None or loaded.batch is None:
+            return loaded
+        batch, failed = world.on_side_stream(lambda: decode(loaded.batch, world.device))
+        places = [place for place in range(len(loaded.slot.samples)) if place not in loaded.unreadable]
+        return loaded._replace(
+            batch=batch, unreadable={**loaded.unreadable, **{places[n]: why for n, why in failed.items()}}
+        )
 
     def _load(self, slot: Slot) -> Loaded:
         peeked, self._peeked = self._peeked, None
@@ -44,7 +62,11 @@ class IndexedFeed:
         return load(self.split, slot)
 
     def read(self, slots: Iterable[Slot]) -> Iterator[Loaded]:
-        for item in self._workers.read(self._number, slots) if self._workers else map(self._load, slots):
+        items = self._workers.read(self._number, slots) if self._workers else map(self._load, slots)
+        for item in map(self._decoded, items):
+            if item.worker_growth_mb and not self._has_warned:
+                self._has_warned = True
+                log.warning(_GROWING, item.worker_growth_mb)
             for reason in item.unreadable.values():
                 if reason not in self.unreadable and len(self.unreadable) <= self._max_unreadable:
                     self.unreadable[reason] = None

@@ -18,6 +18,7 @@ class Loaded(NamedTuple):
     batch: Any  # as it goes to the device; None if no sample could be read
     # Each skipped sample's place in the slot, and what is wrong with it.
     unreadable: dict[int, str]
+    worker_growth_mb: int = 0  # set once by a worker whose own memory keeps growing
 
     @property
     def samples(self) -> list[Any]:
@@ -47,7 +48,7 @@ def indices_and_seeds(slot: Slot) -> Tensor:
 
 def load(split: OpenSplit, slot: Slot) -> Loaded:
     """The slot's batch, made on the host."""
-    if split.resident:
+    if split.resident and not split.resident.draw:
         return Loaded(slot, split.resident.take(split.resident.tensors, *indices_and_seeds(slot)), {})
     seeds = spread(slot.step_seed, slot.start, len(slot.samples))
     if split.fetch_batch:

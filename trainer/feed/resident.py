@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from trainer.distributed.world import World
@@ -26,30 +27,38 @@ class ResidentFeed:
 
     def __init__(self, split: OpenSplit, world: World, check: Callable[[Any], object] | None = None) -> None:
         assert split.resident
-        self.split, self._world, self._check, self._take = split, world, check, split.resident.take
+        self.split, self._world, self._check, self._resident = split, world, check, split.resident
         self.unreadable: dict[str, None] = {}
         self._tensors = [tensor.to(world.device) for tensor in split.resident.tensors]
         self._has_begun = False
 
     def peek(self, slot: Slot) -> Tensor:
-        return indices_and_seeds(slot)
+        sent = indices_and_seeds(slot)
+        if self._resident.draw:
+            return torch.cat([sent[:1], torch.from_numpy(self._resident.draw(*sent.numpy()))])
+        return sent
+
+    def _on_host(self, slot: Slot) -> Any:
+        return self._resident.checked(slot.samples) if self._resident.checked else load(self.split, slot).batch
 
     def read(self, slots: Iterable[Slot]) -> Iterator[Loaded]:
         for slot in slots:
             if self._check and self._has_begun:
                 self._check_all(self._check)
             elif self._check:
-                self._check(load(self.split, slot).batch)
+                self._check(self._on_host(slot))
             self._has_begun = True
-            yield Loaded(slot, indices_and_seeds(slot), {})
+            yield Loaded(slot, self.peek(slot), {})
 
     def _check_all(self, check: Callable[[Any], object]) -> None:
         """Once, and after the first batch, from which the task learns what the model accepts."""
         plan = Plan(len(self.split), _CHECKED_AT_ONCE, _CHECKED_AT_ONCE)
         for step in range(plan.steps_per_epoch):
-            check(load(self.split, *plan.slots(step)).batch)
+            check(self._on_host(*plan.slots(step)))
             self._world.beacon.tick()
         self._check = None
 
     def finish(self, batch: Tensor) -> Any:
-        return self.split.finish(self._take(self._tensors, *batch.unbind()))
+        return self.split.finish(
+            self._resident.take(self._tensors, batch[0], batch[1:] if self._resident.draw else batch[1])
+        )

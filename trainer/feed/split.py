@@ -24,6 +24,7 @@ class OpenSplit:
     get_samples: Callable[[list[int]], Any] | None  # torch's __getitems__, where there is no __getitem__
     resident: Resident | None
     collate_samples: Callable[[list[Any]], Any]
+    decode_on_device: Callable[[Any, torch.device], tuple[Any, dict[int, str]]] | None
     finish_on_device: Callable[[Any], Any]
     sample_weights: Any
     stream_count: int | None
@@ -40,6 +41,7 @@ class OpenSplit:
             None if has_single_samples(dataset) else getattr(dataset, "__getitems__", None),
             dataset.as_tensors() if hasattr(dataset, "as_tensors") else _as_tensors(dataset),
             getattr(dataset, "collate_samples", default_collate),
+            getattr(dataset, "decode_on_device", None),
             getattr(dataset, "finish_on_device", unchanged),
             getattr(dataset, "sample_weights", None),
             getattr(dataset, "stream_count", None),

@@ -1,10 +1,12 @@
 """One set of loader workers for all of a job's splits, forked once."""
 
+import gc
 import itertools
 import warnings
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 
+import psutil
 import torch
 from torch.utils.data import DataLoader, Dataset
 
@@ -18,17 +20,30 @@ from trainer.feed.split import OpenSplit, unchanged
 from trainer.threads import none_at_work
 
 Order = tuple[int, Slot]  # the split's number, and what to load of it
+_NOTICEABLE_MB = 100
 
 
 class _SlotReader(Dataset):
     def __init__(self, splits: list[OpenSplit]) -> None:
-        self.splits = splits
+        self.splits, self._batches, self._own_mb = splits, 0, list[int]()
 
     def __getitem__(self, order: Order) -> Loaded | UserError:
         try:
-            return load(self.splits[order[0]], order[1])
+            return load(self.splits[order[0]], order[1])._replace(worker_growth_mb=self._growth_mb())
         except UserError as error:
             return error  # raised in a worker, it would come back wrapped in a traceback
+
+    def _growth_mb(self) -> int:
+        """Looked at after 8, 16, 32 and so on batches, as looking takes milliseconds."""
+        self._batches += 1
+        if self._batches >= 8 and self._batches.bit_count() == 1:
+            with suppress(psutil.Error):
+                self._own_mb.append(psutil.Process().memory_full_info().uss >> 20)
+                recent = self._own_mb[-3:]
+                steady = len(recent) == 3 and all(later > earlier + 4 for earlier, later in itertools.pairwise(recent))
+                if steady and recent[-1] - self._own_mb[0] > _NOTICEABLE_MB:
+                    return recent[-1] - self._own_mb[0]
+        return 0
 
 
 class _Orders:
@@ -78,6 +93,7 @@ class Workers:
             generator=torch.Generator(),  # or starting a pass would draw from the global one
         )
         with beacon.flag("patient"), none_at_work():  # a checkpoint may be on its way to the disk
+            gc.freeze()  # a worker's collector would write to every object, and so copy every page
             items = iter(self._loader)
         beacon.signal.workers = self._count
         # Fresh interpreters must import torch.
@@ -90,3 +106,4 @@ class Workers:
         if self._loader is not None:
             compat.kill_workers(self._loader)
             self._loader, self._world.beacon.signal.workers = None, 0
+            gc.unfreeze()  # or this job's model would outlast it

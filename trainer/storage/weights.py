@@ -4,7 +4,7 @@ import json
 import logging
 import re
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -34,12 +34,21 @@ class Weights:
     step: int | None = None
     train_size: int | None = None
     data_record: dict[str, Any] | None = None  # what the data source remembered
+    settled: dict[str, Any] = field(default_factory=dict)  # what the run chose for keys that are auto
 
     @classmethod
     def of_checkpoint(cls, source: str, content: dict[str, Any], averaged: bool = False) -> "Weights":
         info = DataInfo(**content["info"]) if "info" in content else None
         state, source = (content["averaged"], f"{source}, averaged") if averaged else (content["model"], source)
-        return cls(source, state, info, content.get("step"), content.get("train_size"), content.get("data"))
+        return cls(
+            source,
+            state,
+            info,
+            content.get("step"),
+            content.get("train_size"),
+            content.get("data"),
+            content.get("settled", {}),
+        )
 
 
 def read_weights(name: str, folder: RunFolder | None) -> Weights:
@@ -155,7 +164,9 @@ def _under_prefix(given: dict[str, Any], own: dict[str, Any], source: str) -> di
         counts = Counter(name[:cut] for name, cut in cuts if name[cut:] in shorter)
         best = [prefix for prefix, count in counts.items() if count == max(counts.values()) > len(shorter) / 2]
         if len(best) > 1:
-            raise UserError(f"the weights in {source} do not fit, or do so under each of {some(best)}. Save one set alone.")
+            raise UserError(
+                f"the weights in {source} do not fit, or do so under each of {some(best)}. Save one set alone."
+            )
         if best:
             log.info(
                 "%s: the prefix %s is %s the names", source, best[0], "taken off" if longer is given else "put before"

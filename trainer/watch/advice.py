@@ -36,7 +36,8 @@ ADVICE = {
     "killed": "Most often this is the kernel's out-of-memory killer (see dmesg) or the scheduler. Try "
     "fewer data.workers, or a lower train.micro_batch_size.",
     "exception": "The traceback is printed above.",
-    "out_of_memory": "Lower train.micro_batch_size: the global batch stays as it is, in more passes.",
+    "out_of_memory": "Set train.micro_batch_size=auto, or a lower number than it is: the global batch stays as it is, "
+    "in more passes. loader.resident_share=0 keeps the data off the GPU.",
     "worker_died": "It crashed or was killed, often for memory. Try fewer data.workers; with "
     "data.workers=0 the fault shows in the rank itself.",
     "shared_memory": "/dev/shm is full. Enlarge it (docker --shm-size), or lower data.workers.",

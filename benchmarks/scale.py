@@ -65,7 +65,9 @@ def microseconds_per_step(ranks, scratch):
     recorder.open(folder, RunDescription("", {"ranks": ranks}, {}, 0, STEPS, STEPS, False))
     journal = Journal(state, recorder, StepProfiler([], scratch), config.log, STEPS, world)
     saver = Saver(state, folder, config.checkpoint, world, recorder.flush)
-    Loop(state, plan, feeds, training.step, training.evaluator, saver, journal, bool, config, world).run()
+    Loop(
+        state, plan, feeds, training.step, training.evaluator, saver, journal, training.hooks, bool, config, world
+    ).run()
     recorder.close()
     dist.destroy_process_group()
     return 1e6 * plan.batch_size / journal.throughput.steady()

@@ -14,6 +14,8 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from trainer.api.optimizing import build_optimizer
+from trainer.api.parts import Parts
 from trainer.config import Config, OptimizerConfig, TrainConfig
 from trainer.data.pixels import Normalizer
 from trainer.distributed import cuda, host, inspection, world
@@ -21,11 +23,11 @@ from trainer.distributed.devices import check_visible_devices, choose_device
 from trainer.engine.device_half import Staged
 from trainer.engine.recurrent_state import RecurrentState
 from trainer.engine.screen import handling_draws
+from trainer.engine.task import BoundTask
 from trainer.errors import UserError
 from trainer.feed.plan import Plan
 from trainer.launcher import Launch
 from trainer.models import classic, convnet, recurrent, zoo
-from trainer.optim.optimizer import Optimizer
 from trainer.protocols import DataInfo
 from trainer.tasks.classification import Classification
 from trainer.tasks.language_model import LanguageModel
@@ -82,6 +84,7 @@ def test_the_gpu_is_bound_first_and_given_to_nccl(four_gpus, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: calls.append("a driver call"))
     monkeypatch.setattr(torch.cuda, "set_device", calls.append)
     monkeypatch.setattr(torch.cuda, "Stream", lambda device: f"a stream of {device}")
+    monkeypatch.setattr(torch.cuda, "synchronize", lambda device: None)
     monkeypatch.setattr(torch.cuda, "set_stream", calls.append)
     monkeypatch.setattr(
         world.dist, "init_process_group", lambda backend, **how: calls.append((backend, how["device_id"]))
@@ -176,8 +179,10 @@ def test_everything_lands_on_the_second_gpu(case):
 @fake_gpus
 def test_a_loaded_checkpoint_lands_on_the_second_gpu():
     with FakeTensorMode():
-        model, _, _ = built_on(GPU, "linear")
-        optimizer = Optimizer(model, OptimizerConfig("adamw"), alone(GPU))
+        model, task, _ = built_on(GPU, "linear")
+        optimizer = build_optimizer(
+            Parts(DataInfo(), model, BoundTask.of(task)), Config(optimizer=OptimizerConfig("adamw")), alone(GPU), set()
+        )
         optimizer.load_state_dict({"weight": {"step": torch.zeros(()), "exp_avg": torch.zeros(5, 5)}})
         recurrent = RecurrentState(2, alone(GPU))
         recurrent.load_state_dict([torch.zeros(2, 3)])

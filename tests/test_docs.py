@@ -44,3 +44,18 @@ def test_the_tutorial():
     *_, label, exported = run([sys.executable, "-c", example + shown]).ok().output.splitlines()
     assert label == sorted(generated.COLOURS)[scores.argmax()]
     assert [float(score) for score in exported.split()] == pytest.approx(scores.tolist(), rel=1e-3, abs=1e-4)
+
+
+def test_the_readmes_python_example():
+    (example,) = blocks("../README.md", "python")
+    assert len(example.splitlines()) <= 10
+    run([sys.executable, "-c", example]).ok()
+    (folder,) = Path("runs").iterdir()
+    assert summary(folder)["world_size"] == 2 and summary(folder)["val"]["accuracy"] > 0.8
+
+
+def test_detection():
+    Path("boxes.py").write_text(blocks("python.md", "python")[-1])
+    shell(*blocks("python.md", "sh"))
+    val = summary("runs/boxes")["val"]
+    assert val["count"] == 5 and 0 <= val["map"] <= val["map_50"] <= 1 and "loss" not in val

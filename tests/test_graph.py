@@ -194,7 +194,16 @@ def test_the_cuda_calls_and_their_order(torch_cuda):
     graph.replay()
     graph.release()
     assert names(torch_cuda) == [
-        *("set_device", "Stream", "set_stream", "CUDAGraph", "empty_cache", "memory_reserved", "current_stream"),
+        *(
+            "set_device",
+            "synchronize",
+            "Stream",
+            "set_stream",
+            "CUDAGraph",
+            "empty_cache",
+            "memory_reserved",
+            "current_stream",
+        ),
         *("graph", "__enter__", "set_sync_debug_mode", "is_initialized", "set_sync_debug_mode", "__exit__"),
         *("memory_reserved", "mem_get_info", "replay", "synchronize", "reset", "empty_cache"),
     ]

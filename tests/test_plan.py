@@ -105,6 +105,7 @@ schedulers = torch.optim.lr_scheduler
     ("config", "reference"),
     [
         (ScheduleConfig("cosine", final_factor=0.1), lambda o: schedulers.CosineAnnealingLR(o, 100, 0.1)),
+        (ScheduleConfig("linear", final_factor=0.2), lambda o: schedulers.LinearLR(o, 1.0, 0.2, 100)),
         (ScheduleConfig("step", every_epochs=3), lambda o: schedulers.StepLR(o, 30, 0.1)),
         (
             ScheduleConfig("step", gamma=0.5, every_epochs=1, first_drop_after=4),
@@ -130,4 +131,4 @@ def test_schedules_match_torchs(config, reference):
         expected.append(optimizer.param_groups[0]["lr"])
         optimizer.step()
         scheduler.step()
-    assert [Schedule(config, 10, 10).factor(step) for step in range(100)] == pytest.approx(expected)
+    assert [Schedule(config, 10, 100).factor(step) for step in range(100)] == pytest.approx(expected)

@@ -13,6 +13,7 @@ from trainer.config import Config, flatten
 
 # From the top down. Each may import the base, and those that it names, all of which lie below it.
 MAY_IMPORT = {
+    "python": {"commands", "cli", "api", "job", "distributed", "report", "watch", "storage"},
     "commands": {"cli", "api", "job", "feed", "distributed", "report", "watch", "storage"},
     "cli": {"job", "storage"},
     "api": {"job", "engine", "feed", "optim", "distributed", "report", "watch", "tasks", "data", "storage"},
@@ -28,7 +29,7 @@ MAY_IMPORT = {
     "data": {"storage"},
     "storage": set(),
 }
-BASE = ["config", "launcher", "threads", "compat", "protocols", "errors"]
+BASE = ["given", "config", "launcher", "threads", "compat", "protocols", "errors"]
 
 
 def forbidden_imports(package):
@@ -40,8 +41,8 @@ def forbidden_imports(package):
             for alias in node.names if isinstance(node, ast.Import | ast.ImportFrom) else []:
                 prefix = f"{'.' * node.level}{node.module}." if isinstance(node, ast.ImportFrom) else ""
                 top, below, *_ = f"{prefix}{alias.name}.".split(".")
-                uses_hydra = top in ("hydra", "omegaconf") and layer not in layers[:4]
-                if not top or uses_hydra or (top == "trainer" and below not in allowed):
+                uses_hydra = top in ("hydra", "omegaconf") and layer not in layers[1:5]
+                if not top or uses_hydra or (top == "trainer" and below not in {*allowed, "__main__"}):
                     yield f"{layer}: {prefix}{alias.name}"
 
 

@@ -11,7 +11,7 @@ from trainer.config import OptimizerConfig
 from trainer.data.decoding import read_for_evaluation
 from trainer.data.pixels import Normalizer
 from trainer.models import zoo
-from trainer.optim.optimizer import parameter_groups
+from trainer.optim.groups import parameter_groups
 from trainer.storage.weights import Weights, load_weights
 
 TORCHVISION = (

@@ -238,7 +238,7 @@ def install():
 
         def set_python_lr(optimizer, *arguments, set_lr=Optimizer.set_lr):
             lr = set_lr(optimizer, *arguments)
-            for group in optimizer._outer.param_groups:
+            for group in optimizer.groups:
                 group["lr"] = lr
             return lr
 

@@ -8,15 +8,13 @@ import signal
 import sys
 import threading
 from contextlib import suppress
-from pathlib import Path
 from types import FrameType
 from typing import NoReturn
 
 from trainer.cli.arguments import parse
 from trainer.cli.composing import let_hydra_answer
-from trainer.cli.jobs import FolderMemory, local_jobs, named_folder, new_folder
+from trainer.cli.jobs import Start
 from trainer.cli.showing import show_config, show_mistake
-from trainer.config import WatchConfig
 from trainer.errors import Cancelled, UserError, some
 from trainer.launcher import Launch
 from trainer.watch.client import Watch, die_with_parent
@@ -38,27 +36,18 @@ def main() -> int:
                 let_hydra_answer() if arguments.for_hydra else show_config(arguments)
             return 0
         launch.refuse_other_launchers()
-        remembered = FolderMemory(launch).recall()
-        limits, failure_dir, named, fresh = WatchConfig(), None, None, new_folder()
-        try:
-            named = named_folder(arguments, arguments.jobs()[0][1])
-            first = local_jobs(arguments, remembered or named)[0].config
-            limits = first.watch
-            if first.command == "train":
-                failure_dir = Path(first.run.dir or fresh)
-        except UserError:
-            # Another node may hold the saved config that makes sense of these overrides.
-            if launch.one_node:
-                raise
-        watch = Watch(launch, limits, failure_dir)
+        start = Start.of(arguments, launch)
+        watch = Watch(launch, start.limits, start.failure_dir)
         _cancel_on_signals(watch)
         # Any import may ask whether there is a GPU. Asking the driver would leave forked probes unable to use it.
         os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
         gc.disable()  # importing torch makes many objects and no garbage
         from trainer.commands.dispatch import dispatch
 
-        status = dispatch(arguments, launch, watch, remembered, named, fresh)
-        grace = threading.Timer(min(_THREAD_GRACE_SECONDS, limits.timeout / 2 or math.inf), _leave_threads, [status])
+        status = dispatch(arguments, launch, watch, start)
+        grace = threading.Timer(
+            min(_THREAD_GRACE_SECONDS, start.limits.timeout / 2 or math.inf), _leave_threads, [status]
+        )
         grace.daemon = True
         grace.start()
         return status

@@ -25,6 +25,11 @@ def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
         torch._foreach_copy_(list(targets), list(sources))
 
 
+def divide_all(tensors: list[Tensor], divisor: Tensor) -> None:
+    if tensors:
+        torch._foreach_div_(tensors, divisor)
+
+
 def total_norm(tensors: list[Tensor]) -> Tensor:
     # get_total_norm adds a Python call for each tensor, which a launch-bound step pays for.
     return torch.linalg.vector_norm(torch.stack(torch._foreach_norm(tensors)))
@@ -113,6 +118,11 @@ def unhook(ddp: DistributedDataParallel) -> None:
 
 def collectives_so_far(group: Any) -> int:
     return group._get_sequence_number_for_group()
+
+
+def abort_groups() -> None:
+    """Destroying them would wait for NCCL's pending work."""
+    torch.distributed.distributed_c10d._abort_process_group()
 
 
 def flight_record(nccl: bool, ranks: int) -> bytes:

@@ -26,6 +26,8 @@ class TrainConfig:
     even_shares: bool = True  # cut the batch finer where that spares ranks from waiting
     eval_batch_size: int | None = None  # samples per forward pass in evaluation
     epochs: int = 10
+    steps: int | None = None  # the length that the schedule spans, in place of epochs
+    validate_every_steps: int | None = None  # besides each epoch's end; patience then counts these
     max_steps: int | None = None  # stops early and leaves the schedule as it is
     max_minutes: float | None = None  # wall-clock budget of one launch
     steps_per_epoch: int | None = None  # None: one pass over the data
@@ -46,6 +48,9 @@ class TrainConfig:
     patience: int | None = None  # stop after this many epochs with no improvement
     max_skipped_steps: int = 10  # non-finite steps in a row that end the job
 
+    def total_steps(self, steps_per_epoch: int) -> int:
+        return self.steps or self.epochs * steps_per_epoch
+
     @property
     def compiles_graphs(self) -> bool:
         return self.compile and self.compile_mode in ("reduce-overhead", "max-autotune")
@@ -63,6 +68,7 @@ class OptimizerConfig:
     name: str = "sgd"
     lr: float = 0.01
     head_lr: float | None = None  # for the last layer
+    layer_decay: float | None = None  # each layer's rate is this times that of the one above
     weight_decay: float = 0.0
     decay_norms_and_biases: bool = False
     decay_epochs: int | None = None  # weight decay is 0 after this many epochs
@@ -77,6 +83,7 @@ class OptimizerConfig:
 @dataclass
 class ScheduleConfig:
     name: str = "constant"
+    per: str = "step"  # when a scheduler of torch's is stepped
     warmup_steps: int = 0
     warmup_fraction: float = 0.0  # of all steps; the longer warm-up holds
     final_factor: float = 0.0  # the lowest rate, as a share of optimizer.lr
@@ -129,6 +136,7 @@ class LogConfig:
     every_steps: int = 50
     histograms: bool = False  # of weights and gradients, at each epoch's end
     profile_steps: list[int] = field(default_factory=list)  # [first, last]
+    to: list[str] = field(default_factory=list)  # trackers
 
 
 @dataclass
@@ -165,6 +173,9 @@ class Config:
     log: LogConfig = field(default_factory=LogConfig)
     evaluate: EvaluateConfig = field(default_factory=EvaluateConfig)
     predict: PredictConfig = field(default_factory=PredictConfig)
+    metrics: dict[str, Any] = field(default_factory=dict)  # targets, by name
+    hooks: dict[str, Any] = field(default_factory=dict)
+    targets: dict[str, Any] = field(default_factory=dict)  # of a custom optimizer and schedule; not a setting
     choices: dict[str, Any] = field(default_factory=dict)  # the option chosen for each group; not a setting
 
 
@@ -173,8 +184,10 @@ _CHOICES = {
     "train.precision": ("fp32", "bf16", "fp16", "auto"),
     "train.compile_mode": ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs"),
     "train.monitor_mode": ("auto", "min", "max"),
-    "optimizer.name": ("sgd", "adamw"),
-    "schedule.name": ("constant", "step", "piecewise", "cosine", "onecycle", "plateau"),
+    "optimizer.name": ("sgd", "adamw", "custom"),
+    "schedule.per": ("step", "epoch"),
+    "log.to": ("mlflow", "wandb"),
+    "schedule.name": ("constant", "step", "piecewise", "cosine", "linear", "onecycle", "plateau", "custom"),
     "loader.start_method": ("fork", "forkserver", "spawn"),
     "distributed.compress": ("none", "bf16", "fp16"),
     "evaluate.split": ("auto", *SPLITS),
@@ -186,7 +199,7 @@ _POSITIVE = {
     *("train.clip_norm", "train.patience", "train.max_skipped_steps", "optimizer.eps"),
     *("schedule.gamma", "schedule.every_epochs", "schedule.from_epochs", "checkpoint.keep"),
     *("loader.prefetch", "distributed.bucket_mb", "log.every_steps", "log.profile_steps"),
-    *("predict.top_k", "predict.tokens"),
+    *("predict.top_k", "predict.tokens", "train.steps", "train.validate_every_steps", "optimizer.layer_decay"),
 }
 _BELOW = {
     "seed": 2**32,
@@ -302,6 +315,8 @@ def _check_combinations(config: Config) -> None:
     require(rising, "schedule.from_epochs", schedule.from_epochs, "in rising order")
     in_order = len(profiled) <= 2 and profiled == sorted(profiled)
     require(in_order, "log.profile_steps", profiled, "[step] or [first,last]")
+    if optimizer.name == "custom" and config.distributed.zero:
+        raise UserError("distributed.zero shards only optimizer=sgd and adamw. Turn it off, or choose one of those.")
     if config.train.invariant:
         distributed = config.distributed
         if distributed.sync_batchnorm or distributed.compress != "none":

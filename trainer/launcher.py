@@ -16,12 +16,13 @@ class Launch:
     distributed: bool = False
     # torchrun's folder for this attempt on this node: a meeting place that needs no network.
     attempt_dir: Path | None = None
+    call: int = 0  # counts a script's calls of trainer.fit and its kin; 0 on the command line
 
     @classmethod
-    def from_environment(cls) -> "Launch":
+    def from_environment(cls, call: int = 0) -> "Launch":
         env = os.environ
         if not {"RANK", "WORLD_SIZE", "MASTER_ADDR"} <= env.keys():
-            return cls()
+            return cls(call=call)
         error_file = env.get("TORCHELASTIC_ERROR_FILE")
         return cls(
             rank=int(env["RANK"]),
@@ -30,6 +31,7 @@ class Launch:
             local_size=int(env.get("LOCAL_WORLD_SIZE", 1)),
             distributed=True,
             attempt_dir=Path(error_file).absolute().parents[1] if error_file else None,
+            call=call,
         )
 
     def refuse_other_launchers(self) -> None:

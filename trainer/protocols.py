@@ -17,8 +17,9 @@ IGNORED_LABEL = -100
 class Outcome(NamedTuple):
     """What a task makes of one batch. All figures are sums: the engine divides by the count over all ranks."""
 
-    loss: Tensor
+    loss: Any  # a tensor; in evaluation it may be None
     count: Tensor | float  # type: ignore[assignment]
+    # One whose name begins with _ is a helper for `summarize`: it may be a vector, and is not reported.
     metrics: Mapping[str, Tensor | float] | None = None
     # Handed back with the same streams' next batch: tensors whose first dimension is the stream.
     state: Any = None
@@ -26,6 +27,10 @@ class Outcome(NamedTuple):
     weight: Tensor | float | None = None
     # A classifier's (logits, labels) in evaluation, from which command=evaluate makes its report.
     decisions: tuple[Tensor, Tensor] | None = None
+    # In evaluation: the arguments for `update` of each metric in the config, such as (probabilities, labels).
+    scored: tuple[Any, ...] | None = None
+    # In evaluation: tensors or lists with an entry for each sample. `summarize` gets the whole split's, in order.
+    per_sample: Mapping[str, Any] | None = None
 
     @classmethod
     def of_mean(
@@ -40,7 +45,7 @@ class Task(Protocol):
 
     Optional methods:
       check(batch)       looks at the batch while it is still on the host, and may raise UserError
-      summarize(means)   returns more metrics, computed from those of a whole evaluation
+      summarize(means), or summarize(means, per_sample)   returns more metrics, from those of a whole evaluation
       show(model)        returns a text for TensorBoard, such as a language model's sample
       predict(output, top_k)   turns the model's output for a batch into a dict for each sample, for command=predict
     """
@@ -82,6 +87,34 @@ class Split(Protocol):
     def __len__(self) -> int: ...
 
     def __getitem__(self, index: int) -> Any: ...
+
+
+class RunView(Protocol):
+    """What a hook is given. Hooks run on every rank; only rank 0's logs and state are kept.
+
+    A hook has any of on_start(run), after_step(run) and after_validation(run), and to keep state in the checkpoint,
+    state_dict() and load_state_dict(state).
+    """
+
+    model: nn.Module
+    rank: int
+    metrics: dict[str, float]  # the latest of each, by tag, such as train/loss and val/accuracy
+
+    @property
+    def step(self) -> int: ...
+
+    @property
+    def epoch(self) -> int: ...
+
+    def log_scalar(self, tag: str, value: float | Tensor) -> None: ...
+
+    def log_image(self, tag: str, image: Any) -> None:
+        """A Pillow image, or a (channel, row, column) tensor of bytes or of floats from 0 to 1."""
+
+    def log_text(self, tag: str, text: str) -> None: ...
+
+    def request_stop(self) -> None:
+        """From any rank. All then validate, save and finish."""
 
 
 class UnreadableSample(Exception):

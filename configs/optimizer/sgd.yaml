@@ -4,6 +4,7 @@ momentum: 0.0
 nesterov: false
 weight_decay: 0.0
 head_lr: null
+layer_decay: null
 decay_norms_and_biases: false
 decay_epochs: null
 groups: []

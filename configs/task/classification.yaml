@@ -4,5 +4,6 @@ class_weights: null
 mixup: 0.0
 cutmix: 0.0
 aux_weight: 0.3
+macro_f1: true
 input_key: null
 target_key: null

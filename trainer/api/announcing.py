@@ -53,7 +53,11 @@ def introduce(job: Job, training: Training, ranks: int, folder: RunFolder, last_
 
 def _name_optimizer(job: Job) -> None:
     config = job.config
-    values = {"optimizer": config.optimizer.name, "optimizer.lr": config.optimizer.lr, "schedule": config.schedule.name}
+    values = {
+        "optimizer": config.targets.get("optimizer", {}).get("_target_", config.optimizer.name),
+        "optimizer.lr": config.optimizer.lr,
+        "schedule": config.targets.get("schedule", {}).get("_target_", config.schedule.name),
+    }
     text = " ".join(f"{key}={value}" for key, value in values.items())
     unset = [key for key in values if key not in job.overrides]
     if unset and not job.saved and {"model", "model._target_"} & job.overrides.keys():
@@ -69,7 +73,7 @@ def summarize(folder: RunFolder, ended_early: bool) -> None:
     lines = [
         f"{summary['status']} at step {summary['step']} after {tqdm.format_interval(summary.get('seconds', 0))}"
         + (f", {speed:,.0f} samples/s" if speed else "")
-        + (", stopped early by train.patience" if ended_early else "")
+        + (", stopped early by train.patience or a hook" if ended_early else "")
     ]
     splits = ("val", "val_averaged", "test", "test_averaged")
     lines += [f"  {name}: {format_metrics(summary[name])}" for name in splits if summary.get(name)]

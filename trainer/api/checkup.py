@@ -174,7 +174,7 @@ def _step(job: Job, session: Session, prepared: list[Training]) -> Check:
     prepared.append(training)
     with world.slow_start():
         result = training.step(0, training.feeds["train"].read(training.plan.slots(0, world.rank, world.size))).result()
-    compare_replicas(training.state.model, world)
+    compare_replicas(training.state.trained, world)
     if result.non_finite:
         return Check("one step", "fail", "the loss or gradient is not finite", "Check the data for NaN and infinity.")
     loss = result.loss_sum / result.weight if result.weight else 0.0

@@ -34,7 +34,7 @@ _FIXED = {
     "model.tied": "the saved weights were trained the other way",
     "model._target_": "the saved weights belong to the old model",
     "model.name": "the saved weights belong to the old model",
-    "optimizer.name": "the saved optimizer state belongs to the old optimizer",
+    **dict.fromkeys(("optimizer.name", "optimizer._target_"), "the saved optimizer state belongs to the old optimizer"),
 }
 _NOT_SETTINGS = ("run.dir", "choices.*", "command")
 _ABSENT = "(none)"
@@ -49,6 +49,7 @@ def review_config(job: Job, checkpoint: dict[str, Any]) -> None:
         key: (before.get(key, _ABSENT), now.get(key, _ABSENT))
         for key in {**before, **now}
         if before.get(key, _ABSENT) != now.get(key, _ABSENT)
+        and {} not in (before.get(key), now.get(key))
         and (key in before or key in given)  # a key newer than the run is no change
         and not any(fnmatchcase(key, pattern) for pattern in _NOT_SETTINGS)
     }
@@ -58,15 +59,24 @@ def review_config(job: Job, checkpoint: dict[str, Any]) -> None:
                 f"{key} cannot change from {old} to {new} in a run that has begun: {_FIXED[key]}. Keep it, or "
                 f"start a new run.dir with weights={job.config.run.dir}/checkpoints/last.pt."
             )
+        is_rate = key in ("optimizer.lr", "optimizer.head_lr", "optimizer.layer_decay", "optimizer.groups")
+        if before["schedule.name"] == now["schedule.name"] == "custom" and (is_rate or key.startswith("schedule.")):
+            raise UserError(
+                f"{key} cannot change, as the saved state of the scheduler holds it. Choose another schedule."
+            )
         if key in PREPROCESSING_KEYS and new is None:
             raise UserError(f"{key} cannot go back to null: the run keeps the preprocessing that it has. Give a value.")
     scores = checkpoint["progress"]["scores"]
-    if scores and not any(key.startswith(("task.", "train.ema_decay", "model.")) for key in changed):
+    if scores and not any(key.startswith(("task.", "train.ema_decay", "model.", "metrics")) for key in changed):
         monitored_tag(job.config, tags_of(scores))
     for key, (old, new) in changed.items():
         log.info("changed: %s from %s to %s", key, old, new)
-    if "train.epochs" in changed and job.config.schedule.name in ("cosine", "onecycle"):
-        log.info("the %s schedule is stretched over the new number of epochs", job.config.schedule.name)
+    if {"train.epochs", "train.steps"} & changed.keys() and job.config.schedule.name in (
+        "cosine",
+        "linear",
+        "onecycle",
+    ):
+        log.info("the %s schedule is stretched over the new length", job.config.schedule.name)
 
 
 def review_data(info: DataInfo, train_size: int, checkpoint: dict[str, Any]) -> None:

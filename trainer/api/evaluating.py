@@ -5,7 +5,7 @@ import logging
 from dataclasses import dataclass
 from typing import Any
 
-from trainer.api.parts import Parts, Source, build_source, open_split
+from trainer.api.parts import Parts, Source, build_named, build_source, open_given, open_split
 from trainer.api.placing import place
 from trainer.api.session import Session
 from trainer.api.trained import find_weights, load_trained
@@ -31,16 +31,25 @@ class Evaluation:
     info: DataInfo
 
 
-def evaluate(job: Job, session: Session) -> Evaluation:
+def evaluate(job: Job, session: Session, dataset: Any = None, collate: Any = None) -> Evaluation:
+    """Of the config's data, or of `dataset`."""
     config, world = job.config, session.world
     weights = find_weights(job, session)
     parts = load_trained(job, weights)
-    splits = _open_splits(job, parts, weights)
+    splits = _open_splits(job, parts, weights) if dataset is None else {"val": open_given(dataset, collate, parts.info)}
     session.tune(config)
     feeds = list(session.feeds(splits, config, parts.info, parts.task.check).values())
     slots = (evaluation_slots(feeds[0].split, config.train, config.seed, rank, world.size) for rank in (world.rank, 0))
     place(parts, feeds, next(itertools.chain(*slots)), config, world)
-    evaluator = Evaluator(parts.model, parts.task, config, session.precision(config), world, parts.info)
+    evaluator = Evaluator(
+        parts.model,
+        parts.task,
+        build_named("metrics", config.metrics),
+        parts.info,
+        config,
+        session.precision(config),
+        world,
+    )
     results: dict[str, Any] = {"weights": weights and weights.source, "step": weights and weights.step}
     tallies = {}
     for name, feed in zip(splits, feeds, strict=True):

@@ -8,12 +8,15 @@ from typing import Any
 from torch import nn
 from torch.utils.data import IterableDataset
 
+from trainer import given
 from trainer.api.targets import build
 from trainer.config import Config
+from trainer.data.custom import Datasets
 from trainer.engine.task import BoundTask
 from trainer.errors import UserError
 from trainer.feed.seeds import derive, seed_host
 from trainer.feed.split import OpenSplit, has_single_samples
+from trainer.optim.groups import named_parameters
 from trainer.protocols import DataInfo, Purpose
 
 log = logging.getLogger(__name__)
@@ -25,8 +28,10 @@ class Parts:
     model: nn.Module
     task: BoundTask
 
-    def trained(self) -> list[nn.Parameter]:
-        return [parameter for parameter in self.model.parameters() if parameter.requires_grad]
+    def trained(self) -> dict[str, nn.Parameter]:
+        return {
+            name: value for name, value in named_parameters(self.model, self.task.source).items() if value.requires_grad
+        }
 
 
 @dataclass
@@ -49,6 +54,10 @@ def build_source(config: Config) -> Source:
             f"data._target_={node['_target_']} is not a data source. "
             f"For a Dataset, write data=custom data.train._target_={node['_target_']}."
         )
+    return _looked_up(source)
+
+
+def _looked_up(source: Any) -> Source:
     return Source(
         source.describe,
         source.open,
@@ -78,6 +87,13 @@ def open_split(source: Source, name: str, info: DataInfo) -> OpenSplit | None:
     return OpenSplit.of(split)
 
 
+def open_given(dataset: Any, collate: Any, info: DataInfo) -> OpenSplit:
+    source = Datasets(None, dataset, collate=collate)
+    split = open_split(_looked_up(source), "val", info)
+    assert split
+    return split
+
+
 def build_model(config: Config, info: DataInfo, has_weights: bool) -> nn.Module:
     """`has_weights`: all of them will be replaced, so pretrained ones need not be fetched."""
     seed_host(derive(config.seed, "model"))
@@ -88,6 +104,7 @@ def build_model(config: Config, info: DataInfo, has_weights: bool) -> nn.Module:
         input_shape=info.input_shape,
         vocabulary_size=info.vocabulary and len(info.vocabulary),
         fetch_weights=not has_weights,
+        run_dir=config.run.dir,
     )
     if not isinstance(model, nn.Module):
         raise UserError(f"model._target_={config.model['_target_']} gave a {type(model).__name__}, not an nn.Module.")
@@ -97,11 +114,14 @@ def build_model(config: Config, info: DataInfo, has_weights: bool) -> nn.Module:
 
 
 def build_task(config: Config, info: DataInfo) -> BoundTask:
-    task = build("task", config.task, info=info)
+    task = build("task", config.task, info=info, run_dir=config.run.dir)
     if not callable(task):
         raise UserError(f"task._target_={config.task['_target_']} cannot be called as task(model, batch, state).")
-    if isinstance(task, nn.Module) and any(parameter.requires_grad for parameter in task.parameters()):
-        raise UserError(
-            "the task has parameters that would never be trained. Move them into the model, or freeze them."
-        )
     return BoundTask.of(task)
+
+
+def build_named(section: str, nodes: dict[str, Any]) -> dict[str, Any]:
+    gone = [name for name, node in nodes.items() if given.is_gone(node)]
+    for name in gone:
+        log.warning("%s.%s was given to an earlier Python call and not to this one, so it is left out", section, name)
+    return {name: build(f"{section}.{name}", node) for name, node in nodes.items() if name not in gone}

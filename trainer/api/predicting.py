@@ -1,14 +1,15 @@
-"""A row for each image, or the continuation of a prompt."""
+"""A row for each input, or the continuation of a prompt."""
 
 import itertools
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 
-from trainer.api.parts import Parts
+from trainer.api.parts import Parts, open_given
 from trainer.api.placing import move, place
 from trainer.api.session import Session
 from trainer.config import Config
@@ -27,6 +28,10 @@ log = logging.getLogger(__name__)
 Row = dict[str, Any]
 
 
+def continues_text(parts: Parts) -> bool:
+    return bool(parts.task.continue_text and parts.info.vocabulary)
+
+
 def continue_prompt(config: Config, parts: Parts, world: World) -> str:
     assert parts.task.continue_text
     move(parts, world)
@@ -35,59 +40,84 @@ def continue_prompt(config: Config, parts: Parts, world: World) -> str:
     )
 
 
-def label_images(config: Config, parts: Parts, session: Session) -> Iterator[Row]:
-    """On rank 0, a row for each file in the order of their paths. Every rank must run it to its end."""
+@dataclass
+class Inputs:
+    split: OpenSplit
+    count: int
+    batches: Callable[[int], Iterator[Any]]  # from a batch size to each batch's keys into the split
+    describe: Callable[[Any], Row]  # from a key to what its row begins with
+
+
+def predict(config: Config, parts: Parts, session: Session, dataset: Any = None, collate: Any = None) -> Iterator[Row]:
+    """On rank 0, a row for each input, in order. Every rank must run it to its end."""
     world = session.world
-    if not {"size", "mean", "std"} <= parts.info.preprocessing.keys():
-        raise UserError(
-            "this run does not say how a file becomes an input. For images, give the training dataset a "
-            "`preprocessing` attribute with size, mean and std; otherwise use command=export."
-        )
-    if not config.input:
-        raise UserError("command=predict needs input=: an image, a folder or a pattern.")
-    listing = Listing(config.input)
-    if len(set(world.all_gather_object(listing.count))) > 1:
-        raise UserError(
-            f"the ranks see different files in input={config.input}. Use a folder that is complete and shared."
-        )
-    if listing.skipped:
-        log.warning(
-            "skipped %d hidden or other files, such as %s",
-            listing.skipped,
-            some(listing.skipped_examples),
-        )
+    inputs = (
+        _files(config, parts) if dataset is None else _samples(open_given(dataset, collate, parts.info), lambda _: {})
+    )
+    if len(set(world.all_gather_object(inputs.count))) > 1:
+        raise UserError(f"the ranks see different inputs in {config.input}. Use a place that is complete and shared.")
     session.tune(config)
     batch_size, precision = evaluation_batch_size(config.train), session.precision(config)
-    feed = session.feeds({"input": OpenSplit.of(UnlabelledImages(parts.info.preprocessing))}, config, parts.info)[
-        "input"
-    ]
-    place(parts, [feed], Slot(0, 0, np.array(next(listing.batches(2)), dtype=object), 0), config, world)
+    feed = session.feeds({"input": inputs.split}, config, parts.info)["input"]
+    place(parts, [feed], Slot(0, 0, next(inputs.batches(2)), 0), config, world)
     if not parts.task.predict:
         log.info(
             "the task has no predict method, so these are the model's raw outputs; task=classification gives classes"
         )
-    own = itertools.islice(listing.batches(batch_size), world.rank, None, world.size)
-    batches = feed.read(Slot(0, 0, np.array(paths, dtype=object), 0) for paths in own)
-    with progress_bar(listing.count, "image", shown=world.rank == 0) as bar:
-        for _ in range(ceil_div(listing.count, batch_size * world.size)):
+    batches = feed.read(
+        Slot(0, 0, keys, 0) for keys in itertools.islice(inputs.batches(batch_size), world.rank, None, world.size)
+    )
+    with progress_bar(inputs.count, "input", shown=world.rank == 0) as bar:
+        for _ in range(ceil_div(inputs.count, batch_size * world.size)):
             world.beacon.enter("evaluation")
             loaded = next(batches, None)
             with torch.no_grad(), autocast(precision, world.device):
-                rows = _rows(loaded, feed, parts, config.predict.top_k, world) if loaded else []
-            # Batches are dealt in turn, so the order of the ranks is the order of the files.
+                rows = _rows(loaded, feed, inputs, parts, config.predict.top_k, world) if loaded else []
+            # Batches are dealt in turn, so the order of the ranks is the order of the inputs.
             for row in itertools.chain.from_iterable(world.gather_object(rows)):
                 yield row
                 bar.update()
 
 
-def _rows(loaded: Loaded, feed: Feed, parts: Parts, top_k: int, world: World) -> list[Row]:
+def _samples(split: OpenSplit, describe: Callable[[int], Row]) -> Inputs:
+    def batches(size: int) -> Iterator[np.ndarray]:
+        return (np.arange(start, min(start + size, len(split))) for start in range(0, len(split), size))
+
+    return Inputs(split, len(split), batches, describe)
+
+
+def _files(config: Config, parts: Parts) -> Inputs:
+    if not {"size", "mean", "std"} <= parts.info.preprocessing.keys():
+        raise UserError(
+            "this run does not say how a file becomes an input. For images, give the training dataset a "
+            "`preprocessing` attribute with size, mean and std; otherwise use trainer.predict or command=export."
+        )
+    if not config.input:
+        raise UserError("command=predict needs input=: an image, a folder or a pattern.")
+    listing = Listing(config.input)
+    if listing.skipped:
+        log.warning("skipped %d hidden or other files, such as %s", listing.skipped, some(listing.skipped_examples))
+    return Inputs(
+        OpenSplit.of(UnlabelledImages(parts.info.preprocessing)),
+        listing.count,
+        lambda size: (np.array(paths, dtype=object) for paths in listing.batches(size)),
+        lambda path: {"path": path},
+    )
+
+
+def _rows(loaded: Loaded, feed: Feed, inputs: Inputs, parts: Parts, top_k: int, world: World) -> list[Row]:
     predictions: Iterator[Row] = iter(())
     if loaded.batch is not None:
-        output = parts.model(feed.finish(world.upload(loaded.batch))[0])
-        predict = parts.task.predict
+        batch = feed.finish(world.upload(loaded.batch))
+        # Samples may come with a target or without one.
+        batch = [batch] if isinstance(batch, torch.Tensor) else batch
+        arguments, keywords = parts.task.model_inputs(
+            [*batch, None] if isinstance(batch, list) and len(batch) == 1 else batch, parts.model
+        )
+        output, predict = parts.model(*arguments, **keywords), parts.task.predict
         predictions = iter(predict(output, top_k) if predict else value_rows(split_output(output)[0], "output"))
     errors = (loaded.unreadable.get(place) for place in range(len(loaded.slot.samples)))
     return [
-        {"path": path, **({"error": error.removeprefix(f"{path}: ")} if error else next(predictions))}
-        for path, error in zip(loaded.slot.samples, errors, strict=True)
+        {**inputs.describe(key), **({"error": error.removeprefix(f"{key}: ")} if error else next(predictions))}
+        for key, error in zip(loaded.slot.samples, errors, strict=True)
     ]

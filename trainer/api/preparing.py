@@ -5,10 +5,12 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import nn
+from torch.utils.data import Subset
 
 from trainer.api.continuing import review_config, review_data
 from trainer.api.feeding import settle_decoding
-from trainer.api.parts import Parts, build_model, build_source, build_task, open_split
+from trainer.api.optimizing import build_optimizer, build_scheduler, dense_gradients
+from trainer.api.parts import Parts, build_model, build_named, build_source, build_task, open_split
 from trainer.api.placing import place, with_sync_batchnorm
 from trainer.api.session import Session
 from trainer.api.sizing import largest_micro_batch
@@ -17,6 +19,7 @@ from trainer.distributed.world import World
 from trainer.engine.device_half import DeviceHalf
 from trainer.engine.evaluation import Evaluator
 from trainer.engine.graphed import GraphedStep
+from trainer.engine.hooks import Hooks
 from trainer.engine.modes import enter_training_mode
 from trainer.engine.progress import Progress, direction
 from trainer.engine.recurrent_state import RecurrentState
@@ -28,8 +31,8 @@ from trainer.feed.plan import Plan, Slot, ceil_div, training_plan
 from trainer.feed.split import OpenSplit
 from trainer.job import Job
 from trainer.optim.ema import EMA
+from trainer.optim.groups import freeze
 from trainer.optim.loss_scale import LossScale
-from trainer.optim.optimizer import Optimizer, freeze
 from trainer.optim.schedule import Schedule
 from trainer.storage.torch_files import refuse_unloadable
 from trainer.storage.weights import RUN_WEIGHTS, Weights, load_weights, read_weights
@@ -46,6 +49,7 @@ class Training:
     graphed: GraphedStep
     step: TrainStep
     evaluator: Evaluator
+    hooks: Hooks
 
 
 def prepare(job: Job, session: Session, checkpoint: dict[str, Any] | None = None) -> Training:
@@ -62,14 +66,17 @@ def prepare(job: Job, session: Session, checkpoint: dict[str, Any] | None = None
     feeds, precision = session.feeds(splits, config, parts.info, parts.task.check), session.precision(config)
     with world.slow_start():
         place(parts, list(feeds.values()), _first_slot(splits["train"], config, checkpoint, world), config, world)
-        freeze(parts.model, config.optimizer)
+        freeze(parts.model, config.optimizer, parts.task.source)
         refuse_unloadable(parts.model.state_dict(), "the model")
-        world.broadcast([*parts.model.parameters(), *parts.model.buffers()])
+        for module in (module for module in (parts.model, parts.task.saved) if module is not None):
+            world.broadcast([*module.parameters(), *module.buffers()])
+    sparse = session.cleanup.enter_context(dense_gradients(parts.model))
     if config.train.micro_batch_size == "auto":
         settled["micro_batch_size"] = largest_micro_batch(parts, feeds["train"], config, precision, world)
         config.train.micro_batch_size = settled["micro_batch_size"]
     with world.slow_start():
-        training = assemble(parts, feeds, config, precision, world)
+        training = assemble(parts, feeds, config, precision, world, sparse)
+    session.cleanup.callback(training.device_half.close)
     session.cleanup.callback(training.graphed.release)
     training.state.facts.update(config=job.tree, data=data_record, settled=settled)
     if checkpoint:
@@ -83,27 +90,51 @@ def _first_slot(split: OpenSplit, config: Config, checkpoint: dict[str, Any] | N
     return (plan.slots(step, world.rank, world.size) or plan.slots(step))[0]
 
 
-def assemble(parts: Parts, feeds: dict[str, Feed], config: Config, precision: str, world: World) -> Training:
+def assemble(
+    parts: Parts,
+    feeds: dict[str, Feed],
+    config: Config,
+    precision: str,
+    world: World,
+    sparse: set[nn.Parameter] | None = None,
+) -> Training:
     model, split = parts.model, feeds["train"].split
     plan = training_plan(split, config.train, config.seed, world.size)
+    optimizer, progress = build_optimizer(parts, config, world, sparse or set()), Progress()
+    hooks = Hooks(build_named("hooks", config.hooks), model, progress, plan.steps_per_epoch, world)
     state = TrainState(
         model,
-        Optimizer(model, config.optimizer, world, config.distributed.zero),
+        optimizer,
         EMA(model, config.train.ema_decay) if config.train.ema_decay else None,
         LossScale(world.device) if precision == "fp16" else None,
         RecurrentState(split.stream_count, world),
-        Progress(),
+        progress,
         plan.steps_per_epoch,
         {"info": parts.info.as_plain_values(), "train_size": plan.size},
+        parts.trained(),
+        parts.task.saved,
+        build_scheduler(config, optimizer, plan.steps_per_epoch),
+        hooks,
     )
+    if state.scheduler and state.scheduler.needs_scores and "val" not in feeds:
+        raise UserError("this scheduler needs a validation split. Add one, or choose another schedule.")
+    refuse_unloadable(hooks.state_dict() or {}, "the hooks")
+    refuse_unloadable({"its state_dict": state.scheduler.state_dict()} if state.scheduler else {}, "the scheduler")
     most_slots = ceil_div(plan.batch_size, plan.slot_size)
     device_half = DeviceHalf(state, parts.task, feeds["train"].finish, most_slots, config, precision, world)
     graphed = GraphedStep(device_half, state, parts.task, plan, feeds["train"], config, world)
     step = TrainStep(
-        state, device_half, graphed, plan, Schedule(config.schedule, plan.steps_per_epoch, config.train.epochs), world
+        state,
+        device_half,
+        graphed,
+        plan,
+        Schedule(config.schedule, plan.steps_per_epoch, config.train.total_steps(plan.steps_per_epoch)),
+        world,
     )
-    evaluator = Evaluator(model, parts.task, config, precision, world, parts.info)
-    return Training(state, plan, feeds, device_half, graphed, step, evaluator)
+    evaluator = Evaluator(
+        model, parts.task, build_named("metrics", config.metrics), parts.info, config, precision, world
+    )
+    return Training(state, plan, feeds, device_half, graphed, step, evaluator, hooks)
 
 
 def _open_parts(
@@ -158,6 +189,12 @@ def _check_splits(config: Config, splits: dict[str, OpenSplit]) -> None:
 
 
 def _check_same_everywhere(session: Session, splits: dict[str, OpenSplit]) -> None:
+    subsets = [split.dataset for split in splits.values() if isinstance(split.dataset, Subset)]
+    if (
+        len(set(session.world.all_gather_object(tuple(hash(tuple(map(int, part.indices[:1000]))) for part in subsets))))
+        > 1
+    ):
+        raise UserError("the ranks have drawn different subsets of the data. Seed the split, or use data.val_fraction.")
     sizes = session.world.all_gather_object({name: len(split) for name, split in splits.items()})
     if odd := [rank for rank, size in enumerate(sizes) if size != sizes[0]]:
         raise UserError(

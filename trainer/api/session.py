@@ -44,6 +44,7 @@ class Session:
     stop_signal: int | None = None
     unfit_torch: str | None = None
     restart_after: dict[str, int] = field(default_factory=dict)  # a step, by run folder
+    embedded_since: float | None = None  # when a Python call began; the process is then the caller's
     worker_count: int = 0
     wants_restart: bool = False
     cleanup: ExitStack = field(default_factory=ExitStack)  # closed after each job
@@ -101,6 +102,17 @@ class Session:
         if any(remarks):
             log.warning("%s", next(filter(None, remarks)))
 
+    def close(self) -> None:
+        self.watch.beacon.enter("exit")
+        self.cleanup.close()
+        self.world.leave()
+
+    def abandon(self) -> None:
+        """After a failure, with no wait for any other rank."""
+        self.world.marks.close()
+        self.cleanup.close()
+        self.world.abandon()
+
     def precision(self, config: Config) -> str:
         if config.train.precision != "auto":
             return config.train.precision
@@ -113,7 +125,8 @@ class Session:
         if world.on_gpu:
             cuda.tune(config.train)
         else:
-            host.keep_freed_memory()
+            if not launch.call:  # it cannot be undone
+                host.keep_freed_memory()
             # One count on all ranks: sums depend on it, and replicas would drift apart.
             torch.set_num_threads(1 if config.train.invariant else min(world.all_gather_object(self._thread_share())))
         if config.distributed.pin_cores and launch.distributed and self._allowed_cores:

@@ -52,7 +52,7 @@ def largest_micro_batch(parts: Parts, feed: Feed, config: Config, precision: str
         with world.slow_start():
             agreed = world.all_agree(fits(size))
         buffers.restore(before)
-        for parameter in parts.trained():
+        for parameter in parts.trained().values():
             parameter.grad = None
         gc.collect()
         world.release_memory()
@@ -73,5 +73,7 @@ def _ballast(parts: Parts, config: Config, world: World) -> torch.Tensor | None:
         return None
     moments = {"sgd": int(bool(config.optimizer.momentum))}.get(config.optimizer.name, 2)
     copies = moments + 1 + 2 * bool(config.train.ema_decay) + 2 * config.train.invariant  # 1: DDP's buckets
-    size = copies * sum(parameter.nbytes for parameter in parts.trained()) + _HEADROOM * world.free_memory_bytes()
+    size = (
+        copies * sum(parameter.nbytes for parameter in parts.trained().values()) + _HEADROOM * world.free_memory_bytes()
+    )
     return torch.empty(int(size), dtype=torch.uint8, device=world.device)

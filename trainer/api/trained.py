@@ -8,6 +8,7 @@ from trainer.api.parts import Parts, build_model, build_source, build_task
 from trainer.api.session import Session
 from trainer.config import PREPROCESSING_KEYS
 from trainer.data.decoding import sides
+from trainer.engine.task import BoundTask
 from trainer.errors import UserError
 from trainer.job import Job
 from trainer.protocols import DataInfo
@@ -17,6 +18,10 @@ log = logging.getLogger(__name__)
 
 
 def find_weights(job: Job, session: Session) -> Weights | None:
+    return session.world.on_first(lambda: read_run_weights(job))
+
+
+def read_run_weights(job: Job) -> Weights | None:
     """None stands for the model's own pretrained weights."""
     config, folder = job.config, job.folder
     if folder and job.saved is None:
@@ -24,19 +29,13 @@ def find_weights(job: Job, session: Session) -> Weights | None:
     name = config.weights or (folder and "best")
     if not name and not config.model.get("pretrained"):
         raise UserError(f"command={config.command} needs weights. Give run.dir, weights=FILE or model.pretrained=true.")
-
-    def read() -> Weights:
-        weights = read_weights(str(name), folder)
-        if weights.info is None and folder:
-            weights = dataclasses.replace(
-                read_weights("last", folder), source=weights.source, state=weights.state, step=None
-            )
-        return weights
-
-    return session.world.on_first(read) if name else None
+    weights = read_weights(str(name), folder) if name else None
+    if weights and weights.info is None and folder:
+        return dataclasses.replace(read_weights("last", folder), source=weights.source, state=weights.state, step=None)
+    return weights
 
 
-def load_trained(job: Job, weights: Weights | None) -> Parts:
+def load_trained(job: Job, weights: Weights | None, with_task: bool = True) -> Parts:
     config = job.config
     if config.train.micro_batch_size == "auto":
         config.train.micro_batch_size = weights.settled.get("micro_batch_size") if weights else None
@@ -58,4 +57,7 @@ def load_trained(job: Job, weights: Weights | None) -> Parts:
     if described or any(key in PREPROCESSING_KEYS for key in job.overrides):
         fresh = build_source(config).describe(getattr(model, "preprocessing", {}) if described else info.preprocessing)
         info.preprocessing, info.input_shape = fresh.preprocessing, fresh.input_shape
-    return Parts(info, model.eval(), build_task(config, info))
+    task = build_task(config, info) if with_task else BoundTask.of(None)
+    if task.saved and weights and weights.task_state:
+        task.saved.load_state_dict(weights.task_state)
+    return Parts(info, model.eval(), task)

@@ -6,6 +6,7 @@ import math
 import time
 from pathlib import Path
 
+from trainer import given
 from trainer.api.announcing import introduce, summarize
 from trainer.api.continuing import review_monitor, review_restart
 from trainer.api.preparing import Training, prepare
@@ -21,6 +22,7 @@ from trainer.errors import UserError
 from trainer.job import Job
 from trainer.report.profiling import StepProfiler
 from trainer.report.recorder import Recorder, RunDescription
+from trainer.report.trackers import Trackers, require_trackers
 from trainer.storage.checkpoints import newest_checkpoint, settle_on
 from trainer.storage.run_folder import RunFolder
 
@@ -47,6 +49,7 @@ def train(job: Job, session: Session) -> str:
         owns_run=False,
         replay=replay_command(session.rendezvous.launch, folder),
     )
+    world.on_first(lambda: require_trackers(job.config.log.to))
     world.on_first(folder.lock)
     session.watch.configure(locked=True)
     try:
@@ -58,7 +61,6 @@ def train(job: Job, session: Session) -> str:
     session.watch.configure(owns_run=True)
     session.logs.write_to(folder.logs)
     status = _run_loop(job, session, folder, training)
-    session.cleanup.close()
     return status
 
 
@@ -77,6 +79,7 @@ def _open_run(job: Job, session: Session, folder: RunFolder) -> Training:
 def _begin(job: Job, folder: RunFolder, checkpoint: Path | None, progress: Progress) -> None:
     try:
         folder.begin(job.config_text)
+        given.store(folder.path)
         if checkpoint:
             settle_on(folder, checkpoint, progress.state_dict())
         elif folder.metrics.exists() and folder.metrics.stat().st_size:
@@ -95,7 +98,7 @@ def _run_loop(job: Job, session: Session, folder: RunFolder, training: Training)
         training.plan,
         training.state.progress,
     )
-    last_step = plan.steps_per_epoch * config.train.epochs
+    last_step = config.train.total_steps(plan.steps_per_epoch)
     last_step = min(last_step, config.train.max_steps or last_step)
     introduce(job, training, world.size, folder, last_step)
     recorder, started = Recorder(), time.monotonic()
@@ -122,8 +125,10 @@ def _run_loop(job: Job, session: Session, folder: RunFolder, training: Training)
     journal = Journal(state, recorder, profiler, config.log, last_step, world)
     saver = Saver(state, folder, config.checkpoint, world, journal.flush)
     training.device_half.observe_batch = recorder.inputs
+    training.hooks.recorder, training.hooks.metrics = recorder, journal.latest
+    trackers = Trackers(config.log.to if world.rank == 0 else [], folder, job.tree)
     status = "failed"
-    with StopRequest(config.train.max_minutes, world.beacon) as request:
+    with StopRequest(config.train.max_minutes, world.beacon, session.embedded_since) as request:
         restart_after = session.restart_after.get(str(folder.path), math.inf)
 
         def wants_stop() -> bool:
@@ -138,6 +143,7 @@ def _run_loop(job: Job, session: Session, folder: RunFolder, training: Training)
                 training.evaluator,
                 saver,
                 journal,
+                training.hooks,
                 wants_stop,
                 config,
                 world,
@@ -149,6 +155,7 @@ def _run_loop(job: Job, session: Session, folder: RunFolder, training: Training)
             saver.writer.join()
             journal.close(status=status, seconds=time.monotonic() - started, graph=training.graphed.summary())
             recorder.close()
+            trackers.finish(world.beacon.tick)
             session.stop_signal = request.signal_number
     if status == "interrupted" and progress.step > restart_after and world.all_agree(not request()):
         session.wants_restart = True

@@ -30,7 +30,7 @@ _PACKAGE = Path(__file__).resolve().parents[1]
 CONFIG_DIR = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
 # Placed at the top level by the defaults list, a user's experiment needs no `# @package` header.
 _EXPERIMENT = "experiment@_global_"
-_DEFAULTS = {k: v for k, v in dataclasses.asdict(Config()).items() if k not in (*GROUPS, "choices")}
+_DEFAULTS = {k: v for k, v in dataclasses.asdict(Config()).items() if k not in (*GROUPS, "choices", "targets")}
 # For keys that are newer than a stored run, by section or target: the values with which it continues as it began.
 _BEFORE_THE_KEY: dict[str, Tree] = {
     "train": {"even_shares": False},
@@ -90,6 +90,8 @@ def _recall(saved: Tree, experiment: str | None, settings: list[Setting]) -> Tre
     for section, defaults in _DEFAULTS.items():
         if isinstance(defaults, dict) and isinstance(tree[section], dict):
             tree[section] = {**copy.deepcopy(defaults), **_BEFORE_THE_KEY.get(section, {}), **saved.get(section, {})}
+    if isinstance(optimizer := tree.get("optimizer"), dict):
+        optimizer.setdefault("layer_decay", None)
     was = tree["choices"].get("experiment") or "null"
     if experiment not in (None, was):
         raise UserError(
@@ -157,7 +159,7 @@ def _apply(tree: Tree, setting: Setting, lenient: bool) -> None:
     elif not (setting.prefix == "~" and lenient):
         hint = suggest(setting.key, [*flatten(tree), *GROUPS, "experiment"])
         hint = hint if hint.startswith("Did") else "--cfg job lists the keys."
-        if parents and parents[0] in ("model", "data", "task"):
+        if parents and parents[0] in (*GROUPS, "metrics", "hooks"):
             hint += f" To pass a new argument to the {parents[0]}, write +{setting.key}=..."
         raise UserError(f"unknown key {setting.key}. {hint}")
 

@@ -7,6 +7,7 @@ import secrets
 import sys
 import time
 from contextlib import suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,7 @@ from omegaconf import OmegaConf
 from trainer.cli.arguments import Arguments, Setting
 from trainer.cli.composing import Tree, compose
 from trainer.cli.validating import resolve, to_config
-from trainer.config import require_local
+from trainer.config import WatchConfig, require_local
 from trainer.errors import UserError, first_line
 from trainer.job import Job
 from trainer.launcher import Launch
@@ -102,9 +103,13 @@ class FolderMemory:
     """Remembers the run's folder for as long as the job lasts: over torchrun's restarts and SLURM's requeues."""
 
     def __init__(self, launch: Launch) -> None:
-        self._in_torchrun = launch.attempt_dir.parent / "run-dir" if launch.attempt_dir else None
+        self._in_torchrun = launch.attempt_dir.parent / f"run-dir-{launch.call}" if launch.attempt_dir else None
         slurm_job = os.environ.get("SLURM_JOB_ID")
-        self._in_slurm = _RUNS / f".slurm-{slurm_job}-{_digest(sys.argv[1:])}" if slurm_job else None
+        self._in_slurm = (
+            _RUNS / f".slurm-{slurm_job}-{_digest(sys.argv[1:] + [str(launch.call)] * bool(launch.call))}"
+            if slurm_job
+            else None
+        )
 
     def recall(self) -> str | None:
         requeued = os.environ.get("SLURM_RESTART_COUNT", "0") != "0"
@@ -119,6 +124,32 @@ class FolderMemory:
             with suppress(OSError):
                 file.parent.mkdir(exist_ok=True)
                 file.write_bytes(os.fsencode(folder))
+
+
+@dataclass
+class Start:
+    """What a process can tell by itself, before it meets the others."""
+
+    remembered: str | None
+    fresh: str
+    named: str | None = None
+    limits: WatchConfig = field(default_factory=WatchConfig)
+    failure_dir: Path | None = None
+
+    @classmethod
+    def of(cls, arguments: Arguments, launch: Launch) -> "Start":
+        start = cls(FolderMemory(launch).recall(), new_folder())
+        try:
+            start.named = named_folder(arguments, arguments.jobs()[0][1])
+            first = local_jobs(arguments, start.remembered or start.named)[0].config
+            start.limits = first.watch
+            if first.command == "train":
+                start.failure_dir = Path(first.run.dir or start.fresh)
+        except UserError:
+            # Another node may hold the saved config that makes sense of these overrides.
+            if launch.one_node:
+                raise
+        return start
 
 
 def new_folder() -> str:

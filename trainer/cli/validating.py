@@ -27,12 +27,13 @@ def resolve(tree: Tree) -> Tree:
 
 
 def to_config(tree: Tree) -> Config:
+    whole, (tree, targets) = tree, _without_targets(tree)
     _check_keys(tree, Config(), "")
-    for key, value in flatten(tree).items():
+    for key, value in flatten(whole).items():
         # With pretrained weights alone, these commands open no data.
         if value == "???" and not (key == "data.root" and tree["command"] in ("predict", "export")):
             raise UserError(f"{key} has no value. Give it one: {key}=...")
-    typed = {key: value for key, value in tree.items() if key not in ("model", "data", "task")}
+    typed = {key: value for key, value in tree.items() if key not in ("model", "data", "task", "metrics", "hooks")}
     try:
         config = OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(Config), typed))
     except OmegaConfBaseException as error:
@@ -42,10 +43,31 @@ def to_config(tree: Tree) -> Config:
         if not isinstance(tree.get(group), dict) or "_target_" not in tree[group]:
             raise UserError(f"{group}._target_ is missing. Choose an option with {group}=NAME; see --help.")
         setattr(config, group, tree[group])
+    for section in ("metrics", "hooks"):
+        setattr(config, section, {name: node for name, node in (tree.get(section) or {}).items() if node is not None})
+        for name, node in getattr(config, section).items():
+            if not isinstance(node, dict) or "_target_" not in node:
+                raise UserError(f"{section}.{name} has no target. Give it one: +{section}.{name}._target_=module.Name")
+    config.targets = targets
     check(config)
     _check_keys_apply(tree, "optimizer", config.optimizer.name)
     _check_keys_apply(tree, "schedule", config.schedule.name)
     return config
+
+
+def _without_targets(tree: Tree) -> tuple[Tree, Tree]:
+    """A custom optimizer's or schedule's section holds our keys, its target, and that target's arguments."""
+    tree, targets = dict(tree), {}
+    for group in ("optimizer", "schedule"):
+        if isinstance(section := tree.get(group), dict) and section.get("name") == "custom":
+            ours = _keys_of(group, "custom").keys() - {"_target_"}
+            targets[group] = {key: value for key, value in section.items() if key not in ours}
+            tree[group] = {key: value for key, value in section.items() if key in ours}
+    return tree, targets
+
+
+def _keys_of(group: str, name: str) -> Tree:
+    return yaml.safe_load(Path(CONFIG_DIR, group, f"{name}.yaml").read_text())
 
 
 def _check_keys(node: Any, defaults: Any, prefix: str) -> None:
@@ -64,7 +86,7 @@ def _check_keys(node: Any, defaults: Any, prefix: str) -> None:
 
 def _check_keys_apply(tree: Tree, group: str, name: str) -> None:
     """The schema has the keys of all options of a group; an option's own file says which of them it reads."""
-    applicable = yaml.safe_load(Path(CONFIG_DIR, group, f"{name}.yaml").read_text())
+    applicable = _keys_of(group, name)
     defaults = dataclasses.asdict(getattr(Config(), group))
     for key, value in tree.get(group, {}).items():
         if key not in applicable and value != defaults[key]:

@@ -15,7 +15,7 @@ from trainer import compat
 from trainer.api.replaying import block_launches_if_due
 from trainer.api.session import Session
 from trainer.cli.arguments import Arguments
-from trainer.cli.jobs import FolderMemory, Job, job_folder, job_tree, make_job, read_saved_config
+from trainer.cli.jobs import FolderMemory, Job, Start, job_folder, job_tree, make_job, read_saved_config
 from trainer.cli.validating import resolve
 from trainer.config import flatten
 from trainer.distributed.rendezvous import Rendezvous
@@ -26,15 +26,25 @@ from trainer.watch.client import Watch
 from trainer.watch.verdict import spans
 
 
-def dispatch(
-    arguments: Arguments, launch: Launch, watch: Watch, remembered: str | None, named: str | None, fresh: str
-) -> int:
-    logs = RankLog(launch.rank)
+def dispatch(arguments: Arguments, launch: Launch, watch: Watch, start: Start) -> int:
+    jobs, session = open_session(arguments, launch, watch, start, RankLog(launch.rank))
+    command = importlib.import_module(f"trainer.commands.{'sweep' if arguments.multirun else jobs[0].config.command}")
+    status = command.run(jobs if arguments.multirun else jobs[0], session)
+    session.close()
+    if status:  # torchrun ends the other ranks when the first one exits with it, and that is no new failure
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    # Under torchrun, any other status than 0 would restart a job that was asked to stop.
+    return 128 + session.stop_signal if session.stop_signal and not launch.distributed else status
+
+
+def open_session(
+    arguments: Arguments, launch: Launch, watch: Watch, start: Start, logs: RankLog
+) -> tuple[list[Job], Session]:
     rendezvous = Rendezvous(launch, watch)
     _refuse_differences(rendezvous, {"torch version": torch.__version__, "number of jobs": len(arguments.jobs())})
     # Any node may be the one that has lived through a restart.
     remembered, named, fresh = rendezvous.decide(
-        [remembered, named, fresh],
+        [start.remembered, start.named, start.fresh],
         lambda offers: [next(filter(None, (o[0] for o in offers)), None), *offers[0][1:]],
     )
     jobs = _agree_on_jobs(arguments, rendezvous, remembered or named, fresh)
@@ -42,24 +52,17 @@ def dispatch(
     watch.configure(**dataclasses.asdict(config.watch), run_dir=config.run.dir if config.command == "train" else None)
     if config.command == "train" and launch.local_rank == 0:
         FolderMemory(launch).keep(remembered or named or fresh, is_new=named is None)
-    command = importlib.import_module(f"trainer.commands.{'sweep' if arguments.multirun else config.command}")
     if config.command == "train":
         compat.import_optimizers_dependencies()  # faster now, with no collector
-    gc.freeze()
-    gc.enable()
+    if not launch.call:
+        gc.freeze()
+        gc.enable()
     session = Session.choose(rendezvous, watch, logs, config)
     if config.command == "train":
         session.restart_after = block_launches_if_due(jobs, rendezvous)
     if config.command != "doctor":  # the doctor reports a faulty link instead of failing on it
         session.connect(config)
-    status = command.run(jobs if arguments.multirun else jobs[0], session)
-    watch.beacon.enter("exit")
-    session.cleanup.close()
-    session.world.leave()
-    if status:  # torchrun ends the other ranks when the first one exits with it, and that is no new failure
-        signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    # Under torchrun, any other status than 0 would restart a job that was asked to stop.
-    return 128 + session.stop_signal if session.stop_signal and not launch.distributed else status
+    return jobs, session
 
 
 def _agree_on_jobs(arguments: Arguments, rendezvous: Rendezvous, root: str | None, fresh: str) -> list[Job]:

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from trainer.api.parts import Parts
-from trainer.api.predicting import Row, continue_prompt, label_images
+from trainer.api.predicting import Row, continue_prompt, continues_text, predict
 from trainer.api.session import Session
 from trainer.api.trained import find_weights, load_trained
 from trainer.commands.output import check_output, writing
@@ -19,11 +19,11 @@ log = logging.getLogger(__name__)
 
 def run(job: Job, session: Session) -> int:
     world, parts = session.world, load_trained(job, find_weights(job, session))
-    if parts.task.continue_text and parts.info.vocabulary:
+    if continues_text(parts):
         world.on_first(lambda: _write_continuation(job, session, parts))
         return 0
     output = world.on_first(lambda: check_output(job, "predictions.csv", (".csv", ".jsonl")))
-    rows, done, failed = label_images(job.config, parts, session), 0, 0
+    rows, done, failed = predict(job.config, parts, session), 0, 0
     if world.rank:
         list(rows)
         return 0
@@ -70,7 +70,11 @@ def _into_csv(rows: Iterator[Row], output: Path) -> Iterator[Row]:
 
 
 def _cells(row: Row) -> Row:
-    cells = {name: value for name, value in row.items() if name != "top_k"}
+    cells = {
+        name: "; ".join(value) if isinstance(value, list) and name == "labels" else value
+        for name, value in row.items()
+        if name != "top_k"
+    }
     for place, runner_up in enumerate(row.get("top_k", [])[1:], start=2):
         cells.update({f"{name}_{place}": value for name, value in runner_up.items()})
     return cells

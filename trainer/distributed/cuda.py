@@ -3,7 +3,8 @@
 import copy
 import dataclasses
 import os
-from collections.abc import Callable, Mapping, MutableMapping
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -36,7 +37,24 @@ def allow_sharing(launch: Launch) -> None:
 def bind(device: torch.device) -> None:
     """Must be the first CUDA call, or a context appears on GPU 0."""
     torch.cuda.set_device(device)
+    torch.cuda.synchronize(device)  # a caller's own work may be queued on the stream that we leave
     torch.cuda.set_stream(torch.cuda.Stream(device))  # the default stream cannot be captured
+
+
+@contextmanager
+def borrowed() -> Iterator[None]:
+    """Puts the current device, its stream and its generator back."""
+    before = (torch.cuda.current_stream(), torch.cuda.get_rng_state()) if torch.cuda.is_initialized() else None
+    try:
+        yield
+    finally:
+        if torch.cuda.is_initialized():
+            with suppress(RuntimeError):  # the GPU may have failed
+                torch.cuda.synchronize()
+                torch.cuda.set_stream(torch.cuda.default_stream())
+                if before:
+                    torch.cuda.set_stream(before[0])
+                    torch.cuda.set_rng_state(before[1])
 
 
 def tune(config: TrainConfig) -> None:

@@ -38,19 +38,29 @@ class GradientSum(Protocol):
     def reset(self) -> None:
         """After a pass that may have been left half done on some rank. A collective."""
 
+    def close(self) -> None:
+        """Leaves no hook on the parameters."""
+
 
 class ModelWithLoss(nn.Module):
     """What DDP wraps: the model, the task that calls it, and the ledger."""
 
     def __init__(
-        self, model: nn.Module, run: Callable[[Any, Any], Outcome], world: World, config: DistributedConfig
+        self,
+        model: nn.Module,
+        trained: list[nn.Parameter],
+        run: Callable[[Any, Any], Outcome],
+        world: World,
+        config: DistributedConfig,
     ) -> None:
         super().__init__()
         # In a type of its own, the ledger gets a bucket of its own, which compression leaves alone.
         dtype = torch.float32 if config.compress == "none" else torch.float64
         self.ledger = nn.Parameter(torch.zeros(len(ENTRIES), dtype=dtype, device=world.device))
         self.model = model
-        self.trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+        own = set(model.parameters())
+        self.of_the_task = nn.ParameterList([parameter for parameter in trained if parameter not in own])
+        self.trained = trained
         self._run = run
         self._may_skip_parameters = config.find_unused_parameters
 
@@ -76,12 +86,15 @@ class FloatSum:
         self._wrapped = world.size > 1 or (world.gradient_group is not None and config.compress != "none")
         self.reset()
 
+    def close(self) -> None:
+        if self.module is not self._replica:
+            compat.unhook(self.module)
+            self.module = self._replica
+
     def reset(self) -> None:
         if not self._wrapped:
             return
-        if self.module is not self._replica:
-            compat.unhook(self.module)
-            self.module = self._replica  # frees the old buckets first
+        self.close()
         world, config = self._world, self._config
         # Buffers are not sent with each forward pass: rank 0's are copied before evaluation.
         options = compat.without_buffer_sync()
@@ -152,6 +165,9 @@ class ExactSum:
 
     def reset(self) -> None:
         self._totals.zero_()
+
+    def close(self) -> None:
+        pass
 
     def _grid(self, parameter: Tensor, loss_scale: Tensor | None) -> Tensor | float:
         if parameter is self.module.ledger:

@@ -38,8 +38,9 @@ class Marks:
         self._capturing, self._no_capture, self._closed = False, threading.Lock(), threading.Event()
         self._standing: Mark | None = None
         self._timed_step = 0
+        self._thread = threading.Thread(target=self._follow, name="trainer-marks", daemon=True)
         if queue:
-            threading.Thread(target=self._follow, name="trainer-marks", daemon=True).start()
+            self._thread.start()
 
     def record(self, phase: str, replayed: bool = False) -> None:
         if queue := self._queue:
@@ -64,6 +65,8 @@ class Marks:
     def close(self) -> None:
         self._queue, self._beacon.signal.gpu_asked_at, self._beacon.signal.gpu_answered_at = None, 0, 0
         self._closed.set()
+        if self._thread.is_alive() and self._thread is not threading.current_thread():
+            self._thread.join(1)
 
     def _turn_off(self, error: Exception) -> None:
         log.info("the watch no longer sees the GPU: %s", first_line(error), extra={"file_only": True})

@@ -96,6 +96,11 @@ class World:
                 dist.destroy_process_group()
             self._host_group = self.gradient_group = None
 
+    def abandon(self) -> None:
+        if self._host_group is not None:
+            self.beacon.count_collectives, self._host_group, self.gradient_group = int, None, None
+            compat.abort_groups() if self.on_gpu else dist.destroy_process_group()
+
     def all_gather_object(self, mine: T) -> list[T]:
         """Every rank's value, on every rank."""
         if self.size == 1:

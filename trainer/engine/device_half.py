@@ -81,13 +81,15 @@ class DeviceHalf:
         self._precision, self._world = precision, world
         self._compiles_graphs = world.on_gpu and config.train.compiles_graphs
         run_task = functools.partial(task, _compiled(state.model, config, world))
-        self._replica = replica = ModelWithLoss(state.model, run_task, world, config.distributed)
+        self._replica = replica = ModelWithLoss(
+            state.model, list(state.trained.values()), run_task, world, config.distributed
+        )
         self.gradient_sum: GradientSum
         if config.train.invariant:
             self.gradient_sum = ExactSum(replica, world, most_slots)
         else:
             self.gradient_sum = FloatSum(replica, world, config.distributed)
-        self._first_gradients = FirstGradients(state.model, config.distributed.find_unused_parameters, state.progress)
+        self._first_gradients = FirstGradients(state.trained, config.distributed.find_unused_parameters, state.progress)
         self._buffers = Buffers(state.model)
         self._initial_buffers = Buffers(state.model, with_norms=False).snapshot()
         self._buffers_move: bool | None = None if self._initial_buffers else False  # known after the first step
@@ -119,6 +121,8 @@ class DeviceHalf:
             outcome = self._run_slot(staged, scale, last=number == count - 1)
             states.append(self._state.recurrent.cleaned(outcome.state))
             for name, value in (outcome.metrics or {}).items():
+                if name.startswith("_"):
+                    continue
                 pair = torch.stack([self._entry(value), self._entry(outcome.count)])
                 metrics[name] = metrics[name] + pair if name in metrics else pair
             self.gradient_sum.absorb(scale)
@@ -196,6 +200,12 @@ class DeviceHalf:
         if state.ema:
             state.ema.update()
         return torch.stack([*ledger, norm, skip, self._zero if scale is None else scale])
+
+    def close(self) -> None:
+        """Leaves the model with no hook of ours."""
+        self.gradient_sum.close()
+        self._first_gradients.close()
+        self._replica.zero_grad()
 
     def result(self, figures: list[float], metric_names: list[str]) -> StepResult:
         ledger, (norm, skipped, scale, *sums) = figures[: len(ENTRIES)], figures[len(ENTRIES) :]

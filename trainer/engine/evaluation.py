@@ -4,18 +4,20 @@ import math
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from trainer.compat import tree_map_only
 from trainer.config import Config
 from trainer.distributed.devices import autocast
 from trainer.distributed.world import World
 from trainer.engine.fingerprint import fingerprint
 from trainer.engine.modes import evaluation_mode
 from trainer.engine.recurrent_state import RecurrentState
+from trainer.engine.stateful_metrics import StatefulMetrics
 from trainer.engine.step import seed_slot
 from trainer.engine.task import BoundTask
 from trainer.errors import UserError, some
@@ -35,94 +37,134 @@ def refuse_too_many_unreadable(count: int, reasons: list[str], limit: int) -> No
 
 
 @dataclass
+class _Share:
+    """What one rank has made of its batches."""
+
+    sums: dict[str, Any] = field(default_factory=lambda: defaultdict(float))
+    per_sample: list[tuple[int, dict[str, Any]]] = field(default_factory=list)  # by each batch's first sample
+    unreadable: list[str] = field(default_factory=list)
+    fingerprint: int = 0
+    states: list[Any] = field(default_factory=list)
+
+
 class Evaluator:
-    model: nn.Module
-    task: BoundTask
-    config: Config
-    precision: str
-    world: World
-    info: DataInfo
-    fingerprint: int = 0  # of the split that was scored last
-    _has_begun: bool = False
+    def __init__(
+        self,
+        model: nn.Module,
+        task: BoundTask,
+        metrics: dict[str, Any],
+        info: DataInfo,
+        config: Config,
+        precision: str,
+        world: World,
+    ) -> None:
+        self._model, self._task, self._info, self._config = model, task, info, config
+        self.precision, self.world = precision, world
+        self._stateful = StatefulMetrics(metrics, task.source, world.device)
+        self.fingerprint = 0  # of the split that was scored last
+        self._has_begun = False
 
     def score(
-        self,
-        feed: Feed,
-        observe: Callable[[Loaded, Outcome], None] | None = None,
-        give_up: Callable[[], bool] = bool,
+        self, feed: Feed, observe: Callable[[Loaded, Outcome], None] | None = None, give_up: Callable[[], bool] = bool
     ) -> Metrics | None:
         """The same metrics on every rank; None on all if any rank gave up."""
         self.world.beacon.enter("evaluation")
-        with evaluation_mode(self.model):
-            parts = self.world.all_gather_object(self._sum_own_share(feed, observe, give_up))
-        if any(part is None for part in parts):
+        self._stateful.reset()
+        task = self._task.source
+        with evaluation_mode(self._model), evaluation_mode(task) if isinstance(task, nn.Module) else nullcontext():
+            gathered = self.world.all_gather_object(self._score_own_share(feed, observe, give_up))
+        if len(shares := [share for share in gathered if share]) < len(gathered):
             return None
-        totals: dict[str, list[float]] = defaultdict(list)
-        unreadable: list[str] = []
-        for sums, reasons, _ in filter(None, parts):
-            unreadable += reasons
-            for name, value in sums.items():
-                totals[name].append(value)
-        self.fingerprint = sum(part[2] for part in parts if part) % 2**62
-        refuse_too_many_unreadable(len(unreadable), unreadable, self.config.loader.max_unreadable)
-        metrics = self._means({name: _add(values) for name, values in totals.items()})
-        return {**metrics, "unreadable": len(unreadable)} if unreadable else metrics
+        unreadable = [reason for share in shares for reason in share.unreadable]
+        refuse_too_many_unreadable(len(unreadable), unreadable, self._config.loader.max_unreadable)
+        self.fingerprint = sum(share.fingerprint for share in shares) % 2**62
+        with self.world.beacon.flag("patient"):  # a metric such as detection's mAP may compute for minutes
+            metrics = self._summarize(shares)
+        self._stateful.reset()
+        # A task's summary may draw on state of its own, and every decision needs one value on all ranks.
+        return self.world.on_first(lambda: {**metrics, "unreadable": len(unreadable)} if unreadable else metrics)
 
     @torch.no_grad()
     def sample_text(self) -> str | None:
         """What the task shows of the model, such as a language model's sample."""
-        if not self.task.show:
+        if not self._task.show:
             return None
-        with evaluation_mode(self.model):
-            return self.task.show(self.model)
+        with evaluation_mode(self._model):
+            return self._task.show(self._model)
 
     @torch.no_grad()
-    def _sum_own_share(
+    def _score_own_share(
         self, feed: Feed, observe: Callable[[Loaded, Outcome], None] | None, give_up: Callable[[], bool]
-    ) -> tuple[dict[str, float], list[str], int] | None:
-        world, recurrent = self.world, RecurrentState(feed.split.stream_count, self.world)
-        sums: dict[str, Any] = defaultdict(float)
-        unreadable: list[str] = []
-        seen = 0
+    ) -> _Share | None:
+        world, config, share = self.world, self._config, _Share()
+        recurrent = RecurrentState(feed.split.stream_count, world)
         slots = evaluation_slots(
-            feed.split, self.config.train, self.config.seed, world.rank, world.size, self.info.input_shape, world.on_gpu
+            feed.split, config.train, config.seed, world.rank, world.size, self._info.input_shape, world.on_gpu
         )
         for loaded in feed.read(slots):
             if give_up():
                 return None
             world.beacon.tick()
-            unreadable += loaded.unreadable.values()
+            share.unreadable += loaded.unreadable.values()
             if loaded.batch is None:
                 continue
-            seen += fingerprint(
-                load(feed.split, loaded.slot).batch if feed.regular else loaded.batch, len(loaded.samples)
-            )
+            on_host = load(feed.split, loaded.slot).batch if feed.regular else loaded.batch
+            share.fingerprint += fingerprint(on_host, len(loaded.samples))
             world.marks.record("evaluation")
             seed_slot(loaded.slot, world)
             batch = feed.finish(world.upload(loaded.batch))
             with autocast(self.precision, world.device), nullcontext() if self._has_begun else world.slow_start():
-                outcome = self.task(self.model, batch, recurrent.before(loaded.slot))
+                outcome = self._task(self._model, batch, recurrent.before(loaded.slot))
             self._has_begun = True
             recurrent.after(loaded.slot, recurrent.cleaned(outcome.state))
-            figures = {"loss": outcome.loss, "count": outcome.count, "_weight": outcome.weight}
-            for name, value in {**(outcome.metrics or {}), **figures}.items():
-                sums[name] = sums[name] + (value.double() if isinstance(value, Tensor) else value)
+            self._add(share, int(loaded.slot.samples[0]), outcome)
             if observe:
                 observe(loaded, outcome)
         world.marks.record("data")
-        return {name: float(value) for name, value in sums.items()}, unreadable, seen
+        share.sums = {
+            name: value.cpu().numpy() if getattr(value, "ndim", 0) else float(value)
+            for name, value in share.sums.items()
+        }
+        share.states = self._stateful.own_states()
+        return share
 
-    def _means(self, totals: dict[str, float]) -> Metrics:
-        count, weight, loss = (totals.pop(name, 0.0) for name in ("count", "_weight", "loss"))
+    def _add(self, share: _Share, place: int, outcome: Outcome) -> None:
+        loss = {} if outcome.loss is None else {"loss": outcome.loss}
+        for name, value in {
+            **(outcome.metrics or {}),
+            **loss,
+            "count": outcome.count,
+            "(weight)": outcome.weight,
+        }.items():
+            share.sums[name] = share.sums[name] + (value.double() if isinstance(value, Tensor) else value)
+        if outcome.per_sample:
+            share.per_sample.append((place, tree_map_only(Tensor, Tensor.cpu, dict(outcome.per_sample))))
+        self._stateful.after_batch(place, outcome.scored)
+
+    def _summarize(self, shares: list[_Share]) -> Metrics:
+        names = dict.fromkeys(name for share in shares for name in share.sums)
+        totals = {name: _total([share.sums[name] for share in shares if name in share.sums]) for name in names}
+        count, weight = (totals.pop(name, 0.0) for name in ("count", "(weight)"))
         if not count:
             raise UserError("evaluation found nothing to score: every sample is unreadable or ignored. Check the data.")
-        means = {
-            "loss": loss / weight if weight else math.nan,
-            **{name: total / count for name, total in totals.items()},
-        }
-        means.update({str(name): float(value) for name, value in self.task.summarize(means).items()})
-        return {**means, "count": int(count) if count.is_integer() else count}
+        loss = {"loss": totals.pop("loss") / weight if weight else math.nan} if "loss" in totals else {}
+        means = {**loss, **{name: total / count for name, total in totals.items() if name != "loss"}}
+        means.update(self._stateful.merged([share.states for share in shares]))
+        batches = [
+            values
+            for _, values in sorted((pair for share in shares for pair in share.per_sample), key=lambda pair: pair[0])
+        ]
+        per_sample = {name: _joined([values[name] for values in batches]) for name in (batches[0] if batches else ())}
+        means.update({str(name): float(value) for name, value in self._task.summarize(means, per_sample).items()})
+        reported = {name: value for name, value in means.items() if not name.startswith("_")}
+        return {**reported, "count": int(count) if count.is_integer() else count}
 
 
-def _add(values: list[float]) -> float:
-    return math.fsum(values) if all(map(math.isfinite, values)) else sum(values)
+def _total(values: list[Any]) -> Any:
+    return (
+        math.fsum(values) if all(isinstance(value, float) and math.isfinite(value) for value in values) else sum(values)
+    )
+
+
+def _joined(parts: list[Any]) -> Any:
+    return torch.cat(parts) if isinstance(parts[0], Tensor) else [entry for part in parts for entry in part]

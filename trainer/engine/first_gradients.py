@@ -13,9 +13,9 @@ log = logging.getLogger(__name__)
 
 
 class FirstGradients:
-    def __init__(self, model: nn.Module, allows_unused: bool, progress: Progress) -> None:
+    def __init__(self, trained: dict[str, nn.Parameter], allows_unused: bool, progress: Progress) -> None:
         self._progress, self._has_seen_loss = progress, False
-        self._named = [(name, parameter) for name, parameter in model.named_parameters() if parameter.requires_grad]
+        self._named = list(trained.items())
         self._allows_unused = allows_unused
         self._reached: set[Tensor] = set()  # what has had a gradient in this pass
         self._hooks = [parameter.register_post_accumulate_grad_hook(self._reached.add) for _, parameter in self._named]
@@ -39,10 +39,14 @@ class FirstGradients:
         if not self._hooks:
             return
         if sparse := [name for name, p in self._named if p.grad is not None and p.grad.is_sparse]:
-            raise UserError(f"{some(sparse)} has a sparse gradient, which fused optimizers refuse. Set sparse=False.")
+            raise UserError(f"{some(sparse)} has a sparse gradient. Make it an nn.Embedding, or set sparse=False.")
         self._refuse([name for name, parameter in self._named if parameter not in self._reached])
         self._reached.clear()
-        while last and self._hooks:
+        if last:
+            self.close()
+
+    def close(self) -> None:
+        while self._hooks:
             self._hooks.pop().remove()
 
     def refuse_missing(self) -> None:

@@ -28,8 +28,17 @@ log = logging.getLogger(__name__)
 
 _WARM_UP_STEPS = 11  # DDP times its first ten iterations with events, and waits for them
 _TIMED_FROM, _SCREENED_FROM = 3, 8
-_KNOWN_CODE = ("trainer.", "torch.nn.", "torchvision.", "timm.")
-_OWN_CODE = "the model or task is your own, and may have Python state that no screen sees"
+_KNOWN_CODE = (
+    "trainer.models.",
+    "trainer.tasks.",
+    "trainer.data.",
+    "trainer.feed.",
+    "trainer.protocols.",
+    "torch.nn.",
+    "torchvision.",
+    "timm.",
+)
+_OWN_CODE = "the model, the task or a hook is your own, and may have Python state that no screen sees"
 
 
 def obstacle(config: Config, plan: Plan, world: World) -> str | None:
@@ -51,7 +60,7 @@ def obstacle(config: Config, plan: Plan, world: World) -> str | None:
 
 
 def _is_known_code(config: Config, feed: Feed) -> bool:
-    nodes = flatten({"model": config.model, "task": config.task})
+    nodes = flatten({"model": config.model, "task": config.task, "hooks": config.hooks})
     names = [str(value) for key, value in nodes.items() if key.endswith("._target_")]
     on_device = [feed.split.finish_on_device, *([feed.split.resident.take] if feed.split.resident else [])]
     return all(name.startswith(_KNOWN_CODE) for name in [*names, *(f"{call.__module__}." for call in on_device)])
@@ -76,7 +85,7 @@ class GraphedStep:
         self._captured: CapturedStep | None = None
         self._layout: Layout | None = None
         self._warm_steps = self.replayed_steps = 0
-        self.given_up = obstacle(config, plan, world)
+        self.given_up = obstacle(config, plan, world) or state.optimizer.graph_obstacle
         if self.given_up and config.train.graph is True:
             log.warning("train.graph=true has no effect: %s", self.given_up)
 
@@ -92,7 +101,7 @@ class GraphedStep:
             return self._device_half.run([staged])
         if not is_warm:
             return self._warm_up(staged, layout)
-        if self._captured and self._decays != self._state.optimizer.decays:  # a Python number in the graph
+        if self._captured and self._hyperparameters != self._state.optimizer.frozen:
             self.release()
         if not self._captured:
             return self._capture_and_check(staged, layout, reseed)
@@ -161,7 +170,7 @@ class GraphedStep:
                 self._give_up(problem)
         if not problem and not self.replayed_steps:
             log.info("from step %d on, the step is replayed as a CUDA graph", self._state.progress.step + 2)
-        self._frozen, self._decays = self._attributes.read(), self._state.optimizer.decays
+        self._frozen, self._hyperparameters = self._attributes.read(), self._state.optimizer.frozen
         return executed
 
     def _capture(self, staged: Staged) -> Rehearsal:

@@ -26,6 +26,7 @@ class Journal:
     ) -> None:
         self.last_step = last_step
         self.throughput = Throughput()
+        self.latest = tags_of(state.progress.scores)  # by tag, and the same on every rank
         self._model, self._progress, self._world = state.model, state.progress, world
         self._recorder, self._profiler, self._config = recorder, profiler, config
         self._epoch_steps, self._own_samples = state.steps_per_epoch, 0
@@ -40,11 +41,13 @@ class Journal:
 
     def record_step(self, pending: PendingStep, result: StepResult) -> None:
         step = pending.number
+        self.latest["train/lr"] = pending.lr
         self._own_samples += pending.own_samples
         progress, every = self._progress, self._config.every_steps
         if not result.skipped:
             progress.unlogged_loss += result.loss_sum
             progress.unlogged_weight += result.weight
+            self.latest["train/loss"] = result.loss_sum / result.weight
             _add_to(self._own_metrics, result.own_metrics)
         # Early steps are logged more often, so that a short run still has curves.
         at_boundary = step % self._epoch_steps == 0 or step == self.last_step
@@ -55,6 +58,7 @@ class Journal:
         tags: dict[str, Any] = {
             f"train/{name}": total / count for name, (total, count) in progress.unlogged_metrics.items() if count
         }
+        self.latest.update(tags)
         tags.update({"train/lr": pending.lr, "train/samples_per_second": self.throughput.recent()})
         progress.unlogged_metrics = {}
         if progress.unlogged_weight:
@@ -82,6 +86,7 @@ class Journal:
         self._recorder.flush()
 
     def record_scores(self, scores: Scores) -> None:
+        self.latest.update(tags_of(scores))
         self._recorder.scalars(self._progress.step, tags_of(scores))
         self._recorder.scores(self._progress.step, scores)
         self._recorder.summary({**self._standing(), **scores})

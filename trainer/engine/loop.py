@@ -11,6 +11,7 @@ from trainer.distributed.world import World
 from trainer.engine.buffers import Buffers
 from trainer.engine.device_half import StepResult
 from trainer.engine.evaluation import Evaluator, refuse_too_many_unreadable
+from trainer.engine.hooks import Hooks
 from trainer.engine.journal import Journal
 from trainer.engine.replicas import compare_replicas
 from trainer.engine.saving import Saver
@@ -32,18 +33,20 @@ class Loop:
     evaluator: Evaluator
     saver: Saver
     journal: Journal
+    hooks: Hooks
     wants_stop: Callable[[], bool]
     config: Config
     world: World
 
     def __post_init__(self) -> None:
         self.progress, self.last_step = self.state.progress, self.journal.last_step
-        self.stopping = self.save_wanted = self.has_validated = False
+        self.stopping = self.save_wanted = self.has_validated = self.ended_by_hook = False
         self.pending: deque[PendingStep] = deque()
 
     def run(self) -> str:
         """Train to the end or to an agreed stop, and return the run's status."""
         progress, first_step = self.progress, self.progress.step + 1
+        self.hooks.call("on_start")
         if self._at_boundary() and progress.scored_step < progress.step:  # it was stopped while scoring
             self._validate_and_save()
         batches = self._batches()
@@ -53,6 +56,7 @@ class Loop:
                 self._first_step(batches)
             else:
                 self._step(batches)
+            self.hooks.call("after_step")
             pause = self.stopping or self.save_wanted or self._at_boundary() or self.saver.is_due(progress.step)
             if pause:
                 self._absorb_results()
@@ -66,7 +70,9 @@ class Loop:
         return "interrupted"
 
     def _step(self, batches: Iterator[Loaded]) -> None:
-        self.pending.append(self.train_step(self.progress.step, batches, self.wants_stop(), self.saver.is_overdue()))
+        # A hook's request makes all ranks pause, and they then agree on what it was.
+        pause = self.saver.is_overdue() or self.hooks.wants_stop
+        self.pending.append(self.train_step(self.progress.step, batches, self.wants_stop(), pause))
         self.progress.step += 1
         self._absorb_results(leave=self.world.steps_ahead)
 
@@ -74,23 +80,31 @@ class Loop:
         with self.world.slow_start():
             self._step(batches)
             self._absorb_results()
-            compare_replicas(self.state.model, self.world)
+            compare_replicas(self.state.trained, self.world)
         self.saver.prepare()
 
     def _batches(self) -> Iterator[Loaded]:
         """Up to the next validation, which needs the same workers."""
         step, world = self.progress.step, self.world
-        steps = range(step, min(self.last_step, step + self.plan.steps_per_epoch - step % self.plan.steps_per_epoch))
+        periods = filter(None, (self.plan.steps_per_epoch, self.config.train.validate_every_steps))
+        steps = range(step, min(self.last_step, *(step + period - step % period for period in periods)))
         return self.feeds["train"].read(
             slot for step in steps for slot in self.plan.slots(step, world.rank, world.size)
         )
 
     def _done(self) -> bool:
-        patience = self.config.train.patience
-        return self.progress.step >= self.last_step or bool(patience and self.progress.stale_epochs >= patience)
+        progress, patience = self.progress, self.config.train.patience
+        return (
+            progress.step >= self.last_step
+            or self.ended_by_hook
+            or bool(patience and progress.stale_epochs >= patience)
+        )
 
     def _at_boundary(self) -> bool:
-        return self.progress.step >= self.last_step or self.progress.step % self.plan.steps_per_epoch == 0
+        return self._done() or self._counts_for_patience() or self.progress.step % self.plan.steps_per_epoch == 0
+
+    def _counts_for_patience(self) -> bool:
+        return self.progress.step % (self.config.train.validate_every_steps or self.plan.steps_per_epoch) == 0
 
     def _absorb_results(self, leave: int = 0) -> None:
         while len(self.pending) > leave:
@@ -122,7 +136,7 @@ class Loop:
             raise Diverged(f"the loss or gradient was not finite in {progress.non_finite_in_a_row} steps in a row")
 
     def _validate_and_save(self) -> None:
-        self.save_wanted = False
+        self.save_wanted, self.ended_by_hook = False, self.hooks.agree_to_stop()
         if self._at_boundary() and not self.stopping:
             is_first, self.has_validated = not self.has_validated, True
             if len(self.feeds) > 1 and is_first:  # faults in evaluation show the first time
@@ -131,7 +145,7 @@ class Loop:
         self.saver.save()
 
     def _validate(self, is_first: bool) -> None:
-        progress, epoch_ended = self.progress, self.progress.step % self.plan.steps_per_epoch == 0
+        progress, counts = self.progress, self._counts_for_patience()
         scores = self._score("val")
         if scores is None:
             self.stopping = True
@@ -139,8 +153,12 @@ class Loop:
         progress.scores, progress.scored_step = scores, progress.step
         if scores:
             progress.notice_other_data(self.evaluator.fingerprint, first_of_job=is_first)
-            progress.judge(self.config, epoch_ended)
+            value = progress.judge(self.config, counts)
+            if self.state.scheduler and counts:
+                self.state.scheduler.judge(value, str(progress.monitored).startswith("lowest"))
         self.journal.record_validation(None if self.world.rank else self.evaluator.sample_text())
+        self.hooks.call("after_validation")
+        self.ended_by_hook = self.hooks.agree_to_stop()
         self.train_step.after_other_code()
 
     def _score_test(self) -> bool:

@@ -26,7 +26,7 @@ def tags_of(scores: Scores) -> dict[str, float]:
 def monitored_tag(config: Config, tags: dict[str, float]) -> str:
     name = config.train.monitor
     if name == "auto":
-        return "val/accuracy" if "val/accuracy" in tags else "val/loss"
+        name = next((f"val/{known}" for known in ("accuracy", "loss", "map") if f"val/{known}" in tags), "val/loss")
     name = name if "/" in name else f"val/{name}"
     if name not in tags:
         raise UserError(f"train.monitor={config.train.monitor} is not a metric. {suggest(name, tags)}")
@@ -100,8 +100,8 @@ class Progress:
             self.forget_record()
         self.val_fingerprint, self.val_varies = fingerprint, self.val_varies or (changed and not first_of_job)
 
-    def judge(self, config: Config, epoch_ended: bool) -> None:
-        """Take in the validation scores of this step."""
+    def judge(self, config: Config, counts: bool) -> float:
+        """Take in the validation scores of this step, which `counts` for patience or not. Returns the monitored one."""
         tags = tags_of(self.scores)
         name = monitored_tag(config, tags)
         monitored, value = f"{direction(config, name, self.monitored)} {name}", tags[name]
@@ -110,13 +110,14 @@ class Progress:
         self.monitored = monitored
         if beats(value, self.best, monitored):
             self.best, self.best_step = value, self.step
-        if not epoch_ended:
-            return
+        if not counts:
+            return value
         if beats(value, self.best_of_epochs, monitored):
             self.best_of_epochs, self.stale_epochs, self.plateau_epochs = value, 0, 0
-            return
+            return value
         self.stale_epochs += 1
         self.plateau_epochs += 1
         if config.schedule.name == "plateau" and self.plateau_epochs > config.schedule.patience:
             self.plateau_drops += 1
             self.plateau_epochs = 0
+        return value

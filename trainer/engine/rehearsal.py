@@ -43,8 +43,8 @@ class Rehearsal:
 def live_tensors(state: TrainState) -> dict[str, list[Tensor]]:
     """All that a step changes in place."""
     return {
-        "weights": [parameter for parameter in state.model.parameters() if parameter.requires_grad],
-        "buffers": list(state.model.buffers()),
+        "weights": list(state.trained.values()),
+        "buffers": [*state.model.buffers(), *(state.task.buffers() if state.task else [])],
         "optimizer's state": [
             leaf for leaf in compat.tree_leaves(state.optimizer.state_dict()) if torch.is_tensor(leaf)
         ],

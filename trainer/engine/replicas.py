@@ -15,10 +15,10 @@ def _fingerprint(parameter: Tensor) -> Tensor:
     return flat.view(torch.int32 if flat.element_size() >= 4 else torch.uint8).sum(dtype=torch.int32)
 
 
-def compare_replicas(model: nn.Module, world: World) -> None:
+def compare_replicas(trained: dict[str, nn.Parameter], world: World) -> None:
     if world.size == 1:
         return
-    names, parameters = zip(*model.named_parameters(), strict=True)
+    names, parameters = zip(*trained.items(), strict=True)
     with world.beacon.flag("waiting"):  # on a GPU, for the queued all-reduce
         mine = tuple(torch.stack([_fingerprint(parameter) for parameter in parameters]).tolist())
     prints = world.gather_object(mine)

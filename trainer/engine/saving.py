@@ -45,7 +45,7 @@ class Saver:
         """Training waits for the copy in memory, and for the save before this one if it is still going."""
         progress = self._state.progress
         self._world.beacon.enter("checkpoint")
-        compare_replicas(self._state.model, self._world)
+        compare_replicas(self._state.trained, self._world)
         self._flush_logs()
         content = self._state.state_dict()
         # With nothing to judge by, the newest weights are the best known.

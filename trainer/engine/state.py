@@ -10,6 +10,7 @@ from trainer.engine.recurrent_state import RecurrentState
 from trainer.optim.ema import EMA
 from trainer.optim.loss_scale import LossScale
 from trainer.optim.optimizer import Optimizer
+from trainer.optim.torch_schedule import TorchSchedule
 from trainer.storage.torch_files import FORMAT
 
 
@@ -30,6 +31,10 @@ class TrainState:
     steps_per_epoch: int
     # Plain facts that go into every checkpoint, such as `info` and `config`.
     facts: dict[str, Any]
+    trained: dict[str, nn.Parameter]  # the model's and the task's
+    task: nn.Module | None = None
+    scheduler: TorchSchedule | None = None
+    hooks: Stateful | None = None
 
     def _saved(self) -> dict[str, Stateful | None]:
         return {
@@ -39,6 +44,9 @@ class TrainState:
             "loss_scale": self.loss_scale,
             "carried": self.recurrent,
             "progress": self.progress,
+            "task": self.task,
+            "schedule": self.scheduler,
+            "hooks": self.hooks,
         }
 
     def state_dict(self) -> dict[str, Any]:

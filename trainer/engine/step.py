@@ -45,7 +45,8 @@ class TrainStep:
         """`stop` and `save` are this rank's requests; the result tells every rank if any made them."""
         state, world, device_half = self._state, self._world, self._device_half
         factor = self._schedule.factor(step, state.progress.plateau_drops)
-        lr = state.optimizer.set_lr(factor, step // state.steps_per_epoch)
+        scheduled = state.scheduler.at(step) if state.scheduler else None
+        lr = state.optimizer.set_lr(factor, step // state.steps_per_epoch, scheduled)
         if state.ema:
             state.ema.set_decay(step)
         count, samples = len(self._plan.dealt(step, world.rank, world.size)), self._plan.span(step)[1]

@@ -1,6 +1,7 @@
 """Signals and the wall-clock budget, turned into a request to stop that the ranks then agree on."""
 
 import signal
+import threading
 import time
 from types import FrameType
 from typing import Any
@@ -13,10 +14,11 @@ _SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1)
 
 
 class StopRequest:
-    def __init__(self, max_minutes: float | None, beacon: Beacon) -> None:
+    def __init__(self, max_minutes: float | None, beacon: Beacon, embedded_since: float | None = None) -> None:
         self.signal_number: int | None = None
         self._beacon = beacon
-        self._deadline = psutil.Process().create_time() + max_minutes * 60 if max_minutes else None
+        self._embedded = embedded_since is not None
+        self._deadline = (embedded_since or psutil.Process().create_time()) + max_minutes * 60 if max_minutes else None
         self._previous: dict[signal.Signals, Any] = {}
 
     def __call__(self) -> bool:
@@ -25,6 +27,7 @@ class StopRequest:
     def __enter__(self) -> "StopRequest":
         under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
         handled = [number for number in _SIGNALS if not (under_nohup and number == signal.SIGHUP)]
+        handled *= threading.current_thread() is threading.main_thread()
         self._previous = {number: signal.signal(number, self._on_signal) for number in handled}
         return self
 
@@ -36,7 +39,9 @@ class StopRequest:
 
     def _on_signal(self, number: int, _frame: FrameType | None) -> None:
         self.signal_number = number
-        if number == signal.SIGINT:
+        if number == signal.SIGINT and self._embedded:
+            signal.signal(signal.SIGINT, signal.default_int_handler)
+        elif number == signal.SIGINT:
             # torchrun passes a second Ctrl-C on as SIGTERM. The default action works even inside a collective.
             self._beacon.signal.cancelled = 1
             signal.signal(signal.SIGINT, signal.SIG_DFL)

@@ -1,5 +1,6 @@
 """A task with its optional members looked up once, and held to its side of `trainer.protocols.Task`."""
 
+import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -15,7 +16,7 @@ from trainer.protocols import Outcome
 class BoundTask:
     source: Any  # the user's function or object
     check: Callable[[Any], object] | None
-    summarize: Callable[[dict[str, float]], Mapping[str, float]]
+    summarize: Callable[[dict[str, Any], dict[str, Any]], Mapping[str, float]]
     show: Callable[[nn.Module], str] | None
     continue_text: Callable[..., str] | None
     model_inputs: Callable[[Any, nn.Module], tuple[tuple[Any, ...], dict[str, Any]]]
@@ -23,34 +24,42 @@ class BoundTask:
 
     @classmethod
     def of(cls, task: Any) -> "BoundTask":
+        summarize: Any = getattr(task, "summarize", lambda means: {})
+        takes_samples = len(inspect.signature(summarize).parameters) > 1
         return cls(
             task,
             getattr(task, "check", None),
-            getattr(task, "summarize", lambda means: {}),
+            summarize if takes_samples else lambda means, _: summarize(means),
             getattr(task, "show", None),
             getattr(task, "continue_text", None),
             task.reader.inputs if hasattr(task, "reader") else _first_tensor,
             getattr(task, "predict", None),
         )
 
+    @property
+    def saved(self) -> nn.Module | None:
+        """A task of the user's that has parameters or buffers is saved with the model."""
+        is_own = isinstance(self.source, nn.Module) and not type(self.source).__module__.startswith("trainer.")
+        return self.source if is_own and self.source.state_dict() else None
+
     def __call__(self, model: Any, batch: Any, state: Any) -> Outcome:
-        return _checked(self.source(model, batch, state))
+        return _checked(self.source(model, batch, state), model.training)
 
 
 def _first_tensor(batch: Any, _model: nn.Module) -> tuple[tuple[Any, ...], dict[str, Any]]:
     return (next(leaf for leaf in tree_leaves(batch) if isinstance(leaf, Tensor)),), {}
 
 
-def _checked(result: Any) -> Outcome:
+def _checked(result: Any, training: bool) -> Outcome:
     if not isinstance(result, tuple) or len(result) < 2:
         raise UserError(
             f"the task returned a {type(result).__name__}. It must return (loss_sum, count), "
             "or a trainer.protocols.Outcome."
         )
     outcome = result if isinstance(result, Outcome) else Outcome(*result)
-    if not isinstance(outcome.loss, Tensor) or outcome.loss.ndim:
+    if (training or outcome.loss is not None) and (not isinstance(outcome.loss, Tensor) or outcome.loss.ndim):
         raise UserError("the task's loss must be a tensor with one number: the sum over the batch. Add .sum().")
     for name, value in {"count": outcome.count, **(outcome.metrics or {})}.items():
-        if getattr(value, "ndim", 0):
+        if getattr(value, "ndim", 0) and not name.startswith("_"):
             raise UserError(f"the task's {name} must be one number for the whole batch. Add .sum().")
     return outcome if outcome.weight is not None else outcome._replace(weight=outcome.count)

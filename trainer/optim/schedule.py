@@ -13,17 +13,19 @@ _ONECYCLE_START = 1 / 25
 class Schedule:
     config: ScheduleConfig
     steps_per_epoch: int
-    epochs: int
+    total_steps: int
 
     def factor(self, step: int, plateau_drops: int = 0) -> float:
         """What every group's rate is multiplied by, after `step` steps."""
-        config, total = self.config, self.steps_per_epoch * self.epochs
+        config, total = self.config, self.total_steps
         warmup = max(config.warmup_steps, round(config.warmup_fraction * total))
         epochs_done = step // self.steps_per_epoch
         if config.name == "onecycle" and step < warmup:
             return _ease(_ONECYCLE_START, 1.0, step / warmup)
         if config.name in ("cosine", "onecycle"):
             factor = _ease(1.0, config.final_factor, max(step - warmup, 0) / max(total - warmup, 1))
+        elif config.name == "linear":
+            factor = 1 - (1 - config.final_factor) * max(step - warmup, 0) / max(total - warmup, 1)
         elif config.name == "step":
             first = config.every_epochs if config.first_drop_after is None else config.first_drop_after
             factor = config.gamma ** max(0, (epochs_done - first) // config.every_epochs + 1)

@@ -10,7 +10,6 @@ from tqdm import tqdm
 log = logging.getLogger(__name__)
 
 _LINE_SECONDS = 10.0
-tqdm.monitor_interval = 0  # its thread could hold a lock when loader workers are forked
 
 
 def format_metrics(metrics: dict[str, float]) -> str:

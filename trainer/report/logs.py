@@ -18,6 +18,7 @@ class RankLog(logging.Handler):
         self._early: deque[logging.LogRecord] = deque(maxlen=1000)  # from before the run's folder was known
         _LOGGER.handlers, _LOGGER.propagate = [self], False
         _LOGGER.setLevel(logging.INFO)
+        tqdm.monitor_interval = 0  # its thread could hold a lock when loader workers are forked
 
     def write_to(self, folder: Path | None) -> None:
         if self._file:

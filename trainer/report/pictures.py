@@ -46,6 +46,14 @@ def images_in(batch: Any, preprocessing: Mapping[str, Any]) -> list[Image.Image]
     return [Image.fromarray(image.numpy()) for image in pixels]
 
 
+def as_picture(image: Any) -> Image.Image:
+    if isinstance(image, Image.Image):
+        return image
+    planes = torch.as_tensor(image).detach().cpu()
+    planes = planes.float().nan_to_num().mul(255).round().clamp(0, 255) if planes.is_floating_point() else planes
+    return Image.fromarray(planes.byte().expand(3, -1, -1).permute(1, 2, 0).contiguous().numpy())
+
+
 def sheet(images: list[Image.Image], captions: list[list[str]] | None = None) -> Image.Image:
     columns = min(len(images), _COLUMNS)
     width, height = _TILE + _MARGIN, _TILE + _MARGIN + (_LINE * len(captions[0]) + _MARGIN if captions else 0)

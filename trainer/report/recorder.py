@@ -79,7 +79,7 @@ class Recorder:
 
     @_when_open
     def scalars(self, step: int, tags: dict[str, float]) -> None:
-        if "train/loss" in tags:
+        if {"train/loss", "train/lr"} <= tags.keys():
             self._console.training(step, tags)
         if tags:
             self._board.scalars(step, self._metrics.add(step, tags))
@@ -111,6 +111,10 @@ class Recorder:
     @_when_open
     def text(self, step: int, tag: str, text: str) -> None:
         self._board.text(step, tag, text)
+
+    @_when_open
+    def picture(self, step: int, tag: str, picture: Any) -> None:
+        self._board.picture(step, tag, picture)
 
     @_when_open
     def histograms(self, step: int, model: nn.Module) -> None:

@@ -35,6 +35,7 @@ class Weights:
     train_size: int | None = None
     data_record: dict[str, Any] | None = None  # what the data source remembered
     settled: dict[str, Any] = field(default_factory=dict)  # what the run chose for keys that are auto
+    task_state: dict[str, Any] | None = None
 
     @classmethod
     def of_checkpoint(cls, source: str, content: dict[str, Any], averaged: bool = False) -> "Weights":
@@ -48,6 +49,7 @@ class Weights:
             content.get("train_size"),
             content.get("data"),
             content.get("settled", {}),
+            content.get("task"),
         )
 
 

@@ -15,12 +15,12 @@ _INPUT_KEYS = ("input", "inputs", "image", "images", "img", "x", "features", "da
 
 
 class BatchReader:
-    def __init__(self, input_key: str | None, target_key: str | None) -> None:
-        self._input_key, self._target_key = input_key, target_key
+    def __init__(self, input_key: str | None, target_key: str | None, more_targets: tuple[str, ...] = ()) -> None:
+        self._input_key, self._target_key, self._targets = input_key, target_key, (*_TARGET_KEYS, *more_targets)
 
     def target(self, batch: Any) -> Tensor:
         if isinstance(batch, Mapping):
-            target = batch[self._find(batch, self._target_key, _TARGET_KEYS, "task.target_key")]
+            target = batch[self._find(batch, self._target_key, self._targets, "task.target_key")]
         elif isinstance(batch, list | tuple) and len(batch) >= 2:
             target = batch[-1]
         else:
@@ -35,7 +35,7 @@ class BatchReader:
         """The model's positional and keyword arguments."""
         if not isinstance(batch, Mapping):
             return tuple(batch[:-1]), {}
-        target = self._find(batch, self._target_key, _TARGET_KEYS, "task.target_key")
+        target = self._target_key or next((key for key in self._targets if key in batch), None)
         rest = {key: value for key, value in batch.items() if key != target and isinstance(value, Tensor)}
         if self._input_key or any(key in rest for key in _INPUT_KEYS):
             main = self._find(batch, self._input_key, _INPUT_KEYS, "task.input_key")

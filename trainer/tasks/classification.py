@@ -12,6 +12,7 @@ from torch.nn import functional
 from trainer.config import require, require_fraction
 from trainer.errors import UserError
 from trainer.protocols import IGNORED_LABEL, DataInfo, Outcome, draw_on_host
+from trainer.tasks import scores
 from trainer.tasks.batches import BatchReader, rounded, split_output
 
 
@@ -28,6 +29,7 @@ class Classification(nn.Module):
         aux_weight: float = 0.3,
         input_key: str | None = None,
         target_key: str | None = None,
+        macro_f1: bool = False,
     ) -> None:
         super().__init__()
         if info.vocabulary:
@@ -53,7 +55,7 @@ class Classification(nn.Module):
             cutmix,
             aux_weight,
         )
-        self._names = info.classes or []
+        self._names, self._macro_f1 = info.classes or [], macro_f1
         self._classes: list[int] = []  # the model's, once it has been called
 
     def check(self, batch: Any) -> None:
@@ -102,8 +104,14 @@ class Classification(nn.Module):
         metrics = {"accuracy": (logits.argmax(1) == labels).sum()}
         if logits.shape[1] >= 5:
             metrics["top5"] = (logits.topk(5, dim=1).indices == labels.unsqueeze(1)).sum()
+        if self._macro_f1:
+            metrics["_classes"] = scores.class_counts(logits.argmax(1), labels, logits.shape[1])
         decisions = (logits, labels) if labels.ndim == 1 else None
-        return Outcome(loss, (labels != IGNORED_LABEL).sum(), metrics, weight=weight, decisions=decisions)
+        count, scored = (labels != IGNORED_LABEL).sum(), (logits.float().softmax(1), labels)
+        return Outcome(loss, count, metrics, weight=weight, decisions=decisions, scored=scored)
+
+    def summarize(self, means: dict[str, Any]) -> dict[str, float]:
+        return {"macro_f1": scores.macro_f1(means["_classes"])} if "_classes" in means else {}
 
     def predict(self, output: Any, top_k: int) -> list[dict[str, Any]]:
         # A stable sort breaks ties as evaluation's argmax does.

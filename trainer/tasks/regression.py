@@ -41,7 +41,8 @@ class Regression:
         if model.training:
             return Outcome(loss, len(targets))
         errors = outputs - targets
-        return Outcome(loss, len(targets), {"mse": errors.square().sum() / width, "mae": errors.abs().sum() / width})
+        metrics = {"mse": errors.square().sum() / width, "mae": errors.abs().sum() / width}
+        return Outcome(loss, len(targets), metrics, scored=(outputs, targets))
 
     def predict(self, output: Any, top_k: int) -> list[dict[str, Any]]:
         return value_rows(split_output(output)[0], "value")

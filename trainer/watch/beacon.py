@@ -15,6 +15,7 @@ PHASES = (
     "backward",
     "reduce",
     "optimizer",
+    "hook",
     "evaluation",
     "checkpoint",
     "exit",
@@ -35,6 +36,7 @@ class Signal(ctypes.Structure):
             "patient",  # inside work that is long by nature, such as compilation
             "saving",  # a checkpoint is being written in the background
             "workers",  # how many loader workers have been started
+            "released",  # a Python call has returned, and the process is its caller's again
             "cancelled",  # the user asked for the end, so a death is no failure
             "grace_until",  # in the clock's milliseconds: silence counts as progress until then
             "gpu_step",  # where the GPU stands, which may be well behind the host

@@ -36,12 +36,13 @@ def die_with_parent() -> None:
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
-def _leave_stacks_in(path: Path) -> None:
+def _leave_stacks_in(path: Path) -> int:
     # faulthandler works from C: it answers while the GIL is held, and after a segfault.
     descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
     faulthandler.disable()  # in a forked worker it counts as enabled, though torch has replaced its handlers
     faulthandler.enable(descriptor)
     faulthandler.register(signal.SIGUSR2, descriptor)
+    return descriptor
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,10 +61,12 @@ class WorkerSetup:
 
 
 class Watch:
-    def __init__(self, launch: Launch, limits: WatchConfig, run_dir: Path | None) -> None:
-        self._rank = launch.rank
+    def __init__(self, launch: Launch, limits: WatchConfig, run_dir: Path | None, embedded: bool = False) -> None:
+        self._rank, self._closed = launch.rank, threading.Event()
+        self._monitor: subprocess.Popen[bytes] | None = None
+        self._helper = threading.Thread(target=self._help, name="trainer-watch", daemon=True)
         if launch.attempt_dir:
-            self.folder = NodeFolder(launch.attempt_dir / "watch")
+            self.folder = NodeFolder(launch.attempt_dir / f"watch-{launch.call}")
             self.folder.path.mkdir(exist_ok=True)
             first = launch.rank - launch.local_rank
             ranks = list(range(first, first + launch.local_size))
@@ -78,13 +81,14 @@ class Watch:
             "agent_pid": os.getppid() if launch.attempt_dir else None,
             "run_dir": run_dir and str(run_dir),
             "owns_run": False,
+            "embedded": embedded,
             **dataclasses.asdict(limits),
         }
         self._note: dict[str, Any] = {}
         self.dump_flight_record: Callable[[], bytes] | None = None
         self.first_unfinished_step: Callable[[], int] | None = None
         self.worker_setup = WorkerSetup(self.folder, launch.rank)
-        _leave_stacks_in(self.folder.stack(launch.rank))
+        self._stack_file = _leave_stacks_in(self.folder.stack(launch.rank))
         self.beacon = Beacon(self.folder.beacon(launch.rank))
         protocols.progress_listeners.append(self.beacon.tick)
         self._ensure_monitor()
@@ -109,12 +113,25 @@ class Watch:
 
     def start_helper(self) -> None:
         """A thread that answers the monitor's requests, and replaces the monitor if it is killed."""
-        threading.Thread(target=self._help, name="trainer-watch", daemon=True).start()
+        self._helper.start()
+
+    def close(self) -> None:
+        """For a process that lives on."""
+        self._closed.set()
+        if self._helper.is_alive():
+            self._helper.join()
+        self.beacon.signal.released = 1
+        if self._monitor:
+            with suppress(subprocess.TimeoutExpired):
+                self._monitor.wait(_REPORT_SECONDS)
+        protocols.progress_listeners.remove(self.beacon.tick)
+        faulthandler.unregister(signal.SIGUSR2)
+        faulthandler.disable()
+        os.close(self._stack_file)
 
     def _help(self) -> None:
         answered = 0
-        while not self.folder.concluded.exists():
-            time.sleep(0.5)
+        while not self._closed.wait(0.5) and not self.folder.concluded.exists():
             with at_work(), suppress(OSError, RuntimeError):
                 if answered < self.beacon.signal.dump_requests:
                     answered = self.beacon.signal.dump_requests

@@ -26,6 +26,7 @@ from trainer.watch.verdict import REPLAYED_KINDS, diagnose, is_aftermath
 
 _POLL_SECONDS = 0.1
 _SLOW_STEP_FACTOR = 3
+_EMBEDDED_SECONDS = 12
 _SAVE_GRACE_SECONDS = 25  # torchrun kills the survivors of a failure after 30
 
 
@@ -217,7 +218,7 @@ class Monitor:
                 write_failure(folder, verdict, ranks)
             self._set_status("failed")
         guilty: Any = next((rank.error for rank in ranks if rank.rank == verdict.rank), None)
-        if guilty and guilty["kind"] == "exception":
+        if guilty and guilty["kind"] == "exception" and not self.settings.get("embedded"):
             say(f"rank {verdict.rank}: {guilty['traceback']}")
         if verdict.kind != "input":
             say(self._render(verdict, f"verdict ({cause})" if cause else "verdict", folder))
@@ -270,6 +271,11 @@ class Monitor:
                     folder.update_summary(status=status)
 
     def _end_ranks(self, grace_seconds: float) -> None:
+        if self.settings.get("embedded") and grace_seconds:  # the process may be a notebook's, with all its work
+            for subject in self.subjects:
+                subject.interrupt()
+            _wait(lambda: all(s.signal.released or not s.is_alive() for s in self.subjects), _EMBEDDED_SECONDS)
+            grace_seconds = 0
         # Ranks with an exception leave by themselves, so that their exit status is their own.
         leaving = [subject for subject in self.subjects if subject.state() == "failed"]
         _wait(lambda: not any(subject.is_alive() for subject in leaving), grace_seconds)

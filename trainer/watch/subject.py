@@ -72,6 +72,8 @@ class Subject:
         status = self._status()
         if "error" in read_json(self._folder.note(self.rank)):
             return "failed"
+        if self.signal.released:
+            return "finished"
         if status in (psutil.STATUS_DEAD, psutil.STATUS_ZOMBIE):
             if not has_arrived:
                 return "dead" if self.process else "absent"
@@ -203,7 +205,15 @@ class Subject:
         evidence.in_collective = stacks.in_collective(frames)
         evidence.waiting |= stacks.in_file_lock(frames)
 
+    def interrupt(self) -> None:
+        """Has a Python call raise, where the interpreter still handles signals."""
+        with suppress(psutil.Error):
+            if self.process and self.state() == "running":
+                self.process.send_signal(signal.SIGURG)
+
     def kill(self) -> None:
+        if self.signal.released:
+            return
         self._find_process(None)
         for process in self._family():
             with suppress(psutil.Error):

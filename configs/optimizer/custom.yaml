@@ -1,0 +1,11 @@
+# Any further key is an argument of the target: +optimizer.alpha=0.9
+name: custom
+_target_: ???
+lr: 0.001
+weight_decay: 0.0
+head_lr: null
+layer_decay: null
+decay_norms_and_biases: false
+decay_epochs: null
+groups: []
+freeze: []

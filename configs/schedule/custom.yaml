@@ -1,0 +1,6 @@
+# Any further key is an argument of the target: +schedule.gamma=0.99
+name: custom
+_target_: ???
+per: step
+warmup_steps: 0
+warmup_fraction: 0.0

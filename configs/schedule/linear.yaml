@@ -1,0 +1,4 @@
+name: linear
+final_factor: 0.0
+warmup_steps: 0
+warmup_fraction: 0.0

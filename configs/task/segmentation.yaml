@@ -1,0 +1,5 @@
+_target_: trainer.tasks.segmentation.Segmentation
+ignore_index: 255
+aux_weight: 0.5
+input_key: null
+target_key: null

@@ -1,0 +1,59 @@
+"""The Python API, and hooks."""
+
+import sys
+from pathlib import Path
+
+import pytest
+from harness import CUSTOM, assert_same_state, failure, line_of, metrics, run, solo, summary, torchrun
+
+HOOK = "+hooks.count._target_=scripted.Counting"
+
+
+def test_fit_gives_the_commands_bytes_and_leaves_the_process_as_it_was():
+    solo(*CUSTOM, "run.dir=command").ok()
+    run([sys.executable, "-m", "scripted", "like_the_command"]).ok()
+    assert_same_state("command", "python")
+    assert "train.epochs" in Path("mistake").read_text()
+
+
+CELLS = [
+    "import planted, trainer\nclass InCell(planted.Net): pass\nmodel = InCell()",
+    "trainer.fit(model, planted.Points(), overrides=['optimizer.lr=fast'])",
+    "words = ['optimizer=sgd', 'schedule=constant', 'train.batch_size=16', 'train.epochs=2', 'run.dir=notebook']\n"
+    "run = trainer.fit(model, planted.Points(), planted.Points(101, 1), overrides=words, ranks=2)",
+    "assert run.summary['world_size'] == 2 and model.out.bias.equal(trainer.load_model(run.dir, 'last').out.bias)",
+]
+NOTEBOOK = f"""
+from jupyter_client.manager import start_new_kernel
+manager, client = start_new_kernel()
+for cell in {CELLS!r}:
+    print("cell:", client.execute_interactive(cell, timeout=120)["content"].get("ename"))
+manager.shutdown_kernel()
+"""
+
+
+def test_a_notebook_survives_a_mistake_and_starts_ranks_with_a_class_from_a_cell():
+    output = run([sys.executable, "-c", NOTEBOOK]).ok().output
+    endings = [line.split("cell: ")[1] for line in output.splitlines() if "cell: " in line]
+    assert endings == ["None", "UserError", "None", "None"] and "finished at step 10" in output, output
+    torchrun(2, *CUSTOM, "run.dir=command").ok()
+    assert_same_state("command", "notebook")
+
+
+def test_a_hook_logs_keeps_its_state_and_stops_all_ranks():
+    solo(*CUSTOM, HOOK, "+hooks.count.stop_after=6", "train.max_steps=3", "run.dir=a").ok()
+    torchrun(2, "run.dir=a", "train.max_steps=null").ok()
+    last = metrics("a")[-1]
+    assert summary("a")["status"] == "finished" and 6 <= last["step"] < 10
+    assert (last["hook/steps"], last["hook/loss"]) == (last["step"], last["val/loss"])
+    events = b"".join(path.read_bytes() for path in Path("a/tensorboard").glob("events*"))
+    assert b"hook/weights" in events and b"at 3" in events
+
+
+@pytest.mark.parametrize(("fault", "kind"), [("raise", "exception"), ("hang", "hang")])
+def test_a_hook_that_fails_gets_a_verdict_with_its_line(fault, kind):
+    limits = ("watch.timeout=4", "watch.warn_after=2")
+    result = torchrun(2, *CUSTOM, HOOK, f"+hooks.count.fault={fault}", *limits, "run.dir=a")
+    verdict = failure("a")
+    assert result.code and (verdict["kind"], verdict["rank"], verdict["phase"]) == (kind, 1, "hook")
+    assert line_of(f"hook {fault}s", "scripted") in result.output

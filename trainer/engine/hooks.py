@@ -1,0 +1,68 @@
+"""Users' hooks, and the view of the run that they are given."""
+
+from typing import Any
+
+from torch import Tensor, nn
+
+from trainer.distributed.world import World
+from trainer.engine.progress import Progress
+from trainer.errors import UserError
+from trainer.report import pictures
+from trainer.report.recorder import Recorder
+
+_MOMENTS = ("on_start", "after_step", "after_validation")
+
+
+class Hooks:
+    """The hooks are given this object, as a `trainer.protocols.RunView`."""
+
+    def __init__(
+        self, hooks: dict[str, Any], model: nn.Module, progress: Progress, epoch_steps: int, world: World
+    ) -> None:
+        if idle := [name for name, hook in hooks.items() if not any(hasattr(hook, moment) for moment in _MOMENTS)]:
+            raise UserError(f"hooks.{idle[0]} has none of the methods {', '.join(_MOMENTS)}.")
+        self._calls = {
+            moment: [getattr(hook, moment) for hook in hooks.values() if hasattr(hook, moment)] for moment in _MOMENTS
+        }
+        self._stateful = {name: hook for name, hook in hooks.items() if hasattr(hook, "state_dict")}
+        self._progress, self._epoch_steps, self._world, self._has_any = progress, epoch_steps, world, bool(hooks)
+        self.model, self.rank, self.recorder, self.wants_stop = model, world.rank, Recorder(), False
+        self.metrics: dict[str, float] = {}
+
+    @property
+    def step(self) -> int:
+        return self._progress.step
+
+    @property
+    def epoch(self) -> int:
+        return self.step // self._epoch_steps
+
+    def log_scalar(self, tag: str, value: float | Tensor) -> None:
+        if tag == "step":
+            raise UserError("a hook cannot log a scalar called step, which is the log's own. Give it another tag.")
+        self.recorder.scalars(self.step, {tag: float(value.detach() if isinstance(value, Tensor) else value)})
+
+    def log_image(self, tag: str, image: Any) -> None:
+        self.recorder.picture(self.step, tag, pictures.as_picture(image))
+
+    def log_text(self, tag: str, text: str) -> None:
+        self.recorder.text(self.step, tag, text)
+
+    def request_stop(self) -> None:
+        self.wants_stop = True
+
+    def call(self, moment: str) -> None:
+        for call in self._calls[moment]:
+            self._world.beacon.enter("hook", self.step)
+            call(self)
+
+    def agree_to_stop(self) -> bool:
+        """A collective, if there are hooks."""
+        return self._has_any and not self._world.all_agree(not self.wants_stop)
+
+    def state_dict(self) -> dict[str, Any] | None:
+        return {name: hook.state_dict() for name, hook in self._stateful.items()} or None
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        for name in saved.keys() & self._stateful.keys():
+            self._stateful[name].load_state_dict(saved[name])

@@ -1,0 +1,119 @@
+"""torchmetrics' metrics, from the config or the task: each rank updates its own, and the states are merged once.
+
+torchmetrics' own sync waits for ever when a rank has had no batch, or its lists have another length.
+"""
+
+import sys
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from trainer.compat import tree_map_only
+from trainer.errors import UserError, first_line
+
+_MOST_VALUES = 100  # of a metric that gives one for each class
+
+
+def _is_metric(value: Any) -> bool:
+    library = sys.modules.get("torchmetrics")
+    return library is not None and isinstance(value, library.Metric)
+
+
+def _find(name: str, value: Any, depth: int = 3) -> Iterator[tuple[str, Any]]:
+    if _is_metric(value):
+        yield name, value
+    elif depth and (isinstance(value, Mapping | nn.Module) or not name):
+        members = value if isinstance(value, Mapping) else getattr(value, "__dict__", {})
+        for key, member in {
+            **members,
+            **(dict(value.named_children()) if isinstance(value, nn.Module) else {}),
+        }.items():
+            yield from _find(str(key), member, depth - 1) if key != "_modules" else ()
+
+
+class StatefulMetrics:
+    def __init__(self, configured: dict[str, Any], task: Any, device: torch.device) -> None:
+        if wrong := [name for name, metric in configured.items() if not _is_metric(metric)]:
+            raise UserError(f"metrics.{wrong[0]} is no torchmetrics.Metric. Sums of your own belong in the task.")
+        self._configured, self._device = configured, device
+        self._named = {**dict(_find("", task)), **configured}  # the task updates its own
+        self._parts = [
+            part for metric in self._named.values() for part in metric.to(device).modules() if _is_metric(part)
+        ]
+        self.reset()
+
+    def reset(self) -> None:
+        for part in self._parts:
+            part.reset()
+            part.sync_on_compute = part._to_sync = part.compute_with_cache = False
+        self._places: list[dict[str, list[int]]] = [{} for _ in self._parts]
+
+    def after_batch(self, place: int, scored: tuple[Any, ...] | None) -> None:
+        """`place` orders the batches of all ranks."""
+        for name, metric in self._configured.items():
+            if scored is None:
+                raise UserError(
+                    f"the task gives metrics.{name} nothing to score. Return Outcome(..., scored=(outputs, targets))."
+                )
+            outputs, *rest = scored
+            if (
+                type(metric).__name__.startswith("Binary")
+                and outputs.shape[1:2] == (2,)
+                and outputs.ndim > rest[0].ndim
+            ):
+                outputs = outputs[:, 1]
+            try:
+                metric.update(outputs, *rest)
+            except (ValueError, RuntimeError) as error:
+                raise UserError(f"metrics.{name} cannot score this task: {first_line(error)}") from None
+        for part, places in zip(self._parts, self._places, strict=True):
+            for name, value in part.metric_state.items():
+                if isinstance(value, list):
+                    known = places.setdefault(name, [])
+                    known += [place] * (len(value) - len(known))
+
+    def own_states(self) -> list[Any]:
+        pairs = zip(self._parts, self._places, strict=True)
+        return [
+            tree_map_only(Tensor, Tensor.cpu, (part.metric_state, places)) if part.update_called else None
+            for part, places in pairs
+        ]
+
+    def merged(self, of_ranks: list[list[Any]]) -> dict[str, float]:
+        """Leaves each metric with the whole split's state, for a task that computes them itself."""
+        for part, *shares in zip(self._parts, *of_ranks, strict=True):
+            shares = [share for share in shares if share]
+            for name, reduce in part._reductions.items() if shares else ():
+                values = [state[name] for state, _ in shares]
+                if isinstance(values[0], list):
+                    entries = [pair for state, places in shares for pair in zip(places[name], state[name], strict=True)]
+                    whole: Any = [entry for _, entry in sorted(entries, key=lambda pair: pair[0])]
+                elif len(values) == 1:
+                    whole = values[0]
+                else:
+                    whole = reduce(torch.stack(values)) if reduce else torch.stack(values)
+                setattr(part, name, tree_map_only(Tensor, lambda tensor: tensor.to(self._device), whole))
+                part._update_count = 1
+        updated = {
+            name: metric
+            for name, metric in self._named.items()
+            if any(_is_metric(m) and m.update_called for m in metric.modules())
+        }
+        return {tag: value for name, metric in updated.items() for tag, value in _numbers(name, metric.compute())}
+
+
+def _numbers(name: str, result: Any) -> Iterator[tuple[str, float]]:
+    if isinstance(result, Mapping):
+        for key, value in result.items():
+            if torch.as_tensor(value).numel() == 1 and key != "classes":
+                yield key if key.startswith(name) else f"{name}_{key}", float(value)
+    elif not isinstance(result, Tensor) or result.ndim > 1 or result.numel() > _MOST_VALUES:
+        raise UserError(
+            f"the metric {name} gives a curve or a table. Choose one that gives numbers, or reduce it in summarize."
+        )
+    elif result.numel() == 1:
+        yield name, float(result)
+    else:
+        yield from ((f"{name}_{number}", value) for number, value in enumerate(result.tolist()))

@@ -1,0 +1,115 @@
+"""Any torch optimizer. It knows nothing of the divisor and the skip flag, so they are applied for it."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from trainer import compat
+from trainer.config import OptimizerConfig
+from trainer.errors import UserError, first_line
+from trainer.optim.optimizer import Group, Optimizer
+
+_GROUPS = "(groups)"  # beside the parameters' names: what an optimizer keeps in its groups, as Lamb does its step
+
+
+class CustomOptimizer(Optimizer):
+    graph_obstacle = "optimizer=custom has the host read whether a step is skipped"
+
+    def __init__(
+        self,
+        groups: list[Group],
+        names: dict[nn.Parameter, str],
+        config: OptimizerConfig,
+        make: Callable[..., torch.optim.Optimizer],
+        sparse: set[nn.Parameter],
+    ) -> None:
+        kind = getattr(make, "func", make)
+        self._sparse = sparse if kind is torch.optim.SparseAdam else set()
+
+        def takes(parameter: nn.Parameter) -> bool:
+            return (
+                parameter.ndim == 2
+                if kind is torch.optim.Muon
+                else kind is not torch.optim.SparseAdam or parameter in sparse
+            )
+
+        def part(taken: bool) -> list[Group]:
+            cut = [{**group, "params": [p for p in group["params"] if takes(p) == taken]} for group in groups]
+            return [group for group in cut if group["params"]]
+
+        try:
+            self._inner = [make(part(True), lr=config.lr)]
+        except (TypeError, ValueError) as error:
+            raise UserError(f"cannot build the optimizer: {first_line(error)}. Check the optimizer.* keys.") from None
+        self._check(self._inner[0], groups)
+        self._inner += [torch.optim.AdamW(rest)] if (rest := part(False)) else []
+        super().__init__([group for inner in self._inner for group in inner.param_groups], names, config)
+
+    @staticmethod
+    def _check(inner: Any, groups: list[Group]) -> None:
+        kind = type(inner).__name__
+        if not isinstance(inner, torch.optim.Optimizer):
+            raise UserError(f"optimizer._target_ gave a {kind}, not a torch optimizer.")
+        closure = inspect.signature(inner.step).parameters.get("closure")
+        if closure and closure.default is closure.empty:
+            raise UserError(
+                f"{kind} takes several passes for one step, which the trainer does not offer. Choose another."
+            )
+        if "weight_decay" not in inner.defaults and any(group["weight_decay"] for group in groups):
+            raise UserError(f"{kind} has no weight decay. Set optimizer.weight_decay=0.")
+
+    def _write_lrs(self, lrs: list[float]) -> None:
+        for group, lr in zip(self.groups, lrs, strict=True):
+            group["lr"] = lr
+
+    def step(self, divisor: Tensor, skip: Tensor) -> None:
+        if skip:  # a sync
+            return
+        compat.divide_all([parameter.grad for parameter in self._names if parameter.grad is not None], divisor)
+        for parameter in self._sparse:
+            parameter.grad = None if parameter.grad is None else parameter.grad.to_sparse(1)
+        for inner in self._inner:
+            inner.step()
+
+    def state_dict(self) -> dict[str, dict[str, Any]]:
+        names: dict[Any, Any] = self._names
+        entries = (entry for inner in self._inner for entry in inner.state.items())
+        state: dict[str, Any] = {
+            names.get(key, key): value for key, value in entries if torch.is_tensor(value) or value
+        }
+        state[_GROUPS] = {
+            names[group["params"][0]]: {key: value for key, value in group.items() if _is_learned(key, value, base)}
+            for group, base in zip(self.groups, self.base, strict=True)
+        }
+        return state
+
+    def load_state_dict(self, saved: dict[str, dict[str, Any]]) -> None:
+        for inner in self._inner:
+            for group in inner.param_groups:
+                first, on_device = group["params"][0], bool(group.get("fused") or group.get("capturable"))
+                group.update(_beside(saved[_GROUPS].get(self._names[first], {}), first, on_device=True))
+                for parameter in group["params"]:
+                    own = saved.get(self._names[parameter], {}).items()
+                    state: Any = {key: _beside(value, parameter, key != "step" or on_device) for key, value in own}
+                    inner.state[parameter] = state
+        of_parameters = {_GROUPS, *self._names.values()}
+        shared: Any = {k: v for k, v in saved.items() if k not in of_parameters and not isinstance(v, dict)}
+        self._inner[0].state.update(shared)
+
+
+def _is_learned(key: str, value: Any, base: Group) -> bool:
+    if key in ("params", "lr", "weight_decay", "momentum", "betas"):  # the config and the schedule set these
+        return False
+    return key not in base or isinstance(value, Tensor) or value != base[key]
+
+
+def _beside(value: Any, parameter: Tensor, on_device: bool) -> Any:
+    def move(tensor: Tensor) -> Tensor:
+        if tensor.shape == parameter.shape and on_device:
+            return torch.empty_like(parameter, dtype=tensor.dtype).copy_(tensor)
+        return tensor.to(parameter.device) if on_device else tensor
+
+    return compat.tree_map_only(Tensor, move, value)

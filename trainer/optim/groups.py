@@ -1,0 +1,84 @@
+"""Which parameters are trained, and at which rate and decay."""
+
+import re
+from fnmatch import fnmatchcase
+from typing import Any
+
+from torch import nn
+
+from trainer import compat
+from trainer.config import OptimizerConfig
+from trainer.errors import UserError, some
+
+
+def named_parameters(model: nn.Module, task: Any = None, remove_duplicate: bool = True) -> dict[str, nn.Parameter]:
+    """The model's, and those of a task that has its own, such as a learned temperature."""
+    named = dict(model.named_parameters(remove_duplicate=remove_duplicate))
+    if isinstance(task, nn.Module):
+        known, prefix = set(named.values()), "task_" if hasattr(model, "task") else "task"
+        named.update({name: value for name, value in task.named_parameters(prefix) if value not in known})
+    return named
+
+
+def freeze(model: nn.Module, config: OptimizerConfig, task: Any = None) -> None:
+    for pattern in config.freeze:
+        for parameter in _matching(model, task, pattern, "optimizer.freeze"):
+            parameter.requires_grad_(False)
+    if not any(parameter.requires_grad for parameter in named_parameters(model, task).values()):
+        raise UserError("the model has no parameter to train. Check optimizer.freeze and the model.")
+
+
+def _matching(model: nn.Module, task: Any, pattern: str, key: str) -> set[nn.Parameter]:
+    named = named_parameters(model, task, remove_duplicate=False).items()
+    found = {parameter for name, parameter in named if fnmatchcase(name, pattern)}
+    if not found:
+        names = [name for name, _ in named]
+        raise UserError(f"{key}: the pattern {pattern} matches no parameter. They are named like {some(names, 4)}.")
+    return found
+
+
+def _head(model: Any) -> set[nn.Parameter]:
+    named = model.get_classifier() if hasattr(model, "get_classifier") else []
+    heads = [head for head in compat.tree_leaves(named) if isinstance(head, nn.Module)]  # a distilled model has two
+    if not heads:
+        layers = {name: module for name, module in model.named_modules() if isinstance(module, nn.Linear | nn.Conv2d)}
+        if not layers:
+            raise UserError("optimizer.head_lr is set, but the model has no Linear layer. Use optimizer.groups.")
+        last_of_auxiliary = {
+            name.split(".")[0]: layer for name, layer in layers.items() if name.lower().startswith("aux")
+        }
+        heads = [[*layers.values()][-1], *last_of_auxiliary.values()]
+    return {parameter for head in heads for parameter in head.parameters()}
+
+
+def parameter_groups(model: nn.Module, config: OptimizerConfig, task: Any = None) -> list[dict[str, Any]]:
+    """One group for each pair of lr and decay. The group at optimizer.lr comes first."""
+    rules = [(rule, _matching(model, task, rule.match, "optimizer.groups")) for rule in config.groups]
+    head = _head(model) if config.head_lr is not None else set()
+    groups: dict[tuple[Any, float], list[nn.Parameter]] = {}
+    layers = _layers_from_the_top(model) if config.layer_decay else {}
+    for parameter in named_parameters(model, task).values():
+        if not parameter.requires_grad:
+            continue
+        lr = config.head_lr if parameter in head else config.lr * (config.layer_decay or 1) ** layers.get(parameter, 0)
+        decay = config.weight_decay if parameter.ndim > 1 or config.decay_norms_and_biases else 0.0
+        if rule := next((rule for rule, members in rules if parameter in members), None):
+            lr = lr if rule.lr is None else rule.lr
+            decay = decay if rule.weight_decay is None else rule.weight_decay
+        groups.setdefault((lr, decay), []).append(parameter)
+    ordered = sorted(groups.items(), key=lambda item: item[0][0] != config.lr)
+    return [{"params": members, "lr": lr, "weight_decay": decay} for (lr, decay), members in ordered]
+
+
+def _layers_from_the_top(model: nn.Module) -> dict[nn.Parameter, int]:
+    """Each numbered block, such as blocks.3, is a layer. So is all before the first, and all after the last."""
+    named = list(model.named_parameters())
+    blocks = [found and found[0] for name, _ in named for found in [re.match(r"(.*?\.)??\d+\.", name)]]
+    blocks = blocks if any(blocks) else [name.split(".")[0] for name, _ in named]
+    last = max(place for place, block in enumerate(blocks) if block)
+    depths, depth, current = {}, 0, None
+    for place, ((_, parameter), block) in enumerate(zip(named, blocks, strict=True)):
+        if (block and block != current) or place == last + 1:
+            depth, current = depth + 1, block
+        depths[parameter] = depth
+    return {parameter: depth - own for parameter, own in depths.items()}

@@ -1,0 +1,78 @@
+"""A scheduler of torch's. It drives a stand-in with plain numbers, as the real rates may lie on the device."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.optim.lr_scheduler import ReduceLROnPlateau
+
+from trainer.errors import UserError, first_line
+from trainer.optim.optimizer import Group
+
+_LENGTHS = ("total_steps", "T_max")
+
+
+class _StandIn(torch.optim.Optimizer):
+    def __init__(self, groups: list[Group]) -> None:
+        # Schedulers cycle a momentum only if all groups have one.
+        shared = {key: value for key, value in groups[0].items() if all(key in group for group in groups)}
+        super().__init__([{**group, "params": [torch.zeros(())]} for group in groups], shared)
+
+    def step(self, closure: Any = None) -> None:  # type: ignore[override]
+        pass
+
+
+class TorchSchedule:
+    def __init__(self, make: Callable[..., Any], groups: list[Group], steps_per_turn: int, total_steps: int) -> None:
+        self._stand_in, self._steps_per_turn, self._turns = _StandIn(groups), steps_per_turn, 0
+        given, parameters = getattr(make, "keywords", {}), inspect.signature(make).parameters
+        spanned = [name for name in _LENGTHS if name in parameters and not {name, "epochs"} & given.keys()]
+        self._spanned = dict.fromkeys(spanned, -(-total_steps // steps_per_turn))
+        try:
+            # SequentialLR and ChainedScheduler are given their parts with _partial_.
+            parts = (
+                {"schedulers": [part(self._stand_in) for part in given["schedulers"]]} if "schedulers" in given else {}
+            )
+            self._scheduler = functools.partial(make, **self._spanned, **parts)(optimizer=self._stand_in)
+        except (TypeError, ValueError) as error:
+            raise UserError(f"cannot build the scheduler: {first_line(error)}. Check the schedule.* keys.") from None
+        self._stand_in.step()
+        self.needs_scores = isinstance(self._scheduler, ReduceLROnPlateau)
+
+    def at(self, step: int) -> list[Group]:
+        """Each group's values after `step` steps."""
+        while self._turns < step // self._steps_per_turn and not self.needs_scores:
+            self._turns += 1
+            self._scheduler.step()
+        return self._stand_in.param_groups
+
+    def judge(self, value: float, lower_is_better: bool) -> None:
+        if self.needs_scores:
+            if (self._scheduler.mode == "min") != lower_is_better:
+                mode = "min" if lower_is_better else "max"
+                raise UserError(f"the scheduler's mode goes against train.monitor. Set ++schedule.mode={mode}.")
+            self._scheduler.step(value)
+
+    def state_dict(self) -> dict[str, Any]:
+        groups = [
+            {key: group[key] for key in ("lr", "momentum", "betas") if key in group}
+            for group in self._stand_in.param_groups
+        ]
+        return {
+            "scheduler": self._scheduler.state_dict(),
+            "groups": groups,
+            "turns": self._turns,
+            "spanned": self._spanned,
+        }
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        if saved["spanned"] != self._spanned or len(saved["groups"]) != len(self._stand_in.param_groups):
+            raise UserError(
+                "the scheduler's state is for the run's old length and groups. Keep them, or choose another schedule."
+            )
+        self._scheduler.load_state_dict(saved["scheduler"])
+        self._turns = saved["turns"]
+        for group, values in zip(self._stand_in.param_groups, saved["groups"], strict=True):
+            group.update(values)

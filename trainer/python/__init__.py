@@ -1,0 +1,1 @@
+"""`trainer.fit` and its kin: the command line's session, in a process that belongs to the caller."""

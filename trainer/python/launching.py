@@ -1,0 +1,71 @@
+"""`ranks=N`: torchrun, with the caller's objects sent by pickle. Run as a module, this is one of its ranks."""
+
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import tempfile
+from typing import Any
+
+from trainer import given
+from trainer.errors import JobError, UserError, first_line
+from trainer.storage.files import read_json
+from trainer.storage.run_folder import RunFolder
+
+
+def launch(ranks: int, words: list[str], objects: dict[str, Any], folder: RunFolder) -> None:
+    import cloudpickle  # unlike pickle, it sends classes that a notebook or a script defines
+
+    with tempfile.NamedTemporaryFile(prefix="ddp-trainer-") as parcel:
+        try:
+            cloudpickle.dump(objects, parcel)
+        except Exception as error:
+            raise UserError(
+                f"the objects cannot be sent to other ranks ({first_line(error)}). Use torchrun and a script."
+            ) from None
+        parcel.flush()
+        launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+        command = [*launcher, f"--nproc_per_node={ranks}", "-m", "--", __name__, parcel.name, *words]
+        env = {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, sys.path)), "PYTHONUNBUFFERED": "1"}
+        status, mistake, stopped = _relay(command, env)
+    if mistake:
+        raise UserError(mistake)
+    if stopped and not folder.step_files():
+        raise KeyboardInterrupt
+    if status and not stopped:
+        verdict = {
+            "kind": "exception",
+            "message": "the ranks failed; see their output",
+            "advice": "",
+            **read_json(folder.failure),
+        }
+        raise JobError(verdict["kind"], verdict["message"], verdict["advice"], verdict.get("rank"))
+
+
+def _relay(command: list[str], env: dict[str, str]) -> tuple[int, str | None, bool]:
+    """Through sys.stdout, which a notebook shows. Returns the status, a mistake, and whether Ctrl-C came."""
+    from trainer.watch.client import die_with_parent
+
+    mistake, stopped = None, False
+    options: Any = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True, "errors": "replace"}
+    with subprocess.Popen(command, env=env, start_new_session=True, preexec_fn=die_with_parent, **options) as job:
+        while True:
+            try:
+                for line in job.stdout or ():
+                    mistake = mistake or (line[7:].strip() if line.startswith("error: ") else None)
+                    if not (mistake or stopped):  # torchrun's own report follows those, and says nothing more
+                        sys.stdout.write(line)
+                return job.wait(), mistake if job.wait() else None, stopped
+            except KeyboardInterrupt:
+                job.send_signal(signal.SIGINT)
+                stopped = True
+
+
+if __name__ == "__main__":
+    from trainer.__main__ import main
+
+    os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
+    with open(sys.argv.pop(1), "rb") as file:
+        given.offer(pickle.load(file), to_keep=True)
+    sys.exit(main())

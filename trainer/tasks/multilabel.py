@@ -1,0 +1,67 @@
+"""Several labels a sample: binary cross-entropy, as the mean over the labels."""
+
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn import functional
+
+from trainer.config import require_fraction
+from trainer.errors import UserError
+from trainer.protocols import DataInfo, Outcome
+from trainer.tasks import scores
+from trainer.tasks.batches import BatchReader, rounded, split_output
+
+
+class Multilabel:
+    def __init__(
+        self, info: DataInfo, threshold: float = 0.5, input_key: str | None = None, target_key: str | None = None
+    ) -> None:
+        require_fraction("task.threshold", threshold)
+        self.reader, self._threshold, self._names = BatchReader(input_key, target_key), threshold, info.classes or []
+
+    def check(self, batch: Any) -> None:
+        targets = self.reader.target(batch)
+        if not ((targets >= 0) & (targets <= 1)).all():
+            raise UserError("task=multilabel needs a 0 or a 1 for each label, not the labels' numbers.")
+
+    def __call__(self, model: nn.Module, batch: Any, state: Any) -> Outcome:
+        targets, (arguments, keywords) = self.reader.target(batch), self.reader.inputs(batch, model)
+        logits = split_output(model(*arguments, **keywords))[0].float()
+        if logits.shape != targets.shape or logits.ndim != 2:
+            raise UserError(
+                f"the model's output has the shape {list(logits.shape)} and the targets {list(targets.shape)}. "
+                "task=multilabel needs (batch, labels) for both."
+            )
+        loss = functional.binary_cross_entropy_with_logits(logits, targets.float(), reduction="sum") / logits.shape[1]
+        if model.training:
+            return Outcome(loss, len(targets))
+        chances, truth = logits.sigmoid(), targets >= 0.5
+        chosen = chances >= self._threshold
+        counts = {"_labels": torch.stack([chosen & truth, chosen, truth]).sum(1)}
+        return Outcome(
+            loss, len(targets), counts, scored=(chances, truth.long()), per_sample={"logits": logits, "truth": truth}
+        )
+
+    def summarize(self, means: dict[str, Any], per_sample: dict[str, Any]) -> dict[str, float]:
+        """mAP is over the labels that occur."""
+        columns = zip(per_sample["logits"].T, per_sample["truth"].T, strict=True)
+        precisions = [scores.average_precision(logits, truth) for logits, truth in columns if truth.any()]
+        counts = means["_labels"]
+        return {
+            "map": sum(precisions) / max(len(precisions), 1),
+            "f1": scores.macro_f1(counts.sum(1, keepdims=True)),
+            "macro_f1": scores.macro_f1(counts),
+        }
+
+    def predict(self, output: Any, top_k: int) -> list[dict[str, Any]]:
+        chances = split_output(output)[0].float().sigmoid()
+        names = [*self._names, *map(str, range(len(self._names), chances.shape[1]))]
+        rows = (dict(zip(names, row, strict=False)) for row in chances.tolist())
+        return [
+            {
+                "labels": [name for name, chance in row.items() if chance >= self._threshold],
+                **{f"probability_{name}": rounded(chance) for name, chance in row.items()},
+            }
+            for row in rows
+        ]

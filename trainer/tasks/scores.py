@@ -1,0 +1,38 @@
+"""Scores that are not means over the samples."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+
+def class_counts(predicted: Tensor, labels: Tensor, classes: int) -> Tensor:
+    """For each class: how often it was rightly predicted, predicted, and true. Negative labels are left out."""
+    counted = (labels >= 0).flatten()
+    predicted, labels = predicted.flatten(), labels.flatten().clamp(min=0)
+    counts = torch.zeros(3, classes, dtype=torch.int64, device=labels.device)
+    for row, (places, amounts) in zip(
+        counts, ((labels, counted & (predicted == labels)), (predicted, counted), (labels, counted)), strict=True
+    ):
+        row.index_add_(0, places, amounts.long())
+    return counts
+
+
+def macro_f1(counts: Any) -> float:
+    """Over the classes that occur or are predicted."""
+    right, predicted, true = counts[:, counts[1] + counts[2] > 0]
+    return float(np.mean(2 * right / (predicted + true))) if len(right) else 0.0
+
+
+def mean_iou(counts: Any) -> float:
+    right, predicted, true = counts[:, counts[1] + counts[2] > 0]
+    return float(np.mean(right / (predicted + true - right)))
+
+
+def average_precision(scores: Tensor, truth: Tensor) -> float:
+    """Equal scores share one threshold."""
+    scores, order = scores.sort(descending=True)
+    ends = torch.unique_consecutive(scores, return_counts=True)[1].cumsum(0)
+    hits = truth[order].double().cumsum(0)[ends - 1]
+    return float((hits.diff(prepend=hits.new_zeros(1)) * hits / ends).sum() / hits[-1])

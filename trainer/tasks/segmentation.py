@@ -1,0 +1,80 @@
+"""A class for each pixel: cross-entropy over the pixels that count, and the mean intersection over union."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor, nn
+from torch.nn import functional
+
+from trainer.errors import UserError
+from trainer.protocols import IGNORED_LABEL, Outcome
+from trainer.tasks import scores
+from trainer.tasks.batches import BatchReader, split_output
+
+
+class Segmentation:
+    def __init__(
+        self,
+        ignore_index: int | None = 255,
+        aux_weight: float = 0.5,
+        input_key: str | None = None,
+        target_key: str | None = None,
+    ) -> None:
+        self.reader, self._aux_weight = BatchReader(input_key, target_key, more_targets=("mask", "masks")), aux_weight
+        self._ignored = IGNORED_LABEL if ignore_index is None else ignore_index
+        self._classes = 0  # the model's, once it has been called
+
+    def check(self, batch: Any) -> None:
+        """On the host: on a GPU, a label out of range is an assertion that names nothing."""
+        mask = self.reader.target(batch)
+        if mask.is_floating_point() and not mask.equal(mask.round()):
+            raise UserError("the masks are not class numbers. ToTensor divides them by 255; use PILToTensor.")
+        labels = self._labels(batch)
+        wrong = labels[((labels < 0) | (labels >= self._classes)) & (labels != IGNORED_LABEL)]
+        if self._classes and len(wrong):
+            raise UserError(
+                f"a mask has the label {int(wrong[0])}, and the model has {self._classes} classes. Give the model more "
+                "outputs, or set task.ignore_index."
+            )
+
+    def _labels(self, batch: Any) -> Tensor:
+        labels = self.reader.target(batch).long()
+        return labels.masked_fill(labels == self._ignored, IGNORED_LABEL)
+
+    def __call__(self, model: nn.Module, batch: Any, state: Any) -> Outcome:
+        labels, (arguments, keywords) = self._labels(batch), self.reader.inputs(batch, model)
+        output = model(*arguments, **keywords)
+        if isinstance(output, Mapping) and "out" in output:  # as torchvision's models give it
+            logits, auxiliary = output["out"], [output["aux"]] if "aux" in output and model.training else []
+        else:
+            logits, auxiliary = split_output(output)
+        labels = labels.squeeze(1) if labels.ndim == logits.ndim else labels
+        if logits.ndim != labels.ndim + 1 or logits.shape[1] < 2:
+            raise UserError(
+                f"the model's output has the shape {list(logits.shape)} and the masks {list(labels.shape)}. "
+                "Segmentation needs (batch, two or more classes, height, width) and (batch, height, width)."
+            )
+        if not self._classes:
+            self._classes = logits.shape[1]
+            self.check(batch)
+        logits, count = _enlarged(logits, labels), (labels != IGNORED_LABEL).sum()
+        # Summed apart, as the GPU's own reduction over pixels is not deterministic.
+        loss = functional.cross_entropy(logits, labels, reduction="none").sum()
+        for head in auxiliary:
+            loss = (
+                loss
+                + self._aux_weight * functional.cross_entropy(_enlarged(head, labels), labels, reduction="none").sum()
+            )
+        if model.training:
+            return Outcome(loss, count)
+        predicted = logits.argmax(1)
+        counts = scores.class_counts(predicted, labels, self._classes)
+        return Outcome(loss, count, {"pixel_accuracy": counts[0].sum(), "_classes": counts}, scored=(predicted, labels))
+
+    def summarize(self, means: dict[str, Any]) -> dict[str, float]:
+        return {"miou": scores.mean_iou(means["_classes"])}
+
+
+def _enlarged(logits: Tensor, labels: Tensor) -> Tensor:
+    same = logits.shape[2:] == labels.shape[1:]
+    return logits.float() if same else functional.interpolate(logits.float(), labels.shape[1:], mode="bilinear")

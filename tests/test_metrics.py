@@ -10,6 +10,8 @@ import torch
 from harness import CUSTOM, checkpoint, on_cpu_and_gpu, solo, summary, torchrun
 from sklearn import metrics as reference
 
+from trainer.engine.stateful_metrics import StatefulMetrics
+
 
 def outputs(folder, model, inputs):
     model.load_state_dict(checkpoint(folder)["model"])
@@ -38,7 +40,7 @@ def test_metrics_of_any_kind_equal_scikit_learns(ranks):
         assert_holds(found["val"], class_scores("classes"))
     in_order = float((planted.points(101, 1)[1] * torch.arange(101)).sum())
     assert_holds(summary("own")["val"], {"auroc": class_scores("own")["auroc"], "weighted_by_place": in_order})
-    assert "helper" not in output
+    assert "helper" not in output and "changed in evaluation" not in output
     inputs, truth = scripted.tags(101, 1).tensors
     logits = outputs("tags", planted.Net(), inputs)
     expected = {
@@ -61,3 +63,20 @@ def test_the_evaluate_command_gives_them_too_on_another_n():
 
     found = json.loads(Path("scores.json").read_text())
     assert_holds(found["val"], class_scores("a"))
+
+
+def test_ignored_labels_are_kept_from_a_metric():
+    import torchmetrics
+
+    metrics = StatefulMetrics({"auroc": torchmetrics.AUROC("multiclass", num_classes=3)}, None, torch.device("cpu"))
+    inputs, labels = planted.points(101, 1)
+    chances, kept = inputs[:, 1:4].softmax(1), torch.arange(101) % 7 > 1
+    for place in range(0, 101, 2):
+        metrics.after_batch(place, (chances[place : place + 2], labels.where(kept, -100)[place : place + 2]))
+    expected = reference.roc_auc_score(labels[kept], chances[kept], multi_class="ovr")
+    assert_holds(metrics.merged([metrics.own_states()]), {"auroc": expected})
+
+
+def test_a_tasks_own_tally_is_said_to_cover_one_rank():
+    output = torchrun(2, *CUSTOM, "task=custom", "task._target_=theirs.Counting").ok().output
+    assert output.count("the task's seen changed in evaluation") == 1

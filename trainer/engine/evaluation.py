@@ -1,5 +1,6 @@
 """Exact evaluation: each sample scored once, by the bare model, with float64 sums that are added up once."""
 
+import logging
 import math
 from collections import defaultdict
 from collections.abc import Callable
@@ -24,6 +25,8 @@ from trainer.errors import UserError, some
 from trainer.feed.loaded import Feed, Loaded, load
 from trainer.feed.plan import evaluation_slots
 from trainer.protocols import DataInfo, Outcome
+
+log = logging.getLogger(__name__)
 
 Metrics = dict[str, float]
 
@@ -62,7 +65,7 @@ class Evaluator:
         self.precision, self.world = precision, world
         self._stateful = StatefulMetrics(metrics, task.source, world.device)
         self.fingerprint = 0  # of the split that was scored last
-        self._has_begun = False
+        self._has_begun = self._has_warned = False
 
     def score(
         self, feed: Feed, observe: Callable[[Loaded, Outcome], None] | None = None, give_up: Callable[[], bool] = bool
@@ -70,9 +73,10 @@ class Evaluator:
         """The same metrics on every rank; None on all if any rank gave up."""
         self.world.beacon.enter("evaluation")
         self._stateful.reset()
-        task = self._task.source
+        task, before = self._task.source, self._task.own_state()
         with evaluation_mode(self._model), evaluation_mode(task) if isinstance(task, nn.Module) else nullcontext():
             gathered = self.world.all_gather_object(self._score_own_share(feed, observe, give_up))
+        self._notice_own_state(before)
         if len(shares := [share for share in gathered if share]) < len(gathered):
             return None
         unreadable = [reason for share in shares for reason in share.unreadable]
@@ -83,6 +87,16 @@ class Evaluator:
         self._stateful.reset()
         # A task's summary may draw on state of its own, and every decision needs one value on all ranks.
         return self.world.on_first(lambda: {**metrics, "unreadable": len(unreadable)} if unreadable else metrics)
+
+    def _notice_own_state(self, before: dict[str, Any]) -> None:
+        changed = [name for name, value in self._task.own_state().items() if before.get(name) != value]
+        if changed and self.world.size > 1 and not self.world.rank and not self._has_warned:
+            self._has_warned = True
+            log.warning(
+                "the task's %s changed in evaluation, and has seen only one rank's share of the samples. A metric made "
+                "from it is wrong: return Outcome(..., per_sample=...), or use a torchmetrics metric.",
+                changed[0],
+            )
 
     @torch.no_grad()
     def sample_text(self) -> str | None:

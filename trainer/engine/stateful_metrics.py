@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from trainer.compat import tree_map_only
 from trainer.errors import UserError, first_line
+from trainer.protocols import IGNORED_LABEL
 
 _MOST_VALUES = 100  # of a metric that gives one for each class
 
@@ -57,15 +58,12 @@ class StatefulMetrics:
                 raise UserError(
                     f"the task gives metrics.{name} nothing to score. Return Outcome(..., scored=(outputs, targets))."
                 )
-            outputs, *rest = scored
-            if (
-                type(metric).__name__.startswith("Binary")
-                and outputs.shape[1:2] == (2,)
-                and outputs.ndim > rest[0].ndim
-            ):
-                outputs = outputs[:, 1]
+            outputs, *rest = _without_ignored(scored)
+            if type(metric).__name__.startswith("Binary") and outputs.shape[1:2] == (2,):
+                outputs = outputs[:, 1] if outputs.ndim > rest[0].ndim else outputs
             try:
-                metric.update(outputs, *rest)
+                if len(outputs):
+                    metric.update(outputs, *rest)
             except (ValueError, RuntimeError) as error:
                 raise UserError(f"metrics.{name} cannot score this task: {first_line(error)}") from None
         for part, places in zip(self._parts, self._places, strict=True):
@@ -102,6 +100,15 @@ class StatefulMetrics:
             if any(_is_metric(m) and m.update_called for m in metric.modules())
         }
         return {tag: value for name, metric in updated.items() for tag, value in _numbers(name, metric.compute())}
+
+
+def _without_ignored(scored: tuple[Any, ...]) -> tuple[Any, ...]:
+    """A metric would take the ignored label for one more class."""
+    outputs, labels = scored[0], scored[-1]
+    are_labels = len(scored) == 2 and isinstance(labels, Tensor) and labels.dtype == torch.long
+    if not are_labels or (kept := labels != IGNORED_LABEL).all():
+        return scored
+    return (outputs.movedim(1, -1) if outputs.ndim > labels.ndim else outputs)[kept], labels[kept]
 
 
 def _numbers(name: str, result: Any) -> Iterator[tuple[str, float]]:

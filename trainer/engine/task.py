@@ -39,11 +39,25 @@ class BoundTask:
     @property
     def saved(self) -> nn.Module | None:
         """A task of the user's that has parameters or buffers is saved with the model."""
-        is_own = isinstance(self.source, nn.Module) and not type(self.source).__module__.startswith("trainer.")
-        return self.source if is_own and self.source.state_dict() else None
+        return (
+            self.source if self._is_users and isinstance(self.source, nn.Module) and self.source.state_dict() else None
+        )
+
+    @property
+    def _is_users(self) -> bool:
+        return not type(self.source).__module__.startswith("trainer.")
+
+    def own_state(self) -> dict[str, Any]:
+        """A sketch of what a user's `summarize` could draw on, which differs once the task has added to it."""
+        members = getattr(self.source, "__dict__", {}) if self._is_users and hasattr(self.source, "summarize") else {}
+        return {name: _sketch(value) for name, value in members.items()}
 
     def __call__(self, model: Any, batch: Any, state: Any) -> Outcome:
         return _checked(self.source(model, batch, state), model.training)
+
+
+def _sketch(value: Any) -> list[Any]:
+    return [repr(leaf) if isinstance(leaf, int | float | Tensor) else id(leaf) for leaf in tree_leaves(value)]
 
 
 def _first_tensor(batch: Any, _model: nn.Module) -> tuple[tuple[Any, ...], dict[str, Any]]:

@@ -132,7 +132,8 @@ def strike(fault):
     elif fault == "collective":
         dist.all_reduce(torch.ones(1))  # collective
     elif fault == "pause":
-        time.sleep(4)
+        while not Path("go on").exists():
+            time.sleep(0.05)
 
 
 class Faulty(Net):

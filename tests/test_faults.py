@@ -157,8 +157,12 @@ def test_replicas_that_drift_apart_are_never_saved():
 
 
 def test_a_stall_is_diagnosed_early_and_the_job_goes_on_when_it_passes():
-    result = torchrun(2, *WATCHED, *in_model("pause", "forward", 1), "watch.warn_after=1.5", "watch.timeout=0").ok()
-    assert result.output.index("rank 1 makes no progress") < result.output.index("progress has returned")
+    limits = ("watch.warn_after=1.5", "watch.timeout=0", "+model.delay=0.2")
+    with ForkedJob(torchrun_command(2, *WATCHED, *in_model("pause", "forward", 1), *limits)) as job:
+        job.wait_for(lambda: "rank 1 makes no progress" in job.output)
+        Path("go on").touch()
+        output = job.finish().ok().output
+    assert output.index("rank 1 makes no progress") < output.rindex("progress has returned")
     assert not Path("a/failure.json").exists()
 
 

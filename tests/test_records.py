@@ -34,6 +34,7 @@ def test_what_could_not_be_written_for_a_while_is_written_afterwards(monkeypatch
         room[0] = {3: 7, 7: 10**9}.get(step, room[0])
         recorder.scalars(step, {"a": step})
         recorder.scalars(step, {"b": -step})
+        assert step != 6 or not room[0], "the disk never filled"
     recorder.close()
     assert metrics(".") == [{"step": step, "a": step, "b": -step} for step in range(1, 10)]
     assert board_steps(".", "b") == list(range(1, 10))

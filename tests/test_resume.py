@@ -29,6 +29,11 @@ from harness import (
     torchrun_command,
 )
 
+from trainer.storage.files import write_json
+from trainer.storage.run_folder import RunFolder
+from trainer.watch.monitor import Monitor
+from trainer.watch.node import NodeFolder
+
 EVERYTHING = (
     *CUSTOM,
     *(
@@ -175,6 +180,22 @@ def test_a_second_ctrl_c_ends_at_once():
             time.sleep(1)
         assert "verdict" not in job.finish(8).output
     assert summary("a")["status"] == "interrupted"
+
+
+def test_a_survivors_last_word_does_not_turn_a_cancelled_job_into_a_failed_one(monkeypatch):
+    Path("a").mkdir()
+    folder = RunFolder("a")
+    folder.update_summary(status="running")
+    settings = {"ranks": [0, 1], "world_size": 2, "agent_pid": None, "owns_run": True, "run_dir": "a"}
+    write_json(NodeFolder(Path()).settings, settings)
+    monitor = Monitor(NodeFolder(Path()))
+    survivor, cancelled = monitor.subjects
+    cancelled.signal.cancelled, states = 1, iter(["running"])
+    monkeypatch.setattr(cancelled, "state", lambda *_: next(states, "dead"))  # its sockets close before it is gone
+    monkeypatch.setattr(survivor, "state", lambda *_: "failed")
+    monkeypatch.setattr(survivor, "kill", lambda: folder.update_summary(status="failed"))
+    monitor.run()
+    assert summary("a")["status"] == "interrupted" and not folder.failure.exists()
 
 
 def test_a_stop_during_evaluation_saves_at_once_and_scores_later():

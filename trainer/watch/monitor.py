@@ -27,6 +27,7 @@ from trainer.watch.verdict import REPLAYED_KINDS, diagnose, is_aftermath
 _POLL_SECONDS = 0.1
 _SLOW_STEP_FACTOR = 3
 _EMBEDDED_SECONDS = 12
+_DYING_SECONDS = 2
 _SAVE_GRACE_SECONDS = 25  # torchrun kills the survivors of a failure after 30
 
 
@@ -60,9 +61,12 @@ class Monitor:
             if all(state == "finished" for state in self.states):
                 return
             if not self._all_moved and self._abandoned():
-                return self._end_ranks(grace_seconds=0)
+                return self._end_abandoned()
             if {"dead", "failed"} & set(self.states) or self._peer_verdict():
-                return self._conclude(self._examine(stuck=False))
+                ranks = self._examine(stuck=False)
+                # A dying rank's sockets close first, so a survivor's error may be seen before the death.
+                self.states = [subject.state() for subject in self.subjects]
+                return self._end_abandoned() if self._abandoned() else self._conclude(ranks)
             quiet, timeout = self._job_quiet(), self.settings["timeout"]
             if timeout and quiet >= timeout:
                 return self._conclude(self._examine(stuck=True), f"no progress for {quiet:.0f} s")
@@ -118,10 +122,12 @@ class Monitor:
             if self.agent:
                 gone = not self.agent.is_running() or self.agent.status() == psutil.STATUS_ZOMBIE
         dead = [s for s, state in zip(self.subjects, self.states, strict=True) if state == "dead"]
-        cancelled = bool(dead) and all(subject.signal.cancelled for subject in dead)
-        if gone or cancelled:
-            self._set_status("interrupted")
-        return gone or cancelled
+        return gone or (bool(dead) and all(subject.signal.cancelled for subject in dead))
+
+    def _end_abandoned(self) -> None:
+        self._set_status("interrupted")
+        self._end_ranks(grace_seconds=0)
+        self._set_status("interrupted")  # rank 0 may have taken the loss of another for a failure
 
     def _warn_after(self) -> float:
         warn_after = self.settings["warn_after"]
@@ -281,6 +287,7 @@ class Monitor:
         _wait(lambda: not any(subject.is_alive() for subject in leaving), grace_seconds)
         for subject in self.subjects:
             subject.kill()
+        _wait(lambda: all(s.signal.released or not s.is_alive() for s in self.subjects), _DYING_SECONDS)
 
 
 def _wait(condition: Callable[[], object], seconds: float) -> None:

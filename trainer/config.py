@@ -12,6 +12,7 @@ COMMANDS = ("train", "evaluate", "predict", "export", "doctor")
 GROUPS = ("model", "data", "task", "optimizer", "schedule")
 PREPROCESSING_KEYS = ("data.size", "data.resize", "data.interpolation", "data.mean", "data.std", "data.range")
 SPLITS = ("train", "val", "test")
+TARGET_KINDS = ("class", "labels", "number", "text")
 
 
 @dataclass
@@ -116,6 +117,7 @@ class LoaderConfig:
     prefetch: int = 2  # micro-batches that each worker loads ahead
     max_unreadable: int = 100  # samples that may be skipped per epoch or evaluation
     resident_share: float = 0.1  # of a GPU's free memory that a split may take, to lie there whole
+    stream_split: str = "auto"  # what an iterable dataset splits itself by
 
 
 @dataclass
@@ -152,6 +154,11 @@ class PredictConfig:
 
 
 @dataclass
+class ExportConfig:
+    adapters: str = "merged"  # or alone
+
+
+@dataclass
 class Config:
     command: str = "train"
     seed: int = 0
@@ -173,6 +180,7 @@ class Config:
     log: LogConfig = field(default_factory=LogConfig)
     evaluate: EvaluateConfig = field(default_factory=EvaluateConfig)
     predict: PredictConfig = field(default_factory=PredictConfig)
+    export: ExportConfig = field(default_factory=ExportConfig)
     metrics: dict[str, Any] = field(default_factory=dict)  # targets, by name
     hooks: dict[str, Any] = field(default_factory=dict)
     targets: dict[str, Any] = field(default_factory=dict)  # of a custom optimizer and schedule; not a setting
@@ -189,6 +197,8 @@ _CHOICES = {
     "log.to": ("mlflow", "wandb"),
     "schedule.name": ("constant", "step", "piecewise", "cosine", "linear", "onecycle", "plateau", "custom"),
     "loader.start_method": ("fork", "forkserver", "spawn"),
+    "loader.stream_split": ("auto", "none", "ranks", "workers", "both"),
+    "export.adapters": ("merged", "alone"),
     "distributed.compress": ("none", "bf16", "fp16"),
     "evaluate.split": ("auto", *SPLITS),
 }
@@ -237,6 +247,10 @@ def require_fraction(key: str, value: object) -> None:
 
 def is_built_in(data: dict[str, Any]) -> bool:
     return bool(re.match(r"trainer\.data\.(?!custom)", str(data.get("_target_"))))
+
+
+def is_hub_model(model: dict[str, Any]) -> bool:
+    return str(model.get("_target_")).startswith("trainer.models.hub.")
 
 
 def is_url(value: object) -> bool:

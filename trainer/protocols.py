@@ -70,7 +70,7 @@ class Resident(NamedTuple):
 
 
 class Split(Protocol):
-    """A map-style dataset, with `__getitem__` or `__getitems__`.
+    """A map-style dataset, with `__getitem__` or `__getitems__`. An IterableDataset may stand in its place.
 
     Optional members:
       fetch_batch(indices, seeds)   a whole batch at once, from NumPy arrays of indices and of their seeds
@@ -131,10 +131,13 @@ class DataInfo:
     vocabulary: list[str] | None = None
     input_shape: list[int] | None = None
     preprocessing: dict[str, Any] = field(default_factory=dict)
+    # The model's `tokenizer`, if it is one of transformers. It is in no checkpoint.
+    tokenizer: Any = field(default=None, repr=False, compare=False)
 
     def as_plain_values(self) -> dict[str, Any]:
         """With no NumPy or torch objects, which would keep a checkpoint from loading safely."""
-        return json.loads(json.dumps(vars(self), default=lambda array: array.tolist()))
+        values = {name: value for name, value in vars(self).items() if name != "tokenizer"}
+        return json.loads(json.dumps(values, default=lambda array: array.tolist()))
 
 
 # Why a run's record of its data is recalled: to continue it, to score it, or to start a new run from its weights.

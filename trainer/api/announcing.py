@@ -29,11 +29,16 @@ def introduce(job: Job, training: Training, ranks: int, folder: RunFolder, last_
     slots = ceil_div(plan.batch_size, plan.slot_size)
     parameters = sum(parameter.numel() for parameter in state.model.parameters())
     log.info("run folder: %s", folder.path)
+    trained = sum(parameter.numel() for parameter in state.trained.values())
+    some_frozen = f" ({trained:,} trained)" * (trained < parameters)
+    samples = "a stream of" if state.stream else f"{plan.size:,}"
     log.info(
-        f"{parameters:,} parameters, {plan.size:,} training samples, {plan.steps_per_epoch:,} steps an epoch; "
+        f"{parameters:,} parameters{some_frozen}, {samples} training samples, {plan.steps_per_epoch:,} steps an epoch; "
         f"batch {plan.batch_size} in {slots} micro-batch{'es' * (slots > 1)}, {precision}"
     )
     _name_optimizer(job)
+    if state.stream:
+        log.info("%s", state.stream.promises())
     if slots < ranks:
         log.warning(
             "only %d of %d ranks get samples. Raise train.batch_size or lower train.micro_batch_size.",

@@ -25,6 +25,7 @@ _FIXED = {
     "train.steps_per_epoch": _POSITION,
     "train.drop_last": _POSITION,
     "data.balanced": _POSITION,
+    "data.interleave": "it sets the order of the data, so samples would be repeated and skipped",
     "data.split_seed": "it would move validation samples into training",
     "data.val_fraction": "it would move samples between validation and training",
     "data.held_out_fraction": "it would move text between validation and training",
@@ -34,6 +35,9 @@ _FIXED = {
     "model.tied": "the saved weights were trained the other way",
     "model._target_": "the saved weights belong to the old model",
     "model.name": "the saved weights belong to the old model",
+    **dict.fromkeys(
+        ("model.lora_rank", "model.lora_alpha", "model.lora_modules"), "the saved weights were trained the other way"
+    ),
     **dict.fromkeys(("optimizer.name", "optimizer._target_"), "the saved optimizer state belongs to the old optimizer"),
 }
 _NOT_SETTINGS = ("run.dir", "choices.*", "command")
@@ -54,7 +58,8 @@ def review_config(job: Job, checkpoint: dict[str, Any]) -> None:
         and not any(fnmatchcase(key, pattern) for pattern in _NOT_SETTINGS)
     }
     for key, (old, new) in changed.items():
-        if key in _FIXED and old != _ABSENT:
+        is_moved_base = key == "model.name" and "base" in checkpoint  # its fingerprint decides
+        if key in _FIXED and old != _ABSENT and not is_moved_base:
             raise UserError(
                 f"{key} cannot change from {old} to {new} in a run that has begun: {_FIXED[key]}. Keep it, or "
                 f"start a new run.dir with weights={job.config.run.dir}/checkpoints/last.pt."

@@ -2,8 +2,11 @@
 
 import itertools
 import logging
+import math
 from dataclasses import dataclass
 from typing import Any
+
+import numpy as np
 
 from trainer.api.parts import Parts, Source, build_named, build_source, open_given, open_split
 from trainer.api.placing import place
@@ -12,7 +15,7 @@ from trainer.api.trained import find_weights, load_trained
 from trainer.engine.evaluation import Evaluator, Metrics
 from trainer.errors import UserError
 from trainer.feed.loaded import Feed, Loaded
-from trainer.feed.plan import evaluation_slots
+from trainer.feed.plan import Slot, evaluation_slots
 from trainer.feed.split import OpenSplit
 from trainer.job import Job
 from trainer.protocols import DataInfo, Outcome
@@ -40,7 +43,8 @@ def evaluate(job: Job, session: Session, dataset: Any = None, collate: Any = Non
     session.tune(config)
     feeds = list(session.feeds(splits, config, parts.info, parts.task.check).values())
     slots = (evaluation_slots(feeds[0].split, config.train, config.seed, rank, world.size) for rank in (world.rank, 0))
-    place(parts, feeds, next(itertools.chain(*slots)), config, world)
+    of_a_stream = Slot(0, 0, np.arange(2), 0)
+    place(parts, feeds, of_a_stream if feeds[0].split.is_stream else next(itertools.chain(*slots)), config, world)
     evaluator = Evaluator(
         parts.model,
         parts.task,
@@ -99,7 +103,7 @@ def _score(evaluator: Evaluator, feed: Feed) -> tuple[Metrics | None, Tally]:
     with progress_bar(len(feed.split), "sample", shown=world.rank == 0) as bar:
 
         def observe(loaded: Loaded, outcome: Outcome) -> None:
-            bar.update(min(len(loaded.slot.samples) * world.size, len(feed.split) - bar.n))
+            bar.update(min(len(loaded.slot.samples) * world.size, (len(feed.split) or math.inf) - bar.n))
             if outcome.decisions:
                 tally.add(*outcome.decisions, loaded.samples)
 

@@ -1,5 +1,6 @@
 """The model in a file that loads without this package, checked before it is put in place."""
 
+import itertools
 import logging
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 from trainer.api.parts import Parts, build_source, open_split
 from trainer.api.trained import load_trained
 from trainer.compat import tree_flatten, tree_leaves, tree_unflatten
+from trainer.config import is_hub_model
 from trainer.errors import UserError, first_line
 from trainer.feed.loaded import load
 from trainer.feed.plan import Slot
@@ -24,6 +26,8 @@ log = logging.getLogger(__name__)
 
 def export(job: Job, weights: Weights | None, output: Path) -> None:
     parts, extension = load_trained(job, weights), output.suffix.lower()
+    if is_hub_model(job.config.model) and (extension != ".safetensors" or job.config.model.get("lora_rank")):
+        raise UserError("this transformers model is exported as a folder. Write output=FOLDER/.")
     metadata = parts.info.as_plain_values()
     item = Exportable(parts.model, metadata, parts.model, lambda _: (), [], ["output"])
     if extension != ".safetensors":
@@ -71,7 +75,10 @@ def _describe_inputs(item: Exportable, job: Job, parts: Parts) -> None:
 def _real_inputs(job: Job, parts: Parts) -> tuple[tuple[Tensor, ...], dict[str, Tensor]]:
     split = open_split(build_source(job.config), "train", parts.info)
     assert split
-    batch = load(split, Slot(0, 0, np.arange(min(5, len(split))), 0)).batch
+    if split.is_stream:
+        batch = split.collate_samples(list(itertools.islice(split.dataset, 5)))
+    else:
+        batch = load(split, Slot(0, 0, np.arange(min(5, len(split))), 0)).batch
     batch = split.finish_on_device(batch)
     return parts.task.model_inputs(batch, parts.model)
 

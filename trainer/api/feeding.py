@@ -7,6 +7,7 @@ from dataclasses import replace
 from trainer.config import Config
 from trainer.data.device_decoding import EncodedImages
 from trainer.data.images import Images
+from trainer.data.samples import Packed
 from trainer.distributed.world import World
 from trainer.errors import UserError
 from trainer.feed.resident import fits
@@ -60,7 +61,7 @@ def count_workers(
         if batch_values and wanted > 2 * room:
             log.warning("/dev/shm has room for about %d workers a rank. Enlarge it (docker --shm-size).", 2 * room)
         return wanted
-    if training.resident:
+    if training.resident or training.sample_lengths is not None or isinstance(training.dataset, Packed):
         return 0
     # On a GPU the rank itself keeps one core busy, and on a CPU most of them.
     by_cores = max(math.floor(cores - 1 if on_gpu else cores / 4), 1)

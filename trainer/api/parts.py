@@ -10,7 +10,7 @@ from torch.utils.data import IterableDataset
 
 from trainer import given
 from trainer.api.targets import build
-from trainer.config import Config
+from trainer.config import Config, is_built_in
 from trainer.data.custom import Datasets
 from trainer.engine.task import BoundTask
 from trainer.errors import UserError
@@ -20,6 +20,12 @@ from trainer.optim.groups import named_parameters
 from trainer.protocols import DataInfo, Purpose
 
 log = logging.getLogger(__name__)
+
+_TARGET_KINDS = {
+    "trainer.tasks.multilabel.Multilabel": "labels",
+    "trainer.tasks.regression.Regression": "number",
+    "trainer.tasks.causal_lm.CausalLM": "text",
+}
 
 
 @dataclass
@@ -45,10 +51,21 @@ class Source:
     recall: Callable[[dict[str, Any], Purpose], None]
 
 
+def target_kind(config: Config) -> str:
+    """What a table's target is, and so what head a model of the hub gets."""
+    named = config.data.get("target_kind") if is_built_in(config.data) else None
+    return named or _TARGET_KINDS.get(config.task["_target_"], "class")
+
+
+def tokenizer_of(model: nn.Module) -> Any:
+    tokenizer = getattr(model, "tokenizer", None)
+    return tokenizer if hasattr(tokenizer, "pad_token_type_id") else None
+
+
 def build_source(config: Config) -> Source:
     seed_host(derive(config.seed, "data"))  # a dataset that draws its content draws the same on every rank
     node = {key: value for key, value in config.data.items() if key != "workers"}
-    source = build("data", node, batch_size=config.train.batch_size)
+    source = build("data", node, batch_size=config.train.batch_size, target_kind=target_kind(config))
     if not (hasattr(source, "describe") and hasattr(source, "open")):
         raise UserError(
             f"data._target_={node['_target_']} is not a data source. "
@@ -71,16 +88,18 @@ def open_split(source: Source, name: str, info: DataInfo) -> OpenSplit | None:
     split = source.open(name, info)
     if split is None:
         return None
+    if isinstance(split, IterableDataset):
+        return OpenSplit.of(split)
     kind = type(split).__name__
     try:
         indexed = has_single_samples(split) or hasattr(split, "__getitems__")
-        size = len(split) if indexed and not isinstance(split, IterableDataset) else None
+        size = len(split) if indexed else None
     except (TypeError, NotImplementedError):
         size = None
     if size is None:
         raise UserError(
-            f"data.{name} ({kind}) has no length or cannot be indexed, and all ranks must know the number of "
-            "steps. Use a map-style dataset, with __len__ and __getitem__."
+            f"data.{name} ({kind}) has no length or cannot be indexed. Give it __len__ and __getitem__, or make it "
+            "an IterableDataset."
         )
     if size == 0:
         raise UserError(f"data.{name} ({kind}) is empty. Check its path and arguments.")
@@ -101,6 +120,8 @@ def build_model(config: Config, info: DataInfo, has_weights: bool) -> nn.Module:
         "model",
         config.model,
         num_classes=info.classes and len(info.classes),
+        class_names=info.classes,
+        target_kind=target_kind(config),
         input_shape=info.input_shape,
         vocabulary_size=info.vocabulary and len(info.vocabulary),
         fetch_weights=not has_weights,

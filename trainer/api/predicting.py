@@ -2,8 +2,10 @@
 
 import itertools
 import logging
+import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,7 +15,9 @@ from trainer.api.parts import Parts, open_given
 from trainer.api.placing import move, place
 from trainer.api.session import Session
 from trainer.config import Config
+from trainer.data.table_file import is_table
 from trainer.data.unlabelled import Listing, UnlabelledImages
+from trainer.data.unlabelled_rows import UnlabelledRows
 from trainer.distributed.devices import autocast
 from trainer.distributed.world import World
 from trainer.errors import UserError, some
@@ -29,11 +33,13 @@ Row = dict[str, Any]
 
 
 def continues_text(parts: Parts) -> bool:
-    return bool(parts.task.continue_text and parts.info.vocabulary)
+    return bool(parts.task.continue_text and (parts.info.vocabulary or parts.info.tokenizer is not None))
 
 
 def continue_prompt(config: Config, parts: Parts, world: World) -> str:
     assert parts.task.continue_text
+    if config.input and is_table(Path(config.input)) and os.path.isfile(config.input):
+        raise UserError(f"input={config.input} is a table, and a language model takes one prompt: input='Some text'.")
     move(parts, world)
     return parts.task.continue_text(
         parts.model, config.input or "", config.predict.tokens, config.predict.temperature, config.seed
@@ -80,6 +86,9 @@ def predict(config: Config, parts: Parts, session: Session, dataset: Any = None,
 
 
 def _samples(split: OpenSplit, describe: Callable[[int], Row]) -> Inputs:
+    if split.is_stream:
+        raise UserError("predict needs a dataset with a length. Give it a list of the stream's samples.")
+
     def batches(size: int) -> Iterator[np.ndarray]:
         return (np.arange(start, min(start + size, len(split))) for start in range(0, len(split), size))
 
@@ -87,7 +96,13 @@ def _samples(split: OpenSplit, describe: Callable[[int], Row]) -> Inputs:
 
 
 def _files(config: Config, parts: Parts) -> Inputs:
-    if not {"size", "mean", "std"} <= parts.info.preprocessing.keys():
+    if parts.info.tokenizer is not None and not config.input:
+        raise UserError("command=predict needs input=: a CSV, TSV, JSON Lines or Parquet file.")
+    takes_images = {"size", "mean", "std"} <= parts.info.preprocessing.keys()
+    if config.input and (is_table(Path(config.input)) if takes_images else parts.info.tokenizer is not None):
+        rows = UnlabelledRows(os.path.expanduser(config.input), config.data, parts.info)
+        return _samples(OpenSplit.of(rows), rows.row)
+    if not takes_images:
         raise UserError(
             "this run does not say how a file becomes an input. For images, give the training dataset a "
             "`preprocessing` attribute with size, mean and std; otherwise use trainer.predict or command=export."

@@ -10,11 +10,11 @@ from torch.utils.data import Subset
 from trainer.api.continuing import review_config, review_data
 from trainer.api.feeding import settle_decoding
 from trainer.api.optimizing import build_optimizer, build_scheduler, dense_gradients
-from trainer.api.parts import Parts, build_model, build_named, build_source, build_task, open_split
+from trainer.api.parts import Parts, build_model, build_named, build_source, build_task, open_split, tokenizer_of
 from trainer.api.placing import place, with_sync_batchnorm
 from trainer.api.session import Session
 from trainer.api.sizing import largest_micro_batch
-from trainer.config import SPLITS, Config, is_built_in
+from trainer.config import SPLITS, Config, is_built_in, is_hub_model
 from trainer.distributed.world import World
 from trainer.engine.device_half import DeviceHalf
 from trainer.engine.evaluation import Evaluator
@@ -29,6 +29,7 @@ from trainer.errors import UserError
 from trainer.feed.loaded import Feed
 from trainer.feed.plan import Plan, Slot, ceil_div, training_plan
 from trainer.feed.split import OpenSplit
+from trainer.feed.streamed import StreamFeed
 from trainer.job import Job
 from trainer.optim.ema import EMA
 from trainer.optim.groups import freeze
@@ -79,6 +80,8 @@ def prepare(job: Job, session: Session, checkpoint: dict[str, Any] | None = None
     session.cleanup.callback(training.device_half.close)
     session.cleanup.callback(training.graphed.release)
     training.state.facts.update(config=job.tree, data=data_record, settled=settled)
+    if is_hub_model(config.model) and config.model.get("lora_rank"):
+        training.state.facts["base"] = parts.model.base_weights
     if checkpoint:
         training.state.load_state_dict(checkpoint)
     return training
@@ -110,11 +113,12 @@ def assemble(
         RecurrentState(split.stream_count, world),
         progress,
         plan.steps_per_epoch,
-        {"info": parts.info.as_plain_values(), "train_size": plan.size},
+        {"info": parts.info.as_plain_values(), "train_size": len(split)},
         parts.trained(),
         parts.task.saved,
         build_scheduler(config, optimizer, plan.steps_per_epoch),
         hooks,
+        feeds["train"] if isinstance(feeds["train"], StreamFeed) else None,
     )
     if state.scheduler and state.scheduler.needs_scores and "val" not in feeds:
         raise UserError("this scheduler needs a validation split. Add one, or choose another schedule.")
@@ -159,6 +163,7 @@ def _open_parts(
     model = build_model(config, info, has_weights=checkpoint is not None)
     if not known and getattr(model, "preprocessing", None):
         info = source.describe(model.preprocessing)  # type: ignore[arg-type]
+    info.tokenizer = tokenizer_of(model)
     splits = {name: split for name in SPLITS if (split := open_split(source, name, info))}
     _check_splits(config, splits)
     training = splits["train"]
@@ -183,7 +188,7 @@ def _starting_weights(config: Config) -> Weights | None:
 
 def _check_splits(config: Config, splits: dict[str, OpenSplit]) -> None:
     if "train" not in splits:
-        raise UserError("the data has no training split. Check data.root.")
+        raise UserError("the data has no training split. Check data.root or data.train.")
     if "val" not in splits and (config.train.patience or config.schedule.name == "plateau"):
         raise UserError("train.patience and schedule=plateau need a validation split. Add one, or do without them.")
 

@@ -25,6 +25,7 @@ from trainer.feed.loaded import Feed
 from trainer.feed.plan import ceil_div
 from trainer.feed.resident import ResidentFeed, fits
 from trainer.feed.split import OpenSplit
+from trainer.feed.streamed import StreamFeed
 from trainer.feed.workers import Workers
 from trainer.protocols import DataInfo
 from trainer.report.logs import RankLog
@@ -158,10 +159,14 @@ class Session:
         workers = Workers(self.worker_count, config.loader, world, self.watch.worker_setup)
         self.cleanup.callback(workers.close)
         wants_workers = not world.on_gpu and config.data.get("workers", 0) not in (0, "auto")
-        return {
-            name: ResidentFeed(split, world, check)
-            if (not wants_workers or (split.resident and split.resident.draw))
-            and fits(split, config.loader.resident_share, world)
-            else IndexedFeed(split, world, config.loader, check, workers if self.worker_count else None)
-            for name, split in splits.items()
-        }
+        feeds: dict[str, Feed] = {}
+        for name, split in splits.items():
+            may_reside = not wants_workers or (split.resident and split.resident.draw)
+            if split.is_stream:
+                feeds[name] = stream = StreamFeed(name, split, config, world, check, self.watch.worker_setup)
+                self.cleanup.callback(stream.close)
+            elif may_reside and fits(split, config.loader.resident_share, world):
+                feeds[name] = ResidentFeed(split, world, check)
+            else:
+                feeds[name] = IndexedFeed(split, world, config.loader, check, workers if self.worker_count else None)
+        return feeds

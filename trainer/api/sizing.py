@@ -5,6 +5,7 @@ import gc
 import logging
 from dataclasses import replace
 
+import numpy as np
 import torch
 
 from trainer.api.parts import Parts
@@ -33,6 +34,8 @@ def largest_micro_batch(parts: Parts, feed: Feed, config: Config, precision: str
     def fits(size: int) -> bool:
         plan = training_plan(feed.split, replace(whole, micro_batch_size=size, even_shares=False), config.seed, 1)
         slot = plan.slots(0)[-1]
+        if plan.lengths is not None:
+            slot = replace(slot, samples=np.full(size, plan.lengths.argmax()))
         try:
             ballast = _ballast(parts, config, world)
             if (batch := feed.peek(slot)) is not None:

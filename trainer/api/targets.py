@@ -76,7 +76,10 @@ def _is_called_later(
 ) -> bool:
     """A task or a collate function gets batches later on. A class, or a function that needs no more, makes one."""
     inner = target.func if isinstance(target, functools.partial) else target
-    if key not in ("task", "data.collate") or inspect.isclass(inner):
+    if key in ("data.train", "data.val", "data.test") and inspect.isgeneratorfunction(inner):  # once for each pass
+        _check_arguments(key, inner.__name__, signature, positional, arguments)
+        return True
+    if key not in ("task", "data.collate", "data.transform") or inspect.isclass(inner):
         return False
     if not inspect.isroutine(inner):
         return True

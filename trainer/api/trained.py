@@ -4,7 +4,7 @@ import dataclasses
 import logging
 from typing import Any
 
-from trainer.api.parts import Parts, build_model, build_source, build_task
+from trainer.api.parts import Parts, build_model, build_source, build_task, tokenizer_of
 from trainer.api.session import Session
 from trainer.config import PREPROCESSING_KEYS
 from trainer.data.decoding import sides
@@ -57,6 +57,7 @@ def load_trained(job: Job, weights: Weights | None, with_task: bool = True) -> P
     if described or any(key in PREPROCESSING_KEYS for key in job.overrides):
         fresh = build_source(config).describe(getattr(model, "preprocessing", {}) if described else info.preprocessing)
         info.preprocessing, info.input_shape = fresh.preprocessing, fresh.input_shape
+    info.tokenizer = tokenizer_of(model)
     task = build_task(config, info) if with_task else BoundTask.of(None)
     if task.saved and weights and weights.task_state:
         task.saved.load_state_dict(weights.task_state)

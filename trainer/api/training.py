@@ -12,10 +12,9 @@ from trainer.api.continuing import review_monitor, review_restart
 from trainer.api.preparing import Training, prepare
 from trainer.api.replaying import replay_command
 from trainer.api.session import Session
-from trainer.config import flatten
+from trainer.config import flatten, is_hub_model
 from trainer.engine.journal import Journal
 from trainer.engine.loop import Loop
-from trainer.engine.progress import Progress
 from trainer.engine.saving import Saver
 from trainer.engine.stopping import StopRequest
 from trainer.errors import UserError
@@ -72,16 +71,18 @@ def _open_run(job: Job, session: Session, folder: RunFolder) -> Training:
     training = prepare(job, session, found[1] if found else None)
     progress = training.state.progress
     progress.load_state_dict(session.world.on_first(lambda: review_monitor(job.config, folder, progress).state_dict()))
-    session.world.on_first(lambda: _begin(job, folder, found[0] if found else None, progress))
+    session.world.on_first(lambda: _begin(job, folder, found[0] if found else None, training))
     return training
 
 
-def _begin(job: Job, folder: RunFolder, checkpoint: Path | None, progress: Progress) -> None:
+def _begin(job: Job, folder: RunFolder, checkpoint: Path | None, training: Training) -> None:
     try:
         folder.begin(job.config_text)
         given.store(folder.path)
+        if is_hub_model(job.config.model):
+            training.state.model.hub.keep(folder.path)  # type: ignore[union-attr,operator]
         if checkpoint:
-            settle_on(folder, checkpoint, progress.state_dict())
+            settle_on(folder, checkpoint, training.state.progress.state_dict())
         elif folder.metrics.exists() and folder.metrics.stat().st_size:
             folder.metrics.rename(folder.logs / f"metrics-{len(list(folder.logs.glob('metrics-*'))) + 1}.jsonl")
     except OSError as error:

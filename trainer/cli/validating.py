@@ -10,7 +10,7 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from trainer.cli.composing import CONFIG_DIR, Tree
-from trainer.config import Config, check, flatten, is_url
+from trainer.config import SPLITS, Config, check, flatten, is_built_in, is_hub_model, is_url
 from trainer.errors import UserError, first_line, suggest
 
 
@@ -21,9 +21,20 @@ def resolve(tree: Tree) -> Tree:
     except OmegaConfBaseException as error:
         raise UserError(f"cannot resolve {error.full_key}: {first_line(error)}. Check its ${{...}}.") from None
     data = resolved.get("data")
-    if isinstance(data, dict) and data.get("root") not in (None, "???") and not is_url(data["root"]):
-        data["root"] = os.path.abspath(os.path.expanduser(str(data["root"])))
+    if isinstance(data, dict) and data.get("root") is not None:
+        data["root"] = _absolute(data["root"])
+    if isinstance(data, dict) and is_built_in(data):
+        data.update({split: _absolute(data[split]) for split in SPLITS if data.get(split) is not None})
+    model = resolved.get("model")
+    if isinstance(model, dict) and is_hub_model(model) and os.path.isdir(os.path.expanduser(str(model.get("name")))):
+        model["name"] = _absolute(model["name"])
     return resolved
+
+
+def _absolute(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_absolute(item) for item in value]
+    return value if value == "???" or is_url(value) else os.path.abspath(os.path.expanduser(str(value)))
 
 
 def to_config(tree: Tree) -> Config:

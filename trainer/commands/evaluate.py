@@ -53,7 +53,7 @@ def _write(output: Path, evaluation: Evaluation) -> None:
 
 
 def _pictures_of(split: OpenSplit, samples: list[int], info: DataInfo) -> list[Any]:
-    batch = load(split, Slot(0, 0, np.array(samples), 0)).batch if samples else None
+    batch = load(split, Slot(0, 0, np.array(samples), 0)).batch if samples and not split.is_stream else None
     if batch is None:
         return []
     return pictures.images_in(split.finish_on_device(batch), info.preprocessing)

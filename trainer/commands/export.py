@@ -1,22 +1,33 @@
-"""command=export: the model in a file that loads without this package."""
+"""command=export: the model in a file or a folder that loads without this package."""
+
+from pathlib import Path
 
 from trainer.api.exporting import export
+from trainer.api.exporting_folder import DESCRIPTION, export_folder
 from trainer.api.session import Session
-from trainer.api.trained import find_weights
-from trainer.commands.output import check_output, writing
+from trainer.api.trained import find_weights, load_trained
+from trainer.commands.output import check_output, check_output_folder, writing
+from trainer.config import is_hub_model
 from trainer.job import Job
 from trainer.storage.exports import WRITERS, require_onnx
 
 
 def run(job: Job, session: Session) -> int:
-    output = session.world.on_first(lambda: check_output(job, None, tuple(WRITERS)))
-    if output.suffix.lower() == ".onnx":
+    named = job.config.output or ""
+    is_folder = named.endswith("/") or (is_hub_model(job.config.model) and Path(named).suffix.lower() not in WRITERS)
+    output = session.world.on_first(
+        lambda: check_output_folder(job, DESCRIPTION) if is_folder else check_output(job, None, tuple(WRITERS))
+    )
+    if not is_folder and output.suffix.lower() == ".onnx":
         session.world.on_first(require_onnx)
     weights = find_weights(job, session)
 
     def write() -> None:
         with writing(output):
-            export(job, weights, output)
+            if is_folder:
+                export_folder(job.config, load_trained(job, weights), output)
+            else:
+                export(job, weights, output)
 
     session.world.on_first(write)
     return 0

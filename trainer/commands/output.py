@@ -6,8 +6,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from trainer.errors import UserError, suggest
+from trainer.config import SPLITS
+from trainer.errors import UserError, some, suggest
 from trainer.job import Job
+from trainer.storage.files import read_json
 
 
 def check_output(job: Job, default_name: str | None, extensions: tuple[str, ...]) -> Path:
@@ -22,6 +24,7 @@ def check_output(job: Job, default_name: str | None, extensions: tuple[str, ...]
     precious = [
         config.weights,
         config.input,
+        *(value for split in SPLITS if isinstance(value := config.data.get(split), str)),
         *((folder.summary, folder.metrics, folder.failure) if folder else ()),
     ]
     if any(other and os.path.realpath(other) == os.path.realpath(path) for other in precious):
@@ -29,6 +32,22 @@ def check_output(job: Job, default_name: str | None, extensions: tuple[str, ...]
     with writing(path):
         if path.is_dir():
             raise UserError(f"output={path} is a folder. Name a file.")
+        tempfile.TemporaryFile(dir=next(parent for parent in path.parents if parent.exists())).close()
+    return path
+
+
+def check_output_folder(job: Job, mark: str) -> Path:
+    """It is replaced whole, so it must be new, empty, or hold no more than the earlier export that `mark` lists."""
+    if not job.config.output:
+        raise UserError("command=export needs output=FOLDER/.")
+    path = Path(os.path.realpath(os.path.expanduser(job.config.output)))
+    if path == Path(os.path.realpath(str(job.config.model.get("name")))):
+        raise UserError(f"output={path} is model.name, which the run began from. Name another folder.")
+    with writing(path):
+        if others := sorted(
+            set(os.listdir(path) if path.exists() else ()) - {mark, *read_json(path / mark).get("files", ())}
+        ):
+            raise UserError(f"output={path} holds other files ({some(others, 3)}). Name a new or empty folder.")
         tempfile.TemporaryFile(dir=next(parent for parent in path.parents if parent.exists())).close()
     return path
 

@@ -1,6 +1,7 @@
 """command=predict: a row for each input, or the continuation of a prompt."""
 
 import itertools
+import json
 import logging
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -65,7 +66,8 @@ def _into_csv(rows: Iterator[Row], output: Path) -> Iterator[Row]:
     with csv_rows(output) as write:
         write(columns)
         for row in itertools.chain(first, rows):
-            write(map(_cells(row).get, columns))
+            cells = map(_cells(row).get, columns)
+            write(json.dumps(cell, ensure_ascii=False) if isinstance(cell, list | dict) else cell for cell in cells)
             yield row
 
 

@@ -21,7 +21,7 @@ def split_line(line: str, level: str) -> list[str]:
 def read_lines(path: Path, level: str, keep_blank_lines: bool) -> Iterator[list[str]]:
     """Each line's tokens, ending in <eos>. Blank lines at the start and the end never count."""
     blank_lines, started = 0, False
-    for line in _decoded_lines(path):
+    for line in decoded_lines(path):
         if not line.strip():
             blank_lines += started and keep_blank_lines
             continue
@@ -30,7 +30,7 @@ def read_lines(path: Path, level: str, keep_blank_lines: bool) -> Iterator[list[
         blank_lines, started = 0, True
 
 
-def _decoded_lines(path: Path) -> Iterator[str]:
+def decoded_lines(path: Path) -> Iterator[str]:
     try:
         with open_text(path, errors="surrogateescape") as file:
             for number, line in enumerate(file, start=1):

@@ -13,6 +13,8 @@ import torch
 from torch.utils.data import Dataset, IterableDataset, Subset
 
 from trainer.config import require, require_int
+from trainer.data.streams import as_stream
+from trainer.data.tokenizing import Padding
 from trainer.errors import UserError, some
 from trainer.protocols import DataInfo, Purpose
 
@@ -63,12 +65,20 @@ class Datasets:
             self._check_overlap(split, dataset)
         if self.val_fraction and split != "test":
             dataset = self._share(split)
-        if self.collate and hasattr(dataset, "__len__") and not isinstance(dataset, IterableDataset):
-            return _View(dataset, range(len(dataset)), self.collate)
+        has_own_way = any(hasattr(dataset, name) for name in ("collate_samples", "fetch_batch", "tensors"))
+        collate = self.collate or (None if has_own_way or info.tokenizer is None else Padding(info.tokenizer))
+        if (stream := as_stream(split, dataset, collate)) is not None:
+            return stream
+        if collate and hasattr(dataset, "__len__"):
+            return _View(dataset, range(len(dataset)), collate)
         return dataset
 
     def _share(self, split: str) -> "_View":
-        if not hasattr(self.train, "__len__") or hasattr(self.train, "stream_count"):
+        if (
+            not hasattr(self.train, "__len__")
+            or hasattr(self.train, "stream_count")
+            or isinstance(self.train, IterableDataset)
+        ):
             raise UserError("data.val_fraction needs samples that can be counted and taken apart. Name a data.val.")
         order = np.random.RandomState(self.split_seed % 2**32).permutation(len(self.train))
         held = max(round(len(order) * self.val_fraction), 1)

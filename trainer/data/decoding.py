@@ -1,6 +1,7 @@
 """From a file as people really have it to upright 8-bit pixels."""
 
 import functools
+import io
 import os
 import warnings
 from collections.abc import Iterator, Mapping
@@ -90,10 +91,16 @@ def _reading(path: str) -> Iterator[None]:
 
 
 def decode(
-    path: str, preprocessing: Mapping[str, Any] = MappingProxyType({}), least_side: int | None = None
+    path: str,
+    preprocessing: Mapping[str, Any] = MappingProxyType({}),
+    least_side: int | None = None,
+    content: bytes | None = None,
 ) -> Image.Image:
-    """With `least_side`, a large JPEG is decoded at a fraction of its size, which is much faster."""
-    with _reading(path), open(path, "rb") as file:
+    """With `least_side`, a large JPEG is decoded at a fraction of its size, which is much faster.
+
+    With `content`, the path is only its name.
+    """
+    with _reading(path), open(path, "rb") if content is None else io.BytesIO(content) as file:
         image: Image.Image = Image.open(file, formats=_formats())
         if image.width * image.height > MOST_PIXELS:
             raise Image.DecompressionBombError
@@ -205,6 +212,6 @@ def to_array(image: Image.Image) -> np.ndarray:
     return np.asarray(image).reshape(image.height, image.width, -1)
 
 
-def read_for_evaluation(path: str, preprocessing: Mapping[str, Any]) -> np.ndarray:
-    image = resize(decode(path, preprocessing), preprocessing)
+def read_for_evaluation(path: str, preprocessing: Mapping[str, Any], content: bytes | None = None) -> np.ndarray:
+    image = resize(decode(path, preprocessing, content=content), preprocessing)
     return centre_crop(to_array(image), preprocessing)

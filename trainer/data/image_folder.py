@@ -9,14 +9,15 @@ from typing import Any
 
 import numpy as np
 
-from trainer.config import require, require_fraction, require_int
+from trainer.config import require_fraction, require_int
 from trainer.data.augmenting import Augmentation
-from trainer.data.decoding import RESAMPLING, sides
+from trainer.data.decoding import sides
 from trainer.data.fetching import cache_folder
 from trainer.data.holdout import Holdout, Items, divide
 from trainer.data.image_cache import ImageCache
 from trainer.data.image_index import ImageIndex, content_keys, open_index
 from trainer.data.image_layout import find_splits
+from trainer.data.image_settings import check_augmentation, check_preprocessing, settle_preprocessing
 from trainer.data.image_statistics import mean_and_std, value_range
 from trainer.data.images import Images
 from trainer.errors import UserError, some
@@ -24,13 +25,6 @@ from trainer.protocols import DataInfo, Purpose
 
 log = logging.getLogger(__name__)
 
-_IMAGENET = {
-    "size": 224,
-    "resize": 256,
-    "interpolation": "bilinear",
-    "mean": [0.485, 0.456, 0.406],
-    "std": [0.229, 0.224, 0.225],
-}
 _IMAGENET_CLASSES = 1000
 
 
@@ -66,19 +60,11 @@ class ImageFolder:
             "range": range,
         }
         self._given: dict[str, Any] = {key: value for key, value in given.items() if value is not None}
-        _check_preprocessing(self._given)
-        in_order = _are_numbers(crop_scale, 2) and 0 < crop_scale[0] <= crop_scale[1] <= 1
-        require(in_order, "data.crop_scale", crop_scale, "[least,most], shares of the area above 0 and up to 1")
+        check_preprocessing(self._given, can_estimate=True)
+        check_augmentation(crop_scale, flip=flip, trivial_augment=trivial_augment, balanced=balanced, cache=cache)
         require_fraction("data.erase", erase)
         require_fraction("data.val_fraction", val_fraction)
         require_int("data.split_seed", split_seed, 0)
-        for key, value in (
-            ("flip", flip),
-            ("trivial_augment", trivial_augment),
-            ("balanced", balanced),
-            ("cache", cache),
-        ):
-            require(isinstance(value, bool), f"data.{key}", value, "true or false")
         self._augmentation = (tuple(crop_scale), flip, trivial_augment, erase, decode == "pillow")
         self._balanced, self._val_fraction, self._split_seed, self._cache = (
             balanced,
@@ -110,14 +96,7 @@ class ImageFolder:
         index = self._index(self._folders.get("train") or next(iter(self._folders.values())))
         counts = np.bincount(index.labels, minlength=len(index.classes))
         classes = [name for name, count in zip(index.classes, counts, strict=True) if count]
-        preprocessing = {**_IMAGENET, **preferred}
-        if "size" in self._given:  # the crop keeps its share of the image
-            resized, cropped = (min(sides(preprocessing[key])) for key in ("resize", "size"))
-            preprocessing["resize"] = round(resized * self._given["size"] / cropped)
-        preprocessing.update(self._given)
-        if "resize" in self._given:
-            covers = self._given["resize"] >= max(sides(preprocessing["size"]))
-            require(covers, "data.resize", self._given["resize"], "at least data.size")
+        preprocessing = settle_preprocessing(preferred, self._given)
         if preprocessing.get("range") == "by_image":
             del preprocessing["range"]
         elif (
@@ -204,21 +183,3 @@ def _labels_by_name(index: ImageIndex, info: DataInfo) -> list[int]:
             f"Its classes are {some(info.classes or [])}; rename or remove the others' folders."
         )
     return [known.get(name, -1) for name in index.classes]
-
-
-def _are_numbers(values: Any, count: int) -> bool:
-    return isinstance(values, list | tuple) and len(values) == count and all(isinstance(v, int | float) for v in values)
-
-
-def _check_preprocessing(given: dict[str, Any]) -> None:
-    for key, value in given.items():
-        if key in ("size", "resize"):
-            require_int(f"data.{key}", value, 1)
-        elif key == "interpolation":
-            require(str(value) in RESAMPLING, "data.interpolation", value, f"one of {', '.join(RESAMPLING)}")
-        elif key == "range":
-            usable = value == "by_image" or (_are_numbers(value, 2) and value[0] < value[1])
-            require(usable, "data.range", value, "[black,white] or by_image")
-        elif value != "estimate":
-            usable = _are_numbers(value, 3) and (key == "mean" or min(value) > 0)
-            require(usable, f"data.{key}", value, "three numbers, or estimate")

@@ -48,7 +48,7 @@ class Text:
         self._max_vocabulary, self._min_count, self._held_out = max_vocabulary, min_count, held_out_fraction
         # Between words a blank line is layout; a model of characters should learn it.
         self._keep_blank_lines = level == "char" if keep_blank_lines is None else keep_blank_lines
-        self._files = _find_files(Path(root))
+        self._files = find_text_files(Path(root))
         self._cache_dir, self._is_own_text = cache_folder(cache_dir), False
         self._read = functools.cache(lambda path: open_tokens(path, level, self._keep_blank_lines, self._cache_dir))
 
@@ -118,7 +118,7 @@ class Text:
         return Streams(text, translation, numbers[END_OF_LINE], streams, self._steps)
 
 
-def _find_files(root: Path) -> dict[str, Path]:
+def find_text_files(root: Path) -> dict[str, Path]:
     if root.is_file():
         return {"train": root}
     if not root.is_dir():

@@ -1,9 +1,10 @@
 """The job's ranks, and the few collectives that the trainer needs beside DDP's."""
 
 import functools
+import itertools
 import resource
 import sys
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, suppress
 from typing import Any, TypeVar
@@ -23,6 +24,7 @@ from trainer.watch.beacon import Beacon
 T = TypeVar("T")
 
 START_SECONDS = 180
+_BROADCAST_BYTES = 32 << 20  # at once, as a copy of a whole large model would not fit beside it
 DOWNLOADS = {"cuda": cuda.Download}
 
 
@@ -119,6 +121,15 @@ class World:
             dist.gather_object(mine, values, 0, self._host_group)
         return values or []
 
+    def scatter_object(self, parcels: list[T], source: int) -> T:
+        """This rank's one of the source's parcels."""
+        if self.size == 1:
+            return parcels[0]
+        mine: list[Any] = [None]
+        with self.beacon.flag("waiting"):
+            dist.scatter_object_list(mine, parcels if self.rank == source else None, source, self._host_group)
+        return mine[0]
+
     def on_first(self, work: Callable[[], T]) -> T:
         """Do `work` on rank 0. All ranks get its result, or the error that explains why there is none."""
         outcome: list[Any] = [None]
@@ -151,8 +162,10 @@ class World:
     def broadcast(self, tensors: Iterable[torch.Tensor]) -> None:
         """From rank 0."""
         tensors = list(tensors) if self.size > 1 else []
-        for dtype in dict.fromkeys(tensor.dtype for tensor in tensors):
-            alike = [tensor for tensor in tensors if tensor.dtype == dtype]
+        pieces: defaultdict[Any, list[torch.Tensor]] = defaultdict(list)
+        for tensor, end in zip(tensors, itertools.accumulate(tensor.nbytes for tensor in tensors), strict=True):
+            pieces[tensor.dtype, end // _BROADCAST_BYTES].append(tensor)
+        for alike in pieces.values():
             flat = torch.cat([tensor.reshape(-1) for tensor in alike])
             with self.beacon.flag("waiting"):
                 dist.broadcast(flat.view(torch.uint8), 0, self.gradient_group)

@@ -1,9 +1,10 @@
 """Exact evaluation: each sample scored once, by the bare model, with float64 sums that are added up once."""
 
+import itertools
 import logging
 import math
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any
@@ -23,7 +24,8 @@ from trainer.engine.step import seed_slot
 from trainer.engine.task import BoundTask
 from trainer.errors import UserError, some
 from trainer.feed.loaded import Feed, Loaded, load
-from trainer.feed.plan import evaluation_slots
+from trainer.feed.plan import evaluation_batch_size, evaluation_slots
+from trainer.feed.streamed import StreamFeed
 from trainer.protocols import DataInfo, Outcome
 
 log = logging.getLogger(__name__)
@@ -110,20 +112,14 @@ class Evaluator:
     def _score_own_share(
         self, feed: Feed, observe: Callable[[Loaded, Outcome], None] | None, give_up: Callable[[], bool]
     ) -> _Share | None:
-        world, config, share = self.world, self._config, _Share()
+        world, share = self.world, _Share()
         recurrent = RecurrentState(feed.split.stream_count, world)
-        slots = evaluation_slots(
-            feed.split, config.train, config.seed, world.rank, world.size, self._info.input_shape, world.on_gpu
-        )
-        for loaded in feed.read(slots):
-            if give_up():
-                return None
+        for loaded in self._batches(feed, give_up):
             world.beacon.tick()
             share.unreadable += loaded.unreadable.values()
             if loaded.batch is None:
                 continue
-            on_host = load(feed.split, loaded.slot).batch if feed.regular else loaded.batch
-            share.fingerprint += fingerprint(on_host, len(loaded.samples))
+            share.fingerprint += _fingerprint(feed, loaded)
             world.marks.record("evaluation")
             seed_slot(loaded.slot, world)
             batch = feed.finish(world.upload(loaded.batch))
@@ -135,12 +131,21 @@ class Evaluator:
             if observe:
                 observe(loaded, outcome)
         world.marks.record("data")
+        if give_up():
+            return None
         share.sums = {
             name: value.cpu().numpy() if getattr(value, "ndim", 0) else float(value)
             for name, value in share.sums.items()
         }
         share.states = self._stateful.own_states()
         return share
+
+    def _batches(self, feed: Feed, give_up: Callable[[], bool]) -> Iterator[Loaded]:
+        world, config, shape = self.world, self._config, self._info.input_shape
+        if isinstance(feed, StreamFeed):
+            return feed.read_through(evaluation_batch_size(config.train, shape, world.on_gpu), give_up)
+        slots = evaluation_slots(feed.split, config.train, config.seed, world.rank, world.size, shape, world.on_gpu)
+        return itertools.takewhile(lambda _: not give_up(), feed.read(slots))
 
     def _add(self, share: _Share, place: int, outcome: Outcome) -> None:
         loss = {} if outcome.loss is None else {"loss": outcome.loss}
@@ -172,6 +177,12 @@ class Evaluator:
         means.update({str(name): float(value) for name, value in self._task.summarize(means, per_sample).items()})
         reported = {name: value for name, value in means.items() if not name.startswith("_")}
         return {**reported, "count": int(count) if count.is_integer() else count}
+
+
+def _fingerprint(feed: Feed, loaded: Loaded) -> int:
+    if feed.split.sample_keys:
+        return sum(feed.split.sample_keys(loaded.slot.samples).tolist())
+    return fingerprint(load(feed.split, loaded.slot).batch if feed.regular else loaded.batch, len(loaded.samples))
 
 
 def _total(values: list[Any]) -> Any:

@@ -29,7 +29,7 @@ log = logging.getLogger(__name__)
 _WARM_UP_STEPS = 11  # DDP times its first ten iterations with events, and waits for them
 _TIMED_FROM, _SCREENED_FROM = 3, 8
 _KNOWN_CODE = (
-    "trainer.models.",
+    *(f"trainer.models.{module}." for module in ("classic", "convnet", "recurrent", "zoo")),
     "trainer.tasks.",
     "trainer.data.",
     "trainer.feed.",
@@ -38,7 +38,7 @@ _KNOWN_CODE = (
     "torchvision.",
     "timm.",
 )
-_OWN_CODE = "the model, the task or a hook is your own, and may have Python state that no screen sees"
+_OWN_CODE = "the model, the task or a hook is your own or the hub's, and may have Python state that no screen sees"
 
 
 def obstacle(config: Config, plan: Plan, world: World) -> str | None:
@@ -55,6 +55,7 @@ def obstacle(config: Config, plan: Plan, world: World) -> str | None:
         f"train.compile_mode={train.compile_mode} makes graphs of its own": train.compiles_graphs,
         "the job accumulates micro-batches, and so is not bound by launches": slots > world.size,
         "some ranks get no samples": slots < world.size,
+        "each micro-batch is padded to a length of its own": plan.lengths is not None,
     }
     return next((reason for reason, holds in obstacles.items() if holds), None)
 

@@ -7,11 +7,12 @@ from torch import nn
 
 from trainer.engine.progress import Progress
 from trainer.engine.recurrent_state import RecurrentState
+from trainer.feed.streamed import StreamFeed
 from trainer.optim.ema import EMA
 from trainer.optim.loss_scale import LossScale
 from trainer.optim.optimizer import Optimizer
 from trainer.optim.torch_schedule import TorchSchedule
-from trainer.storage.torch_files import FORMAT
+from trainer.storage.torch_files import ADAPTERS_FORMAT, WHOLE_FORMAT
 
 
 class Stateful(Protocol):
@@ -35,6 +36,7 @@ class TrainState:
     task: nn.Module | None = None
     scheduler: TorchSchedule | None = None
     hooks: Stateful | None = None
+    stream: StreamFeed | None = None
 
     def _saved(self) -> dict[str, Stateful | None]:
         return {
@@ -47,13 +49,15 @@ class TrainState:
             "task": self.task,
             "schedule": self.scheduler,
             "hooks": self.hooks,
+            "stream": self.stream,
         }
 
     def state_dict(self) -> dict[str, Any]:
         """Complete on rank 0, and still sharing memory with the live tensors. A collective."""
         step = self.progress.step
         parts = {name: None if part is None else part.state_dict() for name, part in self._saved().items()}
-        return {"format": FORMAT, "step": step, "epoch": step // self.steps_per_epoch, **parts, **self.facts}
+        version = ADAPTERS_FORMAT if "base" in self.facts else WHOLE_FORMAT
+        return {"format": version, "step": step, "epoch": step // self.steps_per_epoch, **parts, **self.facts}
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         """All but the model's weights, which are loaded before DDP and the EMA first see them."""

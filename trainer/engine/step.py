@@ -51,6 +51,9 @@ class TrainStep:
             state.ema.set_decay(step)
         count, samples = len(self._plan.dealt(step, world.rank, world.size)), self._plan.span(step)[1]
         taken: list[Loaded] = []
+        if state.stream:
+            world.beacon.enter("data", step + 1)
+            state.stream.deal(self._plan.slots(step))
 
         def stage() -> Staged:
             world.beacon.enter("data", step + 1)

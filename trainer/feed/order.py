@@ -10,6 +10,7 @@ from trainer.feed.seeds import derive, spread
 # Beyond this size a rank works out only its own part of a pass, so that its work does not grow with the job.
 _MOST_LISTED = 1 << 17
 _ROUNDS = 8
+_LONGEST_BLOCK = 256
 
 
 class Order:
@@ -46,3 +47,39 @@ class Order:
         if (outside := samples >= self._size).any():
             samples[outside] = self._scramble(samples[outside])
         return samples
+
+
+class InterleavedOrder:
+    """For files that are read fastest from front to back.
+
+    The data is cut into blocks, anew for each pass. The shuffled blocks are read `width` at a time, each from its
+    front, and which of them gives the next sample is drawn.
+    """
+
+    def __init__(self, size: int, seed: int, width: int) -> None:
+        self._size, self._seed = size, seed
+        self._block = min(max(size // (8 * width), 1), _LONGEST_BLOCK)
+        self._window, self._blocks = width * self._block, Order(max(size // self._block, 1), seed)
+        self._held: tuple[tuple[int, int], np.ndarray] | None = None
+
+    def part(self, number: int, start: int, stop: int) -> np.ndarray:
+        first, last = start // self._window, (stop - 1) // self._window
+        samples = np.concatenate([self._samples(number, window) for window in range(first, last + 1)])
+        return samples[start - first * self._window :][: stop - start]
+
+    def _samples(self, number: int, window: int) -> np.ndarray:
+        if self._held is None or self._held[0] != (number, window):
+            places = np.arange(window * self._window, min((window + 1) * self._window, self._size))
+            blocks, whole = (
+                np.arange(places[0] // self._block, places[-1] // self._block + 1),
+                self._size // self._block,
+            )
+            shuffled = blocks[blocks < whole]  # a short last block stays last
+            if len(shuffled):
+                blocks[: len(shuffled)] = self._blocks.part(number, int(shuffled[0]), int(shuffled[-1]) + 1)
+            owners = (places - places[0]) // self._block
+            turns = np.random.RandomState([self._seed, number, window]).permutation(owners)
+            samples, shift = np.empty_like(places), derive(self._seed, "shift", number) % self._size
+            samples[np.argsort(turns, kind="stable")] = blocks[owners] * self._block + places % self._block
+            self._held = (number, window), (samples + shift) % self._size
+        return self._held[1]

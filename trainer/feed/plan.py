@@ -4,6 +4,7 @@ Everything follows from the seed and the step. So the step number is the positio
 knows the shape of every step without asking.
 """
 
+import bisect
 import functools
 import math
 from collections.abc import Iterator
@@ -14,7 +15,7 @@ import numpy as np
 
 from trainer.config import TrainConfig
 from trainer.errors import UserError
-from trainer.feed.order import Order
+from trainer.feed.order import InterleavedOrder, Order
 from trainer.feed.seeds import derive
 from trainer.feed.split import OpenSplit
 
@@ -50,6 +51,10 @@ class Plan:
     # With a fixed epoch, the passes over the data follow each other with no regard to epochs.
     fixed_epoch_steps: int | None = None
     weights: Any = None
+    interleave: int | None = None
+    # With these, a step's samples are sorted by length, and cut into slots of like padded sizes.
+    lengths: np.ndarray | None = None
+    most_samples: int | None = None  # in such a slot
 
     @property
     def steps_per_epoch(self) -> int:
@@ -73,6 +78,12 @@ class Plan:
         position, samples = self.span(step)
         count = ceil_div(samples, self.slot_size)
         step_seed = derive(self.seed, step, self.shuffle)
+        if self.lengths is not None:
+            chosen = self._take(position, position + samples)
+            chosen = chosen[np.argsort(-self.lengths[chosen], kind="stable")]
+            cuts = _balanced_cuts(self.lengths[chosen].tolist(), count, self.most_samples or samples)
+            dealt = self.dealt(step, rank, ranks)
+            return [Slot(index, cuts[index], chosen[cuts[index] : cuts[index + 1]], step_seed) for index in dealt]
         slots = []
         for index in self.dealt(step, rank, ranks):
             # Even cuts: 33 samples become 16 and 17, not 32 and a lone one, which BatchNorm would refuse.
@@ -88,12 +99,31 @@ class Plan:
         return part if rest == stop else np.concatenate([part, self._take(rest, stop)])
 
     @functools.cached_property
-    def _order(self) -> Order:
+    def _order(self) -> Order | InterleavedOrder:
+        if self.interleave:
+            return InterleavedOrder(self.size, self.seed, self.interleave)
         return Order(self.size, self.seed, self.weights)
+
+
+def _balanced_cuts(lengths: list[int], count: int, most_samples: int) -> list[int]:
+    """Of falling lengths into `count` slots, so that the largest, padded to its longest, is as small as can be."""
+
+    def cuts(most_tokens: int) -> list[int]:
+        found = [0]
+        for later in reversed(range(count)):
+            size = min(most_tokens // max(lengths[found[-1]], 1), most_samples)
+            found.append(min(found[-1] + size, len(lengths) - later))
+        return found
+
+    longest = max(lengths[0], 1)
+    limits = range(longest, longest * len(lengths) + 1)
+    return cuts(limits[bisect.bisect_left(limits, len(lengths), key=lambda limit: cuts(limit)[-1])])
 
 
 def training_plan(split: OpenSplit, config: TrainConfig, seed: int, ranks: int) -> Plan:
     size, batch = len(split), config.batch_size
+    if split.is_stream and not config.steps_per_epoch:
+        raise UserError("data.train is a stream, so an epoch has no length of its own. Set train.steps_per_epoch.")
     if config.drop_last and size < batch and not config.steps_per_epoch:
         raise UserError(
             f"train.drop_last leaves nothing of {size} samples at train.batch_size={batch}. Lower the batch size."
@@ -110,8 +140,10 @@ def training_plan(split: OpenSplit, config: TrainConfig, seed: int, ranks: int) 
     streams = split.stream_count
     if streams and streams != batch:
         raise UserError(f"the training data has {streams} streams. Set train.batch_size={streams}.")
-    weights = split.sample_weights
-    return Plan(size, batch, slot_size, seed, not streams, config.drop_last, config.steps_per_epoch, weights)
+    if split.is_stream:
+        return Plan(batch, batch, slot_size, seed, fixed_epoch_steps=config.steps_per_epoch)
+    order = split.sample_weights, split.interleave, split.sample_lengths, config.micro_batch_size
+    return Plan(size, batch, slot_size, seed, not streams, config.drop_last, config.steps_per_epoch, *order)
 
 
 def _largest_share(batch: int, slot_size: int, ranks: int) -> int:

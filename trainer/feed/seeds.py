@@ -2,6 +2,9 @@
 
 import hashlib
 import random
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 import torch
@@ -24,3 +27,40 @@ def seed_host(seed: int) -> None:
     random.seed(seed)
     np.random.seed((seed ^ 0x5BD1E995) & 0xFFFFFFFF)
     torch.default_generator.manual_seed(seed)
+
+
+class HostGenerators:
+    """States of those three, for code whose draws must go on from where they stopped."""
+
+    def __init__(self) -> None:
+        self._states: list[Any] = [random.getstate(), np.random.get_state(), torch.get_rng_state()]
+
+    @classmethod
+    def seeded(cls, seed: int) -> "HostGenerators":
+        with (generators := cls()).applied():
+            seed_host(seed)
+        return generators
+
+    @classmethod
+    def of(cls, plain_values: list[Any]) -> "HostGenerators":
+        generators = cls()
+        generators._states = plain_values
+        return generators
+
+    def as_plain_values(self) -> list[Any]:
+        return self._states
+
+    @contextmanager
+    def applied(self) -> Iterator[None]:
+        others = HostGenerators()
+        self._install()
+        try:
+            yield
+        finally:
+            self._states = HostGenerators()._states
+            others._install()
+
+    def _install(self) -> None:
+        random.setstate(self._states[0])
+        np.random.set_state(self._states[1])
+        torch.set_rng_state(self._states[2])

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import Dataset, Subset, TensorDataset, default_collate
+from torch.utils.data import Dataset, IterableDataset, Subset, TensorDataset, default_collate
 
 from trainer.distributed.cuda import map_tensors
 from trainer.protocols import Resident, take_rows
@@ -30,11 +30,17 @@ class OpenSplit:
     stream_count: int | None
     without_augmentation: Callable[[], object]
     sample_name: Callable[[int], str]
+    is_stream: bool
+    # Only built-in splits have these: a user's dataset may mean something else by such a name.
+    sample_lengths: np.ndarray | None  # in tokens, for samples that are padded
+    sample_keys: Callable[[np.ndarray], np.ndarray] | None  # hashes of the samples, which no padding changes
+    interleave: int | None  # shuffle so that this many places are read forward at a time
     plain_layout: bool = False  # built-in images arrive as channels_last, which activations would inherit
 
     @classmethod
     def of(cls, dataset: Any) -> "OpenSplit":
         fetch_batch = getattr(dataset, "fetch_batch", None)
+        built_in = dataset if type(dataset).__module__.startswith("trainer.") else None
         return cls(
             dataset,
             fetch_batch,
@@ -47,10 +53,18 @@ class OpenSplit:
             getattr(dataset, "stream_count", None),
             getattr(dataset, "without_augmentation", bool),
             getattr(dataset, "sample_name", str),
+            isinstance(dataset, IterableDataset),
+            getattr(built_in, "sample_lengths", None),
+            getattr(built_in, "sample_keys", None),
+            getattr(built_in, "interleave", None),
         )
 
     def __len__(self) -> int:
-        return len(self.dataset)
+        """0 for a stream."""
+        return 0 if self.is_stream else len(self.dataset)
+
+    def __bool__(self) -> bool:
+        return True
 
     def finish(self, batch: Any) -> Any:
         batch = self.finish_on_device(batch)

@@ -1,6 +1,7 @@
 """Tables on the screen and in CSV files, where users' text stays text."""
 
 import csv
+import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,11 +10,13 @@ from typing import Any
 from trainer.storage.files import replacing
 
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+_NEGATIVE_NUMBER = re.compile(r"-[0-9]+(\.[0-9]+)?")
 
 
 def _cell(value: Any) -> Any:
     # A spreadsheet would run it as a formula; the apostrophe is its own mark for text.
-    return f"'{value}" if isinstance(value, str) and value.lstrip(" ").startswith(_FORMULA_STARTS) else value
+    is_formula = isinstance(value, str) and value.lstrip(" ").startswith(_FORMULA_STARTS)
+    return f"'{value}" if is_formula and not _NEGATIVE_NUMBER.fullmatch(value) else value
 
 
 @contextmanager

@@ -4,6 +4,7 @@ import io
 import json
 import math
 import os
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -28,6 +29,23 @@ def replacing(path: Path, durable: bool = False) -> Iterator[Path]:
     finally:
         with suppress(OSError):
             aside.unlink()
+
+
+@contextmanager
+def replacing_folder(path: Path) -> Iterator[Path]:
+    """Yield a new folder to fill; it takes the place of `path` on success, and its files survive a power cut."""
+    aside, former = (path.with_name(f".{path.name[:200]}.{os.getpid()}.{use}") for use in ("new", "old"))
+    aside.mkdir(exist_ok=True)
+    try:
+        yield aside
+        for file in aside.rglob("*"):
+            _sync(file)
+        if path.exists():
+            path.rename(former)
+        aside.rename(path)
+        shutil.rmtree(former, ignore_errors=True)
+    finally:
+        shutil.rmtree(aside, ignore_errors=True)
 
 
 def _sync(path: Path) -> None:

@@ -12,7 +12,9 @@ import torch
 from trainer import compat
 from trainer.errors import UserError, first_line
 
-FORMAT = 1
+# Format 2 has a `base`, and leaves out its weights. Other runs keep to format 1, which earlier releases read.
+WHOLE_FORMAT, ADAPTERS_FORMAT = 1, 2
+FORMAT = ADAPTERS_FORMAT
 
 _REBUILDERS: list[Any] = [np.float64(0).__reduce__()[0], np.empty(0).__reduce__()[0]]
 _NUMPY: list[Any] = [

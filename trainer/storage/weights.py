@@ -36,6 +36,7 @@ class Weights:
     data_record: dict[str, Any] | None = None  # what the data source remembered
     settled: dict[str, Any] = field(default_factory=dict)  # what the run chose for keys that are auto
     task_state: dict[str, Any] | None = None
+    base: dict[str, Any] | None = None  # the weights that these adapters were trained on
 
     @classmethod
     def of_checkpoint(cls, source: str, content: dict[str, Any], averaged: bool = False) -> "Weights":
@@ -50,6 +51,7 @@ class Weights:
             content.get("data"),
             content.get("settled", {}),
             content.get("task"),
+            content.get("base"),
         )
 
 
@@ -115,6 +117,7 @@ def _read_file(path: Path) -> Weights:
 
 def load_weights(model: nn.Module, weights: Weights, whole: bool) -> None:
     """With `whole`, everything must fit. Otherwise what fits is loaded, and the rest is named."""
+    _refuse_another_base(getattr(model, "base_weights", None) if hasattr(model, "hub") else None, weights)
     own = model.state_dict(keep_vars=True)
     loadable = {k: v for k, v in weights.state.items() if not any(isinstance(x, Omitted) for x in tree_leaves(v))}
     given = {_unwrapped(str(name), own): value for name, value in loadable.items()}
@@ -148,6 +151,23 @@ def load_weights(model: nn.Module, weights: Weights, whole: bool) -> None:
     model.load_state_dict(with_versions_of(own, fitting), strict=False)
     if account:
         log.warning("loaded %d of %d tensors from %s; %s", len(fitting), len(own), weights.source, account)
+
+
+def _refuse_another_base(base: dict[str, Any] | None, weights: Weights) -> None:
+    if base and not weights.base:
+        raise UserError(
+            f"{weights.source} holds a whole model, and model.lora_rank takes adapters. Export it as a folder, and "
+            "name that in model.name."
+        )
+    if weights.base and (base or {}).get("fingerprint") != weights.base["fingerprint"]:
+        revision = f" (model.revision={weights.base['revision']})" if weights.base["revision"] else ""
+        problem = (
+            f"{base['name']} has other weights now, or another model.dtype" if base else "model.lora_rank is not set"
+        )
+        raise UserError(
+            f"{weights.source} holds adapters for the base {weights.base['name']}{revision}, and {problem}. "
+            "Give the model settings that they were trained with."
+        )
 
 
 def _unwrapped(name: str, own: dict[str, Any]) -> str:

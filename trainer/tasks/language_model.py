@@ -1,7 +1,6 @@
 """Next-token prediction with truncated back-propagation."""
 
 import inspect
-import math
 from typing import Any
 
 import torch
@@ -13,6 +12,7 @@ from trainer.data.corpus import END_OF_LINE, UNKNOWN, split_line
 from trainer.errors import UserError
 from trainer.protocols import IGNORED_LABEL, DataInfo, Outcome
 from trainer.tasks.decoder_loss import DecoderLoss
+from trainer.tasks.scores import perplexity
 
 _SAMPLE_TOKENS = {"word": 60, "char": 300}
 
@@ -43,7 +43,7 @@ class LanguageModel:
         return Outcome(loss, (targets != IGNORED_LABEL).sum(), state=state)
 
     def summarize(self, means: dict[str, float]) -> dict[str, float]:
-        return {"perplexity": math.exp(means["loss"]) if not means["loss"] > 700 else math.inf}
+        return {"perplexity": perplexity(means["loss"])}
 
     def show(self, model: nn.Module) -> str:
         return self.continue_text(model, "", _SAMPLE_TOKENS[self._level], 1.0, 0) if self._vocabulary else ""
@@ -58,14 +58,15 @@ class LanguageModel:
         tokens, state, text = [numbers.get(word, numbers[UNKNOWN]) for word in given], None, prompt
         for _ in range(count):
             logits, state = model(torch.tensor([tokens], device=device), state)
-            tokens = [_draw(logits[0, -1].double().cpu().nan_to_num(), temperature, generator)]
+            tokens = [draw_token(logits[0, -1], temperature, generator)]
             word = self._vocabulary[tokens[0]]
             needs_blank = self._level == "word" and text and not text[-1].isspace()
             text += "\n" if word == END_OF_LINE else f" {word}" if needs_blank else word
         return text
 
 
-def _draw(logits: Tensor, temperature: float, generator: torch.Generator) -> int:
+def draw_token(logits: Tensor, temperature: float, generator: torch.Generator) -> int:
+    logits = logits.double().cpu().nan_to_num()
     if temperature == 0:
         return int(logits.argmax())
     return int(torch.multinomial(((logits - logits.max()) / temperature).softmax(0), 1, generator=generator))

@@ -1,5 +1,6 @@
 """Scores that are not means over the samples."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -36,3 +37,7 @@ def average_precision(scores: Tensor, truth: Tensor) -> float:
     ends = torch.unique_consecutive(scores, return_counts=True)[1].cumsum(0)
     hits = truth[order].double().cumsum(0)[ends - 1]
     return float((hits.diff(prepend=hits.new_zeros(1)) * hits / ends).sum() / hits[-1])
+
+
+def perplexity(loss: float) -> float:
+    return math.inf if loss > 700 else math.exp(loss)

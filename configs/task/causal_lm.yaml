@@ -1,0 +1,1 @@
+_target_: trainer.tasks.causal_lm.CausalLM

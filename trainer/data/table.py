@@ -1,0 +1,74 @@
+"""data=table: text or paths of images in a table's columns."""
+
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from trainer.config import require
+from trainer.data.labelled import LabelledSource, names_in
+from trainer.data.plain_text import PlainText
+from trainer.data.records import Columns, Record, Records
+from trainer.data.table_file import read_rows
+from trainer.errors import UserError
+
+
+def open_table(target_kind: str, **settings: Any) -> "Table | PlainText":
+    """With no column named, a language model's files are plain text."""
+    if unknown := [key for key in settings if key not in Table.__dataclass_fields__]:
+        raise UserError(f"data=table has no key data.{unknown[0]}. --cfg job lists its keys.")
+    table = Table(target_kind=target_kind, **settings)
+    return PlainText(table, table.root) if target_kind == "text" and table.input is None else table
+
+
+@dataclass(kw_only=True)
+class Table(LabelledSource):
+    root: str | None = None
+    quote: str = '"'
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require(isinstance(self.quote, str) and len(self.quote) < 2, "data.quote", self.quote, "one character, or ''")
+        require(not self.has_pictures or len(names_in(self.input)) < 2, "data.input", self.input, "one column of paths")
+
+    @property
+    def has_pictures(self) -> bool:
+        return self.root is not None and self.target_kind != "text"
+
+    def columns(self) -> Columns:
+        for key in ("input", "target")[: 1 if self.target_kind == "text" else 2]:
+            if not names_in(getattr(self, key)):
+                raise UserError(f"data.{key} has no value. Name a column: data.{key}=NAME")
+        if self.has_pictures and not os.path.isdir(str(self.root)):
+            raise UserError(
+                f"data.root={self.root} is not a folder. Name the one that the paths of the images start in."
+            )
+        return Columns(names_in(self.input), names_in(self.target), self.target_kind, self.label_separator)
+
+    def scan_options(self) -> Any:
+        return self.quote
+
+    def scan(self, files: list[Path], columns: Columns) -> Iterator[Record]:
+        wanted = [
+            *(("data.input", name) for name in columns.texts),
+            *(("data.target", name) for name in columns.targets),
+        ]
+        count = len(columns.texts)
+        for number, path in enumerate(files):
+            for row, *cells in read_rows(path, wanted, self.quote):
+                yield Record(_row_name(path, row), (number, row, 0), cells[:count], cells[count:], cells[:count])
+
+    def sample_name(self, records: Records, row: int) -> str:
+        return f"{_row_name(*records.place(row)[:2])}: {' | '.join(records.texts(row))[:200]}"
+
+    def locate_picture(self, records: Records, row: int) -> tuple[str, None]:
+        return picture_path(self.root, records.texts(row)[0]), None
+
+
+def picture_path(root: str | None, cell: str) -> str:
+    return os.path.join(root or "", cell.strip())
+
+
+def _row_name(path: Path, row: int) -> str:
+    return f"{path.name}, row {row}"

@@ -1,0 +1,122 @@
+"""A CSV, TSV, JSON Lines or Parquet file, read by DuckDB with every cell as the text that it holds."""
+
+import glob
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from trainer.errors import UserError, first_line, some, suggest
+
+_JSON, _PARQUET, _CSV = (".jsonl", ".ndjson", ".json"), (".parquet", ".pq"), (".csv", ".tsv", ".tab")
+_SPREADSHEETS = (".xlsx", ".xls", ".ods", ".numbers")
+_ROWS_AT_ONCE = 4096
+
+
+def extension(path: Path) -> str:
+    return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
+def is_table(path: Path) -> bool:
+    return extension(path) in (*_JSON, *_PARQUET, *_CSV, *_SPREADSHEETS)
+
+
+def read_rows(path: Path, wanted: list[tuple[str, str]], quote: str, whole: bool = False) -> Iterator[tuple[Any, ...]]:
+    """Each row's number and its `wanted` cells, named by key and column. With `whole`, also all of it as JSON.
+
+    An empty cell is None, and a list is JSON. Rows with nothing in them are left out.
+    """
+    with _connected(path, quote) as connection:
+        source, values = _source(path, quote)
+        described = connection.execute(f"DESCRIBE FROM {source}", values).fetchall()
+        texts = {name: _as_text(name, kind) for name, kind, *_ in described}
+        cells = [texts[_find_column(path, key, name, list(texts), quote)] for key, name in wanted]
+        if whole:
+            cells.append(f"to_json(struct_pack({', '.join(f'{_quoted(n)} := {_quoted(n)}' for n in texts)}))")
+        filled = " OR ".join(f"trim({text}) != ''" for text in texts.values())
+        rows, number = connection.execute(f"SELECT {', '.join([filled, *cells])} FROM {source}", values), 0
+        while batch := rows.fetchmany(_ROWS_AT_ONCE):
+            for has_content, *row in batch:
+                number += 1
+                if has_content:
+                    yield number, *row
+
+
+@contextmanager
+def _connected(path: Path, quote: str) -> Iterator[Any]:
+    try:
+        import duckdb
+    except ImportError:
+        raise UserError("tables need the tables extra. Install it: pip install duckdb.") from None
+    if extension(path) in _SPREADSHEETS:
+        raise UserError(f"{path} is a spreadsheet. Save it as CSV (UTF-8).")
+    with duckdb.connect(config={"autoinstall_known_extensions": False, "threads": 1}) as connection:
+        connection.execute("SET enable_progress_bar = false")
+        try:
+            yield connection
+        except duckdb.Error as error:
+            raise UserError(_explain(path, quote, str(error))) from None
+
+
+def _source(path: Path, quote: str, options: str = "") -> tuple[str, dict[str, str]]:
+    """As SQL, and the values of its parameters."""
+    values = {"file": glob.escape(str(path.absolute()))}
+    if extension(path) in _PARQUET:
+        return "read_parquet($file, hive_partitioning=false)", values
+    if extension(path) in _JSON:
+        return "read_json($file, hive_partitioning=false, maximum_depth=1, sample_size=-1)", values
+    # Left to guess, it would take an apostrophe for a quote and a hashtag for a comment.
+    fixed = "all_varchar=true, header=true, quote=$quote, escape=$quote, comment=''"
+    return f"read_csv($file, hive_partitioning=false, {fixed}{options})", {**values, "quote": quote}
+
+
+def _quoted(name: str) -> str:
+    return '"' + name.replace('"', '""') + '"'
+
+
+def _as_text(name: str, kind: str) -> str:
+    is_nested = kind == "JSON" or kind.endswith("]") or kind.startswith(("STRUCT", "MAP"))
+    return f"(to_json({_quoted(name)}) ->> '$')" if is_nested else f"CAST({_quoted(name)} AS VARCHAR)"
+
+
+def _find_column(path: Path, key: str, name: str, columns: list[str], quote: str) -> str:
+    folded = {column.strip().casefold(): column for column in reversed(columns)}
+    if found := name if name in columns else folded.get(name.strip().casefold()):
+        return found
+    if not path.stat().st_size:
+        raise UserError(f"{path} is empty. Check the file.")
+    hint, shown = suggest(name.casefold(), folded), some((repr(column[:40]) for column in columns), 8)
+    if not hint.startswith("Did") or re.search(r"[,;\t|]", hint):
+        hint = _uneven_line(path, quote) or f"Set {key} to one of them."
+        hint += " The header must be the first row: remove any title above it." * (
+            extension(path) not in _JSON + _PARQUET
+        )
+    raise UserError(f"{path} has no column {name} ({key}); its columns are {shown}. {hint}")
+
+
+def _uneven_line(path: Path, quote: str) -> str | None:
+    """When one row has other columns than the rest, DuckDB says which only if it is asked to go on."""
+    import duckdb
+
+    with suppress(duckdb.Error), duckdb.connect() as connection:
+        if extension(path) not in _JSON + _PARQUET:
+            source, values = _source(path, quote, ", store_rejects=true, rejects_limit=1")
+            connection.execute(f"SELECT count(COLUMNS(*)) FROM {source}", values).fetchall()
+            for line, problem in connection.execute("SELECT line, error_message FROM reject_errors").fetchmany(1):
+                return f"Line {line} does not fit the first ({problem}): put a cell that holds the separator in quotes."
+    return None
+
+
+def _explain(path: Path, quote: str, error: str) -> str:
+    if "unicode" in error.lower() or "utf-8 encoded" in error:
+        return f"{path} is not UTF-8. Save it as CSV UTF-8, not as UTF-16 or in a national encoding."
+    if "byte order mark" in error.lower():
+        return f"{path} begins with a byte order mark, which JSON does not allow. Save it as UTF-8 without a BOM."
+    if extension(path) in _JSON + _PARQUET:
+        return f"cannot read {path}: {first_line(Exception(error))[:300]}"
+    causes = (
+        "Look for a quote that is not closed or not doubled (data.quote='' takes quotes as text), and for line endings "
+        "of more than one kind."
+    )
+    return f"cannot split {path} into rows and cells. {_uneven_line(path, quote) or causes}"

@@ -1,0 +1,63 @@
+"""A table's rows, to be labelled."""
+
+import functools
+import itertools
+import json
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from trainer.data.labelled import names_in
+from trainer.data.mapped import ArrayWriter, private_arrays
+from trainer.data.patterns import find_files
+from trainer.data.table import picture_path
+from trainer.data.table_file import read_rows
+from trainer.data.tokenizing import Padding, Tokenizing
+from trainer.data.unlabelled import UnlabelledImages
+from trainer.errors import UserError
+from trainer.protocols import DataInfo, UnreadableSample
+
+_AT_ONCE = 4096
+_TAKEN = re.compile(r"(input_)*(error|labels|top_k|(class|value|output)(_\d+)?|probability(_.*)?)")
+
+
+class UnlabelledRows:
+    def __init__(self, wanted: str, settings: Mapping[str, Any], info: DataInfo) -> None:
+        """`settings` are the config's data keys."""
+        self._columns, self._root = names_in(settings.get("input")), settings.get("root")
+        if not self._columns:
+            raise UserError("this run does not know which column of a table is its input. Add ++data.input=NAME.")
+        self._images = UnlabelledImages(info.preprocessing) if "size" in info.preprocessing else None
+        if self._images:
+            self.finish_on_device = self._images.finish_on_device
+        else:
+            self._tokenizing = Tokenizing.of(info, settings.get("max_length"))
+            self.collate_samples = Padding(info.tokenizer)
+        write = functools.partial(self._write, find_files("input", wanted), settings.get("quote", '"'))
+        self._arrays = private_arrays(write)
+        if "rows" not in self._arrays:
+            raise UserError(f"input={wanted} has no rows. Check the file.")
+
+    def _write(self, files: list[Path], quote: str, writer: ArrayWriter) -> None:
+        wanted = [("data.input", name) for name in self._columns]
+        rows = (cells for path in files for _, *cells in read_rows(path, wanted, quote, whole=True))
+        while batch := list(itertools.islice(rows, _AT_ONCE)):
+            for name, cells in zip((*range(len(wanted)), "rows"), zip(*batch, strict=True), strict=True):
+                writer.add_texts(str(name), (cell or "" for cell in cells))
+
+    def __len__(self) -> int:
+        return len(self._arrays["rows ends"])
+
+    def row(self, index: int) -> dict[str, Any]:
+        """A column that is named like a part of a prediction gets `input_` before its name."""
+        cells = json.loads(self._arrays.ragged("rows").text(index))
+        return {"input_" * bool(_TAKEN.fullmatch(name)) + name: value for name, value in cells.items()}
+
+    def __getitem__(self, index: int) -> Any:
+        cells = [self._arrays.ragged(str(number)).text(index) for number in range(len(self._columns))]
+        if empty := [name for name, cell in zip(self._columns, cells, strict=True) if not cell.strip()]:
+            raise UnreadableSample(f"row {index + 1}: its {empty[0]} is empty")
+        if self._images:
+            return self._images[picture_path(self._root, cells[0])]
+        return {name: rows[0] for name, rows in self._tokenizing.for_classifier(*([cell] for cell in cells)).items()}

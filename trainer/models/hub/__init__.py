@@ -1,0 +1,1 @@
+"""model=transformers: Hugging Face models, their files, heads and adapters."""

@@ -1,0 +1,76 @@
+"""LoRA through peft. The model's state dict then leaves out the base weights, which a fingerprint stands for."""
+
+import functools
+import hashlib
+import warnings
+from typing import Any
+
+import torch
+from torch import nn
+
+from trainer.config import require, require_fraction
+from trainer.errors import UserError, first_line
+from trainer.models.hub.files import Origin
+from trainer.protocols import report_progress
+
+
+def with_adapters(
+    model: Any, origin: Origin, trained: set[str], target_kind: str, rank: int, alpha: Any, dropout: float, modules: Any
+) -> Any:
+    """`trained` names the parameters that are trained whole: the head, and what the base has no weights for."""
+    try:
+        import peft
+    except ImportError:
+        raise UserError("model.lora_rank needs the transformers extra. Install it: pip install peft.") from None
+    require_fraction("model.lora_dropout", dropout)
+    require(alpha is None or (isinstance(alpha, int | float) and alpha > 0), "model.lora_alpha", alpha, "above 0")
+    base = {"name": origin.name, "revision": origin.revision, "fingerprint": _fingerprint(model, trained)}
+    whole = sorted({name.rpartition(".")[0] for name in trained})
+    if modules is None:
+        from transformers.pytorch_utils import Conv1D
+
+        layers = (name for name, module in model.named_modules() if isinstance(module, nn.Linear | Conv1D))
+        output = model.get_output_embeddings()
+        modules = [name for name in layers if name not in whole and model.get_submodule(name) is not output]
+    is_classifier = type(model).__name__.endswith("ForSequenceClassification")
+    settings = peft.LoraConfig(
+        r=rank,
+        lora_alpha=alpha or 2 * rank,
+        lora_dropout=dropout,
+        target_modules=modules if isinstance(modules, list) else [modules],
+        modules_to_save=whole or None,
+        task_type="CAUSAL_LM"
+        if target_kind == "text" and model.can_generate()
+        else "SEQ_CLS"
+        if is_classifier
+        else None,
+    )
+    model.name_or_path = origin.name  # exported adapters name their base by it
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "fan_in_fan_out")
+            adapted = peft.get_peft_model(model, settings, revision=origin.revision)
+    except ValueError as error:
+        raise UserError(f"cannot add adapters: {first_line(error)[:200]} Name layers in model.lora_modules.") from None
+    for parameter in adapted.parameters():
+        if parameter.requires_grad:
+            parameter.data = parameter.data.float()
+    frozen = {name for name, value in adapted.named_parameters(remove_duplicate=False) if not value.requires_grad}
+    adapted.register_state_dict_post_hook(functools.partial(_leave_out, frozen))
+    adapted.base_weights = base
+    return adapted
+
+
+def _leave_out(frozen: set[str], _module: nn.Module, state: dict[str, Any], prefix: str, _metadata: Any) -> None:
+    for name in frozen:
+        state.pop(prefix + name, None)
+
+
+def _fingerprint(model: nn.Module, trained: set[str]) -> str:
+    """Of the values alone, as transformers renames parameters between its releases."""
+    digests = []
+    for name, parameter in model.named_parameters():
+        if name not in trained:
+            digests.append(hashlib.sha256(parameter.detach().reshape(-1).view(torch.uint8).numpy().data).digest())
+            report_progress()
+    return hashlib.sha256(b"".join(sorted(digests))).hexdigest()

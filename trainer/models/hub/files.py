@@ -1,0 +1,93 @@
+"""Where a pretrained model's files come from: a folder, the run's own copy, or the hub."""
+
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from trainer.data.fetching import cache_folder, exclusively
+from trainer.errors import UserError, first_line
+from trainer.storage.files import read_json, replacing_folder, write_json
+
+_KEPT, _ORIGIN = "transformers", "origin.json"
+_SETTINGS = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.codes", "*.spm"]
+_WEIGHTS = ("model*.safetensors", "pytorch_model*.bin")
+
+
+@dataclass
+class Origin:
+    name: str
+    revision: str | None
+    allows_code: bool
+
+    def kept_in(self, run_dir: str | None) -> Path | None:
+        """The run's copy of the config and the tokenizer. With it, the revision is the one that the run began with."""
+        kept = read_json(Path(run_dir, _KEPT, _ORIGIN)) if run_dir else {}
+        if kept.get("name") != self.name:
+            return None
+        self.revision = self.revision or kept["revision"]
+        return Path(str(run_dir), _KEPT)
+
+    def fetch(self, with_weights: bool, is_known: bool) -> Path:
+        """`is_known`: the run has had these files, so the hub need not be asked if they are still in its cache."""
+        if os.path.isdir(self.name):
+            if not Path(self.name, "config.json").exists():
+                raise UserError(f"model.name={self.name} has no config.json. Name a folder that save_pretrained wrote.")
+            return Path(self.name)
+        from huggingface_hub import snapshot_download
+
+        try:
+            if is_known and (folder := self._cached()):
+                return folder
+            # The first rank of a node to come downloads, and the others then find the files there.
+            with exclusively(cache_folder(None) / "hub"), quietly() if self._cached() else nullcontext():
+                for weights in _WEIGHTS:
+                    patterns = _SETTINGS + [weights] * with_weights + ["*.py"] * self.allows_code
+                    options: Any = {"allow_patterns": patterns, "ignore_patterns": ["*/*"]}
+                    folder = Path(snapshot_download(self.name, revision=self.revision, **options))
+                    if not with_weights or _has_weights(folder):
+                        break
+        except (OSError, ValueError) as error:
+            raise UserError(
+                f"model.name={self.name} is no folder, and cannot be had from the hub ({first_line(error)[:200]}). "
+                "Check the name and HF_TOKEN, or fetch the model on a machine with a network and name its folder."
+            ) from None
+        self.revision = folder.name
+        return folder
+
+    def _cached(self) -> Path | None:
+        from huggingface_hub import try_to_load_from_cache
+
+        config = try_to_load_from_cache(self.name, "config.json", revision=self.revision)
+        return Path(config).parent if isinstance(config, str) and _has_weights(Path(config).parent) else None
+
+    def keep(self, run_dir: Path, parts: list[Any], code: list[Path]) -> None:
+        with replacing_folder(run_dir / _KEPT) as aside, quietly():
+            for part in parts:
+                part.save_pretrained(aside)
+            for file in code:
+                shutil.copyfile(file, aside / file.name)
+            write_json(aside / _ORIGIN, {"name": self.name, "revision": self.revision})
+
+
+def _has_weights(folder: Path) -> bool:
+    return any(any(folder.glob(pattern)) for pattern in _WEIGHTS)
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """Or every rank would print its own bars and its own report of the new head."""
+    from transformers.utils import logging
+
+    verbosity, has_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(verbosity)
+        if has_bars:
+            logging.enable_progress_bar()

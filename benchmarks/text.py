@@ -82,20 +82,23 @@ def commands(options):
     }
 
 
-def measure(command):
-    """Samples a second, and the most MB that all of the job's processes held at once, shared pages counted once."""
+def measure(command, watch_memory):
+    """Samples a second, or the most MB that the job's processes held at once, shared pages counted once.
+
+    Looking at a process's memory slows it, so one run gives only one of the two.
+    """
     paths = os.pathsep.join([str(Path(__file__).resolve().parent), os.environ.get("PYTHONPATH", "")])
     with tempfile.TemporaryDirectory() as scratch, open(Path(scratch, "log"), "w") as log:
         job = subprocess.Popen(command, cwd=scratch, env={**os.environ, "PYTHONPATH": paths}, stdout=log, stderr=log)
         peak = 0
-        while job.poll() is None:
+        while watch_memory and job.poll() is None:
             with suppress(psutil.Error):
                 family = psutil.Process(job.pid).children(recursive=True)
                 peak = max(peak, sum(process.memory_full_info().pss for process in family))
-            time.sleep(0.5)
-        if job.returncode:
+            time.sleep(0.1)
+        if job.wait():
             sys.exit(Path(log.name).read_text())
-        return json.loads(Path(scratch, "speed.json").read_text()), peak / 2**20
+        return peak / 2**20 if watch_memory else json.loads(Path(scratch, "speed.json").read_text())
 
 
 def main():
@@ -110,14 +113,15 @@ def main():
     if options.peer:
         return their_trainer(options)
     print(hardware(), "\n\n| contender | samples/s | peak MB |\n|---|---|---|", flush=True)
-    results = {name: [] for name in commands(options)}
+    speeds = {name: [] for name in commands(options)}
     for _ in range(options.rounds):
         for name, command in commands(options).items():  # interleaved, so that slow spells fall on both alike
-            results[name].append(measure(command))
-    for name, runs in results.items():
-        print(f"| {name} | {spread([speed for speed, _ in runs], 1)} | {spread([peak for _, peak in runs])} |")
-    ours, theirs = ([statistics.median(column) for column in zip(*runs, strict=True)] for runs in results.values())
-    print(f"\nours / theirs: {ours[0] / theirs[0]:.2f} of the speed, {ours[1] / theirs[1]:.2f} of the memory")
+            speeds[name].append(measure(command, watch_memory=False))
+    peaks = {name: measure(command, watch_memory=True) for name, command in commands(options).items()}
+    for name in speeds:
+        print(f"| {name} | {spread(speeds[name], 1)} | {peaks[name]:,.0f} |")
+    (our_speed, their_speed), (our_peak, their_peak) = map(statistics.median, speeds.values()), peaks.values()
+    print(f"\nours / theirs: {our_speed / their_speed:.2f} of the speed, {our_peak / their_peak:.2f} of the memory")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,6 @@
-"""A training step put together in this process, with no command around it."""
+"""A training step, or a whole command, in this process."""
+
+import importlib
 
 import torch
 
@@ -9,6 +11,7 @@ from trainer.engine.task import BoundTask
 from trainer.feed.indexed import IndexedFeed
 from trainer.feed.split import OpenSplit
 from trainer.protocols import DataInfo
+from trainer.python.embedding import embedded
 from trainer.watch.beacon import Beacon
 
 
@@ -24,3 +27,9 @@ def training_of(model, task, dataset, config):
 
 def take_step(training, step, **requests):
     return training.step(step, training.feeds["train"].read(training.plan.slots(step)), **requests)
+
+
+def here(*overrides):
+    """A command in this process, which has imported transformers once. Mistakes raise."""
+    with embedded([str(word) for word in overrides] + ["devices=cpu"], {}) as (job, session):
+        importlib.import_module(f"trainer.commands.{job.config.command}").run(job, session)

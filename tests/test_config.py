@@ -126,7 +126,7 @@ def test_a_requeued_slurm_job_finds_its_folder_and_a_new_one_does_not(monkeypatc
         (["model=custom", "model._target_=planted.Points"], ["nn.Module"]),
         (["model.dropout=2"], ["model.dropout"]),
         ([*CUSTOM, "+model.widht=3"], ["model.widht", "width?"]),
-        ([*CUSTOM, "data.train._target_=planted.Endless"], ["data.train", "length"]),
+        ([*CUSTOM, "data.train._target_=planted.Endless"], ["data.train", "no samples"]),
         ([*CUSTOM, "+data.train.size=0"], ["data.train", "empty"]),
         ([*CUSTOM, "distributed.sync_batchnorm=true"], ["GPUs"]),
         (["weights=none.pt"], ["none.pt"]),

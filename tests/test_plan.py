@@ -1,5 +1,7 @@
 """The slot plan and the schedules, without processes."""
 
+import itertools
+
 import numpy as np
 import pytest
 import torch
@@ -132,3 +134,18 @@ def test_schedules_match_torchs(config, reference):
         optimizer.step()
         scheduler.step()
     assert [Schedule(config, 10, 100).factor(step) for step in range(100)] == pytest.approx(expected)
+
+
+@given(st.lists(st.integers(0, 60), min_size=1, max_size=9), st.integers(1, 9), st.integers(1, 4), st.booleans())
+def test_slots_of_like_lengths_hold_the_steps_samples_and_no_cut_pads_less(lengths, slot_size, ranks, capped):
+    size, lengths = len(lengths), np.array(lengths)
+    plan = Plan(size, size, slot_size, shuffle=True, lengths=lengths, most_samples=slot_size if capped else None)
+    slots = [slot.samples for rank in range(ranks) for slot in plan.slots(0, rank, ranks)]
+    assert sorted(np.concatenate(slots)) == list(range(size)) and len(slots) == -(-size // slot_size)
+
+    def largest(parts):
+        fits = all(0 < len(part) <= (slot_size if capped else size) for part in parts)
+        return max(len(part) * max(*part, 1) for part in parts) if fits else np.inf
+
+    cuts = itertools.combinations(range(1, size), len(slots) - 1)
+    assert largest([lengths[part] for part in slots]) == min(largest(np.split(np.sort(lengths), cut)) for cut in cuts)

@@ -12,6 +12,7 @@ from trainer.errors import UserError, first_line, some, suggest
 _JSON, _PARQUET, _CSV = (".jsonl", ".ndjson", ".json"), (".parquet", ".pq"), (".csv", ".tsv", ".tab")
 _SPREADSHEETS = (".xlsx", ".xls", ".ods", ".numbers")
 _ROWS_AT_ONCE = 4096
+_NO_TITLE = " If a title stands above the header, remove it."
 
 
 def extension(path: Path) -> str:
@@ -89,9 +90,7 @@ def _find_column(path: Path, key: str, name: str, columns: list[str], quote: str
     hint, shown = suggest(name.casefold(), folded), some((repr(column[:40]) for column in columns), 8)
     if not hint.startswith("Did") or re.search(r"[,;\t|]", hint):
         hint = _uneven_line(path, quote) or f"Set {key} to one of them."
-        hint += " The header must be the first row: remove any title above it." * (
-            extension(path) not in _JSON + _PARQUET
-        )
+        hint += _NO_TITLE * (extension(path) not in _JSON + _PARQUET)
     raise UserError(f"{path} has no column {name} ({key}); its columns are {shown}. {hint}")
 
 
@@ -104,7 +103,7 @@ def _uneven_line(path: Path, quote: str) -> str | None:
             source, values = _source(path, quote, ", store_rejects=true, rejects_limit=1")
             connection.execute(f"SELECT count(COLUMNS(*)) FROM {source}", values).fetchall()
             for line, problem in connection.execute("SELECT line, error_message FROM reject_errors").fetchmany(1):
-                return f"Line {line} does not fit the first ({problem}): put a cell that holds the separator in quotes."
+                return f"Line {line} does not fit the first ({problem}). Quote any cell that holds the separator."
     return None
 
 
@@ -119,4 +118,4 @@ def _explain(path: Path, quote: str, error: str) -> str:
         "Look for a quote that is not closed or not doubled (data.quote='' takes quotes as text), and for line endings "
         "of more than one kind."
     )
-    return f"cannot split {path} into rows and cells. {_uneven_line(path, quote) or causes}"
+    return f"cannot split {path} into rows and cells. {_uneven_line(path, quote) or causes}{_NO_TITLE}"

@@ -48,7 +48,8 @@ class HostGenerators:
         return generators
 
     def as_plain_values(self) -> list[Any]:
-        return self._states
+        python, (kind, key, *rest), of_torch = self._states
+        return [python, (kind, np.asarray(key).tolist(), *rest), of_torch]
 
     @contextmanager
     def applied(self) -> Iterator[None]:

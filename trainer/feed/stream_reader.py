@@ -5,6 +5,7 @@ import hashlib
 import itertools
 import logging
 import pickle
+import warnings
 from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -108,6 +109,7 @@ class StreamReader:
         if not self.workers:
             yield from map(_own_copy, self.dataset)
             return
+        warnings.filterwarnings("ignore", "This DataLoader will create")
         self._loader = DataLoader(
             _InChunks(self.dataset, derive(self._seed, "stream", self.number)),
             batch_size=None,

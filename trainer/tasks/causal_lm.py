@@ -10,7 +10,6 @@ from torch.nn import functional
 from trainer.data.tokenizing import Tokenizing
 from trainer.errors import UserError
 from trainer.protocols import IGNORED_LABEL, DataInfo, Outcome, report_progress
-from trainer.tasks.language_model import draw_token
 from trainer.tasks.scores import perplexity
 
 
@@ -35,24 +34,27 @@ class CausalLM:
     def summarize(self, means: dict[str, float]) -> dict[str, float]:
         return {"perplexity": perplexity(means["loss"])}
 
-    @torch.no_grad()
-    def continue_text(self, model: nn.Module, prompt: str, count: int, temperature: float, seed: int) -> str:
+    def continue_text(self, model: Any, prompt: str, count: int, temperature: float, seed: int) -> str:
         """The prompt and up to `count` more tokens."""
-        tokenizing, generator = Tokenizing.of(self._info, None), torch.Generator().manual_seed(seed)
-        tokenizer, device = tokenizing.tokenizer, next(model.parameters()).device
-        given = tokenizing.opening + tokenizing.bare([prompt])[0] or tokenizing.closing
-        room = tokenizer.model_max_length - len(given)
-        if room < 0 or not given:
-            raise UserError(f"input has {len(given)} tokens, and the model takes 1 to {tokenizer.model_max_length}.")
-        tokens, past = list(given), None
-        for _ in range(min(count, room + 1)):
-            unseen = torch.tensor([tokens if past is None else tokens[-1:]], device=device)
-            output = model(input_ids=unseen, past_key_values=past, use_cache=True)
-            token, past = draw_token(output.logits[0, -1], temperature, generator), output.get("past_key_values")
-            if token in tokenizing.closing:
-                break
-            tokens.append(token)
-            report_progress()
+        tokenizing = Tokenizing.of(self._info, None)
+        tokenizer, given = tokenizing.tokenizer, tokenizing.opening + tokenizing.bare([prompt])[0] or tokenizing.closing
+        if not 0 < len(given) < (limit := tokenizer.model_max_length):
+            raise UserError(f"input has {len(given)} tokens, and the model can continue 1 to {limit - 1}.")
+        tokens = torch.tensor([given], device=next(model.parameters()).device)
+        torch.manual_seed(seed)
+        (tokens,) = model.generate(
+            input_ids=tokens,
+            attention_mask=torch.ones_like(tokens),
+            max_new_tokens=min(count, limit - len(given)),
+            pad_token_id=tokenizer.eos_token_id,
+            logits_processor=[_as_progress],
+            **({"do_sample": True, "temperature": temperature} if temperature else {"do_sample": False}),
+        )
         # Decoded alone, the first new word could lose the blank before it.
         before, after = (tokenizer.decode(part, skip_special_tokens=True) for part in (given, tokens))
         return prompt + after[len(before) :]
+
+
+def _as_progress(_tokens: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+    report_progress()
+    return scores

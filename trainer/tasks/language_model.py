@@ -58,15 +58,14 @@ class LanguageModel:
         tokens, state, text = [numbers.get(word, numbers[UNKNOWN]) for word in given], None, prompt
         for _ in range(count):
             logits, state = model(torch.tensor([tokens], device=device), state)
-            tokens = [draw_token(logits[0, -1], temperature, generator)]
+            tokens = [_draw(logits[0, -1].double().cpu().nan_to_num(), temperature, generator)]
             word = self._vocabulary[tokens[0]]
             needs_blank = self._level == "word" and text and not text[-1].isspace()
             text += "\n" if word == END_OF_LINE else f" {word}" if needs_blank else word
         return text
 
 
-def draw_token(logits: Tensor, temperature: float, generator: torch.Generator) -> int:
-    logits = logits.double().cpu().nan_to_num()
+def _draw(logits: Tensor, temperature: float, generator: torch.Generator) -> int:
     if temperature == 0:
         return int(logits.argmax())
     return int(torch.multinomial(((logits - logits.max()) / temperature).softmax(0), 1, generator=generator))

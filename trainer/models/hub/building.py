@@ -1,7 +1,9 @@
-"""A transformers model with a head for the data, and with its tokenizer or image processor."""
+"""A transformers model for the data, with its tokenizer or image processor."""
 
+import importlib.util
 import logging
-import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,13 +13,12 @@ from torch import nn
 
 from trainer.config import require, require_int
 from trainer.errors import UserError, first_line, some, suggest
+from trainer.models.hub import heads
 from trainer.models.hub.adapters import with_adapters
 from trainer.models.hub.files import Origin, quietly
 from trainer.models.hub.pictures import preprocessing_of
 
 log = logging.getLogger(__name__)
-
-_PROBLEMS = {"class": "single_label_classification", "labels": "multi_label_classification", "number": "regression"}
 
 
 @dataclass
@@ -25,15 +26,16 @@ class Pretrained:
     """What a model of the hub carries as `hub`."""
 
     origin: Origin
+    folder: Path  # of its config and its processor
+    config: Any
     auto_class: Any
     processor: Any  # its tokenizer or image processor
-    settings: list[Any]  # its configs
-    code: list[Path]
-    is_kept: bool
+    takes_images: bool
+    generation_config: Any = None
 
     def keep(self, run_dir: Path) -> None:
-        if not self.is_kept:
-            self.origin.keep(run_dir, [*self.settings, self.processor], self.code)
+        parts = [part for part in (self.config, self.processor, self.generation_config) if part is not None]
+        self.origin.keep(run_dir, self.folder, parts)
 
 
 def transformers_model(
@@ -48,6 +50,7 @@ def transformers_model(
     pretrained: bool = True,
     revision: str | None = None,
     auto_class: str | None = None,
+    config: dict[str, Any] | None = None,
     dtype: str = "float32",
     gradient_checkpointing: bool = False,
     trust_remote_code: bool = False,
@@ -55,186 +58,129 @@ def transformers_model(
     lora_alpha: float | None = None,
     lora_dropout: float = 0.0,
     lora_modules: Any = None,
-    config: dict[str, Any] | None = None,
 ) -> nn.Module:
-    try:
-        import transformers
-    except ImportError:
-        raise UserError(
-            "model=transformers needs the transformers extra. Install it: pip install transformers peft."
-        ) from None
-    switches = {
-        "pretrained": pretrained,
-        "gradient_checkpointing": gradient_checkpointing,
-        "trust_remote_code": trust_remote_code,
-    }
-    for key, value in switches.items():
-        require(isinstance(value, bool), f"model.{key}", value, "true or false")
-    require(
-        dtype == "float32" or (dtype == "bfloat16" and bool(lora_rank)),
-        "model.dtype",
+    _check_settings(
         dtype,
-        "float32, or with model.lora_rank bfloat16",
+        lora_rank,
+        pretrained=pretrained,
+        gradient_checkpointing=gradient_checkpointing,
+        trust_remote_code=trust_remote_code,
     )
-    if lora_rank is not None:
-        require_int("model.lora_rank", lora_rank, 1)
-        require(pretrained, "model.lora_rank", lora_rank, "null with model.pretrained=false")
     if vocabulary_size:
         raise UserError("data=text has a vocabulary of its own, and this model has a tokenizer. Use data=table.")
-
     origin = Origin(str(name), revision and str(revision), trust_remote_code)
     kept = None if fetch_weights else origin.kept_in(run_dir)
     loads_weights = pretrained and (fetch_weights or lora_rank is not None)
-    published = origin.fetch(loads_weights, is_known=kept is not None) if loads_weights or not kept else kept
-    folder, trust = kept or published, {"trust_remote_code": trust_remote_code}
+    published = kept if kept and not loads_weights else origin.fetch(loads_weights, is_known=kept is not None)
+    has_head = target_kind != "text" and not auto_class
+    labels = class_names or (heads.unnamed(num_classes) if num_classes else None)
+    with _loading(origin):
+        hub = _open(origin, kept or published, config or {}, auto_class, target_kind, bool(input_shape))
+        own_labels = heads.labels_of(hub.config)
+        if labels and target_kind != "text":
+            heads.name_outputs(hub.config, labels, target_kind)
+        model, new = _make(hub, published if loads_weights else None, getattr(torch, dtype))
+    head = heads.parameter_names(model) if has_head else set()
+    if strays := sorted(key for key in new - head if "pooler" not in key):
+        log.warning("%s has no weights that fit %s, which start at random", name, some(strays))
+    if head and loads_weights and fetch_weights:
+        heads.settle(model, origin.name, own_labels, labels, is_new=bool(new & head))
+    _prepare_for_training(model, gradient_checkpointing)
+    if lora_rank is not None:
+        model = with_adapters(model, origin, new | head, target_kind, lora_rank, lora_alpha, lora_dropout, lora_modules)
+    model.hub = hub
+    if hub.takes_images:
+        model.preprocessing = preprocessing_of(hub.processor)
+    else:
+        model.tokenizer = hub.processor
+    if head and not class_names:
+        model.classes = names = labels or own_labels
+        model.class_ids = list(map(str, range(len(names)))) if names == heads.unnamed(len(names)) else None
+    return model.train()
+
+
+def _check_settings(dtype: str, lora_rank: int | None, **switches: bool) -> None:
+    if not importlib.util.find_spec("transformers"):
+        raise UserError("model=transformers needs the transformers extra. Install it: pip install transformers peft.")
+    for key, value in switches.items():
+        require(isinstance(value, bool), f"model.{key}", value, "true or false")
+    # Trained in bfloat16, weights would round small updates away.
+    usable = dtype == "float32" or (dtype == "bfloat16" and bool(lora_rank))
+    require(usable, "model.dtype", dtype, "float32, or with model.lora_rank bfloat16")
+    if lora_rank is not None:
+        require_int("model.lora_rank", lora_rank, 1)
+        require(switches["pretrained"], "model.lora_rank", lora_rank, "null with model.pretrained=false")
+
+
+@contextmanager
+def _loading(origin: Origin) -> Iterator[None]:
     try:
         with quietly():
-            settings = transformers.AutoConfig.from_pretrained(folder, **trust)
-            _override(settings, config or {})
-            maker, takes_images = _choose_class(settings, auto_class, target_kind, bool(input_shape))
-            processor = (
-                transformers.AutoImageProcessor if takes_images else transformers.AutoTokenizer
-            ).from_pretrained(folder, **trust)
-            if not takes_images:
-                _fit_tokenizer(processor, settings, is_classifier=target_kind != "text")
-            own_labels = [str(label) for _, label in sorted(settings.id2label.items())]
-            labels = class_names or ([f"LABEL_{number}" for number in range(num_classes)] if num_classes else None)
-            if labels and target_kind != "text":
-                settings.id2label, settings.label2id = (
-                    dict(enumerate(labels)),
-                    {label: n for n, label in enumerate(labels)},
-                )
-                settings.problem_type = _PROBLEMS[target_kind]
-            options = {"dtype": getattr(torch, dtype), **trust}
-            if loads_weights:
-                model, report = maker.from_pretrained(
-                    published, config=settings, ignore_mismatched_sizes=True, output_loading_info=True, **options
-                )
-                new = {*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}
-            else:
-                model, new = maker.from_config(settings, **options), set()
-            if model.can_generate() and (folder / "generation_config.json").exists():
-                model.generation_config = transformers.GenerationConfig.from_pretrained(folder)
+            yield
     except (UserError, MemoryError):
         raise
     except Exception as error:  # its loaders raise many kinds
         if "trust_remote_code" in str(error):
             raise UserError(
-                f"{name} brings code of its own. If you trust it, set model.trust_remote_code=true."
+                f"{origin.name} brings code of its own. If you trust it, set model.trust_remote_code=true."
             ) from None
-        raise UserError(f"cannot load model.name={name}: {first_line(error)[:300]}") from None
-
-    head = _head_of(model) if target_kind != "text" and not auto_class else set()
-    if strays := sorted(key for key in new - head if "pooler" not in key):
-        log.warning("%s has no weights that fit %s, which start at random", name, some(strays))
-    if head and loads_weights and fetch_weights:
-        _settle_head(model, str(name), own_labels, labels, is_new=bool(new & head))
-    for path, parameter in model.named_parameters():
-        if path.endswith("mask_token"):  # only pretraining uses it
-            parameter.requires_grad_(False)
-    if gradient_checkpointing:
-        require(model.supports_gradient_checkpointing, "model.gradient_checkpointing", "true", "false for this model")
-        model.gradient_checkpointing_enable({"use_reentrant": False})
-    configs = [model.config, *([model.generation_config] if model.can_generate() else [])]
-    if lora_rank is not None:
-        model = with_adapters(model, origin, new | head, target_kind, lora_rank, lora_alpha, lora_dropout, lora_modules)
-    model.hub = Pretrained(
-        origin, maker, processor, configs, sorted(folder.glob("*.py")) * trust_remote_code, kept is not None
-    )
-    if takes_images:
-        model.preprocessing = preprocessing_of(processor)
-    else:
-        model.tokenizer = processor
-    if head and not class_names:
-        model.classes = labels or own_labels
-        unnamed = model.classes == [f"LABEL_{number}" for number in range(len(model.classes))]
-        model.class_ids = [str(number) for number in range(len(model.classes))] if unnamed else None
-    return model.train()
+        raise UserError(f"cannot load model.name={origin.name}: {first_line(error)[:300]}") from None
 
 
-def _override(settings: Any, values: dict[str, Any]) -> None:
-    for key, value in values.items():
-        if not hasattr(settings, key):
-            raise UserError(f"the model's config has no {key} (model.config.{key}). {suggest(key, settings.to_dict())}")
-        setattr(settings, key, value)
-
-
-def _choose_class(settings: Any, named: str | None, target_kind: str, has_images: bool) -> tuple[Any, bool]:
-    """The Auto class, and whether it takes images."""
+def _open(
+    origin: Origin, folder: Path, changes: dict[str, Any], auto_class: str | None, target_kind: str, has_images: bool
+) -> Pretrained:
     import transformers
 
-    def fits(maker: str, known: Any) -> bool:
-        return type(settings) in known or maker in getattr(settings, "auto_map", {})
-
-    for_text = fits("AutoModelForSequenceClassification", transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING)
-    for_images = fits("AutoModelForImageClassification", transformers.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING)
-    takes_images = has_images or (for_images and not for_text)
-    if named:
-        names = [name for name in dir(transformers) if name.startswith("AutoModel")]
-        if named not in names:
-            raise UserError(f"model.auto_class={named} is not known. {suggest(str(named), names)}")
-        return getattr(transformers, named), takes_images
-    if target_kind == "text":
-        can, maker, what = (
-            fits("AutoModelForCausalLM", transformers.MODEL_FOR_CAUSAL_LM_MAPPING),
-            "CausalLM",
-            "continue text",
-        )
-        # Such as BERT, which would see the token that it is to predict.
-        can = can and getattr(settings, "is_decoder", True) | (
-            type(settings) not in transformers.MODEL_FOR_MASKED_LM_MAPPING
-        )
-    elif takes_images:
-        can, maker, what = (
-            for_images,
-            "ImageClassification",
-            "classify images (data.root says that the inputs are images)",
-        )
-    else:
-        can, maker, what = for_text, "SequenceClassification", "classify text"
-    if not can:
-        raise UserError(
-            f"a {settings.model_type} model cannot {what}. Choose another model.name, or set model.auto_class."
-        )
-    return getattr(transformers, f"AutoModelFor{maker}"), takes_images
+    config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=origin.allows_code)
+    for key, value in changes.items():
+        if not hasattr(config, key):
+            raise UserError(f"the model's config has no {key} (model.config.{key}). {suggest(key, config.to_dict())}")
+        setattr(config, key, value)
+    maker, takes_images = heads.choose_class(config, auto_class, target_kind, has_images)
+    kind = transformers.AutoImageProcessor if takes_images else transformers.AutoTokenizer
+    processor = kind.from_pretrained(folder, trust_remote_code=origin.allows_code)
+    if not takes_images:
+        _fit_tokenizer(processor, config, is_classifier=target_kind != "text")
+    return Pretrained(origin, folder, config, maker, processor, takes_images)
 
 
-def _fit_tokenizer(tokenizer: Any, settings: Any, is_classifier: bool) -> None:
+def _fit_tokenizer(tokenizer: Any, config: Any, is_classifier: bool) -> None:
     if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:  # without its files, a tokenizer is made empty
-        raise UserError(
-            f"{os.fspath(tokenizer.name_or_path)} has no tokenizer. Save one there: tokenizer.save_pretrained."
-        )
-    if (positions := getattr(settings, "max_position_embeddings", None) or 0) > 0:
+        raise UserError(f"{tokenizer.name_or_path} has no tokenizer. Save one there: tokenizer.save_pretrained.")
+    if (positions := getattr(config, "max_position_embeddings", None) or 0) > 0:
         tokenizer.model_max_length = min(tokenizer.model_max_length, positions)
     # On the left, padding would shift the positions, and a sample's result would depend on its neighbours.
-    if getattr(settings, "summary_type", None) != "last":
+    if getattr(config, "summary_type", None) != "last":
         tokenizer.padding_side = "right"
     if is_classifier:
         tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
-        settings.pad_token_id = tokenizer.pad_token_id
+        config.pad_token_id = tokenizer.pad_token_id
 
 
-def _head_of(model: Any) -> set[str]:
-    body = set(model.base_model.parameters())
-    return {name for name, parameter in model.named_parameters() if parameter not in body}
+def _make(hub: Pretrained, weights: Path | None, dtype: torch.dtype) -> tuple[Any, set[str]]:
+    """The model, and the names of the parameters that `weights` has nothing for."""
+    import transformers
 
-
-@torch.no_grad()
-def _settle_head(model: Any, name: str, own: list[str], wanted: list[str] | None, is_new: bool) -> None:
-    """A published head is kept if it has the data's labels, in whatever order."""
-    if wanted is None and is_new:
-        raise UserError(
-            f"{name} has no trained head. Evaluate a run that trained one; to train on a dataset that has no "
-            "`classes`, add +model.num_classes=N."
+    options, new = {"dtype": dtype, "trust_remote_code": hub.origin.allows_code}, set()
+    if weights:
+        model, report = hub.auto_class.from_pretrained(
+            weights, config=hub.config, ignore_mismatched_sizes=True, output_loading_info=True, **options
         )
-    if wanted is None or is_new:
-        return
-    last = [module for module in model.modules() if isinstance(module, nn.Linear)][-1]
-    rows = {label.casefold(): row for row, label in enumerate(own)}
-    matches = len(wanted) == 1 or (rows.keys() == {label.casefold() for label in wanted} and len(rows) == len(wanted))
-    for parameter in last.parameters():
-        if not matches:
-            parameter.normal_(std=0.02 * (parameter.ndim > 1))
-        elif len(wanted) > 1:
-            parameter.copy_(parameter[[rows[label.casefold()] for label in wanted]])
-    log.info("the head of %s %s", name, "is kept" if matches else "has other labels than the data, and starts anew")
+        new = {*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}
+    else:
+        model = hub.auto_class.from_config(hub.config, **options)
+    if model.can_generate() and (hub.folder / "generation_config.json").exists():
+        model.generation_config = hub.generation_config = transformers.GenerationConfig.from_pretrained(hub.folder)
+    return model, new
+
+
+def _prepare_for_training(model: Any, gradient_checkpointing: bool) -> None:
+    for name, parameter in model.named_parameters():
+        if name.endswith("mask_token"):  # only pretraining uses it
+            parameter.requires_grad_(False)
+    if gradient_checkpointing:
+        require(model.supports_gradient_checkpointing, "model.gradient_checkpointing", "true", "false for this model")
+        # transformers 5 has renamed it.
+        enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
+        enable({"use_reentrant": False})

@@ -40,8 +40,8 @@ class Origin:
         from huggingface_hub import snapshot_download
 
         try:
-            if is_known and (folder := self._cached()):
-                return folder
+            if is_known and (cached := self._cached()):
+                return cached
             # The first rank of a node to come downloads, and the others then find the files there.
             with exclusively(cache_folder(None) / "hub"), quietly() if self._cached() else nullcontext():
                 for weights in _WEIGHTS:
@@ -64,11 +64,14 @@ class Origin:
         config = try_to_load_from_cache(self.name, "config.json", revision=self.revision)
         return Path(config).parent if isinstance(config, str) and _has_weights(Path(config).parent) else None
 
-    def keep(self, run_dir: Path, parts: list[Any], code: list[Path]) -> None:
+    def keep(self, run_dir: Path, source: Path, parts: list[Any]) -> None:
+        """The `parts` came from the folder `source`, and so does any code."""
+        if source == run_dir / _KEPT:
+            return
         with replacing_folder(run_dir / _KEPT) as aside, quietly():
             for part in parts:
                 part.save_pretrained(aside)
-            for file in code:
+            for file in source.glob("*.py") if self.allows_code else ():
                 shutil.copyfile(file, aside / file.name)
             write_json(aside / _ORIGIN, {"name": self.name, "revision": self.revision})
 

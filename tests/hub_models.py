@@ -1,0 +1,86 @@
+"""Tiny Hugging Face models and tables for them, made on the spot."""
+
+import csv
+from pathlib import Path
+
+import numpy as np
+
+TOPICS = {"NA": ["cat", "dog", "café"], "007": ["red", "blue", "green"], "1.0": ["one", "two", "six"]}
+FILLERS = ["the", "a", "is", "very", ","]
+NO_DROPOUT = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
+
+
+def rows(count, seed=0):
+    """Texts of uneven length, each unlike the others, whose label follows from one word."""
+    random, made = np.random.RandomState(seed), {}
+    while len(made) < count:
+        label = list(TOPICS)[len(made) % 3]
+        made[" ".join([random.choice(TOPICS[label]), *random.choice(FILLERS, random.randint(2, 14))])] = label
+    return list(made.items())
+
+
+def write_csv(path, content, header=("text", "label"), **options):
+    with open(path, "w", newline="", encoding="utf-8") as file:
+        csv.writer(file, **options).writerows([header, *content])
+    return path
+
+
+def read_csv(path):
+    with open(path, newline="", encoding="utf-8") as file:
+        return list(csv.DictReader(file))
+
+
+def tokenizer(template=True):
+    from tokenizers import Tokenizer, models, pre_tokenizers, processors
+    from transformers import PreTrainedTokenizerFast
+
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", *FILLERS, *(word for some in TOPICS.values() for word in some)]
+    core = Tokenizer(models.WordLevel({word: number for number, word in enumerate(words)}, "[UNK]"))
+    core.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    if not template:
+        return PreTrainedTokenizerFast(tokenizer_object=core, unk_token="[UNK]", eos_token="[SEP]")
+    core.post_processor = processors.TemplateProcessing(
+        single="[CLS] $A [SEP]", pair="[CLS] $A [SEP] $B:1 [SEP]:1", special_tokens=[("[CLS]", 2), ("[SEP]", 3)]
+    )
+    names = ["input_ids", "token_type_ids", "attention_mask"]
+    return PreTrainedTokenizerFast(tokenizer_object=core, unk_token="[UNK]", pad_token="[PAD]", model_input_names=names)
+
+
+def _saved(folder, make, processor, seed):
+    import torch
+
+    torch.manual_seed(seed)
+    make().save_pretrained(folder)
+    processor.save_pretrained(folder)
+    return Path(folder)
+
+
+def bert(folder="bert", labels=None, seed=0):
+    """With `labels` it has a head."""
+    import transformers
+
+    sizes = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    named = {"id2label": dict(enumerate(labels))} if labels else {}
+    config = transformers.BertConfig(
+        vocab_size=18, max_position_embeddings=40, initializer_range=0.3, **sizes, **NO_DROPOUT, **named
+    )
+    kind = transformers.BertForSequenceClassification if labels else transformers.BertModel
+    return _saved(folder, lambda: kind(config), tokenizer(), seed)
+
+
+def gpt(folder="gpt", seed=0, dropout=0.0):
+    import transformers
+
+    sizes = {"vocab_size": 18, "n_positions": 24, "n_embd": 16, "n_layer": 1, "n_head": 2}
+    dropouts = dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), dropout)
+    config = transformers.GPT2Config(**sizes, **dropouts, bos_token_id=3, eos_token_id=3, initializer_range=0.3)
+    return _saved(folder, lambda: transformers.GPT2LMHeadModel(config), tokenizer(template=False), seed)
+
+
+def vit(folder="vit"):
+    import transformers
+
+    sizes = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = transformers.ViTConfig(image_size=16, patch_size=8, **sizes)
+    processor = transformers.ViTImageProcessor(size={"height": 16, "width": 16}, image_mean=[0.4, 0.5, 0.6])
+    return _saved(folder, lambda: transformers.ViTModel(config), processor, 0)

@@ -1,0 +1,91 @@
+"""Which head a transformers model gets, and what its outputs are called."""
+
+import logging
+from typing import Any
+
+import torch
+from torch import nn
+
+from trainer.errors import UserError, suggest
+
+log = logging.getLogger(__name__)
+
+_PROBLEMS = {"class": "single_label_classification", "labels": "multi_label_classification", "number": "regression"}
+
+
+def choose_class(config: Any, named: str | None, target_kind: str, has_images: bool) -> tuple[Any, bool]:
+    """The Auto class, and whether it takes images."""
+    import transformers
+
+    def fits(maker: str, known: Any) -> bool:
+        return type(config) in known or f"AutoModelFor{maker}" in (getattr(config, "auto_map", None) or {})
+
+    for_text = fits("SequenceClassification", transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING)
+    for_images = fits("ImageClassification", transformers.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING)
+    takes_images = has_images or (for_images and not for_text)
+    if named:
+        names = [name for name in dir(transformers) if name.startswith("AutoModel")]
+        if named not in names:
+            raise UserError(f"model.auto_class={named} is not known. {suggest(str(named), names)}")
+        return getattr(transformers, named), takes_images
+    if target_kind == "text":
+        # Such as BERT, which would see the token that it is to predict.
+        sees_ahead = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not getattr(
+            config, "is_decoder", False
+        )
+        can = fits("CausalLM", transformers.MODEL_FOR_CAUSAL_LM_MAPPING) and not (
+            sees_ahead or config.is_encoder_decoder
+        )
+        maker, what = "CausalLM", "continue text"
+    elif takes_images:
+        can, maker, what = for_images, "ImageClassification", "classify images (in a table, data.root means images)"
+    else:
+        can, maker, what = for_text, "SequenceClassification", "classify text"
+    if not can:
+        raise UserError(
+            f"a {config.model_type} model cannot {what}. Choose another model.name, or set model.auto_class."
+        )
+    return getattr(transformers, f"AutoModelFor{maker}"), takes_images
+
+
+def unnamed(count: int) -> list[str]:
+    """As transformers calls outputs that have no name."""
+    return [f"LABEL_{number}" for number in range(count)]
+
+
+def labels_of(config: Any) -> list[str]:
+    return [str(label) for _, label in sorted(config.id2label.items())]
+
+
+def name_outputs(config: Any, labels: list[str], target_kind: str) -> None:
+    """A pipeline goes by these, also for whether to take a softmax."""
+    config.id2label, config.label2id = dict(enumerate(labels)), {label: number for number, label in enumerate(labels)}
+    config.problem_type = _PROBLEMS[target_kind]
+
+
+def parameter_names(model: Any) -> set[str]:
+    body = set(model.base_model.parameters())
+    return {name for name, parameter in model.named_parameters() if parameter not in body}
+
+
+@torch.no_grad()
+def settle(model: Any, name: str, own: list[str], wanted: list[str] | None, is_new: bool) -> None:
+    """A published head is kept if it has the data's labels, in whatever order."""
+    if wanted is None and is_new:
+        raise UserError(
+            f"{name} has no trained head. Evaluate a run that trained one; to train on a dataset that has no "
+            "`classes`, add +model.num_classes=N."
+        )
+    if wanted is None or is_new:
+        return
+    rows = {label.casefold(): row for row, label in enumerate(own)}
+    if own == unnamed(len(own)):
+        rows.update({str(row): row for row in range(len(own))})
+    order = [rows.get(label.casefold(), -1) for label in wanted] if len(wanted) > 1 else [0]
+    matches = sorted(order) == list(range(len(own)))
+    for parameter in [module for module in model.modules() if isinstance(module, nn.Linear)][-1].parameters():
+        if matches:
+            parameter.copy_(parameter[order])
+        else:
+            parameter.normal_(std=0.02 * (parameter.ndim > 1))
+    log.info("the head of %s %s", name, "is kept" if matches else "has other labels than the data, and starts anew")

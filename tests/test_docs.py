@@ -6,10 +6,12 @@ import sys
 from pathlib import Path
 
 import generated
+import hub_models
 import pytest
 import timm
 import torch
 from harness import ROOT, checkpoint, run, summary
+from inprocess import here
 
 
 def blocks(page, language):
@@ -44,6 +46,18 @@ def test_the_tutorial():
     *_, label, exported = run([sys.executable, "-c", example + shown]).ok().output.splitlines()
     assert label == sorted(generated.COLOURS)[scores.argmax()]
     assert [float(score) for score in exported.split()] == pytest.approx(scores.tolist(), rel=1e-3, abs=1e-4)
+
+
+def test_from_a_csv_to_a_deployed_classifier():
+    hub_models.bert(), hub_models.write_csv("tickets.csv", hub_models.rows(150), header=("text", "category"))
+    hub_models.write_csv("new.csv", [("My card has not come",)], header=("text",))
+    for command in blocks("text-classifier.md", "sh"):  # in this process, as each start would import transformers
+        words = command.replace("\\\n", "").partition("-m trainer")[2].split()
+        here(*(re.sub("sentence-transformers/.*", "bert", word) for word in words))
+    assert Path("runs/tickets/evaluation-report/val-mistakes.csv").exists()
+    (example,), printed = blocks("text-classifier.md", "python"), []
+    exec(example, {"print": printed.append})
+    assert printed == [row["class"] for row in hub_models.read_csv("labelled.csv")]
 
 
 def test_the_readmes_python_example():

@@ -11,7 +11,7 @@ import generated
 import hub_models
 import pytest
 import torch
-from harness import TESTS, assert_same_state, assert_same_weights, checkpoint, run, summary, torchrun
+from harness import TESTS, assert_same_state, assert_same_weights, checkpoint, on_cpu_and_gpu, run, summary, torchrun
 from hub_models import read_csv, rows, write_csv
 from inprocess import here
 from torch.nn import functional
@@ -85,6 +85,7 @@ def test_from_a_csv_to_a_folder_that_a_pipeline_opens_without_the_base_or_this_p
         here("run.dir=moved", "command=export", "output=out/")
 
 
+@on_cpu_and_gpu
 def test_grouped_by_length_on_three_ranks_the_update_is_that_of_one_padded_batch(transformers):
     names = ["NA", "1.0", "007"]
     hub_models.bert(labels=names)
@@ -179,6 +180,7 @@ def test_perplexity_is_a_plain_loops_for_a_text_and_for_packed_rows(transformers
     )
 
 
+@on_cpu_and_gpu
 def test_the_loss_is_on_the_completions_and_divided_by_all_ranks_tokens(transformers):
     model, tokenizer = transformers.AutoModelForCausalLM.from_pretrained(hub_models.gpt()), hub_models.tokenizer(False)
     pairs = [(" ".join(text.split()[:3]), other) for (text, _), (other, _) in zip(rows(13), rows(13, 1), strict=True)]

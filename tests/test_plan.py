@@ -9,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from trainer.config import ScheduleConfig, TrainConfig
+from trainer.engine.timing import find_straggler
 from trainer.feed.plan import Plan, evaluation_slots, training_plan
 from trainer.feed.seeds import spread
 from trainer.feed.split import OpenSplit
@@ -149,3 +150,10 @@ def test_slots_of_like_lengths_hold_the_steps_samples_and_no_cut_pads_less(lengt
 
     cuts = itertools.combinations(range(1, size), len(slots) - 1)
     assert largest([lengths[part] for part in slots]) == min(largest(np.split(np.sort(lengths), cut)) for cut in cuts)
+
+
+def test_a_rank_with_few_long_texts_is_no_straggler():
+    plan = Plan(32, 32, 16, lengths=np.array([60] * 4 + [10] * 28))
+    slots = plan.slots(0)
+    assert [len(slot.samples) for slot in slots] == [4, 28]
+    assert find_straggler([[0.0, 0.5, 0.0, plan.work(slot)] for slot in slots]) is None

@@ -29,7 +29,7 @@ class Journal:
         self.latest = tags_of(state.progress.scores)  # by tag, and the same on every rank
         self._model, self._progress, self._world = state.model, state.progress, world
         self._recorder, self._profiler, self._config = recorder, profiler, config
-        self._epoch_steps, self._own_samples = state.steps_per_epoch, 0
+        self._epoch_steps, self._own_work = state.steps_per_epoch, 0
         self._own_metrics: dict[str, list[float]] = {}
         self._breakdown = Breakdown(world, state.progress.step)
         self._profiler.before_step(state.progress.step + 1)
@@ -42,7 +42,7 @@ class Journal:
     def record_step(self, pending: PendingStep, result: StepResult) -> None:
         step = pending.number
         self.latest["train/lr"] = pending.lr
-        self._own_samples += pending.own_samples
+        self._own_work += pending.own_work
         progress, every = self._progress, self._config.every_steps
         if not result.skipped:
             progress.unlogged_loss += result.loss_sum
@@ -69,7 +69,7 @@ class Journal:
         tags["train/unreadable_samples"] = progress.unreadable_in_epoch or None
         tags["train/peak_memory_mb"] = self._world.peak_memory_bytes() / 2**20
         if timed:
-            tags.update(self._breakdown.measure(step, self._own_samples))
+            tags.update(self._breakdown.measure(step, self._own_work))
         self._recorder.scalars(step, {tag: value for tag, value in tags.items() if value is not None})
         self._recorder.summary(self._standing(), throttled=True)
 

@@ -17,7 +17,7 @@ from trainer.optim.schedule import Schedule
 class PendingStep(NamedTuple):
     number: int  # counted from 1
     lr: float
-    own_samples: int
+    own_work: int  # this rank's samples, or their padded tokens
     result: Callable[[], StepResult]  # on a GPU this waits for its own step, and for no later one
 
 
@@ -71,8 +71,8 @@ class TrainStep:
             executed = self._graphed.run(stage(), not taken[0].unreadable, lambda: seed_slot(taken[0].slot, world))
         for loaded, recurrent in zip(taken, executed.states, strict=False):
             state.recurrent.after(loaded.slot, recurrent)
-        figures, own_samples = world.download(executed.figures), sum(len(loaded.slot.samples) for loaded in taken)
-        return PendingStep(step + 1, lr, own_samples, lambda: device_half.result(figures(), executed.metric_names))
+        figures, own_work = world.download(executed.figures), sum(self._plan.work(loaded.slot) for loaded in taken)
+        return PendingStep(step + 1, lr, own_work, lambda: device_half.result(figures(), executed.metric_names))
 
     def after_other_code(self) -> None:
         """For when anything but a step has had the model. A collective."""

@@ -48,14 +48,14 @@ class Breakdown:
         self._suspect, self._windows = (-1, ""), 0
         self._bounds: Counter[str] = Counter()
 
-    def _totals(self, step: int, own_samples: int) -> list[float]:
+    def _totals(self, step: int, work_done: int) -> list[float]:
         seconds = self._world.beacon.seconds
-        return [*(sum(seconds[phase] for phase in phases) for phases in _PARTS.values()), own_samples, step]
+        return [*(sum(seconds[phase] for phase in phases) for phases in _PARTS.values()), work_done, step]
 
-    def measure(self, step: int, own_samples: int) -> dict[str, float]:
+    def measure(self, step: int, work_done: int) -> dict[str, float]:
         """Milliseconds per step since the last call, averaged over the ranks; a GPU's are a sample. A collective."""
         world = self._world
-        now = self._totals(step, own_samples)
+        now = self._totals(step, work_done)
         *window, steps = (new - old for new, old in zip(now, self._before, strict=True))
         self._before = now
         data, compute, waiting, samples = (total / steps for total in window)
@@ -94,7 +94,7 @@ class Breakdown:
 
 
 def find_straggler(rows: list[list[float]]) -> tuple[int, str, float] | None:
-    """From each rank's data, compute and waiting seconds and its samples: the rank, the cause, the excess in ms."""
+    """From each rank's data, compute and waiting seconds and its work: the rank, the cause, the excess in ms."""
     most = max(row[3] for row in rows)
     # A rank with a larger share takes longer without being slow.
     scaled = {rank: (row[0] * most / row[3], row[1] * most / row[3]) for rank, row in enumerate(rows) if row[3]}

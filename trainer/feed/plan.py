@@ -91,6 +91,10 @@ class Plan:
             slots.append(Slot(index, start, self._take(position + start, position + stop), step_seed))
         return slots
 
+    def work(self, slot: Slot) -> int:
+        """What its time should be in proportion to."""
+        return len(slot.samples) * (1 if self.lengths is None else int(self.lengths[slot.samples].max()))
+
     def _take(self, start: int, stop: int) -> np.ndarray:
         number, offset = divmod(start, self.size)
         end = min(self.size, offset + stop - start)

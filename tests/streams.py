@@ -75,13 +75,16 @@ class Counting(IterableDataset):
 
 
 class Split(IterableDataset):
-    """Into very uneven parts, one of them empty if there are three."""
+    """Into very uneven parts, one of them empty if there are three. Ranks get another in each pass."""
 
     def __init__(self, by):
-        self.by = by
+        self.by, self.epoch = by, 0
+
+    def set_epoch(self, epoch):
+        self.epoch = epoch
 
     def __iter__(self):
-        part = rank() if self.by == "ranks" else get_worker_info().id
+        part = (rank() + self.epoch) % 3 if self.by == "ranks" else get_worker_info().id
         return map(sample, [range(9), range(9, SIZE), ()][part])
 
 

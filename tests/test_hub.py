@@ -242,6 +242,16 @@ def test_adapters_resume_exactly_refuse_another_base_and_go_out_alone_or_merged(
         here("run.dir=a", "command=evaluate")
 
 
+def test_adapters_on_a_base_in_bfloat16_learn_as_on_the_exact_one():
+    hub_models.bert(labels=sorted(hub_models.TOPICS)), write_csv("t.csv", rows(60))
+    job = (*CLASSIFIER, "data.train=t.csv", "model.lora_rank=4", "optimizer.lr=0.003", "train.batch_size=8")
+    here(*job, "run.dir=exact")
+    here(*job, "model.dtype=bfloat16", "run.dir=a")
+    here("run.dir=a", "command=export", "output=out/")
+    assert summary("a")["val"]["loss"] == pytest.approx(summary("exact")["val"]["loss"], rel=0.03)
+    assert {value.dtype for value in checkpoint("a")["model"].values()} == {torch.float32}
+
+
 def test_a_stored_format_2_run_opens_and_continues(transformers):
     shutil.copytree(TESTS / "stored/format-2", ".", dirs_exist_ok=True)
     stored = summary("run")["val"]

@@ -61,6 +61,9 @@ SAME_TABLE = {
     "JSON Lines": lambda: json_lines(
         "t.jsonl", [{"text": t, "label": {"1.0": 1.0, "1": 1}.get(n, n)} for t, n in ROWS]
     ),
+    "JSON Lines with a BOM and CRLF": lambda: saved(
+        "t.jsonl", "\ufeff" + "\r\n".join(json.dumps({"text": t, "label": n}) for t, n in ROWS)
+    ),
     "Parquet": lambda: parquet("t.parquet", text=[text for text, _ in ROWS], label=[label for _, label in ROWS]),
     "several files": lambda: write_csv("a0.csv", ROWS[:2]) and write_csv("a1.csv", ROWS[2:]) and "a{0..1}.csv",
 }

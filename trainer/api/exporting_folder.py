@@ -16,6 +16,7 @@ from trainer.models.hub.files import quietly
 from trainer.models.hub.pictures import warn_if_different
 from trainer.storage.exports import TOLERANCE
 from trainer.storage.files import replacing_folder, write_json
+from trainer.storage.weights import base_of
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +30,7 @@ def export_folder(config: Config, parts: Parts, output: Path) -> None:
         raise UserError(
             f"output={output}/ is a folder, which is for model=transformers. Name a .pt2, .onnx or .safetensors."
         )
-    hub, has_adapters = model.hub, hasattr(model, "base_weights")
+    hub, has_adapters = model.hub, base_of(model) is not None
     if (alone := config.export.adapters == "alone") and not has_adapters:
         raise UserError("export.adapters=alone needs a run with model.lora_rank. Leave it out.")
     if parts.info.tokenizer is None:

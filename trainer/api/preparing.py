@@ -14,7 +14,7 @@ from trainer.api.parts import Parts, build_model, build_named, build_source, bui
 from trainer.api.placing import place, with_sync_batchnorm
 from trainer.api.session import Session
 from trainer.api.sizing import largest_micro_batch
-from trainer.config import SPLITS, Config, is_built_in, is_hub_model
+from trainer.config import SPLITS, Config, is_built_in
 from trainer.distributed.world import World
 from trainer.engine.device_half import DeviceHalf
 from trainer.engine.evaluation import Evaluator
@@ -36,7 +36,7 @@ from trainer.optim.groups import freeze
 from trainer.optim.loss_scale import LossScale
 from trainer.optim.schedule import Schedule
 from trainer.storage.torch_files import refuse_unloadable
-from trainer.storage.weights import RUN_WEIGHTS, Weights, load_weights, read_weights
+from trainer.storage.weights import RUN_WEIGHTS, Weights, base_of, load_weights, read_weights
 
 log = logging.getLogger(__name__)
 
@@ -80,8 +80,8 @@ def prepare(job: Job, session: Session, checkpoint: dict[str, Any] | None = None
     session.cleanup.callback(training.device_half.close)
     session.cleanup.callback(training.graphed.release)
     training.state.facts.update(config=job.tree, data=data_record, settled=settled)
-    if is_hub_model(config.model) and config.model.get("lora_rank"):
-        training.state.facts["base"] = parts.model.base_weights
+    if base := base_of(parts.model):
+        training.state.facts["base"] = base
     if checkpoint:
         training.state.load_state_dict(checkpoint)
     return training

@@ -87,9 +87,11 @@ def _find_column(path: Path, key: str, name: str, columns: list[str], quote: str
         return found
     if not path.stat().st_size:
         raise UserError(f"{path} is empty. Check the file.")
+    if len(columns) == 1 and _uneven_line(path, quote):
+        raise UserError(_explain(path, quote, ""))
     hint, shown = suggest(name.casefold(), folded), some((repr(column[:40]) for column in columns), 8)
     if not hint.startswith("Did") or re.search(r"[,;\t|]", hint):
-        hint = _uneven_line(path, quote) or f"Set {key} to one of them."
+        hint = f"Set {key} to one of them."
         hint += _NO_TITLE * (extension(path) not in _JSON + _PARQUET)
     raise UserError(f"{path} has no column {name} ({key}); its columns are {shown}. {hint}")
 
@@ -110,8 +112,6 @@ def _uneven_line(path: Path, quote: str) -> str | None:
 def _explain(path: Path, quote: str, error: str) -> str:
     if "unicode" in error.lower() or "utf-8 encoded" in error:
         return f"{path} is not UTF-8. Save it as CSV UTF-8, not as UTF-16 or in a national encoding."
-    if "byte order mark" in error.lower():
-        return f"{path} begins with a byte order mark, which JSON does not allow. Save it as UTF-8 without a BOM."
     if extension(path) in _JSON + _PARQUET:
         return f"cannot read {path}: {first_line(Exception(error))[:300]}"
     causes = (

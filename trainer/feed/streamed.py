@@ -72,7 +72,8 @@ class StreamFeed:
         first_ranks = {samples: rank for rank, (samples, _) in reversed(list(enumerate(beginnings))) if samples}
         if not first_ranks:
             raise UserError(f"{self._key} is a stream with no samples. Check its path and arguments.")
-        self._readers = sorted(first_ranks.values())
+        # One that has nothing now may be given a shard in a later pass.
+        self._readers = [rank for rank, (samples, _) in enumerate(beginnings) if first_ranks.get(samples, rank) == rank]
         by_workers = all(len(set(firsts)) == len(firsts) for _, firsts in beginnings)
         if declared != "auto":
             self._readers = list(range(world.size)) if declared in ("ranks", "both") else [0]

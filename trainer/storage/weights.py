@@ -117,7 +117,7 @@ def _read_file(path: Path) -> Weights:
 
 def load_weights(model: nn.Module, weights: Weights, whole: bool) -> None:
     """With `whole`, everything must fit. Otherwise what fits is loaded, and the rest is named."""
-    _refuse_another_base(getattr(model, "base_weights", None) if hasattr(model, "hub") else None, weights)
+    _refuse_another_base(base_of(model), weights)
     own = model.state_dict(keep_vars=True)
     loadable = {k: v for k, v in weights.state.items() if not any(isinstance(x, Omitted) for x in tree_leaves(v))}
     given = {_unwrapped(str(name), own): value for name, value in loadable.items()}
@@ -151,6 +151,11 @@ def load_weights(model: nn.Module, weights: Weights, whole: bool) -> None:
     model.load_state_dict(with_versions_of(own, fitting), strict=False)
     if account:
         log.warning("loaded %d of %d tensors from %s; %s", len(fitting), len(own), weights.source, account)
+
+
+def base_of(model: nn.Module) -> dict[str, Any] | None:
+    """What stands for the weights that a model with adapters leaves out of its state dict."""
+    return getattr(model, "base_weights", None) if hasattr(model, "hub") else None
 
 
 def _refuse_another_base(base: dict[str, Any] | None, weights: Weights) -> None:

@@ -55,10 +55,17 @@ def with_adapters(
     for parameter in adapted.parameters():
         if parameter.requires_grad:
             parameter.data = parameter.data.float()
+    if model.dtype != torch.float32:
+        for name in whole:
+            model.get_submodule(name).register_forward_pre_hook(_in_float32)
     frozen = {name for name, value in adapted.named_parameters(remove_duplicate=False) if not value.requires_grad}
     adapted.register_state_dict_post_hook(functools.partial(_leave_out, frozen))
     adapted.base_weights = base
     return adapted
+
+
+def _in_float32(_module: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+    return tuple(value.float() if torch.is_tensor(value) and value.is_floating_point() else value for value in inputs)
 
 
 def _leave_out(frozen: set[str], _module: nn.Module, state: dict[str, Any], prefix: str, _metadata: Any) -> None:

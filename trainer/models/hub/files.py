@@ -2,13 +2,15 @@
 
 import os
 import shutil
+import tempfile
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from trainer.data.fetching import cache_folder, exclusively
+from trainer.data.fetching import exclusively
 from trainer.errors import UserError, first_line
 from trainer.storage.files import read_json, replacing_folder, write_json
 
@@ -43,7 +45,8 @@ class Origin:
             if is_known and (cached := self._cached()):
                 return cached
             # The first rank of a node to come downloads, and the others then find the files there.
-            with exclusively(cache_folder(None) / "hub"), quietly() if self._cached() else nullcontext():
+            lock = Path(tempfile.gettempdir(), f"ddp-trainer-{os.getuid()}-{zlib.crc32(os.fsencode(self.name))}")
+            with exclusively(lock), quietly() if self._cached() else nullcontext():
                 for weights in _WEIGHTS:
                     patterns = _SETTINGS + [weights] * with_weights + ["*.py"] * self.allows_code
                     options: Any = {"allow_patterns": patterns, "ignore_patterns": ["*/*"]}

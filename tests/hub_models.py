@@ -68,6 +68,15 @@ def bert(folder="bert", labels=None, seed=0):
     return _saved(folder, lambda: kind(config), tokenizer(), seed)
 
 
+def roberta(folder="roberta"):
+    """Its head has layers within it, and its positions begin at 1."""
+    import transformers
+
+    sizes = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = transformers.RobertaConfig(vocab_size=18, max_position_embeddings=10, pad_token_id=0, **sizes)
+    return _saved(folder, lambda: transformers.RobertaModel(config), tokenizer(), 0)
+
+
 def gpt(folder="gpt", seed=0, dropout=0.0):
     import transformers
 

@@ -93,7 +93,8 @@ class Shuffled(IterableDataset):
         self.seed = seed
 
     def __iter__(self):
-        return map(sample, random.Random(rank() if self.seed == "rank" else self.seed).sample(range(SIZE), SIZE))
+        seed = rank() if self.seed == "rank" else get_worker_info().id if self.seed == "worker" else self.seed
+        return map(sample, random.Random(seed).sample(range(SIZE), SIZE))
 
 
 def noting_task(model, batch, state):

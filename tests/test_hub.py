@@ -252,6 +252,23 @@ def test_adapters_on_a_base_in_bfloat16_learn_as_on_the_exact_one():
     assert {value.dtype for value in checkpoint("a")["model"].values()} == {torch.float32}
 
 
+def test_adapters_train_a_head_of_several_layers_on_texts_that_fill_every_position():
+    hub_models.roberta(), write_csv("t.csv", rows(30))
+    here(
+        *CLASSIFIER,
+        "model.name=roberta",
+        "data.train=t.csv",
+        "model.lora_rank=2",
+        "model.lora_modules=all-linear",
+        "run.dir=a",
+    )
+    biases = [value for name, value in checkpoint("a")["model"].items() if "classifier" in name and "bias" in name]
+    assert len(biases) == 2 and all(bias.any() for bias in biases)
+    here("run.dir=a", "command=export", "output=out/")
+    with pytest.raises(UserError, match=r"trained with model\.lora_alpha=4"):
+        here("run.dir=a", "command=evaluate", "model.lora_alpha=100")
+
+
 def test_a_stored_format_2_run_opens_and_continues(transformers):
     shutil.copytree(TESTS / "stored/format-2", ".", dirs_exist_ok=True)
     stored = summary("run")["val"]
@@ -285,6 +302,7 @@ def test_a_models_own_code_runs_only_when_a_key_allows_it(monkeypatch):
     assert not Path("ran").exists()
     here(*CLASSIFIER, "data.train=t.csv", "model.trust_remote_code=true", "run.dir=a")
     shutil.rmtree(folder)
+    here(*CLASSIFIER, "data.train=t.csv", "model.trust_remote_code=true", "run.dir=a", "train.epochs=4")
     here("run.dir=a", "command=export", "output=out/")
     assert Path("ran").exists() and Path("out/mine.py").exists()
 
@@ -308,15 +326,11 @@ def test_a_users_own_tokens_are_padded():
         (["task=causal_lm", "data.target=null"], "cannot continue text"),
         (["data.root=."], "cannot classify images"),
         (["+model.config.hiden_size=3"], "Did you mean hidden_size"),
-        (["model=linear"], "no tokenizer|cannot call"),
+        (["model.lora_rank=2", "model.lora_modules=[query,valeu]"], "no layer valeu .* Did you mean value"),
     ],
 )
 def test_mistakes(overrides, cause):
     write_csv("t.csv", rows(20))
     shutil.copytree(hub_models.bert(), "mute", ignore=shutil.ignore_patterns("token*"))
     with pytest.raises(UserError, match=cause):
-        here(
-            *(word for word in CLASSIFIER if word != "model.name=bert" or "model=linear" not in overrides),
-            "data.train=t.csv",
-            *overrides,
-        )
+        here(*CLASSIFIER, "data.train=t.csv", *overrides)

@@ -72,6 +72,12 @@ def test_pictures_are_those_of_the_folder_and_a_sample_without_a_label_is_skippe
     torch.testing.assert_close([ours[n] for n in range(len(ours))], [theirs[n] for n in range(9)], rtol=0, atol=0)
 
 
+def test_a_class_number_is_its_outputs_number():
+    write({"npy": np.zeros(2), "cls": number} for number in (11, 2, 10))
+    split = source().open("train", info := source().describe({}))
+    assert len(info.classes) == 12 and [split[index][1] for index in range(3)] == [11, 2, 10]
+
+
 def test_the_index_is_made_once_and_again_when_a_shard_changes(monkeypatch):
     numbered()
     split = source().open("train", info := source().describe({}))

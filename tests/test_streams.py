@@ -1,6 +1,7 @@
 """Iterable datasets: each sample once a pass, on any number of ranks and across stops."""
 
 import os
+import random
 import signal
 from collections import Counter
 from pathlib import Path
@@ -13,6 +14,8 @@ from planted import Net
 from streams import SIZE, fit, seen
 
 from trainer.errors import UserError
+from trainer.feed.overlap import Sketch, overlap
+from trainer.feed.stream_reader import digest
 
 JOB = (
     *("model=custom", "model._target_=planted.Net", "task=custom", "task._target_=streams.noting_task", "data=custom"),
@@ -69,11 +72,28 @@ def test_a_place_that_cannot_be_carried_over_is_said(capsys):
 
 
 @pytest.mark.parametrize(
-    ("seed", "cause"), [("null", "no telling whether it splits"), ("rank", "scored several times")]
+    ("seed", "cause"), [("null", "no telling whether it splits"), ("rank", "so they are repeated")]
 )
 def test_a_stream_that_would_be_repeated_is_refused(seed, cause):
     result = torchrun(2, *JOB, *both("Shuffled", seed=seed), "train.max_steps=1")
     assert result.code and result.output.count(cause) == 1 and "loader.stream_split=none" in result.output
+
+
+def test_readers_that_share_samples_are_told_from_data_that_has_equal_ones():
+    def overlaps(*readers):
+        sketches = [Sketch() for _ in readers]
+        for sketch, samples in zip(sketches, readers, strict=True):
+            for value in samples:
+                sketch.add(digest(value))
+        return overlap(sketches)
+
+    draws = random.Random(0)
+    assert overlaps(*(draws.sample(range(9000), 5000) for _ in range(2)))
+    assert not overlaps(range(0, 9000, 2), range(1, 9000, 2), ())
+    for kinds in (10, 300, 3000):
+        assert not overlaps(*(draws.choices(range(kinds), k=300) for _ in range(3)))
+    with pytest.raises(UserError, match="so they are repeated"):
+        fit("a", streams.Shuffled("worker"), "data.workers=2")
 
 
 @pytest.mark.parametrize("stream", [streams.generator, streams.Split("workers")], ids=["whole", "split"])

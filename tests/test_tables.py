@@ -78,13 +78,14 @@ def test_a_table_as_it_is_saved_reads_like_the_clean_one(kind):
     ("name", "data", "cause"),
     [
         ("t.csv", CLEAN.replace("label", "lable"), "no column label .* Did you mean lable"),
-        ("t.csv", "Export of May,\n,\n" + CLEAN, "If a title stands above"),
+        ("t.csv", "Export of May,\n,\n" + CLEAN, "If a title"),
         ("t.csv", "Export, May, 2020\n" + CLEAN, "title"),
         ("t.csv", "text,label\na,b\nc,d,e\nf,g\n", "Line 3 does not fit"),
         ("t.csv", "text,label\n" + "a,b\n" * 30_000 + "c,d,e\n", "Line 30002 does not fit"),
         ("t.csv", 'text,label\n"open,a\nb,c\n', "quote that is not closed"),
         ("t.csv", CLEAN.encode("utf-16"), "not UTF-8"),
         ("t.csv", CLEAN.encode("cp1252"), "not UTF-8"),
+        ("t.csv", "text,label\n" + "a" * 3_000_000 + ",b\n", "more than 2 MB"),
         ("t.csv", "", "is empty"),
         ("t.csv", "text,label\n", "no usable sample"),
         ("t.xlsx", "PK", "spreadsheet"),
@@ -144,6 +145,24 @@ def test_labels_are_matched_by_name():
     assert [split[index]["labels"] for index in range(2)] == [1, 0]
     with pytest.raises(UserError, match="not trained on: neutral"):
         table(None, train=None, val=saved("w.csv", "text,label\na,neutral\n")).open("val", info)
+
+
+def test_whole_numbers_are_in_the_order_of_numbers_and_may_stand_for_a_models_own():
+    write_csv("t.csv", [(f"cat {number}", number) for number in (10, 2, 1)])
+    assert table("t.csv").describe({}).classes == ["1", "2", "10"]
+    split = table("t.csv").open("train", DataInfo(classes=list("abcdefghijk"), tokenizer=hub_models.tokenizer()))
+    assert [split[index]["labels"] for index in range(3)] == [10, 2, 1]
+
+
+def test_rows_that_a_stray_quote_has_swallowed_are_noticed_and_keys_settle_the_dialect():
+    saved("t.tsv", 'text\tlabel\na\tx\n"b\ty\nc"\tx\n')
+    assert "row 2: its input seems to hold other rows" in table("t.tsv").records("train").arrays.facts["doubts"][0]
+    assert content(table("t.tsv", quote="")) == [("a", "x"), ('"b', "y"), ('c"', "x")]
+    assert table(saved("t.csv", CLEAN)).records("train").arrays.facts["doubts"] == []
+    saved("one.csv", "text\na\nb; c\n")
+    with pytest.raises(UserError, match=r"data\.separator"):
+        content(table("one.csv", target=None, target_kind="text"))
+    assert table("one.csv", target=None, target_kind="text", separator=",").records("train").texts(1) == ["b; c"]
 
 
 def test_held_out_rows_stay_held_out_when_the_table_is_sorted_and_grows():

@@ -6,6 +6,7 @@ input: null
 target: null
 target_kind: null  # null: as the task needs
 label_separator: ;
+separator: null  # null: found from the file
 quote: '"'
 val_fraction: 0.2
 split_seed: 0

@@ -54,7 +54,11 @@ def export_folder(config: Config, parts: Parts, output: Path) -> None:
         difference = float((found - expected).abs().max() / expected.abs().max().clamp(min=1e-12))
         # Merging into bfloat16 weights rounds the adapters' part.
         if not difference <= max(TOLERANCE, 8 * torch.finfo(model.dtype).eps):
-            raise UserError(f"the export differs from the model by {difference:.2g} of its output, so it was not kept.")
+            raise UserError(
+                f"the export differs from the model by {difference:.2g} of its output, so it was not kept."
+                + " Adapters on tied weights cannot be merged: try export.adapters=alone."
+                * (has_adapters and not alone)
+            )
     log.info("exported %s/; loaded again, it differs from the model by %.2g", output, difference)
 
 

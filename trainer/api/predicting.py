@@ -96,10 +96,13 @@ def _samples(split: OpenSplit, describe: Callable[[int], Row]) -> Inputs:
 
 
 def _files(config: Config, parts: Parts) -> Inputs:
-    if parts.info.tokenizer is not None and not config.input:
-        raise UserError("command=predict needs input=: a CSV, TSV, JSON Lines or Parquet file.")
+    named = Path(config.input or "").expanduser()
+    if named.suffix.lower() == ".tar":
+        raise UserError(f"input={named} is a shard, which predict does not read. Unpack it, and name the folder.")
+    if parts.info.tokenizer is not None and not (is_table(named) or named.is_file()):
+        raise UserError("command=predict needs input=: a CSV, TSV, JSON Lines or Parquet file with the texts.")
     takes_images = {"size", "mean", "std"} <= parts.info.preprocessing.keys()
-    if config.input and (is_table(Path(config.input)) if takes_images else parts.info.tokenizer is not None):
+    if config.input and (is_table(named) if takes_images else parts.info.tokenizer is not None):
         rows = UnlabelledRows(os.path.expanduser(config.input), config.data, parts.info)
         return _samples(OpenSplit.of(rows), rows.row)
     if not takes_images:

@@ -17,7 +17,7 @@ from omegaconf import OmegaConf
 from trainer.cli.arguments import Arguments, Setting
 from trainer.cli.composing import Tree, compose
 from trainer.cli.validating import resolve, to_config
-from trainer.config import WatchConfig, require_local
+from trainer.config import WatchConfig, is_hub_model, require_local
 from trainer.errors import UserError, first_line
 from trainer.job import Job
 from trainer.launcher import Launch
@@ -68,7 +68,11 @@ def read_saved_config(folder: str | None) -> str | None:
 
 
 def job_tree(arguments: Arguments, settings: list[Setting], folder: str | None, saved_text: str | None) -> Tree:
-    tree = compose(arguments, settings, _parse(saved_text))
+    tree = compose(arguments, settings, saved := _parse(saved_text))
+    # A model's folder is stored by its whole path, which `resolve` can tell only for as long as it is there.
+    if saved and isinstance(model := tree.get("model"), dict) and is_hub_model(model):
+        named = os.path.abspath(os.path.expanduser(str(model.get("name"))))
+        model["name"] = named if named == saved["model"].get("name") else model.get("name")
     if isinstance(tree["run"], dict):
         tree["run"]["dir"] = folder and str(RunFolder(folder).path)
     return tree

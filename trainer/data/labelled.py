@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import re
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterator, Mapping
@@ -26,6 +27,10 @@ from trainer.errors import UserError, some
 from trainer.protocols import DataInfo, Purpose
 
 log = logging.getLogger(__name__)
+
+
+def are_whole_numbers(labels: list[str]) -> bool:
+    return bool(labels) and all(re.fullmatch("0|[1-9][0-9]{0,17}", label) for label in labels)
 
 
 def names_in(value: Any) -> tuple[str, ...]:
@@ -95,6 +100,10 @@ class LabelledSource(ABC):
         """What `scan` depends on besides its arguments."""
         return None
 
+    def in_order(self, labels: list[str]) -> list[str]:
+        """The model's classes."""
+        return sorted(labels, key=int if are_whole_numbers(labels) else None)
+
     def records(self, split: str) -> Records:
         if split not in self._opened:
             files, columns = find_files(f"data.{split}", getattr(self, split)), self.columns()
@@ -122,6 +131,8 @@ class LabelledSource(ABC):
                     "; ".join(reasons[:3]),
                 )
                 log.info("skipped:\n%s", "\n".join(reasons), extra={"file_only": True})
+            for doubt in arrays.facts["doubts"]:
+                log.warning("%s", doubt)
             self._opened[split] = records
         return self._opened[split]
 
@@ -132,9 +143,11 @@ class LabelledSource(ABC):
 
     def describe(self, preferred: Mapping[str, Any]) -> DataInfo:
         records = self.records(self.first_split())
-        classes = list(records.columns.targets) if self.target_kind == "number" else sorted(records.label_names)
-        if self.target_kind == "class" and len(classes) == 1 and self.train is not None:
-            raise UserError(f"every {records.columns.targets[0]} in data.train is {classes[0]}. Check data.target.")
+        classes = list(records.columns.targets) if self.target_kind == "number" else self.in_order(records.label_names)
+        if self.target_kind == "class" and len(records.label_names) == 1 and self.train is not None:
+            raise UserError(
+                f"every {records.columns.targets[0]} in data.train is {records.label_names[0]}. Check data.target."
+            )
         info = DataInfo(classes=classes or None)
         if self.has_pictures:
             info.preprocessing = settle_preprocessing(preferred, self._given)
@@ -177,10 +190,8 @@ class LabelledSource(ABC):
             return None
         if split == "train":
             _review_labels(records)
-        elif "train" in self._opened and records is not self._opened["train"] and records.columns.texts:
-            twins = int(np.isin(records.keys[:, 0], self._opened["train"].keys[:, 0]).sum())
-            if twins:
-                log.warning("%d samples of data.%s are in data.train too, so its scores will be too good", twins, split)
+        elif "train" in self._opened and records is not self._opened["train"]:
+            _warn_of_twins(split, records, self._opened["train"])
         chosen = Chosen(records, rows, self.sample_name, _class_numbers(records, info), len(info.classes or []))
         return self.samples(chosen, split, info) if len(rows) else None
 
@@ -201,6 +212,14 @@ class LabelledSource(ABC):
         return Packed(tokens, texts.ends[chosen.rows] - lengths, lengths, tokenizing.max_length)
 
 
+def _warn_of_twins(split: str, scored: Records, trained: Records) -> None:
+    # Of a shard's pictures only names and sizes are known, and those may agree by chance.
+    if scored.columns.texts or set(scored.files) & set(trained.files):
+        twins = int(np.isin(scored.keys[:, 0], trained.keys[:, 0]).sum())
+        if twins:
+            log.warning("%d samples of data.%s are in data.train too, so its scores will be too good", twins, split)
+
+
 def _review_labels(records: Records) -> None:
     names = records.label_names
     spellings = Counter(name.casefold() for name in names)
@@ -215,6 +234,10 @@ def _review_labels(records: Records) -> None:
 def _class_numbers(records: Records, info: DataInfo) -> np.ndarray:
     """By name, and in another letter case where that leaves no doubt."""
     known = {name: number for names in (info.class_ids, info.classes) for number, name in enumerate(names or [])}
+    if are_whole_numbers(records.label_names) and known and not any(map(str.isdigit, known)):
+        known = {str(number): number for number in range(len(info.classes or []))}
+        meanings = some((f"{number} is {name}" for number, name in enumerate(info.classes or [])), 3)
+        log.warning("the labels of %s are taken for the model's own numbers: %s", records.files[0].name, meanings)
     spellings = Counter(name.casefold() for name in known)
     folded = {name.casefold(): number for name, number in known.items() if spellings[name.casefold()] == 1}
     numbers = [known.get(name, folded.get(name.casefold(), -1)) for name in records.label_names]

@@ -20,7 +20,7 @@ from trainer.storage.files import open_large, replacing
 
 # The file: the arrays, then JSON, then where the JSON begins.
 _FOOTER = struct.Struct("<Q")
-_LAYOUT = 1
+_LAYOUT = 2
 
 
 @dataclass

@@ -27,6 +27,7 @@ class Record(NamedTuple):
     targets: Sequence[str | None]
     identity: Sequence[Any]  # its input, or what stands for that
     lacks: str | None = None  # why it cannot be used, apart from empty cells
+    doubt: str | None = None  # what may be wrong with it, though it is used
 
 
 @dataclass(frozen=True)
@@ -91,10 +92,12 @@ def write_records(records: Iterable[Record], columns: Columns, writer: ArrayWrit
 
 
 def _usable(records: Iterable[Record], columns: Columns, facts: dict[str, Any]) -> Iterator[Record]:
-    facts.update(skipped=0, reasons=[])
+    facts.update(skipped=0, reasons=[], doubts=[])
     names = (*columns.texts, *columns.targets)
     for record in records:
         problem = record.lacks
+        if record.doubt and not facts["doubts"]:
+            facts["doubts"].append(f"{record.name}: {record.doubt}.")
         for name, cell in zip(names, (*record.texts, *record.targets), strict=True):
             if not problem and (not cell or cell.isspace()):
                 problem = f"its {name} is empty"

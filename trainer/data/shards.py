@@ -13,13 +13,15 @@ import torch
 
 from trainer.config import require, require_int
 from trainer.data.decoding import has_picture_extension
-from trainer.data.labelled import LabelledSource, names_in
+from trainer.data.labelled import LabelledSource, are_whole_numbers, names_in
 from trainer.data.patterns import find_files
 from trainer.data.records import Columns, Record, Records
 from trainer.data.samples import Chosen, Samples
 from trainer.data.tar_file import TarSample, read_sample, scan_tar
 from trainer.errors import UserError, some
 from trainer.protocols import DataInfo, UnreadableSample
+
+_MOST_NUMBERED = 100_000
 
 
 @dataclass(kw_only=True)
@@ -62,6 +64,12 @@ class Shards(LabelledSource):
         texts = () if self.transform or self.has_pictures or self._has_arrays else self._inputs
         usual = () if self.transform or self.target_kind == "text" else ("cls",)
         return Columns(texts, names_in(self.target) or usual, self.target_kind, self.label_separator)
+
+    def in_order(self, labels: list[str]) -> list[str]:
+        """By WebDataset's custom a class's number is its output's, whichever classes these shards happen to have."""
+        if are_whole_numbers(labels) and (count := max(map(int, labels)) + 1) <= _MOST_NUMBERED:
+            return list(map(str, range(count)))
+        return super().in_order(labels)
 
     def scan_options(self) -> Any:
         return self._inputs, bool(self.transform)

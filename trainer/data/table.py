@@ -1,6 +1,7 @@
 """data=table: text or paths of images in a table's columns."""
 
 import os
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,8 +11,10 @@ from trainer.config import require
 from trainer.data.labelled import LabelledSource, names_in
 from trainer.data.plain_text import PlainText
 from trainer.data.records import Columns, Record, Records
-from trainer.data.table_file import read_rows
+from trainer.data.table_file import Dialect, is_delimited, read_rows
 from trainer.errors import UserError
+
+_MOST_LABELS = 10_000
 
 
 def open_table(target_kind: str, **settings: Any) -> "Table | PlainText":
@@ -26,10 +29,12 @@ def open_table(target_kind: str, **settings: Any) -> "Table | PlainText":
 class Table(LabelledSource):
     root: str | None = None
     quote: str = '"'
+    separator: str | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
         require(isinstance(self.quote, str) and len(self.quote) < 2, "data.quote", self.quote, "one character, or ''")
+        require(isinstance(self.separator, str | None), "data.separator", self.separator, "null, or text in quotes")
         require(not self.has_pictures or len(names_in(self.input)) < 2, "data.input", self.input, "one column of paths")
 
     @property
@@ -47,23 +52,41 @@ class Table(LabelledSource):
         return Columns(names_in(self.input), names_in(self.target), self.target_kind, self.label_separator)
 
     def scan_options(self) -> Any:
-        return self.quote
+        return self.quote, self.separator
 
     def scan(self, files: list[Path], columns: Columns) -> Iterator[Record]:
         wanted = [
             *(("data.input", name) for name in columns.texts),
             *(("data.target", name) for name in columns.targets),
         ]
-        count = len(columns.texts)
+        count, labels = len(columns.texts), set[str]()
         for number, path in enumerate(files):
-            for row, *cells in read_rows(path, wanted, self.quote):
-                yield Record(_row_name(path, row), (number, row, 0), cells[:count], cells[count:], cells[:count])
+            for row, *cells in read_rows(path, wanted, Dialect(self.quote, self.separator)):
+                texts, targets = cells[:count], cells[count:]
+                if len(labels) < _MOST_LABELS and targets and self.target_kind != "text":
+                    labels.add(targets[-1])
+                doubt = _doubt(texts[0] or "", labels, is_delimited(path))
+                yield Record(_row_name(path, row), (number, row, 0), texts, targets, texts, doubt=doubt)
 
     def sample_name(self, records: Records, row: int) -> str:
         return f"{_row_name(*records.place(row)[:2])}: {' | '.join(records.texts(row))[:200]}"
 
     def locate_picture(self, records: Records, row: int) -> tuple[str, None]:
         return picture_path(self.root, records.texts(row)[0]), None
+
+
+def _doubt(text: str, labels: set[str], has_quotes: bool) -> str | None:
+    if not has_quotes:
+        return (
+            "its input is a list of objects, which is taken as text. Render a chat first"
+            if text.startswith('[{"')
+            else None
+        )
+    first, newline, _ = text.partition("\n")
+    *before, last = re.split(r"[,;|\t]", first.rstrip("\r")) if newline else [""]
+    if before and ("\t" in first or last in labels):
+        return "its input seems to hold other rows, as after a stray quote. If quotes are plain text, set data.quote=''"
+    return None
 
 
 def picture_path(root: str | None, cell: str) -> str:

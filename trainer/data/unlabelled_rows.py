@@ -3,20 +3,25 @@
 import functools
 import itertools
 import json
+import logging
 import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from trainer.data.labelled import names_in
 from trainer.data.mapped import ArrayWriter, private_arrays
 from trainer.data.patterns import find_files
 from trainer.data.table import picture_path
-from trainer.data.table_file import read_rows
+from trainer.data.table_file import Dialect, read_rows
 from trainer.data.tokenizing import Padding, Tokenizing
 from trainer.data.unlabelled import UnlabelledImages
 from trainer.errors import UserError
 from trainer.protocols import DataInfo, UnreadableSample
+
+log = logging.getLogger(__name__)
 
 _AT_ONCE = 4096
 _TAKEN = re.compile(r"(input_)*(error|labels|top_k|(class|value|output)(_\d+)?|probability(_.*)?)")
@@ -34,16 +39,21 @@ class UnlabelledRows:
         else:
             self._tokenizing = Tokenizing.of(info, settings.get("max_length"))
             self.collate_samples = Padding(info.tokenizer)
-        write = functools.partial(self._write, find_files("input", wanted), settings.get("quote", '"'))
+        dialect = Dialect(settings.get("quote", '"'), settings.get("separator"))
+        write = functools.partial(self._write, find_files("input", wanted), dialect)
         self._arrays = private_arrays(write)
         if "rows" not in self._arrays:
             raise UserError(f"input={wanted} has no rows. Check the file.")
+        if empty := int((np.diff(self._arrays["numbers"], prepend=0) - 1).clip(0).sum()):
+            log.warning("%d rows of %s have nothing in them, and are left out of the output", empty, wanted)
 
-    def _write(self, files: list[Path], quote: str, writer: ArrayWriter) -> None:
+    def _write(self, files: list[Path], dialect: Dialect, writer: ArrayWriter) -> None:
         wanted = [("data.input", name) for name in self._columns]
-        rows = (cells for path in files for _, *cells in read_rows(path, wanted, quote, whole=True))
+        rows = (row for path in files for row in read_rows(path, wanted, dialect, whole=True))
         while batch := list(itertools.islice(rows, _AT_ONCE)):
-            for name, cells in zip((*range(len(wanted)), "rows"), zip(*batch, strict=True), strict=True):
+            numbers, *columns = zip(*batch, strict=True)
+            writer.add("numbers", numbers, np.int64)
+            for name, cells in zip((*range(len(wanted)), "rows"), columns, strict=True):
                 writer.add_texts(str(name), (cell or "" for cell in cells))
 
     def __len__(self) -> int:
@@ -57,7 +67,7 @@ class UnlabelledRows:
     def __getitem__(self, index: int) -> Any:
         cells = [self._arrays.ragged(str(number)).text(index) for number in range(len(self._columns))]
         if empty := [name for name, cell in zip(self._columns, cells, strict=True) if not cell.strip()]:
-            raise UnreadableSample(f"row {index + 1}: its {empty[0]} is empty")
+            raise UnreadableSample(f"row {self._arrays['numbers'][index]}: its {empty[0]} is empty")
         if self._images:
             return self._images[picture_path(self._root, cells[0])]
         return {name: rows[0] for name, rows in self._tokenizing.for_classifier(*([cell] for cell in cells)).items()}

@@ -6,7 +6,7 @@ import itertools
 import logging
 import pickle
 import warnings
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -19,6 +19,7 @@ from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 from trainer import compat
 from trainer.config import LoaderConfig
 from trainer.errors import UserError
+from trainer.feed.overlap import Sketch
 from trainer.feed.seeds import HostGenerators, derive, seed_host
 from trainer.feed.split import unchanged
 from trainer.protocols import report_progress
@@ -75,7 +76,7 @@ class StreamReader:
         self._seed, self._config, self._setup = seed, config, setup
         self._loader: DataLoader | None = None
         self.has_state = not workers and hasattr(dataset, "state_dict") and hasattr(dataset, "load_state_dict")
-        self.total: int | None = None  # of the digests of what is taken, if it is set to 0
+        self.is_sketching = True
         self.begin(0)
 
     def begin(self, number: int, state: Any = None) -> None:
@@ -96,6 +97,7 @@ class StreamReader:
         self._anchor: dict[str, Any] | None = None
         self._is_dry = False
         self.first_of_workers: dict[int, int] = {}
+        self.sketches: defaultdict[int, Sketch] = defaultdict(Sketch)  # of this pass, by worker
 
     def rewind(self) -> None:
         self.begin(self.number, self._start)
@@ -107,7 +109,7 @@ class StreamReader:
 
     def _open(self) -> Iterator[Any]:
         if not self.workers:
-            yield from map(_own_copy, self.dataset)
+            yield from (self._noted(0, _own_copy(sample)) for sample in self.dataset)
             return
         warnings.filterwarnings("ignore", "This DataLoader will create")
         self._loader = DataLoader(
@@ -126,7 +128,12 @@ class StreamReader:
             chunk = pickle.loads(content)
             if worker not in self.first_of_workers:
                 self.first_of_workers[worker] = digest(list(map(digest, chunk)))
-            yield from chunk
+            yield from (self._noted(worker, sample) for sample in chunk)
+
+    def _noted(self, worker: int, sample: Any) -> Any:
+        if self.is_sketching:
+            self.sketches[worker].add(digest(sample))
+        return sample
 
     def look(self, count: int = LOOK) -> list[Any]:
         """The next samples, which stay to be taken."""
@@ -142,8 +149,6 @@ class StreamReader:
     def take(self, count: int) -> list[Any]:
         taken = [self._ahead.popleft() for _ in self.look(count)]
         self.position += len(taken)
-        if self.total is not None:
-            self.total += sum(map(digest, taken))
         return taken
 
     def _own_state(self) -> Any:

@@ -15,6 +15,7 @@ from trainer.config import Config
 from trainer.distributed.world import World
 from trainer.errors import UserError
 from trainer.feed.loaded import Loaded
+from trainer.feed.overlap import overlap
 from trainer.feed.plan import Slot
 from trainer.feed.seeds import derive, seed_host
 from trainer.feed.split import OpenSplit
@@ -23,6 +24,7 @@ from trainer.feed.stream_reader import LOOK, StreamReader, digest
 log = logging.getLogger(__name__)
 
 _REMINDER_SECONDS = 60
+_LONG_LOOK = 256
 
 
 class StreamFeed:
@@ -51,7 +53,7 @@ class StreamFeed:
         self._twin = copy.copy(split.dataset)  # from before any reading has moved a counter in it
         self._reader = self._reader_of(split.dataset, 0 if workers == "auto" else workers)
         self._dealt: dict[int, Any] = {}
-        self._has_been_scored = False
+        self._has_been_scored, self._steps = False, 0
         try:
             self._find_readers()
         except BaseException:
@@ -83,7 +85,7 @@ class StreamFeed:
                 if not world.all_agree(_beginning(again) == mine):
                     raise UserError(
                         f"{self._key} begins differently each time, so there is no telling whether it splits itself. "
-                        "Seed it, or say what it splits itself by: loader.stream_split=none, ranks, workers or both."
+                        "Say what it splits itself by: loader.stream_split=none, ranks, workers or both."
                     )
         self._examples = world.scatter_object([reader.look()] * world.size, min(first_ranks.values()))
         self._live = list(self._readers)
@@ -92,6 +94,25 @@ class StreamFeed:
             reader.begin(0)
         if world.rank not in self._readers:
             reader.close()
+        reader.is_sketching = declared == "auto" and (len(self._readers) > 1 or reader.workers > 1)
+        if reader.is_sketching and world.rank in self._readers:
+            reader.look(_LONG_LOOK)
+        if problem := self._repeats():
+            raise UserError(problem)
+
+    def _repeats(self) -> str | None:
+        """A stream that each reader shuffles in its own way begins like one that splits itself."""
+        if not self._reader.is_sketching:
+            return None
+        mine = list(self._reader.sketches.values()) if self._world.rank in self._readers else []
+        everyones = [sketch for sketches in self._world.gather_object(mine) for sketch in sketches]
+        if not self._world.on_first(lambda: overlap(everyones)):
+            return None
+        self._reader.is_sketching = False
+        return (
+            f"{self._key} gives several ranks or workers the same samples in other orders, so they are repeated. "
+            "Set loader.stream_split=none to have one read it, or give its shuffle one seed on all of them."
+        )
 
     def promises(self) -> str:
         """What holds for a run on this stream."""
@@ -100,8 +121,8 @@ class StreamFeed:
             f"Rank {self._readers[0]} reads it and deals it out, so the batches do not depend on the number of ranks, "
             "but reading gets no faster with more"
             if alone
-            else "It splits itself by rank, so the batches DEPEND on the number of ranks, and on another number "
-            "the run continues with a new pass"
+            else "It is taken to split itself by rank (if not, set loader.stream_split=none), so the batches DEPEND on "
+            "the number of ranks, and on another number the run continues with a new pass"
         )
         if reader.workers > 1:
             dealing += ". It splits itself by worker, so the batches DEPEND on data.workers, which must stay as it is"
@@ -111,7 +132,7 @@ class StreamFeed:
             else "by reading forward"
         )
         return (
-            f"{self._key} is a stream: each sample is used once a pass, and the watch holds. {dealing}. "
+            f"{self._key} is a stream: each sample is used once a pass, and a hang is still diagnosed. {dealing}. "
             f"It resumes {way}; that is exact if its order repeats, which is checked."
         )
 
@@ -140,7 +161,11 @@ class StreamFeed:
         owners = [slot.index % self._world.size for slot in slots for _ in slot.samples]
         self._dealt = {}
         missing = self._fill(owners, list(range(len(owners))))
+        self._steps += 1
+        if (missing or self._steps.bit_count() == 1) and (problem := self._repeats()):
+            log.warning("%s", problem)  # which is better than to end a run that is under way
         while missing:
+            self._reader.is_sketching = False  # one whole pass has shown it
             self._reader.begin(self._reader.number + 1)
             self._live, before = list(self._readers), len(missing)
             if len(missing := self._fill(owners, missing)) == before:
@@ -175,7 +200,6 @@ class StreamFeed:
         if is_again:
             reader.rewind()
         self._has_been_scored, self._live, reminded = True, list(self._readers), time.monotonic()
-        reader.total = 0 if len(self._readers) > 1 else None
         owners, done = np.repeat(range(world.size), batch_size).tolist(), 0
         for turn in itertools.count():
             if not world.all_agree(not give_up()):
@@ -194,12 +218,9 @@ class StreamFeed:
                 log.info(f"{done:,} samples of {self._key} are scored so far. A stream to be scored must have an end.")
         if is_again and not done:
             raise self._read_only_once()
-        totals = [total for total in world.all_gather_object(reader.total) if total]
-        if len(set(totals)) < len(totals):
-            raise UserError(
-                f"{self._key} gives the ranks the same samples in other orders, so each would be scored several times. "
-                "Set loader.stream_split=none, or do not shuffle it by rank."
-            )
+        if problem := self._repeats():
+            raise UserError(problem)
+        reader.is_sketching = False
 
     def _layout(self) -> list[int]:
         """A place in the stream holds only under the same."""

@@ -173,6 +173,8 @@ def _refuse_another_base(base: dict[str, Any] | None, weights: Weights) -> None:
             f"{weights.source} holds adapters for the base {weights.base['name']}{revision}, and {problem}. "
             "Give the model settings that they were trained with."
         )
+    if base and weights.base and base["alpha"] != weights.base["alpha"]:
+        raise UserError(f"{weights.source} was trained with model.lora_alpha={weights.base['alpha']}. Keep that.")
 
 
 def _unwrapped(name: str, own: dict[str, Any]) -> str:

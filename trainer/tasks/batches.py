@@ -37,6 +37,11 @@ class BatchReader:
             return tuple(batch[:-1]), {}
         target = self._target_key or next((key for key in self._targets if key in batch), None)
         rest = {key: value for key, value in batch.items() if key != target and isinstance(value, Tensor)}
+        if not rest and not self._input_key:
+            raise UserError(
+                f"the samples have the keys {some(batch, 8)}, and no tensor to give the model. Convert them in the "
+                "dataset: text with the model's tokenizer, as data=table does."
+            )
         if self._input_key or any(key in rest for key in _INPUT_KEYS):
             main = self._find(batch, self._input_key, _INPUT_KEYS, "task.input_key")
             names = _parameters_of(type(uncompiled(model)).forward)

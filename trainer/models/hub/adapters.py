@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from trainer.config import require, require_fraction
-from trainer.errors import UserError, first_line
+from trainer.errors import UserError, first_line, suggest
 from trainer.models.hub.files import Origin
 from trainer.protocols import report_progress
 
@@ -24,26 +24,27 @@ def with_adapters(
         raise UserError("model.lora_rank needs the transformers extra. Install it: pip install peft.") from None
     require_fraction("model.lora_dropout", dropout)
     require(alpha is None or (isinstance(alpha, int | float) and alpha > 0), "model.lora_alpha", alpha, "above 0")
-    base = {"name": origin.name, "revision": origin.revision, "fingerprint": _fingerprint(model, trained)}
-    whole = sorted({name.rpartition(".")[0] for name in trained})
-    if modules is None:
-        from transformers.pytorch_utils import Conv1D
-
-        layers = (name for name, module in model.named_modules() if isinstance(module, nn.Linear | Conv1D))
-        output = model.get_output_embeddings()
-        modules = [name for name in layers if name not in whole and model.get_submodule(name) is not output]
-    is_classifier = type(model).__name__.endswith("ForSequenceClassification")
+    alpha = alpha or 2 * rank
+    base = {
+        "name": origin.name,
+        "revision": origin.revision,
+        "fingerprint": _fingerprint(model, trained),
+        "alpha": alpha,
+    }
+    # peft copies a head as one module, and a copy within that copy would never be called.
+    body = f"{model.base_model_prefix}."
+    whole = sorted({name.rpartition(".")[0] if name.startswith(body) else name.partition(".")[0] for name in trained})
+    if target_kind == "text":
+        kind = "CAUSAL_LM" if model.can_generate() else None
+    else:
+        kind = "SEQ_CLS" if type(model).__name__.endswith("ForSequenceClassification") else None
     settings = peft.LoraConfig(
         r=rank,
-        lora_alpha=alpha or 2 * rank,
+        lora_alpha=alpha,
         lora_dropout=dropout,
-        target_modules=modules if isinstance(modules, list) else [modules],
+        target_modules=_layers(model, modules, whole),
         modules_to_save=whole or None,
-        task_type="CAUSAL_LM"
-        if target_kind == "text" and model.can_generate()
-        else "SEQ_CLS"
-        if is_classifier
-        else None,
+        task_type=kind,
     )
     model.name_or_path = origin.name  # exported adapters name their base by it
     try:
@@ -62,6 +63,27 @@ def with_adapters(
     adapted.register_state_dict_post_hook(functools.partial(_leave_out, frozen))
     adapted.base_weights = base
     return adapted
+
+
+def _layers(model: Any, named: Any, whole: list[str]) -> list[str]:
+    from transformers.pytorch_utils import Conv1D
+
+    modules = {
+        name: module
+        for name, module in model.named_modules()
+        if not f"{name}.".startswith(tuple(f"{w}." for w in whole))
+    }
+    if named in (None, "all-linear"):
+        output = model.get_output_embeddings()
+        return [
+            name for name, module in modules.items() if isinstance(module, nn.Linear | Conv1D) and module is not output
+        ]
+    wanted = list(map(str, named if isinstance(named, list) else [named]))
+    for ending in wanted:
+        if not any(f".{name}".endswith(f".{ending}") for name in modules):
+            hint = suggest(ending, {name.rpartition(".")[2] for name in modules})
+            raise UserError(f"the model has no layer {ending} (model.lora_modules). {hint}")
+    return wanted
 
 
 def _in_float32(_module: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:

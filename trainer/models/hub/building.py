@@ -85,6 +85,10 @@ def transformers_model(
         log.warning("%s has no weights that fit %s, which start at random", name, some(strays))
     if head and loads_weights and fetch_weights:
         heads.settle(model, origin.name, own_labels, labels, is_new=bool(new & head))
+    positions: Any = getattr(getattr(model.base_model, "embeddings", None), "position_embeddings", None)
+    if getattr(positions, "padding_idx", None) is not None:  # RoBERTa and its kin count positions from there
+        usable = positions.num_embeddings - positions.padding_idx - 1
+        hub.processor.model_max_length = min(hub.processor.model_max_length, usable)
     _prepare_for_training(model, gradient_checkpointing)
     if lora_rank is not None:
         model = with_adapters(model, origin, new | head, target_kind, lora_rank, lora_alpha, lora_dropout, lora_modules)
@@ -94,8 +98,7 @@ def transformers_model(
     else:
         model.tokenizer = hub.processor
     if head and not class_names:
-        model.classes = names = labels or own_labels
-        model.class_ids = list(map(str, range(len(names)))) if names == heads.unnamed(len(names)) else None
+        model.classes = labels or own_labels
     return model.train()
 
 

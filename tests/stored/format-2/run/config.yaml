@@ -97,6 +97,7 @@ data:
   target: label
   target_kind: null
   label_separator: ;
+  separator: null
   quote: '"'
   val_fraction: 0.2
   split_seed: 0

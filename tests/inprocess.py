@@ -31,5 +31,10 @@ def take_step(training, step, **requests):
 
 def here(*overrides):
     """A command in this process, which has imported transformers once. Mistakes raise."""
-    with embedded([str(word) for word in overrides] + ["devices=cpu"], {}) as (job, session):
-        importlib.import_module(f"trainer.commands.{job.config.command}").run(job, session)
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)  # on tiny models, more would only spin, and slow the test that runs beside
+    try:
+        with embedded([*map(str, overrides), "devices=cpu"], {}) as (job, session):
+            importlib.import_module(f"trainer.commands.{job.config.command}").run(job, session)
+    finally:
+        torch.set_num_threads(threads)

@@ -23,7 +23,7 @@ def job_of(*overrides):
 @pytest.mark.parametrize("option", [option for option in OPTIONS if "custom" not in option])
 def test_every_option_composes(option):
     group, name = option.split("=")
-    assert job_of(option, "++data.root=x").config.choices[group] == name
+    assert job_of(option, "++data.root=x", "++model.name=x").config.choices[group] == name
 
 
 @pytest.mark.parametrize(

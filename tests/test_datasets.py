@@ -10,6 +10,7 @@ import time
 from pathlib import Path
 
 import generated
+import hub_models
 import numpy as np
 import pytest
 import torch
@@ -149,6 +150,8 @@ RECIPES = {
     "imagenet_resnet50": (generated.photos, SMALL_IMAGES),
     "imagenet_alexnet": (generated.photos, SMALL_IMAGES),
     **dict.fromkeys(("ptb", "ptb_small", "ptb_medium"), (generated.text, ())),
+    "text_classifier": (None, ("model.name=bert", "data.train=t.csv", "data.input=text", "data.target=label")),
+    "causal_lm": (generated.text, ("model.name=gpt",)),
 }
 
 
@@ -156,6 +159,8 @@ RECIPES = {
 def test_every_recipe_takes_real_steps(recipe):
     make, overrides = RECIPES[recipe]
     root = [f"data.root={make('data')}"] if make else []
+    if recipe in ("text_classifier", "causal_lm"):
+        hub_models.bert(), hub_models.gpt(), hub_models.write_csv("t.csv", hub_models.rows(60))
     solo(
         f"experiment={recipe}",
         *root,

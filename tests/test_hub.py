@@ -81,6 +81,7 @@ def test_from_a_csv_to_a_folder_that_a_pipeline_opens_without_the_base_or_this_p
     )
     here("run.dir=moved", "command=export", "output=out")
     Path("out/notes.txt").touch()
+    assert len({path.stat().st_mode for path in Path("out").iterdir()}) == 1
     with pytest.raises(UserError, match=r"holds other files \(notes\.txt\)"):
         here("run.dir=moved", "command=export", "output=out/")
 

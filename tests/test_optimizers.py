@@ -96,3 +96,36 @@ def test_layer_decay_gives_timms_rates():
 def test_an_optimizer_that_cannot_work_is_refused(target, words):
     rest = [word for word in CUSTOM if not word.startswith("optimizer")]
     solo(*rest, "optimizer=custom", *f"optimizer._target_={target}".split()).refused(words)
+
+
+TORCHS = "_target_:torch.optim.lr_scheduler"
+PARTS = f"[{{{TORCHS}.ConstantLR,_partial_:true,factor:0.5}},{{{TORCHS}.ExponentialLR,_partial_:true,gamma:0.1}}]"
+
+
+@pytest.mark.parametrize(
+    ("name", "keys", "factors"),
+    [
+        ("ExponentialLR", ["+schedule.gamma=0.5", "schedule.per=epoch"], [1, 1, 0.5, 0.5, 0.25, 0.25]),
+        ("SequentialLR", [f"+schedule.schedulers={PARTS}", "+schedule.milestones=[4]"], [0.5] * 4 + [1, 0.1]),
+        # No loss can fall by the threshold, so each epoch after the first is a plateau.
+        (
+            "ReduceLROnPlateau",
+            ["+schedule.patience=0", "+schedule.threshold=0.99", "train.monitor=loss"],
+            [1] * 4 + [0.1] * 2,
+        ),
+    ],
+)
+def test_schedulers_by_epoch_in_sequence_and_on_plateaus_keep_their_rates_over_a_stop(name, keys, factors):
+    schedule = ("schedule=custom", f"schedule._target_=torch.optim.lr_scheduler.{name}", *keys)
+    job = [word for word in CUSTOM if word != "schedule=constant"]
+    solo(
+        *job,
+        *schedule,
+        "optimizer.lr=0.1",
+        "train.steps_per_epoch=2",
+        "train.epochs=3",
+        "train.max_steps=3",
+        "run.dir=a",
+    ).ok()
+    solo("run.dir=a", "train.max_steps=null").ok()
+    assert [row["train/lr"] for row in metrics("a")] == pytest.approx([0.1 * factor for factor in factors])

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import shutil
 import warnings
 from pathlib import Path
 from typing import Any
@@ -47,6 +48,8 @@ def export_folder(config: Config, parts: Parts, output: Path) -> None:
             (model.merge_and_unload() if has_adapters else model).save_pretrained(aside)
         hub.processor.save_pretrained(aside)
         write_json(aside / DESCRIPTION, {**parts.info.as_plain_values(), "files": sorted(os.listdir(aside))})
+        for file in aside.glob("*.safetensors"):  # its writer keeps them from other users, such as a server's
+            shutil.copymode(aside / DESCRIPTION, file)
         try:
             found = _outputs(*_reopened(aside, model, alone), parts)
         except (ValueError, RuntimeError, KeyError) as error:

@@ -166,10 +166,7 @@ def test_two_numberings_and_a_gpu_that_is_gone(nvidia_smi, monkeypatch):
     assert "device handle" in _gpu_health("GPU-1")
 
 
-def test_mig_instances_go_one_to_a_rank_and_are_probed_from_a_fresh_process(monkeypatch):
+def test_mig_instances_go_one_to_a_rank(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "MIG-a,MIG-b")
     monkeypatch.setattr(torch.cuda, "device_count", None)
     assert choose_device("auto", Launch(1, 2, 1, 2)).index == 0 and os.environ["CUDA_VISIBLE_DEVICES"] == "MIG-b"
-    # The planted fault is in the ranks' own processes, and a fork would inherit it.
-    env = {"CUDA_VISIBLE_DEVICES": "MIG-a,MIG-b", "SABOTAGE": "link-corrupts:1"}
-    torchrun(2, *CUSTOM, "devices=cpu", module="sabotaged", env=env).ok()

@@ -1,7 +1,7 @@
 """A short, value-checked trial of the links between ranks, before the job trusts them.
 
 Broken GPU peer-to-peer hangs on some machines and corrupts on others. NCCL reads its environment once, so
-each trial runs in a child process, forked before CUDA starts, or else started afresh.
+each trial runs in a child process: a fresh one for a GPU, and a fork, which starts faster, for a CPU.
 """
 
 import faulthandler
@@ -23,7 +23,6 @@ import torch.distributed as dist
 
 from trainer.config import DistributedConfig
 from trainer.distributed import cuda
-from trainer.distributed.devices import mig_instances
 from trainer.distributed.rendezvous import Rendezvous, connect_to_store
 from trainer.distributed.world import START_SECONDS, start_group
 from trainer.errors import JobError, first_line
@@ -93,7 +92,8 @@ def _trial(
     reader, writer = os.pipe()
     with tempfile.TemporaryFile("w+") as stack:
         task = [str(device), f"{rendezvous.prefix}/probe-{len(disabled)}", disabled, writer, stack.fileno()]
-        if mig_instances() or torch.cuda.is_initialized():  # the driver has started here, and a fork cannot use it
+        # Many a harmless call, such as is_available, leaves forks unable to use CUDA, and nothing tells of it.
+        if device.type == "cuda":
             command = [sys.executable, "-m", __name__, json.dumps(task)]
             fresh = subprocess.Popen(command, pass_fds=[writer, stack.fileno()], cwd=Path(__file__).parents[2])
             child = fresh.pid

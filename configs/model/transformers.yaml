@@ -7,6 +7,7 @@ config: {}
 dtype: float32
 gradient_checkpointing: false
 trust_remote_code: false
+use_kernels: false  # true: on a GPU, download kernels from the hub and run them
 lora_rank: null
 lora_alpha: null  # null: twice the rank
 lora_dropout: 0.0

@@ -70,11 +70,13 @@ def _reopened(folder: Path, model: Any, alone: bool) -> tuple[Any, Any]:
     trust = {"trust_remote_code": hub.origin.allows_code}
     processor = type(hub.processor).from_pretrained(folder, **trust)
     if not alone:
-        return hub.auto_class.from_pretrained(folder, **trust), processor
+        return hub.auto_class.from_pretrained(folder, use_kernels=False, **trust), processor
     from peft import PeftModel
 
     options = {"config": model.config, "ignore_mismatched_sizes": True, "dtype": model.dtype, **trust}
-    base = hub.auto_class.from_pretrained(hub.origin.fetch(with_weights=True, is_known=True), **options)
+    base = hub.auto_class.from_pretrained(
+        hub.origin.fetch(with_weights=True, is_known=True), use_kernels=False, **options
+    )
     return PeftModel.from_pretrained(base, folder, torch_device="cpu"), processor
 
 

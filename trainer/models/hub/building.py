@@ -58,6 +58,7 @@ def transformers_model(
     lora_alpha: float | None = None,
     lora_dropout: float = 0.0,
     lora_modules: Any = None,
+    use_kernels: bool = False,
 ) -> nn.Module:
     _check_settings(
         dtype,
@@ -65,6 +66,7 @@ def transformers_model(
         pretrained=pretrained,
         gradient_checkpointing=gradient_checkpointing,
         trust_remote_code=trust_remote_code,
+        use_kernels=use_kernels,
     )
     if vocabulary_size:
         raise UserError("data=text has a vocabulary of its own, and this model has a tokenizer. Use data=table.")
@@ -90,6 +92,8 @@ def transformers_model(
         usable = positions.num_embeddings - positions.padding_idx - 1
         hub.processor.model_max_length = min(hub.processor.model_max_length, usable)
     _prepare_for_training(model, gradient_checkpointing)
+    if use_kernels:
+        _use_hub_kernels(model, origin)
     if lora_rank is not None:
         model = with_adapters(model, origin, new | head, target_kind, lora_rank, lora_alpha, lora_dropout, lora_modules)
     model.hub = hub
@@ -165,17 +169,26 @@ def _make(hub: Pretrained, weights: Path | None, dtype: torch.dtype) -> tuple[An
     """The model, and the names of the parameters that `weights` has nothing for."""
     import transformers
 
-    options, new = {"dtype": dtype, "trust_remote_code": hub.origin.allows_code}, set()
+    options: dict[str, Any] = {"dtype": dtype, "trust_remote_code": hub.origin.allows_code}
+    new = set()
     if weights:
-        model, report = hub.auto_class.from_pretrained(
-            weights, config=hub.config, ignore_mismatched_sizes=True, output_loading_info=True, **options
-        )
+        # By default, the model's first eval() on a GPU would download kernels from the hub and run them.
+        options.update(config=hub.config, ignore_mismatched_sizes=True, output_loading_info=True, use_kernels=False)
+        model, report = hub.auto_class.from_pretrained(weights, **options)
         new = {*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}
     else:
         model = hub.auto_class.from_config(hub.config, **options)
     if model.can_generate() and (hub.folder / "generation_config.json").exists():
         model.generation_config = hub.generation_config = transformers.GenerationConfig.from_pretrained(hub.folder)
     return model, new
+
+
+def _use_hub_kernels(model: Any, origin: Origin) -> None:
+    """They are fetched when the model next changes its mode on a GPU."""
+    try:
+        model.set_use_kernels(True)
+    except (ValueError, ImportError) as error:
+        raise UserError(f"model.use_kernels=true cannot work for {origin.name}: {first_line(error)[:300]}") from None
 
 
 def _prepare_for_training(model: Any, gradient_checkpointing: bool) -> None:

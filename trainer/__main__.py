@@ -39,7 +39,7 @@ def main() -> int:
         start = Start.of(arguments, launch)
         watch = Watch(launch, start.limits, start.failure_dir)
         _cancel_on_signals(watch)
-        # Any import may ask whether there is a GPU. Asking the driver would leave forked probes unable to use it.
+        # Any import may ask whether there is a GPU. That must not start the driver, which reads its variables once.
         os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
         gc.disable()  # importing torch makes many objects and no garbage
         from trainer.commands.dispatch import dispatch

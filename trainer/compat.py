@@ -1,10 +1,12 @@
 """Every private or version-dependent call into torch. tests/test_compat.py fails when torch moves one."""
 
 import inspect
+import io
 import math
 import pickle
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -136,8 +138,32 @@ def flight_record(nccl: bool, ranks: int) -> bytes:
 
 
 def built_architectures() -> str:
-    """As get_arch_list tells, which answers nothing for a GPU that cannot be used."""
+    """As get_arch_list tells, which may answer nothing for a GPU that cannot be used. Later forks lose CUDA."""
     return getattr(torch._C, "_cuda_getArchFlags", str)() or ""
+
+
+def release_unfinished_capture(graph: torch.cuda.CUDAGraph, device: torch.device, pool: Any) -> None:
+    """Before torch 2.14, a capture that could not end keeps its memory, and keeps the allocator from freeing any."""
+    with suppress(RuntimeError):
+        graph.pool()
+        return  # it did end, so resetting the graph releases its pool
+    if torch.__version__ < "2.14":
+        for undo in (torch._C._cuda_endAllocateToPool, torch._C._cuda_releasePool):
+            with suppress(RuntimeError):  # torch may have come that far by itself
+                undo(device.index, pool)
+
+
+class TensorUnpickler(pickle.Unpickler):
+    """Puts the tensors that were pickled on any GPU on `device`. pickle itself would send them back to that GPU."""
+
+    def __init__(self, file: Any, device: torch.device | str) -> None:
+        super().__init__(file)
+        self._places = {f"cuda:{index}": str(device) for index in range(128)}
+
+    def find_class(self, module: str, name: str) -> Any:
+        if (module, name) == ("torch.storage", "_load_from_bytes"):
+            return lambda content: torch.load(io.BytesIO(content), self._places, weights_only=False)
+        return super().find_class(module, name)
 
 
 def cpu_has_bf16() -> bool:

@@ -37,6 +37,7 @@ class TrainConfig:
     compile: bool = False
     compile_mode: str = "default"
     graph: Any = "auto"  # replay the step as a CUDA graph: auto, true or false
+    fast_paths: bool = True  # false: no graph, no decoding or data on the GPU, no marks, no micro-batch search
     channels_last: bool = True  # for models with 2-D convolutions
     invariant: bool = False  # the same bits on any number of ranks
     deterministic: bool = False  # deterministic GPU kernels

@@ -1,7 +1,14 @@
 """The failures that the trainer explains in its own words."""
 
 import difflib
+import re
 from collections.abc import Iterable
+
+# torch's allocator has an exception of its own. cuDNN, cuBLAS and the driver each say it in other words.
+OUT_OF_MEMORY = re.compile(
+    r"MemoryError|out of memory|can't allocate memory|_ALLOC(ATION)?_FAILED|unable to find an engine"
+    r"|Unable to find a valid cuDNN algorithm"
+)
 
 
 class UserError(Exception):
@@ -52,3 +59,11 @@ def some(items: Iterable[object], limit: int = 5) -> str:
 def first_line(error: BaseException) -> str:
     lines = str(error).strip().splitlines()
     return lines[0] if lines else type(error).__name__
+
+
+def headline(error: BaseException) -> str:
+    return f"{type(error).__name__}: {first_line(error)}"
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    return bool(OUT_OF_MEMORY.search(headline(error)))

@@ -5,7 +5,6 @@ The run keeps the model's structure and the task as pickles, so that later comma
 
 import io
 import logging
-import pickle
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +14,8 @@ log = logging.getLogger(__name__)
 
 objects: dict[str, Any] = {}  # for as long as a call lasts
 _pickles: dict[str, bytes] = {}
+parcels: list[Path] = []  # objects that the caller of `ranks=N` has pickled, until this rank has its device
+_device = "cpu"
 
 
 def passed(name: str, run_dir: str | None) -> Any:
@@ -22,7 +23,7 @@ def passed(name: str, run_dir: str | None) -> Any:
         return objects[name]
     try:
         with open(Path(run_dir or "/nonexistent", f"{name}.pickle"), "rb") as file:
-            return _WithEmptyWeights(file).load()
+            return _load(file)
     except Exception as error:
         cause = "" if isinstance(error, FileNotFoundError) else f" ({first_line(error)})"
         raise UserError(
@@ -40,6 +41,8 @@ def offer(given: dict[str, Any], to_keep: bool) -> None:
     import cloudpickle
     from torch.nn.parameter import is_lazy
 
+    global _device
+    _device = "cpu"
     objects.clear()
     _pickles.clear()
     objects.update(given)
@@ -57,20 +60,35 @@ def offer(given: dict[str, Any], to_keep: bool) -> None:
             log.warning("the %s cannot be pickled (%s), so later calls must be given it too", name, first_line(error))
 
 
+def use_device(device: str) -> None:
+    """Tensors that were pickled on a GPU go to this one. Going back to theirs would give every rank a context there."""
+    from trainer.compat import TensorUnpickler
+
+    global _device
+    if parcels:
+        with open(parcels.pop(), "rb") as file:
+            offer(TensorUnpickler(file, device).load(), to_keep=True)
+    _device = device
+
+
 def store(folder: Path) -> None:
     for name, content in _pickles.items():
         (folder / f"{name}.pickle").write_bytes(content)
 
 
-class _WithEmptyWeights(pickle.Unpickler):
-    def __init__(self, file: Any) -> None:
-        super().__init__(file)
-        self._made: dict[int, Any] = {}
+def _load(file: Any) -> Any:
+    import torch
 
-    def persistent_load(self, identity: Any) -> Any:
-        import torch
+    from trainer.compat import TensorUnpickler
 
-        number, shape, dtype, trained = identity
-        if number not in self._made:  # tied weights stay tied
-            self._made[number] = torch.nn.Parameter(torch.zeros(shape, dtype=dtype), trained)
-        return self._made[number]
+    made: dict[int, torch.nn.Parameter] = {}
+
+    class WithEmptyWeights(TensorUnpickler):
+        def persistent_load(self, identity: Any) -> Any:
+            number, shape, dtype, trained = identity
+            if number not in made:  # tied weights stay tied
+                made[number] = torch.nn.Parameter(torch.zeros(shape, dtype=dtype), trained)
+            return made[number]
+
+    loaded = WithEmptyWeights(file, _device).load()
+    return loaded.cpu() if isinstance(loaded, torch.nn.Module) else loaded

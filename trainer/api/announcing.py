@@ -87,7 +87,8 @@ def summarize(folder: RunFolder, ended_early: bool) -> None:
     if summary.get("skipped_steps"):
         lines.append(f"  skipped steps: {summary['skipped_steps']}")
     if bound := summary.get("bound_by"):
-        lines.append(f"  bound by {bound}: try {_REMEDIES[bound]}")
+        is_graphed = bound == "launching" and summary["graph"]["replayed_steps"]
+        lines.append(f"  bound by {bound}: try {'a larger train.batch_size' if is_graphed else _REMEDIES[bound]}")
     if summary["status"] == "interrupted":
         lines.append(f"  to continue: {shlex.quote(f'run.dir={folder.path}')}")
     lines.append(f"  tensorboard --logdir {shlex.quote(str(folder.tensorboard))}")

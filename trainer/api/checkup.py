@@ -7,29 +7,24 @@ import tempfile
 from collections.abc import Callable
 from importlib import metadata
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
+from trainer.api.check import Check
+from trainer.api.fast_path_checks import check_fast_paths
 from trainer.api.parts import build_source, open_split
 from trainer.api.preparing import Training, prepare
 from trainer.api.session import Session
 from trainer.compat import tree_leaves
 from trainer.distributed import host, inspection
 from trainer.engine.replicas import compare_replicas
-from trainer.errors import JobError, UserError, first_line, some
+from trainer.errors import JobError, UserError, first_line, headline, some
 from trainer.job import Job
 from trainer.storage.checkpoints import CheckpointWriter, newest_checkpoint
 from trainer.storage.run_folder import RunFolder
 
 _NCCL_SHARED_BYTES = 32 << 20  # a rough allowance for each GPU rank
-
-
-class Check(NamedTuple):
-    name: str
-    status: str  # pass, warn or fail
-    detail: str
-    remedy: str = ""
 
 
 def check_up(job: Job, session: Session, checks: list[Check]) -> None:
@@ -42,6 +37,7 @@ def check_up(job: Job, session: Session, checks: list[Check]) -> None:
         checks.append(Check("devices", "pass", some(session.device_map, 16)))
         checks += [_link(link) for link in inspection.measure_links(world)]
         checks += _on_each_machine(session, _machine_settings(world.on_gpu))
+        check_fast_paths(job, session, checks)
         _try_job(job, session, checks)
 
 
@@ -140,9 +136,7 @@ def _try_job(job: Job, session: Session, checks: list[Check]) -> None:
     try:
         stepped = _attempt("one step", checks, lambda: _step(job, session, prepared))
     except Exception as error:
-        checks.append(
-            Check("one step", "fail", f"{type(error).__name__}: {first_line(error)}", "See the verdict below.")
-        )
+        checks.append(Check("one step", "fail", headline(error), "See the verdict below."))
         raise
     if not stepped:
         # The fault may be this rank's alone, with the others waiting for it: only the watch can end them.

@@ -4,6 +4,7 @@ import logging
 import math
 from dataclasses import replace
 
+from trainer.api.image_trial import try_images
 from trainer.config import Config
 from trainer.data.device_decoding import EncodedImages
 from trainer.data.images import Images
@@ -19,34 +20,51 @@ _MOST_WORKERS, _MOST_READERS = 16, 3
 _UNKNOWN_SAMPLE_BYTES = 1 << 20
 
 
-def settle_decoding(split: OpenSplit, wanted: str, config: Config, world: World) -> tuple[OpenSplit, str]:
+def settle_decoding(split: OpenSplit, wanted: str, config: Config, world: World, cores: float) -> tuple[OpenSplit, str]:
     """The training split as it is to be read, and the choice that the run keeps. A collective."""
     images = split.dataset
     if not isinstance(images, Images) or images.augmentation is None or wanted in ("cpu", "pillow"):
         return split, wanted
     if wanted == "auto" and not world.on_gpu:
         return split, "cpu"
-    problem, on_device = None, split
+    if not config.train.fast_paths:
+        return _on_the_cpu(split, wanted, "train.fast_paths is false")
     if images.augmentation.trivial_augment or images.shape[2] != 3:
         problem = "data.trivial_augment and grey inputs work only on the CPU"
         if wanted == "gpu":
             raise UserError(f"{problem}. Set data.decode=cpu.")
-    elif images.is_cached:
+        return _on_the_cpu(split, wanted, problem)
+    goes_by_speed = wanted == "auto" and not images.is_cached
+    if goes_by_speed and (config.train.deterministic or config.train.invariant):
+        return _on_the_cpu(split, wanted, "a choice by speed would not repeat; data.decode=gpu chooses the GPU")
+    if images.is_cached:
         on_device = replace(split, resident=images.cache_as_tensors())
         if not (world.all_agree(bool(on_device.resident)) and fits(on_device, config.loader.resident_share, world)):
             problem = "the cache has unreadable images, or takes more than loader.resident_share of the GPU's memory"
+            return _on_the_cpu(split, wanted, problem)
     else:
-        on_device = OpenSplit.of(encoded := EncodedImages(images))
-        if wanted == "auto":
-            with world.slow_start():
-                problem = next(
-                    filter(None, world.all_gather_object(encoded.difference_from_pillow(world.device))), None
-                )
-    if problem:
-        log.info("training images are prepared on the CPU and not on the device: %s", problem)
-        return split, "cpu"
+        on_device = OpenSplit.of(EncodedImages(images))
+    if world.on_gpu:
+        trial = try_images(split, on_device, decoding_workers(config, cores), world)
+        is_slower = goes_by_speed and trial.gpu_rate <= trial.cpu_rate
+        if found := world.first_problem(trial.problem or (trial.rates() if is_slower else None)):
+            world.beacon.give_up("decoding")
+            return _on_the_cpu(split, wanted, found)
+        world.release_memory()
     log.info("training images are %s on the device", "kept and cropped" if images.is_cached else "decoded and cropped")
     return on_device, "gpu"
+
+
+def _on_the_cpu(split: OpenSplit, wanted: str, reason: str) -> tuple[OpenSplit, str]:
+    level = logging.WARNING if wanted == "gpu" else logging.INFO
+    log.log(level, "training images are prepared on the CPU and not on the device: %s", reason)
+    return split, "cpu"
+
+
+def decoding_workers(config: Config, cores: float) -> int:
+    """How many cores would be decoding for a GPU rank that leaves that to its workers."""
+    wanted, spare = config.data.get("workers", "auto"), max(math.floor(cores - 1), 1)
+    return min(_MOST_WORKERS if wanted == "auto" else max(wanted, 1), spare)
 
 
 def count_workers(

@@ -61,7 +61,9 @@ def prepare(job: Job, session: Session, checkpoint: dict[str, Any] | None = None
     settled = dict(checkpoint.get("settled", {})) if checkpoint else {}
     if (decode := config.data.get("decode")) and is_built_in(config.data):
         decode = settled.get("decode", decode) if decode == "auto" else decode
-        splits["train"], settled["decode"] = settle_decoding(splits["train"], decode, config, world)
+        splits["train"], settled["decode"] = settle_decoding(
+            splits["train"], decode, config, world, session.own_cores()
+        )
     if config.train.micro_batch_size == "auto":
         config.train.micro_batch_size = settled.get("micro_batch_size", "auto")
     feeds, precision = session.feeds(splits, config, parts.info, parts.task.check), session.precision(config)
@@ -73,8 +75,9 @@ def prepare(job: Job, session: Session, checkpoint: dict[str, Any] | None = None
             world.broadcast([*module.parameters(), *module.buffers()])
     sparse = session.cleanup.enter_context(dense_gradients(parts.model))
     if config.train.micro_batch_size == "auto":
-        settled["micro_batch_size"] = largest_micro_batch(parts, feeds["train"], config, precision, world)
-        config.train.micro_batch_size = settled["micro_batch_size"]
+        config.train.micro_batch_size = largest_micro_batch(parts, feeds["train"], config, precision, world)
+        if config.train.micro_batch_size:
+            settled["micro_batch_size"] = config.train.micro_batch_size
     with world.slow_start():
         training = assemble(parts, feeds, config, precision, world, sparse)
     session.cleanup.callback(training.device_half.close)

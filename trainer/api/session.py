@@ -12,6 +12,7 @@ from typing import Any
 import psutil
 import torch
 
+from trainer import given
 from trainer.api.feeding import count_workers
 from trainer.config import Config
 from trainer.distributed import cuda, drivers, host
@@ -23,7 +24,7 @@ from trainer.errors import UserError, some
 from trainer.feed.indexed import IndexedFeed
 from trainer.feed.loaded import Feed
 from trainer.feed.plan import ceil_div
-from trainer.feed.resident import ResidentFeed, fits
+from trainer.feed.resident import fits, proven_feed
 from trainer.feed.split import OpenSplit
 from trainer.feed.streamed import StreamFeed
 from trainer.feed.workers import Workers
@@ -84,7 +85,8 @@ class Session:
                 cuda.allow_sharing(launch)
         self.link_fallbacks = verify_links(self.rendezvous, world.device, config.distributed, self.watch.beacon)
         self.watch.start_helper()  # after the probe: forking is safest with no other thread
-        world.join(self.rendezvous, config.watch.gpu_marks)
+        world.join(self.rendezvous)
+        given.use_device(str(world.device))
         self.watch.first_unfinished_step = world.first_unfinished_step
         if launch.distributed:
             self.watch.dump_flight_record = world.flight_record
@@ -109,10 +111,12 @@ class Session:
         self.world.leave()
 
     def abandon(self) -> None:
-        """After a failure, with no wait for any other rank."""
+        """After a failure, with no wait for any other rank or for the GPU."""
         self.world.marks.close()
-        self.cleanup.close()
-        self.world.abandon()
+        try:
+            self.cleanup.close()  # NCCL cannot end its groups while a graph holds their kernels
+        finally:
+            self.world.abandon()
 
     def precision(self, config: Config) -> str:
         if config.train.precision != "auto":
@@ -123,6 +127,7 @@ class Session:
     def tune(self, config: Config) -> None:
         """After the data is prepared, which may use every core, and before the first batch."""
         world, launch = self.world, self.rendezvous.launch
+        world.begin_job(config.watch.gpu_marks and config.train.fast_paths)
         if world.on_gpu:
             cuda.tune(config.train)
         else:
@@ -146,6 +151,9 @@ class Session:
                 return max(1, cores // launch.local_size)
         return self._default_threads
 
+    def own_cores(self) -> float:
+        return host.usable_cores(self._allowed_cores) / self.rendezvous.launch.local_size
+
     def feeds(
         self, splits: dict[str, OpenSplit], config: Config, info: DataInfo, check: Callable[[Any], object] | None = None
     ) -> dict[str, Feed]:
@@ -154,7 +162,7 @@ class Session:
         share = ceil_div(config.train.batch_size, world.size)
         samples = min(share, config.train.micro_batch_size if isinstance(config.train.micro_batch_size, int) else share)
         values = samples * math.prod(info.input_shape) if info.input_shape else None
-        cores, room = host.usable_cores(self._allowed_cores) / ranks_here, host.free_shared_memory() / ranks_here
+        cores, room = self.own_cores(), host.free_shared_memory() / ranks_here
         self.worker_count = count_workers(config, next(iter(splits.values())), values, cores, room, world.on_gpu)
         workers = Workers(self.worker_count, config.loader, world, self.watch.worker_setup)
         self.cleanup.callback(workers.close)
@@ -162,11 +170,12 @@ class Session:
         feeds: dict[str, Feed] = {}
         for name, split in splits.items():
             may_reside = not wants_workers or (split.resident and split.resident.draw)
+            allowed = config.loader.resident_share * (config.train.fast_paths or not world.on_gpu)
             if split.is_stream:
                 feeds[name] = stream = StreamFeed(name, split, config, world, check, self.watch.worker_setup)
                 self.cleanup.callback(stream.close)
-            elif may_reside and fits(split, config.loader.resident_share, world):
-                feeds[name] = ResidentFeed(split, world, check)
+            elif may_reside and fits(split, allowed, world) and (feed := proven_feed(name, split, world, check)):
+                feeds[name] = feed
             else:
                 feeds[name] = IndexedFeed(split, world, config.loader, check, workers if self.worker_count else None)
         return feeds

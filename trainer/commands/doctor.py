@@ -3,7 +3,8 @@
 import sys
 from pathlib import Path
 
-from trainer.api.checkup import Check, check_up
+from trainer.api.check import Check
+from trainer.api.checkup import check_up
 from trainer.api.session import Session
 from trainer.commands.output import check_output, writing
 from trainer.job import Job

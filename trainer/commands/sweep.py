@@ -31,6 +31,7 @@ def run(jobs: list[Job], session: Session) -> int:
             continue
         statuses.append(_train(job, folder, session))
         gc.collect()  # the job's model holds GPU memory, and it is part of a cycle
+        world.forget_peak_memory()
         if statuses[-1] == "interrupted":
             break
     world.on_first(lambda: _rank(jobs))

@@ -1,6 +1,9 @@
 """Training images that workers only read, and the device decodes and crops. On a GPU that is nvJPEG."""
 
+import functools
+import importlib
 import random
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,14 +11,15 @@ import torch
 from torch import Tensor
 
 from trainer.data.augmenting import Crop, resized
-from trainer.data.decoding import decode, read_plain_jpeg, to_array
+from trainer.data.decoding import PlainJpeg, decode, read_plain_jpeg, sides, to_array
 from trainer.data.images import Images
-from trainer.errors import first_line
+from trainer.errors import first_line, is_out_of_memory
 from trainer.protocols import UnreadableSample
 
 _COMPARED_PHOTOS, _FILES_TRIED = 8, 200
 _MOST_MEAN_DIFFERENCE = 3.0  # of 255; decoders differ in how they enlarge the colour planes
 _PIXELS_AT_ONCE = 64_000_000
+_MOST_SHRINKING = 40  # the GPU's antialiased bicubic resize refuses more than 46 times
 # By EXIF orientation: whether rows and columns are swapped, and which of them are then reversed.
 _UPRIGHT = {
     2: (False, [2]),
@@ -26,6 +30,10 @@ _UPRIGHT = {
     7: (True, [1, 2]),
     8: (True, [1]),
 }
+
+
+class _Undecodable(Exception):
+    pass
 
 
 class Sample(NamedTuple):
@@ -46,10 +54,29 @@ class Encoded:
         self.samples = [sample for _, sample in samples]
 
 
-def _decode_jpegs(files: list[Tensor], device: torch.device) -> list[Tensor]:
-    from torchvision.io import ImageReadMode, decode_jpeg
+@functools.cache
+def _decoders() -> list[Any]:
+    """TorchCodec's succeeds torchvision's, which is to be removed. Either may be absent, or built without CUDA."""
+    found = []
+    for module in ("torchcodec.decoders", "torchvision.io"):
+        with suppress(Exception):
+            found.append(importlib.import_module(module).decode_jpeg)
+    return found
 
-    return decode_jpeg(files, ImageReadMode.RGB, device)
+
+def _decode_jpegs(files: list[Tensor], device: torch.device) -> list[Tensor]:
+    if device.type == "cuda":
+        # nvJPEG writes without waiting for the stream, into freed memory that our queued kernels may still be reading.
+        torch.cuda.current_stream(device).synchronize()
+    problem = "neither TorchCodec nor torchvision offers a JPEG decoder"
+    for decoder in _decoders():
+        try:
+            return decoder(files, mode="RGB", device=device)
+        except Exception as error:
+            if is_out_of_memory(error):
+                raise
+            problem = first_line(error)
+    raise _Undecodable(problem)
 
 
 def _upright(planes: Tensor, orientation: int) -> Tensor:
@@ -70,9 +97,17 @@ class EncodedImages:
     def __len__(self) -> int:
         return len(self._images)
 
+    def _read_for_device(self, path: str) -> PlainJpeg | None:
+        """None for a file that must go the CPU's way."""
+        file = read_plain_jpeg(path, self._augmentation.least_side)
+        height, width = sides(self._augmentation.preprocessing["size"])
+        return (
+            file if file and file.reduction * max(file.height / height, file.width / width) <= _MOST_SHRINKING else None
+        )
+
     def __getitem__(self, index: int) -> tuple[bytes, Sample]:
         augmentation, label = self._augmentation, self._images.label(index)
-        if (file := read_plain_jpeg(self.sample_name(index), augmentation.least_side)) is None:
+        if (file := self._read_for_device(self.sample_name(index))) is None:
             content = self._images[index][0].numpy().tobytes()
             return content, Sample(index, label, len(content))
         *box, mirrored = augmentation.draw_crop(file.height, file.width)
@@ -88,7 +123,7 @@ class EncodedImages:
         )
         compared = 0
         for path in paths:
-            if compared < _COMPARED_PHOTOS and (file := read_plain_jpeg(path, self._augmentation.least_side)):
+            if compared < _COMPARED_PHOTOS and (file := self._read_for_device(path)):
                 try:
                     expected = torch.tensor(to_array(decode(path))).permute(2, 0, 1)
                     (planes,) = _decode_jpegs([torch.frombuffer(bytearray(file.content), dtype=torch.uint8)], device)
@@ -100,7 +135,7 @@ class EncodedImages:
                 if difference > _MOST_MEAN_DIFFERENCE:
                     return f"its pixels of {path} differ from Pillow's by {difference:.1f} of 255"
                 compared += 1
-        return None if compared else "the images are no plain JPEG files"
+        return None if compared else "the images are not JPEG files that the GPU can take"
 
     def decode_on_device(self, batch: Encoded, device: torch.device) -> tuple[Any, dict[int, str]]:
         files = batch.content.split([sample.length for sample in batch.samples])
@@ -115,9 +150,7 @@ class EncodedImages:
                 decoded = dict(
                     zip(jpegs, _decode_jpegs([files[place] for place in jpegs], device) if jpegs else [], strict=True)
                 )
-            except RuntimeError as error:
-                if isinstance(error, torch.OutOfMemoryError):
-                    raise
+            except _Undecodable:
                 decoded = {}
             for place in places:
                 try:
@@ -132,7 +165,7 @@ class EncodedImages:
             return file.view(self._images.shape).to(fill.device, non_blocking=True)
         try:
             planes = _upright(_decode_jpegs([file], fill.device)[0] if planes is None else planes, sample.orientation)
-        except RuntimeError:
+        except _Undecodable:
             planes = torch.tensor(to_array(decode(self.sample_name(sample.index)))).permute(2, 0, 1).to(fill.device)
         top, left, rows, columns, _ = sample.crop
         pixels = resized(

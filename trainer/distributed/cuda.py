@@ -2,9 +2,10 @@
 
 import copy
 import dataclasses
+import gc
 import os
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -34,27 +35,24 @@ def allow_sharing(launch: Launch) -> None:
         os.environ["NCCL_SOCKET_IFNAME"] = "lo"
 
 
-def bind(device: torch.device) -> None:
-    """Must be the first CUDA call, or a context appears on GPU 0."""
-    torch.cuda.set_device(device)
-    torch.cuda.synchronize(device)  # a caller's own work may be queued on the stream that we leave
-    torch.cuda.set_stream(torch.cuda.Stream(device))  # the default stream cannot be captured
-
-
 @contextmanager
-def borrowed() -> Iterator[None]:
-    """Puts the current device, its stream and its generator back."""
-    before = (torch.cuda.current_stream(), torch.cuda.get_rng_state()) if torch.cuda.is_initialized() else None
-    try:
-        yield
-    finally:
-        if torch.cuda.is_initialized():
+def bound(device: torch.device) -> Iterator[None]:
+    """Makes the GPU current, on a stream of its own. This must be the first CUDA call, or GPU 0 gets a context.
+
+    A caller that had started CUDA gets its device back, and no other GPU is touched for that.
+    """
+    with torch.cuda.device(device) if torch.cuda.is_initialized() else nullcontext():
+        torch.cuda.set_device(device)
+        torch.cuda.synchronize(device)  # the caller's own work may be queued on the stream that we leave
+        callers, generator = torch.cuda.current_stream(device), torch.cuda.get_rng_state(device)
+        torch.cuda.set_stream(ours := torch.cuda.Stream(device))  # the default stream cannot be captured
+        try:
+            yield
+        finally:
             with suppress(RuntimeError):  # the GPU may have failed
-                torch.cuda.synchronize()
-                torch.cuda.set_stream(torch.cuda.default_stream())
-                if before:
-                    torch.cuda.set_stream(before[0])
-                    torch.cuda.set_rng_state(before[1])
+                torch.cuda.set_stream(callers)
+                torch.cuda.set_rng_state(generator, device)
+                callers.wait_stream(ours)  # the host must not wait, since a failed job's queue may never end
 
 
 def tune(config: TrainConfig) -> None:
@@ -72,7 +70,13 @@ def peak_memory_bytes(device: torch.device) -> int:
     return torch.cuda.max_memory_allocated(device)
 
 
+def forget_peak_memory(device: torch.device) -> None:
+    torch.cuda.reset_peak_memory_stats(device)
+
+
 def release_memory() -> None:
+    """The driver counts torch's cached blocks as used, and a finished job's tensors are part of reference cycles."""
+    gc.collect()
     torch.cuda.empty_cache()
 
 
@@ -99,26 +103,33 @@ def nearby_cores(device: torch.device) -> str:
         return ""
 
 
-def map_tensors(move: Callable[[torch.Tensor], torch.Tensor], batch: Any) -> Any:
-    """Through the containers that collate functions return, keeping their types."""
+def map_tensors(
+    move: Callable[[torch.Tensor], torch.Tensor], batch: Any, other: Callable[[Any], Any] = lambda item: item
+) -> Any:
+    """Goes through the containers that collate functions return, keeping their types. `other` gets all else."""
     if isinstance(batch, torch.Tensor):
         return move(batch)
     if isinstance(batch, PackedSequence):  # its batch sizes must stay on the host
         data, _, *orders = batch
         return PackedSequence(move(data), batch.batch_sizes, *map_tensors(move, orders))
     if isinstance(batch, list | tuple):
-        items = [map_tensors(move, item) for item in batch]
+        items = [map_tensors(move, item, other) for item in batch]
         return type(batch)(*items) if hasattr(batch, "_fields") else type(batch)(items)
     if isinstance(batch, Mapping):
         moved = copy.copy(batch) if isinstance(batch, MutableMapping) else {}
-        moved.update({key: map_tensors(move, value) for key, value in batch.items()})
+        moved.update({key: map_tensors(move, value, other) for key, value in batch.items()})
         return moved
     if dataclasses.is_dataclass(batch):
         record = copy.copy(batch)
         for field in dataclasses.fields(batch):
-            object.__setattr__(record, field.name, map_tensors(move, getattr(batch, field.name)))
+            object.__setattr__(record, field.name, map_tensors(move, getattr(batch, field.name), other))
         return record
-    return batch
+    return other(batch)
+
+
+def pinnable(tensor: torch.Tensor) -> torch.Tensor:
+    """torch cannot pin a tensor whose elements share memory, as those of an expanded one do."""
+    return tensor.contiguous() if tensor.layout == torch.strided and 0 in tensor.stride() else tensor
 
 
 class Uploader:
@@ -130,13 +141,17 @@ class Uploader:
         self._device, self._stream = device, torch.cuda.Stream(device)
 
     def __call__(self, batch: Any) -> Any:
-        return map_tensors(self._upload, batch)
+        return map_tensors(self._upload, batch, self._upload_object)
+
+    def _upload_object(self, item: Any) -> Any:
+        """A batch of a class of its own, such as a graph library's, knows how to move itself."""
+        return item.to(self._device) if callable(getattr(item, "to", None)) else item
 
     def _upload(self, tensor: torch.Tensor) -> torch.Tensor:
         if tensor.device == self._device:
             return tensor
         # A copy from pageable memory would block the host.
-        pinned = tensor if tensor.is_cuda or tensor.is_pinned() else tensor.pin_memory()
+        pinned = tensor if tensor.is_cuda or tensor.is_pinned() else pinnable(tensor).pin_memory()
         if tensor.numel() * tensor.element_size() < self._LARGE_BYTES:
             return pinned.to(self._device, non_blocking=True)
         return self.aside(lambda: pinned.to(self._device, non_blocking=True))

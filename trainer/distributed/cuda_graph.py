@@ -1,4 +1,4 @@
-"""The calls that capture and replay a CUDA graph. tests/twins.py has a stand-in for them that runs on a CPU."""
+"""The calls that capture and replay a CUDA graph."""
 
 import warnings
 from collections.abc import Callable
@@ -6,6 +6,8 @@ from contextlib import suppress
 from typing import TypeVar
 
 import torch
+
+from trainer import compat
 
 T = TypeVar("T")
 
@@ -34,26 +36,27 @@ class CudaGraph:
         return result
 
     def _capture(self, graph: torch.cuda.CUDAGraph, work: Callable[[], T]) -> T:
-        stream = torch.cuda.current_stream(self._device)
-        # thread_local: the loader's pinning thread and NCCL's watchdog go on calling CUDA meanwhile.
-        with warnings.catch_warnings(), torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
-            warnings.simplefilter("ignore")
-            torch.cuda.set_sync_debug_mode("error")  # a sync then raises before it can spoil the capture
-            try:
-                return work()
-            finally:
-                torch.cuda.set_sync_debug_mode("default")
+        stream, pool = torch.cuda.current_stream(self._device), torch.cuda.graph_pool_handle()
+        try:
+            # thread_local: the loader's pinning thread and NCCL's watchdog go on calling CUDA meanwhile.
+            with warnings.catch_warnings(), torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):
+                warnings.simplefilter("ignore")
+                torch.cuda.set_sync_debug_mode("error")  # a sync then raises before it can spoil the capture
+                try:
+                    return work()
+                finally:
+                    torch.cuda.set_sync_debug_mode("default")
+        except Exception:
+            compat.release_unfinished_capture(graph, self._device, pool)
+            raise
 
     def replay(self) -> None:
         self._graph.replay()
 
     def release(self) -> None:
-        """Before the process group is destroyed."""
-        torch.cuda.synchronize(self._device)
+        """Must come before the process group ends. It does not wait for the GPU, which a dead peer may hold up.
+
+        That is safe with a replay under way, as torch reuses a graph's memory only by freeing it, which does wait.
+        """
         with suppress(RuntimeError):  # it may never have been whole
             self._graph.reset()
-        torch.cuda.empty_cache()
-
-
-# By the type of device.
-GRAPHS = {"cuda": CudaGraph}

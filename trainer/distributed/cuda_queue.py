@@ -1,4 +1,4 @@
-"""The calls that tell how far a GPU has come. tests/twins.py has a stand-in for them that runs on a CPU."""
+"""The calls that tell how far a GPU has come."""
 
 from typing import Any
 
@@ -9,6 +9,14 @@ class CudaQueue:
     def __init__(self, device: torch.device) -> None:
         self._stream, self._aside = torch.cuda.current_stream(device), torch.cuda.Stream(device)
         self._device, self._note = device, torch.zeros((), dtype=torch.int32, device=device)
+
+    def prove(self) -> None:
+        """Raises unless a note and two marks come back from the GPU as they should."""
+        first = self.mark(in_graph=False)
+        self.note(1)
+        (last := self.mark(in_graph=False)).synchronize()
+        if not (first.query() and first.elapsed_time(last) >= 0 and self.read_note() == 1):
+            raise RuntimeError("a mark did not come back from the GPU")
 
     def mark(self, in_graph: bool) -> Any:
         event = torch.cuda.Event(enable_timing=True, external=in_graph)
@@ -28,7 +36,3 @@ class CudaQueue:
 
     def is_idle(self) -> bool:
         return self._stream.query()
-
-
-# By the type of device.
-QUEUES = {"cuda": CudaQueue}

@@ -8,12 +8,14 @@ import tempfile
 from contextlib import suppress
 from pathlib import Path
 
+import psutil
 import torch
 
 from trainer.distributed import cuda
 from trainer.launcher import Launch
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_CGROUPS, _OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
 
 def core_share(allowed: set[int], local_rank: int, local_size: int) -> set[int]:
@@ -57,21 +59,37 @@ def allowed_cores() -> set[int]:
     return os.sched_getaffinity(0) if sys.platform == "linux" else set()
 
 
-def usable_cores(
-    allowed: set[int], cgroups: Path = Path("/sys/fs/cgroup"), own: Path = Path("/proc/self/cgroup")
-) -> float:
-    """A container may see every core of its machine, and have a quota of far fewer."""
-    limits = [float(len(allowed) or os.cpu_count() or 1)]
-    folders = [cgroups, cgroups / "cpu"]
+def _control_groups(controller: str, cgroups: Path, own: Path) -> set[Path]:
+    """The folders of this process's groups and of all groups above them, in cgroup v2 and v1."""
+    folders = [cgroups, cgroups / controller]
     with suppress(OSError):
         groups = [Path(line.rpartition(":")[2].lstrip("/")) for line in own.read_text().splitlines()]
         folders += [root / part for root in folders for group in groups for part in (group, *group.parents)]
-    for folder in set(folders):
+    return set(folders)
+
+
+def usable_cores(allowed: set[int], cgroups: Path = _CGROUPS, own: Path = _OWN_CGROUPS) -> float:
+    """A container may see every core of its machine, and have a quota of far fewer."""
+    limits = [float(len(allowed) or os.cpu_count() or 1)]
+    for folder in _control_groups("cpu", cgroups, own):
         for names in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):  # cgroup v2, and v1
             with suppress(OSError, ValueError):
                 quota, period = map(int, " ".join((folder / name).read_text() for name in names).split())
                 limits += [quota / period] * (quota > 0)
     return min(limits)
+
+
+def free_memory_bytes(cgroups: Path = _CGROUPS, own: Path = _OWN_CGROUPS) -> int:
+    """SLURM and containers kill a job at its own limit, however much the machine has left."""
+    room = [psutil.virtual_memory().available]
+    for folder in _control_groups("memory", cgroups, own):
+        for limit, usage, prefix in (("max", "current", ""), ("limit_in_bytes", "usage_in_bytes", "total_")):
+            with suppress(OSError, ValueError, KeyError):
+                most, used = (int((folder / f"memory.{name}").read_text()) for name in (limit, usage))
+                counts = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
+                # The kernel drops cached files before it kills.
+                room.append(most - used + sum(int(counts[prefix + kind]) for kind in ("active_file", "inactive_file")))
+    return min(room)
 
 
 def free_shared_memory() -> int:

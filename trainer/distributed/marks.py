@@ -9,6 +9,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
+import torch
+
+from trainer.distributed.cuda_queue import CudaQueue
 from trainer.errors import first_line
 from trainer.threads import at_work
 from trainer.watch.beacon import PHASES, Beacon, milliseconds
@@ -29,18 +32,32 @@ class Mark(NamedTuple):
 
 
 class Marks:
-    """With no queue, and after any error, it does nothing."""
+    """It does nothing before `start`, and nothing after any error."""
 
-    def __init__(self, queue: Any, beacon: Beacon) -> None:
-        self._queue, self._beacon = queue, beacon
+    def __init__(self, beacon: Beacon) -> None:
+        self._beacon = beacon
+        self._queue: CudaQueue | None = None
         self._recent: deque[Mark] = deque(maxlen=_KEPT)
         self._in_graph: list[Mark] = []
         self._capturing, self._no_capture, self._closed = False, threading.Lock(), threading.Event()
         self._standing: Mark | None = None
         self._timed_step = 0
-        self._thread = threading.Thread(target=self._follow, name="trainer-marks", daemon=True)
-        if queue:
-            self._thread.start()
+        self._thread: threading.Thread | None = None
+        self.problem: str | None = None
+
+    def start(self, device: torch.device) -> None:
+        with self._beacon.inside("marks"):
+            try:
+                # A graph goes on writing to the queue's note after the marks have been turned off.
+                self._kept_for_graphs = queue = CudaQueue(device)
+                queue.prove()
+            except Exception as error:
+                self.problem = first_line(error)
+                text = "the watch follows only the host and not the GPU, whose marks failed: %s"
+                return log.warning(text, self.problem, extra={"this_rank_only": True})
+        self._queue = queue
+        self._thread = threading.Thread(target=self._follow, args=[queue], name="trainer-marks", daemon=True)
+        self._thread.start()
 
     def record(self, phase: str, replayed: bool = False) -> None:
         if queue := self._queue:
@@ -63,28 +80,30 @@ class Marks:
                 self._capturing = False
 
     def close(self) -> None:
-        self._queue, self._beacon.signal.gpu_asked_at, self._beacon.signal.gpu_answered_at = None, 0, 0
+        self._queue, signal = None, self._beacon.signal
+        signal.gpu_asked_at = signal.gpu_answered_at = signal.reads_marks = 0
         self._closed.set()
-        if self._thread.is_alive() and self._thread is not threading.current_thread():
+        if self._thread and self._thread is not threading.current_thread():
             self._thread.join(1)
 
     def _turn_off(self, error: Exception) -> None:
-        log.info("the watch no longer sees the GPU: %s", first_line(error), extra={"file_only": True})
+        self.problem = first_line(error)
+        log.info("the watch no longer sees the GPU: %s", self.problem, extra={"file_only": True})
         self.close()
 
-    def _follow(self) -> None:
-        signal, queue = self._beacon.signal, self._queue
+    def _follow(self, queue: CudaQueue) -> None:
+        signal = self._beacon.signal
         try:
             queue.attach_thread()
             while not self._closed.wait(_POLL_SECONDS):
                 with self._no_capture, at_work():
-                    signal.gpu_asked_at = milliseconds()
+                    signal.gpu_asked_at, signal.reads_marks = milliseconds(), 1
                     self._publish(queue, list(self._recent))
-                    signal.gpu_answered_at = milliseconds()
+                    signal.gpu_answered_at, signal.reads_marks = milliseconds(), 0
         except Exception as error:
             self._turn_off(error)
 
-    def _publish(self, queue: Any, marks: list[Mark]) -> None:
+    def _publish(self, queue: CudaQueue, marks: list[Mark]) -> None:
         signal = self._beacon.signal
         passed = next((mark for mark in reversed(marks) if mark.event.query()), None)
         if passed is None:

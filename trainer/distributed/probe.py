@@ -22,7 +22,6 @@ import torch
 import torch.distributed as dist
 
 from trainer.config import DistributedConfig
-from trainer.distributed import cuda
 from trainer.distributed.rendezvous import Rendezvous, connect_to_store
 from trainer.distributed.world import START_SECONDS, start_group
 from trainer.errors import JobError, first_line
@@ -89,13 +88,21 @@ def _judge(results: list[str]) -> dict[str, Any] | None:
 def _trial(
     rendezvous: Rendezvous, device: torch.device, disabled: dict[str, str], seconds: float, beacon: Beacon
 ) -> str:
-    reader, writer = os.pipe()
+    (reader, writer), name = os.pipe(), f"probe-{len(disabled)}"
     with tempfile.TemporaryFile("w+") as stack:
-        task = [str(device), f"{rendezvous.prefix}/probe-{len(disabled)}", disabled, writer, stack.fileno()]
+        task = [str(device), f"{rendezvous.prefix}/{name}", disabled, writer, stack.fileno()]
         # Many a harmless call, such as is_available, leaves forks unable to use CUDA, and nothing tells of it.
         if device.type == "cuda":
             command = [sys.executable, "-m", __name__, json.dumps(task)]
-            fresh = subprocess.Popen(command, pass_fds=[writer, stack.fileno()], cwd=Path(__file__).parents[2])
+            # It starts where no file of the user's can pass for a package, and leaves Ctrl-C to this process.
+            folders = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
+            fresh = subprocess.Popen(
+                command,
+                pass_fds=[writer, stack.fileno()],
+                cwd=Path(__file__).parents[2],
+                env={**os.environ, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, folders))},
+                start_new_session=True,
+            )
             child = fresh.pid
         elif (child := os.fork()) == 0:
             _be_the_child(*task)
@@ -103,7 +110,9 @@ def _trial(
         try:
             # CUDA and NCCL may take minutes to start, and that says nothing about the links.
             result = _await_result(reader, max(seconds, START_SECONDS), beacon)
-            if result and result.startswith(_STARTED):
+            if result == "":  # the other ranks' children must not wait for it
+                rendezvous.store.set(f"{name}/unfit", "")
+            elif result and result.startswith(_STARTED):
                 result = result.removeprefix(_STARTED) or _await_result(reader, seconds, beacon)
             if result is None:
                 os.kill(child, signal.SIGUSR2)
@@ -150,7 +159,7 @@ def _exercise(device: torch.device, prefix: str, on_started: Callable[[], object
     store = connect_to_store(prefix)
     try:
         if device.type == "cuda":
-            cuda.bind(device)
+            torch.cuda.set_device(device)
         torch.ones(1, device=device).sum().item()
     except Exception as error:
         store.set("unfit", "")

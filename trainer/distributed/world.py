@@ -6,16 +6,14 @@ import resource
 import sys
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager, ExitStack
 from typing import Any, TypeVar
 
-import psutil
 import torch
 import torch.distributed as dist
 
 from trainer import compat
-from trainer.distributed import cuda
-from trainer.distributed.cuda_queue import QUEUES
+from trainer.distributed import cuda, host
 from trainer.distributed.marks import Marks
 from trainer.distributed.rendezvous import NO_TIMEOUT, Rendezvous
 from trainer.errors import JobError, UserError
@@ -25,7 +23,6 @@ T = TypeVar("T")
 
 START_SECONDS = 180
 _BROADCAST_BYTES = 32 << 20  # at once, as a copy of a whole large model would not fit beside it
-DOWNLOADS = {"cuda": cuda.Download}
 
 
 def start_group(device: torch.device, store: dist.Store, rank: int, size: int) -> None:
@@ -48,25 +45,33 @@ class World:
         self.on_gpu = device.type == "cuda"
         # On a GPU a step's result is read one step late, so that there always is a step in the queue.
         self.steps_ahead = int(self.on_gpu)
-        self.marks = Marks(None, beacon)
+        self.marks = Marks(beacon)
+        self._binding = ExitStack()
         self._downloads: deque[tuple[int, Any]] = deque(maxlen=3)
-        self.rank, self.size = 0, 1
+        self.rank, self.size, self.local_size = 0, 1, 1
         self.gradient_group: Any = None
         self._host_group: Any = None
 
-    def join(self, rendezvous: Rendezvous, with_marks: bool = True) -> None:
-        with self.slow_start():
+    def join(self, rendezvous: Rendezvous) -> None:
+        with self.slow_start(), ExitStack() as undo:
             if self.on_gpu:
-                cuda.bind(self.device)
+                undo.enter_context(cuda.bound(self.device))
             if rendezvous.launch.distributed:
                 self._start_groups(rendezvous)
-        if with_marks and self.device.type in QUEUES:
-            with suppress(Exception):  # the job can do without
-                self.marks = Marks(QUEUES[self.device.type](self.device), self.beacon)
+            self._binding = undo.pop_all()
+
+    def begin_job(self, with_marks: bool) -> None:
+        """Nothing of an earlier job in this process may count against this one."""
+        self.marks.close()
+        self.marks, self.beacon.signal.fast_paths_in_use = Marks(self.beacon), 0
+        self.release_memory()
+        if with_marks and self.on_gpu:
+            with self.slow_start():
+                self.marks.start(self.device)
 
     def slow_start(self) -> AbstractContextManager[None]:
         """Around whatever a GPU does for the first time: CUDA, NCCL, loading and tuning kernels."""
-        return self.beacon.grace(START_SECONDS * (self.device.type in QUEUES))
+        return self.beacon.grace(START_SECONDS * self.on_gpu)
 
     def enter(self, phase: str, replayed: bool = False) -> None:
         """A phase with work for the device, which will come to it later than the host."""
@@ -75,6 +80,7 @@ class World:
 
     def _start_groups(self, rendezvous: Rendezvous) -> None:
         self.rank, self.size = rendezvous.launch.rank, rendezvous.launch.world_size
+        self.local_size = rendezvous.launch.local_size
         with self.beacon.flag("waiting"):
             start_group(self.device, dist.PrefixStore("group", rendezvous.store), self.rank, self.size)
             self._host_group = dist.new_group(backend="gloo", timeout=NO_TIMEOUT)
@@ -97,11 +103,13 @@ class World:
                 dist.barrier(self._host_group)
                 dist.destroy_process_group()
             self._host_group = self.gradient_group = None
+        self._binding.close()
 
     def abandon(self) -> None:
-        if self._host_group is not None:
-            self.beacon.count_collectives, self._host_group, self.gradient_group = int, None, None
-            compat.abort_groups() if self.on_gpu else dist.destroy_process_group()
+        with self._binding:
+            if self._host_group is not None:
+                self.beacon.count_collectives, self._host_group, self.gradient_group = int, None, None
+                compat.abort_groups() if self.on_gpu else dist.destroy_process_group()
 
     def all_gather_object(self, mine: T) -> list[T]:
         """Every rank's value, on every rank."""
@@ -158,6 +166,12 @@ class World:
         self.all_reduce(objections)
         return not objections
 
+    def first_problem(self, mine: str | None) -> str | None:
+        """What the first rank that has a problem says of it. The rank is named, unless all have one."""
+        problems = self.all_gather_object(mine)
+        named = (text if all(problems) else f"on rank {rank} {text}" for rank, text in enumerate(problems) if text)
+        return next(named, None)
+
     @torch.no_grad()
     def broadcast(self, tensors: Iterable[torch.Tensor]) -> None:
         """From rank 0."""
@@ -183,10 +197,9 @@ class World:
 
     def download(self, tensor: torch.Tensor) -> Callable[[], list[float]]:
         """Starts a copy to the host, and returns the function that waits for it."""
-        kind = DOWNLOADS.get(self.device.type)
-        if kind is None:
+        if not self.on_gpu:
             return tensor.clone().tolist
-        self._downloads.append((self.beacon.signal.step, kind(tensor)))
+        self._downloads.append((self.beacon.signal.step, cuda.Download(tensor)))
         return self._downloads[-1][1].tolist
 
     def first_unfinished_step(self) -> int:
@@ -197,8 +210,12 @@ class World:
         if self.on_gpu:
             cuda.release_memory()
 
+    def forget_peak_memory(self) -> None:
+        if self.on_gpu:
+            cuda.forget_peak_memory(self.device)
+
     def free_memory_bytes(self) -> int:
-        return cuda.free_memory_bytes(self.device) if self.on_gpu else psutil.virtual_memory().available
+        return cuda.free_memory_bytes(self.device) if self.on_gpu else host.free_memory_bytes()
 
     def peak_memory_bytes(self) -> int:
         if self.on_gpu:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from trainer.distributed.cuda import map_tensors
-from trainer.distributed.cuda_graph import GRAPHS
+from trainer.distributed.cuda_graph import CudaGraph
 from trainer.distributed.host_values import HostValues
 from trainer.engine.device_half import DeviceHalf, Executed, Staged
 from trainer.engine.screen import handling_draws
@@ -34,7 +34,7 @@ class Layout:
 class CapturedStep:
     def __init__(self, model: nn.Module, device: torch.device) -> None:
         self._model, self._device = model, device
-        self.graph = GRAPHS[device.type](device)
+        self.graph = CudaGraph(device)
 
     def capture(self, device_half: DeviceHalf, staged: Staged, draw_sizes: list[int]) -> None:
         self.layout = Layout(staged)

@@ -7,11 +7,9 @@ import logging
 from collections.abc import Callable
 from typing import Any
 
-import psutil
-
 from trainer.config import Config, flatten
+from trainer.distributed import host
 from trainer.distributed.cuda import blocks_launches
-from trainer.distributed.cuda_graph import GRAPHS
 from trainer.distributed.world import World
 from trainer.engine.attributes import AttributeWatch
 from trainer.engine.captured import CapturedStep, Layout
@@ -20,7 +18,7 @@ from trainer.engine.rehearsal import Rehearsal, live_tensors
 from trainer.engine.screen import Screen
 from trainer.engine.state import TrainState
 from trainer.engine.task import BoundTask
-from trainer.errors import UserError, first_line
+from trainer.errors import UserError, headline
 from trainer.feed.loaded import Feed
 from trainer.feed.plan import Plan
 
@@ -46,7 +44,8 @@ def obstacle(config: Config, plan: Plan, world: World) -> str | None:
     train, distributed, slots = config.train, config.distributed, len(plan.dealt(0, 0, 1))
     obstacles = {
         "train.graph is false": train.graph is False,
-        "the job does not run on GPUs": world.device.type not in GRAPHS,
+        "the job does not run on GPUs": not world.on_gpu,
+        "train.fast_paths is false": not train.fast_paths,
         "CUDA_LAUNCH_BLOCKING is set": blocks_launches(),
         "train.invariant cannot be captured": train.invariant,
         "distributed.zero cannot be captured": distributed.zero and world.size > 1,
@@ -105,10 +104,12 @@ class GraphedStep:
         if self._captured and self._hyperparameters != self._state.optimizer.frozen:
             self.release()
         if not self._captured:
-            return self._capture_and_check(staged, layout, reseed)
+            with self._world.beacon.inside("graph"):
+                return self._capture_and_check(staged, layout, reseed)
         self.replayed_steps += 1
         self._world.enter("forward", replayed=True)
-        executed = self._captured.replay(layout)
+        with self._world.beacon.inside("graph"):
+            executed = self._captured.replay(layout)
         self._world.marks.record("data")
         return executed
 
@@ -127,7 +128,7 @@ class GraphedStep:
         changed = self._layout is not None and not layout.matches(self._layout)
         self._layout, layout.tensors = layout, []
         problem = self._screen.problem or ("the batches' shapes or Python values change" if changed else None)
-        if problem := self._on_any_rank(problem):
+        if problem := self._world.first_problem(problem):
             if self._config.graph is True:
                 raise UserError(
                     f"train.graph=true cannot work, since {problem}. A graph repeats one step's operations and runs "
@@ -155,8 +156,8 @@ class GraphedStep:
             try:
                 rehearsal = self._capture(staged)
             except Exception as error:
-                problem = f"the capture failed ({type(error).__name__}: {first_line(error)})"
-            if problem := self._on_any_rank(problem):
+                problem = f"the capture failed ({headline(error)})"
+            if problem := self._world.first_problem(problem):
                 self._give_up(problem)
                 self._device_half.gradient_sum.reset()
                 world.count_collectives_from_here()  # the ranks' captures got unequally far
@@ -166,7 +167,7 @@ class GraphedStep:
             reseed()
             executed = self._device_half.run([staged])
             if not problem and (
-                problem := self._on_any_rank(rehearsal.disagreement(executed, self._config.deterministic))
+                problem := self._world.first_problem(rehearsal.disagreement(executed, self._config.deterministic))
             ):
                 self._give_up(problem)
         if not problem and not self.replayed_steps:
@@ -176,7 +177,7 @@ class GraphedStep:
 
     def _capture(self, staged: Staged) -> Rehearsal:
         size = sum(tensor.nbytes for tensors in live_tensors(self._state).values() for tensor in tensors)
-        if 4 * size * min(self._world.size, 8) > psutil.virtual_memory().available:
+        if 4 * size * self._world.local_size > host.free_memory_bytes():
             raise MemoryError("the host has no room for the copies that the first replay is checked against")
         rehearsal = Rehearsal(self._state)
         self._captured = CapturedStep(self._state.model, self._world.device)
@@ -184,14 +185,10 @@ class GraphedStep:
             self._captured.capture(self._device_half, staged, self._screen.draw_sizes)
         return rehearsal
 
-    def _on_any_rank(self, problem: str | None) -> str | None:
-        problems = self._world.all_gather_object(problem)
-        named = (text if all(problems) else f"on rank {rank} {text}" for rank, text in enumerate(problems) if text)
-        return next(named, None)
-
     def _give_up(self, reason: str, quietly: bool = False) -> None:
         self.given_up = reason
         self.release()
+        self._world.beacon.give_up("graph")
         log.info("the step runs eagerly, since %s", reason, extra={"file_only": quietly})
 
     def review(self) -> None:
@@ -202,6 +199,4 @@ class GraphedStep:
     def release(self) -> None:
         captured, self._captured = self._captured, None
         if captured:
-            graph = captured.graph
-            del captured  # its tensors hold the graph's memory
-            graph.release()
+            captured.graph.release()

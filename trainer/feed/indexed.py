@@ -49,7 +49,8 @@ class IndexedFeed:
         decode, world = self.split.decode_on_device, self._world
         if decode is None or loaded.batch is None:
             return loaded
-        batch, failed = world.on_side_stream(lambda: decode(loaded.batch, world.device))
+        with world.beacon.inside("decoding"):
+            batch, failed = world.on_side_stream(lambda: decode(loaded.batch, world.device))
         places = [place for place in range(len(loaded.slot.samples)) if place not in loaded.unreadable]
         return loaded._replace(
             batch=batch, unreadable={**loaded.unreadable, **{places[n]: why for n, why in failed.items()}}

@@ -1,17 +1,24 @@
 """A split that lies whole on the device: the host sends a slot's indices, and the device gathers the batch."""
 
+import logging
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from trainer.compat import tree_leaves
 from trainer.distributed.world import World
-from trainer.feed.loaded import Loaded, indices_and_seeds, load
+from trainer.errors import headline
+from trainer.feed.loaded import Feed, Loaded, indices_and_seeds, load
 from trainer.feed.plan import Plan, Slot
 from trainer.feed.split import OpenSplit
 
+log = logging.getLogger(__name__)
+
 _CHECKED_AT_ONCE = 1024
+_TRIAL_SAMPLES = 32
 
 
 def fits(split: OpenSplit, share: float, world: World) -> bool:
@@ -20,6 +27,45 @@ def fits(split: OpenSplit, share: float, world: World) -> bool:
         return False
     size = sum(tensor.nbytes for tensor in split.resident.tensors)
     return not world.on_gpu or world.all_agree(size <= share * world.free_memory_bytes())
+
+
+def trial_slot(split: OpenSplit) -> Slot:
+    """Samples from all over the split, on which a fast path is compared with the plain one."""
+    return Slot(0, 0, np.unique(np.linspace(0, len(split) - 1, _TRIAL_SAMPLES, dtype=np.int64)), 0)
+
+
+def proven_feed(name: str, split: OpenSplit, world: World, check: Callable[[Any], object] | None) -> Feed | None:
+    """None unless every rank's GPU gathers the batch that its host does. A collective."""
+    assert split.resident
+    if not world.on_gpu or split.resident.draw:  # crops are compared when the decoding is settled
+        return ResidentFeed(split, world, check)
+    feed, problem, slot = None, None, trial_slot(split)
+    expected = load(split, slot).batch
+    with world.slow_start(), world.beacon.inside("resident"):
+        try:
+            feed = ResidentFeed(split, world, check)
+            if not _are_alike(feed.gather(world.upload(feed.peek(slot))), expected):
+                problem = "the GPU gathers another batch than the host does"
+        except Exception as error:
+            problem = f"gathering a batch there failed ({headline(error)})"
+    if problem := world.first_problem(problem):
+        log.warning("the %s data is not kept on the GPU, since %s", name, problem)
+    return None if problem else feed
+
+
+def _are_alike(on_device: Any, on_host: Any) -> bool:
+    found, expected = ([leaf for leaf in tree_leaves(batch) if torch.is_tensor(leaf)] for batch in (on_device, on_host))
+    return len(found) == len(expected) and all(
+        first.shape == second.shape and _are_close(first.cpu(), second.cpu())
+        for first, second in zip(found, expected, strict=True)
+    )
+
+
+def _are_close(first: Tensor, second: Tensor) -> bool:
+    """A dataset's own gathering may compute, and a GPU rounds differently."""
+    if not first.is_floating_point():
+        return torch.equal(first, second)
+    return torch.allclose(first.float(), second.float(), rtol=1e-2, atol=1e-3, equal_nan=True)
 
 
 class ResidentFeed:
@@ -58,7 +104,12 @@ class ResidentFeed:
             self._world.beacon.tick()
         self._check = None
 
+    def gather(self, sent: Tensor) -> Any:
+        return self._resident.take(self._tensors, sent[0], sent[1:] if self._resident.draw else sent[1])
+
     def finish(self, batch: Tensor) -> Any:
-        return self.split.finish(
-            self._resident.take(self._tensors, batch[0], batch[1:] if self._resident.draw else batch[1])
-        )
+        if not self._world.on_gpu:
+            return self.split.finish(self.gather(batch))
+        with self._world.beacon.inside("resident"):
+            gathered = self.gather(batch)
+        return self.split.finish(gathered)

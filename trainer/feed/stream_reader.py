@@ -22,9 +22,9 @@ from trainer.errors import UserError
 from trainer.feed.overlap import Sketch
 from trainer.feed.seeds import HostGenerators, derive, seed_host
 from trainer.feed.split import unchanged
+from trainer.feed.workers import end_workers, start_workers
 from trainer.protocols import report_progress
 from trainer.storage.torch_files import refuse_unloadable
-from trainer.threads import none_at_work
 
 log = logging.getLogger(__name__)
 
@@ -104,7 +104,7 @@ class StreamReader:
 
     def close(self) -> None:
         if self._loader is not None:
-            compat.kill_workers(self._loader)
+            end_workers(self._loader)
         self._loader = self._samples = None
 
     def _open(self) -> Iterator[Any]:
@@ -122,9 +122,7 @@ class StreamReader:
             prefetch_factor=4 * self._config.prefetch,
             persistent_workers=True,
         )
-        with none_at_work():
-            chunks = iter(self._loader)
-        for worker, content in chunks:
+        for worker, content in start_workers(self._loader):
             chunk = pickle.loads(content)
             if worker not in self.first_of_workers:
                 self.first_of_workers[worker] = digest(list(map(digest, chunk)))

@@ -5,6 +5,7 @@ import itertools
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import nullcontext, suppress
+from typing import Any
 
 import psutil
 import torch
@@ -12,6 +13,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from trainer import compat
 from trainer.config import LoaderConfig
+from trainer.distributed.cuda import map_tensors, pinnable
 from trainer.distributed.world import World
 from trainer.errors import UserError
 from trainer.feed.loaded import Loaded, load
@@ -23,13 +25,28 @@ Order = tuple[int, Slot]  # the split's number, and what to load of it
 _NOTICEABLE_MB = 100
 
 
+def start_workers(loader: DataLoader) -> Iterator[Any]:
+    with none_at_work():
+        # A worker's collector would copy every page, and would call CUDA to free the rank's garbage, which aborts.
+        gc.freeze()
+        return iter(loader)
+
+
+def end_workers(loader: DataLoader) -> None:
+    """They ignore SIGTERM, so one that is stuck in a sample nobody needs is killed."""
+    compat.kill_workers(loader)
+    gc.unfreeze()  # or this job's model would outlast it
+
+
 class _SlotReader(Dataset):
-    def __init__(self, splits: list[OpenSplit]) -> None:
-        self.splits, self._batches, self._own_mb = splits, 0, list[int]()
+    def __init__(self, splits: list[OpenSplit], for_pinning: bool) -> None:
+        self.splits, self._for_pinning, self._batches, self._own_mb = splits, for_pinning, 0, list[int]()
 
     def __getitem__(self, order: Order) -> Loaded | UserError:
         try:
-            return load(self.splits[order[0]], order[1])._replace(worker_growth_mb=self._growth_mb())
+            loaded = load(self.splits[order[0]], order[1])
+            batch = map_tensors(pinnable, loaded.batch) if self._for_pinning else loaded.batch
+            return loaded._replace(batch=batch, worker_growth_mb=self._growth_mb())
         except UserError as error:
             return error  # raised in a worker, it would come back wrapped in a traceback
 
@@ -80,7 +97,7 @@ class Workers:
         beacon = self._world.beacon
         warnings.filterwarnings("ignore", "This DataLoader will create")
         self._loader = DataLoader(
-            _SlotReader(self._splits),
+            _SlotReader(self._splits, self._world.on_gpu),
             batch_size=None,
             sampler=self._sampler,
             collate_fn=unchanged,
@@ -92,9 +109,8 @@ class Workers:
             pin_memory=self._world.on_gpu,
             generator=torch.Generator(),  # or starting a pass would draw from the global one
         )
-        with beacon.flag("patient"), none_at_work():  # a checkpoint may be on its way to the disk
-            gc.freeze()  # a worker's collector would write to every object, and so copy every page
-            items = iter(self._loader)
+        with beacon.flag("patient"):  # a checkpoint may be on its way to the disk
+            items = start_workers(self._loader)
         beacon.signal.workers = self._count
         # Fresh interpreters must import torch.
         with beacon.flag("patient") if self._config.start_method != "fork" else nullcontext():
@@ -102,8 +118,6 @@ class Workers:
         return itertools.chain(first, items)
 
     def close(self) -> None:
-        """They ignore SIGTERM, so one that is stuck in a sample nobody needs is killed."""
         if self._loader is not None:
-            compat.kill_workers(self._loader)
+            end_workers(self._loader)
             self._loader, self._world.beacon.signal.workers = None, 0
-            gc.unfreeze()  # or this job's model would outlast it

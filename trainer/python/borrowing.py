@@ -18,7 +18,7 @@ from torch import nn
 from tqdm import tqdm
 
 from trainer import given
-from trainer.distributed import cuda, host
+from trainer.distributed import host
 
 _SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGURG, signal.SIGCHLD)
 
@@ -51,7 +51,6 @@ def borrowed_process() -> Iterator[None]:
         )
         undo.callback(_restore_affinity, host.allowed_cores())
         undo.callback(_restore_fault_handler, faulthandler.is_enabled())
-        undo.enter_context(cuda.borrowed())
         if threading.current_thread() is threading.main_thread():
             for number in _SIGNALS:
                 if (handler := signal.getsignal(number)) is not None:

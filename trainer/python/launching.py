@@ -1,11 +1,11 @@
 """`ranks=N`: torchrun, with the caller's objects sent by pickle. Run as a module, this is one of its ranks."""
 
 import os
-import pickle
 import signal
 import subprocess
 import sys
 import tempfile
+from pathlib import Path
 from typing import Any
 
 from trainer import given
@@ -65,7 +65,5 @@ def _relay(command: list[str], env: dict[str, str]) -> tuple[int, str | None, bo
 if __name__ == "__main__":
     from trainer.__main__ import main
 
-    os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
-    with open(sys.argv.pop(1), "rb") as file:
-        given.offer(pickle.load(file), to_keep=True)
+    given.parcels.append(Path(sys.argv.pop(1)))
     sys.exit(main())

@@ -1,12 +1,15 @@
 """The kinds of verdict, and what to try for each."""
 
+from trainer.errors import OUT_OF_MEMORY
+
 # Exceptions that have a known remedy. The first match holds.
 KNOWN_ERRORS = {
     "hardware": r"uncorrectable (ECC|NVLink)|fallen off the bus|GPU is lost",
     "device_assert": r"device-side assert|illegal memory access",
-    "shared_memory": r"shared memory|Bus error|</torch_\w+>",
+    "shared_memory": r"(?<!Too much )shared memory|Bus error|</torch_\w+>",
     "worker_died": r"DataLoader worker \(pid",
-    "out_of_memory": r"OutOfMemoryError|MemoryError|out of memory|can't allocate memory",
+    "out_of_memory": OUT_OF_MEMORY.pattern,
+    "cuda_in_worker": r"Cannot re-initialize CUDA in forked|CUDA error: initialization error",
     "unused_parameters": r"Expected to have finished reduction",
     "reentrant_checkpoint": r"Expected to mark a variable ready only once",
     "lone_sample": r"Expected more than 1 value per channel",
@@ -40,6 +43,8 @@ ADVICE = {
     "in more passes. loader.resident_share=0 keeps the data off the GPU.",
     "worker_died": "It crashed or was killed, often for memory. Try fewer data.workers; with "
     "data.workers=0 the fault shows in the rank itself.",
+    "cuda_in_worker": "A forked loader worker cannot use the GPU. Keep the dataset's tensors on the CPU, as the "
+    "trainer moves each batch, or set data.workers=0 or loader.start_method=spawn.",
     "shared_memory": "/dev/shm is full. Enlarge it (docker --shm-size), or lower data.workers.",
     "reentrant_checkpoint": "A parameter got its gradient twice in one pass. Call torch.utils.checkpoint with "
     "use_reentrant=False.",
@@ -53,3 +58,11 @@ UNSTARTED_WORKER = (
     "It was most likely forked while another thread held a lock. Start threads after the first batch, or set "
     "loader.start_method=spawn."
 )
+FAST_PATH_NAMES = {
+    "graph": "the step's CUDA graph",
+    "decoding": "the decoding of images on the GPU",
+    "resident": "the data that is kept on the GPU",
+    "marks": "the marks of the GPU's progress",
+    "search": "the search for the micro-batch size",
+}
+IN_FAST_PATH = "The fault may lie in {}: train.fast_paths=false runs the job without any fast path."

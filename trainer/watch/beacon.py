@@ -21,6 +21,7 @@ PHASES = (
     "exit",
 )
 _PHASE_NUMBERS = {name: number for number, name in enumerate(PHASES)}
+FAST_PATHS = {name: 1 << place for place, name in enumerate(("graph", "decoding", "resident", "marks", "search"))}
 
 
 class Signal(ctypes.Structure):
@@ -47,6 +48,9 @@ class Signal(ctypes.Structure):
             "gpu_answered_at",
             "forward_collectives",  # called in those phases of gpu_step
             "backward_collectives",
+            "fast_path",  # the bit of the one that the host is in
+            "fast_paths_in_use",  # the bits of those that may have work in the GPU's queue
+            "reads_marks",  # their thread is asking the GPU
             "dump_requests",  # raised by the monitor, to ask for the flight recorder's entries
         )
     ]
@@ -98,6 +102,17 @@ class Beacon:
         finally:
             self.signal.grace_until = before
             self.tick()
+
+    @contextmanager
+    def inside(self, fast_path: str) -> Iterator[None]:
+        """Tells a verdict that a fault here may be the fast path's. An exception leaves it set, as evidence."""
+        before, self.signal.fast_path = self.signal.fast_path, FAST_PATHS[fast_path]
+        self.signal.fast_paths_in_use |= FAST_PATHS[fast_path]
+        yield
+        self.signal.fast_path = before
+
+    def give_up(self, fast_path: str) -> None:
+        self.signal.fast_paths_in_use &= ~FAST_PATHS[fast_path]
 
     @contextmanager
     def flag(self, name: str) -> Iterator[None]:

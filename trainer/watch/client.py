@@ -19,7 +19,7 @@ from typing import Any
 
 from trainer import protocols
 from trainer.config import WatchConfig
-from trainer.errors import JobError, UserError, first_line
+from trainer.errors import JobError, UserError, first_line, headline
 from trainer.launcher import Launch
 from trainer.storage.files import read_json, replacing, write_json
 from trainer.threads import at_work
@@ -190,4 +190,4 @@ class Watch:
 def _headline(error: BaseException) -> str:
     if "in DataLoader worker process" in first_line(error):
         return str(error).strip().splitlines()[-1]  # torch wraps the worker's traceback, whose end says it
-    return f"{type(error).__name__}: {first_line(error)}"
+    return headline(error)

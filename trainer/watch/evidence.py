@@ -35,6 +35,8 @@ class Evidence:
     gpu_uuid: str | None = None
     gpu_health: str | None = None  # nvidia-smi's complaint
     launch_blocking: bool = False  # the host then stands where its GPU does
+    fast_path: str | None = None  # the one that the host is in
+    fast_paths_in_use: list[str] = field(default_factory=list)
 
 
 @dataclass

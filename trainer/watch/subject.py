@@ -16,7 +16,7 @@ import psutil
 
 from trainer.storage.files import read_json
 from trainer.watch import stacks
-from trainer.watch.beacon import PHASES, map_signal, milliseconds
+from trainer.watch.beacon import FAST_PATHS, PHASES, map_signal, milliseconds
 from trainer.watch.evidence import Evidence
 from trainer.watch.node import NodeFolder
 
@@ -171,6 +171,7 @@ class Subject:
         if with_stacks:
             self._read_stacks(evidence)
             evidence.gpu_health = _gpu_health(evidence.gpu_uuid) if evidence.gpu_uuid else None
+        self._read_fast_paths(evidence)
         return evidence
 
     def _read_marks(self, evidence: Evidence) -> None:
@@ -181,6 +182,12 @@ class Subject:
             evidence.gpu_step, evidence.gpu_phase = signal.gpu_step, PHASES[signal.gpu_phase]
             evidence.gpu_busy = bool(signal.gpu_busy)
             evidence.gpu_collectives = [signal.forward_collectives, signal.backward_collectives]
+
+    def _read_fast_paths(self, evidence: Evidence) -> None:
+        evidence.fast_paths_in_use = [name for name, bit in FAST_PATHS.items() if self.signal.fast_paths_in_use & bit]
+        evidence.fast_path = next((name for name, bit in FAST_PATHS.items() if self.signal.fast_path == bit), None)
+        if evidence.crash and self.signal.reads_marks:
+            evidence.fast_path = "marks"
 
     def _read_stacks(self, evidence: Evidence) -> None:
         evidence.crash = self._crash()

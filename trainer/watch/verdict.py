@@ -5,7 +5,7 @@ import re
 from dataclasses import replace
 from typing import Any
 
-from trainer.watch.advice import ADVICE, KNOWN_ERRORS, UNSTARTED_WORKER
+from trainer.watch.advice import ADVICE, FAST_PATH_NAMES, IN_FAST_PATH, KNOWN_ERRORS, UNSTARTED_WORKER
 from trainer.watch.beacon import PHASES
 from trainer.watch.evidence import Evidence, Verdict
 
@@ -18,6 +18,9 @@ _PEER_LOST = re.compile(
 # After a network error, NCCL's watchdog sleeps for a minute and then aborts its rank.
 _WATCHDOG_SECONDS = 10
 REPLAYED_KINDS = ("device_assert", "stuck_kernel")
+# The host hears of these late, so its own place does not tell which code caused them.
+_FAULTS_IN_THE_QUEUE = (*REPLAYED_KINDS, "stalled", "replicas_differ")
+_FAULTS_ON_THE_HOST = (*REPLAYED_KINDS, "exception", "crash", "killed", "hang", "out_of_memory", "gpu_unresponsive")
 
 
 def is_aftermath(evidence: Evidence) -> bool:
@@ -28,6 +31,24 @@ def is_aftermath(evidence: Evidence) -> bool:
 
 
 def diagnose(ranks: list[Evidence]) -> Verdict:
+    verdict = _find_cause(ranks)
+    guilty = [evidence for evidence in ranks if evidence.rank in (verdict.rank, *verdict.suspects)] or ranks
+    if names := sorted({FAST_PATH_NAMES[path] for evidence in guilty for path in _fast_paths(verdict, evidence)}):
+        verdict.advice += " " + IN_FAST_PATH.format(" or ".join(names))
+    return verdict
+
+
+def _fast_paths(verdict: Verdict, evidence: Evidence) -> list[str]:
+    """Those that may have caused this rank's fault."""
+    if verdict.kind in _FAULTS_IN_THE_QUEUE and not evidence.launch_blocking:
+        possible = ["graph", "decoding"] if verdict.phase in (None, "data") else ["graph"]
+        return [path for path in evidence.fast_paths_in_use if path in possible]
+    if verdict.kind == "out_of_memory" and "graph" in evidence.fast_paths_in_use:  # it holds memory of its own
+        return ["graph"]
+    return [evidence.fast_path] if evidence.fast_path and verdict.kind in _FAULTS_ON_THE_HOST else []
+
+
+def _find_cause(ranks: list[Evidence]) -> Verdict:
     """Causes come before effects: deaths and exceptions, then absences, then whoever the others wait for."""
     ranks = sorted(ranks, key=lambda evidence: evidence.rank)
 

@@ -1,4 +1,5 @@
 import os
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -6,6 +7,8 @@ from hypothesis import settings
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=150, database=None)
 settings.load_profile("seeded")
+# Idle threads of torch's would spin, on the core that the test beside them needs.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 pytest.register_assert_rewrite("harness")
 
 
@@ -21,12 +24,30 @@ def scratch(tmp_path, monkeypatch):
 def device(request, monkeypatch):
     """`launch/test.sh -m gpu` runs the tests that are marked gpu, and the GPU half of those marked on_cpu_and_gpu."""
     import harness
+
+    marker = request.node.get_closest_marker("gpu")
+    gpus = _gpus_for(marker.kwargs) if marker else None
+    monkeypatch.setattr(harness, "gpus", gpus)
+    if gpus == "simulated" and (reason := marker.kwargs.get("needs_hardware")):
+        pytest.skip(f"needs a real GPU: {reason}")
+    if gpus:
+        request.node.user_properties.append(("gpus", gpus))
+    return "gpu" if gpus else "cpu"
+
+
+def _gpus_for(options):
     import torch
 
-    monkeypatch.setattr(harness, "on_gpu", request.node.get_closest_marker("gpu") is not None)
-    if harness.on_gpu and not torch.cuda.device_count():
-        pytest.skip("needs a GPU")
-    return "gpu" if harness.on_gpu else "cpu"
+    return "real" if torch.cuda.device_count() and not options.get("simulated") else "simulated"
+
+
+def pytest_terminal_summary(terminalreporter):
+    reports = [report for outcome in ("passed", "failed") for report in terminalreporter.getreports(outcome)]
+    counts = Counter(dict(report.user_properties).get("gpus") for report in reports)
+    if counts["real"] or counts["simulated"]:
+        terminalreporter.write_line(
+            f"GPU tests: {counts['real']} ran on hardware, and {counts['simulated']} on the simulated GPU"
+        )
 
 
 _MODEL_CACHE = os.environ.get("HF_HOME", Path("~/.cache/huggingface").expanduser())

@@ -6,6 +6,7 @@ import struct
 import tarfile
 from pathlib import Path
 
+import hub_models
 import numpy as np
 from PIL import Image
 
@@ -59,3 +60,26 @@ def text(folder):
         sentences = (f"the {random.choice(['cat', 'dog', 'café'])} sat {random.randint(9)}\n" for _ in range(lines))
         (folder / f"{split}.txt").write_text("".join(sentences), encoding="utf-8")
     return folder
+
+
+SMALL_IMAGES = ("data.size=72", "data.workers=0", "train.batch_size=4")
+RECIPES = {
+    "mnist_sample": (None, ()),
+    "linear": (None, ()),
+    "mnist": (mnist, ()),
+    "cifar10_resnet": (cifar, ()),
+    "finetune": (photos, (*SMALL_IMAGES, "model.pretrained=false")),
+    "imagenet_resnet50": (photos, SMALL_IMAGES),
+    "imagenet_alexnet": (photos, SMALL_IMAGES),
+    **dict.fromkeys(("ptb", "ptb_small", "ptb_medium"), (text, ())),
+    "text_classifier": (None, ("model.name=bert", "data.train=t.csv", "data.input=text", "data.target=label")),
+    "causal_lm": (text, ("model.name=gpt",)),
+}
+
+
+def recipe(name):
+    """Makes small data for a built-in recipe, and returns the overrides that train on it."""
+    make, overrides = RECIPES[name]
+    if name in ("text_classifier", "causal_lm"):
+        hub_models.bert(), hub_models.gpt(), hub_models.write_csv("t.csv", hub_models.rows(60))
+    return (f"experiment={name}", *([f"data.root={make(f'{name}-data')}"] if make else []), *overrides)

@@ -1,13 +1,17 @@
 """Runs the real command, with a deadline, and finds every process that it leaves behind."""
 
+import functools
+import importlib
 import json
 import multiprocessing
 import os
+import runpy
 import subprocess
 import sys
 import tempfile
 import time
 import uuid
+from collections import defaultdict
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,16 +19,18 @@ from pathlib import Path
 import preforked
 import psutil
 import pytest
+import simulated_gpu
 
 TESTS = Path(__file__).parent
 ROOT = TESTS.parent
 DEADLINE = 150
 MARK = "TRAINER_TEST_JOB"
 
-# Set by the `device` fixture. Jobs then run over NCCL on as few as one GPU, with kernels that repeat their bytes.
-on_gpu = False
-GPU_OVERRIDES = ("distributed.share_gpus=true", "train.deterministic=true", "train.tf32=false")
+# Set by the `device` fixture: None, "real" or "simulated".
+gpus = None
 on_cpu_and_gpu = pytest.mark.parametrize("device", ["cpu", pytest.param("gpu", marks=pytest.mark.gpu)], indirect=True)
+# For tests that plant a fault in the GPU, look inside it, or need several.
+on_simulated_gpu = pytest.mark.gpu(simulated=True)
 
 # The tests' own small classifier and data, from planted.py.
 CUSTOM = (
@@ -38,9 +44,12 @@ CUSTOM = (
 class Result:
     code: int
     output: str  # stdout and stderr together
+    contexts: dict  # the simulated GPUs on which each rank, or its probe, has made a context
 
     def ok(self):
         assert self.code == 0, self.output
+        strays = {rank: used for rank, used in self.contexts.items() if len(used) > 1}
+        assert not strays, f"these ranks touched more than their own GPU: {strays}"
         return self
 
     def refused(self, *words):
@@ -51,12 +60,26 @@ class Result:
         assert all(str(word) in errors[0] for word in words), errors[0]
 
 
-def _environment(mark, extra):
+def gpu_overrides():
+    """Kernels that repeat their bytes, on other GPUs than the first. A single real GPU is shared by the ranks."""
+    import torch
+
+    exact = ("train.deterministic=true", "train.tf32=false")
+    if gpus == "simulated":  # the probe imports torch anew, so only the tests of the start spend time on it
+        return ("devices=[2,1,4,3]", "distributed.probe_timeout=0", *exact)
+    last_first = ",".join(map(str, reversed(range(torch.cuda.device_count()))))
+    return (f"devices=[{last_first}]", "distributed.share_gpus=true", *exact) if gpus else ()
+
+
+def _environment(mark, contexts, extra):
     """CPU only, unless the test is a GPU test."""
     env = {**os.environ, MARK: mark, "PYTHONPATH": f"{TESTS}{os.pathsep}{ROOT}", "CUDA_VISIBLE_DEVICES": ""}
     env["PYTHONDONTWRITEBYTECODE"] = None  # or each job would compile the package anew
-    if on_gpu:
+    if gpus == "real":
         env.update(CUDA_VISIBLE_DEVICES=os.environ.get("CUDA_VISIBLE_DEVICES"))
+    elif gpus == "simulated":
+        env.update(CUDA_VISIBLE_DEVICES=None, SIMULATED_GPUS=5, SIMULATED_LOG=contexts)
+        env["PYTHONPATH"] += f"{os.pathsep}{simulated_gpu.BOOT}"
     return {key: str(value) for key, value in {**env, **(extra or {})}.items() if value is not None}
 
 
@@ -65,7 +88,8 @@ class Job:
 
     def __init__(self, command, env=None, cwd=None):
         self.mark, self._log = uuid.uuid4().hex, tempfile.NamedTemporaryFile("a+")  # noqa: SIM115
-        self.process = self._start([str(word) for word in command], _environment(self.mark, env), cwd)
+        self._contexts = tempfile.NamedTemporaryFile("r")  # noqa: SIM115
+        self.process = self._start(list(map(str, command)), _environment(self.mark, self._contexts.name, env), cwd)
 
     def _start(self, command, env, cwd):
         return subprocess.Popen(command, env=env, cwd=cwd, stdin=subprocess.DEVNULL, stdout=self._log, stderr=self._log)
@@ -101,7 +125,10 @@ class Job:
         while left := self.processes():
             assert time.monotonic() < deadline, f"left behind: {left}\n{self.output}"
             time.sleep(0.02)
-        return Result(self._exit_code(), self.output)
+        contexts = defaultdict(set)
+        for entry in map(json.loads, self._contexts):
+            contexts[entry["rank"] and int(entry["rank"])].add(entry["gpu"])
+        return Result(self._exit_code(), self.output, dict(contexts))
 
     def __enter__(self):
         return self
@@ -112,12 +139,12 @@ class Job:
             with suppress(psutil.Error):
                 process.kill()
         self._log.close()
+        self._contexts.close()
 
 
 def torchrun_command(ranks, *overrides, flags=("--standalone", "--local-addr=127.0.0.1"), module="trainer"):
     launcher = [sys.executable, "-m", "torch.distributed.run", f"--nproc_per_node={ranks}", *flags]
-    module = "trainer" if on_gpu and module == "twins" else module
-    return [*launcher, "-m", module, *GPU_OVERRIDES * on_gpu, *overrides]
+    return [*launcher, "-m", module, *gpu_overrides(), *overrides]
 
 
 def run(command, **options):
@@ -142,6 +169,8 @@ def _main_in_fork(overrides, env, cwd, log):
     os.chdir(cwd)
     for stream in (1, 2):
         os.dup2(os.open(log, os.O_WRONLY | os.O_APPEND), stream)
+    if env.get("SIMULATED_GPUS"):
+        simulated_gpu.install()
     if overrides[1:3] == ["-m", "torch.distributed.run"]:
         from torch.distributed.run import main
 
@@ -149,15 +178,11 @@ def _main_in_fork(overrides, env, cwd, log):
         if not env.get("FRESH_RANKS"):
             flags = dict(word.split("=") for word in overrides if word.startswith(("--nproc", "--max-restarts")))
             preforked.install(int(flags["--nproc_per_node"]) * (1 + int(flags.get("--max-restarts", 0))))
-    else:
-        from trainer.__main__ import main
-
-        if env.get("WITH_TWINS"):
-            import twins
-
-            twins.install()
-        sys.argv = ["trainer", *overrides]
-    sys.exit(main())
+        sys.exit(main())
+    module, *sys.argv[1:] = overrides[1:] if overrides[0] == "-m" else ["trainer", *overrides]
+    if module == "trainer":
+        sys.exit(importlib.import_module("trainer.__main__").main())
+    runpy.run_module(module, run_name="__main__")
 
 
 class ForkedJob(Job):
@@ -178,12 +203,27 @@ def _finish(command, **options):
 
 
 def solo(*overrides, module="trainer", env=None, cwd=None):
-    twins = {"WITH_TWINS": 1} if module == "twins" and not on_gpu else {}
-    return _finish([*GPU_OVERRIDES * on_gpu, *overrides], env={**twins, **(env or {})}, cwd=cwd)
+    return _finish(["-m", module, *gpu_overrides(), *overrides], env=env, cwd=cwd)
+
+
+def in_own_process(test):
+    """For a test that calls the GPU itself, as neither CUDA nor its simulation can be taken out of a process again."""
+
+    @functools.wraps(test)
+    def in_a_fork(**arguments):
+        _finish(["-m", "harness", test.__module__, test.__name__, json.dumps(arguments)]).ok()
+
+    return in_a_fork
 
 
 def torchrun(ranks, *overrides, env=None, cwd=None, **how):
     return _finish(torchrun_command(ranks, *overrides, **how), env=env, cwd=cwd)
+
+
+def in_turn(ranks, *jobs, env=None):
+    """Several commands, each a list of overrides, in one launch."""
+    Path("jobs.json").write_text(json.dumps([list(map(str, job)) for job in jobs]))
+    return torchrun(ranks, module="inprocess", env=env)
 
 
 def summary(folder):
@@ -247,3 +287,7 @@ def real_data(name):
     if not folder.is_dir():
         pytest.skip(f"TRAINER_TEST_DATA does not name a folder with {name}/")
     return folder
+
+
+if __name__ == "__main__":  # the process of a test that is marked in_own_process
+    getattr(importlib.import_module(sys.argv[1]), sys.argv[2]).__wrapped__(**json.loads(sys.argv[3]))

@@ -86,6 +86,17 @@ def gpt(folder="gpt", seed=0, dropout=0.0):
     return _saved(folder, lambda: transformers.GPT2LMHeadModel(config), tokenizer(template=False), seed)
 
 
+def llama(folder="llama"):
+    """transformers has kernels on the hub for its layers."""
+    import transformers
+
+    sizes = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = transformers.LlamaConfig(
+        vocab_size=18, max_position_embeddings=24, bos_token_id=3, eos_token_id=3, **sizes
+    )
+    return _saved(folder, lambda: transformers.LlamaForCausalLM(config), tokenizer(template=False), 0)
+
+
 def vit(folder="vit"):
     import transformers
 

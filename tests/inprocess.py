@@ -1,6 +1,9 @@
 """A training step, or a whole command, in this process."""
 
 import importlib
+import json
+import sys
+from pathlib import Path
 
 import torch
 
@@ -29,12 +32,21 @@ def take_step(training, step, **requests):
     return training.step(step, training.feeds["train"].read(training.plan.slots(step)), **requests)
 
 
+def command(overrides):
+    with embedded([*map(str, overrides)], {}) as (job, session):
+        importlib.import_module(f"trainer.commands.{job.config.command}").run(job, session)
+
+
 def here(*overrides):
     """A command in this process, which has imported transformers once. Mistakes raise."""
     threads = torch.get_num_threads()
     torch.set_num_threads(1)  # on tiny models, more would only spin, and slow the test that runs beside
     try:
-        with embedded([*map(str, overrides), "devices=cpu"], {}) as (job, session):
-            importlib.import_module(f"trainer.commands.{job.config.command}").run(job, session)
+        command([*overrides, "devices=cpu"])
     finally:
         torch.set_num_threads(threads)
+
+
+if __name__ == "__main__":  # a rank of harness.in_turn
+    for words in json.loads(Path("jobs.json").read_text()):
+        command([*sys.argv[1:], *words])

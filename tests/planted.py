@@ -246,14 +246,14 @@ class Hurrying(Net):
 class Cramped(Net):
     """Each rank's device has room for another number of samples."""
 
-    def __init__(self, room=(99, 99), **options):
+    def __init__(self, room=(99, 99), complaint=None, **options):
         super().__init__(**options)
-        self.room = room[rank()]
+        self.room, self.complaint = room[rank()], complaint
 
     def forward(self, inputs):
         outputs = super().forward(inputs)
         if self.training and len(inputs) > self.room:
-            raise torch.OutOfMemoryError("CUDA out of memory.")
+            raise RuntimeError(self.complaint) if self.complaint else torch.OutOfMemoryError("CUDA out of memory.")
         return outputs
 
 

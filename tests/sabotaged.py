@@ -1,5 +1,6 @@
 """`python -m sabotaged` is the trainer on a machine with the fault that SABOTAGE names, as "fault:rank"."""
 
+import contextlib
 import os
 import sys
 import time
@@ -9,6 +10,9 @@ import torch.distributed as dist
 
 from trainer.__main__ import main
 from trainer.distributed import probe
+from trainer.engine.rehearsal import Rehearsal
+from trainer.engine.screen import Screen
+from trainer.optim.optimizer import Optimizer
 
 fault, culprit = os.environ["SABOTAGE"].split(":")
 all_reduce, fsync = dist.all_reduce, os.fsync
@@ -32,14 +36,25 @@ def slow_fsync(descriptor):
     fsync(descriptor)
 
 
+def set_python_lr(optimizer, *arguments, set_lr=Optimizer.set_lr):
+    lr = set_lr(optimizer, *arguments)
+    for group in optimizer.groups:
+        group["lr"] = lr
+    return lr
+
+
+if os.environ.get("UNGUARDED"):  # shows what the screen and the check of the first replay protect from
+    Screen.watching, Rehearsal.disagreement = lambda _: contextlib.nullcontext(), lambda *_: None
 if os.environ.get("TRY_NCCL_FALLBACKS"):
     probe.FALLBACKS["cpu"] = probe.FALLBACKS["cuda"]
-if os.environ["RANK"] == culprit:
+if os.environ.get("RANK", "0") == culprit:
     dist.all_reduce = faulty_all_reduce
     if fault == "absent":
         planted.strike("sleep")
     if fault == "slow-disk":
         os.fsync = slow_fsync
+    if fault == "frozen-lr":
+        Optimizer.set_lr = set_python_lr
     if fault == "other-config":
         sys.argv.append("optimizer.lr=0.5")
 sys.exit(main())

@@ -5,7 +5,6 @@ import sys
 import time
 from pathlib import Path
 
-import harness
 import planted
 import torch
 from torch import nn
@@ -16,7 +15,7 @@ import trainer
 from trainer.protocols import Outcome
 
 SIZE, EPOCHS, POISONED = 70, 2, 7
-ON_GPU = [word for word in sys.argv if word in harness.GPU_OVERRIDES]
+ON_GPU = [word for word in sys.argv[1:] if "=" in word]  # the overrides that the harness adds
 BASE = ("train.batch_size=16", f"train.epochs={EPOCHS}", "schedule=constant", *ON_GPU)
 
 

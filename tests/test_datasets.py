@@ -10,7 +10,6 @@ import time
 from pathlib import Path
 
 import generated
-import hub_models
 import numpy as np
 import pytest
 import torch
@@ -140,35 +139,9 @@ def test_a_cifar_batch_cannot_run_code():
     assert not Path("ran").exists()
 
 
-SMALL_IMAGES = ("data.size=72", "data.workers=0", "train.batch_size=4")
-RECIPES = {
-    "mnist_sample": (None, ()),
-    "linear": (None, ()),
-    "mnist": (generated.mnist, ()),
-    "cifar10_resnet": (generated.cifar, ()),
-    "finetune": (generated.photos, (*SMALL_IMAGES, "model.pretrained=false")),
-    "imagenet_resnet50": (generated.photos, SMALL_IMAGES),
-    "imagenet_alexnet": (generated.photos, SMALL_IMAGES),
-    **dict.fromkeys(("ptb", "ptb_small", "ptb_medium"), (generated.text, ())),
-    "text_classifier": (None, ("model.name=bert", "data.train=t.csv", "data.input=text", "data.target=label")),
-    "causal_lm": (generated.text, ("model.name=gpt",)),
-}
-
-
 @pytest.mark.parametrize("recipe", sorted(path.stem for path in ROOT.glob("configs/experiment/*.yaml")))
 def test_every_recipe_takes_real_steps(recipe):
-    make, overrides = RECIPES[recipe]
-    root = [f"data.root={make('data')}"] if make else []
-    if recipe in ("text_classifier", "causal_lm"):
-        hub_models.bert(), hub_models.gpt(), hub_models.write_csv("t.csv", hub_models.rows(60))
-    solo(
-        f"experiment={recipe}",
-        *root,
-        *overrides,
-        "train.max_steps=2",
-        "checkpoint.every_steps=1",
-        "run.dir=a",
-    ).ok()
+    solo(*generated.recipe(recipe), "train.max_steps=2", "checkpoint.every_steps=1", "run.dir=a").ok()
     first, second = checkpoint("a", "step-1.pt")["model"], checkpoint("a", "step-2.pt")["model"]
     assert summary("a")["skipped_steps"] == 0 and summary("a")["val"]["count"] > 0
     assert not torch.equal(*(state[list(first)[-1]] for state in (first, second)))

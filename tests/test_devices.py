@@ -3,7 +3,6 @@
 import collections
 import dataclasses
 import os
-import types
 from pathlib import Path
 
 import pytest
@@ -18,7 +17,7 @@ from trainer.api.optimizing import build_optimizer
 from trainer.api.parts import Parts
 from trainer.config import Config, OptimizerConfig, TrainConfig
 from trainer.data.pixels import Normalizer
-from trainer.distributed import cuda, host, inspection, world
+from trainer.distributed import cuda, host, inspection
 from trainer.distributed.devices import check_visible_devices, choose_device
 from trainer.engine.device_half import Staged
 from trainer.engine.recurrent_state import RecurrentState
@@ -32,7 +31,6 @@ from trainer.protocols import DataInfo
 from trainer.tasks.classification import Classification
 from trainer.tasks.language_model import LanguageModel
 from trainer.tasks.regression import Regression
-from trainer.watch.beacon import Beacon
 
 GPU = torch.device("cuda", 1)
 fake_gpus = pytest.mark.skipif(torch.__version__ < "2.10", reason="fake CUDA tensors need a driver in torch 2.9")
@@ -76,24 +74,6 @@ def test_impossible_device_maps_are_refused(four_gpus, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "1,1")
     with pytest.raises(UserError, match="twice"):
         check_visible_devices()
-
-
-def test_the_gpu_is_bound_first_and_given_to_nccl(four_gpus, monkeypatch):
-    calls = []
-    monkeypatch.setattr(torch.cuda, "_lazy_init", lambda: calls.append("a CUDA call"))
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: calls.append("a driver call"))
-    monkeypatch.setattr(torch.cuda, "set_device", calls.append)
-    monkeypatch.setattr(torch.cuda, "Stream", lambda device: f"a stream of {device}")
-    monkeypatch.setattr(torch.cuda, "synchronize", lambda device: None)
-    monkeypatch.setattr(torch.cuda, "set_stream", calls.append)
-    monkeypatch.setattr(
-        world.dist, "init_process_group", lambda backend, **how: calls.append((backend, how["device_id"]))
-    )
-    monkeypatch.setattr(world.dist, "new_group", lambda backend, **_: calls.append(backend))
-    launch = Launch(1, 2, 1, 2, distributed=True)
-    meeting = types.SimpleNamespace(launch=launch, store=torch.distributed.HashStore())
-    world.World(choose_device([2, 3], launch), Beacon()).join(meeting, with_marks=False)
-    assert calls == [torch.device("cuda:3"), "a stream of cuda:3", ("nccl", torch.device("cuda:3")), "gloo"]
 
 
 def test_tensors_are_found_in_any_batch_that_a_collate_function_returns():

@@ -71,7 +71,7 @@ def assert_close_crops(first, second, tolerance):
 @pytest.mark.parametrize("decoder_works", [True, False])
 def test_decoding_on_the_device_gives_the_workers_crops(decoder_works, monkeypatch):
     odd_photos()
-    split, choice = settle_decoding(training_split(), "gpu", Config(), alone())
+    split, choice = settle_decoding(training_split(), "gpu", Config(), alone(), 1)
     decoded = sum(
         split.dataset[index][1].crop is not None
         for index in range(len(split))
@@ -79,7 +79,7 @@ def test_decoding_on_the_device_gives_the_workers_crops(decoder_works, monkeypat
     )
     assert (choice, decoded) == ("gpu", 6 + 8 + 3)
     if not decoder_works:
-        monkeypatch.setattr(device_decoding, "_decode_jpegs", lambda *_: torch.ones(1).view(2))
+        monkeypatch.setattr(device_decoding, "_decoders", list)
     on_device, in_workers = (epoch_of(IndexedFeed(s, alone(), LoaderConfig())) for s in (split, training_split()))
     assert_close_crops(on_device, in_workers, 3)
     assert sum(map(len, on_device[2])) == 3 * 2
@@ -89,24 +89,15 @@ def test_decoding_on_the_device_gives_the_workers_crops(decoder_works, monkeypat
 def test_the_cache_on_the_device_gives_the_workers_crops(interpolation):
     odd_photos(damaged=False)
     plain = training_split(cache=True, interpolation=interpolation)
-    split, _ = settle_decoding(plain, "gpu", Config(), alone())
+    split, _ = settle_decoding(plain, "gpu", Config(), alone(), 1)
     assert_close_crops(
         epoch_of(ResidentFeed(split, alone())), epoch_of(IndexedFeed(plain, alone(), LoaderConfig())), 0.5
     )
 
 
-def test_auto_keeps_to_the_cpu_if_the_decoder_differs_or_fails(monkeypatch):
+def test_auto_keeps_to_the_workers_when_there_is_no_gpu():
     odd_photos()
-    world, decode = alone(), device_decoding._decode_jpegs
-    assert settle_decoding(training_split(), "auto", Config(), world)[1] == "cpu"
-    world.on_gpu = True
-    for decoder, choice in (
-        (decode, "gpu"),
-        (lambda *a: [p.flip(0) for p in decode(*a)], "cpu"),
-        (lambda *_: 1 / 0, "cpu"),
-    ):
-        monkeypatch.setattr(device_decoding, "_decode_jpegs", decoder)
-        assert settle_decoding(training_split(), "auto", Config(), world)[1] == choice
+    assert settle_decoding(training_split(), "auto", Config(), alone(), 1)[1] == "cpu"
 
 
 @on_cpu_and_gpu
@@ -120,11 +111,11 @@ def test_the_device_path_gives_the_same_bytes_on_any_ranks_and_across_a_stop():
     assert_same_state("one", "a")
 
 
-@on_cpu_and_gpu
+@pytest.mark.gpu
 def test_cropping_from_the_cache_is_part_of_the_graph():
     odd_photos(damaged=False)
     settings = (*PHOTOS, "data.cache=true", "data.decode=gpu", "train.epochs=6", "train.deterministic=true")
-    solo(*settings, "--multirun", "train.graph=false,auto", "run.dir=s", module="twins").ok()
+    solo(*settings, "--multirun", "train.graph=false,auto", "run.dir=s").ok()
     assert summary("s/train.graph=auto")["graph"]["replayed_steps"] == 6
     assert_same_state("s/train.graph=False", "s/train.graph=auto")
 

@@ -1,16 +1,16 @@
-"""Faults of the GPU: through torchrun on the marks' CPU twin, and with `-m gpu` on a real one."""
+"""Faults of the GPU and its driver, and their verdicts."""
 
 import json
 import os
 import shlex
 from pathlib import Path
-from unittest import mock
 
+import harness
 import pytest
 import torch
-from harness import CUSTOM, assert_same_weights, failure, line_of, metrics, on_cpu_and_gpu, solo, summary, torchrun
+from harness import CUSTOM, assert_same_weights, failure, line_of, metrics, on_simulated_gpu, solo, summary, torchrun
 
-from trainer.distributed import cuda_queue, drivers
+from trainer.distributed import drivers
 from trainer.distributed.devices import choose_device
 from trainer.launcher import Launch
 from trainer.watch.subject import _gpu_health
@@ -28,7 +28,7 @@ def verdict_of(result, *names):
     return tuple(failure("a")[name] for name in names)
 
 
-@on_cpu_and_gpu
+@pytest.mark.gpu
 @pytest.mark.parametrize(
     ("fault", "ranks", "kind", "phase", "has_line"),
     [
@@ -39,28 +39,32 @@ def verdict_of(result, *names):
         ("sleep", 3, "hang", "forward", True),
     ],
 )
-def test_a_hang_is_placed_by_the_gpus_position(fault, ranks, kind, phase, has_line, device):
-    result = torchrun(ranks, *WATCHED, *planted(fault), *["watch.timeout=8"] * (device == "gpu"), module="twins")
+def test_a_hang_is_placed_by_the_gpus_position(fault, ranks, kind, phase, has_line):
+    result = torchrun(ranks, *WATCHED, *planted(fault), *["watch.timeout=8"] * (harness.gpus == "real"))
     line, others = line_of(fault, "planted_on_gpu") if has_line else None, [0, 2][: ranks - 1]
     assert verdict_of(result, "kind", "rank", "step", "phase", "where", "waiting") == (kind, 1, 4, phase, line, others)
     assert (kind == "stuck_kernel") == ("CUDA_LAUNCH_BLOCKING=1 torchrun" in result.output)
+    assert "train.fast_paths" not in failure("a")["advice"]
 
 
+@on_simulated_gpu
 def test_a_kernel_that_sticks_within_a_graph():
     graphed = ("model._target_=planted_on_gpu.Graphable", "train.graph=true", "train.steps_per_epoch=30")
-    result = torchrun(2, *WATCHED, *graphed, module="twins")
+    result = torchrun(2, *WATCHED, *graphed)
     assert "replayed as a CUDA graph" in result.output
     assert verdict_of(result, "kind", "rank", "step", "phase", "waiting") == ("stuck_kernel", 1, 15, "backward", [0])
+    assert "CUDA graph: train.fast_paths=false" in failure("a")["advice"]
 
 
+@on_simulated_gpu
 def test_a_gpu_that_answers_no_question_does_not_stop_the_monitor():
-    result = torchrun(2, *WATCHED, *planted("silent"), module="twins")
+    result = torchrun(2, *WATCHED, *planted("silent"))
     assert verdict_of(result, "kind", "rank") == ("gpu_unresponsive", 1)
 
 
-@on_cpu_and_gpu
+@pytest.mark.gpu
 def test_after_a_device_side_assert_the_next_attempt_finds_the_line():
-    result = torchrun(2, *WATCHED, *planted("index"), module="twins", flags=(*RESTARTING[:2], "--max-restarts=1"))
+    result = torchrun(2, *WATCHED, *planted("index"), flags=(*RESTARTING[:2], "--max-restarts=1"))
     first = json.loads(Path("a/logs/failure-1.json").read_text())
     assert [first[name] for name in ("kind", "rank", "step", "where")] == ["device_assert", 1, 4, None]
     command = [
@@ -73,46 +77,37 @@ def test_after_a_device_side_assert_the_next_attempt_finds_the_line():
     ]
     assert shlex.split(first["replay"]) == command and "out of range" in first["advice"]
     assert verdict_of(result, "kind", "rank", "step", "phase") == ("device_assert", 1, 4, "forward")
-    assert failure("a")["where"] and failure("a")["replay"] is None
+    assert failure("a")["where"] == line_of("index", "planted_on_gpu") and failure("a")["replay"] is None
 
 
+@on_simulated_gpu
 def test_launches_block_only_up_to_the_step_that_failed():
     solo(*WATCHED, *planted("none"), "train.invariant=true", "run.dir=unbroken").ok()
     flaky = (*planted("index"), "+model.once=true", "train.invariant=true", "watch.timeout=30")
-    output = torchrun(2, *WATCHED, *flaky, module="twins", flags=RESTARTING).ok().output
+    output = torchrun(2, *WATCHED, *flaky, flags=RESTARTING).ok().output
     assert output.count("This attempt has CUDA_LAUNCH_BLOCKING=1") == output.count("restarts without") == 1
     assert_same_weights("unbroken", "a")
 
 
-@on_cpu_and_gpu
+@pytest.mark.gpu
 def test_a_slow_gpu_is_a_straggler_by_its_own_time():
-    output = torchrun(2, *WATCHED, *planted("slow"), "train.epochs=7", "watch.timeout=30", module="twins").ok().output
+    output = torchrun(2, *WATCHED, *planted("slow"), "train.epochs=7", "watch.timeout=30").ok().output
     assert "rank 1 is persistently slower than the others in compute" in output and "bound by computing" in output
     assert metrics("a")[-1]["time/slowest_rank"] == 1
 
 
+@on_simulated_gpu
 def test_no_alarm_from_a_slow_start_or_a_device_far_behind_its_host():
     lagging = ("model._target_=planted_on_gpu.Lagging", "train.micro_batch_size=1", "train.max_steps=2")
     limits = ("watch.warn_after=1.5", "distributed.probe_timeout=2")
-    result = torchrun(2, *WATCHED, *lagging, *limits, module="twins", env={"TWIN_FAULT": "slow-start:1"})
+    result = torchrun(2, *WATCHED, *lagging, *limits, env={"SIMULATED_FAULT": "slow-start:1"})
     assert "no progress" not in result.ok().output and "FAULTY" not in result.output
 
 
-def test_an_error_in_the_marks_only_turns_them_off():
-    solo(*WATCHED, module="twins", env={"TWIN_FAULT": "marks:0"}).ok()
-    assert summary("a")["status"] == "finished" and "no longer sees the GPU" in Path("a/logs/rank-0.log").read_text()
-
-
-def test_the_cuda_calls_of_the_marks(monkeypatch):
-    fake = mock.create_autospec(torch.cuda)
-    monkeypatch.setattr(torch, "cuda", fake)
-    queue = cuda_queue.CudaQueue(torch.device("cpu"))
-    queue.attach_thread()
-    queue.mark(in_graph=True).record.assert_called_once_with(fake.current_stream())
-    fake.Event.assert_called_once_with(enable_timing=True, external=True)
-    queue.note(3)
-    assert queue.read_note() == 3 and queue.is_idle() is fake.current_stream().query()
-    fake.stream.assert_called_once_with(fake.Stream())
+@on_simulated_gpu
+def test_marks_that_fail_at_the_start_are_left_out_aloud():
+    output = torchrun(2, *WATCHED, env={"SIMULATED_FAULT": "events:1"}).ok().output
+    assert summary("a")["status"] == "finished" and output.count("follows only the host") == 1
 
 
 @pytest.fixture

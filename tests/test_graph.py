@@ -1,4 +1,4 @@
-"""The graphed step gives the eager step's bytes: on its CPU twin, and with `-m gpu` as a CUDA graph."""
+"""The graphed step gives the eager step's bytes, and gives way to it where it would not."""
 
 import os
 import signal
@@ -15,7 +15,7 @@ from harness import (
     checkpoint,
     line_of,
     metrics,
-    on_cpu_and_gpu,
+    on_simulated_gpu,
     solo,
     step_reached,
     summary,
@@ -24,7 +24,6 @@ from harness import (
 )
 
 from trainer.config import Config, DistributedConfig, TrainConfig
-from trainer.distributed import cuda, cuda_graph
 from trainer.engine.graphed import obstacle
 from trainer.feed.plan import Plan, evaluation_batch_size
 
@@ -65,21 +64,21 @@ RECIPES = {
 }
 
 
-@on_cpu_and_gpu
+@pytest.mark.gpu
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_built_in_recipes_are_graphed_by_default(recipe):
     make, overrides, steps = RECIPES[recipe]
     settings = (*overrides.split(), f"data.root={make('data')}", EXACT, "train.graph=false,auto")
-    torchrun(2, "--multirun", *settings, "run.dir=s", module="twins").ok()
+    torchrun(2, "--multirun", *settings, "run.dir=s").ok()
     assert_replayed(EAGER, "s/train.graph=auto", steps)
 
 
-@on_cpu_and_gpu
+@pytest.mark.gpu
 def test_a_nan_step_an_unreadable_sample_a_sigterm_and_a_resume():
     data = ("data.train._target_=planted.Holey", "+data.train.nan_at=[9]", "+data.train.delay=0.003", "data.workers=1")
     model = ("model._target_=planted.Centring", "+model.norm=true", "+model.dropout=0.3")
     settings = (*OWN, *data, *model, "train.precision=fp16", "optimizer=adamw", "train.epochs=30", "log.every_steps=5")
-    with ForkedJob(torchrun_command(2, *settings, "train.graph=true", "run.dir=a", module="twins")) as job:
+    with ForkedJob(torchrun_command(2, *settings, "train.graph=true", "run.dir=a")) as job:
         job.wait_for(lambda: step_reached("a") >= 30)
         os.kill(job.process.pid, signal.SIGTERM)
         job.finish()
@@ -87,12 +86,12 @@ def test_a_nan_step_an_unreadable_sample_a_sigterm_and_a_resume():
     assert summary("a")["step"] == checkpoint("a")["step"]
     Path("s").mkdir()
     Path("a").rename(GRAPHED)
-    torchrun(2, *settings, "data.train.delay=0", *BOTH, module="twins").ok()
+    torchrun(2, *settings, "data.train.delay=0", *BOTH).ok()
     assert summary(GRAPHED)["graph"]["replayed_steps"] > 20 and summary(GRAPHED)["skipped_steps"] >= 30
     assert_same_state(EAGER, GRAPHED)
 
 
-@on_cpu_and_gpu
+@pytest.mark.gpu
 @pytest.mark.parametrize(
     ("options", "steps"),
     [
@@ -103,49 +102,53 @@ def test_a_nan_step_an_unreadable_sample_a_sigterm_and_a_resume():
     ids=["compiled", "drawn", "replaced"],
 )
 def test_a_users_model_is_graphed_when_asked(options, steps):
-    solo(*OWN, *options, *BOTH, module="twins").ok()
+    solo(*OWN, *options, *BOTH).ok()
     assert_replayed(EAGER, GRAPHED, steps)
 
 
 def impure(kind):
     planted = ["model._target_=planted.Impure", f"+model.kind={kind}"]
-    return ([], {"TWIN_FAULT": "frozen-lr:0"}) if kind == "lr" else (planted, {})
+    return ([], {"SABOTAGE": "frozen-lr:0"}) if kind == "lr" else (planted, {"SABOTAGE": "none:1"})
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize(
     ("kind", "words"),
     [("lr", "_fused_sgd_"), ("random", "random number"), ("counter", "Impure.calls"), ("item", "reads a tensor")],
 )
-def test_what_a_graph_would_freeze_is_caught_and_the_twin_shows_why(kind, words):
+def test_what_a_graph_would_freeze_is_caught_and_an_unguarded_graph_shows_why(kind, words):
     overrides, env = impure(kind)
-    result = solo(*OWN, *overrides, *BOTH, module="twins", env=env)
+    result = solo(*OWN, *overrides, *BOTH, module="sabotaged", env=env)
     result.refused("train.graph=true", words, *([] if kind == "lr" else [line_of(kind)]))
-    solo(*OWN, *overrides, "train.graph=true", "run.dir=a", module="twins", env={**env, "TWIN_UNGUARDED": 1}).ok()
+    solo(*OWN, *overrides, "train.graph=true", "run.dir=a", module="sabotaged", env={**env, "UNGUARDED": 1}).ok()
     if kind == "item":
-        assert "not permitted when stream is capturing" in summary("a")["graph"]["reason"]
+        assert "called a synchronizing CUDA operation" in summary("a")["graph"]["reason"]
         assert_same_state(EAGER, "a")
     else:
         assert not torch.equal(*(checkpoint(folder)["model"]["out.weight"] for folder in (EAGER, "a")))
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize(("kind", "advised"), [("none", 1), ("counter", 0)])
 def test_by_default_a_users_model_stays_eager_with_advice_if_it_could_be_graphed(kind, advised):
     launch_bound = ("data.train._target_=planted.tensors", "+model.delay=0.01", "train.deterministic=false")
-    output = solo(*OWN, *impure(kind)[0], *launch_bound, "run.dir=a", module="twins").ok().output
+    output = solo(*OWN, *impure(kind)[0], *launch_bound, "run.dir=a").ok().output
     assert output.count("train.graph=true would speed it up") == advised
     assert summary("a")["graph"]["replayed_steps"] == 0 and summary("a")["graph"]["reason"]
 
 
+@on_simulated_gpu
 def test_a_capture_that_fails_on_one_rank_of_two_ends_in_the_eager_bytes():
-    result = torchrun(2, *OWN, "+model.norm=true", *BOTH, module="twins", env={"TWIN_FAULT": "capture:1"}).ok()
+    result = torchrun(2, *OWN, "+model.norm=true", *BOTH, env={"SIMULATED_FAULT": "capture:1"}).ok()
     assert "on rank 1 the capture failed (OutOfMemoryError" in summary(GRAPHED)["graph"]["reason"]
     assert result.output.count("the step runs eagerly") == 1
     assert_same_state(EAGER, GRAPHED)
 
 
+@on_simulated_gpu
 def test_a_replay_that_disagrees_leaves_no_trace():
     loose = ("train.deterministic=false", "+model.dropout=0.3", "+model.norm=true", "optimizer.momentum=0.9")
-    solo(*OWN, *loose, *BOTH, module="twins", env={"TWIN_FAULT": "replay:0"}).ok()
+    solo(*OWN, *loose, *BOTH, env={"SIMULATED_FAULT": "replay:0"}).ok()
     assert "differ in the weights" in summary(GRAPHED)["graph"]["reason"]
     assert_same_state(EAGER, GRAPHED)
 
@@ -163,59 +166,10 @@ def test_a_replay_that_disagrees_leaves_no_trace():
 )
 def test_what_cannot_be_captured_has_its_reason(train, distributed, slot_size, word):
     config = Config(train=TrainConfig(**train), distributed=DistributedConfig(**distributed))
-    reason = obstacle(config, Plan(80, 8, slot_size), mock.Mock(size=2, device=torch.device("cuda")))
+    reason = obstacle(config, Plan(80, 8, slot_size), mock.Mock(size=2, on_gpu=True))
     assert word in reason if word else reason is None
 
 
 def test_a_gpu_evaluates_small_inputs_in_large_batches():
     sizes = [evaluation_batch_size(TrainConfig(), shape, True) for shape in ([1, 28, 28], [3, 224, 224], None)]
     assert sizes == [1024, 64, 64] and evaluation_batch_size(TrainConfig(), [1, 28, 28]) == 64
-
-
-@pytest.fixture
-def torch_cuda(monkeypatch):
-    """Takes only the names and arguments that the installed torch.cuda takes."""
-    fake = mock.create_autospec(torch.cuda)
-    fake.graph.return_value.__exit__.return_value = False
-    fake.memory_reserved.side_effect, fake.mem_get_info.return_value = [0, 100], (1000, 2000)
-    monkeypatch.setattr(torch, "cuda", fake)
-    return fake
-
-
-def names(fake):
-    return [name.rpartition(".")[2] for name, _, _ in fake.mock_calls]
-
-
-def test_the_cuda_calls_and_their_order(torch_cuda):
-    device = torch.device("cpu")
-    cuda.bind(device)
-    graph = cuda_graph.CudaGraph(device)
-    assert graph.capture(lambda: (torch_cuda.is_initialized(), 7)[1]) == 7
-    graph.replay()
-    graph.release()
-    assert names(torch_cuda) == [
-        *(
-            "set_device",
-            "synchronize",
-            "Stream",
-            "set_stream",
-            "CUDAGraph",
-            "empty_cache",
-            "memory_reserved",
-            "current_stream",
-        ),
-        *("graph", "__enter__", "set_sync_debug_mode", "is_initialized", "set_sync_debug_mode", "__exit__"),
-        *("memory_reserved", "mem_get_info", "replay", "synchronize", "reset", "empty_cache"),
-    ]
-    options = {"stream": torch_cuda.current_stream(), "capture_error_mode": "thread_local"}
-    torch_cuda.graph.assert_called_once_with(torch_cuda.CUDAGraph(), **options)
-
-
-def test_a_failed_cuda_capture_mends_the_generator_and_a_large_graph_is_refused(torch_cuda):
-    with pytest.raises(ZeroDivisionError):
-        cuda_graph.CudaGraph(torch.device("cpu")).capture(lambda: 1 / 0)
-    assert names(torch_cuda).count("__exit__") == 2
-    assert [call.args[0] for call in torch_cuda.set_sync_debug_mode.mock_calls] == ["error", "default"] * 2
-    torch_cuda.memory_reserved.side_effect = [0, 900 << 20]
-    with pytest.raises(MemoryError, match="900 MB"):
-        cuda_graph.CudaGraph(torch.device("cpu")).capture(bool)

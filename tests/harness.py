@@ -171,6 +171,7 @@ def _main_in_fork(overrides, env, cwd, log):
         os.dup2(os.open(log, os.O_WRONLY | os.O_APPEND), stream)
     if env.get("SIMULATED_GPUS"):
         simulated_gpu.install()
+        sys.path.append(str(simulated_gpu.BOOT))  # the ranks that `fit` starts get this path
     if overrides[1:3] == ["-m", "torch.distributed.run"]:
         from torch.distributed.run import main
 
@@ -211,7 +212,8 @@ def in_own_process(test):
 
     @functools.wraps(test)
     def in_a_fork(**arguments):
-        _finish(["-m", "harness", test.__module__, test.__name__, json.dumps(arguments)]).ok()
+        result = _finish(["-m", "harness", test.__module__, test.__name__, json.dumps(arguments)])
+        assert result.code == 0, result.output
 
     return in_a_fork
 

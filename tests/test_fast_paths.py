@@ -199,7 +199,7 @@ def test_a_search_that_fails_gives_way_to_the_whole_share():
 
 
 @on_simulated_gpu
-def test_each_job_of_a_sweep_finds_the_gpus_memory_free_and_has_marks_of_its_own():
+def test_each_job_of_a_sweep_finds_the_gpus_memory_free():
     """The first job leaves most of the memory in torch's cache."""
     job = (*CUSTOM, "model._target_=planted_on_gpu.Greedy", "data.train._target_=planted_on_gpu.Bulky", "data.val=null")
     solo(*job, "--multirun", "seed=0,1", "run.dir=s", env={"SIMULATED_MEMORY_MB": 64}).ok()

@@ -88,7 +88,7 @@ def test_a_call_that_fails_returns_although_a_kernel_never_ends():
     torchrun(1, "fails_beside_a_stuck_kernel", module="scripted_on_gpu").ok()
 
 
-def test_a_sweep_of_the_options_that_only_gpus_have():
+def test_the_options_for_speed_give_about_the_cpus_weights():
     options = {
         "workers": ["train.precision=auto", "data.workers=1", "loader.resident_share=0", "train.ema_decay=0.9"],
         "zero": ["train.precision=fp16", "distributed.zero=true", "distributed.compress=bf16"],
@@ -163,7 +163,8 @@ def hub():
 
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Empty) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
-        yield {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HOME": Path("hub").absolute()}, requests
+        env = {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HOME": Path("hub").absolute()}
+        yield {**env, "FRESH_RANKS": 1}, requests  # the hub's client reads its variables when it is imported
         server.shutdown()
 
 
@@ -198,8 +199,8 @@ def test_a_local_transformers_model_and_its_adapters_need_no_hub(hub):
 def test_kernels_from_the_hub_are_asked_for_when_they_are_wanted(hub):
     pytest.importorskip("kernels", reason="this transformers comes without the kernels package")
     env, requests = hub
-    solo(*language_job(), "model.use_kernels=true", "train.max_steps=1", env=env)
-    assert any("kernels" in path for path in requests)
+    output = torchrun(1, *language_job(), "model.use_kernels=true", "train.max_steps=1", env=env).output
+    assert any("kernels" in path for path in requests), output
 
 
 @on_simulated_gpu

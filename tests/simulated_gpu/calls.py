@@ -235,6 +235,14 @@ def _follow_into_cpp():
         with running_on(ambient_gpu()) if driver.contexts else nullcontext(), _seeing_gpus():
             return run(*arguments, **options)
 
+    @around(torch._C._autograd, "_push_saved_tensors_default_hooks")
+    def _(push, pack, unpack):
+        def pack_on_gpu(tensor):
+            with _seeing_gpus():
+                return pack(tensor)
+
+        push(pack_on_gpu, unpack)
+
     @around(DistributedDataParallel, "__init__")
     def _(init, ddp, module, *arguments, **options):
         with running_on(_first_gpu(module.parameters())):

@@ -50,6 +50,7 @@ class _Traits(NamedTuple):
 def _traits(operator):
     name, tags = operator.overloadpacket.__name__, operator.tags
     only_reshapes = operator.is_view or torch.Tag.inplace_view in tags or name in ("_unsafe_view", "set_")
+    only_reshapes &= name.lstrip("_") not in ("indices", "values")  # the parts of a sparse tensor need labels too
     return _Traits(
         name,
         operator.namespace not in ("profiler", "c10d", "prim") and not only_reshapes,

@@ -37,7 +37,7 @@ def record_step(*_):
 
 
 def uses_bf16(tuned):
-    from trainer.distributed.devices import fastest_precision
+    from trainer.device.choice import fastest_precision
 
     return tuned and work.mixed_precision and fastest_precision(DEVICE) == "bf16"
 
@@ -92,7 +92,7 @@ def bare(_):
     """The ceiling: our tuning and our loss, batches that lie ready on the device, and no logging or checks."""
     from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import bf16_compress_hook
 
-    from trainer.distributed import host
+    from trainer.device import host
     from trainer.launcher import Launch
     from trainer.protocols import DataInfo
     from trainer.tasks.language_model import LanguageModel

@@ -18,13 +18,13 @@ from common import hardware, run, seconds, spread
 from torch.utils.data import DataLoader
 from torchvision import datasets, transforms
 
+from trainer.data.image.index import open_index
 from trainer.data.image_folder import ImageFolder
-from trainer.data.image_index import open_index
 from trainer.data.text import Text
-from trainer.distributed.host import keep_freed_memory
-from trainer.feed.loaded import load
-from trainer.feed.plan import Plan
-from trainer.feed.split import OpenSplit
+from trainer.device.host import keep_freed_memory
+from trainer.loader.base import load
+from trainer.loader.sampler import BatchSampler
+from trainer.loader.split import OpenSplit
 
 
 def images(photos, scratch):
@@ -36,9 +36,9 @@ def images(photos, scratch):
     for name, cache in (("uncached", False), ("cached", True)):
         source = ImageFolder(photos, cache=cache, cache_dir=scratch)
         split = OpenSplit.of(source.open("train", source.describe({})))
-        plan = Plan(len(split), 32, 32, shuffle=True)
-        epochs[name] = lambda split=split, plan=plan: sum(
-            len(load(split, plan.slots(step)[0]).batch[1]) for step in range(plan.steps_per_epoch)
+        sampler = BatchSampler(len(split), 32, 32, shuffle=True)
+        epochs[name] = lambda split=split, sampler=sampler: sum(
+            len(load(split, sampler.micro_batches(step)[0]).batch[1]) for step in range(sampler.steps_per_epoch)
         )
     speeds = {name: [] for name in epochs}
     for _ in range(9):

@@ -18,10 +18,10 @@ import torch
 import torchvision
 from common import hardware, repeat_photos, seconds, spread, torchrun, train
 
-from trainer.engine.replicas import _fingerprint
-from trainer.storage.checkpoints import CheckpointWriter
+from trainer.checkpoint.files import CheckpointWriter
+from trainer.parallel.replicas import _fingerprint
 from trainer.storage.run_folder import RunFolder
-from trainer.watch.beacon import Beacon
+from trainer.watch.heartbeat import Heartbeat
 
 PHASE_CHANGES_PER_STEP = 6
 
@@ -43,10 +43,10 @@ def watch(data, scratch):
         time.sleep(15)
         share, memory = (cpu_seconds(monitor.pid, monitor.pid) - before) / 15, monitor.memory_info().rss
     rows = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
-    summary, beacon = json.loads((folder / "summary.json").read_text()), Beacon(scratch / "beacon")
-    beacon_share = timeit.timeit(lambda: beacon.enter("data", 1), number=100_000) / 100_000
-    beacon_share *= PHASE_CHANGES_PER_STEP * summary["samples_per_second"] / 64
-    print(f"watch: monitor {share:.2%} of a core and {memory / 2**20:.0f} MB; beacon {beacon_share:.2%} of a step")
+    summary, heartbeat = json.loads((folder / "summary.json").read_text()), Heartbeat(scratch / "beacon")
+    heartbeat_share = timeit.timeit(lambda: heartbeat.enter("data", 1), number=100_000) / 100_000
+    heartbeat_share *= PHASE_CHANGES_PER_STEP * summary["samples_per_second"] / 64
+    print(f"watch: monitor {share:.2%} of a core and {memory / 2**20:.0f} MB; beacon {heartbeat_share:.2%} of a step")
     peak = {row["step"]: row["train/peak_memory_mb"] for row in rows}
     print(f"peak memory after 1 epoch {peak[950]:.0f} MB, after 10 {peak[9380]:.0f} MB; {summary['test']}")
 
@@ -74,7 +74,7 @@ def checkpoint(_, scratch):
     content = {"step": 1, "model": model.state_dict(), "averaged": None, "optimizer": moments}
     folder = RunFolder(scratch)
     folder.checkpoints.mkdir()
-    writer = CheckpointWriter(folder, 1, content["model"], Beacon().flag)
+    writer = CheckpointWriter(folder, 1, content["model"], Heartbeat().flag)
 
     def plain():
         with open(scratch / "plain.pt", "wb") as file:

@@ -18,23 +18,23 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils.data import TensorDataset
 
-from trainer.api.parts import Parts
-from trainer.api.preparing import assemble
-from trainer.config import Config, TrainConfig
-from trainer.distributed import gradients
-from trainer.distributed.world import World
-from trainer.engine.journal import Journal
+from trainer.checkpoint.saver import Saver
+from trainer.config.schema import Config, TrainConfig
 from trainer.engine.loop import Loop
-from trainer.engine.saving import Saver
+from trainer.engine.metrics_logger import MetricsLogger
+from trainer.engine.parts import Parts
+from trainer.engine.preparing import assemble
 from trainer.engine.task import BoundTask
-from trainer.feed.indexed import IndexedFeed
-from trainer.feed.split import OpenSplit
+from trainer.loader.indexed import IndexedLoader
+from trainer.loader.split import OpenSplit
+from trainer.parallel import strategy as gradients
+from trainer.parallel.world import World
 from trainer.protocols import DataInfo
-from trainer.report.profiling import StepProfiler
+from trainer.report.profiler import StepProfiler
 from trainer.report.recorder import Recorder, RunDescription
 from trainer.storage.run_folder import RunFolder
 from trainer.tasks.regression import Regression
-from trainer.watch.beacon import Beacon
+from trainer.watch.heartbeat import Heartbeat
 
 SAMPLES, SHARE, STEPS = 1_281_167, 32, 1000
 
@@ -50,27 +50,27 @@ class SilentDDP(DistributedDataParallel):
 
 def microseconds_per_step(ranks, scratch):
     dist.init_process_group("fake", rank=0, world_size=ranks, store=FakeStore())
-    world, folder = World(torch.device("cpu"), Beacon(scratch / "beacon")), RunFolder(scratch)
+    world, folder = World(torch.device("cpu"), Heartbeat(scratch / "beacon")), RunFolder(scratch)
     world.size, world.gradient_group, world._host_group = ranks, dist.group.WORLD, dist.group.WORLD
     # Objects are exchanged only around saves, and there is nobody to exchange them with.
     world.gather_object, world.on_first = lambda mine: [mine], lambda work: work()
     config = Config(train=TrainConfig(batch_size=SHARE * ranks, steps_per_epoch=STEPS, epochs=1))
     split = TensorDataset(torch.zeros(SAMPLES, 1), torch.zeros(SAMPLES, 1))
-    feeds = {"train": IndexedFeed(OpenSplit.of(split), world, config.loader)}
+    loaders = {"train": IndexedLoader(OpenSplit.of(split), world, config.loader)}
     training = assemble(
-        Parts(DataInfo(), torch.nn.Linear(1, 1), BoundTask.of(Regression())), feeds, config, "fp32", world
+        Parts(DataInfo(), torch.nn.Linear(1, 1), BoundTask.of(Regression())), loaders, config, "fp32", world
     )
-    state, plan, recorder = training.state, training.plan, Recorder()
+    state, sampler, recorder = training.state, training.sampler, Recorder()
     folder.begin("")
     recorder.open(folder, RunDescription("", {"ranks": ranks}, {}, 0, STEPS, STEPS, False))
-    journal = Journal(state, recorder, StepProfiler([], scratch), config.log, STEPS, world)
+    logger = MetricsLogger(state, recorder, StepProfiler([], scratch), config.log, STEPS, world)
     saver = Saver(state, folder, config.checkpoint, world, recorder.flush)
     Loop(
-        state, plan, feeds, training.step, training.evaluator, saver, journal, training.hooks, bool, config, world
+        state, sampler, loaders, training.step, training.evaluator, saver, logger, training.hooks, bool, config, world
     ).run()
     recorder.close()
     dist.destroy_process_group()
-    return 1e6 * plan.batch_size / journal.throughput.steady()
+    return 1e6 * sampler.batch_size / logger.throughput.steady()
 
 
 if __name__ == "__main__":

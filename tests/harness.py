@@ -155,10 +155,7 @@ def run(command, **options):
 _forks = multiprocessing.get_context("forkserver")
 _forks.set_forkserver_preload(
     ["torch", "torch._dynamo", "torchvision", "torch.utils.tensorboard", "torch.distributed.run", "hydra", "harness"]
-    + [
-        f"trainer.{name}"
-        for name in ("__main__", "commands.dispatch", "commands.sweep", "commands.evaluate", "report.board")
-    ]
+    + [f"trainer.{name}" for name in ("__main__", "runtime.startup", "cli.sweep", "cli.evaluate", "report.board")]
     + ["timm"]
 )
 

@@ -7,34 +7,34 @@ from pathlib import Path
 
 import torch
 
-from trainer.api.parts import Parts
-from trainer.api.preparing import assemble
-from trainer.distributed.world import World
+from trainer.engine.parts import Parts
+from trainer.engine.preparing import assemble
 from trainer.engine.task import BoundTask
-from trainer.feed.indexed import IndexedFeed
-from trainer.feed.split import OpenSplit
+from trainer.loader.indexed import IndexedLoader
+from trainer.loader.split import OpenSplit
+from trainer.parallel.world import World
 from trainer.protocols import DataInfo
-from trainer.python.embedding import embedded
-from trainer.watch.beacon import Beacon
+from trainer.runtime.in_process import embedded
+from trainer.watch.heartbeat import Heartbeat
 
 
 def alone(device="cpu"):
-    return World(torch.device(device), Beacon())
+    return World(torch.device(device), Heartbeat())
 
 
 def training_of(model, task, dataset, config):
     world = alone()
-    feeds = {"train": IndexedFeed(OpenSplit.of(dataset), world, config.loader)}
-    return assemble(Parts(DataInfo(), model, BoundTask.of(task)), feeds, config, config.train.precision, world)
+    loaders = {"train": IndexedLoader(OpenSplit.of(dataset), world, config.loader)}
+    return assemble(Parts(DataInfo(), model, BoundTask.of(task)), loaders, config, config.train.precision, world)
 
 
 def take_step(training, step, **requests):
-    return training.step(step, training.feeds["train"].read(training.plan.slots(step)), **requests)
+    return training.step(step, training.loaders["train"].read(training.sampler.micro_batches(step)), **requests)
 
 
 def command(overrides):
     with embedded([*map(str, overrides)], {}) as (job, session):
-        importlib.import_module(f"trainer.commands.{job.config.command}").run(job, session)
+        importlib.import_module(f"trainer.cli.{job.config.command}").run(job, session)
 
 
 def here(*overrides):

@@ -9,10 +9,10 @@ import planted
 import torch.distributed as dist
 
 from trainer.__main__ import main
-from trainer.distributed import probe
-from trainer.engine.rehearsal import Rehearsal
-from trainer.engine.screen import Screen
+from trainer.engine.cuda_graph.capture_check import CaptureCheck
+from trainer.engine.cuda_graph.replay_check import ReplayCheck
 from trainer.optim.optimizer import Optimizer
+from trainer.parallel import probe
 
 fault, culprit = os.environ["SABOTAGE"].split(":")
 all_reduce, fsync = dist.all_reduce, os.fsync
@@ -44,7 +44,7 @@ def set_python_lr(optimizer, *arguments, set_lr=Optimizer.set_lr):
 
 
 if os.environ.get("UNGUARDED"):  # shows what the screen and the check of the first replay protect from
-    Screen.watching, Rehearsal.disagreement = lambda _: contextlib.nullcontext(), lambda *_: None
+    CaptureCheck.watching, ReplayCheck.disagreement = lambda _: contextlib.nullcontext(), lambda *_: None
 if os.environ.get("TRY_NCCL_FALLBACKS"):
     probe.FALLBACKS["cpu"] = probe.FALLBACKS["cuda"]
 if os.environ.get("RANK", "0") == culprit:

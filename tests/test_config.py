@@ -8,9 +8,9 @@ import pytest
 import yaml
 from harness import CUSTOM, ROOT, contents, run, solo, summary, torchrun
 
-from trainer.cli.arguments import parse
-from trainer.cli.jobs import FolderMemory, local_jobs
-from trainer.config import GROUPS
+from trainer.config.jobs import FolderMemory, local_jobs
+from trainer.config.overrides import parse
+from trainer.config.schema import GROUPS
 from trainer.launcher import Launch
 
 OPTIONS = [f"{path.parent.name}={path.stem}" for path in sorted(ROOT.glob("configs/*/*.yaml"))]

@@ -19,16 +19,16 @@ from harness import ROOT, checkpoint, real_data, solo, summary, torchrun
 from trainer.data.cifar10 import Cifar10
 from trainer.data.mnist import Mnist, MnistSample
 from trainer.errors import UserError
-from trainer.feed.loaded import load
-from trainer.feed.plan import Slot
-from trainer.feed.split import OpenSplit
+from trainer.loader.base import load
+from trainer.loader.sampler import MicroBatch
+from trainer.loader.split import OpenSplit
 
 IMAGES, LABELS = "train-images-idx3-ubyte", "train-labels-idx1-ubyte"
 
 
 def read_all(source, split):
     opened = source.open(split, source.describe({}))
-    return opened.finish_on_device(load(OpenSplit.of(opened), Slot(0, 0, np.arange(len(opened)), 1)).batch)
+    return opened.finish_on_device(load(OpenSplit.of(opened), MicroBatch(0, 0, np.arange(len(opened)), 1)).batch)
 
 
 def test_idx_files_in_any_layout_read_as_torchvision_reads_them():

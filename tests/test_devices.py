@@ -13,19 +13,20 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from trainer.api.optimizing import build_optimizer
-from trainer.api.parts import Parts
-from trainer.config import Config, OptimizerConfig, TrainConfig
-from trainer.data.pixels import Normalizer
-from trainer.distributed import cuda, host, inspection
-from trainer.distributed.devices import check_visible_devices, choose_device
+from trainer.config.schema import Config, OptimizerConfig, TrainConfig
+from trainer.data.image.pixels import Normalizer
+from trainer.device import cuda, host
+from trainer.device.choice import check_visible_devices, choose_device
+from trainer.doctor import inspection
+from trainer.engine.cuda_graph.capture_check import handling_draws
 from trainer.engine.device_half import Staged
-from trainer.engine.recurrent_state import RecurrentState
-from trainer.engine.screen import handling_draws
+from trainer.engine.optimizer_setup import build_optimizer
+from trainer.engine.parts import Parts
 from trainer.engine.task import BoundTask
 from trainer.errors import UserError
-from trainer.feed.plan import Plan
 from trainer.launcher import Launch
+from trainer.loader.recurrent_state import RecurrentState
+from trainer.loader.sampler import BatchSampler
 from trainer.models import classic, convnet, recurrent, zoo
 from trainer.protocols import DataInfo
 from trainer.tasks.classification import Classification
@@ -166,7 +167,7 @@ def test_a_loaded_checkpoint_lands_on_the_second_gpu():
         optimizer.load_state_dict({"weight": {"step": torch.zeros(()), "exp_avg": torch.zeros(5, 5)}})
         recurrent = RecurrentState(2, alone(GPU))
         recurrent.load_state_dict([torch.zeros(2, 3)])
-        loaded = [optimizer.state_dict(), recurrent.before(*Plan(8, 2, 2).slots(1))]
+        loaded = [optimizer.state_dict(), recurrent.before(*BatchSampler(8, 2, 2).micro_batches(1))]
         assert {tensor.device for tensor in tree_leaves(loaded)} == {GPU}
 
 
@@ -197,14 +198,14 @@ def test_a_step_never_reads_the_device(case, mode, monkeypatch):
     config = Config(train=TrainConfig(8, 4, ema_decay=0.9, **mode), optimizer=OptimizerConfig("adamw"))
     training, reads = training_of(model, task, type("Split", (), members)(), config), HostReads()
     take_step(training, 0)
-    run, slots = (
+    run, micro_batches = (
         training.device_half.run,
-        [Staged(batch, training.state.recurrent.before(training.plan.slots(1)[0]))] * 2,
+        [Staged(batch, training.state.recurrent.before(training.sampler.micro_batches(1)[0]))] * 2,
     )
     for name in ("tolist", "numpy", "cpu"):
         monkeypatch.setattr(torch.Tensor, name, None)
     with reads, handling_draws(lambda draw: torch.ones(len(draw()), dtype=torch.float64)):
-        run(slots, 2)
+        run(micro_batches, 2)
     assert not +reads.counts and "_fused_adamw_" in reads.counts
 
 

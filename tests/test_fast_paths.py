@@ -25,16 +25,17 @@ from harness import (
 from inprocess import alone
 from PIL import Image
 
-from trainer.api.feeding import settle_decoding
-from trainer.api.image_trial import try_images
-from trainer.config import Config, TrainConfig
-from trainer.data import device_decoding, images
+from trainer.config.schema import Config, TrainConfig
+from trainer.data.image import dataset as images
+from trainer.data.image import device_decoder as device_decoding
 from trainer.data.image_folder import ImageFolder
-from trainer.distributed import cuda, host
-from trainer.distributed.cuda_graph import CudaGraph
-from trainer.distributed.marks import Marks
-from trainer.feed.split import OpenSplit
-from trainer.watch.beacon import Beacon
+from trainer.device import cuda, host
+from trainer.device.cuda_graph import CudaGraph
+from trainer.device.marks import Marks
+from trainer.loader.choice import settle_decoding
+from trainer.loader.image_trial import try_images
+from trainer.loader.split import OpenSplit
+from trainer.watch.heartbeat import Heartbeat
 
 FAST_PATHS = ["CUDA graph", "data on the GPU", "marks", "micro-batch search", "decoding on the GPU"]
 PHOTOS = ("data=image_folder", "data.root=photos", "data.size=24", "train.batch_size=8", "data.workers=0")
@@ -154,7 +155,7 @@ def test_a_photo_that_the_gpu_cannot_shrink_enough_goes_the_cpus_way():
 @on_simulated_gpu
 @in_own_process
 def test_the_cache_on_the_gpu_is_compared_with_the_workers_crops():
-    from trainer.data import device_cache
+    from trainer.data.image import device_cache
 
     generated.photos("photos")
     with cuda.bound(GPU), pytest.MonkeyPatch.context() as patch:
@@ -239,7 +240,7 @@ def test_a_graph_that_leaves_no_room_for_eager_steps_is_refused():
 @in_own_process
 def test_a_graph_outlives_the_marks_that_it_writes():
     with cuda.bound(GPU):
-        marks, graph, count = Marks(Beacon()), CudaGraph(GPU), torch.zeros((), device=GPU)
+        marks, graph, count = Marks(Heartbeat()), CudaGraph(GPU), torch.zeros((), device=GPU)
         marks.start(GPU)
         with marks.capturing():
             graph.capture(lambda: (marks.record("forward"), count.add_(1)))

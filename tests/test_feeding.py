@@ -11,15 +11,15 @@ from harness import CUSTOM, assert_same_state, assert_same_weights, checkpoint, 
 from inprocess import alone
 from PIL import Image, ImageFilter
 
-from trainer.api.feeding import count_workers, settle_decoding
-from trainer.config import Config, LoaderConfig
-from trainer.data import device_decoding
+from trainer.config.schema import Config, LoaderConfig
+from trainer.data.image import device_decoder as device_decoding
 from trainer.data.image_folder import ImageFolder
-from trainer.distributed.host import usable_cores
-from trainer.feed.indexed import IndexedFeed
-from trainer.feed.plan import Plan
-from trainer.feed.resident import ResidentFeed
-from trainer.feed.split import OpenSplit
+from trainer.device.host import usable_cores
+from trainer.loader.choice import count_workers, settle_decoding
+from trainer.loader.indexed import IndexedLoader
+from trainer.loader.resident import ResidentLoader
+from trainer.loader.sampler import BatchSampler
+from trainer.loader.split import OpenSplit
 
 PHOTOS = ("data=image_folder", "data.root=photos", "data.size=24", "data.erase=0.5", "train.batch_size=8")
 
@@ -55,11 +55,15 @@ def training_split(**options):
     return OpenSplit.of(source.open("train", source.describe({})))
 
 
-def epoch_of(feed):
-    plan = Plan(len(feed.split), 7, 7, shuffle=True)
-    loaded = list(feed.read(slot for step in range(3 * plan.steps_per_epoch) for slot in plan.slots(step)))
-    feed.split.finish_on_device = lambda batch: batch
-    images, labels = map(torch.cat, zip(*(feed.finish(item.batch) for item in loaded), strict=True))
+def epoch_of(loader):
+    sampler = BatchSampler(len(loader.split), 7, 7, shuffle=True)
+    loaded = list(
+        loader.read(
+            micro_batch for step in range(3 * sampler.steps_per_epoch) for micro_batch in sampler.micro_batches(step)
+        )
+    )
+    loader.split.finish_on_device = lambda batch: batch
+    images, labels = map(torch.cat, zip(*(loader.finish(item.batch) for item in loaded), strict=True))
     return images.float(), labels, [item.unreadable for item in loaded]
 
 
@@ -80,7 +84,7 @@ def test_decoding_on_the_device_gives_the_workers_crops(decoder_works, monkeypat
     assert (choice, decoded) == ("gpu", 6 + 8 + 3)
     if not decoder_works:
         monkeypatch.setattr(device_decoding, "_decoders", list)
-    on_device, in_workers = (epoch_of(IndexedFeed(s, alone(), LoaderConfig())) for s in (split, training_split()))
+    on_device, in_workers = (epoch_of(IndexedLoader(s, alone(), LoaderConfig())) for s in (split, training_split()))
     assert_close_crops(on_device, in_workers, 3)
     assert sum(map(len, on_device[2])) == 3 * 2
 
@@ -91,7 +95,7 @@ def test_the_cache_on_the_device_gives_the_workers_crops(interpolation):
     plain = training_split(cache=True, interpolation=interpolation)
     split, _ = settle_decoding(plain, "gpu", Config(), alone(), 1)
     assert_close_crops(
-        epoch_of(ResidentFeed(split, alone())), epoch_of(IndexedFeed(plain, alone(), LoaderConfig())), 0.5
+        epoch_of(ResidentLoader(split, alone())), epoch_of(IndexedLoader(plain, alone(), LoaderConfig())), 0.5
     )
 
 

@@ -10,10 +10,10 @@ import pytest
 import torch
 from harness import CUSTOM, assert_same_weights, failure, line_of, metrics, on_simulated_gpu, solo, summary, torchrun
 
-from trainer.distributed import drivers
-from trainer.distributed.devices import choose_device
+from trainer.device import drivers
+from trainer.device.choice import choose_device
 from trainer.launcher import Launch
-from trainer.watch.subject import _gpu_health
+from trainer.watch.rank_monitor import _gpu_health
 
 WATCHED = (*CUSTOM, "run.dir=a", "watch.warn_after=0", "watch.timeout=2.5", "train.graph=false")
 RESTARTING = ("--standalone", "--local-addr=127.0.0.1", "--max-restarts=2")

@@ -23,9 +23,9 @@ from harness import (
     torchrun_command,
 )
 
-from trainer.config import Config, DistributedConfig, TrainConfig
-from trainer.engine.graphed import obstacle
-from trainer.feed.plan import Plan, evaluation_batch_size
+from trainer.config.schema import Config, DistributedConfig, TrainConfig
+from trainer.engine.cuda_graph.graphed_step import obstacle
+from trainer.loader.sampler import BatchSampler, evaluation_batch_size
 
 EXACT = "train.deterministic=true"  # the first replay must then match to the bit
 OWN = (*CUSTOM, "train.epochs=6", "schedule=cosine", "optimizer.lr=0.1", EXACT)
@@ -164,9 +164,9 @@ def test_a_replay_that_disagrees_leaves_no_trace():
         ({}, {}, 2, "accumulates"),
     ],
 )
-def test_what_cannot_be_captured_has_its_reason(train, distributed, slot_size, word):
+def test_what_cannot_be_captured_has_its_reason(train, distributed, micro_batch_size, word):
     config = Config(train=TrainConfig(**train), distributed=DistributedConfig(**distributed))
-    reason = obstacle(config, Plan(80, 8, slot_size), mock.Mock(size=2, on_gpu=True))
+    reason = obstacle(config, BatchSampler(80, 8, micro_batch_size), mock.Mock(size=2, on_gpu=True))
     assert word in reason if word else reason is None
 
 

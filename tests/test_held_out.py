@@ -77,7 +77,7 @@ def test_resuming_and_evaluating_never_score_what_was_trained_on():
     assert evaluated("data.root=other")["count"] == 40 + copied
 
 
-def test_a_stored_run_continues_on_its_split_its_slots_and_its_augmentation():
+def test_a_stored_run_continues_on_its_split_its_micro_batches_and_its_augmentation():
     """Stored by the first release, with 12 samples a step in micro-batches of 4 on 2 ranks."""
     stored = TESTS / "stored/format-1-photos"
     shutil.copytree(stored / "run", "a")

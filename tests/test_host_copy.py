@@ -7,12 +7,12 @@ import pytest
 import torch
 from harness import CUSTOM, checkpoint, solo
 
-from trainer.storage.host_copy import HostCopy
+from trainer.checkpoint.staging_buffer import StagingBuffer
 
 BALLAST = 1 << 24
 COUNTING = f"""
 import resource, planted, torch
-from trainer.storage.checkpoints import CheckpointWriter
+from trainer.checkpoint.files import CheckpointWriter
 
 def page_faults():
     return resource.getrusage(resource.RUSAGE_THREAD).ru_minflt
@@ -47,7 +47,7 @@ def test_a_copy_keeps_values_and_ties_at_any_size_and_no_later_change(dtype):
     expected = {
         key: [part.clone() for part in value] if key == "parts" else value.clone() for key, value in live.items()
     }
-    host_copy = HostCopy()
+    host_copy = StagingBuffer()
     host_copy.take({"wide": torch.ones(5)})
     copy = host_copy.take(live)
     wide.zero_()

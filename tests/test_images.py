@@ -17,8 +17,8 @@ import torchvision
 from harness import assert_same_weights, checkpoint, solo, summary, torchrun
 from PIL import Image
 
-from trainer.data import image_index
-from trainer.data.decoding import decode
+from trainer.data.image import index as image_index
+from trainer.data.image.decoder import decode
 from trainer.data.image_folder import ImageFolder
 from trainer.errors import UserError
 from trainer.models import classic, zoo
@@ -160,7 +160,7 @@ def test_the_index_and_the_cache_are_reused_until_the_files_change(monkeypatch):
     opened("val", cache=True)
     with monkeypatch.context() as patched:
         patched.setattr(image_index, "_scan", None)
-        patched.setattr("trainer.data.image_cache.decode", None)
+        patched.setattr("trainer.data.image.cache.decode", None)
         assert opened("val", cache=True)[0][0][..., 2].float().mean() > 200
     Image.new("RGB", (40, 40)).save(root / "val/blue/0.jpg")
     assert opened("val", cache=True)[0][0].max() == 0
@@ -198,7 +198,7 @@ def test_damaged_files_are_named_and_skipped_in_step_up_to_a_cap():
     solo(*one_a_rank, "loader.max_unreadable=1").refused("loader.max_unreadable=1", "red/1.jpg")
 
 
-def test_all_randomness_follows_the_sample_or_the_slot():
+def test_all_randomness_follows_the_sample_or_the_micro_batch():
     generated.photos("photos")
     augmented = (
         *SMALL,

@@ -8,7 +8,7 @@ import timm.optim
 import torch
 from harness import CUSTOM, assert_same_weights, checkpoint, metrics, on_cpu_and_gpu, solo, summary, torchrun
 
-from trainer.config import OptimizerConfig
+from trainer.config.schema import OptimizerConfig
 from trainer.optim.groups import parameter_groups
 
 

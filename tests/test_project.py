@@ -9,7 +9,7 @@ from pathlib import Path
 
 from harness import ROOT, run, summary
 
-from trainer.config import Config, flatten
+from trainer.config.schema import Config, flatten
 
 # From the top down. Each may import the base, and those that it names, all of which lie below it.
 MAY_IMPORT = {

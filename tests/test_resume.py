@@ -189,7 +189,7 @@ def test_a_survivors_last_word_does_not_turn_a_cancelled_job_into_a_failed_one(m
     settings = {"ranks": [0, 1], "world_size": 2, "agent_pid": None, "owns_run": True, "run_dir": "a"}
     write_json(NodeFolder(Path()).settings, settings)
     monitor = Monitor(NodeFolder(Path()))
-    survivor, cancelled = monitor.subjects
+    survivor, cancelled = monitor.watched_ranks
     cancelled.signal.cancelled, states = 1, iter(["running"])
     monkeypatch.setattr(cancelled, "state", lambda *_: next(states, "dead"))  # its sockets close before it is gone
     monkeypatch.setattr(survivor, "state", lambda *_: "failed")

@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 from trainer.data.image_folder import ImageFolder
 from trainer.data.shards import Shards
 from trainer.errors import UserError
-from trainer.feed.order import InterleavedOrder
+from trainer.loader.order import InterleavedOrder
 
 
 def write(samples, per_shard=20):

@@ -14,8 +14,8 @@ from planted import Net
 from streams import SIZE, fit, seen
 
 from trainer.errors import UserError
-from trainer.feed.overlap import Sketch, overlap
-from trainer.feed.stream_reader import digest
+from trainer.loader.overlap import Sketch, overlap
+from trainer.loader.stream_reader import digest
 
 JOB = (
     *("model=custom", "model._target_=planted.Net", "task=custom", "task._target_=streams.noting_task", "data=custom"),

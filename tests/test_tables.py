@@ -100,7 +100,7 @@ def test_a_table_that_cannot_be_read_gets_the_cause(name, data, cause):
 
 
 def test_empty_cells_are_skipped_and_reported_also_from_the_cache(monkeypatch):
-    monkeypatch.setattr("trainer.data.labelled.log.warning", lambda text, *values: said.append(text % values))
+    monkeypatch.setattr("trainer.data.records.source.log.warning", lambda text, *values: said.append(text % values))
     saved("t.csv", 'text,label\na,x\n,y\nb," "\nc,y\n')
     for said in ([], []):
         assert content(table("t.csv")) == [("a", "x"), ("c", "y")]

@@ -15,8 +15,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.nn import functional
 
-from trainer.data import token_cache
 from trainer.data.text import Streams, Text
+from trainer.data.tokens import words as token_cache
 from trainer.errors import UserError
 from trainer.models.recurrent import RecurrentModel
 from trainer.tasks import decoder_loss

@@ -24,9 +24,9 @@ from inprocess import alone
 from torch.nn import functional
 from torch.utils.data import Subset, default_collate
 
-from trainer.feed.plan import Plan
-from trainer.feed.resident import ResidentFeed
-from trainer.feed.split import OpenSplit
+from trainer.loader.resident import ResidentLoader
+from trainer.loader.sampler import BatchSampler
+from trainer.loader.split import OpenSplit
 
 SETTINGS = (
     *CUSTOM,
@@ -127,10 +127,15 @@ def test_dict_batches_tensor_datasets_and_workers_train_alike():
 def test_tensors_kept_on_the_device_give_the_datasets_own_samples():
     whole = planted.tensors(20)
     for dataset in (whole, Subset(whole, [-1, 3, 7, 8]), Subset(Subset(whole, range(5, 15)), torch.tensor([9, 0, 4]))):
-        feed, (slot,) = ResidentFeed(OpenSplit.of(dataset), alone()), Plan(len(dataset), 3, 3, shuffle=True).slots(0)
-        (loaded,) = feed.read([slot])
+        loader, (micro_batch,) = (
+            ResidentLoader(OpenSplit.of(dataset), alone()),
+            BatchSampler(len(dataset), 3, 3, shuffle=True).micro_batches(0),
+        )
+        (loaded,) = loader.read([micro_batch])
         assert loaded.batch.shape == (2, 3)
-        torch.testing.assert_close(feed.finish(loaded.batch), default_collate([dataset[i] for i in slot.samples]))
+        torch.testing.assert_close(
+            loader.finish(loaded.batch), default_collate([dataset[i] for i in micro_batch.samples])
+        )
 
 
 def test_regression_does_not_broadcast_a_column_against_a_row():

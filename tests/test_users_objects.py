@@ -16,10 +16,10 @@ from harness import CUSTOM, assert_same_weights, checkpoint, failure, metrics, s
 from torch import nn
 from torch.nn import functional
 
-from trainer.api.placing import with_sync_batchnorm
-from trainer.api.targets import build
+from trainer.checkpoint.weights import load_weights, read_weights
+from trainer.config.targets import build
+from trainer.engine.placement import with_sync_batchnorm
 from trainer.errors import UserError
-from trainer.storage.weights import load_weights, read_weights
 
 
 @pytest.fixture(scope="module")

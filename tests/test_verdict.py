@@ -7,12 +7,12 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from trainer.distributed.world import World
 from trainer.engine.timing import Breakdown, find_straggler
+from trainer.parallel.world import World
 from trainer.watch import stacks
-from trainer.watch.announcing import render
-from trainer.watch.beacon import PHASES, Beacon
+from trainer.watch.announcement import render
 from trainer.watch.evidence import Evidence
+from trainer.watch.heartbeat import PHASES, Heartbeat
 from trainer.watch.verdict import diagnose
 
 LOST = {"kind": "exception", "message": "RuntimeError: Connection closed by peer", "time": 0}
@@ -173,10 +173,10 @@ def test_1024_ranks_fit_on_one_screen():
 
 
 def test_the_time_breakdown_leaves_out_earlier_jobs():
-    alone = World(torch.device("cpu"), Beacon())
-    alone.beacon.seconds["forward"] = 100.0
+    alone = World(torch.device("cpu"), Heartbeat())
+    alone.heartbeat.seconds["forward"] = 100.0
     breakdown = Breakdown(alone, step=20)
-    alone.beacon.seconds["forward"] += 2.0
+    alone.heartbeat.seconds["forward"] += 2.0
     assert breakdown.measure(30, 80)["time/compute_ms"] == 200
 
 

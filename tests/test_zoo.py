@@ -7,12 +7,12 @@ import torch
 import torchvision
 from PIL import Image
 
-from trainer.config import OptimizerConfig
-from trainer.data.decoding import read_for_evaluation
-from trainer.data.pixels import Normalizer
+from trainer.checkpoint.weights import Weights, load_weights
+from trainer.config.schema import OptimizerConfig
+from trainer.data.image.decoder import read_for_evaluation
+from trainer.data.image.pixels import Normalizer
 from trainer.models import zoo
 from trainer.optim.groups import parameter_groups
-from trainer.storage.weights import Weights, load_weights
 
 TORCHVISION = (
     "alexnet convnext_tiny densenet121 efficientnet_b0 efficientnet_v2_s googlenet inception_v3 maxvit_t mnasnet0_5 "

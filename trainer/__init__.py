@@ -1,9 +1,10 @@
 """Data-parallel PyTorch training: `torchrun --nproc_per_node=N -m trainer`, or `trainer.fit` from Python."""
 
+import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from trainer.python.calls import Run, evaluate, fit, load_model, predict
+    from trainer.api import Run, evaluate, fit, load_model, predict
 
 __all__ = ["Run", "evaluate", "fit", "load_model", "predict"]
 
@@ -12,6 +13,4 @@ def __getattr__(name: str) -> Any:
     """Only when asked for, as --help and the monitor load no torch."""
     if name not in __all__:
         raise AttributeError(name)
-    from trainer.python import calls
-
-    return getattr(calls, name)
+    return getattr(importlib.import_module("trainer.api"), name)

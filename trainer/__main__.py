@@ -11,10 +11,10 @@ from contextlib import suppress
 from types import FrameType
 from typing import NoReturn
 
-from trainer.cli.arguments import parse
-from trainer.cli.composing import let_hydra_answer
-from trainer.cli.jobs import Start
-from trainer.cli.showing import show_config, show_mistake
+from trainer.cli.display import show_config, show_mistake
+from trainer.config.composition import let_hydra_answer
+from trainer.config.jobs import Start
+from trainer.config.overrides import parse
 from trainer.errors import Cancelled, UserError, some
 from trainer.launcher import Launch
 from trainer.watch.client import Watch, die_with_parent
@@ -42,7 +42,7 @@ def main() -> int:
         # Any import may ask whether there is a GPU. That must not start the driver, which reads its variables once.
         os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
         gc.disable()  # importing torch makes many objects and no garbage
-        from trainer.commands.dispatch import dispatch
+        from trainer.runtime.startup import dispatch
 
         status = dispatch(arguments, launch, watch, start)
         grace = threading.Timer(
@@ -66,7 +66,7 @@ def main() -> int:
 
 def _cancel_on_signals(watch: Watch) -> None:
     def cancel(number: int, _frame: FrameType | None) -> None:
-        watch.beacon.signal.cancelled = 1
+        watch.heartbeat.signal.cancelled = 1
         raise Cancelled(number)
 
     for number in (signal.SIGINT, signal.SIGTERM):

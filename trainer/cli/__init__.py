@@ -1,1 +1,1 @@
-"""From the command line to a checked config. Imports no torch, so that mistakes are reported at once."""
+"""One thin function for each `command=`, and what the command line prints."""

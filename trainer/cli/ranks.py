@@ -4,8 +4,8 @@ import sys
 
 import psutil
 
-from trainer.cli.arguments import parse
-from trainer.cli.jobs import local_jobs, named_folder
+from trainer.config.jobs import local_jobs, named_folder
+from trainer.config.overrides import parse
 from trainer.errors import UserError
 
 _MOST_CPU_RANKS = 2  # more ranks mean more all-reduce; the other cores go to each rank's threads

@@ -11,8 +11,8 @@ from typing import IO, Any
 
 import numpy as np
 
-from trainer.data.fetching import download
-from trainer.data.pixels import InMemoryImages, small_images
+from trainer.data.downloads import download
+from trainer.data.image.pixels import InMemoryImages, small_images
 from trainer.errors import UserError, first_line
 from trainer.protocols import DataInfo
 

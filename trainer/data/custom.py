@@ -12,9 +12,9 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset, IterableDataset, Subset
 
-from trainer.config import require, require_int
+from trainer.config.schema import require, require_int
 from trainer.data.streams import as_stream
-from trainer.data.tokenizing import Padding
+from trainer.data.tokens.tokenizer import Padding
 from trainer.errors import UserError, some
 from trainer.protocols import DataInfo, Purpose
 

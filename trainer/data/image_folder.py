@@ -9,17 +9,17 @@ from typing import Any
 
 import numpy as np
 
-from trainer.config import require_fraction, require_int
-from trainer.data.augmenting import Augmentation
-from trainer.data.decoding import sides
-from trainer.data.fetching import cache_folder
+from trainer.config.schema import require_fraction, require_int
+from trainer.data.downloads import cache_folder
 from trainer.data.holdout import Holdout, Items, divide
-from trainer.data.image_cache import ImageCache
-from trainer.data.image_index import ImageIndex, content_keys, open_index
-from trainer.data.image_layout import find_splits
-from trainer.data.image_settings import check_augmentation, check_preprocessing, settle_preprocessing
-from trainer.data.image_statistics import mean_and_std, value_range
-from trainer.data.images import Images
+from trainer.data.image.augmentation import Augmentation
+from trainer.data.image.cache import ImageCache
+from trainer.data.image.dataset import Images
+from trainer.data.image.decoder import sides
+from trainer.data.image.index import ImageIndex, content_keys, open_index
+from trainer.data.image.layout import find_splits
+from trainer.data.image.settings import check_augmentation, check_preprocessing, settle_preprocessing
+from trainer.data.image.statistics import mean_and_std, value_range
 from trainer.errors import UserError, some
 from trainer.protocols import DataInfo, Purpose
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.utils.data import TensorDataset
 
-from trainer.config import require_int
+from trainer.config.schema import require_int
 from trainer.protocols import DataInfo
 
 _NOISE = 0.01

@@ -9,9 +9,9 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from trainer.data.fetching import download
-from trainer.data.idx import read_idx
-from trainer.data.pixels import InMemoryImages, small_images
+from trainer.data.downloads import download
+from trainer.data.image.idx import read_idx
+from trainer.data.image.pixels import InMemoryImages, small_images
 from trainer.errors import UserError
 from trainer.protocols import DataInfo
 

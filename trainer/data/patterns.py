@@ -7,7 +7,7 @@ from typing import Any
 
 from braceexpand import braceexpand
 
-from trainer.config import require_local
+from trainer.config.schema import require_local
 from trainer.errors import UserError, suggest
 
 

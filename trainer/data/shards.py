@@ -11,13 +11,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from trainer.config import require, require_int
-from trainer.data.decoding import has_picture_extension
-from trainer.data.labelled import LabelledSource, are_whole_numbers, names_in
+from trainer.config.schema import require, require_int
+from trainer.data.image.decoder import has_picture_extension
 from trainer.data.patterns import find_files
-from trainer.data.records import Columns, Record, Records
-from trainer.data.samples import Chosen, Samples
-from trainer.data.tar_file import TarSample, read_sample, scan_tar
+from trainer.data.records.index import Columns, Record, Records
+from trainer.data.records.samples import Chosen, Samples
+from trainer.data.records.source import LabelledSource, are_whole_numbers, names_in
+from trainer.data.records.tar_file import TarSample, read_sample, scan_tar
 from trainer.errors import UserError, some
 from trainer.protocols import DataInfo, UnreadableSample
 

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from trainer.config import require
-from trainer.data.labelled import LabelledSource, names_in
-from trainer.data.plain_text import PlainText
-from trainer.data.records import Columns, Record, Records
-from trainer.data.table_file import Dialect, is_delimited, read_rows
+from trainer.config.schema import require
+from trainer.data.records.index import Columns, Record, Records
+from trainer.data.records.source import LabelledSource, names_in
+from trainer.data.records.table_file import Dialect, is_delimited, read_rows
+from trainer.data.tokens.plain_text import PlainText
 from trainer.errors import UserError
 
 _MOST_LABELS = 10_000

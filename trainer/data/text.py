@@ -11,10 +11,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trainer.config import require, require_int
-from trainer.data.corpus import END_OF_LINE, UNKNOWN
-from trainer.data.fetching import cache_folder
-from trainer.data.token_cache import Tokens, open_tokens
+from trainer.config.schema import require, require_int
+from trainer.data.downloads import cache_folder
+from trainer.data.tokens.corpus import END_OF_LINE, UNKNOWN
+from trainer.data.tokens.words import Tokens, open_tokens
 from trainer.errors import UserError, some
 from trainer.protocols import IGNORED_LABEL, DataInfo, Purpose, Resident
 

@@ -1,1 +1,1 @@
-"""The loop, the state that it saves, the two halves of a step, and evaluation."""
+"""The Trainer, its step, evaluation and prediction. Start reading at trainer.py."""

@@ -13,9 +13,16 @@ import torch
 from torch import Tensor, nn
 
 from trainer import compat
-from trainer.config import Config
-from trainer.distributed.devices import autocast
-from trainer.distributed.gradients import (
+from trainer.checkpoint.state import TrainState
+from trainer.config.schema import Config
+from trainer.device.choice import autocast
+from trainer.device.host_values import HostValues
+from trainer.engine.first_gradients import FirstGradients
+from trainer.engine.task import BoundTask
+from trainer.errors import UserError
+from trainer.optim.loss_scale import LOWEST_SCALE
+from trainer.parallel.buffers import Buffers, Snapshot
+from trainer.parallel.strategy import (
     ENTRIES,
     LOSS,
     SAVE,
@@ -27,19 +34,12 @@ from trainer.distributed.gradients import (
     GradientSum,
     ModelWithLoss,
 )
-from trainer.distributed.host_values import HostValues
-from trainer.distributed.world import World
-from trainer.engine.buffers import Buffers, Snapshot
-from trainer.engine.first_gradients import FirstGradients
-from trainer.engine.state import TrainState
-from trainer.engine.task import BoundTask
-from trainer.errors import UserError
-from trainer.optim.loss_scale import LOWEST_SCALE
+from trainer.parallel.world import World
 from trainer.protocols import Outcome
 
 
 class Staged(NamedTuple):
-    """A slot's inputs, on the device. A rank with no samples has no batch."""
+    """A micro-batch's inputs, on the device. A rank with no samples has no batch."""
 
     batch: Any = None
     state: Any = None
@@ -47,7 +47,7 @@ class Staged(NamedTuple):
 
 class Executed(NamedTuple):
     figures: Tensor  # for DeviceHalf.result
-    states: list[Any]  # each slot's next recurrent state
+    states: list[Any]  # each micro-batch's next recurrent state
     metric_names: list[str]
 
 
@@ -72,7 +72,7 @@ class DeviceHalf:
         state: TrainState,
         task: BoundTask,
         finish_batch: Callable[[Any], Any],
-        most_slots: int,
+        most_micro_batches: int,
         config: Config,
         precision: str,
         world: World,
@@ -86,7 +86,7 @@ class DeviceHalf:
         )
         self.gradient_sum: GradientSum
         if config.train.invariant:
-            self.gradient_sum = ExactSum(replica, world, most_slots)
+            self.gradient_sum = ExactSum(replica, world, most_micro_batches)
         else:
             self.gradient_sum = FloatSum(replica, world, config.distributed)
         self._first_gradients = FirstGradients(state.trained, config.distributed.find_unused_parameters, state.progress)
@@ -106,19 +106,19 @@ class DeviceHalf:
             self._world.enter("reduce")
 
     def set_controls(self, samples: int, unreadable: int, stop: bool, save: bool) -> None:
-        """For the host half, before each slot. `samples` are the whole step's."""
+        """For the host half, before each micro-batch. `samples` are the whole step's."""
         # Dividing by the samples at once keeps gradients in fp16's range. The true count is known only later.
         self._controls.write([self._config.loss_multiplier / samples, samples, unreadable, stop, save])
 
-    def run(self, slots: Iterable[Staged], count: int = 1) -> Executed:
+    def run(self, micro_batches: Iterable[Staged], count: int = 1) -> Executed:
         invariant, loss_scale = self._config.invariant, self._state.loss_scale
         scale = loss_scale.scale.clone() if loss_scale else None
         for parameter in (*self._replica.trained, self._replica.ledger):
             parameter.grad = None
         before = after_first = self._buffers.snapshot()
         states, metrics = [], dict[str, Tensor]()
-        for number, staged in enumerate(slots):
-            outcome = self._run_slot(staged, scale, last=number == count - 1)
+        for number, staged in enumerate(micro_batches):
+            outcome = self._run_micro_batch(staged, scale, last=number == count - 1)
             states.append(self._state.recurrent.cleaned(outcome.state))
             for name, value in (outcome.metrics or {}).items():
                 if name.startswith("_"):
@@ -129,7 +129,7 @@ class DeviceHalf:
             if self._compiles_graphs and number == 0 and count > 1:
                 for parameter in self._replica.trained:  # the next pass overwrites the graph's own memory
                     parameter.grad = None if parameter.grad is None else parameter.grad.clone()
-            if invariant and before:  # every slot starts from the same statistics, and slot 0's are kept
+            if invariant and before:  # every micro-batch starts from the same statistics, and micro-batch 0's are kept
                 after_first = after_first if number else self._buffers.snapshot()
                 self._buffers.restore(before if number < count - 1 else after_first)
         self.gradient_sum.finish(scale)
@@ -148,12 +148,12 @@ class DeviceHalf:
             self._initial_buffers = []
         return self._buffers_move
 
-    def _run_slot(self, staged: Staged, scale: Tensor | None, last: bool) -> Outcome:
+    def _run_micro_batch(self, staged: Staged, scale: Tensor | None, last: bool) -> Outcome:
         self._world.enter("forward")
         batch = None if staged.batch is None else self._finish_batch(staged.batch)
         if self.observe_batch:
             self.observe_batch(batch)
-        with self.gradient_sum.slot(last):
+        with self.gradient_sum.micro_batch(last):
             with autocast(self._precision, self._world.device):
                 anchor, outcome = self.gradient_sum.module(batch, staged.state)
             if not outcome.loss.requires_grad:
@@ -224,7 +224,7 @@ def _compiled(model: nn.Module, config: Config, world: World) -> Any:
     if not config.train.compile:
         return model
     # Compiling shows no progress for minutes, so the watch is told to go by CPU use meanwhile.
-    signal = world.beacon.signal
+    signal = world.heartbeat.signal
     compat.on_compilation(
         lambda: setattr(signal, "patient", signal.patient + 1), lambda: setattr(signal, "patient", signal.patient - 1)
     )

@@ -1,195 +1,122 @@
-"""Exact evaluation: each sample scored once, by the bare model, with float64 sums that are added up once."""
+"""Exact metrics of trained weights, and what a classifier got right and wrong."""
 
 import itertools
 import logging
 import math
-from collections import defaultdict
-from collections.abc import Callable, Iterator
-from contextlib import nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
-import torch
-from torch import Tensor, nn
+import numpy as np
 
-from trainer.compat import tree_map_only
-from trainer.config import Config
-from trainer.distributed.devices import autocast
-from trainer.distributed.world import World
-from trainer.engine.fingerprint import fingerprint
-from trainer.engine.modes import evaluation_mode
-from trainer.engine.recurrent_state import RecurrentState
-from trainer.engine.stateful_metrics import StatefulMetrics
-from trainer.engine.step import seed_slot
-from trainer.engine.task import BoundTask
-from trainer.errors import UserError, some
-from trainer.feed.loaded import Feed, Loaded, load
-from trainer.feed.plan import evaluation_batch_size, evaluation_slots
-from trainer.feed.streamed import StreamFeed
+from trainer.checkpoint.weights import Weights
+from trainer.config.job import Job
+from trainer.engine.evaluator import Evaluator, Metrics
+from trainer.engine.parts import Parts, Source, build_named, build_source, open_given, open_split
+from trainer.engine.placement import place
+from trainer.engine.trained import find_weights, load_trained
+from trainer.errors import UserError
+from trainer.loader.base import Loaded, Loader
+from trainer.loader.sampler import MicroBatch, evaluation_micro_batches
+from trainer.loader.split import OpenSplit
 from trainer.protocols import DataInfo, Outcome
+from trainer.report.classifier import Tally
+from trainer.report.console import format_metrics, progress_bar
+from trainer.runtime.session import Session
 
 log = logging.getLogger(__name__)
 
-Metrics = dict[str, float]
-
-
-def refuse_too_many_unreadable(count: int, reasons: list[str], limit: int) -> None:
-    if count > limit:
-        raise UserError(
-            f"{count} samples could not be read, more than loader.max_unreadable={limit}: {some(reasons, 3)}. "
-            "Repair or remove them, or raise the limit."
-        )
-
 
 @dataclass
-class _Share:
-    """What one rank has made of its batches."""
-
-    sums: dict[str, Any] = field(default_factory=lambda: defaultdict(float))
-    per_sample: list[tuple[int, dict[str, Any]]] = field(default_factory=list)  # by each batch's first sample
-    unreadable: list[str] = field(default_factory=list)
-    fingerprint: int = 0
-    states: list[Any] = field(default_factory=list)
+class Evaluation:
+    results: dict[str, Any]  # the weights' source and step, and each split's metrics
+    tallies: dict[str, Tally]  # whole on rank 0
+    splits: dict[str, OpenSplit]
+    info: DataInfo
 
 
-class Evaluator:
-    def __init__(
-        self,
-        model: nn.Module,
-        task: BoundTask,
-        metrics: dict[str, Any],
-        info: DataInfo,
-        config: Config,
-        precision: str,
-        world: World,
-    ) -> None:
-        self._model, self._task, self._info, self._config = model, task, info, config
-        self.precision, self.world = precision, world
-        self._stateful = StatefulMetrics(metrics, task.source, world.device)
-        self.fingerprint = 0  # of the split that was scored last
-        self._has_begun = self._has_warned = False
-
-    def score(
-        self, feed: Feed, observe: Callable[[Loaded, Outcome], None] | None = None, give_up: Callable[[], bool] = bool
-    ) -> Metrics | None:
-        """The same metrics on every rank; None on all if any rank gave up."""
-        self.world.beacon.enter("evaluation")
-        self._stateful.reset()
-        task, before = self._task.source, self._task.own_state()
-        with evaluation_mode(self._model), evaluation_mode(task) if isinstance(task, nn.Module) else nullcontext():
-            gathered = self.world.all_gather_object(self._score_own_share(feed, observe, give_up))
-        self._notice_own_state(before)
-        if len(shares := [share for share in gathered if share]) < len(gathered):
-            return None
-        unreadable = [reason for share in shares for reason in share.unreadable]
-        refuse_too_many_unreadable(len(unreadable), unreadable, self._config.loader.max_unreadable)
-        self.fingerprint = sum(share.fingerprint for share in shares) % 2**62
-        with self.world.beacon.flag("patient"):  # a metric such as detection's mAP may compute for minutes
-            metrics = self._summarize(shares)
-        self._stateful.reset()
-        # A task's summary may draw on state of its own, and every decision needs one value on all ranks.
-        return self.world.on_first(lambda: {**metrics, "unreadable": len(unreadable)} if unreadable else metrics)
-
-    def _notice_own_state(self, before: dict[str, Any]) -> None:
-        changed = [name for name, value in self._task.own_state().items() if before.get(name) != value]
-        if changed and self.world.size > 1 and not self.world.rank and not self._has_warned:
-            self._has_warned = True
-            log.warning(
-                "the task's %s changed in evaluation, and has seen only one rank's share of the samples. A metric made "
-                "from it is wrong: return Outcome(..., per_sample=...), or use a torchmetrics metric.",
-                changed[0],
-            )
-
-    @torch.no_grad()
-    def sample_text(self) -> str | None:
-        """What the task shows of the model, such as a language model's sample."""
-        if not self._task.show:
-            return None
-        with evaluation_mode(self._model):
-            return self._task.show(self._model)
-
-    @torch.no_grad()
-    def _score_own_share(
-        self, feed: Feed, observe: Callable[[Loaded, Outcome], None] | None, give_up: Callable[[], bool]
-    ) -> _Share | None:
-        world, share = self.world, _Share()
-        recurrent = RecurrentState(feed.split.stream_count, world)
-        for loaded in self._batches(feed, give_up):
-            world.beacon.tick()
-            share.unreadable += loaded.unreadable.values()
-            if loaded.batch is None:
-                continue
-            share.fingerprint += _fingerprint(feed, loaded)
-            world.marks.record("evaluation")
-            seed_slot(loaded.slot, world)
-            batch = feed.finish(world.upload(loaded.batch))
-            with autocast(self.precision, world.device), nullcontext() if self._has_begun else world.slow_start():
-                outcome = self._task(self._model, batch, recurrent.before(loaded.slot))
-            self._has_begun = True
-            recurrent.after(loaded.slot, recurrent.cleaned(outcome.state))
-            self._add(share, int(loaded.slot.samples[0]), outcome)
-            if observe:
-                observe(loaded, outcome)
-        world.marks.record("data")
-        if give_up():
-            return None
-        share.sums = {
-            name: value.cpu().numpy() if getattr(value, "ndim", 0) else float(value)
-            for name, value in share.sums.items()
-        }
-        share.states = self._stateful.own_states()
-        return share
-
-    def _batches(self, feed: Feed, give_up: Callable[[], bool]) -> Iterator[Loaded]:
-        world, config, shape = self.world, self._config, self._info.input_shape
-        if isinstance(feed, StreamFeed):
-            return feed.read_through(evaluation_batch_size(config.train, shape, world.on_gpu), give_up)
-        slots = evaluation_slots(feed.split, config.train, config.seed, world.rank, world.size, shape, world.on_gpu)
-        return itertools.takewhile(lambda _: not give_up(), feed.read(slots))
-
-    def _add(self, share: _Share, place: int, outcome: Outcome) -> None:
-        loss = {} if outcome.loss is None else {"loss": outcome.loss}
-        for name, value in {
-            **(outcome.metrics or {}),
-            **loss,
-            "count": outcome.count,
-            "(weight)": outcome.weight,
-        }.items():
-            share.sums[name] = share.sums[name] + (value.double() if isinstance(value, Tensor) else value)
-        if outcome.per_sample:
-            share.per_sample.append((place, tree_map_only(Tensor, Tensor.cpu, dict(outcome.per_sample))))
-        self._stateful.after_batch(place, outcome.scored)
-
-    def _summarize(self, shares: list[_Share]) -> Metrics:
-        names = dict.fromkeys(name for share in shares for name in share.sums)
-        totals = {name: _total([share.sums[name] for share in shares if name in share.sums]) for name in names}
-        count, weight = (totals.pop(name, 0.0) for name in ("count", "(weight)"))
-        if not count:
-            raise UserError("evaluation found nothing to score: every sample is unreadable or ignored. Check the data.")
-        loss = {"loss": totals.pop("loss") / weight if weight else math.nan} if "loss" in totals else {}
-        means = {**loss, **{name: total / count for name, total in totals.items() if name != "loss"}}
-        means.update(self._stateful.merged([share.states for share in shares]))
-        batches = [
-            values
-            for _, values in sorted((pair for share in shares for pair in share.per_sample), key=lambda pair: pair[0])
-        ]
-        per_sample = {name: _joined([values[name] for values in batches]) for name in (batches[0] if batches else ())}
-        means.update({str(name): float(value) for name, value in self._task.summarize(means, per_sample).items()})
-        reported = {name: value for name, value in means.items() if not name.startswith("_")}
-        return {**reported, "count": int(count) if count.is_integer() else count}
-
-
-def _fingerprint(feed: Feed, loaded: Loaded) -> int:
-    if feed.split.sample_keys:
-        return sum(feed.split.sample_keys(loaded.slot.samples).tolist())
-    return fingerprint(load(feed.split, loaded.slot).batch if feed.regular else loaded.batch, len(loaded.samples))
-
-
-def _total(values: list[Any]) -> Any:
-    return (
-        math.fsum(values) if all(isinstance(value, float) and math.isfinite(value) for value in values) else sum(values)
+def evaluate(job: Job, session: Session, dataset: Any = None, collate: Any = None) -> Evaluation:
+    """Of the config's data, or of `dataset`."""
+    config, world = job.config, session.world
+    weights = find_weights(job, session)
+    parts = load_trained(job, weights)
+    splits = _open_splits(job, parts, weights) if dataset is None else {"val": open_given(dataset, collate, parts.info)}
+    session.tune(config)
+    loaders = list(session.loaders(splits, config, parts.info, parts.task.check).values())
+    micro_batches = (
+        evaluation_micro_batches(loaders[0].split, config.train, config.seed, rank, world.size)
+        for rank in (world.rank, 0)
     )
+    of_a_stream = MicroBatch(0, 0, np.arange(2), 0)
+    place(
+        parts,
+        loaders,
+        of_a_stream if loaders[0].split.is_stream else next(itertools.chain(*micro_batches)),
+        config,
+        world,
+    )
+    evaluator = Evaluator(
+        parts.model,
+        parts.task,
+        build_named("metrics", config.metrics),
+        parts.info,
+        config,
+        session.precision(config),
+        world,
+    )
+    results: dict[str, Any] = {"weights": weights and weights.source, "step": weights and weights.step}
+    tallies = {}
+    for name, loader in zip(splits, loaders, strict=True):
+        results[name], tallies[name] = _score(evaluator, loader)
+        log.info("%s: %s", name, format_metrics(results[name]))
+    return Evaluation(results, tallies, splits, parts.info)
 
 
-def _joined(parts: list[Any]) -> Any:
-    return torch.cat(parts) if isinstance(parts[0], Tensor) else [entry for part in parts for entry in part]
+def _open_splits(job: Job, parts: Parts, weights: Weights | None) -> dict[str, OpenSplit]:
+    source, chosen = build_source(job.config), job.config.evaluate.split
+    if weights and weights.data_record:
+        source.recall(weights.data_record, "evaluate")
+    whole = source.open_whole(parts.info)
+    if whole and weights and not weights.data_record and _seems_trained_on(job, source, parts, weights):
+        whole = None
+    if whole and chosen == "auto":
+        log.info("this is not the run's own data, so all of it that was never trained on is scored as val")
+        return {"val": OpenSplit.of(whole)}
+    names = ("val", "test") if chosen == "auto" else (chosen,)
+    splits = {name: split for name in names if (split := open_split(source, name, parts.info)) is not None}
+    if not splits:
+        raise UserError(f"the data has no {' or '.join(names)} split. Check data.root and evaluate.split.")
+    for split in splits.values():
+        split.without_augmentation()
+    return splits
+
+
+def _seems_trained_on(job: Job, source: Source, parts: Parts, weights: Weights) -> bool:
+    """For weights that have no record of their data, which is then known only by its place and its size."""
+    root = job.config.data.get("root")
+    same_place = job.saved is not None and job.saved["data"].get("root") == root
+    same_size = len(source.open("train", parts.info) or ()) == weights.train_size
+    if same_place and not same_size and weights.train_size:
+        raise UserError(
+            f"{root} has changed since the run, whose checkpoint does not record what it held out. Restore the data, "
+            "or name data that it never saw."
+        )
+    if same_size and not same_place:
+        log.warning(
+            "%s has the size of the run's own data and is taken for it. To score all of it, put it in val/.", root
+        )
+    return same_place or same_size
+
+
+def _score(evaluator: Evaluator, loader: Loader) -> tuple[Metrics | None, Tally]:
+    world, tally = evaluator.world, Tally()
+    with progress_bar(len(loader.split), "sample", shown=world.rank == 0) as bar:
+
+        def observe(loaded: Loaded, outcome: Outcome) -> None:
+            bar.update(min(len(loaded.micro_batch.samples) * world.size, (len(loader.split) or math.inf) - bar.n))
+            if outcome.decisions:
+                tally.add(*outcome.decisions, loaded.samples)
+
+        metrics = evaluator.score(loader, observe)
+    for other in world.gather_object(tally)[1:]:
+        tally.merge(other)
+    return metrics, tally

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from trainer.distributed.cuda import map_tensors
-from trainer.feed.seeds import spread
+from trainer.device.cuda import map_tensors
+from trainer.loader.seeds import spread
 
 _VALUES_PER_SAMPLE = 256
 _ODD_WEIGHTS = spread(0, 0, _VALUES_PER_SAMPLE) * np.uint64(2) + np.uint64(1)

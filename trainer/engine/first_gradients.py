@@ -5,7 +5,7 @@ import logging
 from torch import Tensor, nn
 
 from trainer import compat
-from trainer.engine.progress import Progress
+from trainer.checkpoint.progress import Progress
 from trainer.errors import UserError, some
 from trainer.protocols import Outcome
 

@@ -4,9 +4,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from trainer.distributed.world import World
-from trainer.engine.progress import Progress
+from trainer.checkpoint.progress import Progress
 from trainer.errors import UserError
+from trainer.parallel.world import World
 from trainer.report import pictures
 from trainer.report.recorder import Recorder
 
@@ -53,7 +53,7 @@ class Hooks:
 
     def call(self, moment: str) -> None:
         for call in self._calls[moment]:
-            self._world.beacon.enter("hook", self.step)
+            self._world.heartbeat.enter("hook", self.step)
             call(self)
 
     def agree_to_stop(self) -> bool:

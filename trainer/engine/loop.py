@@ -6,20 +6,20 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from trainer.config import Config
-from trainer.distributed.world import World
-from trainer.engine.buffers import Buffers
+from trainer.checkpoint.saver import Saver
+from trainer.checkpoint.state import TrainState
+from trainer.config.schema import Config
 from trainer.engine.device_half import StepResult
-from trainer.engine.evaluation import Evaluator, refuse_too_many_unreadable
+from trainer.engine.evaluator import Evaluator, refuse_too_many_unreadable
 from trainer.engine.hooks import Hooks
-from trainer.engine.journal import Journal
-from trainer.engine.replicas import compare_replicas
-from trainer.engine.saving import Saver
-from trainer.engine.state import TrainState
+from trainer.engine.metrics_logger import MetricsLogger
 from trainer.engine.step import PendingStep, TrainStep
 from trainer.errors import Diverged
-from trainer.feed.loaded import Feed, Loaded
-from trainer.feed.plan import Plan
+from trainer.loader.base import Loaded, Loader
+from trainer.loader.sampler import BatchSampler
+from trainer.parallel.buffers import Buffers
+from trainer.parallel.replicas import compare_replicas
+from trainer.parallel.world import World
 
 log = logging.getLogger(__name__)
 
@@ -27,19 +27,19 @@ log = logging.getLogger(__name__)
 @dataclass
 class Loop:
     state: TrainState
-    plan: Plan
-    feeds: dict[str, Feed]  # by split
+    sampler: BatchSampler
+    loaders: dict[str, Loader]  # by split
     train_step: TrainStep
     evaluator: Evaluator
     saver: Saver
-    journal: Journal
+    logger: MetricsLogger
     hooks: Hooks
     wants_stop: Callable[[], bool]
     config: Config
     world: World
 
     def __post_init__(self) -> None:
-        self.progress, self.last_step = self.state.progress, self.journal.last_step
+        self.progress, self.last_step = self.state.progress, self.logger.last_step
         self.stopping = self.save_wanted = self.has_validated = self.ended_by_hook = False
         self.pending: deque[PendingStep] = deque()
 
@@ -60,7 +60,7 @@ class Loop:
             pause = self.stopping or self.save_wanted or self._at_boundary() or self.saver.is_due(progress.step)
             if pause:
                 self._absorb_results()
-            self.journal.count_step(self.plan.span(step)[1], time.perf_counter() - started)
+            self.logger.count_step(self.sampler.span(step)[1], time.perf_counter() - started)
             if pause:
                 self._validate_and_save()
                 batches = self._batches() if self._at_boundary() else batches
@@ -86,10 +86,10 @@ class Loop:
     def _batches(self) -> Iterator[Loaded]:
         """Up to the next validation, which needs the same workers."""
         step, world = self.progress.step, self.world
-        periods = filter(None, (self.plan.steps_per_epoch, self.config.train.validate_every_steps))
+        periods = filter(None, (self.sampler.steps_per_epoch, self.config.train.validate_every_steps))
         steps = range(step, min(self.last_step, *(step + period - step % period for period in periods)))
-        return self.feeds["train"].read(
-            slot for step in steps for slot in self.plan.slots(step, world.rank, world.size)
+        return self.loaders["train"].read(
+            micro_batch for step in steps for micro_batch in self.sampler.micro_batches(step, world.rank, world.size)
         )
 
     def _done(self) -> bool:
@@ -101,28 +101,28 @@ class Loop:
         )
 
     def _at_boundary(self) -> bool:
-        return self._done() or self._counts_for_patience() or self.progress.step % self.plan.steps_per_epoch == 0
+        return self._done() or self._counts_for_patience() or self.progress.step % self.sampler.steps_per_epoch == 0
 
     def _counts_for_patience(self) -> bool:
-        return self.progress.step % (self.config.train.validate_every_steps or self.plan.steps_per_epoch) == 0
+        return self.progress.step % (self.config.train.validate_every_steps or self.sampler.steps_per_epoch) == 0
 
     def _absorb_results(self, leave: int = 0) -> None:
         while len(self.pending) > leave:
             pending = self.pending.popleft()
-            self.world.beacon.enter("reduce")
+            self.world.heartbeat.enter("reduce")
             result = pending.result()
             self.stopping |= result.stop
             self.save_wanted |= result.save
             self._count_faults(pending.number, result)
-            self.journal.record_step(pending, result)
+            self.logger.record_step(pending, result)
 
     def _count_faults(self, step: int, result: StepResult) -> None:
         progress, limit = self.progress, self.config.loader.max_unreadable
-        if (step - 1) % self.plan.steps_per_epoch == 0:
+        if (step - 1) % self.sampler.steps_per_epoch == 0:
             progress.unreadable_in_epoch = 0
         progress.unreadable_in_epoch += result.unreadable
         if progress.unreadable_in_epoch > limit:
-            parts = self.world.all_gather_object(list(self.feeds["train"].unreadable))
+            parts = self.world.all_gather_object(list(self.loaders["train"].unreadable))
             reasons = [reason for part in parts for reason in part]
             refuse_too_many_unreadable(progress.unreadable_in_epoch, reasons, limit)
         progress.skipped_steps += result.skipped
@@ -139,7 +139,7 @@ class Loop:
         self.save_wanted, self.ended_by_hook = False, self.hooks.agree_to_stop()
         if self._at_boundary() and not self.stopping:
             is_first, self.has_validated = not self.has_validated, True
-            if len(self.feeds) > 1 and is_first:  # faults in evaluation show the first time
+            if len(self.loaders) > 1 and is_first:  # faults in evaluation show the first time
                 self.saver.save()
             self._validate(is_first)
         self.saver.save()
@@ -156,25 +156,25 @@ class Loop:
             value = progress.judge(self.config, counts)
             if self.state.scheduler and counts:
                 self.state.scheduler.judge(value, str(progress.monitored).startswith("lowest"))
-        self.journal.record_validation(None if self.world.rank else self.evaluator.sample_text())
+        self.logger.record_validation(None if self.world.rank else self.evaluator.sample_text())
         self.hooks.call("after_validation")
         self.ended_by_hook = self.hooks.agree_to_stop()
         self.train_step.after_other_code()
 
     def _score_test(self) -> bool:
         scores = self._score("test")
-        self.journal.record_scores(scores or {})
+        self.logger.record_scores(scores or {})
         return scores is not None
 
     def _score(self, split: str) -> dict[str, dict[str, float]] | None:
         """The weights' scores, and the EMA's; None if a stop came first."""
-        if split not in self.feeds:
+        if split not in self.loaders:
             return {}
-        self.world.beacon.enter("evaluation")
+        self.world.heartbeat.enter("evaluation")
         ema = self.state.ema
         self.world.broadcast([*Buffers(self.state.model).tensors(), *(ema.tensors if ema else [])])
-        scores = {split: self.evaluator.score(self.feeds[split], give_up=self.wants_stop)}
+        scores = {split: self.evaluator.score(self.loaders[split], give_up=self.wants_stop)}
         if ema and scores[split]:
             with ema.applied():
-                scores[f"{split}_averaged"] = self.evaluator.score(self.feeds[split], give_up=self.wants_stop)
+                scores[f"{split}_averaged"] = self.evaluator.score(self.loaders[split], give_up=self.wants_stop)
         return {name: metrics for name, metrics in scores.items() if metrics} if all(scores.values()) else None

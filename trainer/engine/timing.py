@@ -6,7 +6,7 @@ from collections import Counter
 
 import torch
 
-from trainer.distributed.world import World
+from trainer.parallel.world import World
 
 log = logging.getLogger(__name__)
 
@@ -44,12 +44,12 @@ class Throughput:
 class Breakdown:
     def __init__(self, world: World, step: int) -> None:
         self._world = world
-        self._before = self._totals(step, 0)  # the beacon's clock may have run through earlier jobs of a sweep
+        self._before = self._totals(step, 0)  # the heartbeat's clock may have run through earlier jobs of a sweep
         self._suspect, self._windows = (-1, ""), 0
         self._bounds: Counter[str] = Counter()
 
     def _totals(self, step: int, work_done: int) -> list[float]:
-        seconds = self._world.beacon.seconds
+        seconds = self._world.heartbeat.seconds
         return [*(sum(seconds[phase] for phase in phases) for phases in _PARTS.values()), work_done, step]
 
     def measure(self, step: int, work_done: int) -> dict[str, float]:

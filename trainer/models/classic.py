@@ -2,7 +2,7 @@
 
 from torch import Tensor, nn
 
-from trainer.config import require, require_fraction
+from trainer.config.schema import require, require_fraction
 from trainer.errors import UserError
 
 _IMAGENET_CLASSES = 1000

@@ -3,7 +3,7 @@
 from torch import Tensor, nn
 from torch.nn import functional
 
-from trainer.config import require_fraction
+from trainer.config.schema import require_fraction
 from trainer.errors import UserError
 
 _MNIST_SHAPE, _MNIST_CLASSES = [1, 28, 28], 10

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from trainer.config import require, require_fraction, require_int
+from trainer.config.schema import require, require_fraction, require_int
 from trainer.errors import UserError
 
 _CELLS = {"lstm": nn.LSTM, "gru": nn.GRU}

@@ -14,8 +14,8 @@ import torch
 from torch import nn
 
 from trainer.compat import with_versions_of
-from trainer.config import require
-from trainer.data.fetching import exclusively
+from trainer.config.schema import require
+from trainer.data.downloads import exclusively
 from trainer.errors import UserError, first_line, suggest
 
 _INCEPTION_SIZE = {"size": 299, "resize": 342}

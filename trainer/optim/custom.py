@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from trainer import compat
-from trainer.config import OptimizerConfig
+from trainer.config.schema import OptimizerConfig
 from trainer.errors import UserError, first_line
 from trainer.optim.optimizer import Group, Optimizer
 

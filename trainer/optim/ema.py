@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from trainer import compat
-from trainer.distributed.host_values import HostValues
+from trainer.device.host_values import HostValues
 
 
 class EMA:

@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 
 from trainer import compat
-from trainer.config import OptimizerConfig
+from trainer.config.schema import OptimizerConfig
 from trainer.errors import UserError, some
 
 

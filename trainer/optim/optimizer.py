@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from trainer import compat
-from trainer.config import OptimizerConfig
-from trainer.distributed.host_values import HostValues
-from trainer.distributed.world import World
+from trainer.config.schema import OptimizerConfig
+from trainer.device.host_values import HostValues
+from trainer.parallel.world import World
 
 Group = dict[str, Any]
 
@@ -101,7 +101,7 @@ class FusedOptimizer(Optimizer):
     def step(self, divisor: Tensor, skip: Tensor) -> None:
         compat.set_divisor_and_skip(self._local, divisor, skip)
         if self._sharded:
-            with self._world.beacon.flag("waiting"):
+            with self._world.heartbeat.flag("waiting"):
                 self._outer.step()
         else:
             self._outer.step()

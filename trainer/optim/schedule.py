@@ -4,7 +4,7 @@ import bisect
 import math
 from dataclasses import dataclass
 
-from trainer.config import ScheduleConfig
+from trainer.config.schema import ScheduleConfig
 
 _ONECYCLE_START = 1 / 25
 

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from trainer.config import flatten
+from trainer.config.schema import flatten
 from trainer.errors import UserError
 from trainer.storage.run_folder import RunFolder
 
@@ -33,7 +33,7 @@ class Trackers:
             (folder.logs / f"{name}-config.json").write_text(json.dumps(flatten(config), default=str))
             with open(folder.logs / f"{name}.log", "ab") as output:
                 self._processes[name] = subprocess.Popen(
-                    [sys.executable, "-m", "trainer.report.forwarding", name, folder.path],
+                    [sys.executable, "-m", "trainer.report.forwarder", name, folder.path],
                     stdin=subprocess.PIPE,
                     stdout=output,
                     stderr=output,

@@ -1,1 +1,1 @@
-"""The run's folder, its checkpoints, and weights files."""
+"""The layout of a run's folder, and safe reading and writing of files."""

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from trainer.config import require, require_fraction
+from trainer.config.schema import require, require_fraction
 from trainer.errors import UserError
 from trainer.protocols import IGNORED_LABEL, DataInfo, Outcome, draw_on_host
 from trainer.tasks import scores
@@ -162,7 +162,7 @@ class Classification(nn.Module):
         return mixed, drawn[:2].unbind()
 
     def _draw(self, sides: Sequence[int]) -> list[float]:
-        """Both labels' shares, the blend, and the patch. Python's generator is seeded for the slot."""
+        """Both labels' shares, the blend, and the patch. Python's generator is seeded for the micro-batch."""
         if self._mixup and (not self._cutmix or random.random() < 0.5):
             share = random.betavariate(self._mixup, self._mixup)
             return [share, 1 - share, share, 0, 0, 0, 0]

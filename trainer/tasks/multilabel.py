@@ -6,7 +6,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from trainer.config import require_fraction
+from trainer.config.schema import require_fraction
 from trainer.errors import UserError
 from trainer.protocols import DataInfo, Outcome
 from trainer.tasks import scores

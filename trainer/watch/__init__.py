@@ -1,1 +1,1 @@
-"""Progress beacons, the monitor process that reads them, and its verdicts. Imports no torch."""
+"""Progress heartbeats, the monitor process that reads them, and its verdicts. Imports no torch."""

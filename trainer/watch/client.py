@@ -18,12 +18,12 @@ from pathlib import Path
 from typing import Any
 
 from trainer import protocols
-from trainer.config import WatchConfig
+from trainer.config.schema import WatchConfig
 from trainer.errors import JobError, UserError, first_line, headline
 from trainer.launcher import Launch
 from trainer.storage.files import read_json, replacing, write_json
 from trainer.threads import at_work
-from trainer.watch.beacon import Beacon
+from trainer.watch.heartbeat import Heartbeat
 from trainer.watch.node import NodeFolder
 
 _PR_SET_PDEATHSIG = 1
@@ -89,8 +89,8 @@ class Watch:
         self.first_unfinished_step: Callable[[], int] | None = None
         self.worker_setup = WorkerSetup(self.folder, launch.rank)
         self._stack_file = _leave_stacks_in(self.folder.stack(launch.rank))
-        self.beacon = Beacon(self.folder.beacon(launch.rank))
-        protocols.progress_listeners.append(self.beacon.tick)
+        self.heartbeat = Heartbeat(self.folder.heartbeat(launch.rank))
+        protocols.progress_listeners.append(self.heartbeat.tick)
         self._ensure_monitor()
 
     def _ensure_monitor(self) -> None:
@@ -120,11 +120,11 @@ class Watch:
         self._closed.set()
         if self._helper.is_alive():
             self._helper.join()
-        self.beacon.signal.released = 1
+        self.heartbeat.signal.released = 1
         if self._monitor:
             with suppress(subprocess.TimeoutExpired):
                 self._monitor.wait(_REPORT_SECONDS)
-        protocols.progress_listeners.remove(self.beacon.tick)
+        protocols.progress_listeners.remove(self.heartbeat.tick)
         faulthandler.unregister(signal.SIGUSR2)
         faulthandler.disable()
         os.close(self._stack_file)
@@ -133,8 +133,8 @@ class Watch:
         answered = 0
         while not self._closed.wait(0.5) and not self.folder.concluded.exists():
             with at_work(), suppress(OSError, RuntimeError):
-                if answered < self.beacon.signal.dump_requests:
-                    answered = self.beacon.signal.dump_requests
+                if answered < self.heartbeat.signal.dump_requests:
+                    answered = self.heartbeat.signal.dump_requests
                     self._write_flight_record()
                 self._ensure_monitor()
 

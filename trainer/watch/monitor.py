@@ -17,11 +17,11 @@ import psutil
 from trainer.errors import UserError
 from trainer.storage.files import read_json
 from trainer.storage.run_folder import RunFolder
-from trainer.watch.announcing import render, say, write_failure
+from trainer.watch.announcement import render, say, write_failure
 from trainer.watch.evidence import Evidence, Verdict
 from trainer.watch.node import NodeFolder
 from trainer.watch.peers import PERIOD_SECONDS, SILENT_AFTER_SECONDS, Peers, Report
-from trainer.watch.subject import Subject
+from trainer.watch.rank_monitor import RankMonitor
 from trainer.watch.verdict import REPLAYED_KINDS, diagnose, is_aftermath
 
 _POLL_SECONDS = 0.1
@@ -35,7 +35,7 @@ class Monitor:
     def __init__(self, folder: NodeFolder) -> None:
         self.folder = folder
         self.settings = read_json(folder.settings)
-        self.subjects = [Subject(rank, folder) for rank in self.settings["ranks"]]
+        self.watched_ranks = [RankMonitor(rank, folder) for rank in self.settings["ranks"]]
         self.agent = None
         with suppress(psutil.Error):
             self.agent = psutil.Process(self.settings["agent_pid"]) if self.settings["agent_pid"] else None
@@ -46,7 +46,7 @@ class Monitor:
         self._all_moved = False
         self.examined: list[Evidence] | None = None
         self.peers = None
-        if len(self.subjects) < self.settings["world_size"]:
+        if len(self.watched_ranks) < self.settings["world_size"]:
             self.peers = Peers(folder, self._report(None))
         self._step, self._in_step, self._since_sample, self._noted = 0, 0.0, 0.0, False
 
@@ -65,7 +65,7 @@ class Monitor:
             if {"dead", "failed"} & set(self.states) or self._peer_verdict():
                 ranks = self._examine(stuck=False)
                 # A dying rank's sockets close first, so a survivor's error may be seen before the death.
-                self.states = [subject.state() for subject in self.subjects]
+                self.states = [watched.state() for watched in self.watched_ranks]
                 return self._end_abandoned() if self._abandoned() else self._conclude(ranks)
             quiet, timeout = self._job_quiet(), self.settings["timeout"]
             if timeout and quiet >= timeout:
@@ -79,10 +79,10 @@ class Monitor:
                 last = min(time.monotonic(), last + 1.0)
 
     def _observe(self, elapsed: float) -> None:
-        advanced = [subject.advanced() for subject in self.subjects]
+        advanced = [watched.advanced() for watched in self.watched_ranks]
         # A rank that has just moved is alive; looking closer ten times a second would cost the job time.
         self.states = [
-            "running" if moved else s.state(self.agent) for s, moved in zip(self.subjects, advanced, strict=True)
+            "running" if moved else s.state(self.agent) for s, moved in zip(self.watched_ranks, advanced, strict=True)
         ]
         self._all_moved = all(advanced)
         if not self._all_moved:
@@ -96,7 +96,7 @@ class Monitor:
             self.unticked += elapsed
             self._credit_work(elapsed)
         self._in_step += elapsed
-        step = max(subject.signal.step for subject in self.subjects)
+        step = max(watched.signal.step for watched in self.watched_ranks)
         if step != self._step:
             if self._step:
                 self.step_seconds.append(self._in_step)
@@ -109,7 +109,7 @@ class Monitor:
         if self._since_sample < 0.5 or self.unticked > self.settings["busy_timeout"]:
             return
         self._since_sample = 0.0
-        if working := [subject for subject in self.subjects if subject.is_working(self.unticked)]:
+        if working := [watched for watched in self.watched_ranks if watched.is_working(self.unticked)]:
             self.quiet = 0.0
             if not self._noted and self.unticked > max(self.settings["timeout"], 120):
                 self._noted = True
@@ -121,8 +121,8 @@ class Monitor:
         with suppress(psutil.Error):
             if self.agent:
                 gone = not self.agent.is_running() or self.agent.status() == psutil.STATUS_ZOMBIE
-        dead = [s for s, state in zip(self.subjects, self.states, strict=True) if state == "dead"]
-        return gone or (bool(dead) and all(subject.signal.cancelled for subject in dead))
+        dead = [s for s, state in zip(self.watched_ranks, self.states, strict=True) if state == "dead"]
+        return gone or (bool(dead) and all(watched.signal.cancelled for watched in dead))
 
     def _end_abandoned(self) -> None:
         self._set_status("interrupted")
@@ -134,10 +134,10 @@ class Monitor:
         return warn_after and max(warn_after, _SLOW_STEP_FACTOR * statistics.median_high(self.step_seconds))
 
     def _report(self, verdict: Verdict | None) -> Report:
-        pairs = zip(self.subjects, self.states, strict=False)
-        ranks = self.examined or [subject.evidence(state, with_stacks=False) for subject, state in pairs]
+        pairs = zip(self.watched_ranks, self.states, strict=False)
+        ranks = self.examined or [watched.evidence(state, with_stacks=False) for watched, state in pairs]
         return {
-            "node": self.subjects[0].rank,
+            "node": self.watched_ranks[0].rank,
             "quiet": self.quiet,
             "alarmed": self.examined is not None,
             "ranks": [dataclasses.asdict(evidence) for evidence in ranks],
@@ -159,15 +159,15 @@ class Monitor:
     def _examine(self, stuck: bool) -> list[Evidence]:
         """The evidence of all ranks of the job, with fresh stacks."""
         self.settings = read_json(self.folder.settings) or self.settings
-        for subject in self.subjects:
-            subject.request_stacks()
+        for watched in self.watched_ranks:
+            watched.request_stacks()
         time.sleep(0.6 if stuck else 0.1)
         if stuck:
-            for subject in self.subjects:
-                subject.request_native_stack()
-            for subject in self.subjects:
-                subject.await_native_stack()
-        self.examined = [subject.evidence(subject.state(), with_stacks=True) for subject in self.subjects]
+            for watched in self.watched_ranks:
+                watched.request_native_stack()
+            for watched in self.watched_ranks:
+                watched.await_native_stack()
+        self.examined = [watched.evidence(watched.state(), with_stacks=True) for watched in self.watched_ranks]
         if not self.peers:
             return self.examined
         self.peers.report = self._report(None)
@@ -190,7 +190,7 @@ class Monitor:
             first_node = next(report for _, report in peers.others() if report["node"] == 0)
             remote = {fields["rank"]: remote[fields["rank"]] for fields in first_node["ranks"]}
         local = self.settings["ranks"]
-        never_met = self.subjects[0].rank == 0 and not self.settings.get("met")
+        never_met = self.watched_ranks[0].rank == 0 and not self.settings.get("met")
         unheard = [rank for rank in range(self.settings["world_size"]) if rank not in remote and rank not in local]
         return [*remote.values(), *(Evidence(rank, "absent" if never_met else "unknown") for rank in unheard)]
 
@@ -213,7 +213,7 @@ class Monitor:
             self.peers.report = self._report(verdict)
         # A rank that has its checkpoint half written may finish it; the verdict then names it.
         if not cause:
-            alive = [s for s, state in zip(self.subjects, self.states, strict=True) if state == "running"]
+            alive = [s for s, state in zip(self.watched_ranks, self.states, strict=True) if state == "running"]
             _wait(
                 lambda: not any(s.signal.saving and s.state() == "running" for s in alive),
                 _SAVE_GRACE_SECONDS,
@@ -253,7 +253,7 @@ class Monitor:
 
     def _speaks_for_run(self) -> bool:
         """The first node does. Another may be cut off from a run that goes on, so it only stands in for a dead one."""
-        if self.subjects[0].rank == 0 or not self.settings.get("locked"):
+        if self.watched_ranks[0].rank == 0 or not self.settings.get("locked"):
             return True
         return RunFolder(self.settings["run_dir"]).is_orphaned()
 
@@ -278,16 +278,16 @@ class Monitor:
 
     def _end_ranks(self, grace_seconds: float) -> None:
         if self.settings.get("embedded") and grace_seconds:  # the process may be a notebook's, with all its work
-            for subject in self.subjects:
-                subject.interrupt()
-            _wait(lambda: all(s.signal.released or not s.is_alive() for s in self.subjects), _EMBEDDED_SECONDS)
+            for watched in self.watched_ranks:
+                watched.interrupt()
+            _wait(lambda: all(s.signal.released or not s.is_alive() for s in self.watched_ranks), _EMBEDDED_SECONDS)
             grace_seconds = 0
         # Ranks with an exception leave by themselves, so that their exit status is their own.
-        leaving = [subject for subject in self.subjects if subject.state() == "failed"]
-        _wait(lambda: not any(subject.is_alive() for subject in leaving), grace_seconds)
-        for subject in self.subjects:
-            subject.kill()
-        _wait(lambda: all(s.signal.released or not s.is_alive() for s in self.subjects), _DYING_SECONDS)
+        leaving = [watched for watched in self.watched_ranks if watched.state() == "failed"]
+        _wait(lambda: not any(watched.is_alive() for watched in leaving), grace_seconds)
+        for watched in self.watched_ranks:
+            watched.kill()
+        _wait(lambda: all(s.signal.released or not s.is_alive() for s in self.watched_ranks), _DYING_SECONDS)
 
 
 def _wait(condition: Callable[[], object], seconds: float) -> None:

@@ -26,7 +26,7 @@ class NodeFolder:
         """Exists once a failure has been reported in full."""
         return self.path / "concluded"
 
-    def beacon(self, rank: int) -> Path:
+    def heartbeat(self, rank: int) -> Path:
         return self.path / f"rank-{rank}.beacon"
 
     def note(self, rank: int) -> Path:

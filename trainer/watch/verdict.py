@@ -6,8 +6,8 @@ from dataclasses import replace
 from typing import Any
 
 from trainer.watch.advice import ADVICE, FAST_PATH_NAMES, IN_FAST_PATH, KNOWN_ERRORS, UNSTARTED_WORKER
-from trainer.watch.beacon import PHASES
 from trainer.watch.evidence import Evidence, Verdict
+from trainer.watch.heartbeat import PHASES
 
 # How gloo, NCCL and the store tell a rank that another one has gone: an effect, not a cause.
 _PEER_LOST = re.compile(

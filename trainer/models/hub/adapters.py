@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from trainer.config import require, require_fraction
+from trainer.config.schema import require, require_fraction
 from trainer.errors import UserError, first_line, suggest
 from trainer.models.hub.files import Origin
 from trainer.protocols import report_progress

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from trainer.config import require, require_int
+from trainer.config.schema import require, require_int
 from trainer.errors import UserError, first_line, some, suggest
 from trainer.models.hub import heads
 from trainer.models.hub.adapters import with_adapters

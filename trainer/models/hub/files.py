@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from trainer.data.fetching import exclusively
+from trainer.data.downloads import exclusively
 from trainer.errors import UserError, first_line
 from trainer.storage.files import read_json, replacing_folder, write_json
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from trainer.data.decoding import RESAMPLING, centre_crop, resize, to_array
+from trainer.data.image.decoder import RESAMPLING, centre_crop, resize, to_array
 
 log = logging.getLogger(__name__)
 

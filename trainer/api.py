@@ -1,0 +1,152 @@
+"""The public functions. Mistakes raise `trainer.errors.UserError`, and a job that fails raises its own exception."""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from trainer import given
+from trainer.checkpoint.weights import load_weights, read_weights
+from trainer.config.jobs import local_jobs, named_folder, new_folder
+from trainer.config.overrides import parse
+from trainer.engine import evaluation, prediction
+from trainer.engine.trained import find_weights, load_trained, read_run_weights
+from trainer.engine.trainer import train
+from trainer.errors import UserError
+from trainer.launcher import Launch
+from trainer.runtime.in_process import embedded
+from trainer.runtime.process_state import borrowed_model, borrowed_process
+from trainer.runtime.spawn import launch
+from trainer.storage.files import read_json
+from trainer.storage.run_folder import RunFolder
+
+Location = str | os.PathLike[str]
+
+
+@dataclass(frozen=True)
+class Run:
+    dir: Path
+    summary: dict[str, Any]  # as in summary.json
+
+
+def fit(
+    model: nn.Module,
+    train_set: Any,
+    val_set: Any = None,
+    test_set: Any = None,
+    *,
+    task: Callable[..., Any] | None = None,
+    collate: Callable[[list[Any]], Any] | None = None,
+    metrics: Mapping[str, Any] | None = None,
+    hooks: Sequence[Any] = (),
+    overrides: Sequence[str] = (),
+    ranks: int = 1,
+) -> Run:
+    """Train `model` in place, or continue the run in `run.dir`. Ctrl-C saves and returns.
+
+    Under torchrun the caller is one rank of N. Otherwise `ranks` are started, and are sent the objects by pickle.
+    """
+    if not isinstance(model, nn.Module):
+        raise UserError(f"the model is a {type(model).__name__}, not an nn.Module.")
+    objects = {"model": model, "task": task, "data.train": train_set, "data.val": val_set, "data.test": test_set}
+    objects |= {"data.collate": collate, **{f"hooks.{type(hook).__name__}_{n}": hook for n, hook in enumerate(hooks)}}
+    objects, words = _as_targets(objects, metrics, overrides)
+    if type(ranks) is not int or ranks < 1 or (ranks > 1 and Launch.from_environment().distributed):
+        raise UserError(f"ranks={ranks} must be a whole number of at least 1, and under torchrun is left out.")
+    if ranks == 1:
+        with borrowed_model(model), embedded(words, objects) as (job, session):
+            train(job, session)
+            assert job.folder
+            return Run(job.folder.path, session.world.on_first(lambda: _summary(str(job.config.run.dir))))
+    arguments = parse(words)
+    folder = named_folder(arguments, arguments.jobs()[0][1]) or new_folder()
+    local_jobs(arguments, folder)  # a mistake in the overrides need not wait for the ranks to start
+    launch(ranks, [*words, f"run.dir={folder}"], objects, RunFolder(folder))
+    weights = read_weights("last", RunFolder(folder))
+    load_weights(model, weights, whole=True)
+    if isinstance(task, nn.Module) and weights.task_state:
+        task.load_state_dict(weights.task_state)
+    return Run(RunFolder(folder).path, _summary(folder))
+
+
+def load_model(run_dir: Location, weights: Location = "best", *, model: nn.Module | None = None) -> nn.Module:
+    """The run's model on the CPU, in eval mode. `weights` is best, last, averaged or a file.
+
+    It is built from the run's config, which is code; with `model`, the weights go into that one.
+    """
+    objects, words = _as_targets({"model": model}, None, _on_run("predict", run_dir, weights))
+    with borrowed_process():
+        given.offer(objects, to_keep=False)
+        (job,) = local_jobs(parse(words), str(run_dir))
+        return load_trained(job, read_run_weights(job), with_task=False).model
+
+
+def evaluate(
+    run_dir: Location,
+    dataset: Any = None,
+    *,
+    weights: Location = "best",
+    model: nn.Module | None = None,
+    task: Callable[..., Any] | None = None,
+    collate: Callable[[list[Any]], Any] | None = None,
+    metrics: Mapping[str, Any] | None = None,
+    overrides: Sequence[str] = (),
+) -> dict[str, Any]:
+    """The metrics of `dataset`, under "val"; without one, of the splits that the run's config names."""
+    objects = {"model": model, "task": task}
+    objects, words = _as_targets(objects, metrics, [*_on_run("evaluate", run_dir, weights), *overrides])
+    with embedded(words, objects) as (job, session):
+        return evaluation.evaluate(job, session, dataset, collate).results
+
+
+def predict(
+    run_dir: Location,
+    inputs: Any,
+    *,
+    weights: Location = "best",
+    model: nn.Module | None = None,
+    task: Callable[..., Any] | None = None,
+    collate: Callable[[list[Any]], Any] | None = None,
+    overrides: Sequence[str] = (),
+) -> list[dict[str, Any]]:
+    """A dict for each input, in order. `inputs` is a dataset, or what `input=` takes on the command line."""
+    named = [f"input={os.fspath(inputs)}"] if isinstance(inputs, str | os.PathLike) else []
+    objects, words = _as_targets(
+        {"model": model, "task": task}, None, [*_on_run("predict", run_dir, weights), *named, *overrides]
+    )
+    with embedded(words, objects) as (job, session):
+        parts = load_trained(job, find_weights(job, session))
+        if named and prediction.continues_text(parts):
+            return session.world.on_first(
+                lambda: [{"text": prediction.continue_prompt(job.config, parts, session.world)}]
+            )
+        rows = list(prediction.predict(job.config, parts, session, None if named else inputs, collate))
+        return session.world.on_first(lambda: rows)
+
+
+def _summary(folder: str) -> dict[str, Any]:
+    return read_json(RunFolder(folder).summary)
+
+
+def _on_run(command: str, run_dir: Location, weights: Location) -> list[str]:
+    quoted = os.fspath(weights).replace("'", "\\'")
+    return [f"command={command}", f"run.dir={os.fspath(run_dir)}", f"weights='{quoted}'"]
+
+
+def _as_targets(
+    objects: Mapping[str, Any], metrics: Mapping[str, Any] | None, overrides: Sequence[str]
+) -> tuple[dict[str, Any], list[str]]:
+    """The objects that were given, and the overrides that lead to them."""
+    if isinstance(overrides, str):
+        raise UserError(f'overrides is a list: ["{overrides}"].')
+    objects = {key: value for key, value in objects.items() if value is not None}
+    objects.update({f"metrics.{name}": metric for name, metric in (metrics or {}).items()})
+    words = [
+        f"{group}=custom" for group in ("model", "data", "task") if any(key.split(".")[0] == group for key in objects)
+    ]
+    for key in objects:
+        words += [f"++{key}._target_=trainer.given.passed", f"++{key}.name={key}", f"++{key}.run_dir=null"]
+    return objects, [*words, *overrides]

@@ -1,1 +1,0 @@
-"""From a config's parts to a session that trains, evaluates, predicts or exports."""

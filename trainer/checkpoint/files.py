@@ -1,0 +1,164 @@
+"""Checkpoints: written aside in the background, synced and renamed; verified before they are trusted."""
+
+import logging
+import os
+import shutil
+import threading
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from trainer.checkpoint.staging_buffer import StagingBuffer
+from trainer.errors import Diverged, UserError, first_line, some
+from trainer.storage.files import open_large, replacing
+from trainer.storage.run_folder import RunFolder
+from trainer.storage.torch_files import DamagedFile, is_checkpoint, load_safely, read_torch_file
+from trainer.threads import start_work
+
+log = logging.getLogger(__name__)
+
+
+def read_checkpoint(path: Path) -> dict[str, Any]:
+    content = read_torch_file(path)
+    if not is_checkpoint(content) or "progress" not in content:
+        raise DamagedFile(f"{path} is not a training checkpoint.")
+    return content
+
+
+def peek(path: Path) -> dict[str, Any]:
+    """A checkpoint's progress, with no tensor read and nothing verified; empty if that fails."""
+    try:
+        return dict(load_safely(path, mmap=True)["progress"])
+    except Exception:
+        return {}
+
+
+def kept_checkpoints(folder: RunFolder) -> list[Path]:
+    """Newest first, by the step that each holds."""
+    steps = {path: int(path.stem[5:]) for path in folder.step_files()}
+    named = [folder.checkpoints / name for name in ("last.pt", "best.pt")]
+    steps.update({path: peek(path).get("step", -1) for path in named if path.exists()})
+    return sorted(steps, key=lambda path: -steps[path])
+
+
+def newest_checkpoint(folder: RunFolder) -> tuple[Path, dict[str, Any]] | None:
+    """The newest that is whole. Changes nothing on disk."""
+    candidates = kept_checkpoints(folder)
+    for path in candidates:
+        try:
+            return path, read_checkpoint(path)
+        except DamagedFile as error:
+            log.warning("%s Trying the checkpoint before it.", error)
+    if candidates:
+        raise UserError(
+            f"every checkpoint in {folder.checkpoints} is damaged. Restore one from a backup, or start a new run.dir."
+        )
+    return None
+
+
+def settle_on(folder: RunFolder, path: Path, progress: dict[str, Any]) -> None:
+    """Make the folder agree with the checkpoint that the run goes on from, whenever the last job died."""
+    step, best_step = progress["step"], progress["best_step"]
+    for other in folder.step_files():
+        if int(other.stem[5:]) >= step and other != path:
+            other.replace(other.with_suffix(".damaged"))
+    _keep_former_best(folder, progress.get("former_best_step"))
+    best = path if best_step in (None, step) else folder.checkpoints / f"step-{best_step}.pt"
+    for source, name in ((path, f"step-{step}.pt"), (path, "last.pt"), (best, "best.pt")):
+        if source.exists() and source.name != name:
+            _alias(source, folder.checkpoints / name)
+
+
+def _keep_former_best(folder: RunFolder, step: int | None) -> None:
+    best, kept = folder.checkpoints / "best.pt", folder.checkpoints / f"best-step-{step}.pt"
+    if step is not None and not kept.exists() and peek(best).get("step") == step:
+        _alias(best, kept)
+
+
+def _alias(source: Path, target: Path) -> None:
+    with replacing(target, durable=True) as aside:
+        try:
+            os.link(source, aside)
+        except OSError:
+            with open(source, "rb") as original, open_large(aside) as copy:
+                shutil.copyfileobj(original, copy)
+
+
+def _non_finite(tree: Any, prefix: str = "") -> list[str]:
+    if isinstance(tree, dict):
+        return [name for key, value in tree.items() for name in _non_finite(value, f"{prefix}{key}/")]
+    if isinstance(tree, Tensor) and tree.is_floating_point() and tree.numel():
+        return [] if all(extreme.isfinite() for extreme in tree.aminmax()) else [prefix[:-1]]
+    return []
+
+
+class CheckpointWriter:
+    def __init__(
+        self,
+        folder: RunFolder,
+        keep: int,
+        model_state: dict[str, Any],
+        flag: Callable[[str], AbstractContextManager[None]],
+    ) -> None:
+        self._folder, self._keep, self._flag = folder, keep, flag
+        # An attention mask holds infinity by design.
+        self._exempt = {f"{part}/{name}" for name in _non_finite(model_state) for part in ("model", "averaged")}
+        self._copy = StagingBuffer()
+        self._thread: threading.Thread | None = None
+        self._error: BaseException | None = None
+
+    def prepare(self, content: dict[str, Any]) -> None:
+        """Ready the copy's memory in the background, so that the first save is as short as any other."""
+        self.wait()
+        self._copy.allocate(content)
+        self._thread = start_work(self._copy.touch)
+
+    def start(self, content: dict[str, Any], is_best: bool, former_best_step: int | None = None) -> None:
+        self.wait()
+        copy = self._copy.take(content)
+        self._thread = start_work(lambda: self._write(copy, is_best, former_best_step))
+
+    def has_failed(self) -> bool:
+        return self._error is not None
+
+    def join(self) -> None:
+        if self._thread:
+            self._thread.join()
+
+    def wait(self) -> None:
+        self.join()
+        if self._error:
+            raise self._error
+
+    def _write(self, content: dict[str, Any], is_best: bool, former_best_step: int | None) -> None:
+        path = self._folder.checkpoints / f"step-{content['step']}.pt"
+        with self._flag("saving"):
+            try:
+                trained = {part: content[part] for part in ("model", "averaged", "optimizer")}
+                if faulty := [name for name in _non_finite(trained) if name not in self._exempt]:
+                    raise Diverged(f"step {content['step']} was not saved, as it has NaN or infinity in {some(faulty)}")
+                if is_best:
+                    _keep_former_best(self._folder, former_best_step)
+                self._store(content, path, is_best)
+            except (OSError, RuntimeError) as error:
+                cause = error if isinstance(error, OSError) else error.__context__
+                reason = cause.strerror if isinstance(cause, OSError) else first_line(error)
+                self._error = UserError(
+                    f"cannot write {path}: {reason}. The earlier checkpoints are whole. Free some space or lower "
+                    f"checkpoint.keep, then continue with run.dir={self._folder.path}."
+                )
+            except Exception as error:
+                self._error = error
+
+    def _store(self, content: dict[str, Any], path: Path, is_best: bool) -> None:
+        # Through a Python file, a full disk raises an OSError that says so.
+        with replacing(path, durable=True) as aside, open_large(aside) as file:
+            torch.save(content, file)
+        for name in ("last.pt", "best.pt") if is_best else ("last.pt",):
+            _alias(path, path.with_name(name))
+        for old in self._folder.step_files()[self._keep :]:
+            old.unlink(missing_ok=True)

@@ -1,0 +1,123 @@
+"""Where a run stands. It is the same on every rank, and it is saved with each checkpoint."""
+
+import logging
+import math
+import re
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from trainer.config.schema import Config
+from trainer.errors import UserError, suggest
+
+log = logging.getLogger(__name__)
+
+_LOWER_IS_BETTER = re.compile(r"loss|perplexity|error|mae|mse|(?<![a-z])(wer|cer|ppl|nll|fid)(?![a-z])")
+_HIGHER_IS_BETTER = re.compile(
+    r"accuracy|precision|recall|(?<![a-z])(acc|top_?\d+|f1|auc|auroc|map|ap|m?iou|dice|bleu|rouge|r2|psnr|ssim)(?![a-z])"
+)
+
+Scores = dict[str, dict[str, float]]
+
+
+def tags_of(scores: Scores) -> dict[str, float]:
+    return {f"{split}/{name}": value for split, metrics in scores.items() for name, value in metrics.items()}
+
+
+def monitored_tag(config: Config, tags: dict[str, float]) -> str:
+    name = config.train.monitor
+    if name == "auto":
+        name = next((f"val/{known}" for known in ("accuracy", "loss", "map") if f"val/{known}" in tags), "val/loss")
+    name = name if "/" in name else f"val/{name}"
+    if name not in tags:
+        raise UserError(f"train.monitor={config.train.monitor} is not a metric. {suggest(name, tags)}")
+    return name
+
+
+def direction(config: Config, name: str, so_far: str | None = None) -> str:
+    """`lowest` or `highest`. A run that has begun with a guess keeps it."""
+    if config.train.monitor_mode != "auto":
+        return "lowest" if config.train.monitor_mode == "min" else "highest"
+    lower, higher = (bool(pattern.search(name.lower())) for pattern in (_LOWER_IS_BETTER, _HIGHER_IS_BETTER))
+    if lower != higher:
+        return "lowest" if lower else "highest"
+    if so_far and so_far.partition(" ")[2] == name:
+        return so_far.partition(" ")[0]
+    hint = suggest(name, ("val/accuracy", "val/loss", "val/perplexity"))
+    raise UserError(
+        f"train.monitor={config.train.monitor} may be better low or high. Set train.monitor_mode=min or max. "
+        + hint * hint.startswith("Did")
+    )
+
+
+def beats(value: float, record: float | None, monitored: str) -> bool:
+    return math.isfinite(value) and (
+        record is None or (value < record if monitored.startswith("lowest") else value > record)
+    )
+
+
+@dataclass
+class Progress:
+    step: int = 0
+    scored_step: int = 0  # when val was last scored
+    scores: Scores = field(default_factory=dict)
+    monitored: str | None = None
+    best: float | None = None
+    best_step: int | None = None
+    # Kept apart from `best`: a score taken at train.max_steps must not change how the run would go on.
+    best_of_epochs: float | None = None
+    stale_epochs: int = 0
+    plateau_epochs: int = 0
+    plateau_drops: int = 0
+    skipped_steps: int = 0
+    non_finite_in_a_row: int = 0
+    unreadable_in_epoch: int = 0
+    unlogged_loss: float = 0.0
+    unlogged_weight: float = 0.0
+    unlogged_metrics: dict[str, list[float]] = field(default_factory=dict)  # the task's, each as a sum and a count
+    val_fingerprint: int | None = None
+    val_varies: bool = False  # the dataset draws from a generator of its own, so its fingerprint says nothing
+    former_best_step: int | None = None  # of a record that no longer counts, whose file is kept
+
+    def state_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        vars(self).update(saved)
+
+    def forget_record(self) -> None:
+        self.former_best_step = self.best_step
+        self.best = self.best_of_epochs = None
+        self.stale_epochs = self.plateau_epochs = 0
+
+    def notice_other_data(self, fingerprint: int, first_of_job: bool) -> None:
+        changed = self.val_fingerprint not in (None, fingerprint)
+        if changed and first_of_job and not self.val_varies:
+            log.warning(
+                "the validation data has changed, so earlier scores no longer count for best.pt, plateaus and "
+                "patience. The best so far is kept as best-step-%s.pt.",
+                self.best_step,
+            )
+            self.forget_record()
+        self.val_fingerprint, self.val_varies = fingerprint, self.val_varies or (changed and not first_of_job)
+
+    def judge(self, config: Config, counts: bool) -> float:
+        """Take in the validation scores of this step, which `counts` for patience or not. Returns the monitored one."""
+        tags = tags_of(self.scores)
+        name = monitored_tag(config, tags)
+        monitored, value = f"{direction(config, name, self.monitored)} {name}", tags[name]
+        if self.monitored not in (None, monitored):
+            self.forget_record()
+        self.monitored = monitored
+        if beats(value, self.best, monitored):
+            self.best, self.best_step = value, self.step
+        if not counts:
+            return value
+        if beats(value, self.best_of_epochs, monitored):
+            self.best_of_epochs, self.stale_epochs, self.plateau_epochs = value, 0, 0
+            return value
+        self.stale_epochs += 1
+        self.plateau_epochs += 1
+        if config.schedule.name == "plateau" and self.plateau_epochs > config.schedule.patience:
+            self.plateau_drops += 1
+            self.plateau_epochs = 0
+        return value

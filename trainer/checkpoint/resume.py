@@ -1,0 +1,134 @@
+"""Whether a run can go on under a changed config or changed data."""
+
+import logging
+import math
+from fnmatch import fnmatchcase
+from typing import Any
+
+from trainer.checkpoint.files import kept_checkpoints, peek
+from trainer.checkpoint.progress import Progress, beats, direction, monitored_tag, tags_of
+from trainer.config.job import Job
+from trainer.config.schema import PREPROCESSING_KEYS, Config, flatten
+from trainer.errors import UserError, some
+from trainer.protocols import DataInfo
+from trainer.report.metrics_file import read_rows
+from trainer.storage.files import read_json
+from trainer.storage.run_folder import RunFolder
+
+log = logging.getLogger(__name__)
+
+_POSITION = "the step number is the position in the data, which it would shift"
+_ONLY_AT_START = "it acts only when a run starts"
+_FIXED = {
+    "seed": "it sets the order of the data, so samples would be repeated and skipped",
+    "train.batch_size": _POSITION + " (train.micro_batch_size may change)",
+    "train.steps_per_epoch": _POSITION,
+    "train.drop_last": _POSITION,
+    "data.balanced": _POSITION,
+    "data.interleave": "it sets the order of the data, so samples would be repeated and skipped",
+    "data.split_seed": "it would move validation samples into training",
+    "data.val_fraction": "it would move samples between validation and training",
+    "data.held_out_fraction": "it would move text between validation and training",
+    "weights": _ONLY_AT_START,
+    "model.pretrained": _ONLY_AT_START,
+    "model.init_range": _ONLY_AT_START,
+    "model.tied": "the saved weights were trained the other way",
+    "model._target_": "the saved weights belong to the old model",
+    "model.name": "the saved weights belong to the old model",
+    **dict.fromkeys(
+        ("model.lora_rank", "model.lora_alpha", "model.lora_modules"), "the saved weights were trained the other way"
+    ),
+    **dict.fromkeys(("optimizer.name", "optimizer._target_"), "the saved optimizer state belongs to the old optimizer"),
+}
+_NOT_SETTINGS = ("run.dir", "choices.*", "command")
+_ABSENT = "(none)"
+
+
+def review_config(job: Job, checkpoint: dict[str, Any]) -> None:
+    """Each changed key is refused with its reason, or reported; none passes in silence."""
+    # The checkpoint's own record, so that an edited config.yaml is noticed too.
+    before, now = flatten(checkpoint["config"]), flatten(job.tree)
+    given = job.overrides.keys() | flatten(job.saved or {}).keys()
+    changed = {
+        key: (before.get(key, _ABSENT), now.get(key, _ABSENT))
+        for key in {**before, **now}
+        if before.get(key, _ABSENT) != now.get(key, _ABSENT)
+        and {} not in (before.get(key), now.get(key))
+        and (key in before or key in given)  # a key newer than the run is no change
+        and not any(fnmatchcase(key, pattern) for pattern in _NOT_SETTINGS)
+    }
+    for key, (old, new) in changed.items():
+        is_moved_base = key == "model.name" and "base" in checkpoint  # its fingerprint decides
+        if key in _FIXED and old != _ABSENT and not is_moved_base:
+            raise UserError(
+                f"{key} cannot change from {old} to {new} in a run that has begun: {_FIXED[key]}. Keep it, or "
+                f"start a new run.dir with weights={job.config.run.dir}/checkpoints/last.pt."
+            )
+        is_rate = key in ("optimizer.lr", "optimizer.head_lr", "optimizer.layer_decay", "optimizer.groups")
+        if before["schedule.name"] == now["schedule.name"] == "custom" and (is_rate or key.startswith("schedule.")):
+            raise UserError(
+                f"{key} cannot change, as the saved state of the scheduler holds it. Choose another schedule."
+            )
+        if key in PREPROCESSING_KEYS and new is None:
+            raise UserError(f"{key} cannot go back to null: the run keeps the preprocessing that it has. Give a value.")
+    scores = checkpoint["progress"]["scores"]
+    if scores and not any(key.startswith(("task.", "train.ema_decay", "model.", "metrics")) for key in changed):
+        monitored_tag(job.config, tags_of(scores))
+    for key, (old, new) in changed.items():
+        log.info("changed: %s from %s to %s", key, old, new)
+    if {"train.epochs", "train.steps"} & changed.keys() and job.config.schedule.name in (
+        "cosine",
+        "linear",
+        "onecycle",
+    ):
+        log.info("the %s schedule is stretched over the new length", job.config.schedule.name)
+
+
+def review_data(info: DataInfo, train_size: int, checkpoint: dict[str, Any]) -> None:
+    remedy = "Restore the data, or start a new run.dir with weights= set to this run's last.pt."
+    for name in ("classes", "vocabulary"):
+        old, new = checkpoint["info"][name] or [], getattr(info, name) or []
+        if old != new:
+            parts = {"gone": sorted(set(old) - set(new)), "new": sorted(set(new) - set(old))}
+            detail = "; ".join(f"{what}: {some(names)}" for what, names in parts.items() if names) or "another order"
+            raise UserError(f"the data's {name} changed since the run began ({detail}). {remedy}")
+    if train_size != checkpoint["train_size"]:
+        raise UserError(f"the training data had {checkpoint['train_size']} samples and now has {train_size}. {remedy}")
+
+
+def review_monitor(config: Config, folder: RunFolder, progress: Progress) -> Progress:
+    """Under another train.monitor, the best of the checkpoints that are still there becomes the best."""
+    tags = tags_of(progress.scores)
+    if not progress.monitored or (
+        config.train.monitor != "auto" and not {config.train.monitor, f"val/{config.train.monitor}"} & tags.keys()
+    ):
+        return progress
+    name = monitored_tag(config, tags)
+    monitored = f"{direction(config, name, progress.monitored)} {name}"
+    if monitored != progress.monitored:
+        progress.forget_record()
+        progress.monitored = monitored
+        for kept in map(peek, reversed(kept_checkpoints(folder))):
+            scored = kept and kept["scored_step"] == kept["step"] <= progress.step
+            comparable = scored and (
+                progress.val_varies or kept.get("val_fingerprint") in (None, progress.val_fingerprint)
+            )
+            if comparable and beats(value := tags_of(kept["scores"]).get(name, math.nan), progress.best, monitored):
+                progress.best = progress.best_of_epochs = value
+                progress.best_step = kept["step"]
+        log.info("of the checkpoints that are kept, step %s has the %s", progress.best_step, monitored)
+    return progress
+
+
+def review_restart(folder: RunFolder) -> None:
+    """For a folder with no checkpoint. A job that died before its first one starts over; a copy must not."""
+    logged = max((row["step"] for row in read_rows(folder.metrics)), default=0)
+    if logged and (not folder.checkpoints.is_dir() or read_json(folder.summary).get("status") == "finished"):
+        raise UserError(
+            f"the run in {folder.path} reached step {logged}, and its checkpoints are gone. Copy checkpoints/ too, "
+            "or start a new run.dir."
+        )
+    if logged:
+        log.warning(
+            "the run reached step %d and has no checkpoint, so it starts over; its metrics move to logs/", logged
+        )

@@ -1,0 +1,206 @@
+"""Weights from a checkpoint of ours, a plain state dict or a safetensors file."""
+
+import json
+import logging
+import re
+from collections import Counter
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import safetensors
+from torch import Tensor, nn
+
+from trainer.checkpoint.files import newest_checkpoint
+from trainer.compat import tree_leaves, with_versions_of
+from trainer.errors import UserError, first_line, some
+from trainer.protocols import DataInfo
+from trainer.storage.files import read_json
+from trainer.storage.run_folder import RunFolder
+from trainer.storage.torch_files import Omitted, is_checkpoint, read_torch_file
+
+log = logging.getLogger(__name__)
+
+RUN_WEIGHTS = ("best", "last", "averaged")
+METADATA_KEY = "ddp_trainer"
+_COMPILE_WRAPPER = re.compile(r"(?:^|(?<=\.))_orig_mod\.")
+
+
+@dataclass
+class Weights:
+    source: str
+    state: dict[str, Any]
+    info: DataInfo | None = None
+    step: int | None = None
+    train_size: int | None = None
+    data_record: dict[str, Any] | None = None  # what the data source remembered
+    settled: dict[str, Any] = field(default_factory=dict)  # what the run chose for keys that are auto
+    task_state: dict[str, Any] | None = None
+    base: dict[str, Any] | None = None  # the weights that these adapters were trained on
+
+    @classmethod
+    def of_checkpoint(cls, source: str, content: dict[str, Any], averaged: bool = False) -> "Weights":
+        info = DataInfo(**content["info"]) if "info" in content else None
+        state, source = (content["averaged"], f"{source}, averaged") if averaged else (content["model"], source)
+        return cls(
+            source,
+            state,
+            info,
+            content.get("step"),
+            content.get("train_size"),
+            content.get("data"),
+            content.get("settled", {}),
+            content.get("task"),
+            content.get("base"),
+        )
+
+
+def read_weights(name: str, folder: RunFolder | None) -> Weights:
+    """`name` is best, last, averaged or a path."""
+    if name not in RUN_WEIGHTS:
+        return _read_file(Path(name).expanduser())
+    if folder is None:
+        raise UserError(f"weights={name} means a run's own weights. Name the run with run.dir, or name a file.")
+    if name == "best" and (folder.checkpoints / "best.pt").exists():
+        return _read_file(folder.checkpoints / "best.pt")
+    found = newest_checkpoint(folder)
+    if found is None:
+        raise UserError(f"the run in {folder.path} has no checkpoint yet. Train it further first.")
+    path, content = found
+    if name == "averaged" and not content["averaged"]:
+        raise UserError("weights=averaged needs a run trained with train.ema_decay. Use best or last.")
+    return Weights.of_checkpoint(str(path), content, averaged=name == "averaged")
+
+
+def _read_folder(folder: Path) -> Weights:
+    for pattern in ("*.safetensors.index.json", "*.index.json", "*.safetensors"):
+        if len(found := list(folder.glob(pattern))) == 1:
+            return _read_file(found[0])
+    raise UserError(f"weights={folder} is a folder with no one safetensors file or index of shards. Name a file.")
+
+
+def _read_shards(index: Path) -> Weights:
+    shard_of = read_json(index).get("weight_map")
+    if not isinstance(shard_of, dict):
+        raise UserError(f"{index} has no weight_map, so it is no index of shards. Name a weights file.")
+    shards = (index.with_name(Path(str(name)).name) for name in dict.fromkeys(shard_of.values()))
+    return Weights(str(index), {name: value for shard in shards for name, value in _read_file(shard).state.items()})
+
+
+def _read_file(path: Path) -> Weights:
+    if path.is_dir():
+        return _read_folder(path)
+    if not path.is_file():
+        raise UserError(f"weights={path} is not a file. Name one, or one of: {', '.join(RUN_WEIGHTS)}.")
+    if path.name.endswith(".index.json"):
+        return _read_shards(path)
+    if path.suffix.lower() == ".safetensors":
+        try:
+            with safetensors.safe_open(path, "pt") as file:
+                state = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
+                described = (file.metadata() or {}).get(METADATA_KEY)
+            return Weights(str(path), state, DataInfo(**json.loads(described)) if described else None)
+        except (safetensors.SafetensorError, OSError, ValueError, TypeError) as error:
+            raise UserError(f"{path} is not a whole safetensors file ({first_line(error)}).") from None
+    content = read_torch_file(path, foreign=True)
+    if is_checkpoint(content):
+        # best.pt stands for the weights that won.
+        won = path.name.startswith("best") and "_averaged/" in (content.get("progress", {}).get("monitored") or "")
+        return Weights.of_checkpoint(str(path), content, averaged=won and bool(content.get("averaged")))
+    for key in ("state_dict", "model_state_dict", "model"):
+        if isinstance(content, dict) and isinstance(content.get(key), dict):
+            content = content[key]
+    if not isinstance(content, dict) or not any(isinstance(value, Tensor) for value in content.values()):
+        raise UserError(f"{path} holds no state dict. Save model.state_dict().")
+    return Weights(str(path), content)
+
+
+def load_weights(model: nn.Module, weights: Weights, whole: bool) -> None:
+    """With `whole`, everything must fit. Otherwise what fits is loaded, and the rest is named."""
+    _refuse_another_base(base_of(model), weights)
+    own = model.state_dict(keep_vars=True)
+    loadable = {k: v for k, v in weights.state.items() if not any(isinstance(x, Omitted) for x in tree_leaves(v))}
+    given = {_unwrapped(str(name), own): value for name, value in loadable.items()}
+    if not given.keys() & own.keys():
+        given = _under_prefix(given, own, weights.source)
+    misshapen = {
+        name: f"{name} is {list(value.shape)} there and {list(own[name].shape)} here"
+        for name, value in given.items()
+        if isinstance(value, Tensor)
+        and isinstance(own.get(name), Tensor)
+        and not nn.parameter.is_lazy(own[name])
+        and value.shape != own[name].shape
+    }
+    fitting = {name: value for name, value in given.items() if name in own and name not in misshapen}
+    filled = {id(own[name]) for name in fitting}  # tied weights need only one of their names
+    problems = {
+        "shapes differ": list(misshapen.values()),
+        "not in the file": [
+            name
+            for name in own
+            if id(own[name]) not in filled and name not in misshapen and not name.endswith("num_batches_tracked")
+        ],
+        "not in the model": [name for name in given if name not in own],
+    }
+    account = "; ".join(f"{what}: {some(names, 4)}" for what, names in problems.items() if names)
+    if account and (whole or not fitting):
+        raise UserError(
+            f"the weights in {weights.source} do not fit the model ({account}). "
+            "Give the model settings that they were trained with."
+        )
+    model.load_state_dict(with_versions_of(own, fitting), strict=False)
+    if account:
+        log.warning("loaded %d of %d tensors from %s; %s", len(fitting), len(own), weights.source, account)
+
+
+def base_of(model: nn.Module) -> dict[str, Any] | None:
+    """What stands for the weights that a model with adapters leaves out of its state dict."""
+    return getattr(model, "base_weights", None) if hasattr(model, "hub") else None
+
+
+def _refuse_another_base(base: dict[str, Any] | None, weights: Weights) -> None:
+    if base and not weights.base:
+        raise UserError(
+            f"{weights.source} holds a whole model, and model.lora_rank takes adapters. Export it as a folder, and "
+            "name that in model.name."
+        )
+    if weights.base and (base or {}).get("fingerprint") != weights.base["fingerprint"]:
+        revision = f" (model.revision={weights.base['revision']})" if weights.base["revision"] else ""
+        problem = (
+            f"{base['name']} has other weights now, or another model.dtype" if base else "model.lora_rank is not set"
+        )
+        raise UserError(
+            f"{weights.source} holds adapters for the base {weights.base['name']}{revision}, and {problem}. "
+            "Give the model settings that they were trained with."
+        )
+    if base and weights.base and base["alpha"] != weights.base["alpha"]:
+        raise UserError(f"{weights.source} was trained with model.lora_alpha={weights.base['alpha']}. Keep that.")
+
+
+def _unwrapped(name: str, own: dict[str, Any]) -> str:
+    """Without the prefixes of DataParallel, DDP and torch.compile, unless the model has them itself."""
+    if name not in own:
+        name = _COMPILE_WRAPPER.sub("", name)
+    while name not in own and name.startswith("module."):
+        name = name.removeprefix("module.")
+    return name
+
+
+def _under_prefix(given: dict[str, Any], own: dict[str, Any], source: str) -> dict[str, Any]:
+    """Where one side has the model within a wrapper, as a LightningModule's file has."""
+    for longer, shorter in ((given, own), (own, given)):
+        cuts = ((name, dot.end()) for name in longer for dot in re.finditer(r"\.", name))
+        counts = Counter(name[:cut] for name, cut in cuts if name[cut:] in shorter)
+        best = [prefix for prefix, count in counts.items() if count == max(counts.values()) > len(shorter) / 2]
+        if len(best) > 1:
+            raise UserError(
+                f"the weights in {source} do not fit, or do so under each of {some(best)}. Save one set alone."
+            )
+        if best:
+            log.info(
+                "%s: the prefix %s is %s the names", source, best[0], "taken off" if longer is given else "put before"
+            )
+            if longer is own:
+                return {best[0] + name: value for name, value in given.items()}
+            return {name.removeprefix(best[0]): value for name, value in given.items() if name.startswith(best[0])}
+    return given

@@ -1,0 +1,82 @@
+"""command=predict: a row for each input, or the continuation of a prompt."""
+
+import itertools
+import json
+import logging
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from trainer.cli.output import check_output, writing
+from trainer.config.job import Job
+from trainer.engine.parts import Parts
+from trainer.engine.prediction import Row, continue_prompt, continues_text, predict
+from trainer.engine.trained import find_weights, load_trained
+from trainer.report.tables import csv_rows
+from trainer.runtime.session import Session
+from trainer.storage.files import replacing, to_json
+
+log = logging.getLogger(__name__)
+
+
+def run(job: Job, session: Session) -> int:
+    world, parts = session.world, load_trained(job, find_weights(job, session))
+    if continues_text(parts):
+        world.on_first(lambda: _write_continuation(job, session, parts))
+        return 0
+    output = world.on_first(lambda: check_output(job, "predictions.csv", (".csv", ".jsonl")))
+    rows, done, failed = predict(job.config, parts, session), 0, 0
+    if world.rank:
+        list(rows)
+        return 0
+    with writing(output):
+        output.parent.mkdir(parents=True, exist_ok=True)
+        for row in (_into_json_lines if output.suffix.lower() == ".jsonl" else _into_csv)(rows, output):
+            done, failed = done + ("error" not in row), failed + ("error" in row)
+    log.info("%d labelled%s: %s", done, f", {failed} unreadable" if failed else "", output)
+    return 0
+
+
+def _write_continuation(job: Job, session: Session, parts: Parts) -> None:
+    output = check_output(job, None, (".txt",)) if job.config.output else None
+    text = continue_prompt(job.config, parts, session.world)
+    log.info("%s", text)
+    if output:
+        with writing(output):
+            output.parent.mkdir(parents=True, exist_ok=True)
+            with replacing(output) as aside:
+                aside.write_text(text + "\n", encoding="utf-8", errors="backslashreplace")
+
+
+def _into_json_lines(rows: Iterable[Row], output: Path) -> Iterator[Row]:
+    with replacing(output) as aside, open(aside, "w") as file:
+        for row in rows:
+            file.write(to_json(row) + "\n")
+            yield row
+
+
+def _into_csv(rows: Iterator[Row], output: Path) -> Iterator[Row]:
+    # The columns are those of the first row that has a prediction.
+    first = []
+    for row in rows:
+        first.append(row)
+        if "error" not in row:
+            break
+    columns = list(_cells(first[-1]))
+    columns = [*(name for name in columns if name != "error"), "error"]
+    with csv_rows(output) as write:
+        write(columns)
+        for row in itertools.chain(first, rows):
+            cells = map(_cells(row).get, columns)
+            write(json.dumps(cell, ensure_ascii=False) if isinstance(cell, list | dict) else cell for cell in cells)
+            yield row
+
+
+def _cells(row: Row) -> Row:
+    cells = {
+        name: "; ".join(value) if isinstance(value, list) and name == "labels" else value
+        for name, value in row.items()
+        if name != "top_k"
+    }
+    for place, runner_up in enumerate(row.get("top_k", [])[1:], start=2):
+        cells.update({f"{name}_{place}": value for name, value in runner_up.items()})
+    return cells

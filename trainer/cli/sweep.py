@@ -1,0 +1,97 @@
+"""--multirun: the jobs one after another, each on all ranks, and a ranked table at the end."""
+
+import functools
+import gc
+import logging
+import shlex
+from typing import Any
+
+from trainer.config.job import Job
+from trainer.engine.trainer import train
+from trainer.errors import Diverged
+from trainer.report.tables import aligned, write_csv
+from trainer.runtime.session import Session
+from trainer.storage.files import read_json
+from trainer.storage.run_folder import RunFolder
+from trainer.watch.announcement import write_failure
+from trainer.watch.evidence import Verdict
+
+log = logging.getLogger(__name__)
+
+
+def run(jobs: list[Job], session: Session) -> int:
+    world, statuses = session.world, []
+    for number, job in enumerate(jobs, start=1):
+        folder = job.folder
+        assert folder
+        log.info("job %d of %d: %s", number, len(jobs), job.name)
+        if world.on_first(functools.partial(_is_finished, job, folder)):
+            log.info("already finished")
+            statuses.append("finished")
+            continue
+        statuses.append(_train(job, folder, session))
+        gc.collect()  # the job's model holds GPU memory, and it is part of a cycle
+        world.forget_peak_memory()
+        if statuses[-1] == "interrupted":
+            break
+    world.on_first(lambda: _rank(jobs))
+    return 1 if session.wants_restart or set(statuses) == {"diverged"} else 0
+
+
+def _is_finished(job: Job, folder: RunFolder) -> bool:
+    return job.saved == job.tree and read_json(folder.summary).get("status") == "finished"
+
+
+def _train(job: Job, folder: RunFolder, session: Session) -> str:
+    try:
+        status = train(job, session)
+    except Diverged as error:
+        status = "diverged"
+        log.warning("%s diverged: %s", job.name, error)
+        signal = session.world.heartbeat.signal
+        if session.world.rank == 0:
+            verdict = Verdict(
+                error.kind, error.message, error.advice, step=signal.step, phase=session.world.heartbeat.phase
+            )
+            write_failure(folder, verdict, [])
+    session.cleanup.close()
+    session.logs.write_to(None)
+    session.watch.configure(run_dir=None, owns_run=False, locked=False)
+    folder.unlock()
+    return status
+
+
+def _rank(jobs: list[Job]) -> None:
+    entries = []
+    for job in jobs:
+        assert job.folder
+        summary = read_json(job.folder.summary)
+        status = read_json(job.folder.failure).get("kind") or summary.get("status", "not started")
+        best = summary.get("best") or {}
+        scores = {f"{s}/{k}": v for s in ("val", "test") for k, v in (summary.get(s) or {}).items() if k != "count"}
+        row: dict[str, Any] = {key: job.overrides[key] for key in job.swept} | {
+            "status": status,
+            "step": summary.get("step"),
+        }
+        if best.get("value") is not None:
+            row[best["of"]] = best["value"]
+        goodness = (
+            best["value"] * (-1 if best["of"].startswith("lowest") else 1) if best.get("value") is not None else None
+        )
+        order = (status != "finished", goodness is None, -(goodness or 0))
+        entries.append((order, row | scores, job.folder.path))
+    entries.sort(key=lambda entry: entry[0])
+    columns = list(dict.fromkeys(column for _, row, _ in entries for column in row))
+    table: list[list[Any]] = [
+        ["rank", *columns],
+        *([place, *map(row.get, columns)] for place, (_, row, _) in enumerate(entries, start=1)),
+    ]
+    root = entries[0][2].parent
+    folders = ["folder", *(path.name for _, _, path in entries)]
+    write_csv(root / "sweep.csv", ([*row, name] for row, name in zip(table, folders, strict=True)))
+    log.info(
+        "\n%s\n\ntable: %s\ntensorboard --logdir %s",
+        aligned(table),
+        root / "sweep.csv",
+        shlex.quote(str(root)),
+    )

@@ -1,0 +1,10 @@
+"""command=train: start a run, or continue the one that run.dir holds."""
+
+from trainer.config.job import Job
+from trainer.engine.trainer import train
+from trainer.runtime.session import Session
+
+
+def run(job: Job, session: Session) -> int:
+    train(job, session)
+    return int(session.wants_restart)

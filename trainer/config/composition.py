@@ -1,0 +1,187 @@
+"""Builds a job's config: a recipe or a saved config, then swapped groups, then single values.
+
+Hydra composes the groups. The values are applied here, so that they work alike on a recipe and on a saved run.
+"""
+
+import argparse
+import copy
+import dataclasses
+import functools
+import re
+import sys
+import warnings
+from pathlib import Path
+from typing import Any
+
+import hydra
+import yaml
+from hydra.core.config_store import ConfigStore
+from hydra.errors import HydraException, MissingConfigException
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from trainer.config.job import Tree
+from trainer.config.overrides import Arguments, Setting
+from trainer.config.schema import GROUPS, Config, flatten
+from trainer.errors import UserError, suggest
+
+_PACKAGE = Path(__file__).resolve().parents[1]
+# A wheel has the configs inside the package, a checkout has them beside it.
+CONFIG_DIR = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
+# Placed at the top level by the defaults list, a user's experiment needs no `# @package` header.
+_EXPERIMENT = "experiment@_global_"
+_DEFAULTS = {k: v for k, v in dataclasses.asdict(Config()).items() if k not in (*GROUPS, "choices", "targets")}
+# For keys that are newer than a stored run, by section or target: the values with which it continues as it began.
+_BEFORE_THE_KEY: dict[str, Tree] = {
+    "train": {"even_shares": False},
+    "trainer.data.image_folder.ImageFolder": {"layout": "splits_if_any", "range": "by_image", "decode": "pillow"},
+    "trainer.data.custom.Datasets": {"allow_overlap": True},
+    "trainer.data.text.Text": {"cache_dir": None},
+}
+
+ConfigStore.instance().store(name="schema_defaults", node=_DEFAULTS)
+
+
+def compose(arguments: Arguments, settings: list[Setting], saved: Tree | None = None) -> Tree:
+    """The job's config, with interpolations unresolved."""
+    chosen = {s.key: "null" if s.value is None else str(s.value) for s in settings if _picks_option(s)}
+    search = [path for s in settings if s.key == "hydra.searchpath" for path in s.value]
+    search += [f"file://{folder}" for folder in arguments.config_dirs]
+    if arguments.config_path:
+        search.append(f"file://{CONFIG_DIR}")
+    from_files = functools.partial(
+        _from_files, arguments.config_path or str(CONFIG_DIR), arguments.config_name, tuple(search)
+    )
+    experiment = chosen.pop("experiment", None)
+    if saved is None:
+        choice = f"~{_EXPERIMENT}" if experiment == "null" else f"{_EXPERIMENT}={experiment}"
+        tree = copy.deepcopy(from_files((choice,) if experiment else ()))
+    else:
+        tree = _recall(saved, experiment, settings)
+    swapped = {group: option for group, option in chosen.items() if tree["choices"].get(group) != option}
+    if swapped:
+        # Composed without the experiment, whose keys for the old option would be stale.
+        plain = from_files((f"~{_EXPERIMENT}", *(f"{group}={name}" for group, name in swapped.items())))
+        tree.update({group: copy.deepcopy(plain[group]) for group in swapped})
+        tree["choices"].update(swapped)
+    for setting in settings:
+        if not _picks_option(setting) and not setting.key.startswith("hydra"):
+            _apply(tree, setting, lenient=saved is not None)
+    return tree
+
+
+def _picks_option(setting: Setting) -> bool:
+    is_group = setting.key in (*GROUPS, "experiment")
+    if is_group and setting.prefix != "~" and not isinstance(setting.value, dict):
+        if not re.fullmatch(r"[\w./-]+", str(setting.value)):
+            raise UserError(f"{setting.key}={setting.value} is not the name of an option. See --help.")
+        return True
+    return False
+
+
+def _recall(saved: Tree, experiment: str | None, settings: list[Setting]) -> Tree:
+    saved = copy.deepcopy(saved)
+    tree = {**copy.deepcopy(_DEFAULTS), "choices": {}, **saved, "input": None, "output": None}
+    if isinstance(data := tree.get("data"), dict):
+        tree["data"] = {
+            **data,
+            **{k: v for k, v in _BEFORE_THE_KEY.get(data.get("_target_", ""), {}).items() if k not in data},
+        }
+    for section, defaults in _DEFAULTS.items():
+        if isinstance(defaults, dict) and isinstance(tree[section], dict):
+            tree[section] = {**copy.deepcopy(defaults), **_BEFORE_THE_KEY.get(section, {}), **saved.get(section, {})}
+    if isinstance(optimizer := tree.get("optimizer"), dict):
+        optimizer.setdefault("layer_decay", None)
+    was = tree["choices"].get("experiment") or "null"
+    if experiment not in (None, was):
+        raise UserError(
+            f"run.dir holds a run of experiment={was}, which cannot become experiment={experiment}. "
+            "Name another run.dir."
+        )
+    if any(s.key == "command" and s.value not in ("train", "doctor") for s in settings):
+        tree["weights"] = None  # those that training started from are not the run's result
+    return tree
+
+
+@functools.cache
+def _from_files(folder: str, name: str, search: tuple[str, ...], overrides: tuple[str, ...]) -> Tree:
+    search_override = "hydra.searchpath=[" + ",".join(_quoted(path) for path in search) + "]"
+    try:
+        with warnings.catch_warnings(), hydra.initialize_config_dir(folder, version_base="1.3"):
+            warnings.simplefilter("ignore")
+            composed = hydra.compose(name, [search_override, *overrides], return_hydra_config=True)
+    except MissingConfigException as error:
+        group, _, option = (error.missing_cfg_file or name).rpartition("/")
+        hint = suggest(option, error.options) if error.options else "Check --config-dir and --config-name."
+        raise UserError(f"there is no {group or 'config'} named {option}. {hint}") from None
+    except (
+        yaml.YAMLError,
+        UnicodeDecodeError,
+        HydraException,
+        OmegaConfBaseException,
+        ValueError,
+        OSError,
+    ) as error:
+        remedy = "Save it as UTF-8." if isinstance(error, UnicodeDecodeError) else "Correct the YAML file."
+        what = " ".join(word for word in overrides if word[0] != "~").replace(_EXPERIMENT, "experiment") or name
+        raise UserError(f"cannot load the config for {what}: {' '.join(str(error).split())}. {remedy}") from None
+    choices = composed.hydra.runtime.choices
+    tree: Any = OmegaConf.to_container(composed)
+    del tree["hydra"]
+    tree["choices"] = {"experiment": choices.get(_EXPERIMENT), **{g: choices.get(g) for g in GROUPS}}
+    return tree
+
+
+def _quoted(text: str) -> str:
+    return "'" + text.replace("'", "\\'") + "'"
+
+
+def _apply(tree: Tree, setting: Setting, lenient: bool) -> None:
+    """As Hydra does, but `+` and `~` may be repeated: the command that starts a run also continues it."""
+    *parents, leaf = setting.key.split(".")
+    if setting.key.startswith("choices"):
+        raise UserError(f"{setting.key} is a record, not a setting. Choose an option with {leaf}=NAME.")
+    node: Any = tree
+    for name in parents:
+        if setting.prefix.startswith("+") and isinstance(node, dict) and node.get(name) is None:
+            node[name] = {}
+        node = node[_slot(node, name)] if _has(node, name) else None
+    if _has(node, leaf):
+        slot = _slot(node, leaf)
+        if setting.prefix == "~":
+            del node[slot]
+        elif isinstance(node[slot], dict) and isinstance(setting.value, dict):
+            node[slot].update(setting.value)
+        else:
+            node[slot] = setting.value
+    elif setting.prefix.startswith("+") and isinstance(node, dict):
+        node[leaf] = setting.value
+    elif not (setting.prefix == "~" and lenient):
+        hint = suggest(setting.key, [*flatten(tree), *GROUPS, "experiment"])
+        hint = hint if hint.startswith("Did") else "--cfg job lists the keys."
+        if parents and parents[0] in (*GROUPS, "metrics", "hooks"):
+            hint += f" To pass a new argument to the {parents[0]}, write +{setting.key}=..."
+        raise UserError(f"unknown key {setting.key}. {hint}")
+
+
+def _has(node: Any, name: str) -> bool:
+    if isinstance(node, list):
+        return name.isdigit() and int(name) < len(node)
+    return isinstance(node, dict) and name in node
+
+
+def _slot(node: Any, name: str) -> Any:
+    return int(name) if isinstance(node, list) else name
+
+
+def let_hydra_answer() -> None:
+    """Print --help, --info and the like."""
+    sys.argv[1:] = [re.sub(r"^experiment=", f"{_EXPERIMENT}=", word) for word in sys.argv[1:]]
+    add_argument = argparse.ArgumentParser.add_argument
+
+    def with_plain_help(parser: argparse.ArgumentParser, *names: Any, **options: Any) -> Any:
+        # Hydra gives one flag an object for its help, which Python 3.14 refuses.
+        return add_argument(parser, *names, **{**options, "help": str(options.get("help", ""))})
+
+    argparse.ArgumentParser.add_argument = with_plain_help  # type: ignore[method-assign,assignment]
+    hydra.main(str(CONFIG_DIR), "config", version_base="1.3")(lambda _: None)()

@@ -1,0 +1,164 @@
+"""From the arguments to jobs, each with its folder and the config that is saved there."""
+
+import hashlib
+import os
+import re
+import secrets
+import sys
+import time
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import yaml
+from omegaconf import OmegaConf
+
+from trainer.config.composition import Tree, compose
+from trainer.config.job import Job
+from trainer.config.overrides import Arguments, Setting
+from trainer.config.schema import WatchConfig, is_hub_model, require_local
+from trainer.config.validation import resolve, to_config
+from trainer.errors import UserError, first_line
+from trainer.launcher import Launch
+from trainer.storage.files import open_text
+from trainer.storage.run_folder import RunFolder
+
+_RUNS = Path("runs")
+
+
+def named_folder(arguments: Arguments, settings: list[Setting]) -> str | None:
+    """run.dir as the command line or the experiment's file gives it."""
+    given = [setting.value for setting in settings if setting.key == "run.dir"]
+    if given and "${" not in str(given[-1]):
+        folder = given[-1]
+    else:
+        run = resolve(compose(arguments, settings)).get("run")
+        folder = (run.get("dir") or None) if isinstance(run, dict) else None
+    require_local("run.dir", folder)
+    return None if folder is None else str(folder)
+
+
+def job_folder(root: str | None, name: str, in_sweep: bool) -> str | None:
+    if root is None or not in_sweep:
+        return root
+    if RunFolder(root).holds_run():
+        raise UserError(f"run.dir={root} holds a single run, and a sweep needs a folder of its own. Name another.")
+    safe = re.sub(r"[^\w.,=+\[\]-]", "_", name.replace(", ", ","))
+    if safe != name.replace(", ", ",") or len(safe.encode()) > 200:
+        safe = f"{safe.encode()[:200].decode(errors='ignore')}-{_digest(name)}"  # distinct jobs stay distinct
+    return os.path.join(root, safe or "job")
+
+
+def read_saved_config(folder: str | None) -> str | None:
+    if folder is None or not RunFolder(folder).holds_run():
+        return None
+    path = RunFolder(folder).config
+    try:
+        with open_text(path) as file:
+            text = file.read()
+        tree = OmegaConf.to_container(OmegaConf.create(text))
+    except (OSError, ValueError, yaml.YAMLError) as error:
+        raise UserError(
+            f"cannot read {path}: {' '.join(str(error).split()) or first_line(error)}. Repair it."
+        ) from None
+    if not isinstance(tree, dict) or not {"model", "data", "train"} <= tree.keys():
+        raise UserError(f"{path} is not the config of a run. Restore it, or name another run.dir.")
+    return text
+
+
+def job_tree(arguments: Arguments, settings: list[Setting], folder: str | None, saved_text: str | None) -> Tree:
+    tree = compose(arguments, settings, saved := _parse(saved_text))
+    # A model's folder is stored by its whole path, which `resolve` can tell only for as long as it is there.
+    if saved and isinstance(model := tree.get("model"), dict) and is_hub_model(model):
+        named = os.path.abspath(os.path.expanduser(str(model.get("name"))))
+        model["name"] = named if named == saved["model"].get("name") else model.get("name")
+    if isinstance(tree["run"], dict):
+        tree["run"]["dir"] = folder and str(RunFolder(folder).path)
+    return tree
+
+
+def make_job(name: str, settings: list[Setting], tree: Tree, saved_text: str | None) -> Job:
+    """`tree` is resolved."""
+    overrides = {setting.key: setting.value for setting in settings}
+    swept = [setting.key for setting in settings if setting.swept]
+    if tree.get("command") == "train" and (stray := [key for key in ("input", "output") if overrides.get(key)]):
+        raise UserError(
+            f"{stray[0]}= means nothing to training. Add command=predict, evaluate or export, or leave it out."
+        )
+    return Job(name, to_config(tree), tree, _parse(saved_text), overrides, swept)
+
+
+def _parse(text: str | None) -> Any:
+    return None if text is None else OmegaConf.to_container(OmegaConf.create(text))
+
+
+def local_jobs(arguments: Arguments, root: str | None) -> list[Job]:
+    """The jobs as this process alone sees them."""
+    jobs = []
+    for name, settings in arguments.jobs():
+        folder = job_folder(root, name, arguments.multirun)
+        saved = read_saved_config(folder)
+        jobs.append(make_job(name, settings, resolve(job_tree(arguments, settings, folder, saved)), saved))
+    return jobs
+
+
+class FolderMemory:
+    """Remembers the run's folder for as long as the job lasts: over torchrun's restarts and SLURM's requeues."""
+
+    def __init__(self, launch: Launch) -> None:
+        self._in_torchrun = launch.attempt_dir.parent / f"run-dir-{launch.call}" if launch.attempt_dir else None
+        slurm_job = os.environ.get("SLURM_JOB_ID")
+        self._in_slurm = (
+            _RUNS / f".slurm-{slurm_job}-{_digest(sys.argv[1:] + [str(launch.call)] * bool(launch.call))}"
+            if slurm_job
+            else None
+        )
+
+    def recall(self) -> str | None:
+        requeued = os.environ.get("SLURM_RESTART_COUNT", "0") != "0"
+        for file in filter(None, [self._in_torchrun, self._in_slurm if requeued else None]):
+            with suppress(OSError):
+                if folder := os.fsdecode(file.read_bytes()):
+                    return folder
+        return None
+
+    def keep(self, folder: str, is_new: bool) -> None:
+        for file in filter(None, [self._in_torchrun, self._in_slurm if is_new else None]):
+            with suppress(OSError):
+                file.parent.mkdir(exist_ok=True)
+                file.write_bytes(os.fsencode(folder))
+
+
+@dataclass
+class Start:
+    """What a process can tell by itself, before it meets the others."""
+
+    remembered: str | None
+    fresh: str
+    named: str | None = None
+    limits: WatchConfig = field(default_factory=WatchConfig)
+    failure_dir: Path | None = None
+
+    @classmethod
+    def of(cls, arguments: Arguments, launch: Launch) -> "Start":
+        start = cls(FolderMemory(launch).recall(), new_folder())
+        try:
+            start.named = named_folder(arguments, arguments.jobs()[0][1])
+            first = local_jobs(arguments, start.remembered or start.named)[0].config
+            start.limits = first.watch
+            if first.command == "train":
+                start.failure_dir = Path(first.run.dir or start.fresh)
+        except UserError:
+            # Another node may hold the saved config that makes sense of these overrides.
+            if launch.one_node:
+                raise
+        return start
+
+
+def new_folder() -> str:
+    return str(_RUNS.absolute() / f"{time.strftime('%Y-%m-%d_%H-%M-%S')}_{secrets.token_hex(2)}")
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(repr(value).encode()).hexdigest()[:8]

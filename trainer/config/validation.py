@@ -1,0 +1,104 @@
+"""From a composed tree of plain values to the typed Config."""
+
+import dataclasses
+import os
+from pathlib import Path
+from typing import Any
+
+import yaml
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from trainer.config.composition import CONFIG_DIR, Tree
+from trainer.config.schema import SPLITS, Config, check, flatten, is_built_in, is_hub_model, is_url
+from trainer.errors import UserError, first_line, suggest
+
+
+def resolve(tree: Tree) -> Tree:
+    """Fill in interpolations, and make paths mean the same from any folder."""
+    try:
+        resolved: Any = OmegaConf.to_container(OmegaConf.create(tree), resolve=True)
+    except OmegaConfBaseException as error:
+        raise UserError(f"cannot resolve {error.full_key}: {first_line(error)}. Check its ${{...}}.") from None
+    data = resolved.get("data")
+    if isinstance(data, dict) and data.get("root") is not None:
+        data["root"] = _absolute(data["root"])
+    if isinstance(data, dict) and is_built_in(data):
+        data.update({split: _absolute(data[split]) for split in SPLITS if data.get(split) is not None})
+    model = resolved.get("model")
+    if isinstance(model, dict) and is_hub_model(model) and os.path.isdir(os.path.expanduser(str(model.get("name")))):
+        model["name"] = _absolute(model["name"])
+    return resolved
+
+
+def _absolute(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_absolute(item) for item in value]
+    return value if value == "???" or is_url(value) else os.path.abspath(os.path.expanduser(str(value)))
+
+
+def to_config(tree: Tree) -> Config:
+    whole, (tree, targets) = tree, _without_targets(tree)
+    _check_keys(tree, Config(), "")
+    for key, value in flatten(whole).items():
+        # With pretrained weights alone, these commands open no data.
+        if value == "???" and not (key == "data.root" and tree["command"] in ("predict", "export")):
+            raise UserError(f"{key} has no value. Give it one: {key}=...")
+    typed = {key: value for key, value in tree.items() if key not in ("model", "data", "task", "metrics", "hooks")}
+    try:
+        config = OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(Config), typed))
+    except OmegaConfBaseException as error:
+        raise UserError(f"{error.full_key or 'a key'} has a bad value: {first_line(error)}.") from None
+    assert isinstance(config, Config)
+    for group in ("model", "data", "task"):
+        if not isinstance(tree.get(group), dict) or "_target_" not in tree[group]:
+            raise UserError(f"{group}._target_ is missing. Choose an option with {group}=NAME; see --help.")
+        setattr(config, group, tree[group])
+    for section in ("metrics", "hooks"):
+        setattr(config, section, {name: node for name, node in (tree.get(section) or {}).items() if node is not None})
+        for name, node in getattr(config, section).items():
+            if not isinstance(node, dict) or "_target_" not in node:
+                raise UserError(f"{section}.{name} has no target. Give it one: +{section}.{name}._target_=module.Name")
+    config.targets = targets
+    check(config)
+    _check_keys_apply(tree, "optimizer", config.optimizer.name)
+    _check_keys_apply(tree, "schedule", config.schedule.name)
+    return config
+
+
+def _without_targets(tree: Tree) -> tuple[Tree, Tree]:
+    """A custom optimizer's or schedule's section holds our keys, its target, and that target's arguments."""
+    tree, targets = dict(tree), {}
+    for group in ("optimizer", "schedule"):
+        if isinstance(section := tree.get(group), dict) and section.get("name") == "custom":
+            ours = _keys_of(group, "custom").keys() - {"_target_"}
+            targets[group] = {key: value for key, value in section.items() if key not in ours}
+            tree[group] = {key: value for key, value in section.items() if key in ours}
+    return tree, targets
+
+
+def _keys_of(group: str, name: str) -> Tree:
+    return yaml.safe_load(Path(CONFIG_DIR, group, f"{name}.yaml").read_text())
+
+
+def _check_keys(node: Any, defaults: Any, prefix: str) -> None:
+    if not isinstance(node, dict):
+        raise UserError(f"{prefix[:-1]} is a section, not a value. Set one of its keys: {prefix}KEY=...")
+    for key, value in node.items():
+        if key not in vars(defaults):
+            known = [prefix + name for name in vars(defaults)]
+            raise UserError(f"unknown key {prefix}{key}. {suggest(f'{prefix}{key}', known)}")
+        default = getattr(defaults, key)
+        if dataclasses.is_dataclass(default):
+            _check_keys(value, default, f"{prefix}{key}.")
+        elif isinstance(default, list) and not isinstance(value, list):
+            raise UserError(f"{prefix}{key}={value} is not valid: it must be a list, such as [{value}].")
+
+
+def _check_keys_apply(tree: Tree, group: str, name: str) -> None:
+    """The schema has the keys of all options of a group; an option's own file says which of them it reads."""
+    applicable = _keys_of(group, name)
+    defaults = dataclasses.asdict(getattr(Config(), group))
+    for key, value in tree.get(group, {}).items():
+        if key not in applicable and value != defaults[key]:
+            raise UserError(f"{group}.{key} means nothing to {group}={name}. Leave it out.")

@@ -1,0 +1,1 @@
+"""Decoding, augmenting and caching images, for every source that has them."""

@@ -1,0 +1,89 @@
+"""Images to label: a file, a folder or a pattern, listed in a stable order that takes no memory."""
+
+import glob
+import itertools
+import os
+import sqlite3
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from trainer.data.image.decoder import (
+    has_picture_content,
+    has_picture_extension,
+    is_image,
+    is_litter,
+    read_for_evaluation,
+)
+from trainer.data.image.pixels import Normalizer
+from trainer.errors import UserError
+from trainer.protocols import report_progress
+
+_EXAMPLES = 5
+
+
+class Listing:
+    def __init__(self, wanted: str) -> None:
+        self.skipped, self.skipped_examples = 0, list[str]()
+        # An unnamed SQLite database is a temporary file, which sorts more paths than memory would hold.
+        self._paths = sqlite3.connect("")
+        self._paths.execute("CREATE TABLE paths (path BLOB PRIMARY KEY) WITHOUT ROWID")
+        found = ((os.fsencode(path),) for path in self._find(os.path.expanduser(wanted)))
+        try:
+            self._paths.executemany("INSERT OR IGNORE INTO paths VALUES (?)", found)
+        except OSError as error:
+            raise UserError(f"cannot list {error.filename}: {error.strerror}. Check input.") from None
+        (self.count,) = self._paths.execute("SELECT count(*) FROM paths").fetchone()
+        if not self.count:
+            problem = "holds no images" if os.path.isdir(wanted) or self.skipped else "matches no file"
+            raise UserError(
+                f"input={wanted} {problem}. Name an image, a folder or a pattern such as 'photos/**/*.jpg'."
+            )
+
+    def batches(self, size: int) -> Iterator[list[str]]:
+        rows = self._paths.execute("SELECT path FROM paths ORDER BY path")
+        while batch := [os.fsdecode(path) for (path,) in itertools.islice(rows, size)]:
+            yield batch
+
+    def _find(self, wanted: str) -> Iterator[str]:
+        if os.path.isfile(wanted):
+            yield wanted
+            return
+        for path in [wanted] if os.path.isdir(wanted) else glob.iglob(wanted, recursive=True):
+            if os.path.isdir(path):
+                yield from self._walk(path, frozenset())
+            elif not is_litter(os.path.basename(path)) and (has_picture_extension(path) or has_picture_content(path)):
+                yield path
+            else:
+                self._skip(path)
+
+    def _walk(self, folder: str, above: frozenset[str]) -> Iterator[str]:
+        if (real := os.path.realpath(folder)) in above:
+            self._skip(folder)
+            return
+        with os.scandir(folder) as entries:
+            for entry in entries:
+                report_progress()
+                if not is_litter(entry.name) and os.path.isdir(entry.path):
+                    yield from self._walk(entry.path, above | {real})
+                elif not is_litter(entry.name) and is_image(entry):
+                    yield entry.path
+                else:
+                    self._skip(entry.path)
+
+    def _skip(self, path: str) -> None:
+        self.skipped += 1
+        self.skipped_examples = [*self.skipped_examples, path][:_EXAMPLES]
+
+
+class UnlabelledImages:
+    """A split that is indexed by path."""
+
+    def __init__(self, preprocessing: Mapping[str, Any]) -> None:
+        self._preprocessing = {"interpolation": "bilinear", "resize": preprocessing["size"], **preprocessing}
+        self.finish_on_device = Normalizer(preprocessing)
+
+    def __getitem__(self, path: str) -> tuple[Tensor, int]:
+        return torch.tensor(read_for_evaluation(path, self._preprocessing)), 0

@@ -1,0 +1,1 @@
+"""The index of labelled samples that tables and shards share."""

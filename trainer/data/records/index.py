@@ -1,0 +1,163 @@
+"""The usable samples of tables or shards, with their targets parsed, as memory-mapped arrays."""
+
+import hashlib
+import itertools
+import json
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from trainer.data.cache import ArrayWriter, MappedArrays
+from trainer.errors import UserError
+
+_AT_ONCE = 4096
+_MOST_LISTED = 1000
+
+
+class Record(NamedTuple):
+    name: str  # for messages
+    place: tuple[int, int, int]  # its file's number, and its row's number or its first and last byte
+    texts: Sequence[str | None]
+    targets: Sequence[str | None]
+    identity: Sequence[Any]  # its input, or what stands for that
+    lacks: str | None = None  # why it cannot be used, apart from empty cells
+    doubt: str | None = None  # what may be wrong with it, though it is used
+
+
+@dataclass(frozen=True)
+class Columns:
+    texts: tuple[str, ...]
+    targets: tuple[str, ...]
+    kind: str  # of the target: class, labels, number or text
+    separator: str  # between the labels in one cell
+
+
+@dataclass
+class Records:
+    files: list[Path]
+    columns: Columns
+    arrays: MappedArrays
+    version: Any  # changes when they do
+
+    def __len__(self) -> int:
+        return len(self.keys) if "keys" in self.arrays else 0
+
+    @property
+    def keys(self) -> np.ndarray:
+        """For each, a hash of its input and one of its input and target."""
+        return self.arrays["keys"].reshape(-1, 2)
+
+    @property
+    def label_names(self) -> list[str]:
+        """What the numbers in the array `labels` stand for."""
+        return self.arrays.facts["names"]
+
+    def place(self, row: int) -> tuple[Path, int, int]:
+        file, start, stop = self.arrays["places"][3 * row : 3 * row + 3].tolist()
+        return self.files[file], start, stop
+
+    def texts(self, row: int) -> list[str]:
+        return [self.arrays.ragged(f"text {number}").text(row) for number in range(len(self.columns.texts))]
+
+
+def write_records(records: Iterable[Record], columns: Columns, writer: ArrayWriter) -> None:
+    numbers: defaultdict[str, int] = defaultdict(lambda: len(numbers))
+    if columns.kind == "labels" and len(columns.targets) > 1:
+        numbers.update({name: number for number, name in enumerate(columns.targets)})
+    usable, is_separated = _usable(records, columns, writer.facts), False
+    while batch := list(itertools.islice(usable, _AT_ONCE)):
+        writer.add("places", [record.place for record in batch], np.int64)
+        writer.add("keys", [(_hash(r.identity), _hash([*r.identity, None, *r.targets])) for r in batch], np.int64)
+        for number in range(len(columns.texts)):
+            writer.add_texts(f"text {number}", (str(record.texts[number]) for record in batch))
+        if not columns.targets:
+            continue
+        if columns.kind == "text":
+            writer.add_texts("completions", (str(record.targets[0]) for record in batch))
+        elif columns.kind == "number":
+            writer.add("numbers", [_numbers(record, columns) for record in batch], np.float32)
+        else:
+            labels = [_labels(record, columns) for record in batch]
+            is_separated |= any(len(row) > 1 for row in labels)
+            writer.add_rows("labels", [[numbers[name] for name in row] for row in labels], np.int32)
+    writer.facts["names"] = list(numbers)
+    if columns.kind == "labels" and not is_separated:
+        _refuse_other_separator(numbers, columns)
+
+
+def _usable(records: Iterable[Record], columns: Columns, facts: dict[str, Any]) -> Iterator[Record]:
+    facts.update(skipped=0, reasons=[], doubts=[])
+    names = (*columns.texts, *columns.targets)
+    for record in records:
+        problem = record.lacks
+        if record.doubt and not facts["doubts"]:
+            facts["doubts"].append(f"{record.name}: {record.doubt}.")
+        for name, cell in zip(names, (*record.texts, *record.targets), strict=True):
+            if not problem and (not cell or cell.isspace()):
+                problem = f"its {name} is empty"
+        if not problem:
+            yield record
+            continue
+        facts["skipped"] += 1
+        if facts["skipped"] <= _MOST_LISTED:
+            facts["reasons"].append(f"{record.name}: {problem}")
+
+
+def _hash(values: Sequence[Any]) -> int:
+    return int.from_bytes(hashlib.blake2b(ascii(list(values)).encode(), digest_size=8).digest(), "little", signed=True)
+
+
+def _numbers(record: Record, columns: Columns) -> list[float]:
+    values = []
+    for name, cell in zip(columns.targets, record.targets, strict=True):
+        value = math.nan
+        with suppress(ValueError):
+            value = float(str(cell))
+        if not abs(value) < 3e38:
+            raise UserError(
+                f"{record.name}: its {name} is {str(cell)[:40]!r}, and not a finite number. Write numbers as 1234.5, "
+                "or leave the cell empty to skip the row."
+            )
+        values.append(value)
+    return values
+
+
+def _labels(record: Record, columns: Columns) -> list[str]:
+    cells = [str(cell).strip() for cell in record.targets]
+    if columns.kind == "class":
+        return cells
+    if len(cells) > 1:
+        return [name for name, cell in zip(columns.targets, cells, strict=True) if _is_marked(record, name, cell)]
+    names = cells[0].split(columns.separator)
+    if cells[0].startswith("[") and cells[0].endswith("]"):
+        try:
+            names = json.loads(cells[0], parse_int=str, parse_float=str)
+        except ValueError:
+            raise UserError(
+                f"{record.name}: its {columns.targets[0]} is {cells[0][:40]}, which is no JSON list. "
+                f'Write ["a", "b"] or a{columns.separator}b.'
+            ) from None
+    return [label for name in names if (label := str(name).strip())]
+
+
+def _is_marked(record: Record, name: str, cell: str) -> bool:
+    if cell.lower() not in ("0", "1", "0.0", "1.0", "false", "true"):
+        raise UserError(f"{record.name}: its {name} is {cell[:40]!r}. With a column for each label, write 0 or 1.")
+    return cell.lower() in ("1", "1.0", "true")
+
+
+def _refuse_other_separator(names: Iterable[str], columns: Columns) -> None:
+    known = set(names)
+    for name, other in itertools.product(names, ",|; "):
+        parts = [part.strip() for part in name.split(other)]
+        if len(parts) > 1 and other != columns.separator and (other != " " or not known.isdisjoint(parts)):
+            raise UserError(
+                f"no cell of {columns.targets[0]} has labels separated by {columns.separator!r}, and one holds "
+                f"{name!r}. If those are several, set data.label_separator=\"'{other}'\"."
+            )

@@ -1,0 +1,82 @@
+"""The samples in a WebDataset tar file: runs of members whose names agree up to the first dot."""
+
+import io
+import re
+import tarfile
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from trainer.data.image.decoder import is_litter
+from trainer.errors import UserError
+
+_NAME = re.compile(r"((?:.*/|)[^./]+)\.([^/]+)")
+
+
+@dataclass
+class TarSample:
+    key: str
+    start: int  # of its first header
+    stop: int = 0
+    members: dict[str, bytes | None] = field(default_factory=dict)  # by extension; None where it was not read
+
+
+def scan_tar(path: Path, wanted: Collection[str]) -> Iterator[TarSample]:
+    """Reads the headers, and the members with a `wanted` extension."""
+    try:
+        with tarfile.open(path, "r:") as archive, open(path, "rb") as file:
+            yield from _samples(archive, wanted, path)
+            # Cut between two members, a file reads like a whole one but for the zeros that end an archive.
+            file.seek(archive.offset)
+            if file.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
+                raise tarfile.ReadError("it lacks the end of an archive")
+            while block := file.read(1 << 20):
+                if block.strip(b"\0"):
+                    raise tarfile.ReadError("more follows the end of the archive")
+    except tarfile.TarError as error:
+        with open(path, "rb") as file:
+            head = file.read(6)
+        if head.startswith((b"\x1f\x8b", b"BZh", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd", b"PK\x03\x04")):
+            raise UserError(
+                f"{path} is compressed, so its samples have no place to be read from. Unpack it to a .tar."
+            ) from None
+        raise UserError(f"{path} is cut short, damaged or no tar file ({error}). Copy or write it again.") from None
+    except OSError as error:
+        raise UserError(f"cannot read {path}: {error.strerror}. Check the file.") from None
+
+
+def read_sample(path: Path, start: int, stop: int) -> TarSample:
+    """With one read."""
+    with open(path, "rb", buffering=0) as file:
+        file.seek(start)
+        content = file.read(stop - start)
+    try:
+        with tarfile.open(fileobj=io.BytesIO(content), mode="r:") as archive:
+            (sample,) = _samples(archive, None, path)
+    except (tarfile.TarError, ValueError):
+        raise UserError(f"{path} has changed since the job began. Restore it, and continue the run.") from None
+    return sample
+
+
+def _samples(archive: tarfile.TarFile, wanted: Collection[str] | None, path: Path) -> Iterator[TarSample]:
+    sample = None
+    while member := archive.next():
+        archive.members.clear()  # type: ignore[attr-defined]  # or it would keep every header
+        parts = _NAME.fullmatch(member.name)
+        if member.isdir() or not parts or is_litter(member.name.rpartition("/")[2]) or member.name.startswith("__"):
+            continue
+        if not member.isfile():
+            raise UserError(
+                f"{path}: {member.name} is a link. Write the shard with tar --dereference --hard-dereference."
+            )
+        key, extension = parts[1], parts[2].lower()
+        if sample is None or sample.key != key:
+            if sample:
+                yield sample
+            sample = TarSample(key, member.offset)
+        if extension in sample.members:
+            raise UserError(f"{path} has {member.name} twice in a row. Give each sample a key of its own.")
+        file = archive.extractfile(member) if wanted is None or extension in wanted else None
+        sample.members[extension], sample.stop = file.read() if file else None, archive.offset
+    if sample:
+        yield sample

@@ -1,0 +1,73 @@
+"""A table's rows, to be labelled."""
+
+import functools
+import itertools
+import json
+import logging
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from trainer.data.cache import ArrayWriter, private_arrays
+from trainer.data.image.unlabelled import UnlabelledImages
+from trainer.data.patterns import find_files
+from trainer.data.records.source import names_in
+from trainer.data.records.table_file import Dialect, read_rows
+from trainer.data.table import picture_path
+from trainer.data.tokens.tokenizer import Padding, Tokenizing
+from trainer.errors import UserError
+from trainer.protocols import DataInfo, UnreadableSample
+
+log = logging.getLogger(__name__)
+
+_AT_ONCE = 4096
+_TAKEN = re.compile(r"(input_)*(error|labels|top_k|(class|value|output)(_\d+)?|probability(_.*)?)")
+
+
+class UnlabelledRows:
+    def __init__(self, wanted: str, settings: Mapping[str, Any], info: DataInfo) -> None:
+        """`settings` are the config's data keys."""
+        self._columns, self._root = names_in(settings.get("input")), settings.get("root")
+        if not self._columns:
+            raise UserError("this run does not know which column of a table is its input. Add ++data.input=NAME.")
+        self._images = UnlabelledImages(info.preprocessing) if "size" in info.preprocessing else None
+        if self._images:
+            self.finish_on_device = self._images.finish_on_device
+        else:
+            self._tokenizing = Tokenizing.of(info, settings.get("max_length"))
+            self.collate_samples = Padding(info.tokenizer)
+        dialect = Dialect(settings.get("quote", '"'), settings.get("separator"))
+        write = functools.partial(self._write, find_files("input", wanted), dialect)
+        self._arrays = private_arrays(write)
+        if "rows" not in self._arrays:
+            raise UserError(f"input={wanted} has no rows. Check the file.")
+        if empty := int((np.diff(self._arrays["numbers"], prepend=0) - 1).clip(0).sum()):
+            log.warning("%d rows of %s have nothing in them, and are left out of the output", empty, wanted)
+
+    def _write(self, files: list[Path], dialect: Dialect, writer: ArrayWriter) -> None:
+        wanted = [("data.input", name) for name in self._columns]
+        rows = (row for path in files for row in read_rows(path, wanted, dialect, whole=True))
+        while batch := list(itertools.islice(rows, _AT_ONCE)):
+            numbers, *columns = zip(*batch, strict=True)
+            writer.add("numbers", numbers, np.int64)
+            for name, cells in zip((*range(len(wanted)), "rows"), columns, strict=True):
+                writer.add_texts(str(name), (cell or "" for cell in cells))
+
+    def __len__(self) -> int:
+        return len(self._arrays["rows ends"])
+
+    def row(self, index: int) -> dict[str, Any]:
+        """A column that is named like a part of a prediction gets `input_` before its name."""
+        cells = json.loads(self._arrays.ragged("rows").text(index))
+        return {"input_" * bool(_TAKEN.fullmatch(name)) + name: value for name, value in cells.items()}
+
+    def __getitem__(self, index: int) -> Any:
+        cells = [self._arrays.ragged(str(number)).text(index) for number in range(len(self._columns))]
+        if empty := [name for name, cell in zip(self._columns, cells, strict=True) if not cell.strip()]:
+            raise UnreadableSample(f"row {self._arrays['numbers'][index]}: its {empty[0]} is empty")
+        if self._images:
+            return self._images[picture_path(self._root, cells[0])]
+        return {name: rows[0] for name, rows in self._tokenizing.for_classifier(*([cell] for cell in cells)).items()}

@@ -1,0 +1,1 @@
+"""Turning text into tokens, by words or through a model's tokenizer."""

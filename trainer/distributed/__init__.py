@@ -1,1 +1,0 @@
-"""Process groups and devices: the only place that knows NCCL from gloo."""

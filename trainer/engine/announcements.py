@@ -1,0 +1,95 @@
+"""What a run says when it starts and when it ends."""
+
+import logging
+import shlex
+
+from torch import nn
+from tqdm import tqdm
+
+from trainer.config.job import Job
+from trainer.engine.preparing import Training
+from trainer.loader.sampler import ceil_div
+from trainer.report.console import format_metrics
+from trainer.storage.files import read_json
+from trainer.storage.run_folder import RunFolder
+
+log = logging.getLogger(__name__)
+
+_REMEDIES = {
+    "loading": "more data.workers, or data.cache=true for images",
+    "launching": "train.graph=true, or a larger train.batch_size",
+    "computing": "train.precision=auto or train.compile=true",
+    "communication": "distributed.compress=bf16, or a larger train.batch_size",
+}
+
+
+def introduce(job: Job, training: Training, ranks: int, folder: RunFolder, last_step: int) -> None:
+    state, sampler, precision = training.state, training.sampler, training.evaluator.precision
+    step = state.progress.step
+    micro_batches = ceil_div(sampler.batch_size, sampler.micro_batch_size)
+    parameters = sum(parameter.numel() for parameter in state.model.parameters())
+    log.info("run folder: %s", folder.path)
+    trained = sum(parameter.numel() for parameter in state.trained.values())
+    some_frozen = f" ({trained:,} trained)" * (trained < parameters)
+    samples = "a stream of" if state.stream else f"{sampler.size:,}"
+    log.info(
+        f"{parameters:,} parameters{some_frozen}, {samples} training samples, {sampler.steps_per_epoch:,} steps an epoch; "
+        f"batch {sampler.batch_size} in {micro_batches} micro-batch{'es' * (micro_batches > 1)}, {precision}"
+    )
+    _name_optimizer(job)
+    if state.stream:
+        log.info("%s", state.stream.promises())
+    if micro_batches < ranks:
+        log.warning(
+            "only %d of %d ranks get samples. Raise train.batch_size or lower train.micro_batch_size.",
+            micro_batches,
+            ranks,
+        )
+    smallest = min(len(micro_batch.samples) for micro_batch in sampler.micro_batches(sampler.steps_per_epoch - 1))
+    if smallest == 1 and any(type(module) is nn.BatchNorm1d for module in state.model.modules()):
+        log.warning(
+            "each epoch ends in a micro-batch of one sample, which BatchNorm1d refuses. Set train.drop_last=true."
+        )
+    if step >= last_step:
+        log.info("the run has taken its %d steps; raise train.epochs or train.max_steps to extend it", step)
+    elif step:
+        log.info("continuing from step %d", step)
+
+
+def _name_optimizer(job: Job) -> None:
+    config = job.config
+    values = {
+        "optimizer": config.targets.get("optimizer", {}).get("_target_", config.optimizer.name),
+        "optimizer.lr": config.optimizer.lr,
+        "schedule": config.targets.get("schedule", {}).get("_target_", config.schedule.name),
+    }
+    text = " ".join(f"{key}={value}" for key, value in values.items())
+    unset = [key for key in values if key not in job.overrides]
+    if unset and not job.saved and {"model", "model._target_"} & job.overrides.keys():
+        text += f" (a default, and not chosen for this model: {', '.join(unset)})"
+    log.info("%s", text)
+
+
+def summarize(folder: RunFolder, ended_early: bool) -> None:
+    summary = read_json(folder.summary)
+    if not summary:
+        return
+    speed, best = summary["samples_per_second"], summary.get("best", {})
+    lines = [
+        f"{summary['status']} at step {summary['step']} after {tqdm.format_interval(summary.get('seconds', 0))}"
+        + (f", {speed:,.0f} samples/s" if speed else "")
+        + (", stopped early by train.patience or a hook" if ended_early else "")
+    ]
+    splits = ("val", "val_averaged", "test", "test_averaged")
+    lines += [f"  {name}: {format_metrics(summary[name])}" for name in splits if summary.get(name)]
+    if best.get("value") is not None:
+        lines.append(f"  best.pt: step {best['step']}, with the {best['of']}, {best['value']:.5g}")
+    if summary.get("skipped_steps"):
+        lines.append(f"  skipped steps: {summary['skipped_steps']}")
+    if bound := summary.get("bound_by"):
+        is_graphed = bound == "launching" and summary["graph"]["replayed_steps"]
+        lines.append(f"  bound by {bound}: try {'a larger train.batch_size' if is_graphed else _REMEDIES[bound]}")
+    if summary["status"] == "interrupted":
+        lines.append(f"  to continue: {shlex.quote(f'run.dir={folder.path}')}")
+    lines.append(f"  tensorboard --logdir {shlex.quote(str(folder.tensorboard))}")
+    log.info("%s", "\n".join(lines))

@@ -1,0 +1,111 @@
+"""train.micro_batch_size=auto: the largest that fits on every rank, found by trying."""
+
+import copy
+import functools
+import logging
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from trainer.config.schema import Config
+from trainer.device.choice import autocast
+from trainer.engine.parts import Parts
+from trainer.engine.step import seed_micro_batch
+from trainer.engine.task import BoundTask
+from trainer.errors import UserError, headline, is_out_of_memory
+from trainer.loader.base import Loader
+from trainer.loader.sampler import ceil_div, training_sampler
+from trainer.parallel.buffers import Buffers
+from trainer.parallel.world import World
+
+log = logging.getLogger(__name__)
+
+_HEADROOM = 0.1  # of the GPU's free memory: for fragments, evaluation, and batches that need more than the first
+
+
+def largest_micro_batch(parts: Parts, loader: Loader, config: Config, precision: str, world: World) -> int | None:
+    """None if there can be no search. A rank then takes its whole share at once."""
+    found: int | str = "train.fast_paths is false"
+    if config.train.fast_paths:
+        with world.heartbeat.inside("search"):
+            found = _search(parts, loader, config, precision, world)
+        world.forget_peak_memory()
+    if isinstance(found, str):
+        log.warning("each rank takes its whole share at once, since %s. Give train.micro_batch_size a number.", found)
+        return None
+    if not found:
+        raise UserError(
+            "not even one sample fits beside the optimizer's state. Try train.precision=auto or a smaller model."
+        )
+    log.info("train.micro_batch_size=auto found %d", found)
+    return found
+
+
+def _search(parts: Parts, loader: Loader, config: Config, precision: str, world: World) -> int | str:
+    """The size, or what stood in the way. A trial calls no collective, so a rank that runs out leaves none waiting."""
+    whole = replace(config.train, micro_batch_size=None)
+    share = training_sampler(loader.split, whole, config.seed, world.size).micro_batch_size
+    buffers = Buffers(parts.model)
+    before = buffers.snapshot()
+
+    def take_pass(size: int) -> None:
+        sampler = training_sampler(
+            loader.split, replace(whole, micro_batch_size=size, even_shares=False), config.seed, 1
+        )
+        micro_batch = sampler.micro_batches(0)[-1]
+        if sampler.lengths is not None:
+            micro_batch = replace(micro_batch, samples=np.full(size, sampler.lengths.argmax()))
+        ballast = _ballast(parts, config, world, accumulates=size < share)
+        if (batch := loader.peek(micro_batch)) is not None:
+            seed_micro_batch(micro_batch, world)
+            task, batch = BoundTask.of(copy.deepcopy(parts.task.source)), copy.deepcopy(world.upload(batch))
+            with autocast(precision, world.device):
+                loss = task(parts.model, loader.finish(batch), None).loss
+            loss.backward()
+        del ballast
+
+    # Only the sizes that cut a rank's share evenly make a difference.
+    sizes, found = sorted({ceil_div(share, count) for count in range(1, share + 1)}), 0
+    size = share
+    while sizes:
+        with world.slow_start():
+            fits, problem = _attempt(functools.partial(take_pass, size))
+            agreed, problem = world.all_agree(fits), world.first_problem(problem)
+        for parameter in parts.trained().values():
+            parameter.grad = None
+        world.release_memory()
+        buffers.restore(before)
+        if problem:
+            return problem
+        found = size if agreed else found
+        sizes = [other for other in sizes if (other > size if agreed else other < size)]
+        size = sizes[len(sizes) // 2] if sizes else size
+    return found
+
+
+def _attempt(work: Callable[[], None]) -> tuple[bool, str | None]:
+    """Whether it fits, and any other problem. One that is the model's own shows again in the first step."""
+    try:
+        work()
+    except UserError:
+        raise
+    except Exception as error:
+        return False, None if is_out_of_memory(error) else f"the search for a size failed ({headline(error)})"
+    return True, None
+
+
+def _ballast(parts: Parts, config: Config, world: World, accumulates: bool) -> torch.Tensor | None:
+    """As much memory as training will hold besides. A graph that finds no room gives way to eager steps by itself."""
+    if not world.on_gpu:
+        return None
+    copies: float = {"sgd": int(bool(config.optimizer.momentum))}.get(config.optimizer.name, 2)  # the moments
+    copies += 2 * bool(config.train.ema_decay) + 2 * config.train.invariant
+    copies += 1 + (config.distributed.compress != "none") / 2  # DDP's buckets, and their compressed copy
+    # Until the last micro-batch, gradients add up outside the buckets, and so are there beside the next activations.
+    copies += accumulates and world.size > 1 and not config.train.invariant
+    size = (
+        copies * sum(parameter.nbytes for parameter in parts.trained().values()) + _HEADROOM * world.free_memory_bytes()
+    )
+    return torch.empty(int(size), dtype=torch.uint8, device=world.device)

@@ -1,0 +1,202 @@
+"""When the device half is replayed as a graph, and when it runs eagerly.
+
+NCCL requires that all ranks replay a collective or none does, so each choice here is one that they all make.
+"""
+
+import logging
+from collections.abc import Callable
+from typing import Any
+
+from trainer.checkpoint.state import TrainState
+from trainer.config.schema import Config, flatten
+from trainer.device import host
+from trainer.device.cuda import blocks_launches
+from trainer.engine.cuda_graph.attributes import AttributeWatch
+from trainer.engine.cuda_graph.capture import CapturedStep, Layout
+from trainer.engine.cuda_graph.capture_check import CaptureCheck
+from trainer.engine.cuda_graph.replay_check import ReplayCheck, live_tensors
+from trainer.engine.device_half import DeviceHalf, Executed, Staged
+from trainer.engine.task import BoundTask
+from trainer.errors import UserError, headline
+from trainer.loader.base import Loader
+from trainer.loader.sampler import BatchSampler
+from trainer.parallel.world import World
+
+log = logging.getLogger(__name__)
+
+_WARM_UP_STEPS = 11  # DDP times its first ten iterations with events, and waits for them
+_TIMED_FROM, _CHECKED_FROM = 3, 8
+_KNOWN_CODE = (
+    *(f"trainer.models.{module}." for module in ("classic", "convnet", "recurrent", "zoo")),
+    "trainer.tasks.",
+    "trainer.data.",
+    "trainer.loader.",
+    "trainer.protocols.",
+    "torch.nn.",
+    "torchvision.",
+    "timm.",
+)
+_OWN_CODE = "the model, the task or a hook is your own or the hub's, and may have Python state that no screen sees"
+
+
+def obstacle(config: Config, sampler: BatchSampler, world: World) -> str | None:
+    """Why no step of this job can be replayed."""
+    train, distributed, micro_batches = config.train, config.distributed, len(sampler.dealt(0, 0, 1))
+    obstacles = {
+        "train.graph is false": train.graph is False,
+        "the job does not run on GPUs": not world.on_gpu,
+        "train.fast_paths is false": not train.fast_paths,
+        "CUDA_LAUNCH_BLOCKING is set": blocks_launches(),
+        "train.invariant cannot be captured": train.invariant,
+        "distributed.zero cannot be captured": distributed.zero and world.size > 1,
+        "distributed.find_unused_parameters cannot be captured": distributed.find_unused_parameters,
+        "distributed.sync_batchnorm cannot be captured": distributed.sync_batchnorm and world.size > 1,
+        f"train.compile_mode={train.compile_mode} makes graphs of its own": train.compiles_graphs,
+        "the job accumulates micro-batches, and so is not bound by launches": micro_batches > world.size,
+        "some ranks get no samples": micro_batches < world.size,
+        "each micro-batch is padded to a length of its own": sampler.lengths is not None,
+    }
+    return next((reason for reason, holds in obstacles.items() if holds), None)
+
+
+def _is_known_code(config: Config, loader: Loader) -> bool:
+    nodes = flatten({"model": config.model, "task": config.task, "hooks": config.hooks})
+    names = [str(value) for key, value in nodes.items() if key.endswith("._target_")]
+    on_device = [loader.split.finish_on_device, *([loader.split.resident.take] if loader.split.resident else [])]
+    return all(name.startswith(_KNOWN_CODE) for name in [*names, *(f"{call.__module__}." for call in on_device)])
+
+
+class GraphedStep:
+    def __init__(
+        self,
+        device_half: DeviceHalf,
+        state: TrainState,
+        task: BoundTask,
+        sampler: BatchSampler,
+        loader: Loader,
+        config: Config,
+        world: World,
+    ) -> None:
+        self._device_half, self._state, self._config, self._world = device_half, state, config.train, world
+        self._regular = loader.regular
+        self._only_advises = config.train.graph == "auto" and not _is_known_code(config, loader)
+        self._attributes = AttributeWatch(state.model, task.source, world.device)
+        self._capture_check = CaptureCheck(self._attributes, world.device)
+        self._captured: CapturedStep | None = None
+        self._layout: Layout | None = None
+        self._warm_steps = self.replayed_steps = 0
+        self.given_up = obstacle(config, sampler, world) or state.optimizer.graph_obstacle
+        if self.given_up and config.train.graph is True:
+            log.warning("train.graph=true has no effect: %s", self.given_up)
+
+    def summary(self) -> dict[str, Any]:
+        reason = self.given_up or (None if self.replayed_steps else "too few steps had a batch of the full size")
+        return {"replayed_steps": self.replayed_steps, **({"reason": reason} if reason else {})}
+
+    def run(self, staged: Staged, complete: bool, reseed: Callable[[], None]) -> Executed:
+        """For a step of the full size. `complete`: no sample of this rank's micro-batch was skipped."""
+        layout, is_warm = Layout(staged), self._warm_steps >= _WARM_UP_STEPS
+        usual = complete and (not is_warm or (self._layout is not None and layout.matches(self._layout)))
+        if not (usual if self._regular else self._world.all_agree(usual)):
+            return self._device_half.run([staged])
+        if not is_warm:
+            return self._warm_up(staged, layout)
+        if self._captured and self._hyperparameters != self._state.optimizer.frozen:
+            self.release()
+        if not self._captured:
+            with self._world.heartbeat.inside("graph"):
+                return self._capture_and_check(staged, layout, reseed)
+        self.replayed_steps += 1
+        self._world.enter("forward", replayed=True)
+        with self._world.heartbeat.inside("graph"):
+            executed = self._captured.replay(layout)
+        self._world.marks.record("data")
+        return executed
+
+    def _warm_up(self, staged: Staged, layout: Layout) -> Executed:
+        number, seconds = self._warm_steps, self._world.heartbeat.seconds
+        self._warm_steps += 1
+        if number == _TIMED_FROM:
+            self._seconds_before = dict(seconds)
+        # Watching may change a kernel's choice, which is not worth a hint where the bytes are to repeat.
+        if number == _CHECKED_FROM and self._only_advises and (self._config.deterministic or not self._launch_bound()):
+            self.given_up = _OWN_CODE
+        if number < _CHECKED_FROM or self.given_up:
+            return self._device_half.run([staged])
+        with self._capture_check.watching():
+            executed = self._device_half.run([staged])
+        changed = self._layout is not None and not layout.matches(self._layout)
+        self._layout, layout.tensors = layout, []
+        problem = self._capture_check.problem or ("the batches' shapes or Python values change" if changed else None)
+        if problem := self._world.first_problem(problem):
+            if self._config.graph is True:
+                raise UserError(
+                    f"train.graph=true cannot work, since {problem}. A graph repeats one step's operations and runs "
+                    "no Python. Change that, or set train.graph=auto."
+                )
+            self._give_up(problem, quietly=self._only_advises)
+        elif self._only_advises and self._warm_steps == _WARM_UP_STEPS:
+            self.given_up = _OWN_CODE
+            log.info(
+                "this job waits for kernel launches, and train.graph=true would speed it up. Its step passed the "
+                "screen; make sure that your model and task do not change their behaviour as training goes on."
+            )
+        return executed
+
+    def _launch_bound(self) -> bool:
+        """The hosts spend more time launching than waiting for data or for their devices."""
+        spent = {phase: now - self._seconds_before[phase] for phase, now in self._world.heartbeat.seconds.items()}
+        launching = spent["forward"] + spent["backward"] + spent["optimizer"]
+        return self._world.all_agree(launching > spent["data"] + spent["reduce"])
+
+    def _capture_and_check(self, staged: Staged, layout: Layout, reseed: Callable[[], None]) -> Executed:
+        """The replay is undone, and the eager pass that it is compared with counts as the step."""
+        world, problem = self._world, None
+        with world.slow_start():
+            try:
+                replay_check = self._capture(staged)
+            except Exception as error:
+                problem = f"the capture failed ({headline(error)})"
+            if problem := self._world.first_problem(problem):
+                self._give_up(problem)
+                self._device_half.gradient_sum.reset()
+                world.count_collectives_from_here()  # the ranks' captures got unequally far
+            elif self._captured:
+                reseed()
+                replay_check.keep_and_undo(self._captured.replay(layout))
+            reseed()
+            executed = self._device_half.run([staged])
+            if not problem and (
+                problem := self._world.first_problem(replay_check.disagreement(executed, self._config.deterministic))
+            ):
+                self._give_up(problem)
+        if not problem and not self.replayed_steps:
+            log.info("from step %d on, the step is replayed as a CUDA graph", self._state.progress.step + 2)
+        self._frozen, self._hyperparameters = self._attributes.read(), self._state.optimizer.frozen
+        return executed
+
+    def _capture(self, staged: Staged) -> ReplayCheck:
+        size = sum(tensor.nbytes for tensors in live_tensors(self._state).values() for tensor in tensors)
+        if 4 * size * self._world.local_size > host.free_memory_bytes():
+            raise MemoryError("the host has no room for the copies that the first replay is checked against")
+        replay_check = ReplayCheck(self._state)
+        self._captured = CapturedStep(self._state.model, self._world.device)
+        with self._world.marks.capturing():
+            self._captured.capture(self._device_half, staged, self._capture_check.draw_sizes)
+        return replay_check
+
+    def _give_up(self, reason: str, quietly: bool = False) -> None:
+        self.given_up = reason
+        self.release()
+        self._world.heartbeat.give_up("graph")
+        log.info("the step runs eagerly, since %s", reason, extra={"file_only": quietly})
+
+    def review(self) -> None:
+        """After other code has had the model, which may have replaced what the graph reads. A collective."""
+        if self._captured and not self._world.all_agree(self._attributes.read() == self._frozen):
+            self.release()
+
+    def release(self) -> None:
+        captured, self._captured = self._captured, None
+        if captured:
+            captured.graph.release()

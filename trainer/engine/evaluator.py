@@ -1,0 +1,202 @@
+"""Exact evaluation: each sample scored once, by the bare model, with float64 sums that are added up once."""
+
+import itertools
+import logging
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import nullcontext
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from trainer.compat import tree_map_only
+from trainer.config.schema import Config
+from trainer.device.choice import autocast
+from trainer.engine.fingerprint import fingerprint
+from trainer.engine.modes import evaluation_mode
+from trainer.engine.stateful_metrics import StatefulMetrics
+from trainer.engine.step import seed_micro_batch
+from trainer.engine.task import BoundTask
+from trainer.errors import UserError, some
+from trainer.loader.base import Loaded, Loader, load
+from trainer.loader.recurrent_state import RecurrentState
+from trainer.loader.sampler import evaluation_batch_size, evaluation_micro_batches
+from trainer.loader.stream import StreamLoader
+from trainer.parallel.world import World
+from trainer.protocols import DataInfo, Outcome
+
+log = logging.getLogger(__name__)
+
+Metrics = dict[str, float]
+
+
+def refuse_too_many_unreadable(count: int, reasons: list[str], limit: int) -> None:
+    if count > limit:
+        raise UserError(
+            f"{count} samples could not be read, more than loader.max_unreadable={limit}: {some(reasons, 3)}. "
+            "Repair or remove them, or raise the limit."
+        )
+
+
+@dataclass
+class _Share:
+    """What one rank has made of its batches."""
+
+    sums: dict[str, Any] = field(default_factory=lambda: defaultdict(float))
+    per_sample: list[tuple[int, dict[str, Any]]] = field(default_factory=list)  # by each batch's first sample
+    unreadable: list[str] = field(default_factory=list)
+    fingerprint: int = 0
+    states: list[Any] = field(default_factory=list)
+
+
+class Evaluator:
+    def __init__(
+        self,
+        model: nn.Module,
+        task: BoundTask,
+        metrics: dict[str, Any],
+        info: DataInfo,
+        config: Config,
+        precision: str,
+        world: World,
+    ) -> None:
+        self._model, self._task, self._info, self._config = model, task, info, config
+        self.precision, self.world = precision, world
+        self._stateful = StatefulMetrics(metrics, task.source, world.device)
+        self.fingerprint = 0  # of the split that was scored last
+        self._has_begun = self._has_warned = False
+
+    def score(
+        self,
+        loader: Loader,
+        observe: Callable[[Loaded, Outcome], None] | None = None,
+        give_up: Callable[[], bool] = bool,
+    ) -> Metrics | None:
+        """The same metrics on every rank; None on all if any rank gave up."""
+        self.world.heartbeat.enter("evaluation")
+        self._stateful.reset()
+        task, before = self._task.source, self._task.own_state()
+        with evaluation_mode(self._model), evaluation_mode(task) if isinstance(task, nn.Module) else nullcontext():
+            gathered = self.world.all_gather_object(self._score_own_share(loader, observe, give_up))
+        self._notice_own_state(before)
+        if len(shares := [share for share in gathered if share]) < len(gathered):
+            return None
+        unreadable = [reason for share in shares for reason in share.unreadable]
+        refuse_too_many_unreadable(len(unreadable), unreadable, self._config.loader.max_unreadable)
+        self.fingerprint = sum(share.fingerprint for share in shares) % 2**62
+        with self.world.heartbeat.flag("patient"):  # a metric such as detection's mAP may compute for minutes
+            metrics = self._summarize(shares)
+        self._stateful.reset()
+        # A task's summary may draw on state of its own, and every decision needs one value on all ranks.
+        return self.world.on_first(lambda: {**metrics, "unreadable": len(unreadable)} if unreadable else metrics)
+
+    def _notice_own_state(self, before: dict[str, Any]) -> None:
+        changed = [name for name, value in self._task.own_state().items() if before.get(name) != value]
+        if changed and self.world.size > 1 and not self.world.rank and not self._has_warned:
+            self._has_warned = True
+            log.warning(
+                "the task's %s changed in evaluation, and has seen only one rank's share of the samples. A metric made "
+                "from it is wrong: return Outcome(..., per_sample=...), or use a torchmetrics metric.",
+                changed[0],
+            )
+
+    @torch.no_grad()
+    def sample_text(self) -> str | None:
+        """What the task shows of the model, such as a language model's sample."""
+        if not self._task.show:
+            return None
+        with evaluation_mode(self._model):
+            return self._task.show(self._model)
+
+    @torch.no_grad()
+    def _score_own_share(
+        self, loader: Loader, observe: Callable[[Loaded, Outcome], None] | None, give_up: Callable[[], bool]
+    ) -> _Share | None:
+        world, share = self.world, _Share()
+        recurrent = RecurrentState(loader.split.stream_count, world)
+        for loaded in self._batches(loader, give_up):
+            world.heartbeat.tick()
+            share.unreadable += loaded.unreadable.values()
+            if loaded.batch is None:
+                continue
+            share.fingerprint += _fingerprint(loader, loaded)
+            world.marks.record("evaluation")
+            seed_micro_batch(loaded.micro_batch, world)
+            batch = loader.finish(world.upload(loaded.batch))
+            with autocast(self.precision, world.device), nullcontext() if self._has_begun else world.slow_start():
+                outcome = self._task(self._model, batch, recurrent.before(loaded.micro_batch))
+            self._has_begun = True
+            recurrent.after(loaded.micro_batch, recurrent.cleaned(outcome.state))
+            self._add(share, int(loaded.micro_batch.samples[0]), outcome)
+            if observe:
+                observe(loaded, outcome)
+        world.marks.record("data")
+        if give_up():
+            return None
+        share.sums = {
+            name: value.cpu().numpy() if getattr(value, "ndim", 0) else float(value)
+            for name, value in share.sums.items()
+        }
+        share.states = self._stateful.own_states()
+        return share
+
+    def _batches(self, loader: Loader, give_up: Callable[[], bool]) -> Iterator[Loaded]:
+        world, config, shape = self.world, self._config, self._info.input_shape
+        if isinstance(loader, StreamLoader):
+            return loader.read_through(evaluation_batch_size(config.train, shape, world.on_gpu), give_up)
+        micro_batches = evaluation_micro_batches(
+            loader.split, config.train, config.seed, world.rank, world.size, shape, world.on_gpu
+        )
+        return itertools.takewhile(lambda _: not give_up(), loader.read(micro_batches))
+
+    def _add(self, share: _Share, place: int, outcome: Outcome) -> None:
+        loss = {} if outcome.loss is None else {"loss": outcome.loss}
+        for name, value in {
+            **(outcome.metrics or {}),
+            **loss,
+            "count": outcome.count,
+            "(weight)": outcome.weight,
+        }.items():
+            share.sums[name] = share.sums[name] + (value.double() if isinstance(value, Tensor) else value)
+        if outcome.per_sample:
+            share.per_sample.append((place, tree_map_only(Tensor, Tensor.cpu, dict(outcome.per_sample))))
+        self._stateful.after_batch(place, outcome.scored)
+
+    def _summarize(self, shares: list[_Share]) -> Metrics:
+        names = dict.fromkeys(name for share in shares for name in share.sums)
+        totals = {name: _total([share.sums[name] for share in shares if name in share.sums]) for name in names}
+        count, weight = (totals.pop(name, 0.0) for name in ("count", "(weight)"))
+        if not count:
+            raise UserError("evaluation found nothing to score: every sample is unreadable or ignored. Check the data.")
+        loss = {"loss": totals.pop("loss") / weight if weight else math.nan} if "loss" in totals else {}
+        means = {**loss, **{name: total / count for name, total in totals.items() if name != "loss"}}
+        means.update(self._stateful.merged([share.states for share in shares]))
+        batches = [
+            values
+            for _, values in sorted((pair for share in shares for pair in share.per_sample), key=lambda pair: pair[0])
+        ]
+        per_sample = {name: _joined([values[name] for values in batches]) for name in (batches[0] if batches else ())}
+        means.update({str(name): float(value) for name, value in self._task.summarize(means, per_sample).items()})
+        reported = {name: value for name, value in means.items() if not name.startswith("_")}
+        return {**reported, "count": int(count) if count.is_integer() else count}
+
+
+def _fingerprint(loader: Loader, loaded: Loaded) -> int:
+    if loader.split.sample_keys:
+        return sum(loader.split.sample_keys(loaded.micro_batch.samples).tolist())
+    return fingerprint(
+        load(loader.split, loaded.micro_batch).batch if loader.regular else loaded.batch, len(loaded.samples)
+    )
+
+
+def _total(values: list[Any]) -> Any:
+    return (
+        math.fsum(values) if all(isinstance(value, float) and math.isfinite(value) for value in values) else sum(values)
+    )
+
+
+def _joined(parts: list[Any]) -> Any:
+    return torch.cat(parts) if isinstance(parts[0], Tensor) else [entry for part in parts for entry in part]

@@ -1,0 +1,118 @@
+"""What gets recorded, and when. All ranks make the same calls, and rank 0 hands the figures to the report."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from trainer.checkpoint.progress import Scores, tags_of
+from trainer.checkpoint.state import TrainState
+from trainer.config.schema import LogConfig
+from trainer.engine.device_half import StepResult
+from trainer.engine.step import PendingStep
+from trainer.engine.timing import Breakdown, Throughput
+from trainer.parallel.world import World
+from trainer.report.profiler import StepProfiler
+from trainer.report.recorder import Recorder
+
+
+class MetricsLogger:
+    def __init__(
+        self,
+        state: TrainState,
+        recorder: Recorder,
+        profiler: StepProfiler,
+        config: LogConfig,
+        last_step: int,
+        world: World,
+    ) -> None:
+        self.last_step = last_step
+        self.throughput = Throughput()
+        self.latest = tags_of(state.progress.scores)  # by tag, and the same on every rank
+        self._model, self._progress, self._world = state.model, state.progress, world
+        self._recorder, self._profiler, self._config = recorder, profiler, config
+        self._epoch_steps, self._own_work = state.steps_per_epoch, 0
+        self._own_metrics: dict[str, list[float]] = {}
+        self._breakdown = Breakdown(world, state.progress.step)
+        self._profiler.before_step(state.progress.step + 1)
+
+    def count_step(self, samples: int, seconds: float) -> None:
+        self.throughput.add(samples, seconds)
+        self._recorder.advance(self._progress.step)
+        self._profiler.before_step(self._progress.step + 1)
+
+    def record_step(self, pending: PendingStep, result: StepResult) -> None:
+        step = pending.number
+        self.latest["train/lr"] = pending.lr
+        self._own_work += pending.own_work
+        progress, every = self._progress, self._config.every_steps
+        if not result.skipped:
+            progress.unlogged_loss += result.loss_sum
+            progress.unlogged_weight += result.weight
+            self.latest["train/loss"] = result.loss_sum / result.weight
+            _add_to(self._own_metrics, result.own_metrics)
+        # Early steps are logged more often, so that a short run still has curves.
+        at_boundary = step % self._epoch_steps == 0 or step == self.last_step
+        timed = step % every == 0 or (step <= 100 and step % 10 == 0) or step == self.last_step
+        if not (timed or at_boundary or step < 10):
+            return
+        self._pool_metrics()
+        tags: dict[str, Any] = {
+            f"train/{name}": total / count for name, (total, count) in progress.unlogged_metrics.items() if count
+        }
+        self.latest.update(tags)
+        tags.update({"train/lr": pending.lr, "train/samples_per_second": self.throughput.recent()})
+        progress.unlogged_metrics = {}
+        if progress.unlogged_weight:
+            tags["train/loss"] = progress.unlogged_loss / progress.unlogged_weight
+        progress.unlogged_loss = progress.unlogged_weight = 0.0
+        tags["train/grad_norm"] = None if result.skipped else result.gradient_norm
+        tags["train/skipped_steps"] = progress.skipped_steps or None
+        tags["train/unreadable_samples"] = progress.unreadable_in_epoch or None
+        tags["train/peak_memory_mb"] = self._world.peak_memory_bytes() / 2**20
+        if timed:
+            tags.update(self._breakdown.measure(step, self._own_work))
+        self._recorder.scalars(step, {tag: value for tag, value in tags.items() if value is not None})
+        self._recorder.summary(self._standing(), throttled=True)
+
+    def _pool_metrics(self) -> None:
+        """Between the hosts, and only for a line of the log or a checkpoint."""
+        if not self._world.all_agree(not self._own_metrics):
+            for part in self._world.all_gather_object(self._own_metrics):
+                _add_to(self._progress.unlogged_metrics, part)
+            self._own_metrics = {}
+
+    def flush(self) -> None:
+        """Before a checkpoint, as the logs must reach as far as it does. A collective."""
+        self._pool_metrics()
+        self._recorder.flush()
+
+    def record_scores(self, scores: Scores) -> None:
+        self.latest.update(tags_of(scores))
+        self._recorder.scalars(self._progress.step, tags_of(scores))
+        self._recorder.scores(self._progress.step, scores)
+        self._recorder.summary({**self._standing(), **scores})
+
+    def record_validation(self, sample_text: str | None) -> None:
+        self.record_scores(self._progress.scores)
+        if self._config.histograms:
+            self._recorder.histograms(self._progress.step, self._model)
+        if sample_text is not None:
+            self._recorder.text(self._progress.step, "sample", sample_text)
+
+    def close(self, **facts: Any) -> None:
+        self._profiler.close()
+        self._recorder.summary({**self._standing(), "bound_by": self._breakdown.bound_by(), **facts})
+
+    def _standing(self) -> dict[str, Any]:
+        progress, speed = self._progress, self.throughput.steady()
+        return {
+            "step": progress.step,
+            "epoch": progress.step // self._epoch_steps,
+            "skipped_steps": progress.skipped_steps,
+            "best": {"of": progress.monitored, "value": progress.best, "step": progress.best_step},
+            **({"samples_per_second": speed} if speed else {}),
+        }
+
+
+def _add_to(totals: dict[str, list[float]], more: Mapping[str, Sequence[float]]) -> None:
+    for name, pair in more.items():
+        totals[name] = [old + new for old, new in zip(totals.get(name, (0.0, 0.0)), pair, strict=True)]

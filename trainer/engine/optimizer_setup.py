@@ -1,0 +1,45 @@
+"""The optimizer and scheduler that a config names."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from torch import nn
+
+from trainer.config.schema import Config
+from trainer.config.targets import build
+from trainer.engine.parts import Parts
+from trainer.optim.custom import CustomOptimizer
+from trainer.optim.groups import parameter_groups
+from trainer.optim.optimizer import FusedOptimizer, Optimizer
+from trainer.optim.torch_schedule import TorchSchedule
+from trainer.parallel.world import World
+
+
+@contextmanager
+def dense_gradients(model: nn.Module) -> Iterator[set[nn.Parameter]]:
+    """Yields the sparse embeddings' tables. NCCL adds up no sparse tensors, so their gradients travel dense."""
+    sparse = [
+        module for module in model.modules() if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.sparse
+    ]
+    for module in sparse:
+        module.sparse = False
+    yield {module.weight for module in sparse}  # type: ignore[misc]
+    for module in sparse:
+        module.sparse = True
+
+
+def build_optimizer(parts: Parts, config: Config, world: World, sparse: set[nn.Parameter]) -> Optimizer:
+    groups = parameter_groups(parts.model, config.optimizer, parts.task.source)
+    names = {parameter: name for name, parameter in parts.trained().items()}
+    if config.optimizer.name != "custom":
+        return FusedOptimizer(groups, names, config.optimizer, world, config.distributed.zero)
+    make = build("optimizer", {**config.targets["optimizer"], "_partial_": True})
+    return CustomOptimizer(groups, names, config.optimizer, make, sparse)
+
+
+def build_scheduler(config: Config, optimizer: Optimizer, steps_per_epoch: int) -> TorchSchedule | None:
+    if config.schedule.name != "custom":
+        return None
+    make = build("schedule", {**config.targets["schedule"], "_partial_": True})
+    steps_per_turn = steps_per_epoch if config.schedule.per == "epoch" else 1
+    return TorchSchedule(make, optimizer.base, steps_per_turn, config.train.total_steps(steps_per_epoch))

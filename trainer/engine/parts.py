@@ -1,0 +1,148 @@
+"""The data source, model and task of a config, built to fit each other."""
+
+import logging
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+from torch.utils.data import IterableDataset
+
+from trainer import given
+from trainer.config.schema import Config, is_built_in
+from trainer.config.targets import build
+from trainer.data.custom import Datasets
+from trainer.engine.task import BoundTask
+from trainer.errors import UserError
+from trainer.loader.seeds import derive, seed_host
+from trainer.loader.split import OpenSplit, has_single_samples
+from trainer.optim.groups import named_parameters
+from trainer.protocols import DataInfo, Purpose
+
+log = logging.getLogger(__name__)
+
+_TARGET_KINDS = {
+    "trainer.tasks.multilabel.Multilabel": "labels",
+    "trainer.tasks.regression.Regression": "number",
+    "trainer.tasks.causal_lm.CausalLM": "text",
+}
+
+
+@dataclass
+class Parts:
+    info: DataInfo
+    model: nn.Module
+    task: BoundTask
+
+    def trained(self) -> dict[str, nn.Parameter]:
+        return {
+            name: value for name, value in named_parameters(self.model, self.task.source).items() if value.requires_grad
+        }
+
+
+@dataclass
+class Source:
+    """A data source with its optional members looked up once."""
+
+    describe: Callable[[Mapping[str, Any]], DataInfo]
+    open: Callable[[str, DataInfo], Any]
+    open_whole: Callable[[DataInfo], Any]
+    remember: Callable[[], dict[str, Any] | None]
+    recall: Callable[[dict[str, Any], Purpose], None]
+
+
+def target_kind(config: Config) -> str:
+    """What a table's target is, and so what head a model of the hub gets."""
+    named = config.data.get("target_kind") if is_built_in(config.data) else None
+    return named or _TARGET_KINDS.get(config.task["_target_"], "class")
+
+
+def tokenizer_of(model: nn.Module) -> Any:
+    tokenizer = getattr(model, "tokenizer", None)
+    return tokenizer if hasattr(tokenizer, "pad_token_type_id") else None
+
+
+def build_source(config: Config) -> Source:
+    seed_host(derive(config.seed, "data"))  # a dataset that draws its content draws the same on every rank
+    node = {key: value for key, value in config.data.items() if key != "workers"}
+    source = build("data", node, batch_size=config.train.batch_size, target_kind=target_kind(config))
+    if not (hasattr(source, "describe") and hasattr(source, "open")):
+        raise UserError(
+            f"data._target_={node['_target_']} is not a data source. "
+            f"For a Dataset, write data=custom data.train._target_={node['_target_']}."
+        )
+    return _looked_up(source)
+
+
+def _looked_up(source: Any) -> Source:
+    return Source(
+        source.describe,
+        source.open,
+        getattr(source, "open_whole", lambda info: None),
+        getattr(source, "remember", lambda: None),
+        getattr(source, "recall", lambda record, purpose: None),
+    )
+
+
+def open_split(source: Source, name: str, info: DataInfo) -> OpenSplit | None:
+    split = source.open(name, info)
+    if split is None:
+        return None
+    if isinstance(split, IterableDataset):
+        return OpenSplit.of(split)
+    kind = type(split).__name__
+    try:
+        indexed = has_single_samples(split) or hasattr(split, "__getitems__")
+        size = len(split) if indexed else None
+    except (TypeError, NotImplementedError):
+        size = None
+    if size is None:
+        raise UserError(
+            f"data.{name} ({kind}) has no length or cannot be indexed. Give it __len__ and __getitem__, or make it "
+            "an IterableDataset."
+        )
+    if size == 0:
+        raise UserError(f"data.{name} ({kind}) is empty. Check its path and arguments.")
+    return OpenSplit.of(split)
+
+
+def open_given(dataset: Any, collate: Any, info: DataInfo) -> OpenSplit:
+    source = Datasets(None, dataset, collate=collate)
+    split = open_split(_looked_up(source), "val", info)
+    assert split
+    return split
+
+
+def build_model(config: Config, info: DataInfo, has_weights: bool) -> nn.Module:
+    """`has_weights`: all of them will be replaced, so pretrained ones need not be fetched."""
+    seed_host(derive(config.seed, "model"))
+    model = build(
+        "model",
+        config.model,
+        num_classes=info.classes and len(info.classes),
+        class_names=info.classes,
+        target_kind=target_kind(config),
+        input_shape=info.input_shape,
+        vocabulary_size=info.vocabulary and len(info.vocabulary),
+        fetch_weights=not has_weights,
+        run_dir=config.run.dir,
+    )
+    if not isinstance(model, nn.Module):
+        raise UserError(f"model._target_={config.model['_target_']} gave a {type(model).__name__}, not an nn.Module.")
+    if any(isinstance(module, nn.DataParallel) for module in model.modules()):
+        raise UserError("the model holds an nn.DataParallel. Give the bare module: torchrun spreads it over the GPUs.")
+    return model
+
+
+def build_task(config: Config, info: DataInfo) -> BoundTask:
+    task = build("task", config.task, info=info, run_dir=config.run.dir)
+    if not callable(task):
+        raise UserError(f"task._target_={config.task['_target_']} cannot be called as task(model, batch, state).")
+    return BoundTask.of(task)
+
+
+def build_named(section: str, nodes: dict[str, Any]) -> dict[str, Any]:
+    gone = [name for name, node in nodes.items() if given.is_gone(node)]
+    for name in gone:
+        log.warning("%s.%s was given to an earlier Python call and not to this one, so it is left out", section, name)
+    return {name: build(f"{section}.{name}", node) for name, node in nodes.items() if name not in gone}

@@ -1,0 +1,105 @@
+"""Moving a model to the rank's device, in the fastest layout that it can take."""
+
+import copy
+import logging
+import sys
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from trainer import compat
+from trainer.config.schema import Config
+from trainer.device.cuda import map_tensors
+from trainer.engine.modes import evaluation_mode
+from trainer.engine.parts import Parts
+from trainer.errors import UserError
+from trainer.loader.base import Loader
+from trainer.loader.sampler import MicroBatch
+from trainer.loader.seeds import derive, seed_host
+from trainer.parallel.world import World
+
+log = logging.getLogger(__name__)
+
+# How torch refuses `.view` on channels_last activations.
+_NEEDS_PLAIN_LAYOUT = ("view size is not compatible", "must be contiguous")
+_CONVERTIBLE_NORMS = ("torch.", "timm.", "trainer.")
+
+
+def move(parts: Parts, world: World) -> None:
+    parts.model.to(world.device)
+    if isinstance(parts.task.source, nn.Module):
+        parts.task.source.to(world.device)
+    for parameter in parts.model.parameters():
+        # Fused kernels walk memory, not indices, so a slice of a larger tensor needs memory of its own.
+        if (
+            not nn.parameter.is_lazy(parameter)
+            and torch.empty_like(parameter, device="meta").stride() != parameter.stride()
+        ):
+            parameter.data = parameter.data.contiguous()
+
+
+def place(parts: Parts, loaders: list[Loader], first: MicroBatch, config: Config, world: World) -> None:
+    """`first` is the micro-batch that the first loader will be asked for. The trial passes go to the model alone."""
+    model = parts.model
+    move(parts, world)
+    convolutions = [module for module in model.modules() if isinstance(module, nn.Conv2d | nn.ConvTranspose2d)]
+    tries_layout = config.train.channels_last and bool(convolutions)
+    sent = loaders[0].peek(first) if tries_layout or _is_lazy(model) else None
+
+    def batch(plain_layout: bool) -> Any:
+        for loader in loaders:
+            loader.split.plain_layout = plain_layout
+        return None if sent is None else loaders[0].finish(map_tensors(Tensor.clone, world.upload(sent)))
+
+    with evaluation_mode(model), torch.no_grad():
+        if _is_lazy(model):
+            seed_host(derive(config.seed, "lazy"))
+            if _try_model(parts, batch(True)):  # only the task knows how the model is called
+                copy.deepcopy(parts.task.source)(model, batch(True), None)
+        if tries_layout:
+            _lay_out(convolutions, torch.channels_last)
+            error = _try_model(parts, batch(False)) if sent is not None else None
+            if any(words in str(error) for words in _NEEDS_PLAIN_LAYOUT):
+                log.info("the model cannot take channels_last, which is faster; .reshape in place of .view allows it")
+            if world.all_agree(error is None):
+                return
+            _lay_out(convolutions, torch.contiguous_format)
+    for loader in loaders:
+        loader.split.plain_layout = True
+
+
+def _is_lazy(model: nn.Module) -> bool:
+    return any(nn.parameter.is_lazy(parameter) for parameter in model.parameters())
+
+
+def _try_model(parts: Parts, batch: Any) -> Exception | None:
+    """A real fault shows again in the first step."""
+    try:
+        arguments, keywords = parts.task.model_inputs(batch, parts.model)
+        parts.model(*arguments, **keywords)
+    except Exception as error:
+        return error
+    return None
+
+
+def _lay_out(convolutions: list[Any], layout: torch.memory_format) -> None:
+    for module in convolutions:
+        if (weight := compat.own_parameter(module, "weight")) is not None:
+            weight.data = torch.empty_like(weight, memory_format=layout).copy_(weight.data)
+
+
+def with_sync_batchnorm(model: nn.Module) -> nn.Module:
+    """torch's conversion keeps nothing of a subclass, such as the activation within timm's norms."""
+    for name, module in model.named_modules():
+        is_norm = isinstance(module, nn.BatchNorm1d | nn.BatchNorm2d | nn.BatchNorm3d)
+        if is_norm and not f"{type(module).forward.__module__}.".startswith(_CONVERTIBLE_NORMS):
+            raise UserError(
+                f"distributed.sync_batchnorm would drop the forward method of {name} ({type(module).__name__}). "
+                "Derive it from nn.SyncBatchNorm, or make the norm a child module."
+            )
+    if "timm" in sys.modules:
+        from timm.layers import convert_sync_batchnorm
+
+        return convert_sync_batchnorm(model)
+    return nn.SyncBatchNorm.convert_sync_batchnorm(model)

@@ -1,0 +1,141 @@
+"""A row for each input, or the continuation of a prompt."""
+
+import itertools
+import logging
+import os
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from trainer.config.schema import Config
+from trainer.data.image.unlabelled import Listing, UnlabelledImages
+from trainer.data.records.table_file import is_table
+from trainer.data.records.unlabelled import UnlabelledRows
+from trainer.device.choice import autocast
+from trainer.engine.parts import Parts, open_given
+from trainer.engine.placement import move, place
+from trainer.errors import UserError, some
+from trainer.loader.base import Loaded, Loader
+from trainer.loader.sampler import MicroBatch, ceil_div, evaluation_batch_size
+from trainer.loader.split import OpenSplit
+from trainer.parallel.world import World
+from trainer.report.console import progress_bar
+from trainer.runtime.session import Session
+from trainer.tasks.batches import split_output, value_rows
+
+log = logging.getLogger(__name__)
+
+Row = dict[str, Any]
+
+
+def continues_text(parts: Parts) -> bool:
+    return bool(parts.task.continue_text and (parts.info.vocabulary or parts.info.tokenizer is not None))
+
+
+def continue_prompt(config: Config, parts: Parts, world: World) -> str:
+    assert parts.task.continue_text
+    if config.input and is_table(Path(config.input)) and os.path.isfile(config.input):
+        raise UserError(f"input={config.input} is a table, and a language model takes one prompt: input='Some text'.")
+    move(parts, world)
+    return parts.task.continue_text(
+        parts.model, config.input or "", config.predict.tokens, config.predict.temperature, config.seed
+    )
+
+
+@dataclass
+class Inputs:
+    split: OpenSplit
+    count: int
+    batches: Callable[[int], Iterator[Any]]  # from a batch size to each batch's keys into the split
+    describe: Callable[[Any], Row]  # from a key to what its row begins with
+
+
+def predict(config: Config, parts: Parts, session: Session, dataset: Any = None, collate: Any = None) -> Iterator[Row]:
+    """On rank 0, a row for each input, in order. Every rank must run it to its end."""
+    world = session.world
+    inputs = (
+        _files(config, parts) if dataset is None else _samples(open_given(dataset, collate, parts.info), lambda _: {})
+    )
+    if len(set(world.all_gather_object(inputs.count))) > 1:
+        raise UserError(f"the ranks see different inputs in {config.input}. Use a place that is complete and shared.")
+    session.tune(config)
+    batch_size, precision = evaluation_batch_size(config.train), session.precision(config)
+    loader = session.loaders({"input": inputs.split}, config, parts.info)["input"]
+    place(parts, [loader], MicroBatch(0, 0, next(inputs.batches(2)), 0), config, world)
+    if not parts.task.predict:
+        log.info(
+            "the task has no predict method, so these are the model's raw outputs; task=classification gives classes"
+        )
+    batches = loader.read(
+        MicroBatch(0, 0, keys, 0) for keys in itertools.islice(inputs.batches(batch_size), world.rank, None, world.size)
+    )
+    with progress_bar(inputs.count, "input", shown=world.rank == 0) as bar:
+        for _ in range(ceil_div(inputs.count, batch_size * world.size)):
+            world.heartbeat.enter("evaluation")
+            loaded = next(batches, None)
+            with torch.no_grad(), autocast(precision, world.device):
+                rows = _rows(loaded, loader, inputs, parts, config.predict.top_k, world) if loaded else []
+            # Batches are dealt in turn, so the order of the ranks is the order of the inputs.
+            for row in itertools.chain.from_iterable(world.gather_object(rows)):
+                yield row
+                bar.update()
+
+
+def _samples(split: OpenSplit, describe: Callable[[int], Row]) -> Inputs:
+    if split.is_stream:
+        raise UserError("predict needs a dataset with a length. Give it a list of the stream's samples.")
+
+    def batches(size: int) -> Iterator[np.ndarray]:
+        return (np.arange(start, min(start + size, len(split))) for start in range(0, len(split), size))
+
+    return Inputs(split, len(split), batches, describe)
+
+
+def _files(config: Config, parts: Parts) -> Inputs:
+    named = Path(config.input or "").expanduser()
+    if named.suffix.lower() == ".tar":
+        raise UserError(f"input={named} is a shard, which predict does not read. Unpack it, and name the folder.")
+    if parts.info.tokenizer is not None and not (is_table(named) or named.is_file()):
+        raise UserError("command=predict needs input=: a CSV, TSV, JSON Lines or Parquet file with the texts.")
+    takes_images = {"size", "mean", "std"} <= parts.info.preprocessing.keys()
+    if config.input and (is_table(named) if takes_images else parts.info.tokenizer is not None):
+        rows = UnlabelledRows(os.path.expanduser(config.input), config.data, parts.info)
+        return _samples(OpenSplit.of(rows), rows.row)
+    if not takes_images:
+        raise UserError(
+            "this run does not say how a file becomes an input. For images, give the training dataset a "
+            "`preprocessing` attribute with size, mean and std; otherwise use trainer.predict or command=export."
+        )
+    if not config.input:
+        raise UserError("command=predict needs input=: an image, a folder or a pattern.")
+    listing = Listing(config.input)
+    if listing.skipped:
+        log.warning("skipped %d hidden or other files, such as %s", listing.skipped, some(listing.skipped_examples))
+    return Inputs(
+        OpenSplit.of(UnlabelledImages(parts.info.preprocessing)),
+        listing.count,
+        lambda size: (np.array(paths, dtype=object) for paths in listing.batches(size)),
+        lambda path: {"path": path},
+    )
+
+
+def _rows(loaded: Loaded, loader: Loader, inputs: Inputs, parts: Parts, top_k: int, world: World) -> list[Row]:
+    predictions: Iterator[Row] = iter(())
+    if loaded.batch is not None:
+        batch = loader.finish(world.upload(loaded.batch))
+        # Samples may come with a target or without one.
+        batch = [batch] if isinstance(batch, torch.Tensor) else batch
+        arguments, keywords = parts.task.model_inputs(
+            [*batch, None] if isinstance(batch, list) and len(batch) == 1 else batch, parts.model
+        )
+        output, predict = parts.model(*arguments, **keywords), parts.task.predict
+        predictions = iter(predict(output, top_k) if predict else value_rows(split_output(output)[0], "output"))
+    errors = (loaded.unreadable.get(place) for place in range(len(loaded.micro_batch.samples)))
+    return [
+        {**inputs.describe(key), **({"error": error.removeprefix(f"{key}: ")} if error else next(predictions))}
+        for key, error in zip(loaded.micro_batch.samples, errors, strict=True)
+    ]

@@ -1,0 +1,66 @@
+"""What every loader is, and what it yields."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from trainer.loader.sampler import MicroBatch
+from trainer.loader.seeds import seed_host, spread
+from trainer.loader.split import OpenSplit
+from trainer.protocols import UnreadableSample
+
+
+class Loaded(NamedTuple):
+    micro_batch: MicroBatch
+    batch: Any  # as it goes to the device; None if no sample could be read
+    # Each skipped sample's place in the micro-batch, and what is wrong with it.
+    unreadable: dict[int, str]
+    worker_growth_mb: int = 0  # set once by a worker whose own memory keeps growing
+
+    @property
+    def samples(self) -> list[Any]:
+        return [sample for place, sample in enumerate(self.micro_batch.samples) if place not in self.unreadable]
+
+
+class Loader(Protocol):
+    split: OpenSplit
+    unreadable: dict[str, None]  # why this rank has skipped samples, in order
+    regular: bool  # micro-batches of one size always give batches of one shape
+
+    def read(self, micro_batches: Iterable[MicroBatch]) -> Iterator[Loaded]:
+        """On the host."""
+
+    def finish(self, batch: Any) -> Any:
+        """On the device: from what was sent there to what the task gets."""
+
+    def peek(self, micro_batch: MicroBatch) -> Any:
+        """The batch that `read` will give for it. This process reads no sample that it would not have read."""
+
+
+def indices_and_seeds(micro_batch: MicroBatch) -> Tensor:
+    both = np.empty((2, len(micro_batch.samples)), np.int64)
+    both[0], both[1] = micro_batch.samples, spread(micro_batch.step_seed, micro_batch.start, len(micro_batch.samples))
+    return torch.from_numpy(both)
+
+
+def load(split: OpenSplit, micro_batch: MicroBatch) -> Loaded:
+    """The micro-batch's batch, made on the host."""
+    if split.resident and not split.resident.draw:
+        return Loaded(micro_batch, split.resident.take(split.resident.tensors, *indices_and_seeds(micro_batch)), {})
+    seeds = spread(micro_batch.step_seed, micro_batch.start, len(micro_batch.samples))
+    if split.fetch_batch:
+        return Loaded(micro_batch, split.fetch_batch(micro_batch.samples, seeds), {})
+    if split.get_samples:
+        seed_host(int(seeds[0]))
+        return Loaded(micro_batch, split.collate_samples(split.get_samples(micro_batch.samples.tolist())), {})
+    samples, unreadable = [], {}
+    for place, (index, seed) in enumerate(zip(micro_batch.samples.tolist(), seeds.tolist(), strict=True)):
+        seed_host(seed)
+        try:
+            samples.append(split.dataset[index])
+        except UnreadableSample as error:
+            unreadable[place] = str(error)
+    return Loaded(micro_batch, split.collate_samples(samples) if samples else None, unreadable)

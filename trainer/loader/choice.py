@@ -1,0 +1,91 @@
+"""Settling how a job's data reaches the device: where images are decoded, and how many workers there are."""
+
+import logging
+import math
+from dataclasses import replace
+
+from trainer.config.schema import Config
+from trainer.data.image.dataset import Images
+from trainer.data.image.device_decoder import EncodedImages
+from trainer.data.records.samples import Packed
+from trainer.errors import UserError
+from trainer.loader.image_trial import try_images
+from trainer.loader.resident import fits
+from trainer.loader.split import OpenSplit
+from trainer.parallel.world import World
+
+log = logging.getLogger(__name__)
+
+_MOST_WORKERS, _MOST_READERS = 16, 3
+_UNKNOWN_SAMPLE_BYTES = 1 << 20
+
+
+def settle_decoding(split: OpenSplit, wanted: str, config: Config, world: World, cores: float) -> tuple[OpenSplit, str]:
+    """The training split as it is to be read, and the choice that the run keeps. A collective."""
+    images = split.dataset
+    if not isinstance(images, Images) or images.augmentation is None or wanted in ("cpu", "pillow"):
+        return split, wanted
+    if wanted == "auto" and not world.on_gpu:
+        return split, "cpu"
+    if not config.train.fast_paths:
+        return _on_the_cpu(split, wanted, "train.fast_paths is false")
+    if images.augmentation.trivial_augment or images.shape[2] != 3:
+        problem = "data.trivial_augment and grey inputs work only on the CPU"
+        if wanted == "gpu":
+            raise UserError(f"{problem}. Set data.decode=cpu.")
+        return _on_the_cpu(split, wanted, problem)
+    goes_by_speed = wanted == "auto" and not images.is_cached
+    if goes_by_speed and (config.train.deterministic or config.train.invariant):
+        return _on_the_cpu(split, wanted, "a choice by speed would not repeat; data.decode=gpu chooses the GPU")
+    if images.is_cached:
+        on_device = replace(split, resident=images.cache_as_tensors())
+        if not (world.all_agree(bool(on_device.resident)) and fits(on_device, config.loader.resident_share, world)):
+            problem = "the cache has unreadable images, or takes more than loader.resident_share of the GPU's memory"
+            return _on_the_cpu(split, wanted, problem)
+    else:
+        on_device = OpenSplit.of(EncodedImages(images))
+    if world.on_gpu:
+        trial = try_images(split, on_device, decoding_workers(config, cores), world)
+        is_slower = goes_by_speed and trial.gpu_rate <= trial.cpu_rate
+        if found := world.first_problem(trial.problem or (trial.rates() if is_slower else None)):
+            world.heartbeat.give_up("decoding")
+            return _on_the_cpu(split, wanted, found)
+        world.release_memory()
+    log.info("training images are %s on the device", "kept and cropped" if images.is_cached else "decoded and cropped")
+    return on_device, "gpu"
+
+
+def _on_the_cpu(split: OpenSplit, wanted: str, reason: str) -> tuple[OpenSplit, str]:
+    level = logging.WARNING if wanted == "gpu" else logging.INFO
+    log.log(level, "training images are prepared on the CPU and not on the device: %s", reason)
+    return split, "cpu"
+
+
+def decoding_workers(config: Config, cores: float) -> int:
+    """How many cores would be decoding for a GPU rank that leaves that to its workers."""
+    wanted, spare = config.data.get("workers", "auto"), max(math.floor(cores - 1), 1)
+    return min(_MOST_WORKERS if wanted == "auto" else max(wanted, 1), spare)
+
+
+def count_workers(
+    config: Config, training: OpenSplit, batch_values: int | None, cores: float, shared_bytes: float, on_gpu: bool
+) -> int:
+    """`cores` and `shared_bytes` are this rank's share of the node's. `batch_values` are a micro-batch's, if known."""
+    wanted = config.data.get("workers", 0)
+    size = config.train.micro_batch_size if isinstance(config.train.micro_batch_size, int) else config.train.batch_size
+    # One batch more than it loads ahead is in the making, and half the room is left to NCCL and other programs.
+    room = math.floor(shared_bytes / 2 / (config.loader.prefetch + 1) / (batch_values or size * _UNKNOWN_SAMPLE_BYTES))
+    if wanted != "auto":
+        if batch_values and wanted > 2 * room:
+            log.warning("/dev/shm has room for about %d workers a rank. Enlarge it (docker --shm-size).", 2 * room)
+        return wanted
+    if training.resident or training.sample_lengths is not None or isinstance(training.dataset, Packed):
+        return 0
+    # On a GPU the rank itself keeps one core busy, and on a CPU most of them.
+    by_cores = max(math.floor(cores - 1 if on_gpu else cores / 4), 1)
+    by_cores = min(by_cores, _MOST_READERS if training.decode_on_device else _MOST_WORKERS)
+    if room < by_cores:
+        log.warning(
+            "/dev/shm has room for only %d of %d workers a rank. Enlarge it (docker --shm-size).", room, by_cores
+        )
+    return min(by_cores, room)

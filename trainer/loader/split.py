@@ -1,0 +1,105 @@
+"""A dataset with its optional members looked up once. `trainer.protocols.Split` describes them."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import Dataset, IterableDataset, Subset, TensorDataset, default_collate
+
+from trainer.device.cuda import map_tensors
+from trainer.protocols import Resident, take_rows
+
+
+def unchanged(item: Any) -> Any:
+    return item
+
+
+@dataclass
+class OpenSplit:
+    dataset: Any
+    fetch_batch: Callable[[np.ndarray, np.ndarray], Any] | None
+    get_samples: Callable[[list[int]], Any] | None  # torch's __getitems__, where there is no __getitem__
+    resident: Resident | None
+    collate_samples: Callable[[list[Any]], Any]
+    decode_on_device: Callable[[Any, torch.device], tuple[Any, dict[int, str]]] | None
+    finish_on_device: Callable[[Any], Any]
+    sample_weights: Any
+    stream_count: int | None
+    without_augmentation: Callable[[], object]
+    sample_name: Callable[[int], str]
+    is_stream: bool
+    # Only built-in splits have these: a user's dataset may mean something else by such a name.
+    sample_lengths: np.ndarray | None  # in tokens, for samples that are padded
+    sample_keys: Callable[[np.ndarray], np.ndarray] | None  # hashes of the samples, which no padding changes
+    interleave: int | None  # shuffle so that this many places are read forward at a time
+    plain_layout: bool = False  # built-in images arrive as channels_last, which activations would inherit
+
+    @classmethod
+    def of(cls, dataset: Any) -> "OpenSplit":
+        fetch_batch = getattr(dataset, "fetch_batch", None)
+        built_in = dataset if type(dataset).__module__.startswith("trainer.") else None
+        return cls(
+            dataset,
+            fetch_batch,
+            None if has_single_samples(dataset) else getattr(dataset, "__getitems__", None),
+            dataset.as_tensors() if hasattr(dataset, "as_tensors") else _as_tensors(dataset),
+            getattr(dataset, "collate_samples", default_collate),
+            getattr(dataset, "decode_on_device", None),
+            getattr(dataset, "finish_on_device", unchanged),
+            getattr(dataset, "sample_weights", None),
+            getattr(dataset, "stream_count", None),
+            getattr(dataset, "without_augmentation", bool),
+            getattr(dataset, "sample_name", str),
+            isinstance(dataset, IterableDataset),
+            getattr(built_in, "sample_lengths", None),
+            getattr(built_in, "sample_keys", None),
+            getattr(built_in, "interleave", None),
+        )
+
+    def __len__(self) -> int:
+        """0 for a stream."""
+        return 0 if self.is_stream else len(self.dataset)
+
+    def __bool__(self) -> bool:
+        return True
+
+    def finish(self, batch: Any) -> Any:
+        batch = self.finish_on_device(batch)
+        return (
+            map_tensors(_in_plain_layout, batch)
+            if self.plain_layout and self.finish_on_device is not unchanged
+            else batch
+        )
+
+
+def _in_plain_layout(tensor: Tensor) -> Tensor:
+    # Unlike contiguous(), this also resets the strides of an image with one channel.
+    return tensor.flatten().view(tensor.shape) if tensor.ndim == 4 else tensor
+
+
+def has_single_samples(dataset: Any) -> bool:
+    getitem = getattr(type(dataset), "__getitem__", Dataset.__getitem__)
+    return has_single_samples(dataset.dataset) if getitem is Subset.__getitem__ else getitem is not Dataset.__getitem__
+
+
+def _as_tensors(dataset: Any) -> Resident | None:
+    """Of a TensorDataset, or of a Subset of one, unless a subclass changes what a sample or a batch is."""
+    getitem = getattr(type(dataset), "__getitem__", None)
+    if any(hasattr(dataset, name) for name in ("fetch_batch", "collate_samples")):
+        return None
+    if getitem is TensorDataset.__getitem__:
+        plain = all(tensor.layout == torch.strided and tensor.is_cpu for tensor in dataset.tensors)
+        return Resident(dataset.tensors) if plain else None
+    if getitem is Subset.__getitem__ and (whole := _as_tensors(dataset.dataset)):
+        chosen = torch.as_tensor(np.asarray(dataset.indices, np.int64)) % max(len(dataset.dataset), 1)
+        if whole.take is take_rows:
+            return Resident([chosen, *whole.tensors], _take_chosen)
+        return Resident([whole.tensors[0][chosen], *whole.tensors[1:]], _take_chosen)
+    return None
+
+
+def _take_chosen(tensors: Sequence[Tensor], indices: Tensor, seeds: Tensor) -> Any:
+    return take_rows(tensors[1:], tensors[0].index_select(0, indices), seeds)

@@ -1,0 +1,255 @@
+"""An iterable dataset, dealt into micro-batches. Each sample is read by one rank, and sent on if its micro-batch is another's."""
+
+import copy
+import itertools
+import logging
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing
+from typing import Any
+
+import numpy as np
+
+from trainer.config.schema import Config
+from trainer.errors import UserError
+from trainer.loader.base import Loaded
+from trainer.loader.overlap import overlap
+from trainer.loader.sampler import MicroBatch
+from trainer.loader.seeds import derive, seed_host
+from trainer.loader.split import OpenSplit
+from trainer.loader.stream_reader import LOOK, StreamReader, digest
+from trainer.parallel.world import World
+
+log = logging.getLogger(__name__)
+
+_REMINDER_SECONDS = 60
+_LONG_LOOK = 256
+
+
+class StreamLoader:
+    """All ranks must make the same calls, but for `peek` and `read`."""
+
+    regular = False
+
+    def __init__(
+        self,
+        name: str,
+        split: OpenSplit,
+        config: Config,
+        world: World,
+        check: Callable[[Any], object] | None = None,
+        worker_setup: Callable[[int], None] | None = None,
+    ) -> None:
+        self.split, self.unreadable = split, dict[str, None]()
+        self._key, self._config, self._world, self._check, self._setup = (
+            f"data.{name}",
+            config,
+            world,
+            check,
+            worker_setup,
+        )
+        workers = config.data.get("workers", 0)
+        self._twin = copy.copy(split.dataset)  # from before any reading has moved a counter in it
+        self._reader = self._reader_of(split.dataset, 0 if workers == "auto" else workers)
+        self._dealt: dict[int, Any] = {}
+        self._has_been_scored, self._steps = False, 0
+        try:
+            self._find_readers()
+        except BaseException:
+            self.close()
+            raise
+
+    def _reader_of(self, dataset: Any, workers: int) -> StreamReader:
+        return StreamReader(dataset, self._config.seed, workers, self._config.loader, self._setup)
+
+    def close(self) -> None:
+        self._reader.close()
+
+    def _find_readers(self) -> None:
+        """Ranks or workers that begin with the same samples have the same stream, which only one of them may read."""
+        world, reader, declared = self._world, self._reader, self._config.loader.stream_split
+        mine = _beginning(reader)
+        beginnings = world.all_gather_object(mine)
+        first_ranks = {samples: rank for rank, (samples, _) in reversed(list(enumerate(beginnings))) if samples}
+        if not first_ranks:
+            raise UserError(f"{self._key} is a stream with no samples. Check its path and arguments.")
+        # One that has nothing now may be given a shard in a later pass.
+        self._readers = [rank for rank, (samples, _) in enumerate(beginnings) if first_ranks.get(samples, rank) == rank]
+        by_workers = all(len(set(firsts)) == len(firsts) for _, firsts in beginnings)
+        if declared != "auto":
+            self._readers = list(range(world.size)) if declared in ("ranks", "both") else [0]
+            by_workers = declared in ("workers", "both")
+        elif len(self._readers) > 1 or (by_workers and reader.workers > 1):
+            with closing(self._reader_of(self._twin, reader.workers)) as again:
+                if not world.all_agree(_beginning(again) == mine):
+                    raise UserError(
+                        f"{self._key} begins differently each time, so there is no telling whether it splits itself. "
+                        "Say what it splits itself by: loader.stream_split=none, ranks, workers or both."
+                    )
+        self._examples = world.scatter_object([reader.look()] * world.size, min(first_ranks.values()))
+        self._live = list(self._readers)
+        if not by_workers and reader.workers > 1:
+            reader.workers = 1
+            reader.begin(0)
+        if world.rank not in self._readers:
+            reader.close()
+        reader.is_sketching = declared == "auto" and (len(self._readers) > 1 or reader.workers > 1)
+        if reader.is_sketching and world.rank in self._readers:
+            reader.look(_LONG_LOOK)
+        if problem := self._repeats():
+            raise UserError(problem)
+
+    def _repeats(self) -> str | None:
+        """A stream that each reader shuffles in its own way begins like one that splits itself."""
+        if not self._reader.is_sketching:
+            return None
+        mine = list(self._reader.sketches.values()) if self._world.rank in self._readers else []
+        everyones = [sketch for sketches in self._world.gather_object(mine) for sketch in sketches]
+        if not self._world.on_first(lambda: overlap(everyones)):
+            return None
+        self._reader.is_sketching = False
+        return (
+            f"{self._key} gives several ranks or workers the same samples in other orders, so they are repeated. "
+            "Set loader.stream_split=none to have one read it, or give its shuffle one seed on all of them."
+        )
+
+    def promises(self) -> str:
+        """What holds for a run on this stream."""
+        reader, alone = self._reader, len(self._readers) == 1
+        dealing = (
+            f"Rank {self._readers[0]} reads it and deals it out, so the batches do not depend on the number of ranks, "
+            "but reading gets no faster with more"
+            if alone
+            else "It is taken to split itself by rank (if not, set loader.stream_split=none), so the batches DEPEND on "
+            "the number of ranks, and on another number the run continues with a new pass"
+        )
+        if reader.workers > 1:
+            dealing += ". It splits itself by worker, so the batches DEPEND on data.workers, which must stay as it is"
+        way = (
+            "through its state_dict, or if that loses samples, by reading forward"
+            if reader.has_state
+            else "by reading forward"
+        )
+        return (
+            f"{self._key} is a stream: each sample is used once a pass, and a hang is still diagnosed. {dealing}. "
+            f"It resumes {way}; that is exact if its order repeats, which is checked."
+        )
+
+    def _fill(self, owners: list[int], places: list[int]) -> list[int]:
+        """Puts a sample at each place, on the rank that owns it. Returns those that the pass has none left for."""
+        world = self._world
+        while places and self._live:
+            asked, live = defaultdict(list), set(self._live)
+            for place in places:
+                asked[owners[place] if owners[place] in live else self._live[place % len(live)]].append(place)
+            samples = self._reader.take(len(asked.get(world.rank, ())))
+            counts = world.all_gather_object(len(samples))
+            for source, wanted in asked.items():
+                parcels: list[dict[int, Any]] = [{} for _ in range(world.size)]
+                for place, sample in zip(wanted, samples if source == world.rank else (), strict=False):
+                    parcels[owners[place]][place] = sample
+                travels = any(owners[place] != source for place in wanted[: counts[source]])
+                self._dealt.update(world.scatter_object(parcels, source) if travels else parcels[world.rank])
+                if counts[source] < len(wanted):
+                    self._live.remove(source)
+            places = sorted(place for source, wanted in asked.items() for place in wanted[counts[source] :])
+        return places
+
+    def deal(self, micro_batches: list[MicroBatch]) -> None:
+        """Before each step, with all ranks' micro-batches. Passes follow each other, so every step is full."""
+        owners = [micro_batch.index % self._world.size for micro_batch in micro_batches for _ in micro_batch.samples]
+        self._dealt = {}
+        missing = self._fill(owners, list(range(len(owners))))
+        self._steps += 1
+        if (missing or self._steps.bit_count() == 1) and (problem := self._repeats()):
+            log.warning("%s", problem)  # which is better than to end a run that is under way
+        while missing:
+            self._reader.is_sketching = False  # one whole pass has shown it
+            self._reader.begin(self._reader.number + 1)
+            self._live, before = list(self._readers), len(missing)
+            if len(missing := self._fill(owners, missing)) == before:
+                raise self._read_only_once()
+
+    def _read_only_once(self) -> UserError:
+        return UserError(
+            f"{self._key} has ended, and gave no sample when it was read again. Let its __iter__ start anew."
+        )
+
+    def read(self, micro_batches: Iterable[MicroBatch]) -> Iterator[Loaded]:
+        for micro_batch in micro_batches:
+            yield self._loaded(
+                micro_batch, [self._dealt.pop(micro_batch.start + place) for place in range(len(micro_batch.samples))]
+            )
+
+    def _loaded(self, micro_batch: MicroBatch, samples: list[Any]) -> Loaded:
+        seed_host(derive(micro_batch.step_seed, micro_batch.start, "collate"))
+        batch = self.split.collate_samples(samples)
+        if self._check:
+            self._check(batch)
+        return Loaded(micro_batch, batch, {})
+
+    def peek(self, micro_batch: MicroBatch) -> Any:
+        samples = itertools.islice(itertools.cycle(self._examples), len(micro_batch.samples))
+        return self.split.collate_samples(copy.deepcopy(list(samples)))
+
+    def finish(self, batch: Any) -> Any:
+        return self.split.finish(batch)
+
+    def read_through(self, batch_size: int, give_up: Callable[[], bool]) -> Iterator[Loaded]:
+        """This rank's batches of one whole pass. It ends early on all ranks if any gives up."""
+        world, reader, is_again = self._world, self._reader, self._has_been_scored
+        if is_again:
+            reader.rewind()
+        self._has_been_scored, self._live, reminded = True, list(self._readers), time.monotonic()
+        owners, done = np.repeat(range(world.size), batch_size).tolist(), 0
+        for turn in itertools.count():
+            if not world.all_agree(not give_up()):
+                return
+            self._dealt = {}
+            missing = self._fill(owners, list(range(len(owners))))
+            done += len(owners) - len(missing)
+            if places := sorted(self._dealt):
+                seed = derive(self._config.seed, turn * world.size + world.rank, False)
+                micro_batch = MicroBatch(0, 0, turn * len(owners) + np.array(places), seed)
+                yield self._loaded(micro_batch, [self._dealt[place] for place in places])
+            if missing:
+                break
+            if time.monotonic() - reminded > _REMINDER_SECONDS:
+                reminded = time.monotonic()
+                log.info(f"{done:,} samples of {self._key} are scored so far. A stream to be scored must have an end.")
+        if is_again and not done:
+            raise self._read_only_once()
+        if problem := self._repeats():
+            raise UserError(problem)
+        reader.is_sketching = False
+
+    def _layout(self) -> list[int]:
+        """A place in the stream holds only under the same."""
+        return [self._world.size if len(self._readers) > 1 else 1, max(self._reader.workers, 1)]
+
+    def state_dict(self) -> dict[str, Any]:
+        """Whole on rank 0."""
+        mine = self._reader.state_dict() if self._world.rank in self._readers else None
+        places = [place for place in self._world.gather_object(mine) if place]
+        return {"layout": self._layout(), "live": [rank in self._live for rank in self._readers], "readers": places}
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        places, rank = saved["readers"], self._world.rank
+        if saved["layout"] != self._layout() or len(places) != len(self._readers):
+            log.warning(
+                "%s was split among %d ranks with %d workers each, and its place cannot be carried over to %d with %d. "
+                "The rest of that pass is left out, and a new one begins.",
+                *(self._key, *saved["layout"], *self._layout()),
+            )
+            self._reader.begin(places[0]["pass"] + 1)
+            return
+        self._live = list(itertools.compress(self._readers, saved["live"]))
+        if rank in self._readers:
+            self._reader.load_state_dict(places[self._readers.index(rank)])
+
+
+def _beginning(reader: StreamReader) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """The digests of its first samples, and those of each worker's."""
+    samples = reader.look(LOOK * max(reader.workers, 1))
+    return tuple(map(digest, samples)), tuple(reader.first_of_workers.values())

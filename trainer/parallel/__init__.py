@@ -1,0 +1,1 @@
+"""The ranks, and the strategies by which they add up their gradients."""

@@ -1,0 +1,229 @@
+"""The job's ranks, and the few collectives that the trainer needs beside DDP's."""
+
+import functools
+import itertools
+import resource
+import sys
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, ExitStack
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from trainer import compat
+from trainer.device import cuda, host
+from trainer.device.marks import Marks
+from trainer.errors import JobError, UserError
+from trainer.parallel.rendezvous import NO_TIMEOUT, Rendezvous
+from trainer.watch.heartbeat import Heartbeat
+
+T = TypeVar("T")
+
+START_SECONDS = 180
+_BROADCAST_BYTES = 32 << 20  # at once, as a copy of a whole large model would not fit beside it
+
+
+def start_group(device: torch.device, store: dist.Store, rank: int, size: int) -> None:
+    on_gpu = device.type == "cuda"
+    dist.init_process_group(
+        "nccl" if on_gpu else "gloo",
+        store=store,
+        rank=rank,
+        world_size=size,
+        timeout=NO_TIMEOUT,
+        device_id=device if on_gpu else None,
+    )
+
+
+class World:
+    """One process until `join` is called. Each collective tells the heartbeat that this rank is only waiting."""
+
+    def __init__(self, device: torch.device, heartbeat: Heartbeat) -> None:
+        self.device, self.heartbeat = device, heartbeat
+        self.on_gpu = device.type == "cuda"
+        # On a GPU a step's result is read one step late, so that there always is a step in the queue.
+        self.steps_ahead = int(self.on_gpu)
+        self.marks = Marks(heartbeat)
+        self._binding = ExitStack()
+        self._downloads: deque[tuple[int, Any]] = deque(maxlen=3)
+        self.rank, self.size, self.local_size = 0, 1, 1
+        self.gradient_group: Any = None
+        self._host_group: Any = None
+
+    def join(self, rendezvous: Rendezvous) -> None:
+        with self.slow_start(), ExitStack() as undo:
+            if self.on_gpu:
+                undo.enter_context(cuda.bound(self.device))
+            if rendezvous.launch.distributed:
+                self._start_groups(rendezvous)
+            self._binding = undo.pop_all()
+
+    def begin_job(self, with_marks: bool) -> None:
+        """Nothing of an earlier job in this process may count against this one."""
+        self.marks.close()
+        self.marks, self.heartbeat.signal.fast_paths_in_use = Marks(self.heartbeat), 0
+        self.release_memory()
+        if with_marks and self.on_gpu:
+            with self.slow_start():
+                self.marks.start(self.device)
+
+    def slow_start(self) -> AbstractContextManager[None]:
+        """Around whatever a GPU does for the first time: CUDA, NCCL, loading and tuning kernels."""
+        return self.heartbeat.grace(START_SECONDS * self.on_gpu)
+
+    def enter(self, phase: str, replayed: bool = False) -> None:
+        """A phase with work for the device, which will come to it later than the host."""
+        self.heartbeat.enter(phase)
+        self.marks.record(phase, replayed)
+
+    def _start_groups(self, rendezvous: Rendezvous) -> None:
+        self.rank, self.size = rendezvous.launch.rank, rendezvous.launch.world_size
+        self.local_size = rendezvous.launch.local_size
+        with self.heartbeat.flag("waiting"):
+            start_group(self.device, dist.PrefixStore("group", rendezvous.store), self.rank, self.size)
+            self._host_group = dist.new_group(backend="gloo", timeout=NO_TIMEOUT)
+        # Gloo aborts when a user's stray collective meets one of ours, so ours keep to a group of their own.
+        # Two NCCL communicators in use at once can deadlock, so on GPUs the default group serves.
+        self.gradient_group = dist.group.WORLD if self.on_gpu else self._host_group
+        self.count_collectives_from_here()
+
+    def count_collectives_from_here(self) -> None:
+        groups: list[Any] = [dist.group.WORLD, self._host_group] if self._host_group else []
+        before = sum(map(compat.collectives_so_far, groups))
+        self.heartbeat.count_collectives = lambda: sum(map(compat.collectives_so_far, groups)) - before
+
+    def leave(self) -> None:
+        """Only after success: with a rank missing, this would hang."""
+        self.marks.close()
+        if self._host_group is not None:
+            self.heartbeat.count_collectives = int
+            with self.heartbeat.flag("waiting"):
+                dist.barrier(self._host_group)
+                dist.destroy_process_group()
+            self._host_group = self.gradient_group = None
+        self._binding.close()
+
+    def abandon(self) -> None:
+        with self._binding:
+            if self._host_group is not None:
+                self.heartbeat.count_collectives, self._host_group, self.gradient_group = int, None, None
+                compat.abort_groups() if self.on_gpu else dist.destroy_process_group()
+
+    def all_gather_object(self, mine: T) -> list[T]:
+        """Every rank's value, on every rank."""
+        if self.size == 1:
+            return [mine]
+        values: list[Any] = [None] * self.size
+        with self.heartbeat.flag("waiting"):
+            dist.all_gather_object(values, mine, self._host_group)
+        return values
+
+    def gather_object(self, mine: T) -> list[T]:
+        """Every rank's value on rank 0, and an empty list on the others."""
+        if self.size == 1:
+            return [mine]
+        values: Any = [None] * self.size if self.rank == 0 else None
+        with self.heartbeat.flag("waiting"):
+            dist.gather_object(mine, values, 0, self._host_group)
+        return values or []
+
+    def scatter_object(self, parcels: list[T], source: int) -> T:
+        """This rank's one of the source's parcels."""
+        if self.size == 1:
+            return parcels[0]
+        mine: list[Any] = [None]
+        with self.heartbeat.flag("waiting"):
+            dist.scatter_object_list(mine, parcels if self.rank == source else None, source, self._host_group)
+        return mine[0]
+
+    def on_first(self, work: Callable[[], T]) -> T:
+        """Do `work` on rank 0. All ranks get its result, or the error that explains why there is none."""
+        outcome: list[Any] = [None]
+        if self.rank == 0:
+            try:
+                outcome = [work()]
+            except (UserError, JobError) as error:
+                outcome = [error]
+        if self.size > 1:
+            with self.heartbeat.flag("waiting"):
+                dist.broadcast_object_list(outcome, 0, self._host_group)
+        if isinstance(outcome[0], UserError | JobError):
+            raise outcome[0]
+        return outcome[0]
+
+    def all_reduce(self, tensor: torch.Tensor) -> None:
+        if self.size > 1:
+            with self.heartbeat.flag("waiting"):
+                dist.all_reduce(tensor, group=self.gradient_group if tensor.is_cuda else self._host_group)
+
+    def all_agree(self, mine: bool) -> bool:
+        """Between the hosts alone, so the devices' queues run on."""
+        if self.size == 1:
+            return mine
+        objections = torch.tensor(int(not mine))
+        self.all_reduce(objections)
+        return not objections
+
+    def first_problem(self, mine: str | None) -> str | None:
+        """What the first rank that has a problem says of it. The rank is named, unless all have one."""
+        problems = self.all_gather_object(mine)
+        named = (text if all(problems) else f"on rank {rank} {text}" for rank, text in enumerate(problems) if text)
+        return next(named, None)
+
+    @torch.no_grad()
+    def broadcast(self, tensors: Iterable[torch.Tensor]) -> None:
+        """From rank 0."""
+        tensors = list(tensors) if self.size > 1 else []
+        pieces: defaultdict[Any, list[torch.Tensor]] = defaultdict(list)
+        for tensor, end in zip(tensors, itertools.accumulate(tensor.nbytes for tensor in tensors), strict=True):
+            pieces[tensor.dtype, end // _BROADCAST_BYTES].append(tensor)
+        for alike in pieces.values():
+            flat = torch.cat([tensor.reshape(-1) for tensor in alike])
+            with self.heartbeat.flag("waiting"):
+                dist.broadcast(flat.view(torch.uint8), 0, self.gradient_group)
+            for tensor, part in zip(alike, flat.split([tensor.numel() for tensor in alike]), strict=True):
+                tensor.copy_(part.view(tensor.shape))
+
+    @functools.cached_property
+    def upload(self) -> Callable[[Any], Any]:
+        """Moves a batch to this rank's device."""
+        return cuda.Uploader(self.device) if self.on_gpu else lambda batch: batch
+
+    def on_side_stream(self, work: Callable[[], T]) -> T:
+        """The work overlaps the step that is queued, and its tensors are ready for the next."""
+        return self.upload.aside(work) if isinstance(self.upload, cuda.Uploader) else work()
+
+    def download(self, tensor: torch.Tensor) -> Callable[[], list[float]]:
+        """Starts a copy to the host, and returns the function that waits for it."""
+        if not self.on_gpu:
+            return tensor.clone().tolist
+        self._downloads.append((self.heartbeat.signal.step, cuda.Download(tensor)))
+        return self._downloads[-1][1].tolist
+
+    def first_unfinished_step(self) -> int:
+        """With no call to the device, which after a fault answers none."""
+        return next(
+            (step for step, download in self._downloads if not download.has_arrived()), self.heartbeat.signal.step
+        )
+
+    def release_memory(self) -> None:
+        if self.on_gpu:
+            cuda.release_memory()
+
+    def forget_peak_memory(self) -> None:
+        if self.on_gpu:
+            cuda.forget_peak_memory(self.device)
+
+    def free_memory_bytes(self) -> int:
+        return cuda.free_memory_bytes(self.device) if self.on_gpu else host.free_memory_bytes()
+
+    def peak_memory_bytes(self) -> int:
+        if self.on_gpu:
+            return cuda.peak_memory_bytes(self.device)
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1024 if sys.platform == "linux" else 1)
+
+    def flight_record(self) -> bytes:
+        """The pickle of recent collectives that torch's `torchfrtrace` reads."""
+        return compat.flight_record(self.on_gpu, self.size)

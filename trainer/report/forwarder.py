@@ -1,0 +1,139 @@
+"""`python -m trainer.report.forwarder NAME RUN` follows a run's metrics.jsonl into a tracker, until its input speaks.
+
+`NAME.json` in the run's folder holds the tracker's run id and how far it has got, so that each step is sent once.
+"""
+
+import math
+import os
+import re
+import select
+import sys
+import time
+import traceback
+import uuid
+from typing import Any
+
+from trainer.report.metrics_file import read_rows
+from trainer.storage.files import read_json, write_json
+from trainer.storage.run_folder import RunFolder
+
+Row = dict[str, Any]
+_PERIOD_SECONDS, _ROWS_AT_ONCE = 3, 40
+
+
+class Mlflow:
+    def __init__(self, run_id: str | None, folder: RunFolder, config: Row) -> None:
+        from mlflow import MlflowClient
+
+        self._client = client = MlflowClient()
+        if run_id is None:
+            name = os.environ.get("MLFLOW_EXPERIMENT_NAME", "ddp-trainer")
+            found = client.get_experiment_by_name(name)
+            experiment = found.experiment_id if found else client.create_experiment(name)
+            run_id = client.create_run(experiment, run_name=folder.path.name).info.run_id
+        self.id, self._config = str(run_id), config
+
+    def begin(self) -> None:
+        from mlflow.entities import Param, RunTag
+
+        known = self._client.get_run(self.id).data.params
+        values = {_plain(key): str(value)[:500] for key, value in self._config.items()}
+        # A parameter can be set only once.
+        changed = [RunTag(f"now.{key}", value) for key, value in values.items() if known.get(key, value) != value]
+        self._client.log_batch(self.id, params=[Param(k, v) for k, v in values.items() if k not in known], tags=changed)
+        self._client.update_run(self.id, "RUNNING")
+
+    def send(self, rows: list[Row]) -> None:
+        from mlflow.entities import Metric
+
+        now = int(time.time() * 1000)
+        metrics = [
+            Metric(_plain(tag), value, now, row["step"]) for row in rows for tag, value in row.items() if tag != "step"
+        ]
+        self._client.log_batch(self.id, metrics)
+
+    def finish(self, summary: Row) -> None:
+        self._client.log_dict(self.id, summary, "summary.json")
+        self._client.set_terminated(
+            self.id, {"finished": "FINISHED", "interrupted": "KILLED"}.get(summary["status"], "FAILED")
+        )
+
+
+def _plain(name: str) -> str:
+    return re.sub(r"[^\w\-. /]", "_", name)
+
+
+class Wandb:
+    def __init__(self, run_id: str | None, folder: RunFolder, config: Row) -> None:
+        self.id, self._folder, self._config = run_id or uuid.uuid4().hex[:12], folder, config
+
+    def begin(self) -> None:
+        import wandb
+
+        project, path = os.environ.get("WANDB_PROJECT", "ddp-trainer"), self._folder.path
+        self._run = wandb.init(project=project, id=self.id, name=path.name, resume="allow", dir=self._folder.logs)
+        self._run.config.update(self._config, allow_val_change=True)
+        self._run.define_metric("*", step_metric="step")  # its own step takes no more values once it has passed
+
+    def send(self, rows: list[Row]) -> None:
+        for row in rows:
+            self._run.log(row)
+
+    def finish(self, summary: Row) -> None:
+        self._run.summary.update({"summary": summary})
+        self._run.finish(int(summary["status"] == "failed"))
+
+
+class Forwarder:
+    def __init__(self, name: str, folder: RunFolder) -> None:
+        self._kind, self._folder, self._file = (
+            {"mlflow": Mlflow, "wandb": Wandb}[name],
+            folder,
+            folder.path / f"{name}.json",
+        )
+        self._config = read_json(folder.logs / f"{name}-config.json")
+        self._sent: Row = {"id": None, "step": -1, "tags": [], **read_json(self._file)}
+        self._tracker: Any = None
+
+    def catch_up(self, is_last: bool) -> None:
+        if self._tracker is None:
+            tracker: Any = self._kind(self._sent["id"], self._folder, self._config)
+            self._note(id=tracker.id)
+            tracker.begin()
+            self._tracker = tracker
+        rows = list(read_rows(self._folder.metrics))
+        # The last line may yet be written again, with more in it.
+        ready = [row for row in (rows if is_last else rows[:-1]) if row["step"] >= self._sent["step"]]
+        for first in range(0, len(ready), _ROWS_AT_ONCE):
+            part = ready[first : first + _ROWS_AT_ONCE]
+            self._tracker.send([new for new in map(self._unsent, part) if len(new) > 1])
+            self._note(step=part[-1]["step"], tags=list(part[-1]))
+        if is_last:
+            self._tracker.finish({"status": "failed", **read_json(self._folder.summary)})
+
+    def _unsent(self, row: Row) -> Row:
+        sent = set(self._sent["tags"]) - {"step"} if row["step"] == self._sent["step"] else set()
+        return {tag: math.nan if value is None else value for tag, value in row.items() if tag not in sent}
+
+    def _note(self, **facts: Any) -> None:
+        self._sent.update(facts)
+        write_json(self._file, self._sent)
+
+
+def main(name: str, folder: str) -> int:
+    forwarder, pause = Forwarder(name, RunFolder(folder)), 0.0
+    while True:
+        is_last, started = bool(select.select([sys.stdin], [], [], pause)[0]), time.process_time()
+        try:
+            forwarder.catch_up(is_last)
+        except Exception:
+            traceback.print_exc()
+            if is_last:
+                return 1
+        if is_last:
+            return 0
+        pause = min(max(_PERIOD_SECONDS, 50 * (time.process_time() - started)), 30)  # a long file takes long to read
+
+
+if __name__ == "__main__":
+    sys.exit(main(*sys.argv[1:]))

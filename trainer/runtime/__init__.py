@@ -1,0 +1,1 @@
+"""The process that a job runs in: its start, its signals, and a Python caller's state."""

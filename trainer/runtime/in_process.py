@@ -1,0 +1,66 @@
+"""A session within the caller's process, which it neither ends nor keeps."""
+
+import itertools
+import os
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from types import FrameType
+from typing import Any
+
+import torch.distributed as dist
+
+from trainer import given
+from trainer.config.job import Job
+from trainer.config.jobs import Start
+from trainer.config.overrides import parse
+from trainer.errors import JobError, UserError
+from trainer.launcher import Launch
+from trainer.report.logs import RankLog
+from trainer.runtime.process_state import borrowed_process
+from trainer.runtime.session import Session
+from trainer.runtime.startup import open_session
+from trainer.watch.client import Watch
+
+_calls = itertools.count(1)
+
+
+@contextmanager
+def embedded(words: list[str], objects: dict[str, Any]) -> Iterator[tuple[Job, Session]]:
+    launch, arguments, began = Launch.from_environment(next(_calls)), parse(words), time.time()
+    if arguments.multirun or arguments.for_hydra or arguments.show:
+        raise UserError("overrides takes only key=value. For a sweep, call trainer.fit in a loop.")
+    if dist.is_initialized():
+        raise UserError("a process group exists already, and the trainer makes its own. Leave out init_process_group.")
+    launch.refuse_other_launchers()
+    start = Start.of(arguments, launch)
+    with borrowed_process(), ExitStack() as undo:
+        os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
+        logs = RankLog(launch.rank)
+        undo.callback(logs.write_to, None)
+        given.offer(objects, to_keep=True)
+        watch = Watch(launch, start.limits, start.failure_dir, embedded=True)
+        undo.callback(watch.close)
+        if threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGURG, _raise_hang)
+        session = None
+        try:
+            (job,), session = open_session(arguments, launch, watch, start, logs)
+            session.embedded_since = began
+            if job.folder:
+                undo.callback(job.folder.unlock)
+            yield job, session
+            session.close()
+        except BaseException as error:
+            if isinstance(error, Exception):
+                watch.report(error)
+            if session:
+                with suppress(Exception):
+                    session.abandon()
+            raise
+
+
+def _raise_hang(_number: int, _frame: FrameType | None) -> None:
+    raise JobError("hang", "the job made no progress; the verdict is in the run's failure.json", "")

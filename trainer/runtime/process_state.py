@@ -1,0 +1,109 @@
+"""Leaving the caller's process and model as they were found."""
+
+import faulthandler
+import logging
+import os
+import random
+import signal
+import sys
+import threading
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+
+import numpy as np
+import psutil
+import torch
+from torch import nn
+from tqdm import tqdm
+
+from trainer import given
+from trainer.device import host
+
+_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGURG, signal.SIGCHLD)
+
+
+@contextmanager
+def borrowed_process() -> Iterator[None]:
+    logger, cudnn, matmul = logging.getLogger("trainer"), torch.backends.cudnn, torch.backends.cuda.matmul
+    with ExitStack() as undo, warnings.catch_warnings():
+        for owner, names in (
+            (logger, ("handlers", "propagate")),
+            (cudnn, ("benchmark", "allow_tf32")),
+            (matmul, ("allow_tf32",)),
+            (tqdm, ("monitor_interval",)),
+        ):
+            for name in names:
+                with suppress(RuntimeError):  # torch refuses to tell once its newer setting for TF32 is in use
+                    undo.callback(_reset, owner, name, getattr(owner, name))
+        undo.callback(logger.setLevel, logger.level)
+        undo.callback(sys.path.__setitem__, slice(None), list(sys.path))
+        undo.callback(_restore_environment, dict(os.environ))
+        undo.callback(given.offer, {}, False)
+        undo.callback(random.setstate, random.getstate())
+        undo.callback(np.random.set_state, np.random.get_state())
+        undo.callback(torch.set_rng_state, torch.get_rng_state())
+        undo.callback(torch.set_num_threads, torch.get_num_threads())
+        undo.callback(
+            _restore_determinism,
+            torch.are_deterministic_algorithms_enabled(),
+            torch.is_deterministic_algorithms_warn_only_enabled(),
+        )
+        undo.callback(_restore_affinity, host.allowed_cores())
+        undo.callback(_restore_fault_handler, faulthandler.is_enabled())
+        if threading.current_thread() is threading.main_thread():
+            for number in _SIGNALS:
+                if (handler := signal.getsignal(number)) is not None:
+                    undo.callback(signal.signal, number, handler)
+        yield
+
+
+def _reset(owner: object, name: str, value: object) -> None:
+    if getattr(owner, name) != value:
+        setattr(owner, name, value)
+
+
+def _restore_determinism(enabled: bool, warn_only: bool) -> None:
+    if torch.are_deterministic_algorithms_enabled() != enabled:
+        torch.use_deterministic_algorithms(enabled, warn_only=warn_only)
+
+
+def _restore_environment(before: dict[str, str]) -> None:
+    for name in os.environ.keys() - before.keys():
+        del os.environ[name]
+    os.environ.update(before)
+
+
+def _restore_affinity(cores: set[int]) -> None:
+    if cores != host.allowed_cores():
+        for thread in psutil.Process().threads():
+            with suppress(OSError):
+                os.sched_setaffinity(thread.id, cores)
+
+
+def _restore_fault_handler(was_enabled: bool) -> None:
+    faulthandler.unregister(signal.SIGUSR2)
+    faulthandler.disable()
+    if was_enabled:
+        faulthandler.enable(2)  # it does not tell which file it had
+
+
+@contextmanager
+def borrowed_model(model: nn.Module) -> Iterator[None]:
+    """Only its values change: not its device, layout, modes, or which parameters are trained."""
+    modes = {module: module.training for module in model.modules()}
+    known = [parameter for parameter in model.parameters() if not nn.parameter.is_lazy(parameter)]
+    forms = {parameter: (parameter.requires_grad, parameter.is_contiguous()) for parameter in known}
+    devices = {parameter.device for parameter in known}
+    try:
+        yield
+    finally:
+        for module, training in modes.items():
+            module.training = training
+        with suppress(RuntimeError):  # its GPU may have failed
+            for parameter, (trained, contiguous) in forms.items():
+                parameter.requires_grad_(trained)
+                if contiguous and parameter.ndim == 4:
+                    parameter.data = parameter.data.flatten().view(parameter.shape)
+            if len(devices) == 1:
+                model.to(devices.pop())

@@ -1,0 +1,183 @@
+"""What a job runs in: the ranks, joined and tuned, and the watch."""
+
+import logging
+import math
+import os
+import socket
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+import psutil
+import torch
+
+from trainer import given
+from trainer.config.schema import Config
+from trainer.device import cuda, drivers, host
+from trainer.device.choice import check_visible_devices, choose_device, fastest_precision
+from trainer.errors import UserError, some
+from trainer.loader.base import Loader
+from trainer.loader.choice import count_workers
+from trainer.loader.indexed import IndexedLoader
+from trainer.loader.resident import fits, proven_loader
+from trainer.loader.sampler import ceil_div
+from trainer.loader.split import OpenSplit
+from trainer.loader.stream import StreamLoader
+from trainer.loader.workers import Workers
+from trainer.parallel.probe import verify_links
+from trainer.parallel.rendezvous import Rendezvous
+from trainer.parallel.world import World
+from trainer.protocols import DataInfo
+from trainer.report.logs import RankLog
+from trainer.watch.client import Watch
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class Session:
+    rendezvous: Rendezvous
+    watch: Watch
+    logs: RankLog
+    world: World
+    device_map: list[str] = field(default_factory=list)
+    link_fallbacks: list[str] = field(default_factory=list)
+    stop_signal: int | None = None
+    unfit_torch: str | None = None
+    restart_after: dict[str, int] = field(default_factory=dict)  # a step, by run folder
+    embedded_since: float | None = None  # when a Python call began; the process is then the caller's
+    worker_count: int = 0
+    wants_restart: bool = False
+    cleanup: ExitStack = field(default_factory=ExitStack)  # closed after each job
+    _allowed_cores: set[int] = field(default_factory=host.allowed_cores)
+    _default_threads: int = field(default_factory=torch.get_num_threads)
+
+    @classmethod
+    def choose(cls, rendezvous: Rendezvous, watch: Watch, logs: RankLog, config: Config) -> "Session":
+        """Settles the devices, and does not touch them yet."""
+        unfit = None
+        if config.devices != "cpu":
+            check_visible_devices()
+            unfit = drivers.unfit_torch()
+        try:
+            device = choose_device(config.devices, rendezvous.launch, config.distributed.share_gpus)
+        except UserError as error:
+            raise UserError(unfit or str(error)) from None
+        watch.describe(device=str(device))
+        session = cls(rendezvous, watch, logs, World(device, watch.heartbeat))
+        session.unfit_torch = next(
+            filter(None, rendezvous.decide(unfit and f"on {socket.gethostname()}, {unfit}")), None
+        )
+        if device.type == "cpu" and session.unfit_torch:
+            log.warning("THIS JOB RUNS ON THE CPU: %s", session.unfit_torch)
+        elif device.type == "cpu" and config.devices == "auto":
+            log.info("no GPU found, so this job runs on the CPU")
+        return session
+
+    def connect(self, config: Config) -> None:
+        world, launch = self.world, self.rendezvous.launch
+        if world.on_gpu:
+            if self.unfit_torch:
+                raise UserError(self.unfit_torch)
+            cuda.prepare_environment()
+            if config.distributed.share_gpus:
+                cuda.allow_sharing(launch)
+        self.link_fallbacks = verify_links(self.rendezvous, world.device, config.distributed, self.watch.heartbeat)
+        self.watch.start_helper()  # after the probe: forking is safest with no other thread
+        world.join(self.rendezvous)
+        given.use_device(str(world.device))
+        self.watch.first_unfinished_step = world.first_unfinished_step
+        if launch.distributed:
+            self.watch.dump_flight_record = world.flight_record
+        self._map_devices()
+
+    def _map_devices(self) -> None:
+        world, remark = self.world, None
+        mine = f"rank {world.rank}: {socket.gethostname()} {world.device}"
+        self.watch.describe(launch_blocking=cuda.blocks_launches())
+        if world.on_gpu:
+            address, uuid = cuda.identity(world.device)
+            self.watch.describe(gpu_uuid=uuid)
+            mine, remark = f"{mine} ({address})", drivers.other_numbering(world.device.index, address)
+        self.device_map, remarks = map(list, zip(*world.all_gather_object((mine, remark)), strict=True))
+        log.info("%s", some(self.device_map, 16))
+        if any(remarks):
+            log.warning("%s", next(filter(None, remarks)))
+
+    def close(self) -> None:
+        self.watch.heartbeat.enter("exit")
+        self.cleanup.close()
+        self.world.leave()
+
+    def abandon(self) -> None:
+        """After a failure, with no wait for any other rank or for the GPU."""
+        self.world.marks.close()
+        try:
+            self.cleanup.close()  # NCCL cannot end its groups while a graph holds their kernels
+        finally:
+            self.world.abandon()
+
+    def precision(self, config: Config) -> str:
+        if config.train.precision != "auto":
+            return config.train.precision
+        offers = set(self.world.all_gather_object(fastest_precision(self.world.device)))
+        return offers.pop() if len(offers) == 1 else "fp32"
+
+    def tune(self, config: Config) -> None:
+        """After the data is prepared, which may use every core, and before the first batch."""
+        world, launch = self.world, self.rendezvous.launch
+        world.begin_job(config.watch.gpu_marks and config.train.fast_paths)
+        if world.on_gpu:
+            cuda.tune(config.train)
+        else:
+            if not launch.call:  # it cannot be undone
+                host.keep_freed_memory()
+            # One count on all ranks: sums depend on it, and replicas would drift apart.
+            torch.set_num_threads(1 if config.train.invariant else min(world.all_gather_object(self._thread_share())))
+        if config.distributed.pin_cores and launch.distributed and self._allowed_cores:
+            host.pin_cores(world.device, launch, self._allowed_cores)
+
+    def _thread_share(self) -> int:
+        launch = self.rendezvous.launch
+        with suppress(psutil.Error):
+            # torchrun sets OMP_NUM_THREADS=1 unless the user has set it, and that would leave most cores idle.
+            if (
+                launch.attempt_dir
+                and launch.local_size > 1
+                and "OMP_NUM_THREADS" not in psutil.Process(os.getppid()).environ()
+            ):
+                cores = min(len(self._allowed_cores) or 1, psutil.cpu_count(logical=False) or 1)
+                return max(1, cores // launch.local_size)
+        return self._default_threads
+
+    def own_cores(self) -> float:
+        return host.usable_cores(self._allowed_cores) / self.rendezvous.launch.local_size
+
+    def loaders(
+        self, splits: dict[str, OpenSplit], config: Config, info: DataInfo, check: Callable[[Any], object] | None = None
+    ) -> dict[str, Loader]:
+        """One set of workers serves them all, and is sized for the first."""
+        world, ranks_here = self.world, self.rendezvous.launch.local_size
+        share = ceil_div(config.train.batch_size, world.size)
+        samples = min(share, config.train.micro_batch_size if isinstance(config.train.micro_batch_size, int) else share)
+        values = samples * math.prod(info.input_shape) if info.input_shape else None
+        cores, room = self.own_cores(), host.free_shared_memory() / ranks_here
+        self.worker_count = count_workers(config, next(iter(splits.values())), values, cores, room, world.on_gpu)
+        workers = Workers(self.worker_count, config.loader, world, self.watch.worker_setup)
+        self.cleanup.callback(workers.close)
+        wants_workers = not world.on_gpu and config.data.get("workers", 0) not in (0, "auto")
+        loaders: dict[str, Loader] = {}
+        for name, split in splits.items():
+            may_reside = not wants_workers or (split.resident and split.resident.draw)
+            allowed = config.loader.resident_share * (config.train.fast_paths or not world.on_gpu)
+            if split.is_stream:
+                loaders[name] = stream = StreamLoader(name, split, config, world, check, self.watch.worker_setup)
+                self.cleanup.callback(stream.close)
+            elif may_reside and fits(split, allowed, world) and (loader := proven_loader(name, split, world, check)):
+                loaders[name] = loader
+            else:
+                loaders[name] = IndexedLoader(
+                    split, world, config.loader, check, workers if self.worker_count else None
+                )
+        return loaders

@@ -18,23 +18,18 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils.data import TensorDataset
 
-from trainer.checkpoint.saver import Saver
-from trainer.config.schema import Config, TrainConfig
-from trainer.engine.loop import Loop
-from trainer.engine.metrics_logger import MetricsLogger
-from trainer.engine.parts import Parts
-from trainer.engine.preparing import assemble
-from trainer.engine.task import BoundTask
-from trainer.loader.indexed import IndexedLoader
-from trainer.loader.split import OpenSplit
-from trainer.parallel import strategy as gradients
+from trainer.config.jobs import local_jobs
+from trainer.config.overrides import parse
+from trainer.engine.trainer import train
+from trainer.given import Given
+from trainer.launcher import Launch
+from trainer.parallel import ddp
+from trainer.parallel.rendezvous import Rendezvous
 from trainer.parallel.world import World
-from trainer.protocols import DataInfo
-from trainer.report.profiler import StepProfiler
-from trainer.report.recorder import Recorder, RunDescription
-from trainer.storage.run_folder import RunFolder
-from trainer.tasks.regression import Regression
-from trainer.watch.heartbeat import Heartbeat
+from trainer.report.logs import RankLog
+from trainer.runtime.session import Session
+from trainer.storage.files import read_json
+from trainer.watch.client import Watch
 
 SAMPLES, SHARE, STEPS = 1_281_167, 32, 1000
 
@@ -49,34 +44,26 @@ class SilentDDP(DistributedDataParallel):
 
 
 def microseconds_per_step(ranks, scratch):
+    dataset = TensorDataset(torch.zeros(SAMPLES, 1), torch.zeros(SAMPLES, 1))
+    words = ["task=regression", f"train.batch_size={SHARE * ranks}", f"train.steps_per_epoch={STEPS}", "train.epochs=1"]
+    (job,) = local_jobs(parse(words, Given({"model": torch.nn.Linear(1, 1), "data.train": dataset})), str(scratch))
+    watch = Watch(Launch(), job.config.watch, None, embedded=True)
     dist.init_process_group("fake", rank=0, world_size=ranks, store=FakeStore())
-    world, folder = World(torch.device("cpu"), Heartbeat(scratch / "beacon")), RunFolder(scratch)
-    world.size, world.gradient_group, world._host_group = ranks, dist.group.WORLD, dist.group.WORLD
-    # Objects are exchanged only around saves, and there is nobody to exchange them with.
-    world.gather_object, world.on_first = lambda mine: [mine], lambda work: work()
-    config = Config(train=TrainConfig(batch_size=SHARE * ranks, steps_per_epoch=STEPS, epochs=1))
-    split = TensorDataset(torch.zeros(SAMPLES, 1), torch.zeros(SAMPLES, 1))
-    loaders = {"train": IndexedLoader(OpenSplit.of(split), world, config.loader)}
-    training = assemble(
-        Parts(DataInfo(), torch.nn.Linear(1, 1), BoundTask.of(Regression())), loaders, config, "fp32", world
-    )
-    state, sampler, recorder = training.state, training.sampler, Recorder()
-    folder.begin("")
-    recorder.open(folder, RunDescription("", {"ranks": ranks}, {}, 0, STEPS, STEPS, False))
-    logger = MetricsLogger(state, recorder, StepProfiler([], scratch), config.log, STEPS, world)
-    saver = Saver(state, folder, config.checkpoint, world, recorder.flush)
-    Loop(
-        state, sampler, loaders, training.step, training.evaluator, saver, logger, training.hooks, bool, config, world
-    ).run()
-    recorder.close()
+    world = World(torch.device("cpu"), watch.heartbeat)
+    world.size, world.gradient_group, world.host_group = ranks, dist.group.WORLD, dist.group.WORLD
+    # Objects are exchanged only at the start and around saves, and there is nobody to exchange them with.
+    world.gather_object = world.all_gather_object = lambda mine: [mine]
+    world.on_first = lambda work: work()
+    train(job, Session(Rendezvous(Launch(), watch), watch, RankLog(0), world))
+    watch.close()
     dist.destroy_process_group()
-    return 1e6 * sampler.batch_size / logger.throughput.steady()
+    return 1e6 * SHARE * ranks / read_json(job.folder.summary)["samples_per_second"]
 
 
 if __name__ == "__main__":
     print(hardware())
     torch.set_num_threads(1)
-    gradients.DistributedDataParallel = SilentDDP
+    ddp.DistributedDataParallel = SilentDDP
     times = {ranks: [] for ranks in (2, 32, 1024)}
     for _ in range(5):
         for count, values in times.items():

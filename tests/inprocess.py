@@ -3,18 +3,15 @@
 import importlib
 import json
 import sys
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
 
-from trainer.engine.parts import Parts
-from trainer.engine.preparing import assemble
-from trainer.engine.task import BoundTask
-from trainer.loader.indexed import IndexedLoader
-from trainer.loader.split import OpenSplit
+from trainer.engine.trainer import Trainer
+from trainer.given import Given
 from trainer.parallel.world import World
-from trainer.protocols import DataInfo
-from trainer.runtime.in_process import embedded
+from trainer.runtime.in_process import session_in_process
 from trainer.watch.heartbeat import Heartbeat
 
 
@@ -22,18 +19,15 @@ def alone(device="cpu"):
     return World(torch.device(device), Heartbeat())
 
 
-def training_of(model, task, dataset, config):
-    world = alone()
-    loaders = {"train": IndexedLoader(OpenSplit.of(dataset), world, config.loader)}
-    return assemble(Parts(DataInfo(), model, BoundTask.of(task)), loaders, config, config.train.precision, world)
-
-
-def take_step(training, step, **requests):
-    return training.step(step, training.loaders["train"].read(training.sampler.micro_batches(step)), **requests)
+@contextmanager
+def trainer_of(objects, *overrides):
+    """A Trainer that is set up, and has no folder. `objects` are by config key, such as model or data."""
+    with session_in_process(["devices=cpu", *overrides], Given(objects)) as (job, session):
+        yield Trainer(job, session)
 
 
 def command(overrides):
-    with embedded([*map(str, overrides)], {}) as (job, session):
+    with session_in_process([*map(str, overrides)], Given()) as (job, session):
         importlib.import_module(f"trainer.cli.{job.config.command}").run(job, session)
 
 

@@ -4,24 +4,25 @@ import collections
 import dataclasses
 import os
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 from harness import CUSTOM, torchrun
-from inprocess import alone, take_step, training_of
+from inprocess import alone, trainer_of
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from trainer.config.schema import Config, OptimizerConfig, TrainConfig
+from trainer.config.schema import Config, OptimizerConfig
 from trainer.data.image.pixels import Normalizer
 from trainer.device import cuda, host
 from trainer.device.choice import check_visible_devices, choose_device
 from trainer.doctor import inspection
 from trainer.engine.cuda_graph.capture_check import handling_draws
-from trainer.engine.device_half import Staged
 from trainer.engine.optimizer_setup import build_optimizer
 from trainer.engine.parts import Parts
+from trainer.engine.step import Staged
 from trainer.engine.task import BoundTask
 from trainer.errors import UserError
 from trainer.launcher import Launch
@@ -191,21 +192,27 @@ class HostReads(TorchDispatchMode):
 
 
 @pytest.mark.parametrize("case", ["convnet", "cifar_resnet", "lstm", "linear"])
-@pytest.mark.parametrize("mode", [{"precision": "fp16", "clip_norm": 1.0}, {"invariant": True}])
+@pytest.mark.parametrize("mode", [("train.precision=fp16", "train.clip_norm=1"), ("train.invariant=true",)])
 def test_a_step_never_reads_the_device(case, mode, monkeypatch):
     model, task, batch = built_on("cpu", case)
-    members = {"fetch_batch": lambda *_: batch, "stream_count": 8, "__len__": lambda _: 80}
-    config = Config(train=TrainConfig(8, 4, ema_decay=0.9, **mode), optimizer=OptimizerConfig("adamw"))
-    training, reads = training_of(model, task, type("Split", (), members)(), config), HostReads()
-    take_step(training, 0)
-    run, micro_batches = (
-        training.device_half.run,
-        [Staged(batch, training.state.recurrent.before(training.sampler.micro_batches(1)[0]))] * 2,
+    members = {"fetch_batch": lambda *_: batch, "stream_count": 8, "__len__": lambda _: 80, "__getitem__": None}
+    split, reads = type("Split", (), members)(), HostReads()
+    data = SimpleNamespace(describe=lambda _: DataInfo(), open=lambda name, _: split if name == "train" else None)
+    words = (
+        "train.batch_size=8",
+        "train.micro_batch_size=4",
+        "train.ema_decay=0.9",
+        "optimizer=adamw",
+        "~data.train",
+        *mode,
     )
-    for name in ("tolist", "numpy", "cpu"):
-        monkeypatch.setattr(torch.Tensor, name, None)
-    with reads, handling_draws(lambda draw: torch.ones(len(draw()), dtype=torch.float64)):
-        run(micro_batches, 2)
+    with trainer_of({"model": model, "task": task, "data": data}, *words) as trainer, monkeypatch.context() as patch:
+        trainer.step(0, trainer.loaders["train"].read(trainer.sampler.micro_batches(0)))
+        staged = Staged(batch, trainer.state.recurrent.before(trainer.sampler.micro_batches(1)[0]))
+        for name in ("tolist", "numpy", "cpu"):
+            patch.setattr(torch.Tensor, name, None)
+        with reads, handling_draws(lambda draw: torch.ones(len(draw()), dtype=torch.float64)):
+            trainer.step.device_half.run([staged] * 2, 2)
     assert not +reads.counts and "_fused_adamw_" in reads.counts
 
 

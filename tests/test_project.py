@@ -11,45 +11,35 @@ from harness import ROOT, run, summary
 
 from trainer.config.schema import Config, flatten
 
-# From the top down. Each may import the base, and those that it names, all of which lie below it.
-MAY_IMPORT = {
-    "python": {"commands", "cli", "api", "job", "distributed", "report", "watch", "storage"},
-    "commands": {"cli", "api", "job", "feed", "distributed", "report", "watch", "storage"},
-    "cli": {"job", "storage"},
-    "api": {"job", "engine", "feed", "optim", "distributed", "report", "watch", "models", "tasks", "data", "storage"},
-    "job": {"storage"},
-    "engine": {"feed", "optim", "distributed", "report", "watch", "storage"},
-    "feed": {"distributed", "storage"},
-    "optim": {"distributed"},
-    "distributed": {"watch"},
-    "report": {"storage"},
-    "watch": {"storage"},
-    "models": {"data", "storage"},
-    "tasks": {"data"},
-    "data": {"storage"},
-    "storage": set(),
-}
-BASE = ["given", "config", "launcher", "threads", "compat", "protocols", "errors"]
+# From the top down. A layer may import only those that come after it.
+LAYERS = [
+    *("api", "cli", "doctor", "export", "engine", "runtime", "checkpoint", "loader", "optim", "parallel", "device"),
+    *("report", "watch", "models", "tasks", "data", "config", "storage"),
+    *("given", "launcher", "threads", "compat", "protocols", "errors"),
+]
+# The layers that do the training itself know no built-in part.
+PARTS = ("models", "tasks", "data")
 
 
 def forbidden_imports(package):
-    layers = [*MAY_IMPORT, *BASE]
     for path in sorted(set(package.rglob("*.py")) - set(package.glob("__*.py"))):
         layer = path.relative_to(package).parts[0].removesuffix(".py")
-        allowed = {layer, *(MAY_IMPORT.get(layer, set()) | set(BASE)) & set(layers[layers.index(layer) :])}
+        allowed = set(LAYERS[LAYERS.index(layer) :])
+        if layer in ("runtime", "checkpoint", "optim", "parallel", "device", "report", "watch"):
+            allowed -= set(PARTS)
         for node in ast.walk(ast.parse(path.read_text())):
             for alias in node.names if isinstance(node, ast.Import | ast.ImportFrom) else []:
                 prefix = f"{'.' * node.level}{node.module}." if isinstance(node, ast.ImportFrom) else ""
                 top, below, *_ = f"{prefix}{alias.name}.".split(".")
-                uses_hydra = top in ("hydra", "omegaconf") and layer not in layers[1:5]
+                uses_hydra = top in ("hydra", "omegaconf") and layer not in ("cli", "runtime", "config")
                 if not top or uses_hydra or (top == "trainer" and below not in {*allowed, "__main__"}):
                     yield f"{layer}: {prefix}{alias.name}"
 
 
 def test_imports_run_one_way():
     assert list(forbidden_imports(ROOT / "trainer")) == []
-    planted = {"commands/a": "import trainer.engine.loop", "errors": "from trainer import config"}
-    planted |= {"feed/deep/a": "def f():\n from ...api import parts", "optim/a": "import hydra"}
+    planted = {"parallel/a": "import trainer.engine.step", "errors": "from trainer import config"}
+    planted |= {"loader/deep/a": "def f():\n from ...api import parts", "optim/a": "import hydra"}
     for name, code in planted.items():
         Path("planted", name).parent.mkdir(parents=True, exist_ok=True)
         Path("planted", f"{name}.py").write_text(code)

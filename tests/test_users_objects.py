@@ -18,8 +18,8 @@ from torch.nn import functional
 
 from trainer.checkpoint.weights import load_weights, read_weights
 from trainer.config.targets import build
-from trainer.engine.placement import with_sync_batchnorm
 from trainer.errors import UserError
+from trainer.parallel.sync_batchnorm import with_sync_batchnorm
 
 
 @pytest.fixture(scope="module")

@@ -29,7 +29,7 @@ def test_weights_load_and_every_head_gets_the_heads_rate(name, monkeypatch):
         monkeypatch.setattr(torch.nn.init, draw, lambda tensor, *_, **__: tensor)
     model = (zoo.timm_model if name in TIMM.split() else zoo.torchvision_model)(name, 13, None, False)
     saved = {key: torch.ones((), dtype=value.dtype).expand(value.shape) for key, value in model.state_dict().items()}
-    load_weights(model, Weights("saved", saved), whole=True)
+    load_weights(model, Weights("saved", [], saved), whole=True)
     assert all(value.flatten()[-1] == 1 for value in model.state_dict().values())
     groups = parameter_groups(model, OptimizerConfig(head_lr=0.5))
     heads = {parameter for group in groups if group["lr"] == 0.5 for parameter in group["params"]}

@@ -16,13 +16,14 @@ from trainer.config.composition import let_hydra_answer
 from trainer.config.jobs import Start
 from trainer.config.overrides import parse
 from trainer.errors import Cancelled, UserError, some
+from trainer.given import Given
 from trainer.launcher import Launch
 from trainer.watch.client import Watch, die_with_parent
 
 _THREAD_GRACE_SECONDS = 20
 
 
-def main() -> int:
+def main(given: Given | None = None) -> int:
     launch, watch = Launch.from_environment(), None
     if launch.attempt_dir:
         die_with_parent()
@@ -30,7 +31,7 @@ def main() -> int:
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")  # the locale may lack a name's letters
     try:
-        arguments = parse(sys.argv[1:])
+        arguments = parse(sys.argv[1:], given)
         if arguments.for_hydra or arguments.show:
             if launch.rank == 0:
                 let_hydra_answer() if arguments.for_hydra else show_config(arguments)

@@ -8,7 +8,6 @@ from typing import Any
 
 from torch import nn
 
-from trainer import given
 from trainer.checkpoint.weights import load_weights, read_weights
 from trainer.config.jobs import local_jobs, named_folder, new_folder
 from trainer.config.overrides import parse
@@ -16,8 +15,9 @@ from trainer.engine import evaluation, prediction
 from trainer.engine.trained import find_weights, load_trained, read_run_weights
 from trainer.engine.trainer import train
 from trainer.errors import UserError
+from trainer.given import Given
 from trainer.launcher import Launch
-from trainer.runtime.in_process import embedded
+from trainer.runtime.in_process import session_in_process
 from trainer.runtime.process_state import borrowed_model, borrowed_process
 from trainer.runtime.spawn import launch
 from trainer.storage.files import read_json
@@ -53,22 +53,22 @@ def fit(
         raise UserError(f"the model is a {type(model).__name__}, not an nn.Module.")
     objects = {"model": model, "task": task, "data.train": train_set, "data.val": val_set, "data.test": test_set}
     objects |= {"data.collate": collate, **{f"hooks.{type(hook).__name__}_{n}": hook for n, hook in enumerate(hooks)}}
-    objects, words = _as_targets(objects, metrics, overrides)
+    given, words = _given(objects, metrics), _listed(overrides)
     if type(ranks) is not int or ranks < 1 or (ranks > 1 and Launch.from_environment().distributed):
         raise UserError(f"ranks={ranks} must be a whole number of at least 1, and under torchrun is left out.")
     if ranks == 1:
-        with borrowed_model(model), embedded(words, objects) as (job, session):
+        with borrowed_model(model), session_in_process(words, given) as (job, session):
             train(job, session)
             assert job.folder
             return Run(job.folder.path, session.world.on_first(lambda: _summary(str(job.config.run.dir))))
-    arguments = parse(words)
+    arguments = parse(words, given)
     folder = named_folder(arguments, arguments.jobs()[0][1]) or new_folder()
     local_jobs(arguments, folder)  # a mistake in the overrides need not wait for the ranks to start
-    launch(ranks, [*words, f"run.dir={folder}"], objects, RunFolder(folder))
+    launch(ranks, [*words, f"run.dir={folder}"], given.objects, RunFolder(folder))
     weights = read_weights("last", RunFolder(folder))
     load_weights(model, weights, whole=True)
-    if isinstance(task, nn.Module) and weights.task_state:
-        task.load_state_dict(weights.task_state)
+    if isinstance(task, nn.Module) and weights.checkpoint.get("task"):
+        task.load_state_dict(weights.checkpoint["task"])
     return Run(RunFolder(folder).path, _summary(folder))
 
 
@@ -77,10 +77,8 @@ def load_model(run_dir: Location, weights: Location = "best", *, model: nn.Modul
 
     It is built from the run's config, which is code; with `model`, the weights go into that one.
     """
-    objects, words = _as_targets({"model": model}, None, _on_run("predict", run_dir, weights))
     with borrowed_process():
-        given.offer(objects, to_keep=False)
-        (job,) = local_jobs(parse(words), str(run_dir))
+        (job,) = local_jobs(parse(_on_run("predict", run_dir, weights), _given({"model": model})), str(run_dir))
         return load_trained(job, read_run_weights(job), with_task=False).model
 
 
@@ -96,9 +94,9 @@ def evaluate(
     overrides: Sequence[str] = (),
 ) -> dict[str, Any]:
     """The metrics of `dataset`, under "val"; without one, of the splits that the run's config names."""
-    objects = {"model": model, "task": task}
-    objects, words = _as_targets(objects, metrics, [*_on_run("evaluate", run_dir, weights), *overrides])
-    with embedded(words, objects) as (job, session):
+    given = _given({"model": model, "task": task}, metrics)
+    words = [*_on_run("evaluate", run_dir, weights), *_listed(overrides)]
+    with session_in_process(words, given) as (job, session):
         return evaluation.evaluate(job, session, dataset, collate).results
 
 
@@ -114,16 +112,13 @@ def predict(
 ) -> list[dict[str, Any]]:
     """A dict for each input, in order. `inputs` is a dataset, or what `input=` takes on the command line."""
     named = [f"input={os.fspath(inputs)}"] if isinstance(inputs, str | os.PathLike) else []
-    objects, words = _as_targets(
-        {"model": model, "task": task}, None, [*_on_run("predict", run_dir, weights), *named, *overrides]
-    )
-    with embedded(words, objects) as (job, session):
+    given = _given({"model": model, "task": task})
+    words = [*_on_run("predict", run_dir, weights), *named, *_listed(overrides)]
+    with session_in_process(words, given) as (job, session):
         parts = load_trained(job, find_weights(job, session))
         if named and prediction.continues_text(parts):
-            return session.world.on_first(
-                lambda: [{"text": prediction.continue_prompt(job.config, parts, session.world)}]
-            )
-        rows = list(prediction.predict(job.config, parts, session, None if named else inputs, collate))
+            return session.world.on_first(lambda: [{"text": prediction.continue_prompt(parts, session.world)}])
+        rows = list(prediction.predict(parts, session, None if named else inputs, collate))
         return session.world.on_first(lambda: rows)
 
 
@@ -136,17 +131,12 @@ def _on_run(command: str, run_dir: Location, weights: Location) -> list[str]:
     return [f"command={command}", f"run.dir={os.fspath(run_dir)}", f"weights='{quoted}'"]
 
 
-def _as_targets(
-    objects: Mapping[str, Any], metrics: Mapping[str, Any] | None, overrides: Sequence[str]
-) -> tuple[dict[str, Any], list[str]]:
-    """The objects that were given, and the overrides that lead to them."""
+def _given(objects: Mapping[str, Any], metrics: Mapping[str, Any] | None = None) -> Given:
+    named = {**objects, **{f"metrics.{name}": metric for name, metric in (metrics or {}).items()}}
+    return Given({key: value for key, value in named.items() if value is not None})
+
+
+def _listed(overrides: Sequence[str]) -> list[str]:
     if isinstance(overrides, str):
-        raise UserError(f'overrides is a list: ["{overrides}"].')
-    objects = {key: value for key, value in objects.items() if value is not None}
-    objects.update({f"metrics.{name}": metric for name, metric in (metrics or {}).items()})
-    words = [
-        f"{group}=custom" for group in ("model", "data", "task") if any(key.split(".")[0] == group for key in objects)
-    ]
-    for key in objects:
-        words += [f"++{key}._target_=trainer.given.passed", f"++{key}.name={key}", f"++{key}.run_dir=null"]
-    return objects, [*words, *overrides]
+        raise UserError(f'overrides must be a list: ["{overrides}"].')
+    return list(overrides)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Callable, Mapping, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
 
@@ -48,6 +49,8 @@ class Task(Protocol):
       summarize(means), or summarize(means, per_sample)   returns more metrics, from those of a whole evaluation
       show(model)        returns a text for TensorBoard, such as a language model's sample
       predict(output, top_k)   turns the model's output for a batch into a dict for each sample, for command=predict
+
+    A task or a module that calls collectives sets `equal_passes = True`. All ranks then call it equally often.
     """
 
     def __call__(self, model: nn.Module, batch: Any, state: Any) -> Outcome | tuple[Any, ...]: ...
@@ -166,6 +169,14 @@ def report_progress() -> None:
     """Tell the watch that long work, such as building a cache, is moving."""
     for listener in progress_listeners:
         listener()
+
+
+_padding = ContextVar("padding", default=False)
+
+
+def is_padding() -> bool:
+    """Whether the current batch is there only for `equal_passes`. Its samples must then add nothing to a collective."""
+    return _padding.get()
 
 
 Draw = Callable[[], Sequence[float]]

@@ -22,13 +22,6 @@ from trainer.threads import start_work
 log = logging.getLogger(__name__)
 
 
-def read_checkpoint(path: Path) -> dict[str, Any]:
-    content = read_torch_file(path)
-    if not is_checkpoint(content) or "progress" not in content:
-        raise DamagedFile(f"{path} is not a training checkpoint.")
-    return content
-
-
 def peek(path: Path) -> dict[str, Any]:
     """A checkpoint's progress, with no tensor read and nothing verified; empty if that fails."""
     try:
@@ -45,12 +38,15 @@ def kept_checkpoints(folder: RunFolder) -> list[Path]:
     return sorted(steps, key=lambda path: -steps[path])
 
 
-def newest_checkpoint(folder: RunFolder) -> tuple[Path, dict[str, Any]] | None:
-    """The newest that is whole. Changes nothing on disk."""
+def newest_checkpoint(folder: RunFolder, verify: bool = True) -> tuple[Path, dict[str, Any]] | None:
+    """The newest checkpoint that is whole, and its content. This changes nothing on disk."""
     candidates = kept_checkpoints(folder)
     for path in candidates:
         try:
-            return path, read_checkpoint(path)
+            content = read_torch_file(path, verify=verify)
+            if not is_checkpoint(content) or "progress" not in content:
+                raise DamagedFile(f"{path} is not a training checkpoint.")
+            return path, content
         except DamagedFile as error:
             log.warning("%s Trying the checkpoint before it.", error)
     if candidates:

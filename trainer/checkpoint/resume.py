@@ -11,8 +11,6 @@ from trainer.config.job import Job
 from trainer.config.schema import PREPROCESSING_KEYS, Config, flatten
 from trainer.errors import UserError, some
 from trainer.protocols import DataInfo
-from trainer.report.metrics_file import read_rows
-from trainer.storage.files import read_json
 from trainer.storage.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
@@ -42,6 +40,7 @@ _FIXED = {
 }
 _NOT_SETTINGS = ("run.dir", "choices.*", "command")
 _ABSENT = "(none)"
+_RESTORE = "Restore the data, or start a new run.dir with weights= set to this run's last.pt."
 
 
 def review_config(job: Job, checkpoint: dict[str, Any]) -> None:
@@ -84,16 +83,20 @@ def review_config(job: Job, checkpoint: dict[str, Any]) -> None:
         log.info("the %s schedule is stretched over the new length", job.config.schedule.name)
 
 
-def review_data(info: DataInfo, train_size: int, checkpoint: dict[str, Any]) -> None:
-    remedy = "Restore the data, or start a new run.dir with weights= set to this run's last.pt."
+def review_classes(info: DataInfo, checkpoint: dict[str, Any]) -> None:
     for name in ("classes", "vocabulary"):
         old, new = checkpoint["info"][name] or [], getattr(info, name) or []
         if old != new:
             parts = {"gone": sorted(set(old) - set(new)), "new": sorted(set(new) - set(old))}
             detail = "; ".join(f"{what}: {some(names)}" for what, names in parts.items() if names) or "another order"
-            raise UserError(f"the data's {name} changed since the run began ({detail}). {remedy}")
+            raise UserError(f"the data's {name} changed since the run began ({detail}). {_RESTORE}")
+
+
+def review_size(train_size: int, checkpoint: dict[str, Any]) -> None:
     if train_size != checkpoint["train_size"]:
-        raise UserError(f"the training data had {checkpoint['train_size']} samples and now has {train_size}. {remedy}")
+        raise UserError(
+            f"the training data had {checkpoint['train_size']} samples, and now has {train_size}. {_RESTORE}"
+        )
 
 
 def review_monitor(config: Config, folder: RunFolder, progress: Progress) -> Progress:
@@ -118,17 +121,3 @@ def review_monitor(config: Config, folder: RunFolder, progress: Progress) -> Pro
                 progress.best_step = kept["step"]
         log.info("of the checkpoints that are kept, step %s has the %s", progress.best_step, monitored)
     return progress
-
-
-def review_restart(folder: RunFolder) -> None:
-    """For a folder with no checkpoint. A job that died before its first one starts over; a copy must not."""
-    logged = max((row["step"] for row in read_rows(folder.metrics)), default=0)
-    if logged and (not folder.checkpoints.is_dir() or read_json(folder.summary).get("status") == "finished"):
-        raise UserError(
-            f"the run in {folder.path} reached step {logged}, and its checkpoints are gone. Copy checkpoints/ too, "
-            "or start a new run.dir."
-        )
-    if logged:
-        log.warning(
-            "the run reached step %d and has no checkpoint, so it starts over; its metrics move to logs/", logged
-        )

@@ -6,7 +6,6 @@ from collections.abc import Callable
 from trainer.checkpoint.files import CheckpointWriter
 from trainer.checkpoint.state import TrainState
 from trainer.config.schema import CheckpointConfig
-from trainer.parallel.replicas import compare_replicas
 from trainer.parallel.world import World
 from trainer.storage.run_folder import RunFolder
 
@@ -21,7 +20,7 @@ class Saver:
         flush_logs: Callable[[], None],
     ) -> None:
         self._state, self._world, self._config, self._flush_logs = state, world, config, flush_logs
-        self.writer = CheckpointWriter(folder, config.keep, state.model.state_dict(), world.heartbeat.flag)
+        self.writer = CheckpointWriter(folder, config.keep, state.strategy.state_dict(), world.heartbeat.flag)
         self._last_time = time.monotonic()
 
     def is_due(self, step: int) -> bool:
@@ -45,7 +44,7 @@ class Saver:
         """Training waits for the copy in memory, and for the save before this one if it is still going."""
         progress = self._state.progress
         self._world.heartbeat.enter("checkpoint")
-        compare_replicas(self._state.trained, self._world)
+        self._state.strategy.check_replicas(self._state.trained)
         self._flush_logs()
         content = self._state.state_dict()
         # With nothing to judge by, the newest weights are the best known.

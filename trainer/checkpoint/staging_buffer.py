@@ -1,7 +1,7 @@
 """A copy of the training state in host memory, from which a checkpoint is written while training goes on."""
 
+import copy
 import mmap
-from copy import deepcopy
 from typing import Any
 
 import numpy as np
@@ -20,10 +20,10 @@ class StagingBuffer:
     def take(self, content: dict[str, Any]) -> dict[str, Any]:
         """Valid until the next call. Tensors that share memory share it in the copy too."""
         pairs: dict[Any, tuple[Tensor, Tensor]] = {}
-        copy: dict[str, Any] = self._mirror(content, "", pairs)
+        mirror: dict[str, Any] = self._mirror(content, "", pairs)
         for live, held in pairs.values():
             held.copy_(live.detach())
-        return copy
+        return mirror
 
     def allocate(self, content: dict[str, Any]) -> None:
         self._mirror(content, "", {})
@@ -35,15 +35,15 @@ class StagingBuffer:
 
     def _mirror(self, value: Any, path: str, pairs: dict[Any, tuple[Tensor, Tensor]]) -> Any:
         if isinstance(value, dict):
-            copy: Any = type(value)((key, self._mirror(item, f"{path}/{key}", pairs)) for key, item in value.items())
-            if hasattr(value, "_metadata"):  # modules' versions, which load_state_dict reads
-                copy._metadata = value._metadata
-            return copy
+            mirror = copy.copy(value)  # which keeps a Counter's type, and the modules' versions of a state dict
+            for key, item in value.items():
+                mirror[key] = self._mirror(item, f"{path}/{key}", pairs)
+            return mirror
         if isinstance(value, list | tuple) and any(isinstance(item, Tensor | list | tuple | dict) for item in value):
             items = [self._mirror(item, f"{path}/{place}", pairs) for place, item in enumerate(value)]
             return tuple(items) if isinstance(value, tuple) else items
         if not isinstance(value, Tensor):
-            return deepcopy(value) if isinstance(value, np.ndarray | list | set) else value
+            return copy.deepcopy(value) if isinstance(value, np.ndarray | list | set) else value
         identity = (value.device, value.data_ptr(), value.shape, value.stride(), value.dtype)
         if identity not in pairs:
             held = self._held.get(path)

@@ -1,17 +1,20 @@
-"""What a checkpoint holds: the one map from names to the run's live objects, and back."""
+"""Everything that changes in training. A new feature joins it with a field and an entry in `_saved`."""
 
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from torch import nn
+from torch import Tensor, nn
 
 from trainer.checkpoint.progress import Progress
+from trainer.compat import tree_leaves
 from trainer.loader.recurrent_state import RecurrentState
 from trainer.loader.stream import StreamLoader
 from trainer.optim.ema import EMA
 from trainer.optim.loss_scale import LossScale
 from trainer.optim.optimizer import Optimizer
 from trainer.optim.torch_schedule import TorchSchedule
+from trainer.parallel.buffers import Buffers
+from trainer.parallel.strategy import Strategy
 from trainer.storage.torch_files import ADAPTERS_FORMAT, WHOLE_FORMAT
 
 
@@ -24,23 +27,24 @@ class Stateful(Protocol):
 @dataclass
 class TrainState:
     model: nn.Module
+    task: nn.Module | None  # a user's task that has parameters or buffers
+    trained: dict[str, nn.Parameter]  # those of the model and of the task
+    buffers: Buffers  # likewise
+    strategy: Strategy
     optimizer: Optimizer
+    scheduler: TorchSchedule | None
     ema: EMA | None
     loss_scale: LossScale | None
     recurrent: RecurrentState
+    stream: StreamLoader | None
+    hooks: Stateful
     progress: Progress
     steps_per_epoch: int
-    # Plain facts that go into every checkpoint, such as `info` and `config`.
-    facts: dict[str, Any]
-    trained: dict[str, nn.Parameter]  # the model's and the task's
-    task: nn.Module | None = None
-    scheduler: TorchSchedule | None = None
-    hooks: Stateful | None = None
-    stream: StreamLoader | None = None
+    facts: dict[str, Any]  # plain values that go into every checkpoint, such as `info` and `config`
 
     def _saved(self) -> dict[str, Stateful | None]:
+        """The parts by their names in a checkpoint. The weights are apart, as they load before all else is built."""
         return {
-            "model": self.model,
             "averaged": self.ema,
             "optimizer": self.optimizer,
             "loss_scale": self.loss_scale,
@@ -53,14 +57,27 @@ class TrainState:
         }
 
     def state_dict(self) -> dict[str, Any]:
-        """Complete on rank 0, and still sharing memory with the live tensors. A collective."""
-        step = self.progress.step
+        """A checkpoint, whole on rank 0, that still shares memory with the live tensors. All ranks must call it."""
+        step, version = self.progress.step, ADAPTERS_FORMAT if "base" in self.facts else WHOLE_FORMAT
+        head = {"format": version, "step": step, "epoch": step // self.steps_per_epoch}
         parts = {name: None if part is None else part.state_dict() for name, part in self._saved().items()}
-        version = ADAPTERS_FORMAT if "base" in self.facts else WHOLE_FORMAT
-        return {"format": version, "step": step, "epoch": step // self.steps_per_epoch, **parts, **self.facts}
+        return {**head, "model": self.strategy.state_dict(), **parts, **self.facts}
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
-        """All but the model's weights, which are loaded before DDP and the EMA first see them."""
         for name, part in self._saved().items():
-            if part is not None and part is not self.model and saved.get(name) is not None:
+            if part is not None and saved.get(name) is not None:
                 part.load_state_dict(saved[name])
+
+    def live_tensors(self) -> dict[str, list[Tensor]]:
+        """All that a step changes in place, by the names that messages use."""
+        return {
+            "weights": list(self.trained.values()),
+            "buffers": [*self.model.buffers(), *(self.task.buffers() if self.task else [])],
+            "optimizer's state": [x for x in tree_leaves(self.optimizer.state_dict()) if isinstance(x, Tensor)],
+            "EMA": self.ema.tensors if self.ema else [],
+            "loss scale": list(self.loss_scale.state_dict().values()) if self.loss_scale else [],
+        }
+
+    def synchronize(self) -> None:
+        """Give all ranks rank 0's buffers and averages, which drift apart between validations."""
+        self.strategy.world.broadcast([*self.buffers.tensors(), *(self.ema.tensors if self.ema else [])])

@@ -2,8 +2,12 @@
 
 import json
 import logging
+import math
+import os
 import re
 from collections import Counter
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -14,10 +18,12 @@ from torch import Tensor, nn
 from trainer.checkpoint.files import newest_checkpoint
 from trainer.compat import tree_leaves, with_versions_of
 from trainer.errors import UserError, first_line, some
+from trainer.parallel import transfer
+from trainer.parallel.world import World
 from trainer.protocols import DataInfo
 from trainer.storage.files import read_json
 from trainer.storage.run_folder import RunFolder
-from trainer.storage.torch_files import Omitted, is_checkpoint, read_torch_file
+from trainer.storage.torch_files import Omitted, is_checkpoint, read_torch_file, release
 
 log = logging.getLogger(__name__)
 
@@ -29,90 +35,99 @@ _COMPILE_WRAPPER = re.compile(r"(?:^|(?<=\.))_orig_mod\.")
 @dataclass
 class Weights:
     source: str
+    files: list[Path]
     state: dict[str, Any]
     info: DataInfo | None = None
-    step: int | None = None
-    train_size: int | None = None
-    data_record: dict[str, Any] | None = None  # what the data source remembered
-    settled: dict[str, Any] = field(default_factory=dict)  # what the run chose for keys that are auto
-    task_state: dict[str, Any] | None = None
-    base: dict[str, Any] | None = None  # the weights that these adapters were trained on
+    # If the weights are a checkpoint's, this is the rest of it, such as its "step" and its record of the "data".
+    checkpoint: dict[str, Any] = field(default_factory=dict)
 
     @classmethod
-    def of_checkpoint(cls, source: str, content: dict[str, Any], averaged: bool = False) -> "Weights":
+    def of_checkpoint(cls, path: Path, content: dict[str, Any], averaged: bool = False) -> "Weights":
         info = DataInfo(**content["info"]) if "info" in content else None
-        state, source = (content["averaged"], f"{source}, averaged") if averaged else (content["model"], source)
+        rest = {name: part for name, part in content.items() if name not in ("model", "averaged", "optimizer")}
         return cls(
-            source,
-            state,
-            info,
-            content.get("step"),
-            content.get("train_size"),
-            content.get("data"),
-            content.get("settled", {}),
-            content.get("task"),
-            content.get("base"),
+            str(path) + ", averaged" * averaged, [path], content["averaged" if averaged else "model"], info, rest
         )
 
+    def stamp(self) -> Any:
+        """A value that is equal on two ranks only if they have read the same files."""
+        try:
+            files = [(found.st_ino, found.st_size, found.st_mtime_ns) for found in map(os.stat, self.files)]
+        except FileNotFoundError:  # a run that is still training has pruned it
+            return math.nan
+        return self.source, self.checkpoint.get("step"), files
 
-def read_weights(name: str, folder: RunFolder | None) -> Weights:
+
+def read_on_all_ranks(read: Callable[[bool], Weights | None], world: World) -> Weights | None:
+    """Call `read(verify)` on rank 0, and then on the others. Those that lack rank 0's files are sent the tensors."""
+    weights = None
+
+    def stamp_of_reading() -> Any:
+        nonlocal weights
+        weights = read(world.rank == 0)
+        return weights and weights.stamp()
+
+    if not (stamp := world.on_first(stamp_of_reading)):
+        return None
+    is_same = world.rank == 0
+    with suppress(UserError, OSError):
+        is_same = is_same or stamp_of_reading() == stamp
+    return weights if world.all_agree(is_same) else transfer.broadcast(weights, not is_same, world)
+
+
+def read_weights(name: str, folder: RunFolder | None, verify: bool = True) -> Weights:
     """`name` is best, last, averaged or a path."""
     if name not in RUN_WEIGHTS:
-        return _read_file(Path(name).expanduser())
+        return _read_file(Path(name).expanduser(), verify)
     if folder is None:
         raise UserError(f"weights={name} means a run's own weights. Name the run with run.dir, or name a file.")
     if name == "best" and (folder.checkpoints / "best.pt").exists():
-        return _read_file(folder.checkpoints / "best.pt")
-    found = newest_checkpoint(folder)
+        return _read_file(folder.checkpoints / "best.pt", verify)
+    found = newest_checkpoint(folder, verify)
     if found is None:
         raise UserError(f"the run in {folder.path} has no checkpoint yet. Train it further first.")
-    path, content = found
-    if name == "averaged" and not content["averaged"]:
+    if name == "averaged" and not found[1]["averaged"]:
         raise UserError("weights=averaged needs a run trained with train.ema_decay. Use best or last.")
-    return Weights.of_checkpoint(str(path), content, averaged=name == "averaged")
+    return Weights.of_checkpoint(*found, averaged=name == "averaged")
 
 
-def _read_folder(folder: Path) -> Weights:
-    for pattern in ("*.safetensors.index.json", "*.index.json", "*.safetensors"):
-        if len(found := list(folder.glob(pattern))) == 1:
-            return _read_file(found[0])
-    raise UserError(f"weights={folder} is a folder with no one safetensors file or index of shards. Name a file.")
-
-
-def _read_shards(index: Path) -> Weights:
+def _read_shards(index: Path, verify: bool) -> Weights:
     shard_of = read_json(index).get("weight_map")
     if not isinstance(shard_of, dict):
         raise UserError(f"{index} has no weight_map, so it is no index of shards. Name a weights file.")
-    shards = (index.with_name(Path(str(name)).name) for name in dict.fromkeys(shard_of.values()))
-    return Weights(str(index), {name: value for shard in shards for name, value in _read_file(shard).state.items()})
+    shards = [index.with_name(Path(str(name)).name) for name in dict.fromkeys(shard_of.values())]
+    return Weights(str(index), shards, {k: v for shard in shards for k, v in _read_file(shard, verify).state.items()})
 
 
-def _read_file(path: Path) -> Weights:
+def _read_file(path: Path, verify: bool) -> Weights:
     if path.is_dir():
-        return _read_folder(path)
+        for pattern in ("*.safetensors.index.json", "*.index.json", "*.safetensors"):
+            if len(found := list(path.glob(pattern))) == 1:
+                return _read_file(found[0], verify)
+        raise UserError(f"weights={path} is a folder without a single safetensors file or index of them. Name a file.")
     if not path.is_file():
         raise UserError(f"weights={path} is not a file. Name one, or one of: {', '.join(RUN_WEIGHTS)}.")
     if path.name.endswith(".index.json"):
-        return _read_shards(path)
+        return _read_shards(path, verify)
     if path.suffix.lower() == ".safetensors":
         try:
             with safetensors.safe_open(path, "pt") as file:
                 state = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
                 described = (file.metadata() or {}).get(METADATA_KEY)
-            return Weights(str(path), state, DataInfo(**json.loads(described)) if described else None)
+            return Weights(str(path), [path], state, DataInfo(**json.loads(described)) if described else None)
         except (safetensors.SafetensorError, OSError, ValueError, TypeError) as error:
             raise UserError(f"{path} is not a whole safetensors file ({first_line(error)}).") from None
-    content = read_torch_file(path, foreign=True)
+    content = read_torch_file(path, foreign=True, verify=verify)
     if is_checkpoint(content):
         # best.pt stands for the weights that won.
         won = path.name.startswith("best") and "_averaged/" in (content.get("progress", {}).get("monitored") or "")
-        return Weights.of_checkpoint(str(path), content, averaged=won and bool(content.get("averaged")))
+        return Weights.of_checkpoint(path, content, averaged=won and bool(content.get("averaged")))
     for key in ("state_dict", "model_state_dict", "model"):
         if isinstance(content, dict) and isinstance(content.get(key), dict):
             content = content[key]
     if not isinstance(content, dict) or not any(isinstance(value, Tensor) for value in content.values()):
         raise UserError(f"{path} holds no state dict. Save model.state_dict().")
-    return Weights(str(path), content)
+    return Weights(str(path), [path], content)
 
 
 def load_weights(model: nn.Module, weights: Weights, whole: bool) -> None:
@@ -149,6 +164,9 @@ def load_weights(model: nn.Module, weights: Weights, whole: bool) -> None:
             "Give the model settings that they were trained with."
         )
     model.load_state_dict(with_versions_of(own, fitting), strict=False)
+    for name in fitting:
+        if isinstance(own[name], nn.Parameter):
+            release(fitting[name])
     if account:
         log.warning("loaded %d of %d tensors from %s; %s", len(fitting), len(own), weights.source, account)
 
@@ -159,22 +177,23 @@ def base_of(model: nn.Module) -> dict[str, Any] | None:
 
 
 def _refuse_another_base(base: dict[str, Any] | None, weights: Weights) -> None:
-    if base and not weights.base:
+    saved = weights.checkpoint.get("base")
+    if base and not saved:
         raise UserError(
             f"{weights.source} holds a whole model, and model.lora_rank takes adapters. Export it as a folder, and "
             "name that in model.name."
         )
-    if weights.base and (base or {}).get("fingerprint") != weights.base["fingerprint"]:
-        revision = f" (model.revision={weights.base['revision']})" if weights.base["revision"] else ""
+    if saved and (base or {}).get("fingerprint") != saved["fingerprint"]:
+        revision = f" (model.revision={saved['revision']})" if saved["revision"] else ""
         problem = (
             f"{base['name']} has other weights now, or another model.dtype" if base else "model.lora_rank is not set"
         )
         raise UserError(
-            f"{weights.source} holds adapters for the base {weights.base['name']}{revision}, and {problem}. "
+            f"{weights.source} holds adapters for the base {saved['name']}{revision}, and {problem}. "
             "Give the model settings that they were trained with."
         )
-    if base and weights.base and base["alpha"] != weights.base["alpha"]:
-        raise UserError(f"{weights.source} was trained with model.lora_alpha={weights.base['alpha']}. Keep that.")
+    if base and saved and base["alpha"] != saved["alpha"]:
+        raise UserError(f"{weights.source} was trained with model.lora_alpha={saved['alpha']}. Keep that.")
 
 
 def _unwrapped(name: str, own: dict[str, Any]) -> str:

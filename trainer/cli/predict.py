@@ -8,9 +8,8 @@ from pathlib import Path
 
 from trainer.cli.output import check_output, writing
 from trainer.config.job import Job
-from trainer.engine.parts import Parts
 from trainer.engine.prediction import Row, continue_prompt, continues_text, predict
-from trainer.engine.trained import find_weights, load_trained
+from trainer.engine.trained import Trained, find_weights, load_trained
 from trainer.report.tables import csv_rows
 from trainer.runtime.session import Session
 from trainer.storage.files import replacing, to_json
@@ -24,7 +23,7 @@ def run(job: Job, session: Session) -> int:
         world.on_first(lambda: _write_continuation(job, session, parts))
         return 0
     output = world.on_first(lambda: check_output(job, "predictions.csv", (".csv", ".jsonl")))
-    rows, done, failed = predict(job.config, parts, session), 0, 0
+    rows, done, failed = predict(parts, session), 0, 0
     if world.rank:
         list(rows)
         return 0
@@ -36,9 +35,9 @@ def run(job: Job, session: Session) -> int:
     return 0
 
 
-def _write_continuation(job: Job, session: Session, parts: Parts) -> None:
+def _write_continuation(job: Job, session: Session, parts: Trained) -> None:
     output = check_output(job, None, (".txt",)) if job.config.output else None
-    text = continue_prompt(job.config, parts, session.world)
+    text = continue_prompt(parts, session.world)
     log.info("%s", text)
     if output:
         with writing(output):

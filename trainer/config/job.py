@@ -1,12 +1,13 @@
 """A job: one checked config, and the folder that it runs in."""
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from omegaconf import OmegaConf
 
 from trainer.config.schema import Config
+from trainer.given import Given
 from trainer.storage.run_folder import RunFolder
 
 Tree = dict[str, Any]
@@ -20,6 +21,7 @@ class Job:
     saved: Tree | None  # the config of the run that the folder holds
     overrides: dict[str, Any]  # the keys that the caller set
     swept: list[str]  # those of them that vary within a sweep
+    given: Given = field(default_factory=Given)
 
     @functools.cached_property  # it may come to hold the lock
     def folder(self) -> RunFolder | None:

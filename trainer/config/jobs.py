@@ -20,6 +20,7 @@ from trainer.config.overrides import Arguments, Setting
 from trainer.config.schema import WatchConfig, is_hub_model, require_local
 from trainer.config.validation import resolve, to_config
 from trainer.errors import UserError, first_line
+from trainer.given import Given
 from trainer.launcher import Launch
 from trainer.storage.files import open_text
 from trainer.storage.run_folder import RunFolder
@@ -78,7 +79,7 @@ def job_tree(arguments: Arguments, settings: list[Setting], folder: str | None, 
     return tree
 
 
-def make_job(name: str, settings: list[Setting], tree: Tree, saved_text: str | None) -> Job:
+def make_job(name: str, settings: list[Setting], tree: Tree, saved_text: str | None, given: Given) -> Job:
     """`tree` is resolved."""
     overrides = {setting.key: setting.value for setting in settings}
     swept = [setting.key for setting in settings if setting.swept]
@@ -86,7 +87,7 @@ def make_job(name: str, settings: list[Setting], tree: Tree, saved_text: str | N
         raise UserError(
             f"{stray[0]}= means nothing to training. Add command=predict, evaluate or export, or leave it out."
         )
-    return Job(name, to_config(tree), tree, _parse(saved_text), overrides, swept)
+    return Job(name, to_config(tree), tree, _parse(saved_text), overrides, swept, given)
 
 
 def _parse(text: str | None) -> Any:
@@ -99,7 +100,8 @@ def local_jobs(arguments: Arguments, root: str | None) -> list[Job]:
     for name, settings in arguments.jobs():
         folder = job_folder(root, name, arguments.multirun)
         saved = read_saved_config(folder)
-        jobs.append(make_job(name, settings, resolve(job_tree(arguments, settings, folder, saved)), saved))
+        tree = resolve(job_tree(arguments, settings, folder, saved))
+        jobs.append(make_job(name, settings, tree, saved, arguments.given))
     return jobs
 
 

@@ -3,6 +3,7 @@
 import argparse
 import itertools
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn
@@ -12,6 +13,7 @@ from hydra.core.override_parser.types import Override, QuotedString
 from hydra.errors import HydraException
 
 from trainer.errors import UserError
+from trainer.given import TARGET, Given
 
 _HYDRA_ONLY_FLAGS = ("--hydra-help", "--info", "-i", "--version", "--shell-completion", "-sc")
 
@@ -38,6 +40,7 @@ class Arguments:
     package: str | None
     # Help and the like, which Hydra itself prints.
     for_hydra: bool
+    given: Given  # the objects of a Python call
 
     def jobs(self) -> list[tuple[str, list[Setting]]]:
         """Each job's name (its swept overrides) and its settings."""
@@ -58,7 +61,8 @@ class _Parser(argparse.ArgumentParser):
         raise UserError(f"{message}. Settings are written key=value; see --help.")
 
 
-def parse(argv: list[str]) -> Arguments:
+def parse(argv: list[str], given: Given | None = None) -> Arguments:
+    given = given or Given()
     parser = _Parser(add_help=False, allow_abbrev=False)
     parser.add_argument("overrides", nargs="*")
     parser.add_argument("--help", "-h", action="store_true")
@@ -76,7 +80,7 @@ def parse(argv: list[str]) -> Arguments:
         if not Path(folder).expanduser().is_dir():
             raise UserError(f"the config folder {folder} does not exist. Check --config-dir.")
     return Arguments(
-        overrides=tuple(_parse_override(line) for line in flags.overrides),
+        overrides=(*([setting] for setting in _recording(given)), *map(_parse_override, flags.overrides)),
         config_dirs=tuple(str(Path(folder).expanduser().resolve()) for folder in flags.config_dir),
         config_path=flags.config_path and str(Path(flags.config_path).expanduser().resolve()),
         config_name=flags.config_name,
@@ -85,7 +89,18 @@ def parse(argv: list[str]) -> Arguments:
         resolve=flags.resolve,
         package=flags.package,
         for_hydra=hydra_only or flags.help or flags.cfg in ("hydra", "all"),
+        given=given,
     )
+
+
+def _recording(given: Given) -> Iterator[Setting]:
+    """The settings that make the config say which of its parts came as objects."""
+    for group in ("model", "data", "task"):
+        if any(key.split(".")[0] == group for key in given.objects):
+            yield Setting("", group, "custom")
+    for key in given.objects:
+        for name, value in {"_target_": TARGET, "name": key, "run_dir": None}.items():
+            yield Setting("++", f"{key}.{name}", value)
 
 
 def _parse_override(line: str) -> list[Setting]:

@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from trainer.errors import UserError, suggest
@@ -187,6 +187,11 @@ class Config:
     targets: dict[str, Any] = field(default_factory=dict)  # of a custom optimizer and schedule; not a setting
     choices: dict[str, Any] = field(default_factory=dict)  # the option chosen for each group; not a setting
 
+    def with_micro_batch_size(self, size: int | str | None) -> "Config":
+        """A copy in which `size` stands for train.micro_batch_size=auto. A size that was given stays."""
+        is_auto = self.train.micro_batch_size == "auto"
+        return replace(self, train=replace(self.train, micro_batch_size=size)) if is_auto else self
+
 
 _CHOICES = {
     "command": COMMANDS,
@@ -281,8 +286,6 @@ def check(config: Config) -> None:
         require(bool(usable), key, value, f"auto, or a whole number of at least {least}")
     decode = config.data.get("decode", "auto") if is_built_in(config.data) else "auto"
     require(decode in ("auto", "cpu", "gpu", "pillow"), "data.decode", decode, "auto, cpu, gpu or pillow")
-    if config.train.micro_batch_size == "auto" and config.distributed.sync_batchnorm:
-        raise UserError("train.micro_batch_size=auto cannot try sizes with distributed.sync_batchnorm. Give a number.")
     require(
         config.train.graph == "auto" or type(config.train.graph) is bool,
         "train.graph",

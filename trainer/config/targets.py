@@ -10,20 +10,23 @@ from hydra.errors import InstantiationException
 from hydra.utils import get_object, instantiate
 
 from trainer.errors import UserError, first_line, suggest
+from trainer.given import TARGET, Given
 
 
-def build(key: str, node: dict[str, Any], **offered: Any) -> Any:
+def build(key: str, node: dict[str, Any], given: Given | None = None, /, **offered: Any) -> Any:
     """Call the target. It is `offered` a value only for a parameter that has neither a default nor a setting."""
     if os.getcwd() not in sys.path:
         sys.path.insert(0, os.getcwd())
+    if given and node["_target_"] == TARGET:
+        return given.get(node["name"], node.get("run_dir") or offered.get("run_dir"))
     target = _locate(key, node["_target_"])
     if node.get("_recursive_") is False or "_convert_" in node:  # the arguments are then wanted as Hydra makes them
         prepared = instantiate(node, _partial_=True)
         own = target if isinstance(target, functools.partial) else functools.partial(target)
         positional, arguments = list(prepared.args[len(own.args) :]), prepared.keywords
     else:
-        arguments = {name: _argument(f"{key}.{name}", value) for name, value in node.items() if name not in _HYDRA_KEYS}
-        positional = _argument(f"{key}._args_", node.get("_args_", []))
+        arguments = {k: _argument(f"{key}.{k}", value, given) for k, value in node.items() if k not in _HYDRA_KEYS}
+        positional = _argument(f"{key}._args_", node.get("_args_", []), given)
     try:
         signature = inspect.signature(target)
     except (TypeError, ValueError):  # written in C
@@ -41,15 +44,15 @@ def build(key: str, node: dict[str, Any], **offered: Any) -> Any:
 _HYDRA_KEYS = ("_target_", "_args_", "_partial_", "_convert_", "_recursive_")
 
 
-def _argument(key: str, value: Any) -> Any:
+def _argument(key: str, value: Any, given: Given | None) -> Any:
     if isinstance(value, list):
-        return [_argument(f"{key}.{place}", item) for place, item in enumerate(value)]
+        return [_argument(f"{key}.{place}", item, given) for place, item in enumerate(value)]
     if not isinstance(value, dict):
         return value
     if "_target_" not in value:
-        return {name: _argument(f"{key}.{name}", item) for name, item in value.items()}
+        return {name: _argument(f"{key}.{name}", item, given) for name, item in value.items()}
     if value["_target_"] is not None:
-        return build(key, value)
+        return build(key, value, given)
     if len(value) > 1:
         raise UserError(f"{key} has arguments and no target. Set {key}._target_=module.Name.")
     return None

@@ -19,9 +19,8 @@ from trainer.doctor import inspection
 from trainer.doctor.check import Check
 from trainer.doctor.fast_paths import check_fast_paths
 from trainer.engine.parts import build_source, open_split
-from trainer.engine.preparing import Training, prepare
+from trainer.engine.trainer import Trainer
 from trainer.errors import JobError, UserError, first_line, headline, some
-from trainer.parallel.replicas import compare_replicas
 from trainer.runtime.session import Session
 from trainer.storage.run_folder import RunFolder
 
@@ -133,7 +132,7 @@ def _try_job(job: Job, session: Session, checks: list[Check]) -> None:
     checks += _on_each_machine(session, found)
     if checks[-1].status == "fail":
         return
-    prepared: list[Training] = []
+    prepared: list[Trainer] = []
     try:
         stepped = _attempt("one step", checks, lambda: _step(job, session, prepared))
     except Exception as error:
@@ -148,7 +147,7 @@ def _try_job(job: Job, session: Session, checks: list[Check]) -> None:
 
 
 def _data(job: Job) -> Check:
-    source = build_source(job.config)
+    source = build_source(job)
     info = source.describe({})
     splits = {name: open_split(source, name, info) for name in ("train", "val", "test")}
     detail = ", ".join(f"{name} {len(split):,}" for name, split in splits.items() if split is not None)
@@ -163,15 +162,15 @@ def _data(job: Job) -> Check:
     return Check("data", "pass", detail)
 
 
-def _step(job: Job, session: Session, prepared: list[Training]) -> Check:
+def _step(job: Job, session: Session, prepared: list[Trainer]) -> Check:
     world = session.world
-    training = prepare(job, session)
-    prepared.append(training)
+    trainer = Trainer(job, session)
+    prepared.append(trainer)
     with world.slow_start():
-        result = training.step(
-            0, training.loaders["train"].read(training.sampler.micro_batches(0, world.rank, world.size))
+        result = trainer.step(
+            0, trainer.loaders["train"].read(trainer.sampler.micro_batches(0, world.rank, world.size))
         ).result()
-    compare_replicas(training.state.trained, world)
+    trainer.state.strategy.check_replicas(trainer.state.trained)
     if result.non_finite:
         return Check("one step", "fail", "the loss or gradient is not finite", "Check the data for NaN and infinity.")
     loss = result.loss_sum / result.weight if result.weight else 0.0
@@ -192,9 +191,9 @@ def _bytes_in(tree: Any) -> int:
     return sum(leaf.nbytes for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor))
 
 
-def _shared_memory(job: Job, session: Session, training: Training) -> Check:
+def _shared_memory(job: Job, session: Session, trainer: Trainer) -> Check:
     config = job.config
-    batch = _bytes_in(training.loaders["train"].peek(training.sampler.micro_batches(0)[0]))
+    batch = _bytes_in(trainer.loaders["train"].peek(trainer.sampler.micro_batches(0)[0]))
     per_rank = session.worker_count * (config.loader.prefetch + 1) * batch
     need = session.rendezvous.launch.local_size * (per_rank + session.world.on_gpu * _NCCL_SHARED_BYTES)
     return _space("/dev/shm", host.free_shared_memory(), need, "Enlarge it (docker --shm-size), or lower data.workers.")

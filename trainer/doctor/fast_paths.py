@@ -25,7 +25,7 @@ from trainer.data.image.device_decoder import EncodedImages
 from trainer.data.image_folder import ImageFolder
 from trainer.doctor.check import Check
 from trainer.engine.parts import build_source, open_split
-from trainer.engine.preparing import prepare
+from trainer.engine.trainer import Trainer
 from trainer.errors import UserError, headline
 from trainer.loader.choice import decoding_workers
 from trainer.loader.image_trial import try_images
@@ -123,7 +123,7 @@ def _train(job: Job, session: Session, change: Callable[[Config], None]) -> _Run
     config.loader.resident_share, config.watch.gpu_marks = 0.0, False
     config.distributed.pin_cores = job.config.distributed.pin_cores
     change(config)
-    training = prepare(Job("doctor", config, {}, None, {}, []), session)
+    training = Trainer(Job("doctor", config, {}, None, {}, []), session)
     loader, pending, started = training.loaders["train"], [], 0.0
     batches = loader.read(
         micro_batch
@@ -138,13 +138,13 @@ def _train(job: Job, session: Session, change: Callable[[Config], None]) -> _Run
             started = time.perf_counter() if step + 1 == _WARM_UP_STEPS else started
     seconds, is_timed = (time.perf_counter() - started) / _TIMED_STEPS, bool(world.marks.seconds())
     gave_way = {
-        "graph": training.graphed.summary().get("reason"),
+        "graph": training.step.graphed.summary().get("reason"),
         "resident": None if isinstance(loader, ResidentLoader) else "the GPU could not hold or gather the data",
         "marks": world.marks.problem or (None if is_timed else "they timed no step"),
     }
     weights = [parameter.detach().cpu() for parameter in training.state.trained.values()]
     session.cleanup.close()
-    return _Run(weights, seconds, gave_way, config.train.micro_batch_size)
+    return _Run(weights, seconds, gave_way, training.config.train.micro_batch_size)
 
 
 def _verdict(name: str, plain: _Run, fast: _Run, path: str, key: str, remark: str = "") -> Check:
@@ -181,7 +181,7 @@ def _search(name: str, job: Job, session: Session) -> Check:
 
 def _decoding(name: str, job: Job, session: Session) -> Check:
     with tempfile.TemporaryDirectory(prefix="ddp-trainer-") as scratch:
-        own = _own_photos(job.config)
+        own = _own_photos(job)
         plain = own or _made_photos(Path(scratch))
         workers = decoding_workers(job.config if own else Config(), session.own_cores())
         trial = try_images(plain, OpenSplit.of(EncodedImages(plain.dataset)), workers, session.world)
@@ -194,12 +194,13 @@ def _decoding(name: str, job: Job, session: Session) -> Check:
     return Check(name, "pass", f"{agreement}; {_speed(trial.gpu_rate / trial.cpu_rate)}: {speeds}")
 
 
-def _own_photos(config: Config) -> OpenSplit | None:
+def _own_photos(job: Job) -> OpenSplit | None:
     """The job's training images, if the GPU could decode them. Faults of the data have a check of their own."""
+    config = job.config
     if "decode" not in config.data or config.data.get("cache") or config.data.get("trivial_augment"):
         return None
     with suppress(UserError):
-        source = build_source(config)
+        source = build_source(job)
         split = open_split(source, "train", source.describe({}))
         if split and isinstance(split.dataset, Images) and split.dataset.shape[2] == 3:
             return split

@@ -6,9 +6,9 @@ import shlex
 from torch import nn
 from tqdm import tqdm
 
+from trainer.checkpoint.state import TrainState
 from trainer.config.job import Job
-from trainer.engine.preparing import Training
-from trainer.loader.sampler import ceil_div
+from trainer.loader.sampler import BatchSampler, ceil_div
 from trainer.report.console import format_metrics
 from trainer.storage.files import read_json
 from trainer.storage.run_folder import RunFolder
@@ -23,19 +23,23 @@ _REMEDIES = {
 }
 
 
-def introduce(job: Job, training: Training, ranks: int, folder: RunFolder, last_step: int) -> None:
-    state, sampler, precision = training.state, training.sampler, training.evaluator.precision
-    step = state.progress.step
-    micro_batches = ceil_div(sampler.batch_size, sampler.micro_batch_size)
+def introduce(job: Job, state: TrainState, sampler: BatchSampler, precision: str, ranks: int, last_step: int) -> None:
+    step, micro_batches = state.progress.step, ceil_div(sampler.batch_size, sampler.micro_batch_size)
     parameters = sum(parameter.numel() for parameter in state.model.parameters())
-    log.info("run folder: %s", folder.path)
     trained = sum(parameter.numel() for parameter in state.trained.values())
     some_frozen = f" ({trained:,} trained)" * (trained < parameters)
     samples = "a stream of" if state.stream else f"{sampler.size:,}"
+    log.info("run folder: %s", job.config.run.dir)
     log.info(
-        f"{parameters:,} parameters{some_frozen}, {samples} training samples, {sampler.steps_per_epoch:,} steps an epoch; "
+        f"{parameters:,} parameters{some_frozen}, {samples} training samples, "
+        f"{sampler.steps_per_epoch:,} steps an epoch; "
         f"batch {sampler.batch_size} in {micro_batches} micro-batch{'es' * (micro_batches > 1)}, {precision}"
     )
+    if ranks > 1 and not job.config.train.invariant and any(map(_depends_on_micro_batches, state.model.modules())):
+        log.info(
+            "dropout and BatchNorm work on micro-batches, so this model's results depend on the number of ranks. "
+            "With train.invariant=true they do not."
+        )
     _name_optimizer(job)
     if state.stream:
         log.info("%s", state.stream.promises())
@@ -54,6 +58,13 @@ def introduce(job: Job, training: Training, ranks: int, folder: RunFolder, last_
         log.info("the run has taken its %d steps; raise train.epochs or train.max_steps to extend it", step)
     elif step:
         log.info("continuing from step %d", step)
+
+
+def _depends_on_micro_batches(module: nn.Module) -> bool:
+    is_dropout = "Drop" in type(module).__name__
+    rates = [getattr(module, name, None) for name in (("p", "drop_prob") if is_dropout else ("dropout",))]
+    is_norm = isinstance(module, nn.BatchNorm1d | nn.BatchNorm2d | nn.BatchNorm3d)
+    return module.training and (is_norm or any(isinstance(rate, float) and rate > 0 for rate in rates))
 
 
 def _name_optimizer(job: Job) -> None:

@@ -4,6 +4,7 @@ import copy
 import functools
 import logging
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import replace
 
 import numpy as np
@@ -11,13 +12,14 @@ import torch
 
 from trainer.config.schema import Config
 from trainer.device.choice import autocast
+from trainer.engine.modes import evaluation_mode
 from trainer.engine.parts import Parts
-from trainer.engine.step import seed_micro_batch
 from trainer.engine.task import BoundTask
 from trainer.errors import UserError, headline, is_out_of_memory
-from trainer.loader.base import Loader
+from trainer.loader.base import Loader, seed_micro_batch
 from trainer.loader.sampler import ceil_div, training_sampler
 from trainer.parallel.buffers import Buffers
+from trainer.parallel.sync_batchnorm import sync_norms
 from trainer.parallel.world import World
 
 log = logging.getLogger(__name__)
@@ -28,8 +30,12 @@ _HEADROOM = 0.1  # of the GPU's free memory: for fragments, evaluation, and batc
 def largest_micro_batch(parts: Parts, loader: Loader, config: Config, precision: str, world: World) -> int | None:
     """None if there can be no search. A rank then takes its whole share at once."""
     found: int | str = "train.fast_paths is false"
-    if config.train.fast_paths:
-        with world.heartbeat.inside("search"):
+    if parts.equal_passes and world.size > 1:
+        found = "the model or the task calls collectives, in which a rank that ran out of memory would be missed"
+    elif config.train.fast_paths:
+        with world.heartbeat.inside("search"), ExitStack() as undo:
+            for norm in sync_norms(parts.modules):  # in eval mode it calls no collective
+                undo.enter_context(evaluation_mode(norm))
             found = _search(parts, loader, config, precision, world)
         world.forget_peak_memory()
     if isinstance(found, str):
@@ -47,7 +53,7 @@ def _search(parts: Parts, loader: Loader, config: Config, precision: str, world:
     """The size, or what stood in the way. A trial calls no collective, so a rank that runs out leaves none waiting."""
     whole = replace(config.train, micro_batch_size=None)
     share = training_sampler(loader.split, whole, config.seed, world.size).micro_batch_size
-    buffers = Buffers(parts.model)
+    buffers = Buffers(parts.modules)
     before = buffers.snapshot()
 
     def take_pass(size: int) -> None:

@@ -1,22 +1,19 @@
 """Exact metrics of trained weights, and what a classifier got right and wrong."""
 
-import itertools
 import logging
 import math
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 from trainer.checkpoint.weights import Weights
 from trainer.config.job import Job
-from trainer.engine.evaluator import Evaluator, Metrics
+from trainer.engine.evaluator import Evaluator, Metrics, first_in_evaluation
+from trainer.engine.loaders import build_loaders
 from trainer.engine.parts import Parts, Source, build_named, build_source, open_given, open_split
 from trainer.engine.placement import place
 from trainer.engine.trained import find_weights, load_trained
 from trainer.errors import UserError
 from trainer.loader.base import Loaded, Loader
-from trainer.loader.sampler import MicroBatch, evaluation_micro_batches
 from trainer.loader.split import OpenSplit
 from trainer.protocols import DataInfo, Outcome
 from trainer.report.classifier import Tally
@@ -35,35 +32,16 @@ class Evaluation:
 
 
 def evaluate(job: Job, session: Session, dataset: Any = None, collate: Any = None) -> Evaluation:
-    """Of the config's data, or of `dataset`."""
-    config, world = job.config, session.world
+    """Evaluate on `dataset`, or on the configured splits."""
     weights = find_weights(job, session)
     parts = load_trained(job, weights)
+    config, world, saved = parts.config, session.world, weights.checkpoint if weights else {}
     splits = _open_splits(job, parts, weights) if dataset is None else {"val": open_given(dataset, collate, parts.info)}
     session.tune(config)
-    loaders = list(session.loaders(splits, config, parts.info, parts.task.check).values())
-    micro_batches = (
-        evaluation_micro_batches(loaders[0].split, config.train, config.seed, rank, world.size)
-        for rank in (world.rank, 0)
-    )
-    of_a_stream = MicroBatch(0, 0, np.arange(2), 0)
-    place(
-        parts,
-        loaders,
-        of_a_stream if loaders[0].split.is_stream else next(itertools.chain(*micro_batches)),
-        config,
-        world,
-    )
-    evaluator = Evaluator(
-        parts.model,
-        parts.task,
-        build_named("metrics", config.metrics),
-        parts.info,
-        config,
-        session.precision(config),
-        world,
-    )
-    results: dict[str, Any] = {"weights": weights and weights.source, "step": weights and weights.step}
+    loaders = list(build_loaders(splits, config, parts.info, session, parts.task.check).values())
+    place(parts, loaders, first_in_evaluation(loaders[0].split, config, world.rank, world.size), config, world)
+    evaluator = Evaluator(parts, build_named(job, "metrics"), config, session.precision(config), world)
+    results: dict[str, Any] = {"weights": weights and weights.source, "step": saved.get("step")}
     tallies = {}
     for name, loader in zip(splits, loaders, strict=True):
         results[name], tallies[name] = _score(evaluator, loader)
@@ -72,11 +50,12 @@ def evaluate(job: Job, session: Session, dataset: Any = None, collate: Any = Non
 
 
 def _open_splits(job: Job, parts: Parts, weights: Weights | None) -> dict[str, OpenSplit]:
-    source, chosen = build_source(job.config), job.config.evaluate.split
-    if weights and weights.data_record:
-        source.recall(weights.data_record, "evaluate")
+    saved = weights.checkpoint if weights else {}
+    source, chosen = build_source(job), job.config.evaluate.split
+    if saved.get("data"):
+        source.recall(saved["data"], "evaluate")
     whole = source.open_whole(parts.info)
-    if whole and weights and not weights.data_record and _seems_trained_on(job, source, parts, weights):
+    if whole and weights and not saved.get("data") and _seems_trained_on(job, source, parts, saved.get("train_size")):
         whole = None
     if whole and chosen == "auto":
         log.info("this is not the run's own data, so all of it that was never trained on is scored as val")
@@ -90,12 +69,12 @@ def _open_splits(job: Job, parts: Parts, weights: Weights | None) -> dict[str, O
     return splits
 
 
-def _seems_trained_on(job: Job, source: Source, parts: Parts, weights: Weights) -> bool:
+def _seems_trained_on(job: Job, source: Source, parts: Parts, train_size: int | None) -> bool:
     """For weights that have no record of their data, which is then known only by its place and its size."""
     root = job.config.data.get("root")
     same_place = job.saved is not None and job.saved["data"].get("root") == root
-    same_size = len(source.open("train", parts.info) or ()) == weights.train_size
-    if same_place and not same_size and weights.train_size:
+    same_size = len(source.open("train", parts.info) or ()) == train_size
+    if same_place and not same_size and train_size:
         raise UserError(
             f"{root} has changed since the run, whose checkpoint does not record what it held out. Restore the data, "
             "or name data that it never saw."

@@ -9,6 +9,7 @@ from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -17,16 +18,17 @@ from trainer.config.schema import Config
 from trainer.device.choice import autocast
 from trainer.engine.fingerprint import fingerprint
 from trainer.engine.modes import evaluation_mode
+from trainer.engine.padding import Padding
+from trainer.engine.parts import Parts
 from trainer.engine.stateful_metrics import StatefulMetrics
-from trainer.engine.step import seed_micro_batch
-from trainer.engine.task import BoundTask
 from trainer.errors import UserError, some
-from trainer.loader.base import Loaded, Loader, load
+from trainer.loader.base import Loaded, Loader, load, seed_micro_batch
 from trainer.loader.recurrent_state import RecurrentState
-from trainer.loader.sampler import evaluation_batch_size, evaluation_micro_batches
+from trainer.loader.sampler import MicroBatch, evaluation_batch_size, evaluation_micro_batches
+from trainer.loader.split import OpenSplit
 from trainer.loader.stream import StreamLoader
 from trainer.parallel.world import World
-from trainer.protocols import DataInfo, Outcome
+from trainer.protocols import Outcome
 
 log = logging.getLogger(__name__)
 
@@ -54,18 +56,11 @@ class _Share:
 
 class Evaluator:
     def __init__(
-        self,
-        model: nn.Module,
-        task: BoundTask,
-        metrics: dict[str, Any],
-        info: DataInfo,
-        config: Config,
-        precision: str,
-        world: World,
+        self, parts: Parts, metrics: dict[str, Any], config: Config, precision: str, world: World, pads: bool = False
     ) -> None:
-        self._model, self._task, self._info, self._config = model, task, info, config
-        self.precision, self.world = precision, world
-        self._stateful = StatefulMetrics(metrics, task.source, world.device)
+        self._parts, self._model, self._task, self._config = parts, parts.model, parts.task, config
+        self.precision, self.world, self._pads = precision, world, pads or parts.equal_passes
+        self._stateful = StatefulMetrics(metrics, parts.task.source, world.device)
         self.fingerprint = 0  # of the split that was scored last
         self._has_begun = self._has_warned = False
 
@@ -106,7 +101,7 @@ class Evaluator:
     @torch.no_grad()
     def sample_text(self) -> str | None:
         """What the task shows of the model, such as a language model's sample."""
-        if not self._task.show:
+        if not self._task.show or (self.world.rank and not self._pads):
             return None
         with evaluation_mode(self._model):
             return self._task.show(self._model)
@@ -117,7 +112,8 @@ class Evaluator:
     ) -> _Share | None:
         world, share = self.world, _Share()
         recurrent = RecurrentState(loader.split.stream_count, world)
-        for loaded in self._batches(loader, give_up):
+        batches = self._batches(loader, give_up)
+        for loaded in self._in_lockstep(batches, loader) if self._pads else batches:
             world.heartbeat.tick()
             share.unreadable += loaded.unreadable.values()
             if loaded.batch is None:
@@ -144,13 +140,25 @@ class Evaluator:
         return share
 
     def _batches(self, loader: Loader, give_up: Callable[[], bool]) -> Iterator[Loaded]:
-        world, config, shape = self.world, self._config, self._info.input_shape
+        world, config, shape = self.world, self._config, self._parts.info.input_shape
         if isinstance(loader, StreamLoader):
             return loader.read_through(evaluation_batch_size(config.train, shape, world.on_gpu), give_up)
         micro_batches = evaluation_micro_batches(
             loader.split, config.train, config.seed, world.rank, world.size, shape, world.on_gpu
         )
         return itertools.takewhile(lambda _: not give_up(), loader.read(micro_batches))
+
+    def _in_lockstep(self, batches: Iterator[Loaded], loader: Loader) -> Iterator[Loaded]:
+        """Yield the batches, and make a pass over padding whenever only other ranks have one."""
+        world = self.world
+        first = first_in_evaluation(loader.split, self._config, world.rank, world.size)
+        padding = Padding(self._parts, loader, first, world)
+        while not world.all_agree((loaded := next(batches, None)) is None):
+            if loaded:
+                yield loaded
+            if not loaded or loaded.batch is None:
+                with padding.applied(), self._stateful.unchanged(), autocast(self.precision, world.device):
+                    self._task(self._model, loader.finish(padding.batch()), None)
 
     def _add(self, share: _Share, place: int, outcome: Outcome) -> None:
         loss = {} if outcome.loss is None else {"loss": outcome.loss}
@@ -182,6 +190,14 @@ class Evaluator:
         means.update({str(name): float(value) for name, value in self._task.summarize(means, per_sample).items()})
         reported = {name: value for name, value in means.items() if not name.startswith("_")}
         return {**reported, "count": int(count) if count.is_integer() else count}
+
+
+def first_in_evaluation(split: OpenSplit, config: Config, rank: int, ranks: int) -> MicroBatch:
+    """The rank's first micro-batch, or rank 0's if it has none. A stream offers two samples that it has read ahead."""
+    if split.is_stream:
+        return MicroBatch(0, 0, np.arange(2), 0)
+    own, first = (evaluation_micro_batches(split, config.train, config.seed, each, ranks) for each in (rank, 0))
+    return next(itertools.chain(own, first))
 
 
 def _fingerprint(loader: Loader, loaded: Loaded) -> int:

@@ -9,6 +9,7 @@ from trainer.errors import UserError
 from trainer.parallel.world import World
 from trainer.report import pictures
 from trainer.report.recorder import Recorder
+from trainer.storage.torch_files import refuse_unloadable
 
 _MOMENTS = ("on_start", "after_step", "after_validation")
 
@@ -17,7 +18,13 @@ class Hooks:
     """The hooks are given this object, as a `trainer.protocols.RunView`."""
 
     def __init__(
-        self, hooks: dict[str, Any], model: nn.Module, progress: Progress, epoch_steps: int, world: World
+        self,
+        hooks: dict[str, Any],
+        model: nn.Module,
+        progress: Progress,
+        epoch_steps: int,
+        recorder: Recorder,
+        world: World,
     ) -> None:
         if idle := [name for name, hook in hooks.items() if not any(hasattr(hook, moment) for moment in _MOMENTS)]:
             raise UserError(f"hooks.{idle[0]} has none of the methods {', '.join(_MOMENTS)}.")
@@ -26,8 +33,9 @@ class Hooks:
         }
         self._stateful = {name: hook for name, hook in hooks.items() if hasattr(hook, "state_dict")}
         self._progress, self._epoch_steps, self._world, self._has_any = progress, epoch_steps, world, bool(hooks)
-        self.model, self.rank, self.recorder, self.wants_stop = model, world.rank, Recorder(), False
-        self.metrics: dict[str, float] = {}
+        self.model, self.rank, self.recorder, self.wants_stop = model, world.rank, recorder, False
+        self.metrics: dict[str, float] = {}  # which the MetricsLogger keeps up to date
+        refuse_unloadable(self.state_dict() or {}, "the hooks")
 
     @property
     def step(self) -> int:

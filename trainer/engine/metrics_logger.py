@@ -5,34 +5,45 @@ from typing import Any
 
 from trainer.checkpoint.progress import Scores, tags_of
 from trainer.checkpoint.state import TrainState
-from trainer.config.schema import LogConfig
-from trainer.engine.device_half import StepResult
-from trainer.engine.step import PendingStep
+from trainer.config.job import Job
+from trainer.config.schema import flatten
+from trainer.engine.step import PendingStep, StepResult
 from trainer.engine.timing import Breakdown, Throughput
 from trainer.parallel.world import World
 from trainer.report.profiler import StepProfiler
-from trainer.report.recorder import Recorder
+from trainer.report.recorder import Recorder, RunDescription
+from trainer.storage.run_folder import RunFolder
+
+_ALWAYS_COMPARED = ("seed", "optimizer.name", "optimizer.lr", "schedule.name", "train.batch_size", "train.epochs")
 
 
 class MetricsLogger:
     def __init__(
-        self,
-        state: TrainState,
-        recorder: Recorder,
-        profiler: StepProfiler,
-        config: LogConfig,
-        last_step: int,
-        world: World,
+        self, job: Job, state: TrainState, recorder: Recorder, latest: dict[str, float], last_step: int, world: World
     ) -> None:
-        self.last_step = last_step
-        self.throughput = Throughput()
-        self.latest = tags_of(state.progress.scores)  # by tag, and the same on every rank
-        self._model, self._progress, self._world = state.model, state.progress, world
-        self._recorder, self._profiler, self._config = recorder, profiler, config
+        self._job, self._config, self._state, self._progress = job, job.config.log, state, state.progress
+        self._recorder, self._last_step, self._world = recorder, last_step, world
+        self.latest, self.throughput = latest, Throughput()  # the latest figures by tag, the same on every rank
+        self.latest.update(tags_of(state.progress.scores))
         self._epoch_steps, self._own_work = state.steps_per_epoch, 0
         self._own_metrics: dict[str, list[float]] = {}
         self._breakdown = Breakdown(world, state.progress.step)
-        self._profiler.before_step(state.progress.step + 1)
+
+    def open(self, folder: RunFolder, has_test: bool) -> None:
+        job, facts, step, world = self._job, self._state.facts, self._progress.step, self._world
+        if world.rank == 0:
+            # A sweep compares only what varies, or the metrics' columns would be pushed off the screen.
+            flat, named = flatten(job.tree), job.swept or [*_ALWAYS_COMPARED, *job.overrides]
+            keys = [key if key in flat else f"choices.{key}" for key in named]
+            compared = {key.removeprefix("choices."): flat[key] for key in keys if key in flat and key != "run.dir"}
+            lengths = step, self._last_step, self._epoch_steps
+            run = RunDescription(job.config_text, compared, facts["info"]["preprocessing"], *lengths, has_test)
+            standing = {"step": step, "epoch": step // self._epoch_steps, **self._progress.scores}
+            self._recorder.open(
+                folder, run, status="running", world_size=world.size, settled=facts["settled"], **standing
+            )
+        self._profiler = StepProfiler(self._config.profile_steps, folder.path / "profile" / f"rank-{world.rank}.json")
+        self._profiler.before_step(step + 1)
 
     def count_step(self, samples: int, seconds: float) -> None:
         self.throughput.add(samples, seconds)
@@ -50,8 +61,8 @@ class MetricsLogger:
             self.latest["train/loss"] = result.loss_sum / result.weight
             _add_to(self._own_metrics, result.own_metrics)
         # Early steps are logged more often, so that a short run still has curves.
-        at_boundary = step % self._epoch_steps == 0 or step == self.last_step
-        timed = step % every == 0 or (step <= 100 and step % 10 == 0) or step == self.last_step
+        at_boundary = step % self._epoch_steps == 0 or step == self._last_step
+        timed = step % every == 0 or (step <= 100 and step % 10 == 0) or step == self._last_step
         if not (timed or at_boundary or step < 10):
             return
         self._pool_metrics()
@@ -94,13 +105,14 @@ class MetricsLogger:
     def record_validation(self, sample_text: str | None) -> None:
         self.record_scores(self._progress.scores)
         if self._config.histograms:
-            self._recorder.histograms(self._progress.step, self._model)
+            self._recorder.histograms(self._progress.step, self._state.model)
         if sample_text is not None:
             self._recorder.text(self._progress.step, "sample", sample_text)
 
     def close(self, **facts: Any) -> None:
         self._profiler.close()
         self._recorder.summary({**self._standing(), "bound_by": self._breakdown.bound_by(), **facts})
+        self._recorder.close()
 
     def _standing(self) -> dict[str, Any]:
         progress, speed = self._progress, self.throughput.steady()

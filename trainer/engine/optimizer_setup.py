@@ -8,11 +8,13 @@ from torch import nn
 from trainer.config.schema import Config
 from trainer.config.targets import build
 from trainer.engine.parts import Parts
+from trainer.errors import UserError
 from trainer.optim.custom import CustomOptimizer
 from trainer.optim.groups import parameter_groups
 from trainer.optim.optimizer import FusedOptimizer, Optimizer
 from trainer.optim.torch_schedule import TorchSchedule
 from trainer.parallel.world import World
+from trainer.storage.torch_files import refuse_unloadable
 
 
 @contextmanager
@@ -37,9 +39,13 @@ def build_optimizer(parts: Parts, config: Config, world: World, sparse: set[nn.P
     return CustomOptimizer(groups, names, config.optimizer, make, sparse)
 
 
-def build_scheduler(config: Config, optimizer: Optimizer, steps_per_epoch: int) -> TorchSchedule | None:
+def build_scheduler(config: Config, optimizer: Optimizer, steps_per_epoch: int, has_val: bool) -> TorchSchedule | None:
     if config.schedule.name != "custom":
         return None
     make = build("schedule", {**config.targets["schedule"], "_partial_": True})
     steps_per_turn = steps_per_epoch if config.schedule.per == "epoch" else 1
-    return TorchSchedule(make, optimizer.base, steps_per_turn, config.train.total_steps(steps_per_epoch))
+    scheduler = TorchSchedule(make, optimizer.base, steps_per_turn, config.train.total_steps(steps_per_epoch))
+    if scheduler.needs_scores and not has_val:
+        raise UserError("this scheduler needs a validation split. Add one, or choose another schedule.")
+    refuse_unloadable({"its state_dict": scheduler.state_dict()}, "the scheduler")
+    return scheduler

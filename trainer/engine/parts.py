@@ -8,12 +8,14 @@ from typing import Any
 from torch import nn
 from torch.utils.data import IterableDataset
 
-from trainer import given
+from trainer.checkpoint.weights import Weights, load_weights
+from trainer.config.job import Job
 from trainer.config.schema import Config, is_built_in
 from trainer.config.targets import build
 from trainer.data.custom import Datasets
 from trainer.engine.task import BoundTask
 from trainer.errors import UserError
+from trainer.given import TARGET
 from trainer.loader.seeds import derive, seed_host
 from trainer.loader.split import OpenSplit, has_single_samples
 from trainer.optim.groups import named_parameters
@@ -39,6 +41,16 @@ class Parts:
             name: value for name, value in named_parameters(self.model, self.task.source).items() if value.requires_grad
         }
 
+    @property
+    def modules(self) -> nn.Module:
+        """The model, and the task if it has parameters or buffers."""
+        return nn.ModuleList(module for module in (self.model, self.task.saved) if module is not None)
+
+    @property
+    def equal_passes(self) -> bool:
+        """Whether the task or a module says that it calls collectives."""
+        return any(getattr(part, "equal_passes", False) for part in (self.task.source, *self.model.modules()))
+
 
 @dataclass
 class Source:
@@ -62,10 +74,11 @@ def tokenizer_of(model: nn.Module) -> Any:
     return tokenizer if hasattr(tokenizer, "pad_token_type_id") else None
 
 
-def build_source(config: Config) -> Source:
+def build_source(job: Job) -> Source:
+    config = job.config
     seed_host(derive(config.seed, "data"))  # a dataset that draws its content draws the same on every rank
     node = {key: value for key, value in config.data.items() if key != "workers"}
-    source = build("data", node, batch_size=config.train.batch_size, target_kind=target_kind(config))
+    source = build("data", node, job.given, batch_size=config.train.batch_size, target_kind=target_kind(config))
     if not (hasattr(source, "describe") and hasattr(source, "open")):
         raise UserError(
             f"data._target_={node['_target_']} is not a data source. "
@@ -113,36 +126,44 @@ def open_given(dataset: Any, collate: Any, info: DataInfo) -> OpenSplit:
     return split
 
 
-def build_model(config: Config, info: DataInfo, has_weights: bool) -> nn.Module:
-    """`has_weights`: all of them will be replaced, so pretrained ones need not be fetched."""
+def build_model(job: Job, info: DataInfo, weights: Weights | None, whole: bool = True) -> nn.Module:
+    """Build the model and load the weights. With `whole` they must all fit, so no pretrained ones are fetched."""
+    config = job.config
     seed_host(derive(config.seed, "model"))
     model = build(
         "model",
         config.model,
+        job.given,
         num_classes=info.classes and len(info.classes),
         class_names=info.classes,
         target_kind=target_kind(config),
         input_shape=info.input_shape,
         vocabulary_size=info.vocabulary and len(info.vocabulary),
-        fetch_weights=not has_weights,
+        fetch_weights=not (weights and whole),
         run_dir=config.run.dir,
     )
     if not isinstance(model, nn.Module):
         raise UserError(f"model._target_={config.model['_target_']} gave a {type(model).__name__}, not an nn.Module.")
     if any(isinstance(module, nn.DataParallel) for module in model.modules()):
         raise UserError("the model holds an nn.DataParallel. Give the bare module: torchrun spreads it over the GPUs.")
+    if weights:
+        load_weights(model, weights, whole)
     return model
 
 
-def build_task(config: Config, info: DataInfo) -> BoundTask:
-    task = build("task", config.task, info=info, run_dir=config.run.dir)
+def build_task(job: Job, info: DataInfo) -> BoundTask:
+    task = build("task", job.config.task, job.given, info=info, run_dir=job.config.run.dir)
     if not callable(task):
-        raise UserError(f"task._target_={config.task['_target_']} cannot be called as task(model, batch, state).")
+        raise UserError(f"task._target_={job.config.task['_target_']} cannot be called as task(model, batch, state).")
     return BoundTask.of(task)
 
 
-def build_named(section: str, nodes: dict[str, Any]) -> dict[str, Any]:
-    gone = [name for name, node in nodes.items() if given.is_gone(node)]
-    for name in gone:
-        log.warning("%s.%s was given to an earlier Python call and not to this one, so it is left out", section, name)
-    return {name: build(f"{section}.{name}", node) for name, node in nodes.items() if name not in gone}
+def build_named(job: Job, section: str) -> dict[str, Any]:
+    """Build the hooks or the metrics."""
+    built = {}
+    for name, node in getattr(job.config, section).items():
+        if node["_target_"] == TARGET and node["name"] not in job.given.objects:
+            log.warning("%s was given to an earlier Python call and not to this one, so it is left out", node["name"])
+        else:
+            built[name] = build(f"{section}.{name}", node, job.given)
+    return built

@@ -2,7 +2,6 @@
 
 import copy
 import logging
-import sys
 from typing import Any
 
 import torch
@@ -13,7 +12,6 @@ from trainer.config.schema import Config
 from trainer.device.cuda import map_tensors
 from trainer.engine.modes import evaluation_mode
 from trainer.engine.parts import Parts
-from trainer.errors import UserError
 from trainer.loader.base import Loader
 from trainer.loader.sampler import MicroBatch
 from trainer.loader.seeds import derive, seed_host
@@ -23,7 +21,6 @@ log = logging.getLogger(__name__)
 
 # How torch refuses `.view` on channels_last activations.
 _NEEDS_PLAIN_LAYOUT = ("view size is not compatible", "must be contiguous")
-_CONVERTIBLE_NORMS = ("torch.", "timm.", "trainer.")
 
 
 def move(parts: Parts, world: World) -> None:
@@ -87,19 +84,3 @@ def _lay_out(convolutions: list[Any], layout: torch.memory_format) -> None:
     for module in convolutions:
         if (weight := compat.own_parameter(module, "weight")) is not None:
             weight.data = torch.empty_like(weight, memory_format=layout).copy_(weight.data)
-
-
-def with_sync_batchnorm(model: nn.Module) -> nn.Module:
-    """torch's conversion keeps nothing of a subclass, such as the activation within timm's norms."""
-    for name, module in model.named_modules():
-        is_norm = isinstance(module, nn.BatchNorm1d | nn.BatchNorm2d | nn.BatchNorm3d)
-        if is_norm and not f"{type(module).forward.__module__}.".startswith(_CONVERTIBLE_NORMS):
-            raise UserError(
-                f"distributed.sync_batchnorm would drop the forward method of {name} ({type(module).__name__}). "
-                "Derive it from nn.SyncBatchNorm, or make the norm a child module."
-            )
-    if "timm" in sys.modules:
-        from timm.layers import convert_sync_batchnorm
-
-        return convert_sync_batchnorm(model)
-    return nn.SyncBatchNorm.convert_sync_batchnorm(model)

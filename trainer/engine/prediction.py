@@ -16,8 +16,11 @@ from trainer.data.image.unlabelled import Listing, UnlabelledImages
 from trainer.data.records.table_file import is_table
 from trainer.data.records.unlabelled import UnlabelledRows
 from trainer.device.choice import autocast
+from trainer.engine.loaders import build_loaders
+from trainer.engine.padding import Padding
 from trainer.engine.parts import Parts, open_given
 from trainer.engine.placement import move, place
+from trainer.engine.trained import Trained
 from trainer.errors import UserError, some
 from trainer.loader.base import Loaded, Loader
 from trainer.loader.sampler import MicroBatch, ceil_div, evaluation_batch_size
@@ -36,7 +39,8 @@ def continues_text(parts: Parts) -> bool:
     return bool(parts.task.continue_text and (parts.info.vocabulary or parts.info.tokenizer is not None))
 
 
-def continue_prompt(config: Config, parts: Parts, world: World) -> str:
+def continue_prompt(parts: Trained, world: World) -> str:
+    config = parts.config
     assert parts.task.continue_text
     if config.input and is_table(Path(config.input)) and os.path.isfile(config.input):
         raise UserError(f"input={config.input} is a table, and a language model takes one prompt: input='Some text'.")
@@ -54,9 +58,9 @@ class Inputs:
     describe: Callable[[Any], Row]  # from a key to what its row begins with
 
 
-def predict(config: Config, parts: Parts, session: Session, dataset: Any = None, collate: Any = None) -> Iterator[Row]:
+def predict(parts: Trained, session: Session, dataset: Any = None, collate: Any = None) -> Iterator[Row]:
     """On rank 0, a row for each input, in order. Every rank must run it to its end."""
-    world = session.world
+    config, world = parts.config, session.world
     inputs = (
         _files(config, parts) if dataset is None else _samples(open_given(dataset, collate, parts.info), lambda _: {})
     )
@@ -64,8 +68,10 @@ def predict(config: Config, parts: Parts, session: Session, dataset: Any = None,
         raise UserError(f"the ranks see different inputs in {config.input}. Use a place that is complete and shared.")
     session.tune(config)
     batch_size, precision = evaluation_batch_size(config.train), session.precision(config)
-    loader = session.loaders({"input": inputs.split}, config, parts.info)["input"]
-    place(parts, [loader], MicroBatch(0, 0, next(inputs.batches(2)), 0), config, world)
+    loader = build_loaders({"input": inputs.split}, config, parts.info, session)["input"]
+    first = MicroBatch(0, 0, next(inputs.batches(2)), 0)
+    place(parts, [loader], first, config, world)
+    padding = Padding(parts, loader, first, world) if parts.equal_passes else None
     if not parts.task.predict:
         log.info(
             "the task has no predict method, so these are the model's raw outputs; task=classification gives classes"
@@ -79,6 +85,9 @@ def predict(config: Config, parts: Parts, session: Session, dataset: Any = None,
             loaded = next(batches, None)
             with torch.no_grad(), autocast(precision, world.device):
                 rows = _rows(loaded, loader, inputs, parts, config.predict.top_k, world) if loaded else []
+                if padding and (loaded is None or loaded.batch is None):
+                    with padding.applied():
+                        _output(parts, loader.finish(padding.batch()))
             # Batches are dealt in turn, so the order of the ranks is the order of the inputs.
             for row in itertools.chain.from_iterable(world.gather_object(rows)):
                 yield row
@@ -126,16 +135,18 @@ def _files(config: Config, parts: Parts) -> Inputs:
 def _rows(loaded: Loaded, loader: Loader, inputs: Inputs, parts: Parts, top_k: int, world: World) -> list[Row]:
     predictions: Iterator[Row] = iter(())
     if loaded.batch is not None:
-        batch = loader.finish(world.upload(loaded.batch))
-        # Samples may come with a target or without one.
-        batch = [batch] if isinstance(batch, torch.Tensor) else batch
-        arguments, keywords = parts.task.model_inputs(
-            [*batch, None] if isinstance(batch, list) and len(batch) == 1 else batch, parts.model
-        )
-        output, predict = parts.model(*arguments, **keywords), parts.task.predict
+        output, predict = _output(parts, loader.finish(world.upload(loaded.batch))), parts.task.predict
         predictions = iter(predict(output, top_k) if predict else value_rows(split_output(output)[0], "output"))
     errors = (loaded.unreadable.get(place) for place in range(len(loaded.micro_batch.samples)))
     return [
         {**inputs.describe(key), **({"error": error.removeprefix(f"{key}: ")} if error else next(predictions))}
         for key, error in zip(loaded.micro_batch.samples, errors, strict=True)
     ]
+
+
+def _output(parts: Parts, batch: Any) -> Any:
+    # Samples may come with a target or without one.
+    batch = [batch] if isinstance(batch, torch.Tensor) else batch
+    batch = [*batch, None] if isinstance(batch, list) and len(batch) == 1 else batch
+    arguments, keywords = parts.task.model_inputs(batch, parts.model)
+    return parts.model(*arguments, **keywords)

@@ -5,6 +5,7 @@ torchmetrics' own sync waits for ever when a rank has had no batch, or its lists
 
 import sys
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -50,6 +51,17 @@ class StatefulMetrics:
             part.reset()
             part.sync_on_compute = part._to_sync = part.compute_with_cache = False
         self._places: list[dict[str, list[int]]] = [{} for _ in self._parts]
+
+    @contextmanager
+    def unchanged(self) -> Iterator[None]:
+        """Forget whatever the task adds to its metrics within this block."""
+        before = [
+            {**tree_map_only(Tensor, Tensor.clone, part.metric_state), "_update_count": part.update_count}
+            for part in self._parts
+        ]
+        yield
+        for part, values in zip(self._parts, before, strict=True):
+            vars(part).update(values)
 
     def after_batch(self, place: int, scored: tuple[Any, ...] | None) -> None:
         """`place` orders the batches of all ranks."""

@@ -1,17 +1,65 @@
-"""The host half of a step: it picks the samples, seeds the generators and writes what changes into tensors."""
+"""One optimizer step, in two halves.
 
-from collections.abc import Callable, Iterator
-from typing import NamedTuple
+The host half, TrainStep, picks the samples, seeds the generators and writes what changes into tensors. The device half
+works on tensors alone and never waits for the GPU, so that a CUDA graph can replay it.
+"""
+
+import math
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import nullcontext
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+from torch import Tensor
 
 from trainer.checkpoint.state import TrainState
-from trainer.device import cuda
-from trainer.engine.cuda_graph.graphed_step import GraphedStep
-from trainer.engine.device_half import DeviceHalf, Staged, StepResult
-from trainer.loader.base import Loaded
-from trainer.loader.sampler import BatchSampler, MicroBatch
-from trainer.loader.seeds import derive, seed_host
+from trainer.config.schema import Config
+from trainer.device.choice import autocast
+from trainer.device.host_values import HostValues
+from trainer.engine.first_gradients import FirstGradients
+from trainer.engine.padding import Padding
+from trainer.errors import UserError
+from trainer.loader.base import Loaded, seed_micro_batch
+from trainer.loader.sampler import BatchSampler
+from trainer.optim.loss_scale import LOWEST_SCALE
 from trainer.optim.schedule import Schedule
+from trainer.parallel.buffers import Snapshot
+from trainer.parallel.strategy import StepStats
 from trainer.parallel.world import World
+from trainer.protocols import Outcome
+
+if TYPE_CHECKING:
+    from trainer.engine.cuda_graph.graphed_step import GraphedStep
+
+
+class Staged(NamedTuple):
+    """A micro-batch's inputs, on the device. A rank with no samples has no batch, or a batch of padding."""
+
+    batch: Any = None
+    state: Any = None
+    padding: Padding | None = None
+
+
+class Executed(NamedTuple):
+    figures: Tensor  # what DeviceHalf.result reads
+    states: list[Any]  # each micro-batch's next recurrent state
+    metric_names: list[str]
+
+
+@dataclass
+class StepResult:
+    """It is the same on every rank, so any decision may rest on it."""
+
+    loss_sum: float
+    weight: float
+    gradient_norm: float
+    skipped: bool
+    non_finite: bool  # skipped for a fault, and not for an empty batch or in the search for fp16's scale
+    unreadable: int
+    stop: bool
+    save: bool
+    own_metrics: dict[str, tuple[float, float]]  # the exception: this rank's sums and counts, for the log alone
 
 
 class PendingStep(NamedTuple):
@@ -21,70 +69,155 @@ class PendingStep(NamedTuple):
     result: Callable[[], StepResult]  # on a GPU this waits for its own step, and for no later one
 
 
-def seed_micro_batch(micro_batch: MicroBatch, world: World) -> None:
-    seed = derive(micro_batch.step_seed, micro_batch.index)
-    seed_host(seed)
-    if world.on_gpu:
-        cuda.seed(world.device, seed)
-
-
+@dataclass
 class TrainStep:
-    def __init__(
-        self,
-        state: TrainState,
-        device_half: DeviceHalf,
-        graphed: GraphedStep,
-        sampler: BatchSampler,
-        schedule: Schedule,
-        world: World,
-    ) -> None:
-        self._state, self._device_half, self._sampler, self._schedule = state, device_half, sampler, schedule
-        self._graphed, self._world = graphed, world
+    state: TrainState
+    device_half: "DeviceHalf"
+    graphed: "GraphedStep"
+    sampler: BatchSampler
+    schedule: Schedule
+    padding: Padding | None
+    world: World
 
     def __call__(self, step: int, batches: Iterator[Loaded], stop: bool = False, save: bool = False) -> PendingStep:
-        """`stop` and `save` are this rank's requests; the result tells every rank if any made them."""
-        state, world, device_half = self._state, self._world, self._device_half
-        factor = self._schedule.factor(step, state.progress.plateau_drops)
+        """`stop` and `save` are this rank's requests. The result tells every rank whether any rank made them."""
+        state, world, sampler, padding = self.state, self.world, self.sampler, self.padding
+        factor = self.schedule.factor(step, state.progress.plateau_drops)
         scheduled = state.scheduler.at(step) if state.scheduler else None
         lr = state.optimizer.set_lr(factor, step // state.steps_per_epoch, scheduled)
         if state.ema:
             state.ema.set_decay(step)
-        count, samples = len(self._sampler.dealt(step, world.rank, world.size)), self._sampler.span(step)[1]
+        own, samples = len(sampler.dealt(step, world.rank, world.size)), sampler.span(step)[1]
+        passes = len(sampler.dealt(step, 0, world.size)) if padding else max(own, 1)  # rank 0 has the most
         taken: list[Loaded] = []
         if state.stream:
             world.heartbeat.enter("data", step + 1)
-            state.stream.deal(self._sampler.micro_batches(step))
+            state.stream.deal(sampler.micro_batches(step))
 
         def stage() -> Staged:
             world.heartbeat.enter("data", step + 1)
-            loaded = next(batches) if count else None
-            device_half.set_controls(samples, len(loaded.unreadable) if loaded else 0, stop, save)
-            if loaded is None:
-                return Staged()
-            taken.append(loaded)
-            seed_micro_batch(loaded.micro_batch, world)
-            return Staged(world.upload(loaded.batch), state.recurrent.before(loaded.micro_batch))
+            loaded = next(batches) if len(taken) < own else None
+            self.device_half.set_controls(samples, len(loaded.unreadable) if loaded else 0, stop, save)
+            if loaded:
+                taken.append(loaded)
+                seed_micro_batch(loaded.micro_batch, world)
+                if loaded.batch is not None:
+                    return Staged(world.upload(loaded.batch), state.recurrent.before(loaded.micro_batch))
+            return Staged(padding.batch(), None, padding) if padding else Staged()
 
-        if self._graphed.given_up or not self._is_usual(step):
-            executed = device_half.run((stage() for _ in range(count or 1)), count or 1)
+        if self.graphed.given_up or not self._is_usual(step):
+            executed = self.device_half.run((stage() for _ in range(passes)), passes)
         else:
-            executed = self._graphed.run(
-                stage(), not taken[0].unreadable, lambda: seed_micro_batch(taken[0].micro_batch, world)
+            staged, (first,) = stage(), taken
+            executed = self.graphed.run(
+                staged, not first.unreadable, lambda: seed_micro_batch(first.micro_batch, world)
             )
         for loaded, recurrent in zip(taken, executed.states, strict=False):
             state.recurrent.after(loaded.micro_batch, recurrent)
-        figures, own_work = (
-            world.download(executed.figures),
-            sum(self._sampler.work(loaded.micro_batch) for loaded in taken),
-        )
-        return PendingStep(step + 1, lr, own_work, lambda: device_half.result(figures(), executed.metric_names))
-
-    def after_other_code(self) -> None:
-        """For when anything but a step has had the model. A collective."""
-        self._graphed.review()
+        figures, own_work = world.download(executed.figures), sum(sampler.work(each.micro_batch) for each in taken)
+        return PendingStep(step + 1, lr, own_work, lambda: self.device_half.result(figures(), executed.metric_names))
 
     def _is_usual(self, step: int) -> bool:
-        """Of the first step's size, and not at the streams' start, where there is no state to carry."""
-        position, samples = self._sampler.span(step)
-        starts_streams = self._state.recurrent.stream_count and position % self._sampler.size == 0
-        return samples == self._sampler.span(0)[1] and not starts_streams
+        """Whether the step has the first step's size, and a recurrent state to carry if the job has one."""
+        position, samples = self.sampler.span(step)
+        starts_streams = self.state.recurrent.stream_count and position % self.sampler.size == 0
+        return samples == self.sampler.span(0)[1] and not starts_streams
+
+
+class DeviceHalf:
+    def __init__(
+        self, state: TrainState, finish_batch: Callable[[Any], Any], config: Config, precision: str, world: World
+    ) -> None:
+        self._state, self._strategy, self._finish_batch = state, state.strategy, finish_batch
+        self._config, self._precision, self._world = config.train, precision, world
+        self._first_gradients = FirstGradients(state.trained, config.distributed.find_unused_parameters, state.progress)
+        self._stats = state.strategy.replica.stats
+        self._controls = HostValues(5, self._stats.dtype, world.device)
+        self._loss_grad, self._samples, *self._requests = self._controls.tensor.unbind()
+        self._numbers: dict[float, Tensor] = {}
+        self._zero, self._is_last = self._entry(0.0), False
+        self._stats.register_hook(lambda _: world.enter("reduce") if self._is_last else None)
+        self.close = self._first_gradients.close
+
+    def set_controls(self, samples: int, unreadable: int, stop: bool, save: bool) -> None:
+        """The host half calls this before each micro-batch. `samples` are those of the whole step."""
+        # Dividing by the samples at once keeps gradients in fp16's range. The true count is known only later.
+        self._controls.write([self._config.loss_multiplier / samples, samples, unreadable, stop, save])
+
+    def run(self, micro_batches: Iterable[Staged], count: int = 1) -> Executed:
+        state, strategy = self._state, self._strategy
+        scale = state.loss_scale.scale.clone() if state.loss_scale else None
+        strategy.zero_grad()
+        buffers_before, states, metrics = state.buffers.snapshot(), [], dict[str, Tensor]()
+        for number, staged in enumerate(micro_batches):
+            outcome = self._forward_and_backward(staged, scale, last=number == count - 1)
+            states.append(state.recurrent.cleaned(outcome.state))
+            for name, value in (outcome.metrics or {}).items():
+                if not name.startswith("_"):
+                    pair = torch.stack([self._entry(value), self._entry(outcome.count)])
+                    metrics[name] = metrics[name] + pair if name in metrics else pair
+            strategy.accumulate(number, count, buffers_before, scale)
+        strategy.reduce(scale)
+        self._world.enter("optimizer")
+        figures = self._update(scale, buffers_before)
+        self._world.marks.record("data")
+        return Executed(torch.cat([figures, *metrics.values()]) if metrics else figures, states, list(metrics))
+
+    def _forward_and_backward(self, staged: Staged, scale: Tensor | None, last: bool) -> Outcome:
+        self._world.enter("forward")
+        batch = None if staged.batch is None else self._finish_batch(staged.batch)
+        with self._strategy.micro_batch(last), staged.padding.applied() if staged.padding else nullcontext():
+            with autocast(self._precision, self._world.device):
+                anchor, outcome = self._strategy.module(batch, staged.state)
+            if not outcome.loss.requires_grad:
+                raise UserError("the loss does not depend on any trained parameter. Look for detach or no_grad.")
+            self._first_gradients.before_backward(outcome)
+            counted = Outcome(0.0, 0, weight=0) if staged.padding else outcome
+            stats = torch.stack([self._entry(counted.loss), self._entry(counted.weight), *self._requests])
+            self._world.enter("backward")
+            self._is_last = last
+            loss_grad = self._loss_grad if scale is None else self._loss_grad * scale
+            torch.autograd.backward([outcome.loss, anchor], [self._zero if staged.padding else loss_grad, stats])
+        self._first_gradients.after_pass(last)
+        return counted
+
+    def _update(self, scale: Tensor | None, buffers_before: Snapshot) -> Tensor:
+        state, stats = self._state, self._strategy.stats()
+        gradients = [parameter.grad for parameter in state.trained.values() if parameter.grad is not None]
+        if len(gradients) < len(state.trained):
+            self._first_gradients.refuse_missing()
+        # The gradients and the stats were averaged alike, so the number of ranks cancels.
+        divisor = stats.weight / self._samples
+        divisor = divisor if scale is None else divisor * scale
+        norm = self._strategy.gradient_norm(gradients or [self._zero]) / divisor
+        # This is 1 if either is not finite and else 0, in fewer kernels than isfinite takes.
+        skip = (norm * self._zero).addcmul_(stats.loss, self._zero).nan_to_num_(1.0)
+        if self._config.clip_norm:
+            divisor = divisor * (norm / self._config.clip_norm).clamp_(min=1.0)
+        state.optimizer.step(divisor.float(), skip.float())
+        if buffers_before:
+            state.buffers.restore(buffers_before, only_if=skip.bool())
+        if state.loss_scale:
+            state.loss_scale.update(skip * stats.weight > 0)
+        if state.ema:
+            state.ema.update()
+        return torch.stack([*stats, norm, skip, self._zero if scale is None else scale])
+
+    def _entry(self, value: Any) -> Tensor:
+        """The value as a tensor of the stats' dtype, since stacking tensors of one dtype takes a single kernel."""
+        if isinstance(value, Tensor):
+            return value.detach().to(self._stats.dtype)
+        # It is filled on the device, as a copy would wait for it. The first few are kept, as a graph may read them.
+        value = float(value)
+        number = self._numbers[value] if value in self._numbers else self._stats.new_full((), value)
+        if len(self._numbers) < 64:
+            self._numbers[value] = number
+        return number
+
+    def result(self, figures: list[float], metric_names: list[str]) -> StepResult:
+        size, ranks = len(StepStats._fields), self._strategy.averaged_over
+        stats, (norm, skipped, scale, *sums) = StepStats(*(part * ranks for part in figures[:size])), figures[size:]
+        metrics = dict(zip(metric_names, zip(sums[::2], sums[1::2], strict=True), strict=True))
+        non_finite = bool(skipped) and stats.weight != 0 and not (scale > LOWEST_SCALE and math.isfinite(stats.loss))
+        requests = round(stats.unreadable), stats.stop > 0, stats.save > 0
+        return StepResult(stats.loss, stats.weight, norm, bool(skipped), non_finite, *requests, metrics)

@@ -1,166 +1,321 @@
-"""Start a run, or continue the one that run.dir holds."""
+"""The Trainer: its setup in reading order, and then its loop.
 
-import dataclasses
+Every branch of the loop depends only on values that all ranks share.
+"""
+
 import logging
 import math
 import time
-from pathlib import Path
+from collections import deque
+from collections.abc import Iterator
+from functools import partial
 
-from trainer import given
-from trainer.checkpoint.files import newest_checkpoint, settle_on
-from trainer.checkpoint.resume import review_monitor, review_restart
+from trainer.checkpoint.progress import Progress
 from trainer.checkpoint.saver import Saver
+from trainer.checkpoint.state import TrainState
+from trainer.checkpoint.weights import Weights, base_of, read_on_all_ranks
 from trainer.config.job import Job
-from trainer.config.schema import flatten, is_hub_model
+from trainer.config.schema import is_built_in
+from trainer.engine import run_start
 from trainer.engine.announcements import introduce, summarize
-from trainer.engine.loop import Loop
+from trainer.engine.batch_size_finder import largest_micro_batch
+from trainer.engine.cuda_graph.graphed_step import GraphedStep
+from trainer.engine.evaluator import Evaluator, refuse_too_many_unreadable
+from trainer.engine.hooks import Hooks
+from trainer.engine.loaders import build_loaders
 from trainer.engine.metrics_logger import MetricsLogger
-from trainer.engine.preparing import Training, prepare
-from trainer.errors import UserError
-from trainer.report.profiler import StepProfiler
-from trainer.report.recorder import Recorder, RunDescription
-from trainer.report.trackers import Trackers, require_trackers
-from trainer.runtime.fault_replay import replay_command
+from trainer.engine.optimizer_setup import build_optimizer, build_scheduler, dense_gradients
+from trainer.engine.padding import Padding
+from trainer.engine.parts import Parts, build_named
+from trainer.engine.placement import place
+from trainer.engine.step import DeviceHalf, PendingStep, StepResult, TrainStep
+from trainer.engine.training_parts import open_parts
+from trainer.errors import Diverged
+from trainer.loader.base import Loaded
+from trainer.loader.choice import settle_decoding
+from trainer.loader.recurrent_state import RecurrentState
+from trainer.loader.sampler import training_sampler
+from trainer.loader.stream import StreamLoader
+from trainer.optim.ema import EMA
+from trainer.optim.groups import freeze
+from trainer.optim.loss_scale import LossScale
+from trainer.optim.schedule import Schedule
+from trainer.parallel.buffers import Buffers
+from trainer.parallel.ddp import DDPStrategy
+from trainer.parallel.invariant import InvariantStrategy
+from trainer.parallel.strategy import ModelWithLoss, Strategy
+from trainer.parallel.sync_batchnorm import sync_norms
+from trainer.report.recorder import Recorder
+from trainer.report.trackers import Trackers
 from trainer.runtime.session import Session
 from trainer.runtime.stop_request import StopRequest
 from trainer.storage.run_folder import RunFolder
+from trainer.storage.torch_files import refuse_unloadable
 
 log = logging.getLogger(__name__)
 
-_ALWAYS_COMPARED = (
-    "seed",
-    "optimizer.name",
-    "optimizer.lr",
-    "schedule.name",
-    "train.batch_size",
-    "train.epochs",
-)
-
 
 def train(job: Job, session: Session) -> str:
-    """Returns the run's status."""
+    """Start a run, or continue the one that run.dir holds. Return its status."""
     world, folder = session.world, job.folder
     assert folder
-    world.heartbeat.enter("start-up", 0)
-    session.watch.configure(
-        **dataclasses.asdict(job.config.watch),
-        run_dir=str(folder.path),
-        owns_run=False,
-        replay=replay_command(session.rendezvous.launch, folder),
-    )
-    world.on_first(lambda: require_trackers(job.config.log.to))
-    world.on_first(folder.lock)
-    session.watch.configure(locked=True)
-    try:
-        training = _open_run(job, session, folder)
-    except BaseException:
-        folder.unlock()
-        session.watch.configure(locked=False)
-        raise
-    session.watch.configure(owns_run=True)
-    session.logs.write_to(folder.logs)
-    status = _run_loop(job, session, folder, training)
-    return status
+    with run_start.claiming(job, folder, session):
+        pickles = job.given.pickles() if world.rank == 0 else {}
+        resumed = read_on_all_ranks(partial(run_start.read_resume_point, folder), world)
+        trainer = Trainer(job, session, resumed)
+        begin = partial(run_start.begin, job, folder, resumed.files[0] if resumed else None, trainer.state, pickles)
+        trainer.progress.load_state_dict(world.on_first(begin))
+    del resumed, begin, pickles  # the checkpoint's file would stay mapped, and keep its room on the disk
+    return trainer.train(folder)
 
 
-def _open_run(job: Job, session: Session, folder: RunFolder) -> Training:
-    """Nothing in the folder changes until the config, the data and the checkpoint have been found to fit."""
-    found = session.world.on_first(lambda: newest_checkpoint(folder))
-    if not found:
-        session.world.on_first(lambda: review_restart(folder))
-    training = prepare(job, session, found[1] if found else None)
-    progress = training.state.progress
-    progress.load_state_dict(session.world.on_first(lambda: review_monitor(job.config, folder, progress).state_dict()))
-    session.world.on_first(lambda: _begin(job, folder, found[0] if found else None, training))
-    return training
+class Trainer:
+    def __init__(self, job: Job, session: Session, resumed: Weights | None = None) -> None:
+        self.job, self.session, self.world, world = job, session, session.world, session.world
+        checkpoint = resumed.checkpoint if resumed else {}
+        settled = dict(checkpoint.get("settled", {}))  # what `auto` came to when the run began holds for all of it
+        config = job.config.with_micro_batch_size(settled.get("micro_batch_size", "auto"))
 
+        # 1. The data, and the model and task that fit it.
+        parts, splits, data_record = open_parts(job, resumed, world)
+        session.tune(config)
+        if (decode := config.data.get("decode")) and is_built_in(config.data):
+            decode, cores = settled.get("decode", decode) if decode == "auto" else decode, session.own_cores()
+            splits["train"], settled["decode"] = settle_decoding(splits["train"], decode, config, world, cores)
+        self.loaders = build_loaders(splits, config, parts.info, session, parts.task.check)
+        loader, precision = self.loaders["train"], session.precision(config)
 
-def _begin(job: Job, folder: RunFolder, checkpoint: Path | None, training: Training) -> None:
-    try:
-        folder.begin(job.config_text)
-        given.store(folder.path)
-        if is_hub_model(job.config.model):
-            training.state.model.hub.keep(folder.path)  # type: ignore[union-attr,operator]
-        if checkpoint:
-            settle_on(folder, checkpoint, training.state.progress.state_dict())
-        elif folder.metrics.exists() and folder.metrics.stat().st_size:
-            folder.metrics.rename(folder.logs / f"metrics-{len(list(folder.logs.glob('metrics-*'))) + 1}.jsonl")
-    except OSError as error:
-        raise UserError(
-            f"cannot write to run.dir={folder.path}: {error.strerror}. Free space, or name another."
-        ) from None
+        # 2. The model on its device, and the size of a micro-batch.
+        trial = training_sampler(loader.split, config.with_micro_batch_size(2).train, config.seed, world.size)
+        step = checkpoint.get("step", 0)
+        first = (trial.micro_batches(step, world.rank, world.size) or trial.micro_batches(step))[0]
+        with world.slow_start():
+            place(parts, list(self.loaders.values()), first, config, world)
+            freeze(parts.model, config.optimizer, parts.task.source)
+            refuse_unloadable(parts.model.state_dict(), "the model")
+            world.broadcast([*parts.modules.parameters(), *parts.modules.buffers()])
+        sparse = session.cleanup.enter_context(dense_gradients(parts.model))
+        if config.train.micro_batch_size == "auto":
+            size = largest_micro_batch(parts, loader, config, precision, world)
+            config, settled = config.with_micro_batch_size(size), settled | ({"micro_batch_size": size} if size else {})
+        self.config, self.sampler = config, training_sampler(loader.split, config.train, config.seed, world.size)
+        epoch_steps = self.sampler.steps_per_epoch
+        total_steps = config.train.total_steps(epoch_steps)
+        self.last_step = min(total_steps, config.train.max_steps or total_steps)
 
+        # 3. The strategy. It comes before the optimizer and the EMA, since it may replace the parameters.
+        with world.slow_start():
+            strategy = self._build_strategy(parts)
+            session.cleanup.callback(strategy.close)
 
-def _run_loop(job: Job, session: Session, folder: RunFolder, training: Training) -> str:
-    config, world, state, sampler, progress = (
-        job.config,
-        session.world,
-        training.state,
-        training.sampler,
-        training.state.progress,
-    )
-    last_step = config.train.total_steps(sampler.steps_per_epoch)
-    last_step = min(last_step, config.train.max_steps or last_step)
-    introduce(job, training, world.size, folder, last_step)
-    recorder, started = Recorder(), time.monotonic()
-    if world.rank == 0:
-        flat = flatten(job.tree)
-        # In a sweep only what varies, or the metrics' columns would be pushed off the screen.
-        named = job.swept or [*_ALWAYS_COMPARED, *job.overrides]
-        keys = [key if key in flat else f"choices.{key}" for key in named]
-        compared = {key.removeprefix("choices."): flat[key] for key in keys if key in flat and key != "run.dir"}
-        description = RunDescription(
-            job.config_text,
-            compared,
-            state.facts["info"]["preprocessing"],
-            progress.step,
-            last_step,
-            sampler.steps_per_epoch,
-            "test" in training.loaders,
-        )
-        standing = {"step": progress.step, "epoch": progress.step // sampler.steps_per_epoch, **progress.scores}
-        recorder.open(
-            folder, description, status="running", world_size=world.size, settled=state.facts["settled"], **standing
-        )
-    profiler = StepProfiler(config.log.profile_steps, folder.path / "profile" / f"rank-{world.rank}.json")
-    logger = MetricsLogger(state, recorder, profiler, config.log, last_step, world)
-    saver = Saver(state, folder, config.checkpoint, world, logger.flush)
-    training.device_half.observe_batch = recorder.inputs
-    training.hooks.recorder, training.hooks.metrics = recorder, logger.latest
-    trackers = Trackers(config.log.to if world.rank == 0 else [], folder, job.tree)
-    status = "failed"
-    with StopRequest(config.train.max_minutes, world.heartbeat, session.embedded_since) as request:
+        # 4. The optimizer, and all else that changes in training.
+        self.progress, self.recorder = Progress(), Recorder()
+        self.hooks = Hooks(build_named(job, "hooks"), parts.model, self.progress, epoch_steps, self.recorder, world)
+        facts = {"info": parts.info.as_plain_values(), "train_size": len(loader.split), "config": job.tree}
+        facts |= {"data": data_record, "settled": settled, **({"base": base} if (base := base_of(parts.model)) else {})}
+        with world.slow_start():
+            optimizer = build_optimizer(parts, config, world, sparse)
+            self.state = state = TrainState(
+                model=parts.model,
+                task=parts.task.saved,
+                trained=parts.trained(),
+                buffers=Buffers(parts.modules),
+                strategy=strategy,
+                optimizer=optimizer,
+                scheduler=build_scheduler(config, optimizer, epoch_steps, "val" in splits),
+                ema=EMA(parts.model, config.train.ema_decay) if config.train.ema_decay else None,
+                loss_scale=LossScale(world.device) if precision == "fp16" else None,
+                recurrent=RecurrentState(loader.split.stream_count, world),
+                stream=loader if isinstance(loader, StreamLoader) else None,
+                hooks=self.hooks,
+                progress=self.progress,
+                steps_per_epoch=epoch_steps,
+                facts=facts,
+            )
+
+        # 5. The step and the evaluator.
+        pads = world.size > 1 and (strategy.equal_passes or parts.equal_passes or bool(sync_norms(parts.modules)))
+        device_half = DeviceHalf(state, lambda b: self.recorder.inputs(loader.finish(b)), config, precision, world)
+        graphed = GraphedStep(device_half, state, parts.task, self.sampler, loader, config, world)
+        session.cleanup.callback(device_half.close)
+        session.cleanup.callback(graphed.release)
+        schedule = Schedule(config.schedule, epoch_steps, total_steps)
+        padding = Padding(parts, loader, first, world) if pads else None
+        self.step = TrainStep(state, device_half, graphed, self.sampler, schedule, padding, world)
+        self.evaluator = Evaluator(parts, build_named(job, "metrics"), config, precision, world, strategy.equal_passes)
+
+        # 6. The rest of the checkpoint.
+        state.load_state_dict(checkpoint)
+
+    def _build_strategy(self, parts: Parts) -> Strategy:
+        replica = ModelWithLoss(parts.model, list(parts.trained().values()), parts.task, self.config, self.world)
+        if self.config.train.invariant:
+            most_micro_batches = math.ceil(self.sampler.batch_size / self.sampler.micro_batch_size)
+            return InvariantStrategy(replica, parts.modules, most_micro_batches, self.world)
+        return DDPStrategy(replica, parts.modules, self.config, self.world)
+
+    def train(self, folder: RunFolder) -> str:
+        """Train to the end or to an agreed stop, with the run's logs open. Return the run's status."""
+        config, session, world, progress = self.config, self.session, self.world, self.progress
+        introduce(self.job, self.state, self.sampler, self.evaluator.precision, world.size, self.last_step)
+        status, started = "failed", time.monotonic()
+        self.logger = MetricsLogger(self.job, self.state, self.recorder, self.hooks.metrics, self.last_step, world)
+        self.logger.open(folder, "test" in self.loaders)
+        self.saver = Saver(self.state, folder, config.checkpoint, world, self.logger.flush)
+        trackers = Trackers(config.log.to if world.rank == 0 else [], folder, self.job.tree)
         restart_after = session.restart_after.get(str(folder.path), math.inf)
+        with StopRequest(config.train.max_minutes, world.heartbeat, session.embedded_since) as request:
+            self._wants_stop = lambda: request() or restart_after < progress.step < self.last_step
+            try:
+                status = self._loop()
+            except Exception:
+                log.info("failed in step %d", progress.step + 1, exc_info=True, extra={"file_only": True})
+                raise
+            finally:
+                self.saver.writer.join()
+                self.logger.close(status=status, seconds=time.monotonic() - started, graph=self.step.graphed.summary())
+                trackers.finish(world.heartbeat.tick)
+                session.stop_signal = request.signal_number
+        if status == "interrupted" and progress.step > restart_after and world.all_agree(not request()):
+            session.wants_restart = True
+            log.info("step %d has passed this time, so the job restarts without CUDA_LAUNCH_BLOCKING", restart_after)
+        if world.rank == 0:
+            summarize(folder, ended_early=status == "finished" and progress.step < self.last_step)
+        return status
 
-        def wants_stop() -> bool:
-            return request() or restart_after < progress.step < last_step
+    def _loop(self) -> str:
+        progress, first_step = self.progress, self.progress.step
+        self.stopping = self.save_wanted = self.has_validated = self.ended_by_hook = False
+        self.pending: deque[PendingStep] = deque()
+        self.hooks.call("on_start")
+        if self._at_boundary() and progress.scored_step < progress.step:  # it was stopped while scoring
+            self._validate_and_save()
+        batches = self._batches()
+        while not self.stopping and not self._done():
+            started, step = time.perf_counter(), progress.step
+            if step == first_step:
+                self._take_first_step(batches)
+            else:
+                self._take_step(batches)
+            self.hooks.call("after_step")
+            pause = self.stopping or self.save_wanted or self._at_boundary() or self.saver.is_due(progress.step)
+            if pause:
+                self._absorb_results()
+            self.logger.count_step(self.sampler.span(step)[1], time.perf_counter() - started)
+            if pause:
+                self._validate_and_save()
+                batches = self._batches() if self._at_boundary() else batches
+        self.saver.wait()
+        if self._done() and progress.scored_step == progress.step and self._score_test():
+            return "finished"
+        return "interrupted"
 
-        try:
-            status = Loop(
-                state,
-                sampler,
-                training.loaders,
-                training.step,
-                training.evaluator,
-                saver,
-                logger,
-                training.hooks,
-                wants_stop,
-                config,
-                world,
-            ).run()
-        except Exception:
-            log.info("failed in step %d", progress.step + 1, exc_info=True, extra={"file_only": True})
-            raise
-        finally:
-            saver.writer.join()
-            logger.close(status=status, seconds=time.monotonic() - started, graph=training.graphed.summary())
-            recorder.close()
-            trackers.finish(world.heartbeat.tick)
-            session.stop_signal = request.signal_number
-    if status == "interrupted" and progress.step > restart_after and world.all_agree(not request()):
-        session.wants_restart = True
-        log.info("step %d has passed this time, so the job restarts without CUDA_LAUNCH_BLOCKING", restart_after)
-    if world.rank == 0:
-        summarize(folder, ended_early=status == "finished" and progress.step < last_step)
-    return status
+    def _take_step(self, batches: Iterator[Loaded]) -> None:
+        # A hook's request makes all ranks pause, and they then agree on what it was.
+        pause = self.saver.is_overdue() or self.hooks.wants_stop
+        self.pending.append(self.step(self.progress.step, batches, self._wants_stop(), pause))
+        self.progress.step += 1
+        self._absorb_results(leave=self.world.steps_ahead)
+
+    def _take_first_step(self, batches: Iterator[Loaded]) -> None:
+        with self.world.slow_start():
+            self._take_step(batches)
+            self._absorb_results()
+            self.state.strategy.check_replicas(self.state.trained)
+        self.saver.prepare()
+
+    def _batches(self) -> Iterator[Loaded]:
+        """This rank's training batches up to the next validation, which needs the same workers."""
+        step, world = self.progress.step, self.world
+        periods = filter(None, (self.sampler.steps_per_epoch, self.config.train.validate_every_steps))
+        steps = range(step, min(self.last_step, *(step + period - step % period for period in periods)))
+        return self.loaders["train"].read(
+            micro_batch for step in steps for micro_batch in self.sampler.micro_batches(step, world.rank, world.size)
+        )
+
+    def _done(self) -> bool:
+        progress, patience = self.progress, self.config.train.patience
+        return (
+            progress.step >= self.last_step
+            or self.ended_by_hook
+            or bool(patience and progress.stale_epochs >= patience)
+        )
+
+    def _at_boundary(self) -> bool:
+        return self._done() or self._counts_for_patience() or self.progress.step % self.sampler.steps_per_epoch == 0
+
+    def _counts_for_patience(self) -> bool:
+        return self.progress.step % (self.config.train.validate_every_steps or self.sampler.steps_per_epoch) == 0
+
+    def _absorb_results(self, leave: int = 0) -> None:
+        while len(self.pending) > leave:
+            pending = self.pending.popleft()
+            self.world.heartbeat.enter("reduce")
+            result = pending.result()
+            self.stopping |= result.stop
+            self.save_wanted |= result.save
+            self._count_faults(pending.number, result)
+            self.logger.record_step(pending, result)
+
+    def _count_faults(self, step: int, result: StepResult) -> None:
+        progress, limit = self.progress, self.config.loader.max_unreadable
+        if (step - 1) % self.sampler.steps_per_epoch == 0:
+            progress.unreadable_in_epoch = 0
+        progress.unreadable_in_epoch += result.unreadable
+        if progress.unreadable_in_epoch > limit:
+            parts = self.world.all_gather_object(list(self.loaders["train"].unreadable))
+            reasons = [reason for part in parts for reason in part]
+            refuse_too_many_unreadable(progress.unreadable_in_epoch, reasons, limit)
+        progress.skipped_steps += result.skipped
+        if result.non_finite:
+            log.warning("step %d was skipped on all ranks: its loss or gradient is not finite", step)
+        if result.non_finite or not result.skipped:
+            progress.non_finite_in_a_row = progress.non_finite_in_a_row + 1 if result.skipped else 0
+        # A run too short to reach the limit must not pass for a success either.
+        if progress.non_finite_in_a_row >= min(self.config.train.max_skipped_steps, max(self.last_step, 2)):
+            self.saver.wait()
+            raise Diverged(f"the loss or gradient was not finite in {progress.non_finite_in_a_row} steps in a row")
+
+    def _validate_and_save(self) -> None:
+        self.save_wanted, self.ended_by_hook = False, self.hooks.agree_to_stop()
+        if self._at_boundary() and not self.stopping:
+            is_first, self.has_validated = not self.has_validated, True
+            if len(self.loaders) > 1 and is_first:  # faults in evaluation show the first time
+                self.saver.save()
+            self._validate(is_first)
+        self.saver.save()
+
+    def _validate(self, is_first: bool) -> None:
+        progress, counts = self.progress, self._counts_for_patience()
+        scores = self._score("val")
+        if scores is None:
+            self.stopping = True
+            return
+        progress.scores, progress.scored_step = scores, progress.step
+        if scores:
+            progress.notice_other_data(self.evaluator.fingerprint, first_of_job=is_first)
+            value = progress.judge(self.config, counts)
+            if self.state.scheduler and counts:
+                self.state.scheduler.judge(value, str(progress.monitored).startswith("lowest"))
+        self.logger.record_validation(self.evaluator.sample_text())
+        self.hooks.call("after_validation")
+        self.ended_by_hook = self.hooks.agree_to_stop()
+        self.step.graphed.review()
+
+    def _score_test(self) -> bool:
+        scores = self._score("test")
+        self.logger.record_scores(scores or {})
+        return scores is not None
+
+    def _score(self, split: str) -> dict[str, dict[str, float]] | None:
+        """Score the weights, and the EMA's. Return None if a stop came first."""
+        if split not in self.loaders:
+            return {}
+        self.world.heartbeat.enter("evaluation")
+        ema = self.state.ema
+        self.state.synchronize()
+        scores = {split: self.evaluator.score(self.loaders[split], give_up=self._wants_stop)}
+        if ema and scores[split]:
+            with ema.applied():
+                scores[f"{split}_averaged"] = self.evaluator.score(self.loaders[split], give_up=self._wants_stop)
+        return {name: metrics for name, metrics in scores.items() if metrics} if all(scores.values()) else None

@@ -73,7 +73,7 @@ def _describe_inputs(item: Exportable, job: Job, parts: Parts) -> None:
 
 
 def _real_inputs(job: Job, parts: Parts) -> tuple[tuple[Tensor, ...], dict[str, Tensor]]:
-    split = open_split(build_source(job.config), "train", parts.info)
+    split = open_split(build_source(job), "train", parts.info)
     assert split
     if split.is_stream:
         batch = split.collate_samples(list(itertools.islice(split.dataset, 5)))

@@ -7,9 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from trainer.device import cuda
 from trainer.loader.sampler import MicroBatch
-from trainer.loader.seeds import seed_host, spread
+from trainer.loader.seeds import derive, seed_host, spread
 from trainer.loader.split import OpenSplit
+from trainer.parallel.world import World
 from trainer.protocols import UnreadableSample
 
 
@@ -44,6 +46,14 @@ def indices_and_seeds(micro_batch: MicroBatch) -> Tensor:
     both = np.empty((2, len(micro_batch.samples)), np.int64)
     both[0], both[1] = micro_batch.samples, spread(micro_batch.step_seed, micro_batch.start, len(micro_batch.samples))
     return torch.from_numpy(both)
+
+
+def seed_micro_batch(micro_batch: MicroBatch, world: World) -> None:
+    """Seed dropout and the like, so that they depend on the micro-batch and not on the rank."""
+    seed = derive(micro_batch.step_seed, micro_batch.index)
+    seed_host(seed)
+    if world.on_gpu:
+        cuda.seed(world.device, seed)
 
 
 def load(split: OpenSplit, micro_batch: MicroBatch) -> Loaded:

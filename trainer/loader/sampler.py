@@ -110,7 +110,7 @@ class BatchSampler:
 
 
 def _balanced_cuts(lengths: list[int], count: int, most_samples: int) -> list[int]:
-    """Of falling lengths into `count` micro-batches, so that the largest, padded to its longest, is as small as can be."""
+    """Cut the falling lengths into `count` micro-batches, so that the largest has the fewest padded tokens."""
 
     def cuts(most_tokens: int) -> list[int]:
         found = [0]

@@ -1,4 +1,4 @@
-"""An iterable dataset, dealt into micro-batches. Each sample is read by one rank, and sent on if its micro-batch is another's."""
+"""Loading an iterable dataset. Each sample is read by one rank, which sends it on if it belongs to another."""
 
 import copy
 import itertools
@@ -209,10 +209,12 @@ class StreamLoader:
             self._dealt = {}
             missing = self._fill(owners, list(range(len(owners))))
             done += len(owners) - len(missing)
-            if places := sorted(self._dealt):
-                seed = derive(self._config.seed, turn * world.size + world.rank, False)
-                micro_batch = MicroBatch(0, 0, turn * len(owners) + np.array(places), seed)
+            places, seed = sorted(self._dealt), derive(self._config.seed, turn * world.size + world.rank, False)
+            micro_batch = MicroBatch(0, 0, turn * len(owners) + np.array(places), seed)
+            if places:
                 yield self._loaded(micro_batch, [self._dealt[place] for place in places])
+            elif len(missing) < len(owners):  # all ranks yield equally often, as the caller may call collectives
+                yield Loaded(micro_batch, None, {})
             if missing:
                 break
             if time.monotonic() - reminded > _REMINDER_SECONDS:

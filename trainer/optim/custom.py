@@ -1,5 +1,6 @@
 """Any torch optimizer. It knows nothing of the divisor and the skip flag, so they are applied for it."""
 
+import copy
 import inspect
 from collections.abc import Callable
 from typing import Any
@@ -11,6 +12,7 @@ from trainer import compat
 from trainer.config.schema import OptimizerConfig
 from trainer.errors import UserError, first_line
 from trainer.optim.optimizer import Group, Optimizer
+from trainer.storage.torch_files import copy_out
 
 _GROUPS = "(groups)"  # beside the parameters' names: what an optimizer keeps in its groups, as Lamb does its step
 
@@ -97,7 +99,7 @@ class CustomOptimizer(Optimizer):
                     inner.state[parameter] = state
         of_parameters = {_GROUPS, *self._names.values()}
         shared: Any = {k: v for k, v in saved.items() if k not in of_parameters and not isinstance(v, dict)}
-        self._inner[0].state.update(shared)
+        self._inner[0].state.update(copy.deepcopy(shared))
 
 
 def _is_learned(key: str, value: Any, base: Group) -> bool:
@@ -108,8 +110,8 @@ def _is_learned(key: str, value: Any, base: Group) -> bool:
 
 def _beside(value: Any, parameter: Tensor, on_device: bool) -> Any:
     def move(tensor: Tensor) -> Tensor:
-        if tensor.shape == parameter.shape and on_device:
-            return torch.empty_like(parameter, dtype=tensor.dtype).copy_(tensor)
-        return tensor.to(parameter.device) if on_device else tensor
+        like = parameter if tensor.shape == parameter.shape and on_device else tensor
+        room = torch.empty_like(like, dtype=tensor.dtype, device=parameter.device if on_device else "cpu")
+        return copy_out(tensor, room)
 
     return compat.tree_map_only(Tensor, move, value)

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from trainer import compat
 from trainer.device.host_values import HostValues
+from trainer.storage.torch_files import copy_out
 
 
 class EMA:
@@ -64,4 +65,4 @@ class EMA:
 
     def load_state_dict(self, saved: dict[str, Tensor]) -> None:
         for name, tensor in zip(self._names, self.tensors, strict=True):
-            tensor.copy_(saved[name])
+            copy_out(saved[name], tensor)

@@ -10,7 +10,9 @@ from torch import Tensor, nn
 from trainer import compat
 from trainer.config.schema import OptimizerConfig
 from trainer.device.host_values import HostValues
+from trainer.parallel.transfer import gather
 from trainer.parallel.world import World
+from trainer.storage.torch_files import copy_out
 
 Group = dict[str, Any]
 
@@ -108,14 +110,12 @@ class FusedOptimizer(Optimizer):
 
     def state_dict(self) -> dict[str, dict[str, Tensor]]:
         own = {self._names[parameter]: state for parameter, state in self._local.state.items() if state}
-        if not self._sharded:
-            return own
-        on_host = {name: {key: value.cpu() for key, value in state.items()} for name, state in own.items()}
-        return {name: state for part in self._world.gather_object(on_host) for name, state in part.items()}
+        parts = gather(own, self._world) if self._sharded else [own]
+        return {name: state for part in parts for name, state in part.items()}
 
     def load_state_dict(self, saved: dict[str, dict[str, Tensor]]) -> None:
         for parameter in self._own:
             for key, value in saved.get(self._names[parameter], {}).items():
                 # The kernels walk memory, not indices: state must be laid out as its parameter is.
-                like = value.to(parameter.device) if key == "step" else parameter
-                self._local.state[parameter][key] = torch.empty_like(like).copy_(value)
+                room = torch.empty_like(value if key == "step" else parameter, device=parameter.device)
+                self._local.state[parameter][key] = copy_out(value, room)

@@ -1,5 +1,7 @@
 """Putting a model's buffers back, so that a forward pass leaves no trace in BatchNorm's statistics."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor, nn
 
@@ -11,13 +13,13 @@ Snapshot = list[Tensor]
 class Buffers:
     """Snapshots are one flat tensor per dtype: a few kernels, however many buffers there are."""
 
-    def __init__(self, model: nn.Module, with_norms: bool = True) -> None:
+    def __init__(self, model: nn.Module, without: Callable[[nn.Module], bool] = lambda _: False) -> None:
         saved = model.state_dict().keys()
         by_dtype: dict[torch.dtype, list[tuple[nn.Module, str]]] = {}
         for path, buffer in model.named_buffers():
             owner, _, name = path.rpartition(".")
             module = model.get_submodule(owner)
-            if path in saved and (with_norms or not hasattr(module, "track_running_stats")):
+            if path in saved and not without(module):
                 by_dtype.setdefault(buffer.dtype, []).append((module, name))
         # Looked up by name each time, as a module may replace a buffer instead of changing it.
         self._places = list(by_dtype.values())

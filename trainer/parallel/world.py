@@ -50,7 +50,7 @@ class World:
         self._downloads: deque[tuple[int, Any]] = deque(maxlen=3)
         self.rank, self.size, self.local_size = 0, 1, 1
         self.gradient_group: Any = None
-        self._host_group: Any = None
+        self.host_group: Any = None
 
     def join(self, rendezvous: Rendezvous) -> None:
         with self.slow_start(), ExitStack() as undo:
@@ -83,32 +83,32 @@ class World:
         self.local_size = rendezvous.launch.local_size
         with self.heartbeat.flag("waiting"):
             start_group(self.device, dist.PrefixStore("group", rendezvous.store), self.rank, self.size)
-            self._host_group = dist.new_group(backend="gloo", timeout=NO_TIMEOUT)
+            self.host_group = dist.new_group(backend="gloo", timeout=NO_TIMEOUT)
         # Gloo aborts when a user's stray collective meets one of ours, so ours keep to a group of their own.
         # Two NCCL communicators in use at once can deadlock, so on GPUs the default group serves.
-        self.gradient_group = dist.group.WORLD if self.on_gpu else self._host_group
+        self.gradient_group = dist.group.WORLD if self.on_gpu else self.host_group
         self.count_collectives_from_here()
 
     def count_collectives_from_here(self) -> None:
-        groups: list[Any] = [dist.group.WORLD, self._host_group] if self._host_group else []
+        groups: list[Any] = [dist.group.WORLD, self.host_group] if self.host_group else []
         before = sum(map(compat.collectives_so_far, groups))
         self.heartbeat.count_collectives = lambda: sum(map(compat.collectives_so_far, groups)) - before
 
     def leave(self) -> None:
         """Only after success: with a rank missing, this would hang."""
         self.marks.close()
-        if self._host_group is not None:
+        if self.host_group is not None:
             self.heartbeat.count_collectives = int
             with self.heartbeat.flag("waiting"):
-                dist.barrier(self._host_group)
+                dist.barrier(self.host_group)
                 dist.destroy_process_group()
-            self._host_group = self.gradient_group = None
+            self.host_group = self.gradient_group = None
         self._binding.close()
 
     def abandon(self) -> None:
         with self._binding:
-            if self._host_group is not None:
-                self.heartbeat.count_collectives, self._host_group, self.gradient_group = int, None, None
+            if self.host_group is not None:
+                self.heartbeat.count_collectives, self.host_group, self.gradient_group = int, None, None
                 compat.abort_groups() if self.on_gpu else dist.destroy_process_group()
 
     def all_gather_object(self, mine: T) -> list[T]:
@@ -117,7 +117,7 @@ class World:
             return [mine]
         values: list[Any] = [None] * self.size
         with self.heartbeat.flag("waiting"):
-            dist.all_gather_object(values, mine, self._host_group)
+            dist.all_gather_object(values, mine, self.host_group)
         return values
 
     def gather_object(self, mine: T) -> list[T]:
@@ -126,7 +126,7 @@ class World:
             return [mine]
         values: Any = [None] * self.size if self.rank == 0 else None
         with self.heartbeat.flag("waiting"):
-            dist.gather_object(mine, values, 0, self._host_group)
+            dist.gather_object(mine, values, 0, self.host_group)
         return values or []
 
     def scatter_object(self, parcels: list[T], source: int) -> T:
@@ -135,7 +135,7 @@ class World:
             return parcels[0]
         mine: list[Any] = [None]
         with self.heartbeat.flag("waiting"):
-            dist.scatter_object_list(mine, parcels if self.rank == source else None, source, self._host_group)
+            dist.scatter_object_list(mine, parcels if self.rank == source else None, source, self.host_group)
         return mine[0]
 
     def on_first(self, work: Callable[[], T]) -> T:
@@ -148,7 +148,7 @@ class World:
                 outcome = [error]
         if self.size > 1:
             with self.heartbeat.flag("waiting"):
-                dist.broadcast_object_list(outcome, 0, self._host_group)
+                dist.broadcast_object_list(outcome, 0, self.host_group)
         if isinstance(outcome[0], UserError | JobError):
             raise outcome[0]
         return outcome[0]
@@ -156,7 +156,7 @@ class World:
     def all_reduce(self, tensor: torch.Tensor) -> None:
         if self.size > 1:
             with self.heartbeat.flag("waiting"):
-                dist.all_reduce(tensor, group=self.gradient_group if tensor.is_cuda else self._host_group)
+                dist.all_reduce(tensor, group=self.gradient_group if tensor.is_cuda else self.host_group)
 
     def all_agree(self, mine: bool) -> bool:
         """Between the hosts alone, so the devices' queues run on."""

@@ -101,12 +101,13 @@ class Recorder:
             self._summary_time = time.monotonic()
             write_json(self._folder.summary, self._summary)
 
-    def inputs(self, batch: Any) -> None:
-        """Shows a new run's first batch."""
+    def inputs(self, batch: Any) -> Any:
+        """Show the batch if it is a new run's first, and return it."""
         if self.is_open and not self._has_inputs:
             self._has_inputs = True
             if images := pictures.images_in(batch, self._run.preprocessing):
                 self._board.picture(1, "train/inputs", pictures.sheet(images))
+        return batch
 
     @_when_open
     def text(self, step: int, tag: str, text: str) -> None:

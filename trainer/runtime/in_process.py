@@ -8,15 +8,14 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from types import FrameType
-from typing import Any
 
 import torch.distributed as dist
 
-from trainer import given
 from trainer.config.job import Job
 from trainer.config.jobs import Start
 from trainer.config.overrides import parse
 from trainer.errors import JobError, UserError
+from trainer.given import Given
 from trainer.launcher import Launch
 from trainer.report.logs import RankLog
 from trainer.runtime.process_state import borrowed_process
@@ -28,8 +27,8 @@ _calls = itertools.count(1)
 
 
 @contextmanager
-def embedded(words: list[str], objects: dict[str, Any]) -> Iterator[tuple[Job, Session]]:
-    launch, arguments, began = Launch.from_environment(next(_calls)), parse(words), time.time()
+def session_in_process(overrides: list[str], given: Given) -> Iterator[tuple[Job, Session]]:
+    launch, arguments, began = Launch.from_environment(next(_calls)), parse(overrides, given), time.time()
     if arguments.multirun or arguments.for_hydra or arguments.show:
         raise UserError("overrides takes only key=value. For a sweep, call trainer.fit in a loop.")
     if dist.is_initialized():
@@ -40,7 +39,6 @@ def embedded(words: list[str], objects: dict[str, Any]) -> Iterator[tuple[Job, S
         os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
         logs = RankLog(launch.rank)
         undo.callback(logs.write_to, None)
-        given.offer(objects, to_keep=True)
         watch = Watch(launch, start.limits, start.failure_dir, embedded=True)
         undo.callback(watch.close)
         if threading.current_thread() is threading.main_thread():

@@ -17,7 +17,6 @@ import torch
 from torch import nn
 from tqdm import tqdm
 
-from trainer import given
 from trainer.device import host
 
 _SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGURG, signal.SIGCHLD)
@@ -39,7 +38,6 @@ def borrowed_process() -> Iterator[None]:
         undo.callback(logger.setLevel, logger.level)
         undo.callback(sys.path.__setitem__, slice(None), list(sys.path))
         undo.callback(_restore_environment, dict(os.environ))
-        undo.callback(given.offer, {}, False)
         undo.callback(random.setstate, random.getstate())
         undo.callback(np.random.set_state, np.random.get_state())
         undo.callback(torch.set_rng_state, torch.get_rng_state())

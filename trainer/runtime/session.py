@@ -1,34 +1,21 @@
 """What a job runs in: the ranks, joined and tuned, and the watch."""
 
 import logging
-import math
 import os
 import socket
-from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
-from typing import Any
 
 import psutil
 import torch
 
-from trainer import given
 from trainer.config.schema import Config
 from trainer.device import cuda, drivers, host
 from trainer.device.choice import check_visible_devices, choose_device, fastest_precision
 from trainer.errors import UserError, some
-from trainer.loader.base import Loader
-from trainer.loader.choice import count_workers
-from trainer.loader.indexed import IndexedLoader
-from trainer.loader.resident import fits, proven_loader
-from trainer.loader.sampler import ceil_div
-from trainer.loader.split import OpenSplit
-from trainer.loader.stream import StreamLoader
-from trainer.loader.workers import Workers
 from trainer.parallel.probe import verify_links
 from trainer.parallel.rendezvous import Rendezvous
 from trainer.parallel.world import World
-from trainer.protocols import DataInfo
 from trainer.report.logs import RankLog
 from trainer.watch.client import Watch
 
@@ -86,7 +73,6 @@ class Session:
         self.link_fallbacks = verify_links(self.rendezvous, world.device, config.distributed, self.watch.heartbeat)
         self.watch.start_helper()  # after the probe: forking is safest with no other thread
         world.join(self.rendezvous)
-        given.use_device(str(world.device))
         self.watch.first_unfinished_step = world.first_unfinished_step
         if launch.distributed:
             self.watch.dump_flight_record = world.flight_record
@@ -153,31 +139,3 @@ class Session:
 
     def own_cores(self) -> float:
         return host.usable_cores(self._allowed_cores) / self.rendezvous.launch.local_size
-
-    def loaders(
-        self, splits: dict[str, OpenSplit], config: Config, info: DataInfo, check: Callable[[Any], object] | None = None
-    ) -> dict[str, Loader]:
-        """One set of workers serves them all, and is sized for the first."""
-        world, ranks_here = self.world, self.rendezvous.launch.local_size
-        share = ceil_div(config.train.batch_size, world.size)
-        samples = min(share, config.train.micro_batch_size if isinstance(config.train.micro_batch_size, int) else share)
-        values = samples * math.prod(info.input_shape) if info.input_shape else None
-        cores, room = self.own_cores(), host.free_shared_memory() / ranks_here
-        self.worker_count = count_workers(config, next(iter(splits.values())), values, cores, room, world.on_gpu)
-        workers = Workers(self.worker_count, config.loader, world, self.watch.worker_setup)
-        self.cleanup.callback(workers.close)
-        wants_workers = not world.on_gpu and config.data.get("workers", 0) not in (0, "auto")
-        loaders: dict[str, Loader] = {}
-        for name, split in splits.items():
-            may_reside = not wants_workers or (split.resident and split.resident.draw)
-            allowed = config.loader.resident_share * (config.train.fast_paths or not world.on_gpu)
-            if split.is_stream:
-                loaders[name] = stream = StreamLoader(name, split, config, world, check, self.watch.worker_setup)
-                self.cleanup.callback(stream.close)
-            elif may_reside and fits(split, allowed, world) and (loader := proven_loader(name, split, world, check)):
-                loaders[name] = loader
-            else:
-                loaders[name] = IndexedLoader(
-                    split, world, config.loader, check, workers if self.worker_count else None
-                )
-        return loaders

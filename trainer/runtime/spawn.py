@@ -1,5 +1,6 @@
 """`ranks=N`: torchrun, with the caller's objects sent by pickle. Run as a module, this is one of its ranks."""
 
+import json
 import os
 import signal
 import subprocess
@@ -8,8 +9,8 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from trainer import given
 from trainer.errors import JobError, UserError, first_line
+from trainer.given import Given
 from trainer.storage.files import read_json
 from trainer.storage.run_folder import RunFolder
 
@@ -26,7 +27,8 @@ def launch(ranks: int, words: list[str], objects: dict[str, Any], folder: RunFol
             ) from None
         parcel.flush()
         launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-        command = [*launcher, f"--nproc_per_node={ranks}", "-m", "--", __name__, parcel.name, *words]
+        command = [*launcher, f"--nproc_per_node={ranks}", "-m", "--", __name__, parcel.name, json.dumps([*objects])]
+        command += words
         env = {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, sys.path)), "PYTHONUNBUFFERED": "1"}
         status, mistake, stopped = _relay(command, env)
     if mistake:
@@ -65,5 +67,5 @@ def _relay(command: list[str], env: dict[str, str]) -> tuple[int, str | None, bo
 if __name__ == "__main__":
     from trainer.__main__ import main
 
-    given.parcels.append(Path(sys.argv.pop(1)))
-    sys.exit(main())
+    parcel, keys = Path(sys.argv.pop(1)), json.loads(sys.argv.pop(1))
+    sys.exit(main(Given(dict.fromkeys(keys), parcel)))

@@ -62,6 +62,7 @@ def open_session(
         session.restart_after = block_launches_if_due(jobs, rendezvous)
     if config.command != "doctor":  # the doctor reports a faulty link instead of failing on it
         session.connect(config)
+        arguments.given.use_device(str(session.world.device))
     return jobs, session
 
 
@@ -79,7 +80,8 @@ def _agree_on_jobs(arguments: Arguments, rendezvous: Rendezvous, root: str | Non
         _refuse_differences(rendezvous, {f"config key {k}": v for k, v in flatten(tree).items() if k != "run.dir"})
         # As text, since JSON would turn a mapping's numeric keys into strings.
         text = rendezvous.decide(OmegaConf.to_yaml(resolve(tree)) if first else None, lambda texts: texts[0])
-        jobs.append(make_job(name, settings, OmegaConf.to_container(OmegaConf.create(text)), saved))  # type: ignore[arg-type]
+        resolved: Any = OmegaConf.to_container(OmegaConf.create(text))
+        jobs.append(make_job(name, settings, resolved, saved, arguments.given))
     if len({json.dumps(job.config.devices) for job in jobs}) > 1:
         raise UserError("devices cannot change within a sweep, as each rank keeps its GPU. Give it one value.")
     return jobs

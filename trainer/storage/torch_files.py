@@ -1,6 +1,9 @@
 """Reading what torch.save wrote, verified, and with no code of the file's run."""
 
+import copy
+import ctypes
 import io
+import mmap
 import pickle
 import zipfile
 from pathlib import Path
@@ -8,6 +11,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.utils.weak import WeakTensorKeyDictionary
 
 from trainer import compat
 from trainer.errors import UserError, first_line
@@ -16,6 +20,8 @@ from trainer.errors import UserError, first_line
 WHOLE_FORMAT, ADAPTERS_FORMAT = 1, 2
 FORMAT = ADAPTERS_FORMAT
 
+_LARGE_PARTS = ("model", "averaged", "optimizer")
+_mapped = WeakTensorKeyDictionary()  # the tensors whose pages are a file's, and so can be dropped without loss
 _REBUILDERS: list[Any] = [np.float64(0).__reduce__()[0], np.empty(0).__reduce__()[0]]
 _NUMPY: list[Any] = [
     *(np.ndarray, np.dtype, *{type(np.dtype(code)) for code in "?bBhHiIlLqQefdFDUS"}),
@@ -42,19 +48,22 @@ def load_safely(file: Any, omitted: tuple[str, ...] = (), **options: Any) -> Any
         return torch.load(file, map_location="cpu", weights_only=True, **options)
 
 
-def read_torch_file(path: Path, foreign: bool = False) -> Any:
-    """Tensors, arrays and plain values. In a `foreign` file, other objects become Omitted."""
+def read_torch_file(path: Path, foreign: bool = False, verify: bool = True) -> Any:
+    """Read tensors, arrays and plain values. In a `foreign` file, other objects become Omitted.
+
+    The tensors are mapped from the file, so they take memory only as they are read.
+    """
     try:
         omitted: tuple[str, ...] = ()
         # torch.save stores a CRC-32 with every record, which torch.load never checks.
-        if zipfile.is_zipfile(path):
+        if (is_zip := zipfile.is_zipfile(path)) and verify:
             with zipfile.ZipFile(path) as archive:
                 if record := archive.testzip():
                     raise ValueError(f"the checksum of {record} is wrong")
-            if foreign:
-                with torch.serialization.safe_globals(_NUMPY):
-                    omitted = tuple(torch.serialization.get_unsafe_globals_in_checkpoint(path))
-        content = load_safely(path, omitted)
+        if is_zip and foreign:
+            with torch.serialization.safe_globals(_NUMPY):
+                omitted = tuple(torch.serialization.get_unsafe_globals_in_checkpoint(path))
+        content = _load_mapped(path, omitted) if is_zip else load_safely(path, omitted)
     except (PermissionError, FileNotFoundError, IsADirectoryError) as error:
         raise UserError(f"cannot read {path}: {error.strerror}. Check the path and its permissions.") from None
     except MemoryError:
@@ -72,6 +81,36 @@ def read_torch_file(path: Path, foreign: bool = False) -> Any:
             "Upgrade ddp-trainer."
         )
     return content
+
+
+def _load_mapped(path: Path, omitted: tuple[str, ...]) -> Any:
+    try:
+        content = load_safely(path, omitted, mmap=True)
+    except RuntimeError:  # not every file system can map a file, and that must not pass for damage
+        return load_safely(path, omitted)
+    if not is_checkpoint(content):
+        return content
+    for leaf in compat.tree_leaves([content.get(part) for part in _LARGE_PARTS]):
+        if isinstance(leaf, torch.Tensor) and leaf.layout == torch.strided:
+            _mapped[leaf] = None
+    # The other parts are handed to code that keeps them, and the file may be pruned meanwhile.
+    return {name: part if name in _LARGE_PARTS else copy.deepcopy(part) for name, part in content.items()}
+
+
+def release(tensor: torch.Tensor) -> None:
+    """Give back the memory that reading a checkpoint's tensor took. Reading it again fetches it from the file."""
+    if tensor in _mapped:
+        storage = tensor.untyped_storage()
+        start = -(-storage.data_ptr() // mmap.PAGESIZE) * mmap.PAGESIZE
+        size = max(storage.data_ptr() + storage.nbytes() - start, 0) // mmap.PAGESIZE * mmap.PAGESIZE
+        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(size), mmap.MADV_DONTNEED)
+
+
+def copy_out(saved: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
+    """Copy a checkpoint's tensor into `target`, so that only one of the two stays in memory."""
+    target.copy_(saved)
+    release(saved)
+    return target
 
 
 def is_checkpoint(content: Any) -> bool:

@@ -9,7 +9,7 @@ from trainer.device.cuda import map_tensors
 from trainer.device.cuda_graph import CudaGraph
 from trainer.device.host_values import HostValues
 from trainer.engine.cuda_graph.capture_check import handling_draws
-from trainer.engine.device_half import DeviceHalf, Executed, Staged
+from trainer.engine.step import DeviceHalf, Executed, Staged
 from trainer.protocols import Draw
 
 

@@ -93,7 +93,7 @@ def _describe(value: Any) -> Any:
 
 def _place() -> str:
     frame: FrameType | None = sys._getframe(1)
-    while frame and not frame.f_code.co_filename.endswith("device_half.py"):
+    while frame and not frame.f_code.co_filename.endswith("engine/step.py"):
         if not _is_infrastructure(frame.f_code.co_filename):
             return f" at {frame.f_code.co_filename}:{frame.f_lineno}"
         frame = frame.f_back

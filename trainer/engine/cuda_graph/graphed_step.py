@@ -14,8 +14,8 @@ from trainer.device.cuda import blocks_launches
 from trainer.engine.cuda_graph.attributes import AttributeWatch
 from trainer.engine.cuda_graph.capture import CapturedStep, Layout
 from trainer.engine.cuda_graph.capture_check import CaptureCheck
-from trainer.engine.cuda_graph.replay_check import ReplayCheck, live_tensors
-from trainer.engine.device_half import DeviceHalf, Executed, Staged
+from trainer.engine.cuda_graph.replay_check import ReplayCheck
+from trainer.engine.step import DeviceHalf, Executed, Staged
 from trainer.engine.task import BoundTask
 from trainer.errors import UserError, headline
 from trainer.loader.base import Loader
@@ -159,7 +159,7 @@ class GraphedStep:
                 problem = f"the capture failed ({headline(error)})"
             if problem := self._world.first_problem(problem):
                 self._give_up(problem)
-                self._device_half.gradient_sum.reset()
+                self._state.strategy.reset()
                 world.count_collectives_from_here()  # the ranks' captures got unequally far
             elif self._captured:
                 reseed()
@@ -176,7 +176,7 @@ class GraphedStep:
         return executed
 
     def _capture(self, staged: Staged) -> ReplayCheck:
-        size = sum(tensor.nbytes for tensors in live_tensors(self._state).values() for tensor in tensors)
+        size = sum(tensor.nbytes for tensors in self._state.live_tensors().values() for tensor in tensors)
         if 4 * size * self._world.local_size > host.free_memory_bytes():
             raise MemoryError("the host has no room for the copies that the first replay is checked against")
         replay_check = ReplayCheck(self._state)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from trainer import compat
 from trainer.checkpoint.state import TrainState
-from trainer.engine.device_half import Executed
+from trainer.engine.step import Executed
 
 # Of the step's own change. Kernels that add in any order differ by far less, and a frozen value by far more.
 _TOLERANCE = 0.05
@@ -17,7 +17,7 @@ class ReplayCheck:
     """Its copies are in the host's memory, as the device's is short."""
 
     def __init__(self, state: TrainState) -> None:
-        self._live = live_tensors(state)
+        self._live = state.live_tensors()
         self._before = {name: _on_host(tensors) for name, tensors in self._live.items()}
 
     @torch.no_grad()
@@ -38,19 +38,6 @@ class ReplayCheck:
             if not math.sqrt(difference) <= (0 if exact else _TOLERANCE * math.sqrt(change) + 1e-7 * math.sqrt(size)):
                 return f"the first replay and an eager pass over the same batch differ in the {name}"
         return None
-
-
-def live_tensors(state: TrainState) -> dict[str, list[Tensor]]:
-    """All that a step changes in place."""
-    return {
-        "weights": list(state.trained.values()),
-        "buffers": [*state.model.buffers(), *(state.task.buffers() if state.task else [])],
-        "optimizer's state": [
-            leaf for leaf in compat.tree_leaves(state.optimizer.state_dict()) if torch.is_tensor(leaf)
-        ],
-        "EMA": state.ema.tensors if state.ema else [],
-        "loss scale": list(state.loss_scale.state_dict().values()) if state.loss_scale else [],
-    }
 
 
 def _outputs(executed: Executed) -> dict[str, list[Tensor]]:

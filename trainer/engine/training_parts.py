@@ -1,0 +1,79 @@
+"""The data, the model and the task of a training run, checked against each other and against its checkpoint."""
+
+import logging
+from typing import Any
+
+from torch.utils.data import Subset
+
+from trainer.checkpoint.progress import direction
+from trainer.checkpoint.resume import review_classes, review_config, review_size
+from trainer.checkpoint.weights import RUN_WEIGHTS, Weights, read_on_all_ranks, read_weights
+from trainer.config.job import Job
+from trainer.config.schema import SPLITS, Config
+from trainer.engine.modes import enter_training_mode
+from trainer.engine.parts import Parts, build_model, build_source, build_task, open_split, tokenizer_of
+from trainer.errors import UserError
+from trainer.loader.split import OpenSplit
+from trainer.parallel.sync_batchnorm import with_sync_batchnorm
+from trainer.parallel.world import World
+from trainer.protocols import DataInfo
+
+log = logging.getLogger(__name__)
+
+
+def open_parts(job: Job, resumed: Weights | None, world: World) -> tuple[Parts, dict[str, OpenSplit], Any]:
+    """Return the parts, the splits by name, and the data source's record of what it has held out."""
+    config, checkpoint = job.config, resumed.checkpoint if resumed else None
+    if checkpoint:
+        review_config(job, checkpoint)
+    elif config.weights in RUN_WEIGHTS:
+        raise UserError(f"weights={config.weights} names no file. To start from a run, name its checkpoints/best.pt.")
+    weights = resumed
+    if not weights and config.weights:
+        weights = read_on_all_ranks(lambda verify: read_weights(str(config.weights), None, verify), world)
+    if (name := config.train.monitor) != "auto":  # a missing direction is asked for now, and not after an epoch
+        so_far = checkpoint["progress"]["monitored"] if checkpoint else None
+        direction(config, name if "/" in name else f"val/{name}", so_far)
+    source = build_source(job)
+    if weights and weights.checkpoint.get("data"):
+        source.recall(weights.checkpoint["data"], "continue" if resumed else "start")
+    known = weights.info if weights and weights.info else DataInfo()
+    info = source.describe(known.preprocessing)
+    if checkpoint:
+        review_classes(info, checkpoint)
+    model = build_model(job, info, weights, whole=resumed is not None)
+    if not known.preprocessing and getattr(model, "preprocessing", None):
+        info = source.describe(model.preprocessing)  # type: ignore[arg-type]
+    if weights and known.vocabulary and known.vocabulary != info.vocabulary:
+        log.warning("%s was trained with another vocabulary, so its embeddings mean other words here", weights.source)
+    info.tokenizer = tokenizer_of(model)
+    splits = {name: split for name in SPLITS if (split := open_split(source, name, info))}
+    _check_splits(config, splits)
+    if checkpoint:
+        review_size(len(splits["train"]), checkpoint)
+    enter_training_mode(model)
+    if config.distributed.sync_batchnorm:
+        if not world.on_gpu:
+            raise UserError("distributed.sync_batchnorm needs GPUs. Turn it off to run on the CPU.")
+        model = with_sync_batchnorm(model)
+    _check_same_everywhere(world, splits)
+    return Parts(info, model, build_task(job, info)), splits, source.remember()
+
+
+def _check_splits(config: Config, splits: dict[str, OpenSplit]) -> None:
+    if "train" not in splits:
+        raise UserError("the data has no training split. Check data.root or data.train.")
+    if "val" not in splits and (config.train.patience or config.schedule.name == "plateau"):
+        raise UserError("train.patience and schedule=plateau need a validation split. Add one, or do without them.")
+
+
+def _check_same_everywhere(world: World, splits: dict[str, OpenSplit]) -> None:
+    subsets = [split.dataset for split in splits.values() if isinstance(split.dataset, Subset)]
+    if len(set(world.all_gather_object(tuple(hash(tuple(map(int, part.indices[:1000]))) for part in subsets)))) > 1:
+        raise UserError("the ranks have drawn different subsets of the data. Seed the split, or use data.val_fraction.")
+    sizes = world.all_gather_object({name: len(split) for name, split in splits.items()})
+    if odd := [rank for rank, size in enumerate(sizes) if size != sizes[0]]:
+        raise UserError(
+            f"rank {odd[0]} sees {sizes[odd[0]]} samples and rank 0 sees {sizes[0]}. "
+            "Give every rank the whole data: the trainer deals it out."
+        )

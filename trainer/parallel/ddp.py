@@ -1,0 +1,96 @@
+"""The usual strategy: micro-batches accumulate in `.grad`, and the last backward pass runs DDP's all-reduce."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
+from torch.nn.parallel import DistributedDataParallel
+
+from trainer import compat
+from trainer.config.schema import Config, DistributedConfig
+from trainer.parallel.buffers import Buffers, Snapshot
+from trainer.parallel.strategy import ModelWithLoss, Strategy
+from trainer.parallel.world import World
+
+
+class DDPStrategy(Strategy):
+    def __init__(self, replica: ModelWithLoss, modules: nn.Module, config: Config, world: World) -> None:
+        super().__init__(replica, world)
+        self.averaged_over, self._config = world.size, config.distributed
+        self._compiles_graphs = world.on_gpu and config.train.compiles_graphs
+        # A lone rank has nothing to add up, but compression rounds its gradients all the same.
+        self._wrapped = world.size > 1 or (world.gradient_group is not None and self._config.compress != "none")
+        self._buffers = Buffers(modules)
+        self._read_buffers = Buffers(modules, without=lambda module: hasattr(module, "track_running_stats"))
+        self._initial_buffers = self._read_buffers.snapshot()
+        self._buffers_move: bool | None = None if self._initial_buffers else False  # known after the first step
+        self.reset()
+
+    def micro_batch(self, last: bool) -> AbstractContextManager[Any]:
+        return self.module.no_sync() if self._wrapped and not last else nullcontext()
+
+    def accumulate(self, number: int, count: int, buffers_before: Snapshot, loss_scale: Tensor | None) -> None:
+        if self._compiles_graphs and number == 0 and count > 1:
+            for parameter in self.replica.trained:  # the next pass overwrites the compiled graph's own memory
+                parameter.grad = None if parameter.grad is None else parameter.grad.clone()
+
+    def reduce(self, loss_scale: Tensor | None) -> None:
+        """Training never reads a norm's statistics, but it does read a codebook, so the ranks must share that."""
+        if self._buffers_move is None:
+            same = all(map(torch.equal, self._read_buffers.snapshot(), self._initial_buffers))
+            self._buffers_move, self._initial_buffers = not self.world.all_agree(same), []
+        if self._buffers_move:
+            self.world.broadcast(self._buffers.tensors())
+
+    def close(self) -> None:
+        if self.module is not self.replica:
+            compat.unhook(self.module)
+            self.module = self.replica
+        super().close()
+
+    def reset(self) -> None:
+        if not self._wrapped:
+            return
+        self.close()
+        world, config = self.world, self._config
+        # Buffers are not sent with each forward pass. Rank 0's are copied before evaluation.
+        options = compat.without_buffer_sync()
+        if config.bucket_mb != DistributedConfig.bucket_mb:
+            options["bucket_cap_mb"] = config.bucket_mb  # naming even the default loses the small first bucket
+        with world.heartbeat.flag("waiting"):
+            self.module = DistributedDataParallel(
+                self.replica,
+                process_group=world.gradient_group,
+                gradient_as_bucket_view=True,
+                find_unused_parameters=config.find_unused_parameters,
+                **options,
+            )
+            compat.stop_timing_iterations(self.module)
+            if config.compress != "none":
+                self.module.register_comm_hook(world.gradient_group, _compressing_hook(config.compress))
+            self._settle_buckets()
+
+    def _settle_buckets(self) -> None:
+        """DDP lays its buckets out anew after one backward pass, which changes the order of the additions.
+
+        With that done before the first step, a continued run adds exactly as an unbroken one does.
+        """
+        anchor, outcome = self.module(None, None)
+        torch.autograd.backward([outcome.loss, anchor], [None, torch.zeros_like(anchor)])  # type: ignore[list-item]
+        with self.module.no_sync():
+            self.module(None, None)
+        self.replica.zero_grad()
+
+
+def _compressing_hook(kind: str) -> Callable[..., Any]:
+    compress = default_hooks.bf16_compress_hook if kind == "bf16" else default_hooks.fp16_compress_hook
+
+    def hook(group: Any, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
+        lossy = bucket.buffer().dtype == torch.float32
+        return (compress if lossy else default_hooks.allreduce_hook)(group, bucket)
+
+    return hook

@@ -1,4 +1,4 @@
-# Keys outside the groups take their defaults from the schema in trainer/config.py.
+# Keys outside the groups take their defaults from the schema in trainer/config/schema.py.
 defaults:
   - schema_defaults
   - model: convnet

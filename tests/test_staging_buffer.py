@@ -1,6 +1,7 @@
 """The copy in memory that training waits for."""
 
 import mmap
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -38,6 +39,10 @@ def test_no_save_needs_fresh_pages_be_it_the_first_or_one_after_workers_fork():
     faults = [int(line) for line in Path("faults").read_text().split()]
     assert len(faults) == 3 and max(faults) < 4 * BALLAST / mmap.PAGESIZE / 8, faults
     assert (checkpoint("a")["model"]["ballast"] == 3).all()
+
+
+def test_a_copy_keeps_a_counter_such_as_the_milestones_of_a_scheduler():
+    assert StagingBuffer().take({"milestones": Counter([3, 3, 5])}) == {"milestones": Counter({3: 2, 5: 1})}
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.bool, torch.complex64])

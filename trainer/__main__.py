@@ -12,7 +12,7 @@ from types import FrameType
 from typing import NoReturn
 
 from trainer.cli.display import show_config, show_mistake
-from trainer.config.composition import let_hydra_answer
+from trainer.cli.help import let_hydra_answer
 from trainer.config.jobs import Start
 from trainer.config.overrides import parse
 from trainer.errors import Cancelled, UserError, some

@@ -1,2 +1,2 @@
 _target_: trainer.models.classic.CifarResNet
-depth: 20
+depth: 20  # the number of layers, which must be 6n + 2

@@ -1,3 +1,3 @@
 _target_: torch.nn.Linear
-in_features: 5
-out_features: 5
+in_features: 5  # the size of an input
+out_features: 5  # the size of an output

@@ -1,3 +1,3 @@
 _target_: trainer.models.zoo.timm_model
-name: resnet18.a1_in1k
-pretrained: false
+name: resnet18.a1_in1k  # the model's name in timm
+pretrained: false  # start from the published weights

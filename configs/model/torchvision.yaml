@@ -1,3 +1,3 @@
 _target_: trainer.models.zoo.torchvision_model
-name: resnet18
+name: resnet18  # the model's name in torchvision
 pretrained: false

@@ -1,9 +1,9 @@
 _target_: trainer.tasks.classification.Classification
-label_smoothing: 0.0
-class_weights: null
-mixup: 0.0
-cutmix: 0.0
-aux_weight: 0.3
-macro_f1: true
-input_key: null
-target_key: null
+label_smoothing: 0.0  # the share of each target that is spread over all classes
+class_weights: null  # each class's weight in the loss
+mixup: 0.0  # mixup's alpha; 0: no mixup
+cutmix: 0.0  # CutMix's alpha; 0: no CutMix
+aux_weight: 0.3  # the weight of the loss of a model's auxiliary head
+macro_f1: true  # report the mean F1 over the classes too
+input_key: null  # where a batch that is a dict has the input; null: found by its name
+target_key: null  # where it has the target; null: found by its name

@@ -1,2 +1,2 @@
 _target_: trainer.tasks.language_model.LanguageModel
-fused_loss: true
+fused_loss: true  # compute the output layer and the loss together, which is faster

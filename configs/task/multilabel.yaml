@@ -1,4 +1,4 @@
 _target_: trainer.tasks.multilabel.Multilabel
-threshold: 0.5
+threshold: 0.5  # the probability from which a label counts as predicted
 input_key: null
 target_key: null

@@ -1,4 +1,4 @@
 _target_: trainer.tasks.regression.Regression
-loss: mse
+loss: mse  # mse, mae or huber
 input_key: null
 target_key: null

@@ -1,5 +1,5 @@
 _target_: trainer.tasks.segmentation.Segmentation
-ignore_index: 255
+ignore_index: 255  # pixels with this label are not scored
 aux_weight: 0.5
 input_key: null
 target_key: null

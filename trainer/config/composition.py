@@ -3,12 +3,10 @@
 Hydra composes the groups. The values are applied here, so that they work alike on a recipe and on a saved run.
 """
 
-import argparse
 import copy
 import dataclasses
 import functools
 import re
-import sys
 import warnings
 from pathlib import Path
 from typing import Any
@@ -29,7 +27,7 @@ _PACKAGE = Path(__file__).resolve().parents[1]
 # A wheel has the configs inside the package, a checkout has them beside it.
 CONFIG_DIR = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
 # Placed at the top level by the defaults list, a user's experiment needs no `# @package` header.
-_EXPERIMENT = "experiment@_global_"
+EXPERIMENT = "experiment@_global_"
 _DEFAULTS = {k: v for k, v in dataclasses.asdict(Config()).items() if k not in (*GROUPS, "choices", "targets")}
 # For keys that are newer than a stored run, by section or target: the values with which it continues as it began.
 _BEFORE_THE_KEY: dict[str, Tree] = {
@@ -54,14 +52,14 @@ def compose(arguments: Arguments, settings: list[Setting], saved: Tree | None = 
     )
     experiment = chosen.pop("experiment", None)
     if saved is None:
-        choice = f"~{_EXPERIMENT}" if experiment == "null" else f"{_EXPERIMENT}={experiment}"
+        choice = f"~{EXPERIMENT}" if experiment == "null" else f"{EXPERIMENT}={experiment}"
         tree = copy.deepcopy(from_files((choice,) if experiment else ()))
     else:
         tree = _recall(saved, experiment, settings)
     swapped = {group: option for group, option in chosen.items() if tree["choices"].get(group) != option}
     if swapped:
         # Composed without the experiment, whose keys for the old option would be stale.
-        plain = from_files((f"~{_EXPERIMENT}", *(f"{group}={name}" for group, name in swapped.items())))
+        plain = from_files((f"~{EXPERIMENT}", *(f"{group}={name}" for group, name in swapped.items())))
         tree.update({group: copy.deepcopy(plain[group]) for group in swapped})
         tree["choices"].update(swapped)
     for setting in settings:
@@ -123,12 +121,12 @@ def _from_files(folder: str, name: str, search: tuple[str, ...], overrides: tupl
         OSError,
     ) as error:
         remedy = "Save it as UTF-8." if isinstance(error, UnicodeDecodeError) else "Correct the YAML file."
-        what = " ".join(word for word in overrides if word[0] != "~").replace(_EXPERIMENT, "experiment") or name
+        what = " ".join(word for word in overrides if word[0] != "~").replace(EXPERIMENT, "experiment") or name
         raise UserError(f"cannot load the config for {what}: {' '.join(str(error).split())}. {remedy}") from None
     choices = composed.hydra.runtime.choices
     tree: Any = OmegaConf.to_container(composed)
     del tree["hydra"]
-    tree["choices"] = {"experiment": choices.get(_EXPERIMENT), **{g: choices.get(g) for g in GROUPS}}
+    tree["choices"] = {"experiment": choices.get(EXPERIMENT), **{g: choices.get(g) for g in GROUPS}}
     return tree
 
 
@@ -172,16 +170,3 @@ def _has(node: Any, name: str) -> bool:
 
 def _slot(node: Any, name: str) -> Any:
     return int(name) if isinstance(node, list) else name
-
-
-def let_hydra_answer() -> None:
-    """Print --help, --info and the like."""
-    sys.argv[1:] = [re.sub(r"^experiment=", f"{_EXPERIMENT}=", word) for word in sys.argv[1:]]
-    add_argument = argparse.ArgumentParser.add_argument
-
-    def with_plain_help(parser: argparse.ArgumentParser, *names: Any, **options: Any) -> Any:
-        # Hydra gives one flag an object for its help, which Python 3.14 refuses.
-        return add_argument(parser, *names, **{**options, "help": str(options.get("help", ""))})
-
-    argparse.ArgumentParser.add_argument = with_plain_help  # type: ignore[method-assign,assignment]
-    hydra.main(str(CONFIG_DIR), "config", version_base="1.3")(lambda _: None)()

@@ -1,12 +1,10 @@
-"""The typed schema of the config, and the checks on its values. docs/configuration.md describes each key."""
+"""The typed schema of the config. --help shows the comment of each key, and docs/configuration.md says more."""
 
-import math
 import re
-from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from trainer.errors import UserError, suggest
+from trainer.errors import UserError
 
 COMMANDS = ("train", "evaluate", "predict", "export", "doctor")
 GROUPS = ("model", "data", "task", "optimizer", "schedule")
@@ -17,38 +15,38 @@ TARGET_KINDS = ("class", "labels", "number", "text")
 
 @dataclass
 class RunConfig:
-    dir: str | None = None  # None: a new folder under runs/
+    dir: str | None = None  # the run's folder; one that holds a run continues it; null: a new folder in runs/
 
 
 @dataclass
 class TrainConfig:
-    batch_size: int = 64  # samples per optimizer step, over all ranks
-    micro_batch_size: Any = None  # most samples per forward pass; auto: as many as fit
-    even_shares: bool = True  # cut the batch finer where that spares ranks from waiting
-    eval_batch_size: int | None = None  # samples per forward pass in evaluation
-    epochs: int = 10
-    steps: int | None = None  # the length that the schedule spans, in place of epochs
-    validate_every_steps: int | None = None  # besides each epoch's end; patience then counts these
-    max_steps: int | None = None  # stops early and leaves the schedule as it is
-    max_minutes: float | None = None  # wall-clock budget of one launch
-    steps_per_epoch: int | None = None  # None: one pass over the data
+    batch_size: int = 64  # samples in one optimizer step, over all ranks
+    micro_batch_size: Any = None  # the most samples in one forward pass; auto: as many as fit; null: a rank's share
+    even_shares: bool = True  # cut the batch finer where that evens out the ranks' shares
+    eval_batch_size: int | None = None  # samples in one forward pass of evaluation; null: as in training, up to 64
+    epochs: int = 10  # how many epochs the run has
+    steps: int | None = None  # the run's length in steps, in place of epochs; the schedule spans it
+    validate_every_steps: int | None = None  # validate this often, besides at each epoch's end
+    max_steps: int | None = None  # stop at this step, and leave the schedule as it is
+    max_minutes: float | None = None  # save and stop this long after the launch
+    steps_per_epoch: int | None = None  # a fixed length for an epoch; null: one pass over the data
     drop_last: bool = False  # leave out an epoch's short last batch
-    precision: str = "fp32"
-    compile: bool = False
-    compile_mode: str = "default"
+    precision: str = "fp32"  # fp32, bf16, fp16, or auto for the fastest that the device has
+    compile: bool = False  # run the training passes through torch.compile
+    compile_mode: str = "default"  # torch.compile's mode
     graph: Any = "auto"  # replay the step as a CUDA graph: auto, true or false
-    fast_paths: bool = True  # false: no graph, no decoding or data on the GPU, no marks, no micro-batch search
-    channels_last: bool = True  # for models with 2-D convolutions
-    invariant: bool = False  # the same bits on any number of ranks
-    deterministic: bool = False  # deterministic GPU kernels
-    tf32: bool = True  # TensorFloat-32 for fp32 work on GPUs
-    loss_multiplier: float = 1.0  # scales the gradient, not the logged loss
-    clip_norm: float | None = None
-    ema_decay: float | None = None  # keep an average of the weights
-    monitor: str = "auto"  # the metric behind best.pt, plateaus and early stopping
-    monitor_mode: str = "auto"
+    fast_paths: bool = True  # false turns off graphs, marks, the micro-batch search, and data and decoding on the GPU
+    channels_last: bool = True  # use that memory format for 2-D convolutions, if the model can take it
+    invariant: bool = False  # give the same bits on any number of ranks
+    deterministic: bool = False  # use deterministic GPU kernels
+    tf32: bool = True  # use TensorFloat-32 for fp32 products on GPUs
+    loss_multiplier: float = 1.0  # scales the gradient, and not the logged loss
+    clip_norm: float | None = None  # clip the norm of the whole gradient to this
+    ema_decay: float | None = None  # keep a moving average of the weights, with this decay
+    monitor: str = "auto"  # the metric that decides best.pt, plateaus and early stopping
+    monitor_mode: str = "auto"  # min or max: whether that metric is better low or high; auto goes by its name
     patience: int | None = None  # stop after this many epochs with no improvement
-    max_skipped_steps: int = 10  # non-finite steps in a row that end the job
+    max_skipped_steps: int = 10  # end the job after this many steps in a row with NaN or infinity
 
     def total_steps(self, steps_per_epoch: int) -> int:
         return self.steps or self.epochs * steps_per_epoch
@@ -67,106 +65,106 @@ class ParameterGroup:
 
 @dataclass
 class OptimizerConfig:
-    name: str = "sgd"
-    lr: float = 0.01
-    head_lr: float | None = None  # for the last layer
-    layer_decay: float | None = None  # each layer's rate is this times that of the one above
-    weight_decay: float = 0.0
-    decay_norms_and_biases: bool = False
-    decay_epochs: int | None = None  # weight decay is 0 after this many epochs
-    groups: list[ParameterGroup] = field(default_factory=list)  # the first match wins
-    freeze: list[str] = field(default_factory=list)  # shell patterns over parameter names
-    momentum: float = 0.0
-    nesterov: bool = False
-    betas: list[float] = field(default_factory=lambda: [0.9, 0.999])
-    eps: float = 1e-8
+    name: str = "sgd"  # the option that optimizer=NAME chose
+    lr: float = 0.01  # the learning rate
+    head_lr: float | None = None  # another rate for the last layer
+    layer_decay: float | None = None  # each layer's rate is this times that of the layer above
+    weight_decay: float = 0.0  # the weight decay, which norms and biases are spared
+    decay_norms_and_biases: bool = False  # apply the weight decay to those too
+    decay_epochs: int | None = None  # the weight decay is 0 after this many epochs
+    groups: list[ParameterGroup] = field(default_factory=list)  # by name pattern: [{match:a.*,lr:0.1}]
+    freeze: list[str] = field(default_factory=list)  # name patterns of parameters that are not trained
+    momentum: float = 0.0  # SGD's momentum
+    nesterov: bool = False  # use Nesterov's momentum
+    betas: list[float] = field(default_factory=lambda: [0.9, 0.999])  # AdamW's decays of its two moments
+    eps: float = 1e-8  # what AdamW adds to its denominator
 
 
 @dataclass
 class ScheduleConfig:
-    name: str = "constant"
-    per: str = "step"  # when a scheduler of torch's is stepped
-    warmup_steps: int = 0
-    warmup_fraction: float = 0.0  # of all steps; the longer warm-up holds
+    name: str = "constant"  # the option that schedule=NAME chose
+    per: str = "step"  # step or epoch: how often a scheduler of torch's is stepped
+    warmup_steps: int = 0  # the length of the linear warm-up
+    warmup_fraction: float = 0.0  # the warm-up as a share of all steps; the longer of the two holds
     final_factor: float = 0.0  # the lowest rate, as a share of optimizer.lr
-    gamma: float = 0.1  # what each drop multiplies by
-    every_epochs: int = 30
-    first_drop_after: int | None = None  # epochs; None: every_epochs
-    from_epochs: list[int] = field(default_factory=list)  # counted from 1
-    factors: list[float] = field(default_factory=list)  # one for each of from_epochs
-    patience: int = 2  # epochs with no improvement that are tolerated before a drop
+    gamma: float = 0.1  # what each drop multiplies the rate by
+    every_epochs: int = 30  # the epochs between two drops
+    first_drop_after: int | None = None  # the epochs before the first drop; null: every_epochs
+    from_epochs: list[int] = field(default_factory=list)  # the epochs, counted from 1, at which the factors begin
+    factors: list[float] = field(default_factory=list)  # the rate's factor from each of from_epochs on
+    patience: int = 2  # the epochs with no improvement that are tolerated before a drop
 
 
 @dataclass
 class CheckpointConfig:
-    every_steps: int | None = None
-    every_seconds: float | None = 600.0
-    keep: int = 3  # step files, besides last.pt and best.pt
+    every_steps: int | None = None  # save every so many steps, besides at each epoch's end
+    every_seconds: float | None = 600.0  # save every so many seconds
+    keep: int = 3  # how many step files are kept, besides last.pt and best.pt
 
 
 @dataclass
 class WatchConfig:
-    warn_after: float = 30.0  # seconds without progress until the diagnosis; 0: never
+    warn_after: float = 30.0  # seconds without progress until a diagnosis is printed; 0: never
     timeout: float = 300.0  # seconds without progress until the job is ended; 0: never
-    busy_timeout: float = 3600.0  # how long CPU or disk work alone counts as progress where it may
-    gpu_marks: bool = True  # follow the GPU's own progress
+    busy_timeout: float = 3600.0  # for how many seconds CPU or disk work alone counts as progress
+    gpu_marks: bool = True  # follow the GPU's own progress, so that a stuck kernel is named
 
 
 @dataclass
 class LoaderConfig:
-    start_method: str = "fork"
-    prefetch: int = 2  # micro-batches that each worker loads ahead
-    max_unreadable: int = 100  # samples that may be skipped per epoch or evaluation
-    resident_share: float = 0.1  # of a GPU's free memory that a split may take, to lie there whole
-    stream_split: str = "auto"  # what an iterable dataset splits itself by
+    start_method: str = "fork"  # how workers are started: fork, forkserver or spawn
+    prefetch: int = 2  # how many micro-batches each worker loads ahead
+    max_unreadable: int = 100  # how many samples may be skipped in an epoch or an evaluation
+    resident_share: float = 0.1  # keep a split on the GPU if it takes at most this share of the free memory
+    stream_split: str = "auto"  # what a stream splits itself by: auto, none, ranks, workers or both
 
 
 @dataclass
 class DistributedConfig:
     share_gpus: bool = False  # let several ranks use one GPU
-    pin_cores: bool = True
+    pin_cores: bool = True  # give CPU ranks cores of their own, and keep GPU ranks on their NUMA node
     probe_timeout: float = 60.0  # seconds for each try of the link probe; 0: no probe
-    probe_fallback: bool = True  # go on with slower NCCL settings if they pass the probe
-    find_unused_parameters: bool = False
-    sync_batchnorm: bool = False
-    bucket_mb: float = 25.0
-    compress: str = "none"  # the gradients' type on the wire
-    zero: bool = False  # shard the optimizer's state
+    probe_fallback: bool = True  # go on with slower NCCL settings if only those pass the probe
+    find_unused_parameters: bool = False  # allow a model that skips parameters in some passes
+    sync_batchnorm: bool = False  # take BatchNorm's statistics over all ranks; for GPUs only
+    bucket_mb: float = 25.0  # the size of DDP's buckets
+    compress: str = "none"  # send the gradients as bf16 or fp16, which loses precision
+    zero: bool = False  # shard the optimizer's state over the ranks
 
 
 @dataclass
 class LogConfig:
-    every_steps: int = 50
-    histograms: bool = False  # of weights and gradients, at each epoch's end
-    profile_steps: list[int] = field(default_factory=list)  # [first, last]
-    to: list[str] = field(default_factory=list)  # trackers
+    every_steps: int = 50  # log the training figures every so many steps
+    histograms: bool = False  # log histograms of the weights and gradients at each validation
+    profile_steps: list[int] = field(default_factory=list)  # [first,last]: write a torch.profiler trace of these steps
+    to: list[str] = field(default_factory=list)  # the trackers to log to as well: mlflow, wandb
 
 
 @dataclass
 class EvaluateConfig:
-    split: str = "auto"  # auto: val and test
+    split: str = "auto"  # train, val or test; auto: val and test
 
 
 @dataclass
 class PredictConfig:
-    top_k: int = 5
-    tokens: int = 50  # how far a language model continues its prompt
-    temperature: float = 1.0  # 0: always the likeliest token
+    top_k: int = 5  # how many of the likeliest classes are listed
+    tokens: int = 50  # by how many tokens a language model continues its prompt
+    temperature: float = 1.0  # the temperature of its sampling; 0: always the likeliest token
 
 
 @dataclass
 class ExportConfig:
-    adapters: str = "merged"  # or alone
+    adapters: str = "merged"  # merged: write the whole model; alone: write only the adapters
 
 
 @dataclass
 class Config:
-    command: str = "train"
-    seed: int = 0
-    devices: Any = "auto"
-    weights: str | None = None
-    input: str | None = None
-    output: str | None = None
+    command: str = "train"  # train, evaluate, predict, export or doctor
+    seed: int = 0  # decides the initial weights, the order of the data, augmentation and dropout
+    devices: Any = "auto"  # auto, cpu, or GPU indices such as [2,3], of which local rank i takes the i-th
+    weights: str | None = None  # a file to start from; after training also best, last or averaged
+    input: str | None = None  # for predict: an image, a folder, a pattern, a table or a prompt
+    output: str | None = None  # the file or folder that evaluate, predict, export or doctor writes
     run: RunConfig = field(default_factory=RunConfig)
     model: dict[str, Any] = field(default_factory=dict)
     data: dict[str, Any] = field(default_factory=dict)
@@ -182,8 +180,8 @@ class Config:
     evaluate: EvaluateConfig = field(default_factory=EvaluateConfig)
     predict: PredictConfig = field(default_factory=PredictConfig)
     export: ExportConfig = field(default_factory=ExportConfig)
-    metrics: dict[str, Any] = field(default_factory=dict)  # targets, by name
-    hooks: dict[str, Any] = field(default_factory=dict)
+    metrics: dict[str, Any] = field(default_factory=dict)  # torchmetrics metrics by name, each with a _target_
+    hooks: dict[str, Any] = field(default_factory=dict)  # hooks by name, each with a _target_
     targets: dict[str, Any] = field(default_factory=dict)  # of a custom optimizer and schedule; not a setting
     choices: dict[str, Any] = field(default_factory=dict)  # the option chosen for each group; not a setting
 
@@ -191,40 +189,6 @@ class Config:
         """A copy in which `size` stands for train.micro_batch_size=auto. A size that was given stays."""
         is_auto = self.train.micro_batch_size == "auto"
         return replace(self, train=replace(self.train, micro_batch_size=size)) if is_auto else self
-
-
-_CHOICES = {
-    "command": COMMANDS,
-    "train.precision": ("fp32", "bf16", "fp16", "auto"),
-    "train.compile_mode": ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs"),
-    "train.monitor_mode": ("auto", "min", "max"),
-    "optimizer.name": ("sgd", "adamw", "custom"),
-    "schedule.per": ("step", "epoch"),
-    "log.to": ("mlflow", "wandb"),
-    "schedule.name": ("constant", "step", "piecewise", "cosine", "linear", "onecycle", "plateau", "custom"),
-    "loader.start_method": ("fork", "forkserver", "spawn"),
-    "loader.stream_split": ("auto", "none", "ranks", "workers", "both"),
-    "export.adapters": ("merged", "alone"),
-    "distributed.compress": ("none", "bf16", "fp16"),
-    "evaluate.split": ("auto", *SPLITS),
-}
-# Every other number of the schema may be 0, and none may be negative.
-_POSITIVE = {
-    *("train.batch_size", "train.micro_batch_size", "train.eval_batch_size", "train.epochs"),
-    *("train.max_steps", "train.max_minutes", "train.steps_per_epoch", "train.loss_multiplier"),
-    *("train.clip_norm", "train.patience", "train.max_skipped_steps", "optimizer.eps"),
-    *("schedule.gamma", "schedule.every_epochs", "schedule.from_epochs", "checkpoint.keep"),
-    *("loader.prefetch", "distributed.bucket_mb", "log.every_steps", "log.profile_steps"),
-    *("predict.top_k", "predict.tokens", "train.steps", "train.validate_every_steps", "optimizer.layer_decay"),
-}
-_BELOW = {
-    "seed": 2**32,
-    "train.ema_decay": 1,
-    "loader.resident_share": 1,
-    "optimizer.momentum": 1,
-    "optimizer.betas": 1,
-    "schedule.warmup_fraction": 1,
-}
 
 
 def flatten(node: dict[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -266,79 +230,3 @@ def is_url(value: object) -> bool:
 def require_local(key: str, value: object) -> None:
     if is_url(value):
         raise UserError(f"{key}={value} is a URL, and must be a path on this machine. Mount or copy that storage.")
-
-
-def check(config: Config) -> None:
-    """Refuse values that have the right type and no meaning."""
-    for key, value in _leaves(config, ""):
-        if key in _CHOICES and value not in _CHOICES[key]:
-            raise UserError(f"{key}={value} is not known. {suggest(value, _CHOICES[key])}")
-        if isinstance(value, int | float) and key != "devices":
-            require(math.isfinite(value), key, value, "a finite number")
-            require(value > 0 or key not in _POSITIVE, key, value, "greater than 0")
-            require(value >= 0, key, value, "0 or more")
-            require(value < _BELOW.get(key, math.inf), key, value, f"less than {_BELOW.get(key)}")
-    for key, value, least in (
-        ("data.workers", config.data.get("workers", 0), 0),
-        ("train.micro_batch_size", config.train.micro_batch_size, 1),
-    ):
-        usable = value == "auto" or (value is None and least) or (type(value) is int and value >= least)
-        require(bool(usable), key, value, f"auto, or a whole number of at least {least}")
-    decode = config.data.get("decode", "auto") if is_built_in(config.data) else "auto"
-    require(decode in ("auto", "cpu", "gpu", "pillow"), "data.decode", decode, "auto, cpu, gpu or pillow")
-    require(
-        config.train.graph == "auto" or type(config.train.graph) is bool,
-        "train.graph",
-        config.train.graph,
-        "auto, true or false",
-    )
-    for key in ("weights", "output"):
-        require_local(key, getattr(config, key))
-    if is_built_in(config.data):
-        require_local("data.root", config.data.get("root"))
-    _check_devices(config.devices)
-    _check_combinations(config)
-
-
-def _leaves(value: Any, key: str) -> Iterator[tuple[str, Any]]:
-    if hasattr(value, "__dataclass_fields__"):
-        for name, child in vars(value).items():
-            yield from _leaves(child, f"{key}.{name}".lstrip("."))
-    elif isinstance(value, list) and key != "devices":
-        for item in value:
-            yield from _leaves(item, key)
-    else:
-        yield key, value
-
-
-def _check_devices(devices: Any) -> None:
-    if devices in ("auto", "cpu"):
-        return
-    indices = isinstance(devices, list) and all(type(index) is int and index >= 0 for index in devices)
-    require(indices and bool(devices), "devices", devices, "auto, cpu or a list of GPU indices such as [2,3]")
-    if len(set(devices)) < len(devices):
-        raise UserError(
-            f"devices={devices} names a GPU twice. Name it once; distributed.share_gpus=true lets ranks share it."
-        )
-
-
-def _check_combinations(config: Config) -> None:
-    optimizer, schedule, profiled = config.optimizer, config.schedule, config.log.profile_steps
-    require(len(optimizer.betas) == 2, "optimizer.betas", optimizer.betas, "two numbers")
-    has_momentum = optimizer.momentum > 0
-    require(has_momentum or not optimizer.nesterov, "optimizer.nesterov", "true", "false with no momentum")
-    paired = len(schedule.factors) == len(schedule.from_epochs)
-    require(paired, "schedule.factors", schedule.factors, "one factor for each of schedule.from_epochs")
-    rising = schedule.from_epochs == sorted(set(schedule.from_epochs))
-    require(rising, "schedule.from_epochs", schedule.from_epochs, "in rising order")
-    in_order = len(profiled) <= 2 and profiled == sorted(profiled)
-    require(in_order, "log.profile_steps", profiled, "[step] or [first,last]")
-    if optimizer.name == "custom" and config.distributed.zero:
-        raise UserError("distributed.zero shards only optimizer=sgd and adamw. Turn it off, or choose one of those.")
-    if config.train.invariant:
-        distributed = config.distributed
-        if distributed.sync_batchnorm or distributed.compress != "none":
-            key = "sync_batchnorm" if distributed.sync_batchnorm else "compress"
-            raise UserError(
-                f"distributed.{key} makes results depend on the number of ranks. Turn off either it or train.invariant."
-            )

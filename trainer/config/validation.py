@@ -10,7 +10,8 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from trainer.config.composition import CONFIG_DIR, Tree
-from trainer.config.schema import SPLITS, Config, check, flatten, is_built_in, is_hub_model, is_url
+from trainer.config.schema import SPLITS, Config, flatten, is_built_in, is_hub_model, is_url
+from trainer.config.value_checks import check
 from trainer.errors import UserError, first_line, suggest
 
 

@@ -8,6 +8,7 @@ from tqdm import tqdm
 
 from trainer.checkpoint.state import TrainState
 from trainer.config.job import Job
+from trainer.engine.cuda_graph.graphed_step import OWN_CODE
 from trainer.loader.sampler import BatchSampler, ceil_div
 from trainer.report.console import format_metrics
 from trainer.storage.files import read_json
@@ -17,7 +18,7 @@ log = logging.getLogger(__name__)
 
 _REMEDIES = {
     "loading": "more data.workers, or data.cache=true for images",
-    "launching": "train.graph=true, or a larger train.batch_size",
+    "launching": "a larger train.batch_size",
     "computing": "train.precision=auto or train.compile=true",
     "communication": "distributed.compress=bf16, or a larger train.batch_size",
 }
@@ -41,6 +42,12 @@ def introduce(job: Job, state: TrainState, sampler: BatchSampler, precision: str
             "With train.invariant=true they do not."
         )
     _name_optimizer(job)
+    if (
+        step
+        and job.config.train.micro_batch_size == "auto"
+        and (size := state.facts["settled"].get("micro_batch_size"))
+    ):
+        log.info("train.micro_batch_size=auto keeps the %d that the run found. With less memory now, lower it.", size)
     if state.stream:
         log.info("%s", state.stream.promises())
     if micro_batches < ranks:
@@ -98,8 +105,8 @@ def summarize(folder: RunFolder, ended_early: bool) -> None:
     if summary.get("skipped_steps"):
         lines.append(f"  skipped steps: {summary['skipped_steps']}")
     if bound := summary.get("bound_by"):
-        is_graphed = bound == "launching" and summary["graph"]["replayed_steps"]
-        lines.append(f"  bound by {bound}: try {'a larger train.batch_size' if is_graphed else _REMEDIES[bound]}")
+        may_graph = bound == "launching" and summary["graph"].get("reason") == OWN_CODE
+        lines.append(f"  bound by {bound}: try {'train.graph=true, or ' * may_graph}{_REMEDIES[bound]}")
     if summary["status"] == "interrupted":
         lines.append(f"  to continue: {shlex.quote(f'run.dir={folder.path}')}")
     lines.append(f"  tensorboard --logdir {shlex.quote(str(folder.tensorboard))}")

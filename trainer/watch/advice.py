@@ -39,8 +39,9 @@ ADVICE = {
     "killed": "Most often this is the kernel's out-of-memory killer (see dmesg) or the scheduler. Try "
     "fewer data.workers, or a lower train.micro_batch_size.",
     "exception": "The traceback is printed above.",
-    "out_of_memory": "Set train.micro_batch_size=auto, or a lower number than it is: the global batch stays as it is, "
-    "in more passes. loader.resident_share=0 keeps the data off the GPU.",
+    "out_of_memory": "Lower train.micro_batch_size, which keeps the global batch and takes more passes. A new run can "
+    "find its size with train.micro_batch_size=auto, and then keeps it (see `settled` in summary.json). "
+    "loader.resident_share=0 keeps the data off the GPU.",
     "worker_died": "It crashed or was killed, often for memory. Try fewer data.workers; with "
     "data.workers=0 the fault shows in the rank itself.",
     "cuda_in_worker": "A forked loader worker cannot use the GPU. Keep the dataset's tensors on the CPU, as the "

@@ -9,9 +9,9 @@ class _TorchFinder:
     """Installs the simulation as soon as torch has been imported. A process that needs no torch stays without it."""
 
     def find_spec(self, name, path=None, target=None):
-        if name != "torch":
+        spec = importlib.machinery.PathFinder.find_spec(name) if name == "torch" else None
+        if spec is None:
             return None
-        spec = importlib.machinery.PathFinder.find_spec(name)
         import_torch = spec.loader.exec_module
 
         def import_and_install(module):

@@ -36,7 +36,7 @@ _KNOWN_CODE = (
     "torchvision.",
     "timm.",
 )
-_OWN_CODE = "the model, the task or a hook is your own or the hub's, and may have Python state that no screen sees"
+OWN_CODE = "the model, the task or a hook is your own or the hub's, and may have Python state that no check sees"
 
 
 def obstacle(config: Config, sampler: BatchSampler, world: World) -> str | None:
@@ -120,7 +120,7 @@ class GraphedStep:
             self._seconds_before = dict(seconds)
         # Watching may change a kernel's choice, which is not worth a hint where the bytes are to repeat.
         if number == _CHECKED_FROM and self._only_advises and (self._config.deterministic or not self._launch_bound()):
-            self.given_up = _OWN_CODE
+            self.given_up = OWN_CODE
         if number < _CHECKED_FROM or self.given_up:
             return self._device_half.run([staged])
         with self._capture_check.watching():
@@ -136,7 +136,7 @@ class GraphedStep:
                 )
             self._give_up(problem, quietly=self._only_advises)
         elif self._only_advises and self._warm_steps == _WARM_UP_STEPS:
-            self.given_up = _OWN_CODE
+            self.given_up = OWN_CODE
             log.info(
                 "this job waits for kernel launches, and train.graph=true would speed it up. Its step passed the "
                 "screen; make sure that your model and task do not change their behaviour as training goes on."

@@ -1,0 +1,36 @@
+"""What the configs and pickles of earlier releases name must stay where it is."""
+
+import shutil
+
+import planted
+import pytest
+import torch
+from harness import TESTS, checkpoint, summary
+from hydra.utils import get_object
+
+import trainer
+
+PATHS = {
+    "trainer.data": "cifar10.Cifar10 custom.Datasets image_folder.ImageFolder linear.LinearData mnist.Mnist "
+    "mnist.FashionMnist mnist.MnistSample shards.Shards table.open_table text.Text",
+    "trainer.models": "classic.AlexNet classic.CifarResNet classic.OverFeat convnet.ConvNet recurrent.RecurrentModel "
+    "hub.building.transformers_model zoo.timm_model zoo.torchvision_model",
+    "trainer.tasks": "batches.BatchReader causal_lm.CausalLM classification.Classification "
+    "language_model.LanguageModel multilabel.Multilabel regression.Regression segmentation.Segmentation",
+    "trainer": "given.passed errors.UserError errors.JobError errors.Diverged protocols.Outcome protocols.DataInfo "
+    "protocols.Resident protocols.UnreadableSample protocols.draw_on_host protocols.take_rows",
+}
+
+
+@pytest.mark.parametrize("package", PATHS)
+def test_every_path_that_a_stored_run_can_name_imports(package):
+    assert all(callable(get_object(f"{package}.{name}")) for name in PATHS[package].split())
+
+
+def test_a_run_that_an_earlier_fit_stored_opens_and_continues():
+    stored, val = TESTS / "stored/format-1-fit", planted.Points(101, 1)
+    shutil.copytree(stored / "run", "a")
+    assert trainer.evaluate("a", val, weights="last")["val"] == pytest.approx(summary("a")["val"])
+    torch.testing.assert_close(trainer.load_model("a", "last").state_dict(), checkpoint("a")["model"], rtol=0, atol=0)
+    trainer.fit(planted.Net(norm=True), planted.Points(), val, overrides=["run.dir=a", "train.max_steps=null"])
+    torch.testing.assert_close(checkpoint("a")["model"], torch.load(stored / "finished.pt"), rtol=0, atol=1e-5)

@@ -1,0 +1,116 @@
+"""The checks that refuse values which have the right type and no meaning."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+from trainer.config.schema import COMMANDS, SPLITS, Config, is_built_in, require, require_local
+from trainer.errors import UserError, suggest
+
+_CHOICES = {
+    "command": COMMANDS,
+    "train.precision": ("fp32", "bf16", "fp16", "auto"),
+    "train.compile_mode": ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs"),
+    "train.monitor_mode": ("auto", "min", "max"),
+    "optimizer.name": ("sgd", "adamw", "custom"),
+    "schedule.per": ("step", "epoch"),
+    "log.to": ("mlflow", "wandb"),
+    "schedule.name": ("constant", "step", "piecewise", "cosine", "linear", "onecycle", "plateau", "custom"),
+    "loader.start_method": ("fork", "forkserver", "spawn"),
+    "loader.stream_split": ("auto", "none", "ranks", "workers", "both"),
+    "export.adapters": ("merged", "alone"),
+    "distributed.compress": ("none", "bf16", "fp16"),
+    "evaluate.split": ("auto", *SPLITS),
+}
+# Every other number of the schema may be 0, and none may be negative.
+_POSITIVE = {
+    *("train.batch_size", "train.micro_batch_size", "train.eval_batch_size", "train.epochs"),
+    *("train.max_steps", "train.max_minutes", "train.steps_per_epoch", "train.loss_multiplier"),
+    *("train.clip_norm", "train.patience", "train.max_skipped_steps", "optimizer.eps"),
+    *("schedule.gamma", "schedule.every_epochs", "schedule.from_epochs", "checkpoint.keep"),
+    *("loader.prefetch", "distributed.bucket_mb", "log.every_steps", "log.profile_steps"),
+    *("predict.top_k", "predict.tokens", "train.steps", "train.validate_every_steps", "optimizer.layer_decay"),
+}
+_BELOW = {
+    "seed": 2**32,
+    "train.ema_decay": 1,
+    "loader.resident_share": 1,
+    "optimizer.momentum": 1,
+    "optimizer.betas": 1,
+    "schedule.warmup_fraction": 1,
+}
+
+
+def check(config: Config) -> None:
+    for key, value in _leaves(config, ""):
+        if key in _CHOICES and value not in _CHOICES[key]:
+            raise UserError(f"{key}={value} is not known. {suggest(value, _CHOICES[key])}")
+        if isinstance(value, int | float) and key != "devices":
+            require(math.isfinite(value), key, value, "a finite number")
+            require(value > 0 or key not in _POSITIVE, key, value, "greater than 0")
+            require(value >= 0, key, value, "0 or more")
+            require(value < _BELOW.get(key, math.inf), key, value, f"less than {_BELOW.get(key)}")
+    for key, value, least in (
+        ("data.workers", config.data.get("workers", 0), 0),
+        ("train.micro_batch_size", config.train.micro_batch_size, 1),
+    ):
+        usable = value == "auto" or (value is None and least) or (type(value) is int and value >= least)
+        require(bool(usable), key, value, f"auto, or a whole number of at least {least}")
+    decode = config.data.get("decode", "auto") if is_built_in(config.data) else "auto"
+    require(decode in ("auto", "cpu", "gpu", "pillow"), "data.decode", decode, "auto, cpu, gpu or pillow")
+    require(
+        config.train.graph == "auto" or type(config.train.graph) is bool,
+        "train.graph",
+        config.train.graph,
+        "auto, true or false",
+    )
+    for key in ("weights", "output"):
+        require_local(key, getattr(config, key))
+    if is_built_in(config.data):
+        require_local("data.root", config.data.get("root"))
+    _check_devices(config.devices)
+    _check_combinations(config)
+
+
+def _leaves(value: Any, key: str) -> Iterator[tuple[str, Any]]:
+    if hasattr(value, "__dataclass_fields__"):
+        for name, child in vars(value).items():
+            yield from _leaves(child, f"{key}.{name}".lstrip("."))
+    elif isinstance(value, list) and key != "devices":
+        for item in value:
+            yield from _leaves(item, key)
+    else:
+        yield key, value
+
+
+def _check_devices(devices: Any) -> None:
+    if devices in ("auto", "cpu"):
+        return
+    indices = isinstance(devices, list) and all(type(index) is int and index >= 0 for index in devices)
+    require(indices and bool(devices), "devices", devices, "auto, cpu or a list of GPU indices such as [2,3]")
+    if len(set(devices)) < len(devices):
+        raise UserError(
+            f"devices={devices} names a GPU twice. Name it once; distributed.share_gpus=true lets ranks share it."
+        )
+
+
+def _check_combinations(config: Config) -> None:
+    optimizer, schedule, profiled = config.optimizer, config.schedule, config.log.profile_steps
+    require(len(optimizer.betas) == 2, "optimizer.betas", optimizer.betas, "two numbers")
+    has_momentum = optimizer.momentum > 0
+    require(has_momentum or not optimizer.nesterov, "optimizer.nesterov", "true", "false with no momentum")
+    paired = len(schedule.factors) == len(schedule.from_epochs)
+    require(paired, "schedule.factors", schedule.factors, "one factor for each of schedule.from_epochs")
+    rising = schedule.from_epochs == sorted(set(schedule.from_epochs))
+    require(rising, "schedule.from_epochs", schedule.from_epochs, "in rising order")
+    in_order = len(profiled) <= 2 and profiled == sorted(profiled)
+    require(in_order, "log.profile_steps", profiled, "[step] or [first,last]")
+    if optimizer.name == "custom" and config.distributed.zero:
+        raise UserError("distributed.zero shards only optimizer=sgd and adamw. Turn it off, or choose one of those.")
+    if config.train.invariant:
+        distributed = config.distributed
+        if distributed.sync_batchnorm or distributed.compress != "none":
+            key = "sync_batchnorm" if distributed.sync_batchnorm else "compress"
+            raise UserError(
+                f"distributed.{key} makes results depend on the number of ranks. Turn off either it or train.invariant."
+            )

@@ -31,6 +31,8 @@ def test_a_run_that_an_earlier_fit_stored_opens_and_continues():
     stored, val = TESTS / "stored/format-1-fit", planted.Points(101, 1)
     shutil.copytree(stored / "run", "a")
     assert trainer.evaluate("a", val, weights="last")["val"] == pytest.approx(summary("a")["val"])
-    torch.testing.assert_close(trainer.load_model("a", "last").state_dict(), checkpoint("a")["model"], rtol=0, atol=0)
+    torch.testing.assert_close(
+        trainer.load_model("a", "last").state_dict(), checkpoint("a", "step-7.pt")["model"], rtol=0, atol=0
+    )
     trainer.fit(planted.Net(norm=True), planted.Points(), val, overrides=["run.dir=a", "train.max_steps=null"])
     torch.testing.assert_close(checkpoint("a")["model"], torch.load(stored / "finished.pt"), rtol=0, atol=1e-5)

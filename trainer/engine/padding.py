@@ -42,5 +42,5 @@ class Padding:
                     bring_no_samples(norm, undo)
             for parameter in self._modules.parameters():
                 if parameter.requires_grad:  # a loss multiplied by zero would still let NaN through
-                    undo.enter_context(parameter.register_hook(torch.zeros_like))
+                    undo.enter_context(parameter.register_hook(lambda g: None if g is None else torch.zeros_like(g)))
             yield

@@ -42,6 +42,10 @@ def bring_no_samples(norm: nn.Module, undo: ExitStack) -> None:
         given.append(inputs[0])
         return inputs[0][:0]
 
+    def after(_: nn.Module, __: Any, empty: Tensor) -> Tensor:
+        # The sums keep the norm in the autograd graph: its backward pass is a collective, and DDP awaits its gradients.
+        zero = sum((parameter.sum() * 0 for parameter in norm.parameters()), empty.sum())
+        return torch.zeros_like(given.pop()) + zero
+
     undo.enter_context(norm.register_forward_pre_hook(before))
-    # The empty sum keeps the norm in the autograd graph, as its backward pass is a collective too.
-    undo.enter_context(norm.register_forward_hook(lambda _, __, empty: torch.zeros_like(given.pop()) + empty.sum()))
+    undo.enter_context(norm.register_forward_hook(after))

@@ -1,0 +1,270 @@
+"""The trainer's four promises, checked for each feature on the CPU and on the GPU.
+
+1. A run gives the weights of a plain PyTorch loop in one process.
+2. It gives the same on 1 and on 3 ranks.
+3. A stop in mid-epoch and a continuation leave the whole checkpoint the same, byte for byte.
+4. `evaluate` gives the validation scores that the run logged.
+
+Unless its row says otherwise, a job trains `planted.Net` on 70 samples in batches of 16, for 3 epochs of 5 steps, with
+SGD at a rate of 0.1 and a momentum of 0.9. `Job` and `Plain` describe a row's fields. `-k NAME` runs just that row.
+"""
+
+import plain_pytorch as plain
+import pytest
+import torch
+from harness import checkpoint, metrics, summary
+from plain_pytorch import Plain
+from planted import Net, Points
+from promise_jobs import BERT, SHARDS, Job, Launches, write_shards, write_table
+from torch.optim import SGD, AdamW, RMSprop
+from torch.optim import lr_scheduler as schedulers
+
+TORCH_SCHEDULE = "schedule=custom schedule._target_=torch.optim.lr_scheduler."
+# The loss falls, so a run that wants it high is on a plateau at each validation after the first.
+PLATEAUS = "train.monitor=val/loss train.monitor_mode=max train.validate_every_steps=3"
+
+TABLE = {
+    "sgd": Job(
+        "optimizer.nesterov=true optimizer.weight_decay=0.1 train.clip_norm=0.5",
+        Plain(optimizer=lambda net: SGD(plain.decayed(net, 0.1), lr=0.1, momentum=0.9, nesterov=True), clip_norm=0.5),
+    ),
+    "adamw": Job(
+        "optimizer=adamw optimizer.lr=0.02 optimizer.betas=[0.8,0.9] optimizer.weight_decay=0.1",
+        Plain(optimizer=lambda net: AdamW(plain.decayed(net, 0.1), lr=0.02, betas=(0.8, 0.9))),
+    ),
+    "zero": Job(
+        "optimizer=adamw optimizer.lr=0.02 distributed.zero=true",
+        Plain(optimizer=lambda net: AdamW(plain.decayed(net, 0.01), lr=0.02)),
+    ),
+    "parameter_groups": Job(
+        "optimizer.head_lr=0.03 optimizer.freeze=[hidden.bias] "
+        "optimizer.groups=[{match:hidden.weight,lr:0.2,weight_decay:0.1}]",
+        Plain(
+            optimizer=lambda net: SGD(
+                [{"params": net.out.parameters()}, {"params": [net.hidden.weight], "lr": 0.2, "weight_decay": 0.1}],
+                lr=0.03,
+                momentum=0.9,
+            )
+        ),
+    ),
+    "torch_optimizer": Job(
+        "optimizer=custom optimizer._target_=torch.optim.RMSprop optimizer.lr=0.01 +optimizer.momentum=0.5",
+        Plain(optimizer=lambda net: RMSprop(net.parameters(), lr=0.01, momentum=0.5)),
+    ),
+    "constant_schedule": Job(
+        "schedule=constant schedule.warmup_steps=10",
+        Plain(scheduler=lambda sgd: schedulers.LinearLR(sgd, 0.1, total_iters=9)),
+    ),
+    "cosine_schedule": Job(
+        "schedule=cosine schedule.final_factor=0.1",
+        Plain(scheduler=lambda sgd: schedulers.CosineAnnealingLR(sgd, 15, eta_min=0.01)),
+    ),
+    "linear_schedule": Job(
+        "schedule=linear schedule.final_factor=0.2",
+        Plain(scheduler=lambda sgd: schedulers.LinearLR(sgd, 1.0, 0.2, total_iters=15)),
+    ),
+    # The trainer's cycle ends after the last step and torch's ends in it, so torch's is given one step more.
+    "onecycle_schedule": Job(
+        "schedule=onecycle schedule.warmup_fraction=0.4 schedule.final_factor=0.01",
+        Plain(
+            scheduler=lambda sgd: schedulers.OneCycleLR(
+                sgd, 0.1, total_steps=16, pct_start=7 / 16, final_div_factor=4, cycle_momentum=False
+            )
+        ),
+    ),
+    "step_schedule": Job(
+        "schedule=step schedule.every_epochs=1 schedule.gamma=0.5",
+        Plain(scheduler=lambda sgd: schedulers.StepLR(sgd, 5, gamma=0.5)),
+    ),
+    "piecewise_schedule": Job(
+        "schedule=piecewise schedule.from_epochs=[2,3] schedule.factors=[0.2,0.6]",
+        Plain(
+            scheduler=lambda sgd: schedulers.LambdaLR(sgd, lambda step: 1 if step < 5 else 0.2 if step < 10 else 0.6)
+        ),
+    ),
+    "plateau_schedule": Job(
+        f"schedule=plateau schedule.patience=0 schedule.gamma=0.5 {PLATEAUS}",
+        Plain(scheduler=lambda sgd: schedulers.ReduceLROnPlateau(sgd, "max", 0.5, patience=0), validate_every=3),
+    ),
+    "OneCycleLR": Job(
+        f"{TORCH_SCHEDULE}OneCycleLR +schedule.max_lr=0.2",
+        Plain(scheduler=lambda sgd: schedulers.OneCycleLR(sgd, 0.2, total_steps=15)),
+    ),
+    "MultiStepLR": Job(
+        f"{TORCH_SCHEDULE}MultiStepLR +schedule.milestones=[4,11] +schedule.gamma=0.5",
+        Plain(scheduler=lambda sgd: schedulers.MultiStepLR(sgd, [4, 11], gamma=0.5)),
+        faults={"stop": "A checkpoint mangles MultiStepLR's milestones, so a continued run never lowers its rate."},
+    ),
+    "ReduceLROnPlateau": Job(
+        f"{TORCH_SCHEDULE}ReduceLROnPlateau +schedule.mode=max +schedule.factor=0.5 +schedule.patience=1 {PLATEAUS}",
+        Plain(scheduler=lambda sgd: schedulers.ReduceLROnPlateau(sgd, "max", 0.5, patience=1), validate_every=3),
+    ),
+    "ema": Job("train.ema_decay=0.5", Plain(ema_decay=0.5)),
+    "hook_with_state": Job("+hooks.own._target_=plain_pytorch.WeightSum", Plain(hook=plain.WeightSum)),
+    "hook_that_unfreezes": Job(
+        "model._target_=plain_pytorch.half_frozen_net +hooks.own._target_=plain_pytorch.Unfreezer",
+        Plain(model=plain.half_frozen_net, hook=plain.Unfreezer),
+        faults={
+            "plain_loop": "The optimizer never gets the parameters that a hook unfreezes, so they are not trained."
+        },
+    ),
+    "accumulation": Job("train.micro_batch_size=3", Plain()),
+    "task_with_parameters_and_buffers": Job(
+        "task=custom task._target_=plain_pytorch.TemperedTask", Plain(task=plain.TemperedTask)
+    ),
+    "task_that_changes_a_buffer": Job(
+        "task=custom task._target_=plain_pytorch.AnnealedTask",
+        Plain(task=plain.AnnealedTask),
+        faults={
+            "ranks": "A task's buffers are not copied between the ranks, so a rank that sits out a step falls behind.",
+            "stop": "Each rank has its own values in a task's buffers, and a continued run gives rank 0's to all.",
+        },
+    ),
+    "invariant": Job(
+        "train.invariant=true +model.dropout=0.3 +model.norm=true",
+        no_plain_loop="No plain loop draws the same dropout masks, so the ranks' bytes are compared instead.",
+        same_bytes_on_any_ranks=True,
+    ),
+    "dropout": Job(
+        "+model.dropout=0.3",
+        no_plain_loop="No plain loop draws the same dropout masks.",
+        depends_on_ranks="Masks are drawn for each micro-batch, and the ranks decide how a batch is cut.",
+    ),
+    # The last batch has 13 samples, which the ranks share as 4, 4 and 5.
+    "sync_batchnorm": Job(
+        "distributed.sync_batchnorm=true +model.norm=true +data.train.size=77",
+        Plain(model=lambda: Net(norm=True), batches=lambda: plain.shuffled_batches(Points(77))),
+        needs_gpu=True,
+    ),
+    "recurrent_state": Job(
+        "model._target_=plain_pytorch.Recurrent task=custom task._target_=plain_pytorch.recurrent_task "
+        "data.train._target_=plain_pytorch.Windows data.val._target_=plain_pytorch.Windows",
+        Plain(model=plain.Recurrent, task=lambda: plain.recurrent_task, batches=plain.window_batches),
+    ),
+    "stream": Job(
+        "data.train._target_=plain_pytorch.PointStream train.steps_per_epoch=5", Plain(batches=plain.stream_batches)
+    ),
+    "tar_shards": Job(SHARDS, Plain(batches=plain.noted_batches), files=write_shards),
+    "table": Job(BERT, plain.bert_loop(plain.bert), files=write_table),
+    "adapters": Job(
+        f"{BERT} model.lora_rank=2 +hooks.start._target_=plain_pytorch.StartSaver",
+        plain.bert_loop(plain.bert_with_adapters),
+        files=write_table,
+    ),
+    "fit": Job("", Plain(), fit={}),
+    "fit_with_collate": Job(
+        "",
+        Plain(batches=lambda: plain.shuffled_batches(Points(), plain.halving_collate)),
+        fit={"collate": plain.halving_collate},
+        faults={"evaluate": "evaluate forgets the collate function that fit was given, and uses torch's default."},
+    ),
+}
+
+# This allows for rounding, as sums are taken in another order. The weights were seen to differ by up to 5e-7.
+TOLERANCE = 1e-5
+# These parts of a checkpoint name folders, and each launch has its own.
+NAMING_FOLDERS = ("config", "base")
+
+
+def cases(promise=None, where=lambda job: True):
+    """Parametrize a test by device and row. A row's fault under this promise makes it a strict expected failure."""
+    found = []
+    for device in ("cpu", "gpu"):
+        for name, job in TABLE.items():
+            if where(job) and (device == "gpu" or not job.needs_gpu):
+                marks = [pytest.mark.gpu] if device == "gpu" else []
+                if reason := job.faults.get(promise):
+                    marks.append(pytest.mark.xfail(reason=reason, raises=AssertionError, strict=True))
+                found.append(pytest.param(device, name, marks=marks, id=f"{device}-{name}"))
+    return pytest.mark.parametrize(("device", "row"), found, indirect=["device"])
+
+
+@pytest.fixture
+def launches(request, tmp_path_factory, device):
+    """The runs of all the selected rows on this device. The workers of pytest-xdist share them."""
+    base = tmp_path_factory.getbasetemp()
+    base = base.parent if hasattr(request.config, "workerinput") else base
+    selected = [item.callspec.params for item in request.session.items if item.path == request.path]
+    rows = {case.get("row") for case in selected if case["device"] == device}
+    jobs = {name: job for name, job in TABLE.items() if name in rows} or {"sgd": TABLE["sgd"]}
+    return Launches(base / f"promises-{device}", jobs)
+
+
+@cases("plain_loop", lambda job: not job.no_plain_loop)
+def test_a_run_gives_the_weights_of_a_plain_loop(launches, row, monkeypatch):
+    run = launches.folder(row, 1, "unbroken")
+    monkeypatch.chdir(run.parent)
+    expected, saved = TABLE[row].plain.train(), checkpoint(run)
+    assert_same({part: saved[part] for part in expected}, expected, TOLERANCE)
+
+
+@cases("evaluate")
+def test_evaluate_gives_the_logged_scores(launches, row):
+    run = launches.folder(row, 1, "unbroken")
+    logged = {tag: value for tag, value in metrics(run)[-1].items() if tag.startswith("val")}
+    assert "val/loss" in logged
+    assert_same(torch.load(launches.folder(row, 1, "evaluated") / "scores.pt"), logged)
+
+
+@cases("ranks", lambda job: not job.depends_on_ranks)
+def test_one_rank_and_three_give_the_same(launches, row):
+    one, three = (state_after(launches, row, ranks) for ranks in (1, 3))
+    assert_same(three, one, None if TABLE[row].same_bytes_on_any_ranks else TOLERANCE)
+
+
+@cases(where=lambda job: job.depends_on_ranks)
+def test_a_run_that_depends_on_the_ranks_says_so_at_its_start(launches, row):
+    one, three = (state_after(launches, row, ranks)["model"] for ranks in (1, 3))
+    assert differences(three, one, TOLERANCE), "this row keeps the promise, so the table should not excuse it"
+    start, first_step, _ = launches.printed(row, 3, "unbroken").partition("step 1/")
+    assert first_step, "the run did not print its first step"
+    assert "depend on the number of ranks" in start
+
+
+@cases("stop")
+def test_a_stop_in_mid_epoch_changes_no_byte(launches, row):
+    unbroken, continued = (launches.folder(row, 3, stage) for stage in ("unbroken", "continued"))
+    assert_same(checkpoint(continued), checkpoint(unbroken))
+
+
+@pytest.mark.parametrize("ranks", [1, 3])
+@pytest.mark.parametrize("device", ["cpu", pytest.param("gpu", marks=pytest.mark.gpu)], indirect=True)
+def test_the_launch_leaves_no_process_and_touches_no_other_gpu(launches, ranks):
+    assert not launches.trouble(ranks)
+
+
+def state_after(launches, row, ranks):
+    run = launches.folder(row, ranks, "unbroken")
+    assert summary(run)["world_size"] == ranks
+    return {part: value for part, value in checkpoint(run).items() if part not in NAMING_FOLDERS}
+
+
+def assert_same(actual, expected, tolerance=None):
+    if found := differences(actual, expected, tolerance):
+        raise AssertionError("\n".join(found))
+
+
+def differences(actual, expected, tolerance=None, place=""):
+    """List the places where two nested values differ. Without a tolerance, tensors must have the same bytes."""
+    if isinstance(actual, list | tuple) and isinstance(expected, list | tuple):
+        actual, expected = dict(enumerate(actual)), dict(enumerate(expected))
+    if isinstance(actual, dict) and isinstance(expected, dict):
+        found = [f"{place}/{key} is on one side only" for key in actual.keys() ^ expected.keys()]
+        for key in filter(expected.__contains__, actual):
+            found += differences(actual[key], expected[key], tolerance, f"{place}/{key}")
+        return found
+    if torch.is_tensor(actual) and torch.is_tensor(expected):
+        if (actual.dtype, actual.shape) != (expected.dtype, expected.shape):
+            return [f"{place} is {actual.dtype} {actual.shape}, not {expected.dtype} {expected.shape}"]
+        gap = (actual.double() - expected.double()).abs()
+        same = bytes_of(actual) == bytes_of(expected) if tolerance is None else (gap <= tolerance).all()
+        return [] if same else [f"{place} differs by up to {gap.max():.3g}"]
+    if tolerance and isinstance(actual, float) and isinstance(expected, float):
+        same = actual == pytest.approx(expected, abs=tolerance)
+    else:
+        same = type(actual) is type(expected) and actual == expected
+    return [] if same else [f"{place} is {actual!r}, not {expected!r}"]
+
+
+def bytes_of(tensor):
+    return tensor.flatten().contiguous().view(torch.uint8).tolist()

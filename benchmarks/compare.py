@@ -1,26 +1,82 @@
 """Throughput, peak memory and time to the first step, beside a DDP script, Lightning, Accelerate and a bare loop.
 
-python benchmarks/compare.py DATA [--workloads mnist ptb resnet18] [--rounds 3] [--ranks N]
+python benchmarks/compare.py DATA [--workloads mnist ptb resnet18] [--against bare ...] [--rounds N] [--ranks N]
 
 DATA holds mnist/, ptb/ and hymenoptera/. Lightning and Accelerate take part if the benchmark extra is installed.
+
+A machine's speed drifts, so all contenders stay alive and take short turns. The others are suspended meanwhile. A ratio
+is the median over the rounds of two contenders' speeds in the same round.
 """
 
 import argparse
 import gzip
 import importlib.util
 import json
+import math
+import os
+import socket
 import statistics
+import subprocess
+import sys
 import tempfile
+import time
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 
+import psutil
 import torch
-from common import HERE, hardware, repeat_photos, run, spread, torchrun, train
+from common import HERE, hardware, repeat_photos, spread, torchrun
+from workloads import WORKLOADS
 
-COLUMNS = (("speed", 1), ("mb", 0), ("first", 1))
 PEERS = ["ddp", *(name for name in ("lightning", "accelerate") if importlib.util.find_spec(name))]
-CONTENDERS = ["ours", "bare", *(f"{peer}-{style}" for style in ("tutorial", "tuned") for peer in PEERS)]
+CONTENDERS = ["bare", *(f"{peer}-{style}" for style in ("tuned", "tutorial") for peer in PEERS)]
 if torch.cuda.device_count():
     CONTENDERS += ["ours-eager", "ours-unmarked", "ddp-compiled"]
+PATIENCE_SECONDS = 600
+
+
+class Contender:
+    """A running job. Each of its ranks reports after a turn, and then waits for a byte that starts the next."""
+
+    def __init__(self, name, workload, ranks, scratch):
+        self.speeds, self._log, self._ranks, self._processes = [], scratch / f"{name}.log", [], []
+        with socket.create_server(("127.0.0.1", 0)) as server, open(self._log, "w") as log:
+            server.settimeout(PATIENCE_SECONDS)
+            env = {**os.environ, "LAUNCHED_AT": str(time.time()), "TURNS_PORT": str(server.getsockname()[1])}
+            command = torchrun(ranks, HERE / "contenders.py", workload, name)
+            self._job = psutil.Popen(command, env=env, cwd=scratch, stdout=log, stderr=subprocess.STDOUT)
+            try:
+                self._ranks = [server.accept()[0].makefile("rw") for _ in range(ranks)]
+                self._await_reports()  # of the warm-up
+            except BaseException:
+                self.close()
+                raise
+
+    def _await_reports(self):
+        lines = [rank.readline() for rank in self._ranks]
+        if not all(lines):
+            sys.exit(f"a contender failed:\n{self._log.read_text()}")
+        self.report = json.loads(lines[0]) | {"speed": min(json.loads(line)["speed"] for line in lines)}
+        self._processes = [self._job, *self._job.children(recursive=True)]
+        self._signal(psutil.Process.suspend)
+
+    def _signal(self, send):
+        for process in self._processes:
+            with suppress(psutil.NoSuchProcess):
+                send(process)
+
+    def take_turn(self):
+        self._signal(psutil.Process.resume)
+        for rank in self._ranks:
+            print(file=rank, flush=True)
+        self._await_reports()
+        self.speeds.append(self.report["speed"])
+
+    def close(self):
+        with suppress(psutil.NoSuchProcess):
+            self._processes += [self._job, *self._job.children(recursive=True)]
+        self._signal(psutil.Process.kill)
+        self._job.wait()
 
 
 def lay_out(data, scratch, workload):
@@ -32,57 +88,47 @@ def lay_out(data, scratch, workload):
         (scratch / "ptb.train.txt").symlink_to(data / "ptb/ptb.train.txt")
         (scratch / "ptb.valid.txt").write_text("validation is not timed\n")
     else:
-        repeat_photos(data / "hymenoptera/train", scratch / "train", 40 if torch.cuda.device_count() else 2)
+        repeat_photos(data / "hymenoptera/train", scratch / "train", 40)
         (scratch / "val/ants").mkdir(parents=True)
         (scratch / "val/ants/one.jpg").symlink_to(next((scratch / "train/ants").iterdir()))
 
 
-def report(workload, results):
-    print(f"\n{workload}: median (range)\n\n| contender | samples/s | peak MB | first step, s |\n|---|---|---|---|")
-    for name, runs in results.items():
-        cells = [spread([run[key] for run in runs], digits) for key, digits in COLUMNS]
-        print(f"| {name} | {' | '.join(cells)} |")
-    speed = {name: statistics.median(run["speed"] for run in runs) for name, runs in results.items()}
-    if "ours-unmarked" in speed:
-        print(f"the marks cost {speed['ours-unmarked'] / speed['ours'] - 1:.1%} of a step")
-    labels = {
-        "tutorial": "best peer as its tutorial writes it",
-        "tuned": "best peer with our precision and data in memory",
-    }
-    for kind, label in {**labels, "bare": "bare loop", "compiled": "DDP script with reduce-overhead"}.items():
-        if others := [value for name, value in speed.items() if name.endswith(kind)]:
-            print(f"ours / {label}: {speed['ours'] / max(others):.2f}", flush=True)
-            if "ours-eager" in speed:
-                print(f"  with train.graph=false: {speed['ours-eager'] / max(others):.2f}")
+def paired_ratio(ours, theirs):
+    """The median, and the two order statistics that hold it with a confidence of about 95%."""
+    ratios = sorted(mine / other for mine, other in zip(ours, theirs, strict=True))
+    low = max(math.floor(len(ratios) / 2 - 0.98 * math.sqrt(len(ratios))), 0)
+    return f"{statistics.median(ratios):.2f} ({ratios[low]:.2f} to {ratios[-1 - low]:.2f})"
 
 
-def whole_recipe(data, ranks):
-    with tempfile.TemporaryDirectory() as scratch:
-        summary = train(ranks, scratch, "experiment=mnist", f"data.root={data}/mnist")
-    print(f"\nexperiment=mnist, evaluation included: {summary['seconds']:.1f} s, {summary['test']}, {summary['graph']}")
+def report(workload, contenders):
+    print(f"\n{workload}\n\n| contender | samples/s (range) | ours / this (95%) | peak MB | first step, s |")
+    print("|---|---|---|---|---|")
+    for name, each in contenders.items():
+        ratio = paired_ratio(contenders["ours"].speeds, each.speeds)
+        cells = [name, spread(each.speeds, 1), ratio, f"{each.report['mb']:,.0f}", f"{each.report['first']:.1f}"]
+        print(f"| {' | '.join(cells)} |", flush=True)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("data", type=lambda path: Path(path).resolve())
-    parser.add_argument("--workloads", nargs="+", default=["mnist", "ptb", "resnet18"])
-    parser.add_argument("--against", nargs="+", default=CONTENDERS[1:], choices=CONTENDERS[1:])
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--workloads", nargs="+", default=list(WORKLOADS), choices=WORKLOADS)
+    parser.add_argument("--against", nargs="+", default=CONTENDERS, choices=CONTENDERS)
+    parser.add_argument("--rounds", type=int, help="by default, each workload has its own number")
     parser.add_argument("--ranks", type=int, default=torch.cuda.device_count() or 2)
     options = parser.parse_args()
     print(hardware())
     for workload in options.workloads:
-        results = {name: [] for name in ["ours", *options.against]}
-        with tempfile.TemporaryDirectory() as scratch:
+        with tempfile.TemporaryDirectory() as scratch, ExitStack() as jobs:
             lay_out(options.data, Path(scratch), workload)
-            for _ in range(options.rounds):
-                for name in results:  # interleaved, so that a machine's slow spells fall on all alike
-                    run(torchrun(options.ranks, HERE / "contenders.py", workload, name), cwd=scratch)
-                    results[name].append(json.loads(Path(scratch, "result.json").read_text()))
-                    Path(scratch, "result.json").unlink()
-        report(workload, results)
-    if "mnist" in options.workloads:
-        whole_recipe(options.data, options.ranks)
+            contenders = {
+                name: jobs.enter_context(closing(Contender(name, workload, options.ranks, Path(scratch))))
+                for name in ["ours", *options.against]
+            }
+            for number in range(options.rounds or WORKLOADS[workload].rounds):
+                for name in list(contenders)[:: -1 if number % 2 else 1]:  # so that a steady drift cancels
+                    contenders[name].take_turn()
+            report(workload, contenders)
 
 
 if __name__ == "__main__":

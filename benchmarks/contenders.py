@@ -5,9 +5,9 @@ import itertools
 import json
 import os
 import resource
+import socket
 import sys
 import time
-from pathlib import Path
 
 if sys.argv[2].startswith("ours"):
     gc.disable()  # as the trainer does before it imports torch, which the hook makes us do for it
@@ -22,18 +22,37 @@ from workloads import GPU, WORKLOADS
 work = WORKLOADS[sys.argv[1]]()
 RANK, RANKS = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
 DEVICE = torch.device("cuda", int(os.environ["LOCAL_RANK"])) if GPU else torch.device("cpu")
-times = []
+DRIVER = socket.create_connection(("127.0.0.1", int(os.environ["TURNS_PORT"]))).makefile("rw")
+ENDLESS = 10**7  # steps; the driver ends the job
+
+
+def turns():
+    """Is advanced at each step's end. The steps that begin a turn are not timed, as the caches are cold."""
+    yield
+    first, untimed = finished_at() - float(os.environ["LAUNCHED_AT"]), work.warm_up_steps
+    while True:
+        yield from range(untimed)
+        started = finished_at()
+        yield from range(work.timed_steps)
+        speed = work.batch_size * work.timed_steps / (finished_at() - started)
+        peak = torch.cuda.max_memory_reserved() if GPU else resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+        print(json.dumps({"speed": speed, "mb": peak / 2**20, "first": first}), file=DRIVER, flush=True)
+        if not DRIVER.readline():
+            os._exit(1)  # the driver is gone
+        untimed = work.untimed_steps
+
+
+def finished_at():
+    if GPU:
+        torch.cuda.synchronize()
+    return time.time()
+
+
+next(TURNS := turns())
 
 
 def record_step(*_):
-    if GPU and len(times) + 1 in (1, work.warm_up_steps, work.steps):
-        torch.cuda.synchronize()
-    times.append(time.time())
-    if len(times) == work.steps and RANK == 0:
-        peak = torch.cuda.max_memory_reserved() if GPU else resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-        speed = work.batch_size * (work.steps - work.warm_up_steps) / (times[-1] - times[work.warm_up_steps - 1])
-        first = times[0] - float(os.environ["LAUNCHED_AT"])
-        Path("result.json").write_text(json.dumps({"speed": speed, "mb": peak / 2**20, "first": first}))
+    next(TURNS)
 
 
 def uses_bf16(tuned):
@@ -57,7 +76,7 @@ def join():
 
 
 def plain_steps(model, optimizer, batches, loss_of, bf16):
-    for batch in itertools.islice(batches, work.steps):
+    for batch in itertools.chain.from_iterable(itertools.repeat(batches)):
         optimizer.zero_grad()
         with torch.autocast(DEVICE.type, torch.bfloat16, enabled=bf16):
             loss = loss_of(model, [tensor.to(DEVICE, non_blocking=True) for tensor in batch])
@@ -65,8 +84,6 @@ def plain_steps(model, optimizer, batches, loss_of, bf16):
         if work.clip_norm:
             torch.nn.utils.clip_grad_norm_(model.parameters(), work.clip_norm, foreach=True)
         optimizer.step()
-    dist.barrier()
-    dist.destroy_process_group()
 
 
 def ddp(tuned):
@@ -104,7 +121,7 @@ def bare(_):
     layout = {4: torch.channels_last}
     ready = [
         [tensor.to(DEVICE, memory_format=layout.get(tensor.ndim, torch.preserve_format)) for tensor in batch]
-        for batch in itertools.islice(loader(True, True), min(work.steps, 2 if work.workers else 100))
+        for batch in itertools.islice(loader(True, True), 2 if work.workers else 100)
     ]
     module = work.model().to(DEVICE, memory_format=torch.channels_last)
     model = DistributedDataParallel(module, gradient_as_bucket_view=True, broadcast_buffers=False)
@@ -120,9 +137,7 @@ def bare(_):
             return outcome.loss / len(batch[0])
 
     gc.freeze()
-    plain_steps(
-        model, work.optimizer(module.parameters(), fused=True), itertools.cycle(ready), loss_of, uses_bf16(True)
-    )
+    plain_steps(model, work.optimizer(module.parameters(), fused=True), ready, loss_of, uses_bf16(True))
 
 
 def accelerate(tuned):
@@ -132,14 +147,12 @@ def accelerate(tuned):
     model = work.model()
     model, optimizer, batches = accelerator.prepare(model, work.optimizer(model.parameters()), loader(tuned, False))
     assert accelerator.num_processes == RANKS
-    for batch in itertools.islice(batches, work.steps):
+    for batch in itertools.chain.from_iterable(itertools.repeat(batches)):
         optimizer.zero_grad()
         accelerator.backward(work.loss(model, batch))
         if work.clip_norm:
             accelerator.clip_grad_norm_(model.parameters(), work.clip_norm)
         optimizer.step()
-    accelerator.wait_for_everyone()
-    accelerator.end_training()
 
 
 def lightning(tuned):
@@ -160,7 +173,7 @@ def lightning(tuned):
 
     precision = "bf16-mixed" if uses_bf16(tuned) else "32-true"
     trainer = lightning.Trainer(
-        devices=RANKS, strategy="ddp", max_steps=work.steps, precision=precision, gradient_clip_val=work.clip_norm
+        devices=RANKS, strategy="ddp", max_steps=ENDLESS, precision=precision, gradient_clip_val=work.clip_norm
     )
     trainer.fit(Module(), loader(tuned, False))
 
@@ -175,7 +188,8 @@ def ours(overrides):
         return pending
 
     TrainStep.__call__ = recorded
-    sys.argv[1:] = [*work.recipe, "data.root=.", f"train.max_steps={work.steps}", *overrides]
+    sys.argv[1:] = [*work.recipe, "data.root=.", f"train.steps_per_epoch={ENDLESS}", "watch.warn_after=200", *overrides]
+    sys.argv.append("checkpoint.every_seconds=null")
     sys.exit(main())
 
 

@@ -11,14 +11,16 @@ GPU = torch.cuda.device_count() > 0
 
 class Workload:
     workers, clip_norm, shuffle, mixed_precision, warm_up_steps = 0, None, True, True, 20 if GPU else 3
-    state = None
+    state, untimed_steps = None, 10 if GPU else 1
 
     def loss(self, model, batch):
         return functional.cross_entropy(model(batch[0]), batch[1])
 
 
 class Mnist(Workload):
-    recipe, batch_size, steps, warm_up_steps, mixed_precision = ["experiment=mnist"], 64, 700, 20, False
+    recipe, batch_size, mixed_precision = ["experiment=mnist"], 64, False
+    # A turn is as long as the recipe's logging interval, so each holds one line of the log.
+    warm_up_steps, untimed_steps, timed_steps, rounds = 100, 5, 50, 60
 
     def model(self):
         from trainer.models.convnet import ConvNet
@@ -39,7 +41,8 @@ class Mnist(Workload):
 
 
 class Ptb(Workload):
-    recipe, batch_size, steps, clip_norm, shuffle, state = ["experiment=ptb"], 64, 700 if GPU else 33, 5.0, False, None
+    recipe, batch_size, clip_norm, shuffle = ["experiment=ptb"], 64, 5.0, False
+    timed_steps, rounds = 100 if GPU else 3, 40
 
     def model(self):
         from trainer.models.recurrent import RecurrentModel
@@ -63,7 +66,8 @@ class Ptb(Workload):
 
 
 class ResNet18(Workload):
-    recipe, batch_size, steps, workers = ["experiment=finetune", "model.pretrained=false"], 32, 200 if GPU else 8, 2
+    recipe, batch_size, workers = ["experiment=finetune", "model.pretrained=false"], 32, 2
+    timed_steps, rounds = 30 if GPU else 1, 24
 
     def model(self):
         import timm

@@ -168,6 +168,16 @@ def _launch(folder, ranks, rows):
     return []
 
 
+class CollectiveTask:
+    """Each of its calls waits for the same call on all other ranks."""
+
+    equal_passes = True
+
+    def __call__(self, model, batch, state):
+        torch.distributed.all_reduce(batch[0].new_ones(()))
+        return torch.nn.functional.cross_entropy(model(batch[0]), batch[1], reduction="sum"), len(batch[1])
+
+
 class Stopper:
     """This hook sends a job scheduler's signal in the second epoch. The run stops a step or two later."""
 

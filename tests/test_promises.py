@@ -93,7 +93,6 @@ TABLE = {
     "MultiStepLR": Job(
         f"{TORCH_SCHEDULE}MultiStepLR +schedule.milestones=[4,11] +schedule.gamma=0.5",
         Plain(scheduler=lambda sgd: schedulers.MultiStepLR(sgd, [4, 11], gamma=0.5)),
-        faults={"stop": "A checkpoint mangles MultiStepLR's milestones, so a continued run never lowers its rate."},
     ),
     "ReduceLROnPlateau": Job(
         f"{TORCH_SCHEDULE}ReduceLROnPlateau +schedule.mode=max +schedule.factor=0.5 +schedule.patience=1 {PLATEAUS}",
@@ -115,10 +114,6 @@ TABLE = {
     "task_that_changes_a_buffer": Job(
         "task=custom task._target_=plain_pytorch.AnnealedTask",
         Plain(task=plain.AnnealedTask),
-        faults={
-            "ranks": "A task's buffers are not copied between the ranks, so a rank that sits out a step falls behind.",
-            "stop": "Each rank has its own values in a task's buffers, and a continued run gives rank 0's to all.",
-        },
     ),
     "invariant": Job(
         "train.invariant=true +model.dropout=0.3 +model.norm=true",
@@ -130,12 +125,11 @@ TABLE = {
         no_plain_loop="No plain loop draws the same dropout masks.",
         depends_on_ranks="Masks are drawn for each micro-batch, and the ranks decide how a batch is cut.",
     ),
-    # The last batch has 13 samples, which the ranks share as 4, 4 and 5.
+    # The last batch has 6 samples, which leave two of the three ranks with padding.
     "sync_batchnorm": Job(
-        "distributed.sync_batchnorm=true +model.norm=true +data.train.size=77",
-        Plain(model=lambda: Net(norm=True), batches=lambda: plain.shuffled_batches(Points(77))),
-        needs_gpu=True,
+        "distributed.sync_batchnorm=true +model.norm=true", Plain(model=lambda: Net(norm=True)), needs_gpu=True
     ),
+    "equal_passes": Job("task=custom task._target_=promise_jobs.CollectiveTask", Plain()),
     "recurrent_state": Job(
         "model._target_=plain_pytorch.Recurrent task=custom task._target_=plain_pytorch.recurrent_task "
         "data.train._target_=plain_pytorch.Windows data.val._target_=plain_pytorch.Windows",

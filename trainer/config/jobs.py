@@ -1,5 +1,7 @@
 """From the arguments to jobs, each with its folder and the config that is saved there."""
 
+import copy
+import functools
 import hashlib
 import os
 import re
@@ -58,7 +60,7 @@ def read_saved_config(folder: str | None) -> str | None:
     try:
         with open_text(path) as file:
             text = file.read()
-        tree = OmegaConf.to_container(OmegaConf.create(text))
+        tree = parse_yaml(text)
     except (OSError, ValueError, yaml.YAMLError) as error:
         raise UserError(
             f"cannot read {path}: {' '.join(str(error).split()) or first_line(error)}. Repair it."
@@ -69,7 +71,7 @@ def read_saved_config(folder: str | None) -> str | None:
 
 
 def job_tree(arguments: Arguments, settings: list[Setting], folder: str | None, saved_text: str | None) -> Tree:
-    tree = compose(arguments, settings, saved := _parse(saved_text))
+    tree = compose(arguments, settings, saved := parse_yaml(saved_text))
     # A model's folder is stored by its whole path, which `resolve` can tell only for as long as it is there.
     if saved and isinstance(model := tree.get("model"), dict) and is_hub_model(model):
         named = os.path.abspath(os.path.expanduser(str(model.get("name"))))
@@ -87,11 +89,16 @@ def make_job(name: str, settings: list[Setting], tree: Tree, saved_text: str | N
         raise UserError(
             f"{stray[0]}= means nothing to training. Add command=predict, evaluate or export, or leave it out."
         )
-    return Job(name, to_config(tree), tree, _parse(saved_text), overrides, swept, given)
+    return Job(name, to_config(tree), tree, parse_yaml(saved_text), overrides, swept, given)
 
 
-def _parse(text: str | None) -> Any:
-    return None if text is None else OmegaConf.to_container(OmegaConf.create(text))
+def parse_yaml(text: str | None) -> Any:
+    return None if text is None else copy.deepcopy(_parsed(text))
+
+
+@functools.lru_cache(4)  # a job reads its saved config several times, and OmegaConf is slow
+def _parsed(text: str) -> Any:
+    return OmegaConf.to_container(OmegaConf.create(text))
 
 
 def local_jobs(arguments: Arguments, root: str | None) -> list[Job]:

@@ -1,6 +1,7 @@
 """From a composed tree of plain values to the typed Config."""
 
 import dataclasses
+import functools
 import os
 from pathlib import Path
 from typing import Any
@@ -78,6 +79,7 @@ def _without_targets(tree: Tree) -> tuple[Tree, Tree]:
     return tree, targets
 
 
+@functools.cache
 def _keys_of(group: str, name: str) -> Tree:
     return yaml.safe_load(Path(CONFIG_DIR, group, f"{name}.yaml").read_text())
 

@@ -96,7 +96,7 @@ class RankMonitor:
             with suppress(psutil.Error, AttributeError):
                 cpu += sum(process.cpu_times()[:4])
                 counters = process.io_counters()
-                transferred += counters.read_chars + counters.write_chars
+                transferred += counters.read_chars + counters.write_chars + counters.read_bytes  # mapped files too
         before, self._usage = self._usage, (time.monotonic(), cpu, transferred)
         if before is None:
             return False

@@ -1,4 +1,4 @@
-"""What the promises cost: the watch, invariance and checkpoints; and whether memory stays flat.
+"""What the promises cost: the watchdog, invariance and checkpoints; and whether memory stays flat.
 
 python benchmarks/overheads.py DATA [watch] [invariant] [checkpoint]      (DATA holds mnist/ and hymenoptera/)
 """
@@ -31,7 +31,7 @@ def cpu_seconds(pid, thread):
 
 
 def watch(data, scratch):
-    """A cost of 1% drowns in the noise between two runs, so the watch's own CPU time is added up instead."""
+    """A cost of 1% drowns in the noise between two runs, so the watchdog's own CPU time is added up instead."""
     folder = scratch / "mnist"
     command = torchrun(2, "-m", "trainer", "experiment=mnist", f"data.root={data}/mnist", f"run.dir={folder}")
     with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as job:
@@ -43,10 +43,10 @@ def watch(data, scratch):
         time.sleep(15)
         share, memory = (cpu_seconds(monitor.pid, monitor.pid) - before) / 15, monitor.memory_info().rss
     rows = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
-    summary, heartbeat = json.loads((folder / "summary.json").read_text()), Heartbeat(scratch / "beacon")
+    summary, heartbeat = json.loads((folder / "summary.json").read_text()), Heartbeat(scratch / "heartbeat")
     heartbeat_share = timeit.timeit(lambda: heartbeat.enter("data", 1), number=100_000) / 100_000
     heartbeat_share *= PHASE_CHANGES_PER_STEP * summary["samples_per_second"] / 64
-    print(f"watch: monitor {share:.2%} of a core and {memory / 2**20:.0f} MB; beacon {heartbeat_share:.2%} of a step")
+    print(f"watch: monitor {share:.2%} of a core, {memory / 2**20:.0f} MB; heartbeat {heartbeat_share:.2%} of a step")
     peak = {row["step"]: row["train/peak_memory_mb"] for row in rows}
     print(f"peak memory after 1 epoch {peak[950]:.0f} MB, after 10 {peak[9380]:.0f} MB; {summary['test']}")
 

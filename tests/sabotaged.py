@@ -43,7 +43,7 @@ def set_python_lr(optimizer, *arguments, set_lr=Optimizer.set_lr):
     return lr
 
 
-if os.environ.get("UNGUARDED"):  # shows what the screen and the check of the first replay protect from
+if os.environ.get("UNGUARDED"):  # shows what the capture check and the replay check protect from
     CaptureCheck.watching, ReplayCheck.disagreement = lambda _: contextlib.nullcontext(), lambda *_: None
 if os.environ.get("TRY_NCCL_FALLBACKS"):
     probe.FALLBACKS["cpu"] = probe.FALLBACKS["cuda"]

@@ -1,4 +1,4 @@
-"""The micro-batch plan and the schedules, without processes."""
+"""The batch sampler and the schedules, without processes."""
 
 import itertools
 

@@ -10,7 +10,7 @@ __all__ = ["Run", "evaluate", "fit", "load_model", "predict"]
 
 
 def __getattr__(name: str) -> Any:
-    """Only when asked for, as --help and the monitor load no torch."""
+    """Import the API on first use, so that --help and the monitor never load torch."""
     if name not in __all__:
         raise AttributeError(name)
     return getattr(importlib.import_module("trainer.api"), name)

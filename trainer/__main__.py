@@ -1,4 +1,4 @@
-"""The entry point: checks the config, starts the watch, and only then imports torch and hands over to a command."""
+"""The entry point: checks the config, starts the watchdog, and only then imports torch and runs a command."""
 
 import gc
 import io
@@ -29,7 +29,7 @@ def main(given: Given | None = None) -> int:
         die_with_parent()
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
-            stream.reconfigure(errors="backslashreplace")  # the locale may lack a name's letters
+            stream.reconfigure(errors="backslashreplace")  # the locale may not be able to encode a file name
     try:
         arguments = parse(sys.argv[1:], given)
         if arguments.for_hydra or arguments.show:
@@ -75,14 +75,14 @@ def _cancel_on_signals(watch: Watch) -> None:
 
 
 def _leave_threads(status: int) -> None:
-    """Python waits for every thread before it exits, and the watch would call that a failure of a finished job."""
+    """Exit despite running threads. Python would wait for them, and the watchdog would call that a failure."""
     if left := [t.name for t in threading.enumerate() if not t.daemon and t is not threading.main_thread()]:
         sys.stderr.write(f"warning: the job is done, and does not wait any longer for the thread {some(left)}\n")
         _leave(status)
 
 
 def _leave(status: int) -> NoReturn:
-    """At once: an orderly exit would wait for ranks and workers that may never come."""
+    """Exit at once. An orderly exit would wait for ranks and workers that may never come."""
     for stream in (sys.stdout, sys.stderr):
         with suppress(OSError):
             stream.flush()

@@ -47,7 +47,7 @@ def fit(
 ) -> Run:
     """Train `model` in place, or continue the run in `run.dir`. Ctrl-C saves and returns.
 
-    Under torchrun the caller is one rank of N. Otherwise `ranks` are started, and are sent the objects by pickle.
+    Under torchrun the caller is one rank of N. Otherwise `ranks` processes start, and get the objects by pickle.
     """
     if not isinstance(model, nn.Module):
         raise UserError(f"the model is a {type(model).__name__}, not an nn.Module.")
@@ -73,9 +73,9 @@ def fit(
 
 
 def load_model(run_dir: Location, weights: Location = "best", *, model: nn.Module | None = None) -> nn.Module:
-    """The run's model on the CPU, in eval mode. `weights` is best, last, averaged or a file.
+    """Return the run's model on the CPU, in eval mode. `weights` is best, last, averaged or a file.
 
-    It is built from the run's config, which is code; with `model`, the weights go into that one.
+    The model is built from the run's config, which runs code. If you pass `model`, the weights are loaded into it.
     """
     with borrowed_process():
         (job,) = local_jobs(parse(_on_run("predict", run_dir, weights), _given({"model": model})), str(run_dir))
@@ -93,7 +93,7 @@ def evaluate(
     metrics: Mapping[str, Any] | None = None,
     overrides: Sequence[str] = (),
 ) -> dict[str, Any]:
-    """The metrics of `dataset`, under "val"; without one, of the splits that the run's config names."""
+    """Evaluate on `dataset`, whose metrics are returned under "val", or else on the run's configured splits."""
     given = _given({"model": model, "task": task}, metrics)
     words = [*_on_run("evaluate", run_dir, weights), *_listed(overrides)]
     with session_in_process(words, given) as (job, session):
@@ -110,7 +110,7 @@ def predict(
     collate: Callable[[list[Any]], Any] | None = None,
     overrides: Sequence[str] = (),
 ) -> list[dict[str, Any]]:
-    """A dict for each input, in order. `inputs` is a dataset, or what `input=` takes on the command line."""
+    """Return a dict for each input, in order. `inputs` is a dataset, or what `input=` takes on the command line."""
     named = [f"input={os.fspath(inputs)}"] if isinstance(inputs, str | os.PathLike) else []
     given = _given({"model": model, "task": task})
     words = [*_on_run("predict", run_dir, weights), *named, *_listed(overrides)]

@@ -38,7 +38,7 @@ def total_norm(tensors: list[Tensor]) -> Tensor:
 
 
 def flatten(tensors: Sequence[Tensor]) -> Tensor:
-    """One row of all values. For a single contiguous tensor it is a view."""
+    """Concatenate the tensors into one flat tensor. For a single contiguous tensor the result is a view."""
     return torch._utils._flatten_dense_tensors(tensors)
 
 
@@ -47,7 +47,7 @@ def unflatten(row: Tensor, like: Sequence[Tensor]) -> Sequence[Tensor]:
 
 
 def own_parameter(module: nn.Module, name: str) -> nn.Parameter | None:
-    """Without running a parametrization, as reading the attribute would."""
+    """Return the module's parameter without running a parametrization, as reading the attribute would."""
     return module._parameters.get(name)
 
 
@@ -56,13 +56,13 @@ def writes_so_far(tensor: Tensor) -> int:
 
 
 def generator_position() -> list[int]:
-    """Changes with each draw from torch's CPU generator. Safe to call under a dispatch mode."""
+    """Return a value that changes with each draw from torch's CPU generator. Safe under a dispatch mode."""
     with _disable_current_modes():
         return torch.get_rng_state()[:64].tolist()
 
 
 def mean_taken_last(loss: Tensor, count: float) -> str | None:
-    """`certain` if it is made of torch's losses with reduction="mean", `likely` if of means over `count` rows."""
+    """Tell if the loss is a mean: `certain` for torch's reduction="mean", `likely` for a mean over `count` rows."""
 
     def judge(node: Any) -> set[str | None]:
         if node.name() in ("AddBackward0", "ToCopyBackward0", "CloneBackward0"):
@@ -77,7 +77,7 @@ def mean_taken_last(loss: Tensor, count: float) -> str | None:
 
 
 def with_versions_of(state_dict: Any, values: dict[str, Any]) -> dict[str, Any]:
-    """A state dict carries its modules' versions, without which some of them, such as MNASNet, refuse it."""
+    """Copy the state dict's module versions onto `values`. Some modules, such as MNASNet, do not load without."""
     versioned: Any = OrderedDict(values)
     versioned._metadata = getattr(state_dict, "_metadata", None)
     return versioned
@@ -99,12 +99,12 @@ def import_optimizers_dependencies() -> None:
 
 
 def set_divisor_and_skip(optimizer: Any, divisor: Tensor, skip: Tensor) -> None:
-    """GradScaler's channel to a fused optimizer."""
+    """Pass the divisor and the skip flag to a fused optimizer, in the way that GradScaler does."""
     optimizer.grad_scale, optimizer.found_inf = divisor, skip
 
 
 def without_buffer_sync() -> dict[str, Any]:
-    """DDP's argument, which torch 2.13 renamed."""
+    """Return the DDP argument that turns off buffer broadcasts. torch 2.13 renamed it."""
     newer = "forward_sync_buffers" in inspect.signature(DistributedDataParallel.__init__).parameters
     return {"forward_sync_buffers" if newer else "broadcast_buffers": False}
 
@@ -123,7 +123,7 @@ def collectives_so_far(group: Any) -> int:
 
 
 def abort_groups() -> None:
-    """Destroying them would wait for NCCL's pending work."""
+    """Abort the process groups. Destroying them would wait for NCCL's pending work."""
     torch.distributed.distributed_c10d._abort_process_group()
 
 
@@ -138,18 +138,18 @@ def flight_record(nccl: bool, ranks: int) -> bytes:
 
 
 def built_architectures() -> str:
-    """As get_arch_list tells, which may answer nothing for a GPU that cannot be used. Later forks lose CUDA."""
+    """Like get_arch_list, which may return nothing for an unusable GPU. After this call, forks cannot use CUDA."""
     return getattr(torch._C, "_cuda_getArchFlags", str)() or ""
 
 
 def release_unfinished_capture(graph: torch.cuda.CUDAGraph, device: torch.device, pool: Any) -> None:
-    """Before torch 2.14, a capture that could not end keeps its memory, and keeps the allocator from freeing any."""
+    """Free a failed capture's memory. Before torch 2.14 it stays held, and stops the allocator from freeing any."""
     with suppress(RuntimeError):
         graph.pool()
         return  # it did end, so resetting the graph releases its pool
     if torch.__version__ < "2.14":
         for undo in (torch._C._cuda_endAllocateToPool, torch._C._cuda_releasePool):
-            with suppress(RuntimeError):  # torch may have come that far by itself
+            with suppress(RuntimeError):  # torch may have done this already
                 undo(device.index, pool)
 
 

@@ -4,7 +4,7 @@ import difflib
 import re
 from collections.abc import Iterable
 
-# torch's allocator has an exception of its own. cuDNN, cuBLAS and the driver each say it in other words.
+# torch's allocator has an exception of its own. cuDNN, cuBLAS and the driver each have their own wording.
 OUT_OF_MEMORY = re.compile(
     r"MemoryError|out of memory|can't allocate memory|_ALLOC(ATION)?_FAILED|unable to find an engine"
     r"|Unable to find a valid cuDNN algorithm"
@@ -16,7 +16,7 @@ class UserError(Exception):
 
 
 class JobError(Exception):
-    """A failure whose cause is known: it goes into the verdict as given. `rank` is the guilty one, if any."""
+    """A failure with a known cause, which the verdict repeats as given. `rank` is the rank at fault, if any."""
 
     def __init__(self, kind: str, message: str, advice: str, rank: int | None = None) -> None:
         super().__init__(kind, message, advice, rank)
@@ -42,7 +42,7 @@ class Cancelled(BaseException):
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:
-    """The sentence that follows "unknown ...": the nearest match, or else a short list of choices."""
+    """Return a hint for an unknown word: the nearest match, or else a short list of choices."""
     known = sorted(choices)
     if nearest := difflib.get_close_matches(word, known, n=1):
         return f"Did you mean {nearest[0]}?"
@@ -50,7 +50,7 @@ def suggest(word: str, choices: Iterable[str]) -> str:
 
 
 def some(items: Iterable[object], limit: int = 5) -> str:
-    """A list that stays short however many items there are."""
+    """Join the first `limit` items with commas, and say how many more there are."""
     names = [str(item) for item in items]
     rest = f" and {len(names) - limit} more" if len(names) > limit else ""
     return ", ".join(names[:limit]) + rest

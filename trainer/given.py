@@ -20,14 +20,14 @@ TARGET = f"{__name__}.passed"
 @dataclass
 class Given:
     objects: dict[str, Any] = field(default_factory=dict)  # by config key
-    parcel: Path | None = None  # with `ranks=N`, the objects wait in this pickle until the rank has its device
+    parcel: Path | None = None  # with `ranks=N`, the pickle of the objects, loaded once the rank has its device
     device: str = "cpu"
 
     def get(self, name: str, run_dir: str | None) -> Any:
         return self.objects[name] if name in self.objects else passed(name, run_dir, self.device)
 
     def use_device(self, device: str) -> None:
-        """Tensors that were pickled on a GPU go to this one, or every rank would get a context on theirs."""
+        """Load pickled GPU tensors onto `device`. Otherwise every rank would get a context on their original GPU."""
         from trainer.compat import TensorUnpickler
 
         self.device = device
@@ -36,7 +36,7 @@ class Given:
                 self.objects = TensorUnpickler(file, device).load()
 
     def pickles(self) -> dict[str, bytes]:
-        """The task, and the model without its weights, by file name. Call this before training touches them."""
+        """Pickle the task and the weightless model, keyed by file name. Call this before training changes them."""
         import cloudpickle
         from torch.nn.parameter import is_lazy
 

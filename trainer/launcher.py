@@ -14,9 +14,9 @@ class Launch:
     local_rank: int = 0
     local_size: int = 1
     distributed: bool = False
-    # torchrun's folder for this attempt on this node: a meeting place that needs no network.
+    # torchrun's folder for this attempt on this node. Local processes share files there, with no network.
     attempt_dir: Path | None = None
-    call: int = 0  # counts a script's calls of trainer.fit and its kin; 0 on the command line
+    call: int = 0  # which API call of the script this is, such as trainer.fit; 0 on the command line
 
     @classmethod
     def from_environment(cls, call: int = 0) -> "Launch":
@@ -35,7 +35,7 @@ class Launch:
         )
 
     def refuse_other_launchers(self) -> None:
-        """Each of their copies would train alone."""
+        """Refuse several copies that srun or mpirun started without torchrun, since each would train alone."""
         env = os.environ
         in_step = "SLURM_STEP_NUM_TASKS" in env or 0 <= int(env.get("SLURM_STEP_ID", -1)) < 2**31
         slurm = (

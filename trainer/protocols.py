@@ -1,4 +1,4 @@
-"""What a task and a data source are: all that users' code may need from the trainer."""
+"""The interfaces of tasks, datasets, data sources and hooks: all that users' code may need from the trainer."""
 
 from __future__ import annotations
 
@@ -16,13 +16,13 @@ IGNORED_LABEL = -100
 
 
 class Outcome(NamedTuple):
-    """What a task makes of one batch. All figures are sums: the engine divides by the count over all ranks."""
+    """A task's result for one batch. All figures are sums, which the trainer divides by the count over all ranks."""
 
     loss: Any  # a tensor; in evaluation it may be None
     count: Tensor | float  # type: ignore[assignment]
-    # One whose name begins with _ is a helper for `summarize`: it may be a vector, and is not reported.
+    # A metric whose name begins with _ is only for `summarize`: it may be a vector, and is not reported.
     metrics: Mapping[str, Tensor | float] | None = None
-    # Handed back with the same streams' next batch: tensors whose first dimension is the stream.
+    # Recurrent state, passed back with the same streams' next batch. Its tensors have a row for each stream.
     state: Any = None
     # Divides the loss in place of `count`, as class weights require.
     weight: Tensor | float | None = None
@@ -37,7 +37,7 @@ class Outcome(NamedTuple):
     def of_mean(
         cls, loss: Tensor, count: Tensor | float, metrics: Mapping[str, Tensor | float] | None = None
     ) -> Outcome:
-        """From a loss and metrics that are means over `count` things, as torch's losses give by default."""
+        """Build an Outcome from a loss and metrics that are means over `count` items, as torch's losses are."""
         return cls(loss * count, count, {name: mean * count for name, mean in (metrics or {}).items()})
 
 
@@ -64,11 +64,11 @@ class Resident(NamedTuple):
     """A whole split as tensors. If they fit they are kept on the GPU, and a step sends only its indices."""
 
     tensors: Sequence[Tensor]
-    # From the tensors, the samples' indices and a seed for each to the batch, with tensor operations alone.
+    # Builds the batch from the tensors, the samples' indices and their seeds, with tensor operations alone.
     take: Callable[[Sequence[Tensor], Tensor, Tensor], Any] = take_rows
-    # On the host: from the indices and seeds to rows of whole numbers, which `take` then gets in place of the seeds.
+    # Runs on the host, and turns indices and seeds into rows of integers, which `take` gets in place of the seeds.
     draw: Callable[[Any, Any], Any] | None = None
-    # With `draw`: from the indices to as much of the batch as a task's `check` needs.
+    # With `draw`: given the indices, returns as much of the batch as a task's `check` needs.
     checked: Callable[[Any], Any] | None = None
 
 
@@ -76,10 +76,10 @@ class Split(Protocol):
     """A map-style dataset, with `__getitem__` or `__getitems__`. An IterableDataset may stand in its place.
 
     Optional members:
-      fetch_batch(indices, seeds)   a whole batch at once, from NumPy arrays of indices and of their seeds
-      as_tensors()                  the whole split as a Resident
-      collate_samples(samples)      in place of torch's default_collate
-      decode_on_device(batch, device)   on a side stream: returns the batch, and the unreadable samples by place
+      fetch_batch(indices, seeds)   returns a whole batch, given NumPy arrays of indices and of their seeds
+      as_tensors()                  returns the whole split as a Resident
+      collate_samples(samples)      replaces torch's default_collate
+      decode_on_device(batch, device)   runs on a side stream; returns the batch, and unreadable samples by index
       finish_on_device(batch)       finishes a batch after its copy to the device
       sample_weights                draw training samples with replacement, in these proportions
       stream_count                  sample i continues sample i - stream_count: keep the order, carry state
@@ -112,12 +112,12 @@ class RunView(Protocol):
     def log_scalar(self, tag: str, value: float | Tensor) -> None: ...
 
     def log_image(self, tag: str, image: Any) -> None:
-        """A Pillow image, or a (channel, row, column) tensor of bytes or of floats from 0 to 1."""
+        """Log a Pillow image, or a (channel, row, column) tensor of bytes or of floats from 0 to 1."""
 
     def log_text(self, tag: str, text: str) -> None: ...
 
     def request_stop(self) -> None:
-        """From any rank. All then validate, save and finish."""
+        """Ask to end the run. Any rank may call this; all ranks then validate, save and finish."""
 
 
 class UnreadableSample(Exception):
@@ -126,7 +126,7 @@ class UnreadableSample(Exception):
 
 @dataclass
 class DataInfo:
-    """What gives a model's inputs and outputs their meaning. Every checkpoint carries it."""
+    """Describes a model's inputs and outputs, such as its classes and preprocessing. Every checkpoint holds it."""
 
     classes: list[str] | None = None
     # Other names for the same classes, such as ImageNet's synset ids.
@@ -134,11 +134,11 @@ class DataInfo:
     vocabulary: list[str] | None = None
     input_shape: list[int] | None = None
     preprocessing: dict[str, Any] = field(default_factory=dict)
-    # The model's `tokenizer`, if it is one of transformers. It is in no checkpoint.
+    # The model's `tokenizer`, if it comes from transformers. Checkpoints leave it out.
     tokenizer: Any = field(default=None, repr=False, compare=False)
 
     def as_plain_values(self) -> dict[str, Any]:
-        """With no NumPy or torch objects, which would keep a checkpoint from loading safely."""
+        """Return the fields with no NumPy or torch objects, which would keep a checkpoint from loading safely."""
         values = {name: value for name, value in vars(self).items() if name != "tokenizer"}
         return json.loads(json.dumps(values, default=lambda array: array.tolist()))
 
@@ -148,11 +148,11 @@ Purpose = Literal["continue", "evaluate", "start"]
 
 
 class DataSource(Protocol):
-    """Optional members, for a source that holds out a part of its data by itself:
+    """Describes and opens the splits. A source that holds out a part of its data by itself may also have:
 
-    remember()                what was held out, in tensors and plain values, for each checkpoint
-    recall(record, purpose)   gets that back, before `describe`
-    open_whole(info)          for command=evaluate: all that was never trained on; None if this is the run's own data
+    remember()                returns what was held out, as tensors and plain values, for each checkpoint
+    recall(record, purpose)   receives that record again, before `describe` is called
+    open_whole(info)          returns all samples never trained on, for command=evaluate; None on the run's own data
     """
 
     def describe(self, preferred: Mapping[str, Any]) -> DataInfo:
@@ -166,7 +166,7 @@ progress_listeners: list[Callable[[], None]] = []
 
 
 def report_progress() -> None:
-    """Tell the watch that long work, such as building a cache, is moving."""
+    """Tell the watchdog that long work, such as building a cache, is moving."""
     for listener in progress_listeners:
         listener()
 
@@ -175,7 +175,7 @@ _padding = ContextVar("padding", default=False)
 
 
 def is_padding() -> bool:
-    """Whether the current batch is there only for `equal_passes`. Its samples must then add nothing to a collective."""
+    """Whether the current batch is only padding for `equal_passes`. If so, leave its samples out of collectives."""
     return _padding.get()
 
 
@@ -184,9 +184,9 @@ draw_handlers: list[Callable[[Draw], Tensor]] = []
 
 
 def draw_on_host(draw: Draw, device: torch.device) -> Tensor:
-    """The numbers that `draw` returns, as a float64 tensor on the device.
+    """Return the numbers from `draw` as a float64 tensor on the device.
 
-    For Python's or NumPy's random numbers in a model or task: a graphed step calls `draw` anew before each replay.
+    Use it for Python's or NumPy's random numbers in a model or task. A graphed step calls `draw` before each replay.
     """
     import torch
 

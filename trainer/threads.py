@@ -24,7 +24,7 @@ os.register_at_fork(after_in_child=lambda: _Gate.__init__(_gate))
 
 
 def start_work(work: Callable[[], object], daemon: bool = False) -> threading.Thread:
-    """A thread that counts as at work from now until it ends."""
+    """Start a thread that counts as at work until it ends, so that forks wait for it."""
 
     def run() -> None:
         try:
@@ -40,7 +40,7 @@ def start_work(work: Callable[[], object], daemon: bool = False) -> threading.Th
 
 @contextmanager
 def at_work() -> Iterator[None]:
-    """For each spell of work of a thread that sleeps in between."""
+    """Count the calling thread as at work within this block. Use it in threads that sleep between jobs."""
     _gate.count(1)
     try:
         yield

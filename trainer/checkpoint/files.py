@@ -1,4 +1,4 @@
-"""Checkpoints: written aside in the background, synced and renamed; verified before they are trusted."""
+"""Checkpoint files. A thread writes each under a temporary name, syncs and renames it. Reading verifies it."""
 
 import logging
 import os
@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 
 
 def peek(path: Path) -> dict[str, Any]:
-    """A checkpoint's progress, with no tensor read and nothing verified; empty if that fails."""
+    """Read a checkpoint's progress without reading tensors or verifying. Return an empty dict if that fails."""
     try:
         return dict(load_safely(path, mmap=True)["progress"])
     except Exception:
@@ -31,7 +31,7 @@ def peek(path: Path) -> dict[str, Any]:
 
 
 def kept_checkpoints(folder: RunFolder) -> list[Path]:
-    """Newest first, by the step that each holds."""
+    """List the run's checkpoints, the highest step first."""
     steps = {path: int(path.stem[5:]) for path in folder.step_files()}
     named = [folder.checkpoints / name for name in ("last.pt", "best.pt")]
     steps.update({path: peek(path).get("step", -1) for path in named if path.exists()})
@@ -39,7 +39,7 @@ def kept_checkpoints(folder: RunFolder) -> list[Path]:
 
 
 def newest_checkpoint(folder: RunFolder, verify: bool = True) -> tuple[Path, dict[str, Any]] | None:
-    """The newest checkpoint that is whole, and its content. This changes nothing on disk."""
+    """Return the newest undamaged checkpoint and its content. This changes nothing on disk."""
     candidates = kept_checkpoints(folder)
     for path in candidates:
         try:
@@ -57,7 +57,7 @@ def newest_checkpoint(folder: RunFolder, verify: bool = True) -> tuple[Path, dic
 
 
 def settle_on(folder: RunFolder, path: Path, progress: dict[str, Any]) -> None:
-    """Make the folder agree with the checkpoint that the run goes on from, whenever the last job died."""
+    """Make the step files, last.pt and best.pt agree with the checkpoint to resume from, wherever the last job died."""
     step, best_step = progress["step"], progress["best_step"]
     for other in folder.step_files():
         if int(other.stem[5:]) >= step and other != path:
@@ -108,7 +108,7 @@ class CheckpointWriter:
         self._error: BaseException | None = None
 
     def prepare(self, content: dict[str, Any]) -> None:
-        """Ready the copy's memory in the background, so that the first save is as short as any other."""
+        """Prepare the staging buffer in the background, so that the first save is as short as any other."""
         self.wait()
         self._copy.allocate(content)
         self._thread = start_work(self._copy.touch)

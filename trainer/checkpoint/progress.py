@@ -34,7 +34,7 @@ def monitored_tag(config: Config, tags: dict[str, float]) -> str:
 
 
 def direction(config: Config, name: str, so_far: str | None = None) -> str:
-    """`lowest` or `highest`. A run that has begun with a guess keeps it."""
+    """Return which is better, `lowest` or `highest`. If the name does not tell, a run keeps its earlier choice."""
     if config.train.monitor_mode != "auto":
         return "lowest" if config.train.monitor_mode == "min" else "highest"
     lower, higher = (bool(pattern.search(name.lower())) for pattern in (_LOWER_IS_BETTER, _HIGHER_IS_BETTER))
@@ -76,7 +76,7 @@ class Progress:
     unlogged_metrics: dict[str, list[float]] = field(default_factory=dict)  # the task's, each as a sum and a count
     val_fingerprint: int | None = None
     val_varies: bool = False  # the dataset draws from a generator of its own, so its fingerprint says nothing
-    former_best_step: int | None = None  # of a record that no longer counts, whose file is kept
+    former_best_step: int | None = None  # the step of a best score that no longer counts; its file is kept
 
     def state_dict(self) -> dict[str, Any]:
         return asdict(self)
@@ -101,7 +101,7 @@ class Progress:
         self.val_fingerprint, self.val_varies = fingerprint, self.val_varies or (changed and not first_of_job)
 
     def judge(self, config: Config, counts: bool) -> float:
-        """Take in the validation scores of this step, which `counts` for patience or not. Returns the monitored one."""
+        """Record this step's validation scores and return the monitored one. With `counts`, update patience too."""
         tags = tags_of(self.scores)
         name = monitored_tag(config, tags)
         monitored, value = f"{direction(config, name, self.monitored)} {name}", tags[name]

@@ -44,8 +44,8 @@ _RESTORE = "Restore the data, or start a new run.dir with weights= set to this r
 
 
 def review_config(job: Job, checkpoint: dict[str, Any]) -> None:
-    """Each changed key is refused with its reason, or reported; none passes in silence."""
-    # The checkpoint's own record, so that an edited config.yaml is noticed too.
+    """Refuse each changed key with its reason, or else log it. No change passes in silence."""
+    # Compare with the config in the checkpoint, so that an edited config.yaml is noticed too.
     before, now = flatten(checkpoint["config"]), flatten(job.tree)
     given = job.overrides.keys() | flatten(job.saved or {}).keys()
     changed = {
@@ -100,7 +100,7 @@ def review_size(train_size: int, checkpoint: dict[str, Any]) -> None:
 
 
 def review_monitor(config: Config, folder: RunFolder, progress: Progress) -> Progress:
-    """Under another train.monitor, the best of the checkpoints that are still there becomes the best."""
+    """If train.monitor has changed, choose the best anew among the checkpoints that remain."""
     tags = tags_of(progress.scores)
     if not progress.monitored or (
         config.train.monitor != "auto" and not {config.train.monitor, f"val/{config.train.monitor}"} & tags.keys()

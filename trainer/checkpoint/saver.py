@@ -1,4 +1,4 @@
-"""When to save, and the ranks' agreement around rank 0's writing."""
+"""Decides when to save, and keeps the ranks in step while rank 0 writes."""
 
 import time
 from collections.abc import Callable
@@ -27,7 +27,7 @@ class Saver:
         return bool(self._config.every_steps and step % self._config.every_steps == 0)
 
     def is_overdue(self) -> bool:
-        """Rank 0's request, which the step makes known to all: the time has come, or there is an error to share."""
+        """Whether to ask all ranks for a save, because checkpoint.every_seconds has passed or a write has failed."""
         seconds = self._config.every_seconds
         if self._world.rank == 0 and seconds and time.monotonic() - self._last_time > seconds:
             self._last_time = time.monotonic()
@@ -35,7 +35,7 @@ class Saver:
         return self.writer.has_failed()
 
     def prepare(self) -> None:
-        """For after the first step, when the optimizer's state exists."""
+        """Allocate the staging buffer. Call this after the first step, when the optimizer's state exists."""
         self._world.heartbeat.enter("checkpoint")
         content = self._state.state_dict()
         self._world.on_first(lambda: self.writer.prepare(content))
@@ -47,7 +47,7 @@ class Saver:
         self._state.strategy.check_replicas(self._state.trained)
         self._flush_logs()
         content = self._state.state_dict()
-        # With nothing to judge by, the newest weights are the best known.
+        # With no validation score, the newest weights count as the best.
         is_best = progress.best_step in (None, progress.step)
         self._world.on_first(lambda: self.writer.start(content, is_best, progress.former_best_step))
         self._last_time = time.monotonic()

@@ -12,13 +12,13 @@ _LEAST_MAPPED_BYTES = 1 << 16  # a process may have only so many mappings
 
 
 class StagingBuffer:
-    """Its memory is kept between copies, as fresh pages cost more than the copying."""
+    """The buffer keeps its memory between copies, since fresh pages cost more than the copying."""
 
     def __init__(self) -> None:
         self._held: dict[str, Tensor] = {}
 
     def take(self, content: dict[str, Any]) -> dict[str, Any]:
-        """Valid until the next call. Tensors that share memory share it in the copy too."""
+        """Return a copy that is valid until the next call. Tensors that share memory share it in the copy too."""
         pairs: dict[Any, tuple[Tensor, Tensor]] = {}
         mirror: dict[str, Any] = self._mirror(content, "", pairs)
         for live, held in pairs.values():
@@ -29,7 +29,7 @@ class StagingBuffer:
         self._mirror(content, "", {})
 
     def touch(self) -> None:
-        """Makes the kernel back the allocated memory with pages. Overwrites the last copy."""
+        """Make the kernel back the allocated memory with pages. This overwrites the last copy."""
         for held in self._held.values():
             held.zero_()
 

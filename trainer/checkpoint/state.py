@@ -28,8 +28,8 @@ class Stateful(Protocol):
 class TrainState:
     model: nn.Module
     task: nn.Module | None  # a user's task that has parameters or buffers
-    trained: dict[str, nn.Parameter]  # those of the model and of the task
-    buffers: Buffers  # likewise
+    trained: dict[str, nn.Parameter]  # the trained parameters of the model and of the task
+    buffers: Buffers  # the buffers of both
     strategy: Strategy
     optimizer: Optimizer
     scheduler: TorchSchedule | None
@@ -43,7 +43,7 @@ class TrainState:
     facts: dict[str, Any]  # plain values that go into every checkpoint, such as `info` and `config`
 
     def _saved(self) -> dict[str, Stateful | None]:
-        """The parts by their names in a checkpoint. The weights are apart, as they load before all else is built."""
+        """Map each checkpoint key to its part. The weights are left out, as they load before the rest is built."""
         return {
             "averaged": self.ema,
             "optimizer": self.optimizer,
@@ -57,7 +57,7 @@ class TrainState:
         }
 
     def state_dict(self) -> dict[str, Any]:
-        """A checkpoint, whole on rank 0, that still shares memory with the live tensors. All ranks must call it."""
+        """Return a checkpoint, complete on rank 0, that shares memory with the live tensors. All ranks must call it."""
         step, version = self.progress.step, ADAPTERS_FORMAT if "base" in self.facts else WHOLE_FORMAT
         head = {"format": version, "step": step, "epoch": step // self.steps_per_epoch}
         parts = {name: None if part is None else part.state_dict() for name, part in self._saved().items()}
@@ -69,7 +69,7 @@ class TrainState:
                 part.load_state_dict(saved[name])
 
     def live_tensors(self) -> dict[str, list[Tensor]]:
-        """All that a step changes in place, by the names that messages use."""
+        """Return every tensor that a step changes in place, under the names that messages use."""
         return {
             "weights": list(self.trained.values()),
             "buffers": [*self.model.buffers(), *(self.task.buffers() if self.task else [])],

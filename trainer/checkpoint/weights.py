@@ -50,7 +50,7 @@ class Weights:
         )
 
     def stamp(self) -> Any:
-        """A value that is equal on two ranks only if they have read the same files."""
+        """Return a value that is equal on two ranks only if they have read the same files."""
         try:
             files = [(found.st_ino, found.st_size, found.st_mtime_ns) for found in map(os.stat, self.files)]
         except FileNotFoundError:  # a run that is still training has pruned it
@@ -119,7 +119,7 @@ def _read_file(path: Path, verify: bool) -> Weights:
             raise UserError(f"{path} is not a whole safetensors file ({first_line(error)}).") from None
     content = read_torch_file(path, foreign=True, verify=verify)
     if is_checkpoint(content):
-        # best.pt stands for the weights that won.
+        # best.pt means the averaged weights if the monitored score was theirs.
         won = path.name.startswith("best") and "_averaged/" in (content.get("progress", {}).get("monitored") or "")
         return Weights.of_checkpoint(path, content, averaged=won and bool(content.get("averaged")))
     for key in ("state_dict", "model_state_dict", "model"):
@@ -131,7 +131,7 @@ def _read_file(path: Path, verify: bool) -> Weights:
 
 
 def load_weights(model: nn.Module, weights: Weights, whole: bool) -> None:
-    """With `whole`, everything must fit. Otherwise what fits is loaded, and the rest is named."""
+    """Load the weights. With `whole`, all must fit; otherwise load those that fit and warn of the rest."""
     _refuse_another_base(base_of(model), weights)
     own = model.state_dict(keep_vars=True)
     loadable = {k: v for k, v in weights.state.items() if not any(isinstance(x, Omitted) for x in tree_leaves(v))}
@@ -172,7 +172,7 @@ def load_weights(model: nn.Module, weights: Weights, whole: bool) -> None:
 
 
 def base_of(model: nn.Module) -> dict[str, Any] | None:
-    """What stands for the weights that a model with adapters leaves out of its state dict."""
+    """For a model with adapters, identify the base weights that its state dict leaves out."""
     return getattr(model, "base_weights", None) if hasattr(model, "hub") else None
 
 
@@ -197,7 +197,7 @@ def _refuse_another_base(base: dict[str, Any] | None, weights: Weights) -> None:
 
 
 def _unwrapped(name: str, own: dict[str, Any]) -> str:
-    """Without the prefixes of DataParallel, DDP and torch.compile, unless the model has them itself."""
+    """Strip the prefixes of DataParallel, DDP and torch.compile, unless the model has them itself."""
     if name not in own:
         name = _COMPILE_WRAPPER.sub("", name)
     while name not in own and name.startswith("module."):
@@ -206,7 +206,7 @@ def _unwrapped(name: str, own: dict[str, Any]) -> str:
 
 
 def _under_prefix(given: dict[str, Any], own: dict[str, Any], source: str) -> dict[str, Any]:
-    """Where one side has the model within a wrapper, as a LightningModule's file has."""
+    """Match the names when the file or the model has an extra prefix, as a LightningModule's file does."""
     for longer, shorter in ((given, own), (own, given)):
         cuts = ((name, dot.end()) for name in longer for dot in re.finditer(r"\.", name))
         counts = Counter(name[:cut] for name, cut in cuts if name[cut:] in shorter)

@@ -24,7 +24,7 @@ def _is_loopback(name: str) -> bool:
 
 
 def _interfaces() -> dict[str, str]:
-    """By address, with that of the default route first."""
+    """Map each address to its network interface, with the default route's first."""
     default = ""
     with suppress(OSError), open("/proc/net/route") as routes:
         default = next((row[0] for row in map(str.split, routes) if row[1] == "00000000"), "")
@@ -39,7 +39,7 @@ def _interfaces() -> dict[str, str]:
 
 
 def _reach(host: str, port: int, seconds: float) -> str:
-    """Our address on the way there. torchrun itself gives up on a first host that is a minute late."""
+    """Wait for the first host and return our address towards it. torchrun gives up if that host is a minute late."""
     deadline, told = time.monotonic() + seconds, False
     while True:
         try:

@@ -28,7 +28,7 @@ def show_config(arguments: Arguments) -> None:
 
 
 def show_mistake(error: UserError, launch: Launch) -> None:
-    """Once per node, by whichever rank is first: torchrun ends the others as soon as one exits."""
+    """Print the error once per node. The first rank does it, since torchrun ends the others as soon as one exits."""
     text = f"error: {error}\n"
     if launch.attempt_dir:
         with suppress(OSError), open(launch.attempt_dir / "mistake", "a+") as claim:

@@ -1,4 +1,4 @@
-"""command=doctor: a table of what works, and what to mend."""
+"""command=doctor: a table of what works, and what to fix."""
 
 import sys
 from pathlib import Path
@@ -18,7 +18,7 @@ def run(job: Job, session: Session) -> int:
     try:
         check_up(job, session, checks)
     except Exception:
-        # Several ranks may come here, and the first one speaks.
+        # Several ranks may come here, and only the first prints the table.
         if not rendezvous.launch.distributed or rendezvous.store.add("doctor-published", 1) == 1:
             _publish(checks, output)
         raise

@@ -47,7 +47,7 @@ def _with_comments(text: str) -> str:
 
 
 def _comments(section: str, config_text: str) -> dict[str, str]:
-    """The options of a group share their comments. Where they differ, the chosen option's hold."""
+    """Return each key's comment. A group's options share their comments, and the chosen option's take priority."""
     schema = getattr(Config(), section, None) if section else Config()
     options = [path.read_text() for path in sorted((CONFIG_DIR / section).glob("*.yaml"))] if section else []
     options.sort(key=lambda text: any(f"{line}\n" in config_text for line in re.findall(r"^_target_: \S+", text, re.M)))

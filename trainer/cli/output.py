@@ -13,7 +13,7 @@ from trainer.storage.files import read_json
 
 
 def check_output(job: Job, default_name: str | None, extensions: tuple[str, ...]) -> Path:
-    """Refuses, before any long work, an output that cannot be written or would overwrite what matters."""
+    """Refuse an output that cannot be written or would overwrite an input or a log. Call this before long work."""
     config, folder = job.config, job.folder
     if not config.output and not default_name:
         raise UserError(f"command={config.command} needs output=FILE, ending in {', '.join(extensions)}.")
@@ -37,7 +37,7 @@ def check_output(job: Job, default_name: str | None, extensions: tuple[str, ...]
 
 
 def check_output_folder(job: Job, mark: str) -> Path:
-    """It is replaced whole, so it must be new, empty, or hold no more than the earlier export that `mark` lists."""
+    """Check a folder that will be replaced. It must be new, empty, or hold only the export that `mark` lists."""
     if not job.config.output:
         raise UserError("command=export needs output=FOLDER/.")
     path = Path(os.path.realpath(os.path.expanduser(job.config.output)))

@@ -30,7 +30,7 @@ def run(jobs: list[Job], session: Session) -> int:
             statuses.append("finished")
             continue
         statuses.append(_train(job, folder, session))
-        gc.collect()  # the job's model holds GPU memory, and it is part of a cycle
+        gc.collect()  # the job's model holds GPU memory, and is part of a reference cycle
         world.forget_peak_memory()
         if statuses[-1] == "interrupted":
             break

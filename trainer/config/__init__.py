@@ -1,1 +1,1 @@
-"""The schema, and the way from overrides to a checked config. No torch is imported, so mistakes show at once."""
+"""The schema, and the code that turns overrides into a checked config. It imports no torch, so it fails fast."""

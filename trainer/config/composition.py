@@ -29,7 +29,7 @@ CONFIG_DIR = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKA
 # Placed at the top level by the defaults list, a user's experiment needs no `# @package` header.
 EXPERIMENT = "experiment@_global_"
 _DEFAULTS = {k: v for k, v in dataclasses.asdict(Config()).items() if k not in (*GROUPS, "choices", "targets")}
-# For keys that are newer than a stored run, by section or target: the values with which it continues as it began.
+# Values for keys that a stored run lacks, by section or target. With them the run continues as it began.
 _BEFORE_THE_KEY: dict[str, Tree] = {
     "train": {"even_shares": False},
     "trainer.data.image_folder.ImageFolder": {"layout": "splits_if_any", "range": "by_image", "decode": "pillow"},
@@ -41,7 +41,7 @@ ConfigStore.instance().store(name="schema_defaults", node=_DEFAULTS)
 
 
 def compose(arguments: Arguments, settings: list[Setting], saved: Tree | None = None) -> Tree:
-    """The job's config, with interpolations unresolved."""
+    """Return the job's config, with interpolations unresolved."""
     chosen = {s.key: "null" if s.value is None else str(s.value) for s in settings if _picks_option(s)}
     search = [path for s in settings if s.key == "hydra.searchpath" for path in s.value]
     search += [f"file://{folder}" for folder in arguments.config_dirs]
@@ -97,7 +97,7 @@ def _recall(saved: Tree, experiment: str | None, settings: list[Setting]) -> Tre
             "Name another run.dir."
         )
     if any(s.key == "command" and s.value not in ("train", "doctor") for s in settings):
-        tree["weights"] = None  # those that training started from are not the run's result
+        tree["weights"] = None  # the stored key names the initial weights, not the trained ones
     return tree
 
 
@@ -135,7 +135,7 @@ def _quoted(text: str) -> str:
 
 
 def _apply(tree: Tree, setting: Setting, lenient: bool) -> None:
-    """As Hydra does, but `+` and `~` may be repeated: the command that starts a run also continues it."""
+    """Apply an override as Hydra does. `+` and `~` may repeat, so the command that starts a run can continue it."""
     *parents, leaf = setting.key.split(".")
     if setting.key.startswith("choices"):
         raise UserError(f"{setting.key} is a record, not a setting. Choose an option with {leaf}=NAME.")

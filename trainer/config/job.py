@@ -23,7 +23,7 @@ class Job:
     swept: list[str]  # those of them that vary within a sweep
     given: Given = field(default_factory=Given)
 
-    @functools.cached_property  # it may come to hold the lock
+    @functools.cached_property  # cached, since the object holds the folder's lock
     def folder(self) -> RunFolder | None:
         return RunFolder(self.config.run.dir) if self.config.run.dir else None
 

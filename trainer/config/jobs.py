@@ -1,4 +1,4 @@
-"""From the arguments to jobs, each with its folder and the config that is saved there."""
+"""Turns the arguments into jobs, each with its folder and the config that is saved there."""
 
 import copy
 import functools
@@ -31,7 +31,7 @@ _RUNS = Path("runs")
 
 
 def named_folder(arguments: Arguments, settings: list[Setting]) -> str | None:
-    """run.dir as the command line or the experiment's file gives it."""
+    """Return run.dir as the command line or the experiment's file gives it."""
     given = [setting.value for setting in settings if setting.key == "run.dir"]
     if given and "${" not in str(given[-1]):
         folder = given[-1]
@@ -72,7 +72,7 @@ def read_saved_config(folder: str | None) -> str | None:
 
 def job_tree(arguments: Arguments, settings: list[Setting], folder: str | None, saved_text: str | None) -> Tree:
     tree = compose(arguments, settings, saved := parse_yaml(saved_text))
-    # A model's folder is stored by its whole path, which `resolve` can tell only for as long as it is there.
+    # A model's folder is stored as an absolute path. `resolve` makes it absolute only while the folder exists.
     if saved and isinstance(model := tree.get("model"), dict) and is_hub_model(model):
         named = os.path.abspath(os.path.expanduser(str(model.get("name"))))
         model["name"] = named if named == saved["model"].get("name") else model.get("name")
@@ -82,7 +82,7 @@ def job_tree(arguments: Arguments, settings: list[Setting], folder: str | None, 
 
 
 def make_job(name: str, settings: list[Setting], tree: Tree, saved_text: str | None, given: Given) -> Job:
-    """`tree` is resolved."""
+    """Build a job from `tree`, whose interpolations must already be resolved."""
     overrides = {setting.key: setting.value for setting in settings}
     swept = [setting.key for setting in settings if setting.swept]
     if tree.get("command") == "train" and (stray := [key for key in ("input", "output") if overrides.get(key)]):
@@ -102,7 +102,7 @@ def _parsed(text: str) -> Any:
 
 
 def local_jobs(arguments: Arguments, root: str | None) -> list[Job]:
-    """The jobs as this process alone sees them."""
+    """Build the jobs in this process alone, without asking the other ranks."""
     jobs = []
     for name, settings in arguments.jobs():
         folder = job_folder(root, name, arguments.multirun)
@@ -141,7 +141,7 @@ class FolderMemory:
 
 @dataclass
 class Start:
-    """What a process can tell by itself, before it meets the others."""
+    """What a process can work out about the run's folder and the watchdog's limits before it meets the others."""
 
     remembered: str | None
     fresh: str

@@ -94,7 +94,7 @@ def parse(argv: list[str], given: Given | None = None) -> Arguments:
 
 
 def _recording(given: Given) -> Iterator[Setting]:
-    """The settings that make the config say which of its parts came as objects."""
+    """Yield the settings that record in the config which parts were passed as Python objects."""
     for group in ("model", "data", "task"):
         if any(key.split(".")[0] == group for key in given.objects):
             yield Setting("", group, "custom")
@@ -106,14 +106,14 @@ def _recording(given: Given) -> Iterator[Setting]:
 def _parse_override(line: str) -> list[Setting]:
     parts = re.fullmatch(r"(\+{0,2})([\w./@]+)=(.+)", line, re.DOTALL)
     prefix, key, value = parts.groups() if parts else ("", "", "")
-    # A path or a prompt is meant as typed: 007 is no number there, and a comma is no sweep.
+    # A path or a prompt is taken as typed: 007 is not a number there, and a comma does not start a sweep.
     if key in ("run.dir", "input", "output") and value != "null" and value[0] not in "'\"":
         return [Setting(prefix, key, value)]
     try:
         return _settings_of(OverridesParser.create().parse_override(line))
     except HydraException:
         if parts and not re.match(r"['\"\[{]|\w+\(", value):
-            return [Setting(prefix, key, value)]  # text that Hydra's grammar has no room for, such as é or =
+            return [Setting(prefix, key, value)]  # text that Hydra's grammar rejects, such as é or =
         raise UserError(f"cannot read the override {line}. Write key=value, with brackets and quotes closed.") from None
 
 

@@ -15,14 +15,14 @@ TARGET_KINDS = ("class", "labels", "number", "text")
 
 @dataclass
 class RunConfig:
-    dir: str | None = None  # the run's folder; one that holds a run continues it; null: a new folder in runs/
+    dir: str | None = None  # the run's folder; a run that is already there continues; null: a new folder in runs/
 
 
 @dataclass
 class TrainConfig:
     batch_size: int = 64  # samples in one optimizer step, over all ranks
     micro_batch_size: Any = None  # the most samples in one forward pass; auto: as many as fit; null: a rank's share
-    even_shares: bool = True  # cut the batch finer where that evens out the ranks' shares
+    even_shares: bool = True  # use smaller micro-batches where that evens out the ranks' work
     eval_batch_size: int | None = None  # samples in one forward pass of evaluation; null: as in training, up to 64
     epochs: int = 10  # how many epochs the run has
     steps: int | None = None  # the run's length in steps, in place of epochs; the schedule spans it
@@ -36,7 +36,7 @@ class TrainConfig:
     compile_mode: str = "default"  # torch.compile's mode
     graph: Any = "auto"  # replay the step as a CUDA graph: auto, true or false
     fast_paths: bool = True  # false turns off graphs, marks, the micro-batch search, and data and decoding on the GPU
-    channels_last: bool = True  # use that memory format for 2-D convolutions, if the model can take it
+    channels_last: bool = True  # use the channels_last format for 2-D convolutions, if the model can take it
     invariant: bool = False  # give the same bits on any number of ranks
     deterministic: bool = False  # use deterministic GPU kernels
     tf32: bool = True  # use TensorFloat-32 for fp32 products on GPUs
@@ -67,10 +67,10 @@ class ParameterGroup:
 class OptimizerConfig:
     name: str = "sgd"  # the option that optimizer=NAME chose
     lr: float = 0.01  # the learning rate
-    head_lr: float | None = None  # another rate for the last layer
+    head_lr: float | None = None  # a separate learning rate for the last layer
     layer_decay: float | None = None  # each layer's rate is this times that of the layer above
-    weight_decay: float = 0.0  # the weight decay, which norms and biases are spared
-    decay_norms_and_biases: bool = False  # apply the weight decay to those too
+    weight_decay: float = 0.0  # the weight decay; by default norms and biases get none
+    decay_norms_and_biases: bool = False  # apply the weight decay to norms and biases too
     decay_epochs: int | None = None  # the weight decay is 0 after this many epochs
     groups: list[ParameterGroup] = field(default_factory=list)  # by name pattern: [{match:a.*,lr:0.1}]
     freeze: list[str] = field(default_factory=list)  # name patterns of parameters that are not trained
@@ -85,9 +85,9 @@ class ScheduleConfig:
     name: str = "constant"  # the option that schedule=NAME chose
     per: str = "step"  # step or epoch: how often a scheduler of torch's is stepped
     warmup_steps: int = 0  # the length of the linear warm-up
-    warmup_fraction: float = 0.0  # the warm-up as a share of all steps; the longer of the two holds
+    warmup_fraction: float = 0.0  # the warm-up as a share of all steps; the longer of the two is used
     final_factor: float = 0.0  # the lowest rate, as a share of optimizer.lr
-    gamma: float = 0.1  # what each drop multiplies the rate by
+    gamma: float = 0.1  # the factor by which each drop multiplies the rate
     every_epochs: int = 30  # the epochs between two drops
     first_drop_after: int | None = None  # the epochs before the first drop; null: every_epochs
     from_epochs: list[int] = field(default_factory=list)  # the epochs, counted from 1, at which the factors begin
@@ -116,7 +116,7 @@ class LoaderConfig:
     prefetch: int = 2  # how many micro-batches each worker loads ahead
     max_unreadable: int = 100  # how many samples may be skipped in an epoch or an evaluation
     resident_share: float = 0.1  # keep a split on the GPU if it takes at most this share of the free memory
-    stream_split: str = "auto"  # what a stream splits itself by: auto, none, ranks, workers or both
+    stream_split: str = "auto"  # how a stream shards itself: auto, none, ranks, workers or both
 
 
 @dataclass
@@ -182,17 +182,17 @@ class Config:
     export: ExportConfig = field(default_factory=ExportConfig)
     metrics: dict[str, Any] = field(default_factory=dict)  # torchmetrics metrics by name, each with a _target_
     hooks: dict[str, Any] = field(default_factory=dict)  # hooks by name, each with a _target_
-    targets: dict[str, Any] = field(default_factory=dict)  # of a custom optimizer and schedule; not a setting
+    targets: dict[str, Any] = field(default_factory=dict)  # a custom optimizer's and schedule's targets; not a setting
     choices: dict[str, Any] = field(default_factory=dict)  # the option chosen for each group; not a setting
 
     def with_micro_batch_size(self, size: int | str | None) -> "Config":
-        """A copy in which `size` stands for train.micro_batch_size=auto. A size that was given stays."""
+        """Return a copy with train.micro_batch_size=auto replaced by `size`. An explicit size is kept."""
         is_auto = self.train.micro_batch_size == "auto"
         return replace(self, train=replace(self.train, micro_batch_size=size)) if is_auto else self
 
 
 def flatten(node: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    """Nested sections as dotted keys."""
+    """Turn nested sections into dotted keys."""
     flat = {}
     for key, value in node.items():
         if isinstance(value, dict) and value:

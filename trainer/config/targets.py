@@ -1,4 +1,4 @@
-"""Building what a `_target_` names, with short messages for what can go wrong. Users' parts and ours go alike."""
+"""Builds what a `_target_` names, for users' parts and built-in ones alike, with short messages for mistakes."""
 
 import functools
 import inspect
@@ -14,7 +14,7 @@ from trainer.given import TARGET, Given
 
 
 def build(key: str, node: dict[str, Any], given: Given | None = None, /, **offered: Any) -> Any:
-    """Call the target. It is `offered` a value only for a parameter that has neither a default nor a setting."""
+    """Call the target. An `offered` value is passed only to a parameter that has neither a default nor a setting."""
     if os.getcwd() not in sys.path:
         sys.path.insert(0, os.getcwd())
     if given and node["_target_"] == TARGET:
@@ -60,7 +60,7 @@ def _argument(key: str, value: Any, given: Given | None) -> Any:
 
 def _locate(key: str, name: Any) -> Any:
     try:
-        # Through Hydra, so that its list of forbidden targets holds.
+        # Go through Hydra, so that its list of forbidden targets applies.
         instantiate({"_target_": name, "_partial_": True})
         return get_object(name)
     except (InstantiationException, ValueError) as error:
@@ -77,9 +77,9 @@ def _locate(key: str, name: Any) -> Any:
 def _is_called_later(
     key: str, target: Any, signature: inspect.Signature, positional: list[Any], arguments: dict[str, Any]
 ) -> bool:
-    """A task or a collate function gets batches later on. A class, or a function that needs no more, makes one."""
+    """Whether the target is itself the function to call later, and not a class or factory that makes one."""
     inner = target.func if isinstance(target, functools.partial) else target
-    if key in ("data.train", "data.val", "data.test") and inspect.isgeneratorfunction(inner):  # once for each pass
+    if key in ("data.train", "data.val", "data.test") and inspect.isgeneratorfunction(inner):  # called for each pass
         _check_arguments(key, inner.__name__, signature, positional, arguments)
         return True
     if key not in ("task", "data.collate", "data.transform") or inspect.isclass(inner):

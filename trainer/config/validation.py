@@ -1,4 +1,4 @@
-"""From a composed tree of plain values to the typed Config."""
+"""Turns a composed tree of plain values into the typed Config."""
 
 import dataclasses
 import functools
@@ -17,7 +17,7 @@ from trainer.errors import UserError, first_line, suggest
 
 
 def resolve(tree: Tree) -> Tree:
-    """Fill in interpolations, and make paths mean the same from any folder."""
+    """Fill in interpolations, and make paths absolute."""
     try:
         resolved: Any = OmegaConf.to_container(OmegaConf.create(tree), resolve=True)
     except OmegaConfBaseException as error:
@@ -69,7 +69,7 @@ def to_config(tree: Tree) -> Config:
 
 
 def _without_targets(tree: Tree) -> tuple[Tree, Tree]:
-    """A custom optimizer's or schedule's section holds our keys, its target, and that target's arguments."""
+    """Split a custom optimizer's or schedule's section into our own keys, and its target with the arguments."""
     tree, targets = dict(tree), {}
     for group in ("optimizer", "schedule"):
         if isinstance(section := tree.get(group), dict) and section.get("name") == "custom":
@@ -99,7 +99,7 @@ def _check_keys(node: Any, defaults: Any, prefix: str) -> None:
 
 
 def _check_keys_apply(tree: Tree, group: str, name: str) -> None:
-    """The schema has the keys of all options of a group; an option's own file says which of them it reads."""
+    """Refuse keys that the chosen option does not read. Its YAML file lists those that it does."""
     applicable = _keys_of(group, name)
     defaults = dataclasses.asdict(getattr(Config(), group))
     for key, value in tree.get(group, {}).items():

@@ -1,4 +1,4 @@
-"""The checks that refuse values which have the right type and no meaning."""
+"""Checks that refuse values of the right type that make no sense."""
 
 import math
 from collections.abc import Iterator

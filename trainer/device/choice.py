@@ -41,13 +41,13 @@ def choose_device(devices: Any, launch: Launch, share: bool = False) -> torch.de
 
 
 def mig_instances() -> list[str]:
-    """torch cannot count these without starting the driver."""
+    """List the MIG instances in CUDA_VISIBLE_DEVICES. torch cannot count them without starting the driver."""
     names = [name.strip() for name in os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")]
     return names if names[0].startswith("MIG-") else []
 
 
 def check_visible_devices() -> None:
-    """CUDA answers a repeated entry by showing no GPU at all, which would pass for a machine without any."""
+    """Refuse a GPU that is listed twice. CUDA would show no GPU at all, as if the machine had none."""
     named = [name.strip() for name in os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")]
     if len(set(named)) < len(named):
         raise UserError(f"CUDA_VISIBLE_DEVICES={','.join(named)} names a GPU twice. Name each GPU once.")

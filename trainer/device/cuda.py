@@ -17,7 +17,7 @@ from trainer.launcher import Launch
 
 
 def prepare_environment() -> None:
-    """Before NCCL and cuBLAS start, as each reads its environment once. The user's own values stand."""
+    """Set the variables of NCCL and cuBLAS, which read them once at their start. The user's own values are kept."""
     # torch 2.9 keeps no flight record by default and reads the older name in places; later ones warn of that name.
     size = os.environ.get("TORCH_FR_BUFFER_SIZE") or os.environ.get("TORCH_NCCL_TRACE_BUFFER_SIZE") or "2000"
     os.environ["TORCH_FR_BUFFER_SIZE"] = size
@@ -29,7 +29,7 @@ def prepare_environment() -> None:
 
 
 def allow_sharing(launch: Launch) -> None:
-    """NCCL refuses two ranks on one GPU of one host. Taken for several hosts, they talk through sockets."""
+    """Let ranks share a GPU. NCCL refuses that within one host, so each rank poses as a host and uses sockets."""
     os.environ.update(NCCL_HOSTID=f"ddp-trainer-rank-{launch.rank}", NCCL_IB_DISABLE="1")
     if launch.one_node:
         os.environ["NCCL_SOCKET_IFNAME"] = "lo"
@@ -75,7 +75,7 @@ def forget_peak_memory(device: torch.device) -> None:
 
 
 def release_memory() -> None:
-    """The driver counts torch's cached blocks as used, and a finished job's tensors are part of reference cycles."""
+    """Free a finished job's tensors, which are in reference cycles, and torch's cache, which counts as used memory."""
     gc.collect()
     torch.cuda.empty_cache()
 
@@ -85,7 +85,7 @@ def free_memory_bytes(device: torch.device) -> int:
 
 
 def identity(device: torch.device) -> tuple[str, str]:
-    """Its PCI address and its UUID."""
+    """Return the GPU's PCI address and its UUID."""
     gpu: Any = torch.cuda.get_device_properties(device)
     return f"{gpu.pci_domain_id:04x}:{gpu.pci_bus_id:02x}:{gpu.pci_device_id:02x}.0", f"GPU-{gpu.uuid}"
 
@@ -106,7 +106,7 @@ def nearby_cores(device: torch.device) -> str:
 def map_tensors(
     move: Callable[[torch.Tensor], torch.Tensor], batch: Any, other: Callable[[Any], Any] = lambda item: item
 ) -> Any:
-    """Goes through the containers that collate functions return, keeping their types. `other` gets all else."""
+    """Apply `move` to each tensor in a batch and `other` to every other leaf, keeping the containers' types."""
     if isinstance(batch, torch.Tensor):
         return move(batch)
     if isinstance(batch, PackedSequence):  # its batch sizes must stay on the host
@@ -128,7 +128,7 @@ def map_tensors(
 
 
 def pinnable(tensor: torch.Tensor) -> torch.Tensor:
-    """torch cannot pin a tensor whose elements share memory, as those of an expanded one do."""
+    """Copy a tensor whose elements share memory, such as an expanded one, since torch cannot pin it."""
     return tensor.contiguous() if tensor.layout == torch.strided and 0 in tensor.stride() else tensor
 
 

@@ -20,7 +20,7 @@ class CudaGraph:
         self._device, self._graph = device, torch.cuda.CUDAGraph()
 
     def capture(self, work: Callable[[], T]) -> T:
-        """Runs nothing. The tensors that `work` returns are filled by each replay."""
+        """Capture `work` without running its kernels. Each replay fills the tensors that it returns."""
         torch.cuda.empty_cache()
         reserved = torch.cuda.memory_reserved(self._device)
         try:
@@ -54,9 +54,9 @@ class CudaGraph:
         self._graph.replay()
 
     def release(self) -> None:
-        """Must come before the process group ends. It does not wait for the GPU, which a dead peer may hold up.
+        """Free the graph, before the process group ends. This does not wait for the GPU, which a dead peer may block.
 
         That is safe with a replay under way, as torch reuses a graph's memory only by freeing it, which does wait.
         """
-        with suppress(RuntimeError):  # it may never have been whole
+        with suppress(RuntimeError):  # the capture may have failed
             self._graph.reset()

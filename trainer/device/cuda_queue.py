@@ -11,7 +11,7 @@ class CudaQueue:
         self._device, self._note = device, torch.zeros((), dtype=torch.int32, device=device)
 
     def prove(self) -> None:
-        """Raises unless a note and two marks come back from the GPU as they should."""
+        """Check that marks work: raise unless a note and two marks come back from the GPU."""
         first = self.mark(in_graph=False)
         self.note(1)
         (last := self.mark(in_graph=False)).synchronize()
@@ -24,7 +24,7 @@ class CudaQueue:
         return event
 
     def note(self, number: int) -> None:
-        """For graphs, whose events speak of the latest launch, while the GPU may be stuck in the one before."""
+        """Store the phase on the GPU. A graph's events show only its latest launch, and the GPU may be behind that."""
         self._note.fill_(number)
 
     def attach_thread(self) -> None:

@@ -26,7 +26,7 @@ class Gpu(NamedTuple):
 
 @functools.cache
 def listed_gpus() -> list[Gpu]:
-    for last in (",compute_cap", ""):  # which old drivers do not know
+    for last in (",compute_cap", ""):  # old drivers do not know compute_cap
         with suppress(OSError, subprocess.SubprocessError, TypeError):
             command = ["nvidia-smi", f"--query-gpu=index,pci.bus_id,name,driver_version{last}", "--format=csv,noheader"]
             text = subprocess.run(command, capture_output=True, text=True, timeout=20, check=True).stdout
@@ -35,7 +35,7 @@ def listed_gpus() -> list[Gpu]:
 
 
 def newest_cuda_of_driver() -> int | None:
-    """From the library that torch will load, which a compatibility package may have made newer than the driver."""
+    """Ask the libcuda that torch will load, since a compatibility package may make it newer than the driver."""
     with suppress(OSError, AttributeError):
         version = ctypes.c_int()
         if ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(version)) == 0:
@@ -44,7 +44,7 @@ def newest_cuda_of_driver() -> int | None:
 
 
 def unfit_torch() -> str | None:
-    """Why this torch cannot use any of the GPUs that are there, and the remedy."""
+    """If this torch cannot use any of the machine's GPUs, return the reason and the remedy."""
     if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1") or not (gpus := listed_gpus()):
         return None
     built, offered = torch.version.cuda, newest_cuda_of_driver()
@@ -60,7 +60,7 @@ def unfit_torch() -> str | None:
 
 
 def other_numbering(index: int, address: str) -> str | None:
-    """CUDA puts the fastest GPU first, and nvidia-smi goes by PCI address."""
+    """Return a warning if the GPU's numbers differ: CUDA puts the fastest first, and nvidia-smi goes by PCI address."""
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     asked = visible.split(",")[index].strip() if visible else str(index)
     listed = next((gpu.index_in_smi for gpu in listed_gpus() if gpu.address.lower().endswith(address)), asked)

@@ -55,7 +55,7 @@ def pin_cores(device: torch.device, launch: Launch, allowed: set[int]) -> None:
 
 
 def allowed_cores() -> set[int]:
-    """Empty where the system has no affinity."""
+    """Return the cores that this process may use, or an empty set on a system without affinity."""
     return os.sched_getaffinity(0) if sys.platform == "linux" else set()
 
 
@@ -69,7 +69,7 @@ def _control_groups(controller: str, cgroups: Path, own: Path) -> set[Path]:
 
 
 def usable_cores(allowed: set[int], cgroups: Path = _CGROUPS, own: Path = _OWN_CGROUPS) -> float:
-    """A container may see every core of its machine, and have a quota of far fewer."""
+    """Count the cores within the cgroup's quota. A container may see every core, and be allowed far fewer."""
     limits = [float(len(allowed) or os.cpu_count() or 1)]
     for folder in _control_groups("cpu", cgroups, own):
         for names in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):  # cgroup v2, and v1
@@ -80,7 +80,7 @@ def usable_cores(allowed: set[int], cgroups: Path = _CGROUPS, own: Path = _OWN_C
 
 
 def free_memory_bytes(cgroups: Path = _CGROUPS, own: Path = _OWN_CGROUPS) -> int:
-    """SLURM and containers kill a job at its own limit, however much the machine has left."""
+    """Return the free memory within the cgroup's limit, at which SLURM and containers kill a job."""
     room = [psutil.virtual_memory().available]
     for folder in _control_groups("memory", cgroups, own):
         for limit, usage, prefix in (("max", "current", ""), ("limit_in_bytes", "usage_in_bytes", "total_")):
@@ -97,7 +97,7 @@ def free_shared_memory() -> int:
 
 
 def keep_freed_memory() -> None:
-    """glibc returns large blocks to the kernel, and each step would fault its activations in anew."""
+    """Stop glibc from returning large blocks to the kernel, or each step would page-fault its activations in anew."""
     with suppress(OSError, AttributeError):
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_THRESHOLD, 1 << 30)

@@ -1,4 +1,4 @@
-"""Marks in the device's queue, by which a rank publishes how far its GPU has come, and times its phases."""
+"""Marks are CUDA events in the GPU's queue. With them a rank publishes its GPU's progress and times its phases."""
 
 import itertools
 import logging
@@ -25,14 +25,14 @@ _TIMED = 128
 
 class Mark(NamedTuple):
     step: int
-    phase: str  # which begins here; after a step's end it is "data"
+    phase: str  # the phase that begins here; after a step's end it is "data"
     event: Any
     collectives: int
     replayed: bool
 
 
 class Marks:
-    """It does nothing before `start`, and nothing after any error."""
+    """Records and follows the marks. It does nothing before `start`, or after any error."""
 
     def __init__(self, heartbeat: Heartbeat) -> None:
         self._heartbeat = heartbeat
@@ -53,7 +53,7 @@ class Marks:
                 queue.prove()
             except Exception as error:
                 self.problem = first_line(error)
-                text = "the watch follows only the host and not the GPU, whose marks failed: %s"
+                text = "the watchdog follows only the host and not the GPU, whose marks failed: %s"
                 return log.warning(text, self.problem, extra={"this_rank_only": True})
         self._queue = queue
         self._thread = threading.Thread(target=self._follow, args=[queue], name="trainer-marks", daemon=True)
@@ -72,7 +72,7 @@ class Marks:
 
     @contextmanager
     def capturing(self) -> Iterator[None]:
-        with self._no_capture:  # a question to a stream spoils its capture
+        with self._no_capture:  # querying a stream would spoil its capture
             self._in_graph, self._capturing = [], True
             try:
                 yield
@@ -88,7 +88,7 @@ class Marks:
 
     def _turn_off(self, error: Exception) -> None:
         self.problem = first_line(error)
-        log.info("the watch no longer sees the GPU: %s", self.problem, extra={"file_only": True})
+        log.info("the watchdog no longer sees the GPU: %s", self.problem, extra={"file_only": True})
         self.close()
 
     def _follow(self, queue: CudaQueue) -> None:
@@ -123,7 +123,7 @@ class Marks:
         signal.forward_collectives, signal.backward_collectives = called["forward"], called["backward"]
 
     def seconds(self) -> dict[str, float] | None:
-        """The device's own time in each phase, as the mean of recent steps. It may wait for the step that is queued."""
+        """Return the GPU's mean time in each phase over recent steps. This may wait for the step that is queued."""
         marks = list(self._recent)[-_TIMED:]
         if not self._queue:
             return None

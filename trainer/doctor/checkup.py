@@ -1,4 +1,4 @@
-"""The doctor tries everything that the configured job needs, and says what to mend."""
+"""The doctor tries everything that the configured job needs, and says what to fix."""
 
 import platform
 import shutil
@@ -28,7 +28,7 @@ _NCCL_SHARED_BYTES = 32 << 20  # a rough allowance for each GPU rank
 
 
 def check_up(job: Job, session: Session, checks: list[Check]) -> None:
-    """Adds to `checks` as it goes, as a step that fails ends in an exception."""
+    """Run all checks. Results are appended to `checks`, so that they survive the exception of a failed step."""
     world = session.world
     checks.append(_versions())
     if session.unfit_torch:
@@ -116,7 +116,7 @@ def _machine_settings(on_gpu: bool) -> list[Check]:
 
 
 def _on_each_machine(session: Session, mine: list[Check]) -> list[Check]:
-    """For each check, the worst that any rank found."""
+    """Return, for each check, the worst result that any rank found."""
     everyone = session.world.all_gather_object((socket.gethostname(), mine))
     worst = []
     for place in range(len(mine)):
@@ -139,7 +139,7 @@ def _try_job(job: Job, session: Session, checks: list[Check]) -> None:
         checks.append(Check("one step", "fail", headline(error), "See the verdict below."))
         raise
     if not stepped:
-        # The fault may be this rank's alone, with the others waiting for it: only the watch can end them.
+        # The fault may be this rank's alone, with the others waiting for it: only the watchdog can end them.
         raise JobError("doctor", "a step of the job failed", checks[-1].remedy or checks[-1].detail)
     checks += _on_each_machine(session, [_shared_memory(job, session, prepared[0])])
     content = prepared[0].state.state_dict()
@@ -202,7 +202,7 @@ def _shared_memory(job: Job, session: Session, trainer: Trainer) -> Check:
 def _storage(job: Job, session: Session, content: dict[str, Any]) -> list[Check]:
     wanted = job.folder.path if job.folder else Path("runs").absolute()
     place = next(path for path in (wanted, *wanted.parents) if path.exists())
-    # AdamW's state appears with the first step; beside the kept steps lie best.pt and the one being written.
+    # The size includes AdamW's state from the first step. The two extra files are best.pt and the one being written.
     need = _bytes_in(content) * (job.config.checkpoint.keep + 2)
     checks = [
         _space(

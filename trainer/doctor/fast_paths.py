@@ -1,6 +1,6 @@
-"""The doctor's trials of the fast paths: each beside the plain path, on this machine's GPUs.
+"""The doctor compares each fast path with the plain path, on this machine's GPUs.
 
-They train a small job of their own, so that they take seconds and try every path, whatever the user's job would use.
+The trials train a small job of their own, so they take seconds and cover every path, whatever the user's job uses.
 """
 
 import copy
@@ -37,12 +37,12 @@ from trainer.runtime.session import Session
 _SHARE, _FITTING = 16, 6  # samples of a step for each rank, and how many of them the cramped model takes at once
 _WARM_UP_STEPS, _TIMED_STEPS = 14, 24  # a graph is replayed from the 13th step on
 _PHOTOS = 32
-_ALIKE = 1.15  # timings this short tell no more
+_ALIKE = 1.15  # speeds within this ratio count as equal, since the timings are short
 _REMEDY = "Set train.fast_paths=false, or turn off this one alone with {}."
 
 
 class CrampedNet(ConvNet):
-    """It really runs out of memory on more than a few samples, and takes none from other users of the GPU for that."""
+    """A model that really runs out of memory on more than a few samples, and takes none from other GPU users."""
 
     def forward(self, images: Tensor) -> Tensor:
         if self.training and len(images) > _FITTING:
@@ -86,7 +86,7 @@ def check_fast_paths(job: Job, session: Session, checks: list[Check]) -> None:
 
 @contextmanager
 def _trying(name: str, checks: list[Check]) -> Iterator[None]:
-    """The table says all that the trial's own messages would."""
+    """Silence the trial's own messages, which the table repeats, and record an exception as a failed check."""
     logging.disable(logging.WARNING)
     try:
         yield
@@ -110,7 +110,7 @@ def _with_marks(config: Config) -> None:
 
 
 def _train(job: Job, session: Session, change: Callable[[Config], None]) -> _Run:
-    """With deterministic kernels, so that any difference in the weights is a fast path's doing."""
+    """Train the small job with deterministic kernels, so that only a fast path can make the weights differ."""
     world, steps = session.world, _WARM_UP_STEPS + _TIMED_STEPS
     config = Config(
         model={"_target_": "trainer.models.convnet.ConvNet"},
@@ -208,7 +208,7 @@ def _own_photos(job: Job) -> OpenSplit | None:
 
 
 def _made_photos(folder: Path) -> OpenSplit:
-    """Smooth pictures of the size that ImageNet's usually have."""
+    """Generate smooth pictures of the size that is usual in ImageNet."""
     random = np.random.default_rng(0)
     for number in range(_PHOTOS):
         (path := folder / "photos" / str(number % 2) / f"{number}.jpg").parent.mkdir(parents=True, exist_ok=True)

@@ -25,7 +25,7 @@ class Link(NamedTuple):
 
 
 def measure_links(world: World) -> list[Link]:
-    """Each pair in turn; in a large job, each rank with the next."""
+    """Measure each pair of ranks in turn. In a large job, measure only each rank with the next."""
     ranks = range(world.size)
     few = world.size <= _MOST_RANKS_FOR_ALL_PAIRS
     links = []

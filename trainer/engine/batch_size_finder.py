@@ -1,4 +1,4 @@
-"""train.micro_batch_size=auto: the largest that fits on every rank, found by trying."""
+"""train.micro_batch_size=auto finds the largest micro-batch that fits on every rank, by trying sizes."""
 
 import copy
 import functools
@@ -24,11 +24,11 @@ from trainer.parallel.world import World
 
 log = logging.getLogger(__name__)
 
-_HEADROOM = 0.1  # of the GPU's free memory: for fragments, evaluation, and batches that need more than the first
+_HEADROOM = 0.1  # the share of free GPU memory left for fragmentation, evaluation, and batches larger than the first
 
 
 def largest_micro_batch(parts: Parts, loader: Loader, config: Config, precision: str, world: World) -> int | None:
-    """None if there can be no search. A rank then takes its whole share at once."""
+    """Return the size, or None if no search is possible. Each rank then takes its whole share at once."""
     found: int | str = "train.fast_paths is false"
     if parts.equal_passes and world.size > 1:
         found = "the model or the task calls collectives, in which a rank that ran out of memory would be missed"
@@ -50,7 +50,7 @@ def largest_micro_batch(parts: Parts, loader: Loader, config: Config, precision:
 
 
 def _search(parts: Parts, loader: Loader, config: Config, precision: str, world: World) -> int | str:
-    """The size, or what stood in the way. A trial calls no collective, so a rank that runs out leaves none waiting."""
+    """Return the size, or why the search failed. Trials call no collective, so running out of memory blocks no rank."""
     whole = replace(config.train, micro_batch_size=None)
     share = training_sampler(loader.split, whole, config.seed, world.size).micro_batch_size
     buffers = Buffers(parts.modules)
@@ -92,7 +92,7 @@ def _search(parts: Parts, loader: Loader, config: Config, precision: str, world:
 
 
 def _attempt(work: Callable[[], None]) -> tuple[bool, str | None]:
-    """Whether it fits, and any other problem. One that is the model's own shows again in the first step."""
+    """Return whether the work fits, and any other error. A bug in the model shows again in the first step."""
     try:
         work()
     except UserError:
@@ -103,7 +103,7 @@ def _attempt(work: Callable[[], None]) -> tuple[bool, str | None]:
 
 
 def _ballast(parts: Parts, config: Config, world: World, accumulates: bool) -> torch.Tensor | None:
-    """As much memory as training will hold besides. A graph that finds no room gives way to eager steps by itself."""
+    """Allocate the extra memory that training will hold. A CUDA graph is left out: it can fall back to eager steps."""
     if not world.on_gpu:
         return None
     copies: float = {"sgd": int(bool(config.optimizer.momentum))}.get(config.optimizer.name, 2)  # the moments

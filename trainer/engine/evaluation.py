@@ -70,7 +70,7 @@ def _open_splits(job: Job, parts: Parts, weights: Weights | None) -> dict[str, O
 
 
 def _seems_trained_on(job: Job, source: Source, parts: Parts, train_size: int | None) -> bool:
-    """For weights that have no record of their data, which is then known only by its place and its size."""
+    """Guess from its path and size whether this is the training data, for weights that have no record of theirs."""
     root = job.config.data.get("root")
     same_place = job.saved is not None and job.saved["data"].get("root") == root
     same_size = len(source.open("train", parts.info) or ()) == train_size

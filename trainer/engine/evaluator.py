@@ -45,7 +45,7 @@ def refuse_too_many_unreadable(count: int, reasons: list[str], limit: int) -> No
 
 @dataclass
 class _Share:
-    """What one rank has made of its batches."""
+    """One rank's results over its share of the batches."""
 
     sums: dict[str, Any] = field(default_factory=lambda: defaultdict(float))
     per_sample: list[tuple[int, dict[str, Any]]] = field(default_factory=list)  # by each batch's first sample
@@ -70,7 +70,7 @@ class Evaluator:
         observe: Callable[[Loaded, Outcome], None] | None = None,
         give_up: Callable[[], bool] = bool,
     ) -> Metrics | None:
-        """The same metrics on every rank; None on all if any rank gave up."""
+        """Return the same metrics on every rank, or None on all of them if any rank gave up."""
         self.world.heartbeat.enter("evaluation")
         self._stateful.reset()
         task, before = self._task.source, self._task.own_state()
@@ -100,7 +100,7 @@ class Evaluator:
 
     @torch.no_grad()
     def sample_text(self) -> str | None:
-        """What the task shows of the model, such as a language model's sample."""
+        """Return the text from the task's `show`, such as a language model's sample."""
         if not self._task.show or (self.world.rank and not self._pads):
             return None
         with evaluation_mode(self._model):

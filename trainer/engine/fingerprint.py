@@ -13,7 +13,7 @@ _ODD_WEIGHTS = spread(0, 0, _VALUES_PER_SAMPLE) * np.uint64(2) + np.uint64(1)
 
 
 def fingerprint(batch: Any, samples: int) -> int:
-    """Of a batch on the host. Those of several batches are added."""
+    """Return the fingerprint of a batch on the host. A split's fingerprint is the sum over its batches."""
     totals = np.zeros(samples, np.uint64)
 
     def add(tensor: torch.Tensor) -> Any:

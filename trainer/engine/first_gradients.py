@@ -1,4 +1,4 @@
-"""Losses and gradients that training cannot go on with, found in the first step and named."""
+"""Checks in the first step for a loss that is a mean, and for gradients that are sparse or missing."""
 
 import logging
 
@@ -21,7 +21,7 @@ class FirstGradients:
         self._hooks = [parameter.register_post_accumulate_grad_hook(self._reached.add) for _, parameter in self._named]
 
     def before_backward(self, outcome: Outcome) -> None:
-        """The autograd graph tells a mean from a sum, with no second call of the task."""
+        """Check that the loss is a sum and not a mean. The autograd graph shows that without a second call."""
         if self._has_seen_loss:
             return
         self._has_seen_loss, count = True, float(outcome.weight if outcome.weight is not None else 0)

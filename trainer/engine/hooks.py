@@ -34,7 +34,7 @@ class Hooks:
         self._stateful = {name: hook for name, hook in hooks.items() if hasattr(hook, "state_dict")}
         self._progress, self._epoch_steps, self._world, self._has_any = progress, epoch_steps, world, bool(hooks)
         self.model, self.rank, self.recorder, self.wants_stop = model, world.rank, recorder, False
-        self.metrics: dict[str, float] = {}  # which the MetricsLogger keeps up to date
+        self.metrics: dict[str, float] = {}  # the MetricsLogger keeps this up to date
         refuse_unloadable(self.state_dict() or {}, "the hooks")
 
     @property
@@ -65,7 +65,7 @@ class Hooks:
             call(self)
 
     def agree_to_stop(self) -> bool:
-        """A collective, if there are hooks."""
+        """Whether a hook on any rank has asked to stop. This is a collective if there are hooks."""
         return self._has_any and not self._world.all_agree(not self.wants_stop)
 
     def state_dict(self) -> dict[str, Any] | None:

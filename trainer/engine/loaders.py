@@ -25,7 +25,7 @@ def build_loaders(
     session: Session,
     check: Callable[[Any], object] | None = None,
 ) -> dict[str, Loader]:
-    """One set of workers serves all splits, and is sized for the first."""
+    """Build a loader for each split. They share one set of workers, whose number suits the first split."""
     world, size = session.world, config.train.micro_batch_size
     share = ceil_div(config.train.batch_size, world.size)
     samples = min(share, size) if isinstance(size, int) else share

@@ -85,14 +85,14 @@ class MetricsLogger:
         self._recorder.summary(self._standing(), throttled=True)
 
     def _pool_metrics(self) -> None:
-        """Between the hosts, and only for a line of the log or a checkpoint."""
+        """Add up the task's metrics over the ranks, on the hosts. Only a log line or a checkpoint needs that."""
         if not self._world.all_agree(not self._own_metrics):
             for part in self._world.all_gather_object(self._own_metrics):
                 _add_to(self._progress.unlogged_metrics, part)
             self._own_metrics = {}
 
     def flush(self) -> None:
-        """Before a checkpoint, as the logs must reach as far as it does. A collective."""
+        """Write the logs out before a checkpoint, so that they reach as far as it does. All ranks must call it."""
         self._pool_metrics()
         self._recorder.flush()
 

@@ -7,7 +7,7 @@ from torch import nn
 
 
 def enter_training_mode(model: nn.Module) -> None:
-    """A model that arrives wholly in eval mode, as hub models do, trains."""
+    """Call train(), but leave frozen modules in eval mode, unless the whole model is in it, as hub models are."""
     kept = list(_frozen(model)) if any(module.training for module in model.modules()) else []
     model.train()
     for module in kept:

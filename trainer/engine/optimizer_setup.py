@@ -19,7 +19,7 @@ from trainer.storage.torch_files import refuse_unloadable
 
 @contextmanager
 def dense_gradients(model: nn.Module) -> Iterator[set[nn.Parameter]]:
-    """Yields the sparse embeddings' tables. NCCL adds up no sparse tensors, so their gradients travel dense."""
+    """Give sparse embeddings dense gradients, since NCCL cannot add up sparse tensors. Yield their weights."""
     sparse = [
         module for module in model.modules() if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.sparse
     ]

@@ -19,7 +19,7 @@ from trainer.parallel.world import World
 
 
 class Padding:
-    """It holds one batch of real samples, which a rank passes through the model whenever it has none of its own."""
+    """Holds one batch of real samples, which a rank passes through the model whenever it has none of its own."""
 
     def __init__(self, parts: Parts, loader: Loader, micro_batch: MicroBatch, world: World) -> None:
         self._modules, self._world, self._batch = parts.modules, world, loader.peek(micro_batch)

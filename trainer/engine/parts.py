@@ -64,7 +64,7 @@ class Source:
 
 
 def target_kind(config: Config) -> str:
-    """What a table's target is, and so what head a model of the hub gets."""
+    """Return the kind of a table's target column, which also decides the head of a Hugging Face model."""
     named = config.data.get("target_kind") if is_built_in(config.data) else None
     return named or _TARGET_KINDS.get(config.task["_target_"], "class")
 

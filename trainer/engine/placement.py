@@ -37,7 +37,7 @@ def move(parts: Parts, world: World) -> None:
 
 
 def place(parts: Parts, loaders: list[Loader], first: MicroBatch, config: Config, world: World) -> None:
-    """`first` is the micro-batch that the first loader will be asked for. The trial passes go to the model alone."""
+    """Move the model, initialise lazy modules and try channels_last. `first` is the first loader's next micro-batch."""
     model = parts.model
     move(parts, world)
     convolutions = [module for module in model.modules() if isinstance(module, nn.Conv2d | nn.ConvTranspose2d)]
@@ -71,7 +71,7 @@ def _is_lazy(model: nn.Module) -> bool:
 
 
 def _try_model(parts: Parts, batch: Any) -> Exception | None:
-    """A real fault shows again in the first step."""
+    """Call the model without the task, and return any exception. A real bug shows again in the first step."""
     try:
         arguments, keywords = parts.task.model_inputs(batch, parts.model)
         parts.model(*arguments, **keywords)

@@ -54,12 +54,12 @@ def continue_prompt(parts: Trained, world: World) -> str:
 class Inputs:
     split: OpenSplit
     count: int
-    batches: Callable[[int], Iterator[Any]]  # from a batch size to each batch's keys into the split
-    describe: Callable[[Any], Row]  # from a key to what its row begins with
+    batches: Callable[[int], Iterator[Any]]  # given a batch size, yields each batch's keys into the split
+    describe: Callable[[Any], Row]  # given a key, returns the first columns of its row
 
 
 def predict(parts: Trained, session: Session, dataset: Any = None, collate: Any = None) -> Iterator[Row]:
-    """On rank 0, a row for each input, in order. Every rank must run it to its end."""
+    """Yield a row for each input on rank 0, in order. Every rank must run this iterator to its end."""
     config, world = parts.config, session.world
     inputs = (
         _files(config, parts) if dataset is None else _samples(open_given(dataset, collate, parts.info), lambda _: {})

@@ -45,7 +45,7 @@ def claiming(job: Job, folder: RunFolder, session: Session) -> Iterator[None]:
 
 
 def read_resume_point(folder: RunFolder, verify: bool) -> Weights | None:
-    """The newest whole checkpoint. A job that died before its first one starts over, but a partial copy must not."""
+    """Read the newest undamaged checkpoint. A run that never saved starts over; one that lost its files is refused."""
     if found := newest_checkpoint(folder, verify):
         return dataclasses.replace(Weights.of_checkpoint(*found), checkpoint=found[1])
     logged = max((row["step"] for row in read_rows(folder.metrics)), default=0)

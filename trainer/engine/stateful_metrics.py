@@ -15,7 +15,7 @@ from trainer.compat import tree_map_only
 from trainer.errors import UserError, first_line
 from trainer.protocols import IGNORED_LABEL
 
-_MOST_VALUES = 100  # of a metric that gives one for each class
+_MOST_VALUES = 100  # the limit for a metric that gives a value for each class
 
 
 def _is_metric(value: Any) -> bool:
@@ -64,7 +64,7 @@ class StatefulMetrics:
             vars(part).update(values)
 
     def after_batch(self, place: int, scored: tuple[Any, ...] | None) -> None:
-        """`place` orders the batches of all ranks."""
+        """Update the configured metrics. `place` is the batch's position among those of all ranks."""
         for name, metric in self._configured.items():
             if scored is None:
                 raise UserError(
@@ -92,7 +92,7 @@ class StatefulMetrics:
         ]
 
     def merged(self, of_ranks: list[list[Any]]) -> dict[str, float]:
-        """Leaves each metric with the whole split's state, for a task that computes them itself."""
+        """Merge the ranks' states and compute the metrics. Each keeps the merged state, for a task that computes it."""
         for part, *shares in zip(self._parts, *of_ranks, strict=True):
             shares = [share for share in shares if share]
             for name, reduce in part._reductions.items() if shares else ():
@@ -115,7 +115,7 @@ class StatefulMetrics:
 
 
 def _without_ignored(scored: tuple[Any, ...]) -> tuple[Any, ...]:
-    """A metric would take the ignored label for one more class."""
+    """Drop the samples with the ignored label, which a metric would take for one more class."""
     outputs, labels = scored[0], scored[-1]
     are_labels = len(scored) == 2 and isinstance(labels, Tensor) and labels.dtype == torch.long
     if not are_labels or (kept := labels != IGNORED_LABEL).all():

@@ -49,13 +49,13 @@ class Executed(NamedTuple):
 
 @dataclass
 class StepResult:
-    """It is the same on every rank, so any decision may rest on it."""
+    """A step's result. It is the same on every rank, so the loop may branch on it."""
 
     loss_sum: float
     weight: float
     gradient_norm: float
     skipped: bool
-    non_finite: bool  # skipped for a fault, and not for an empty batch or in the search for fp16's scale
+    non_finite: bool  # skipped for NaN or infinity, and not for an empty batch or while fp16's scale settles
     unreadable: int
     stop: bool
     save: bool
@@ -140,7 +140,7 @@ class DeviceHalf:
         self.close = self._first_gradients.close
 
     def set_controls(self, samples: int, unreadable: int, stop: bool, save: bool) -> None:
-        """The host half calls this before each micro-batch. `samples` are those of the whole step."""
+        """The host half calls this before each micro-batch. `samples` counts the samples of the whole step."""
         # Dividing by the samples at once keeps gradients in fp16's range. The true count is known only later.
         self._controls.write([self._config.loss_multiplier / samples, samples, unreadable, stop, save])
 

@@ -1,4 +1,4 @@
-"""A task with its optional members looked up once, and held to its side of `trainer.protocols.Task`."""
+"""Wraps a task: looks up its optional members once, and checks its results against `trainer.protocols.Task`."""
 
 import inspect
 from collections.abc import Callable, Mapping
@@ -38,7 +38,7 @@ class BoundTask:
 
     @property
     def saved(self) -> nn.Module | None:
-        """A task of the user's that has parameters or buffers is saved with the model."""
+        """The task, if it is the user's own and has parameters or buffers, which are saved with the model."""
         return (
             self.source if self._is_users and isinstance(self.source, nn.Module) and self.source.state_dict() else None
         )
@@ -48,7 +48,7 @@ class BoundTask:
         return not type(self.source).__module__.startswith("trainer.")
 
     def own_state(self) -> dict[str, Any]:
-        """A sketch of what a user's `summarize` could draw on, which differs once the task has added to it."""
+        """Take a rough snapshot of a user's task, to notice whether it gathers state for its `summarize`."""
         members = getattr(self.source, "__dict__", {}) if self._is_users and hasattr(self.source, "summarize") else {}
         return {name: _sketch(value) for name, value in members.items()}
 

@@ -53,13 +53,13 @@ class Breakdown:
         return [*(sum(seconds[phase] for phase in phases) for phases in _PARTS.values()), work_done, step]
 
     def measure(self, step: int, work_done: int) -> dict[str, float]:
-        """Milliseconds per step since the last call, averaged over the ranks; a GPU's are a sample. A collective."""
+        """Return the ranks' mean milliseconds per step since the last call; GPU times are sampled. A collective."""
         world = self._world
         now = self._totals(step, work_done)
         *window, steps = (new - old for new, old in zip(now, self._before, strict=True))
         self._before = now
         data, compute, waiting, samples = (total / steps for total in window)
-        # A host that hardly waits for its GPU is what the GPU waits for.
+        # If the host hardly waits for its GPU, then the GPU is waiting for the host.
         launch_bound = world.steps_ahead and waiting < _HARDLY * (data + compute)
         if own := world.marks.seconds():
             data, compute, waiting = (min(data, own["data"]), sum(own[p] for p in _PARTS["compute"]), own["reduce"])
@@ -82,7 +82,7 @@ class Breakdown:
         return tags
 
     def bound_by(self) -> str | None:
-        """On rank 0: what has taken the most time in most steps."""
+        """Return, on rank 0, what has taken the most time in most steps."""
         return next((name for name, _ in self._bounds.most_common()), None)
 
     def _warn_of_straggler(self, rows: list[list[float]]) -> None:
@@ -94,7 +94,7 @@ class Breakdown:
 
 
 def find_straggler(rows: list[list[float]]) -> tuple[int, str, float] | None:
-    """From each rank's data, compute and waiting seconds and its work: the rank, the cause, the excess in ms."""
+    """Return a slow rank, the cause and its excess ms. A row has a rank's data, compute and waiting time, and work."""
     most = max(row[3] for row in rows)
     # A rank with a larger share takes longer without being slow.
     scaled = {rank: (row[0] * most / row[3], row[1] * most / row[3]) for rank, row in enumerate(rows) if row[3]}

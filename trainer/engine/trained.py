@@ -28,7 +28,7 @@ def find_weights(job: Job, session: Session) -> Weights | None:
 
 
 def read_run_weights(job: Job, verify: bool = True) -> Weights | None:
-    """None stands for the model's own pretrained weights."""
+    """Read the weights that the job names. Return None if it uses the model's own pretrained weights."""
     config, folder = job.config, job.folder
     if folder and job.saved is None:
         raise UserError(f"there is no run in run.dir={folder.path}. Name a folder that training wrote.")

@@ -73,7 +73,7 @@ class Trainer:
     def __init__(self, job: Job, session: Session, resumed: Weights | None = None) -> None:
         self.job, self.session, self.world, world = job, session, session.world, session.world
         checkpoint = resumed.checkpoint if resumed else {}
-        settled = dict(checkpoint.get("settled", {}))  # what `auto` came to when the run began holds for all of it
+        settled = dict(checkpoint.get("settled", {}))  # what `auto` chose at the run's start is kept for the whole run
         config = job.config.with_micro_batch_size(settled.get("micro_batch_size", "auto"))
 
         # 1. The data, and the model and task that fit it.
@@ -225,7 +225,7 @@ class Trainer:
         self.saver.prepare()
 
     def _batches(self) -> Iterator[Loaded]:
-        """This rank's training batches up to the next validation, which needs the same workers."""
+        """Read this rank's training batches, but only up to the next validation, which needs the same workers."""
         step, world = self.progress.step, self.world
         periods = filter(None, (self.sampler.steps_per_epoch, self.config.train.validate_every_steps))
         steps = range(step, min(self.last_step, *(step + period - step % period for period in periods)))
@@ -280,7 +280,7 @@ class Trainer:
         self.save_wanted, self.ended_by_hook = False, self.hooks.agree_to_stop()
         if self._at_boundary() and not self.stopping:
             is_first, self.has_validated = not self.has_validated, True
-            if len(self.loaders) > 1 and is_first:  # faults in evaluation show the first time
+            if len(self.loaders) > 1 and is_first:  # save first, since a bug in evaluation shows the first time
                 self.saver.save()
             self._validate(is_first)
         self.saver.save()

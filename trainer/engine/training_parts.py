@@ -31,7 +31,7 @@ def open_parts(job: Job, resumed: Weights | None, world: World) -> tuple[Parts, 
     weights = resumed
     if not weights and config.weights:
         weights = read_on_all_ranks(lambda verify: read_weights(str(config.weights), None, verify), world)
-    if (name := config.train.monitor) != "auto":  # a missing direction is asked for now, and not after an epoch
+    if (name := config.train.monitor) != "auto":  # report a missing monitor_mode now, not after an epoch
         so_far = checkpoint["progress"]["monitored"] if checkpoint else None
         direction(config, name if "/" in name else f"val/{name}", so_far)
     source = build_source(job)

@@ -33,13 +33,13 @@ class Loader(Protocol):
     regular: bool  # micro-batches of one size always give batches of one shape
 
     def read(self, micro_batches: Iterable[MicroBatch]) -> Iterator[Loaded]:
-        """On the host."""
+        """Load the micro-batches on the host, in order."""
 
     def finish(self, batch: Any) -> Any:
-        """On the device: from what was sent there to what the task gets."""
+        """Turn what was sent to the device into the batch that the task gets."""
 
     def peek(self, micro_batch: MicroBatch) -> Any:
-        """The batch that `read` will give for it. This process reads no sample that it would not have read."""
+        """Return the batch that `read` will give. This process reads no sample that it would not have read anyway."""
 
 
 def indices_and_seeds(micro_batch: MicroBatch) -> Tensor:
@@ -57,7 +57,7 @@ def seed_micro_batch(micro_batch: MicroBatch, world: World) -> None:
 
 
 def load(split: OpenSplit, micro_batch: MicroBatch) -> Loaded:
-    """The micro-batch's batch, made on the host."""
+    """Load and collate the micro-batch's samples on the host."""
     if split.resident and not split.resident.draw:
         return Loaded(micro_batch, split.resident.take(split.resident.tensors, *indices_and_seeds(micro_batch)), {})
     seeds = spread(micro_batch.step_seed, micro_batch.start, len(micro_batch.samples))

@@ -22,7 +22,7 @@ class Order:
         self._table: Any = None
 
     def part(self, number: int, start: int, stop: int) -> np.ndarray:
-        """The samples at these places of pass `number`."""
+        """Return the samples at positions `start` to `stop` of pass `number`."""
         if self._cumulative is not None:
             draws = spread(derive(self._seed, "draws", number), start, stop - start) / 2**32
             return np.searchsorted(self._cumulative, draws * self._cumulative[-1], side="right")
@@ -50,10 +50,10 @@ class Order:
 
 
 class InterleavedOrder:
-    """For files that are read fastest from front to back.
+    """A shuffled order for files that are read fastest from front to back.
 
     The data is cut into blocks, anew for each pass. The shuffled blocks are read `width` at a time, each from its
-    front, and which of them gives the next sample is drawn.
+    front, and the block that gives the next sample is drawn at random.
     """
 
     def __init__(self, size: int, seed: int, width: int) -> None:

@@ -11,7 +11,7 @@ _LEAST_SHARED, _LEAST_SHARE = 4, 0.2
 
 @dataclass
 class Sketch:
-    """Counts the lowest digests. All readers thereby keep the same samples, if they have them."""
+    """Counts only the lowest sample digests, so readers that have the same samples keep the same ones."""
 
     counts: Counter[int] = field(default_factory=Counter)
     below: float = math.inf
@@ -25,7 +25,7 @@ class Sketch:
 
 
 def overlap(sketches: Sequence[Sketch]) -> bool:
-    """Data may have equal samples, such as blank lines. But those also repeat within one reader."""
+    """Whether the readers share samples. Those that repeat within one reader, such as blank lines, do not count."""
     below = min((sketch.below for sketch in sketches), default=0)
     readers = Counter(value for sketch in sketches for value in sketch.counts if value < below)
     repeated = {value for sketch in sketches for value, count in sketch.counts.items() if count > 1 and value < below}

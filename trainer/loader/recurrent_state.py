@@ -11,7 +11,7 @@ from trainer.parallel.world import World
 
 
 class RecurrentState:
-    """Kept per micro-batch while running, and stored per stream, so that it can be cut anew for another N."""
+    """The state is kept per micro-batch, but saved per stream, so that a run can resume on any number of ranks."""
 
     def __init__(self, stream_count: int | None, world: World) -> None:
         self.stream_count, self._world = stream_count, world
@@ -27,7 +27,7 @@ class RecurrentState:
         return tree_map_only(Tensor, lambda tensor: tensor[rows].to(self._world.device), self._loaded)
 
     def cleaned(self, state: Any) -> Any:
-        """On the device. NaN from a skipped step would otherwise poison its stream for the rest of the epoch."""
+        """Detach the state and zero its NaNs, which would otherwise spoil a stream for the rest of the epoch."""
         if not self.stream_count:
             return None
         return tree_map_only(Tensor, lambda tensor: tensor.detach().nan_to_num(0.0, 0.0, 0.0), state)
@@ -37,7 +37,7 @@ class RecurrentState:
             self._by_start[micro_batch.start] = cleaned
 
     def state_dict(self) -> Any:
-        """All streams' state on rank 0. A collective."""
+        """Gather the state of all streams on rank 0. All ranks must call it."""
         if not self.stream_count:
             return None
         mine = tree_map_only(Tensor, Tensor.cpu, self._by_start)

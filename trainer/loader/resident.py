@@ -22,7 +22,7 @@ _TRIAL_SAMPLES = 32
 
 
 def fits(split: OpenSplit, share: float, world: World) -> bool:
-    """Whether it takes at most `share` of the free memory of every rank's GPU. A collective."""
+    """Whether the split takes at most `share` of the free memory of every rank's GPU. A collective."""
     if not (split.resident and share):
         return False
     size = sum(tensor.nbytes for tensor in split.resident.tensors)
@@ -35,7 +35,7 @@ def trial_micro_batch(split: OpenSplit) -> MicroBatch:
 
 
 def proven_loader(name: str, split: OpenSplit, world: World, check: Callable[[Any], object] | None) -> Loader | None:
-    """None unless every rank's GPU gathers the batch that its host does. A collective."""
+    """Return a ResidentLoader, or None if any rank's GPU gathers another batch than its host. A collective."""
     assert split.resident
     if not world.on_gpu or split.resident.draw:  # crops are compared when the decoding is settled
         return ResidentLoader(split, world, check)
@@ -62,7 +62,7 @@ def _are_alike(on_device: Any, on_host: Any) -> bool:
 
 
 def _are_close(first: Tensor, second: Tensor) -> bool:
-    """A dataset's own gathering may compute, and a GPU rounds differently."""
+    """Compare floats with a tolerance, since a dataset's `take` may compute, and a GPU rounds differently."""
     if not first.is_floating_point():
         return torch.equal(first, second)
     return torch.allclose(first.float(), second.float(), rtol=1e-2, atol=1e-3, equal_nan=True)
@@ -101,7 +101,7 @@ class ResidentLoader:
             yield Loaded(micro_batch, self.peek(micro_batch), {})
 
     def _check_all(self, check: Callable[[Any], object]) -> None:
-        """Once, and after the first batch, from which the task learns what the model accepts."""
+        """Check the whole split once. This follows the first batch, from which the task learns what the model takes."""
         sampler = BatchSampler(len(self.split), _CHECKED_AT_ONCE, _CHECKED_AT_ONCE)
         for step in range(sampler.steps_per_epoch):
             check(self._on_host(*sampler.micro_batches(step)))

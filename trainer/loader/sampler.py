@@ -28,8 +28,6 @@ _GPU_EVALUATION_VALUES = 1 << 20  # as many as seven ImageNet inputs have
 
 @dataclass(frozen=True)
 class MicroBatch:
-    """One micro-batch."""
-
     index: int
     start: int  # its first sample's place in the global batch
     samples: Any  # indices into the split
@@ -63,7 +61,7 @@ class BatchSampler:
         return self.size // self.batch_size if self.drop_last else ceil_div(self.size, self.batch_size)
 
     def span(self, step: int) -> tuple[int, int]:
-        """Where the step starts in the endless row of passes, and how many samples it has."""
+        """Return the step's first position, counted over all passes over the data, and its number of samples."""
         if self.fixed_epoch_steps:
             return step * self.batch_size, self.batch_size
         epoch, number = divmod(step, self.steps_per_epoch)
@@ -92,7 +90,7 @@ class BatchSampler:
         return micro_batches
 
     def work(self, micro_batch: MicroBatch) -> int:
-        """What its time should be in proportion to."""
+        """Return the micro-batch's samples or padded tokens, to which its time should be proportional."""
         return len(micro_batch.samples) * (1 if self.lengths is None else int(self.lengths[micro_batch.samples].max()))
 
     def _take(self, start: int, stop: int) -> np.ndarray:
@@ -110,7 +108,7 @@ class BatchSampler:
 
 
 def _balanced_cuts(lengths: list[int], count: int, most_samples: int) -> list[int]:
-    """Cut the falling lengths into `count` micro-batches, so that the largest has the fewest padded tokens."""
+    """Cut the descending lengths into `count` micro-batches, minimising the padded tokens of the largest."""
 
     def cuts(most_tokens: int) -> list[int]:
         found = [0]
@@ -174,7 +172,7 @@ def evaluation_micro_batches(
     input_shape: list[int] | None = None,
     on_gpu: bool = False,
 ) -> Iterator[MicroBatch]:
-    """Each sample on exactly one rank, unpadded, in batches that are the same on any number of ranks."""
+    """Put each sample on exactly one rank, unpadded, in batches that are the same on any number of ranks."""
     if streams := split.stream_count:
         roomy = (config.micro_batch_size or config.batch_size) if on_gpu else 0
         micro_batch_size = config.eval_batch_size or max(ceil_div(streams, _STREAM_GROUPS), roomy)

@@ -15,14 +15,14 @@ def derive(*keys: int | str) -> int:
 
 
 def spread(base: int, start: int, count: int) -> np.ndarray:
-    """32-bit seeds for places start, start + 1, ... under one base."""
+    """Return `count` 32-bit seeds, derived from `base`, for the positions from `start` on."""
     mixed = (np.arange(start, start + count, dtype=np.uint64) + np.uint64(base)) * np.uint64(0x9E3779B97F4A7C15)
     mixed ^= mixed >> np.uint64(32)
     return (mixed * np.uint64(0xD6E8FEB86659FD93)) >> np.uint64(32)
 
 
 def seed_host(seed: int) -> None:
-    """Python's, NumPy's and torch's CPU generators."""
+    """Seed Python's, NumPy's and torch's CPU generators."""
     # All three are Mersenne Twisters: with one seed, NumPy and torch would draw from the same numbers.
     random.seed(seed)
     np.random.seed((seed ^ 0x5BD1E995) & 0xFFFFFFFF)
@@ -30,7 +30,7 @@ def seed_host(seed: int) -> None:
 
 
 class HostGenerators:
-    """States of those three, for code whose draws must go on from where they stopped."""
+    """The states of the three generators that `seed_host` seeds, for draws that must resume where they stopped."""
 
     def __init__(self) -> None:
         self._states: list[Any] = [random.getstate(), np.random.get_state(), torch.get_rng_state()]

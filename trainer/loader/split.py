@@ -60,7 +60,7 @@ class OpenSplit:
         )
 
     def __len__(self) -> int:
-        """0 for a stream."""
+        """Return the number of samples, or 0 for a stream."""
         return 0 if self.is_stream else len(self.dataset)
 
     def __bool__(self) -> bool:
@@ -86,7 +86,7 @@ def has_single_samples(dataset: Any) -> bool:
 
 
 def _as_tensors(dataset: Any) -> Resident | None:
-    """Of a TensorDataset, or of a Subset of one, unless a subclass changes what a sample or a batch is."""
+    """Return the tensors of a TensorDataset or a Subset of one, unless a subclass changes its samples or batches."""
     getitem = getattr(type(dataset), "__getitem__", None)
     if any(hasattr(dataset, name) for name in ("fetch_batch", "collate_samples")):
         return None

@@ -28,7 +28,7 @@ _LONG_LOOK = 256
 
 
 class StreamLoader:
-    """All ranks must make the same calls, but for `peek` and `read`."""
+    """All ranks must make the same calls, except for `peek` and `read`."""
 
     regular = False
 
@@ -50,7 +50,7 @@ class StreamLoader:
             worker_setup,
         )
         workers = config.data.get("workers", 0)
-        self._twin = copy.copy(split.dataset)  # from before any reading has moved a counter in it
+        self._twin = copy.copy(split.dataset)  # copied before any reading changes a counter in it
         self._reader = self._reader_of(split.dataset, 0 if workers == "auto" else workers)
         self._dealt: dict[int, Any] = {}
         self._has_been_scored, self._steps = False, 0
@@ -67,14 +67,14 @@ class StreamLoader:
         self._reader.close()
 
     def _find_readers(self) -> None:
-        """Ranks or workers that begin with the same samples have the same stream, which only one of them may read."""
+        """Choose the readers. Of ranks or workers whose streams begin with the same samples, only one may read."""
         world, reader, declared = self._world, self._reader, self._config.loader.stream_split
         mine = _beginning(reader)
         beginnings = world.all_gather_object(mine)
         first_ranks = {samples: rank for rank, (samples, _) in reversed(list(enumerate(beginnings))) if samples}
         if not first_ranks:
             raise UserError(f"{self._key} is a stream with no samples. Check its path and arguments.")
-        # One that has nothing now may be given a shard in a later pass.
+        # A rank that has no samples now may be given a shard in a later pass.
         self._readers = [rank for rank, (samples, _) in enumerate(beginnings) if first_ranks.get(samples, rank) == rank]
         by_workers = all(len(set(firsts)) == len(firsts) for _, firsts in beginnings)
         if declared != "auto":
@@ -101,7 +101,7 @@ class StreamLoader:
             raise UserError(problem)
 
     def _repeats(self) -> str | None:
-        """A stream that each reader shuffles in its own way begins like one that splits itself."""
+        """Return a message if readers share samples. A stream that each shuffles differently looks sharded at first."""
         if not self._reader.is_sketching:
             return None
         mine = list(self._reader.sketches.values()) if self._world.rank in self._readers else []
@@ -115,7 +115,7 @@ class StreamLoader:
         )
 
     def promises(self) -> str:
-        """What holds for a run on this stream."""
+        """Describe to the user what is guaranteed for a run on this stream."""
         reader, alone = self._reader, len(self._readers) == 1
         dealing = (
             f"Rank {self._readers[0]} reads it and deals it out, so the batches do not depend on the number of ranks, "
@@ -137,7 +137,7 @@ class StreamLoader:
         )
 
     def _fill(self, owners: list[int], places: list[int]) -> list[int]:
-        """Puts a sample at each place, on the rank that owns it. Returns those that the pass has none left for."""
+        """Send a sample for each place to the rank that owns it. Return the places left empty when the pass ends."""
         world = self._world
         while places and self._live:
             asked, live = defaultdict(list), set(self._live)
@@ -157,15 +157,15 @@ class StreamLoader:
         return places
 
     def deal(self, micro_batches: list[MicroBatch]) -> None:
-        """Before each step, with all ranks' micro-batches. Passes follow each other, so every step is full."""
+        """Fill all ranks' micro-batches before a step. A new pass begins when one ends, so every step is full."""
         owners = [micro_batch.index % self._world.size for micro_batch in micro_batches for _ in micro_batch.samples]
         self._dealt = {}
         missing = self._fill(owners, list(range(len(owners))))
         self._steps += 1
         if (missing or self._steps.bit_count() == 1) and (problem := self._repeats()):
-            log.warning("%s", problem)  # which is better than to end a run that is under way
+            log.warning("%s", problem)  # a warning is better than ending a run that is under way
         while missing:
-            self._reader.is_sketching = False  # one whole pass has shown it
+            self._reader.is_sketching = False  # one whole pass is evidence enough
             self._reader.begin(self._reader.number + 1)
             self._live, before = list(self._readers), len(missing)
             if len(missing := self._fill(owners, missing)) == before:
@@ -197,7 +197,7 @@ class StreamLoader:
         return self.split.finish(batch)
 
     def read_through(self, batch_size: int, give_up: Callable[[], bool]) -> Iterator[Loaded]:
-        """This rank's batches of one whole pass. It ends early on all ranks if any gives up."""
+        """Yield this rank's batches of one whole pass. If any rank gives up, all end early."""
         world, reader, is_again = self._world, self._reader, self._has_been_scored
         if is_again:
             reader.rewind()
@@ -227,11 +227,11 @@ class StreamLoader:
         reader.is_sketching = False
 
     def _layout(self) -> list[int]:
-        """A place in the stream holds only under the same."""
+        """Return the numbers of ranks and workers. A saved position is valid only with the same numbers."""
         return [self._world.size if len(self._readers) > 1 else 1, max(self._reader.workers, 1)]
 
     def state_dict(self) -> dict[str, Any]:
-        """Whole on rank 0."""
+        """Gather all readers' positions on rank 0. All ranks must call it."""
         mine = self._reader.state_dict() if self._world.rank in self._readers else None
         places = [place for place in self._world.gather_object(mine) if place]
         return {"layout": self._layout(), "live": [rank in self._live for rank in self._readers], "readers": places}
@@ -252,6 +252,6 @@ class StreamLoader:
 
 
 def _beginning(reader: StreamReader) -> tuple[tuple[int, ...], tuple[int, ...]]:
-    """The digests of its first samples, and those of each worker's."""
+    """Return the digests of the reader's first samples, and of each worker's first samples."""
     samples = reader.look(LOOK * max(reader.workers, 1))
     return tuple(map(digest, samples)), tuple(reader.first_of_workers.values())

@@ -1,4 +1,4 @@
-"""One rank's reading of an iterable dataset: its passes, its place, and the way back to that place."""
+"""Reads an iterable dataset on one rank, pass after pass, and saves and restores its position."""
 
 import copy
 import hashlib
@@ -28,11 +28,11 @@ from trainer.storage.torch_files import refuse_unloadable
 
 log = logging.getLogger(__name__)
 
-LOOK = 16  # samples by which a place in a stream is known, and that a worker sends at once
+LOOK = 16  # how many samples identify a position in a stream, and how many a worker sends at once
 
 
 def digest(sample: Any) -> int:
-    """Of its values. A pickle of the whole would differ with the identity of its parts."""
+    """Hash a sample's values. A pickle of the whole sample would also depend on which of its parts are shared."""
     content = hashlib.blake2b(digest_size=7)
     for leaf in compat.tree_leaves(dict(sample) if hasattr(sample, "keys") else sample):
         if isinstance(leaf, Tensor):
@@ -43,7 +43,7 @@ def digest(sample: Any) -> int:
 
 
 def _own_copy(sample: Any) -> Any:
-    """A stream may fill the same buffer again, and a row of a large tensor would be pickled with all the others."""
+    """Copy a sample, since a stream may reuse its buffer, and pickling a row of a tensor takes all its rows."""
     return compat.tree_map(
         lambda leaf: (
             leaf.clone() if isinstance(leaf, Tensor) else leaf.copy() if isinstance(leaf, np.ndarray) else leaf
@@ -80,7 +80,7 @@ class StreamReader:
         self.begin(0)
 
     def begin(self, number: int, state: Any = None) -> None:
-        """A pass, from its start or from a state of the dataset's."""
+        """Begin pass `number`, from its start or from a state that the dataset has saved."""
         self.close()
         if hasattr(self.dataset, "set_epoch"):
             self.dataset.set_epoch(number)
@@ -134,7 +134,7 @@ class StreamReader:
         return sample
 
     def look(self, count: int = LOOK) -> list[Any]:
-        """The next samples, which stay to be taken."""
+        """Return the next samples without consuming them."""
         if len(self._ahead) < count and not self._is_dry:
             with self._generators.applied():
                 self._samples = self._samples or self._open()
@@ -150,7 +150,7 @@ class StreamReader:
         return taken
 
     def _own_state(self) -> Any:
-        """None from when the dataset's state is no longer one that a checkpoint can hold."""
+        """Return the dataset's state, or None if it has none, or has ever had one that a checkpoint cannot hold."""
         if not self.has_state:
             return None
         state = self.dataset.state_dict()
@@ -170,7 +170,7 @@ class StreamReader:
         return {**place, "next": list(map(digest, self.look()))}
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
-        """A dataset's own state may leave out a shuffle buffer. The samples that come next show that."""
+        """Go to the saved position. The next samples show whether the dataset's state left out a shuffle buffer."""
         if (anchor := saved["anchor"]) and self.has_state:
             self.begin(saved["pass"], anchor["state"])
             self._start, self._anchor, self.position = saved["start"], anchor, anchor["position"]

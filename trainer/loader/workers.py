@@ -27,13 +27,13 @@ _NOTICEABLE_MB = 100
 
 def start_workers(loader: DataLoader) -> Iterator[Any]:
     with none_at_work():
-        # A worker's collector would copy every page, and would call CUDA to free the rank's garbage, which aborts.
+        # A worker's garbage collector would copy every page, and would abort when it frees the rank's CUDA tensors.
         gc.freeze()
         return iter(loader)
 
 
 def end_workers(loader: DataLoader) -> None:
-    """They ignore SIGTERM, so one that is stuck in a sample nobody needs is killed."""
+    """End the workers. They ignore SIGTERM, so one that is stuck in a sample is killed."""
     compat.kill_workers(loader)
     gc.unfreeze()  # or this job's model would outlast it
 
@@ -51,7 +51,7 @@ class _BatchReader(Dataset):
             return error  # raised in a worker, it would come back wrapped in a traceback
 
     def _growth_mb(self) -> int:
-        """Looked at after 8, 16, 32 and so on batches, as looking takes milliseconds."""
+        """Return how much the worker's memory has grown. That takes milliseconds, so check at batch 8, 16, 32..."""
         self._batches += 1
         if self._batches >= 8 and self._batches.bit_count() == 1:
             with suppress(psutil.Error):
@@ -73,7 +73,7 @@ class _Orders:
 
 
 class Workers:
-    """They serve one pass at a time: beginning another abandons the last."""
+    """The workers serve one pass at a time. Beginning a new pass abandons the last."""
 
     def __init__(self, count: int, config: LoaderConfig, world: World, setup: Callable[[int], None] | None) -> None:
         self._count, self._config, self._world, self._setup = count, config, world, setup
@@ -82,7 +82,7 @@ class Workers:
         self._loader: DataLoader | None = None
 
     def add(self, split: OpenSplit) -> int:
-        self.close()  # those that run would not know it
+        self.close()  # running workers would not know the new split
         self._splits.append(split)
         return len(self._splits) - 1
 

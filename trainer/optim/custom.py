@@ -14,7 +14,7 @@ from trainer.errors import UserError, first_line
 from trainer.optim.optimizer import Group, Optimizer
 from trainer.storage.torch_files import copy_out
 
-_GROUPS = "(groups)"  # beside the parameters' names: what an optimizer keeps in its groups, as Lamb does its step
+_GROUPS = "(groups)"  # the state's key for what an optimizer keeps in its groups, such as Lamb's step
 
 
 class CustomOptimizer(Optimizer):

@@ -22,7 +22,7 @@ class EMA:
             if isinstance(tensor, Tensor) and tensor.is_floating_point() and tensor.isfinite().all()
         }
         self._names, self._live = list(moving.values()), list(moving)
-        # One row per type: a weight that lies on the device takes a kernel for each tensor.
+        # One flat tensor per dtype. With the lerp's weight on the device, each tensor would need its own kernel.
         self._rows = []
         averages: dict[Tensor, Tensor] = {}
         for dtype in dict.fromkeys(tensor.dtype for tensor in self._live):
@@ -58,7 +58,7 @@ class EMA:
             averaged.copy_(held)
 
     def state_dict(self) -> dict[str, Tensor]:
-        """A whole state dict of the model."""
+        """Return a complete state dict of the model, with the averaged values."""
         averaged = dict(zip(self._live, self.tensors, strict=True))
         state = self._model.state_dict(keep_vars=True)
         return {name: averaged.get(v, v) if isinstance(v, Tensor) else v for name, v in state.items()}

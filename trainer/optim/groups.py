@@ -12,7 +12,7 @@ from trainer.errors import UserError, some
 
 
 def named_parameters(model: nn.Module, task: Any = None, remove_duplicate: bool = True) -> dict[str, nn.Parameter]:
-    """The model's, and those of a task that has its own, such as a learned temperature."""
+    """Return the model's parameters and the task's own, such as a learned temperature."""
     named = dict(model.named_parameters(remove_duplicate=remove_duplicate))
     if isinstance(task, nn.Module):
         known, prefix = set(named.values()), "task_" if hasattr(model, "task") else "task"
@@ -71,7 +71,7 @@ def parameter_groups(model: nn.Module, config: OptimizerConfig, task: Any = None
 
 
 def _layers_from_the_top(model: nn.Module) -> dict[nn.Parameter, int]:
-    """Each numbered block, such as blocks.3, is a layer. So is all before the first, and all after the last."""
+    """Number the layers from the top: each block, such as blocks.3, is one, as is all before and all after them."""
     named = list(model.named_parameters())
     blocks = [found and found[0] for name, _ in named for found in [re.match(r"(.*?\.)??\d+\.", name)]]
     blocks = blocks if any(blocks) else [name.split(".")[0] for name, _ in named]

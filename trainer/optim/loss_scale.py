@@ -4,12 +4,12 @@ import torch
 from torch import Tensor
 
 _GROWTH_INTERVAL_STEPS = 2000
-# Below this an overflow is no longer put down to the scale.
+# Below this an overflow is no longer blamed on the scale.
 LOWEST_SCALE = 2.0**-10
 
 
 class LossScale:
-    """GradScaler's rule without its pass over the gradients, which the step's own norm makes needless."""
+    """Follows GradScaler's rule, but needs no pass over the gradients, since the step's norm shows an overflow."""
 
     def __init__(self, device: torch.device) -> None:
         self.scale = torch.full((), 2.0**16, device=device)

@@ -25,10 +25,10 @@ class Optimizer(ABC):
     def __init__(self, groups: list[Group], names: dict[nn.Parameter, str], config: OptimizerConfig) -> None:
         self.groups, self._names, self._config = groups, names, config
         self.base = [{key: value for key, value in group.items() if key != "params"} for group in groups]
-        self.frozen: list[Group] = []  # the Python numbers that a graph would keep
+        self.frozen: list[Group] = []  # the hyperparameters that a CUDA graph would freeze
 
     def set_lr(self, factor: float, epochs_done: int, scheduled: list[Group] | None = None) -> float:
-        """`scheduled` are a torch scheduler's values for each group. Returns the first group's rate."""
+        """Set the rates and return the first group's. `scheduled` has a torch scheduler's values for each group."""
         decays = self._config.decay_epochs is None or epochs_done < self._config.decay_epochs
         wanted = scheduled or self.base
         self.frozen = [
@@ -48,11 +48,11 @@ class Optimizer(ABC):
 
     @abstractmethod
     def step(self, divisor: Tensor, skip: Tensor) -> None:
-        """With the gradients divided by `divisor`, and not at all if `skip` is 1."""
+        """Update the weights with the gradients divided by `divisor`. Do nothing if `skip` is 1."""
 
     @abstractmethod
     def state_dict(self) -> dict[str, dict[str, Any]]:
-        """All of it on rank 0. A collective when the state is sharded."""
+        """Return the state, complete on rank 0. This is a collective when the state is sharded."""
 
     @abstractmethod
     def load_state_dict(self, saved: dict[str, dict[str, Any]]) -> None: ...

@@ -16,7 +16,7 @@ class Schedule:
     total_steps: int
 
     def factor(self, step: int, plateau_drops: int = 0) -> float:
-        """What every group's rate is multiplied by, after `step` steps."""
+        """Return the factor for every group's learning rate after `step` steps."""
         config, total = self.config, self.total_steps
         warmup = max(config.warmup_steps, round(config.warmup_fraction * total))
         epochs_done = step // self.steps_per_epoch

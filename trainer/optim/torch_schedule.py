@@ -1,4 +1,4 @@
-"""A scheduler of torch's. It drives a stand-in with plain numbers, as the real rates may lie on the device."""
+"""Runs a torch scheduler on a stand-in optimizer with plain numbers, since the real rates may be on the device."""
 
 import functools
 import inspect

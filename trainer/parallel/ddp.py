@@ -39,7 +39,7 @@ class DDPStrategy(Strategy):
                 parameter.grad = None if parameter.grad is None else parameter.grad.clone()
 
     def reduce(self, loss_scale: Tensor | None) -> None:
-        """Training never reads a norm's statistics, but it does read a codebook, so the ranks must share that."""
+        """Broadcast the buffers if training changes one that it reads: a codebook, but never a norm's statistics."""
         if self._buffers_move is None:
             same = all(map(torch.equal, self._read_buffers.snapshot(), self._initial_buffers))
             self._buffers_move, self._initial_buffers = not self.world.all_agree(same), []
@@ -60,7 +60,7 @@ class DDPStrategy(Strategy):
         # Buffers are not sent with each forward pass. Rank 0's are copied before evaluation.
         options = compat.without_buffer_sync()
         if config.bucket_mb != DistributedConfig.bucket_mb:
-            options["bucket_cap_mb"] = config.bucket_mb  # naming even the default loses the small first bucket
+            options["bucket_cap_mb"] = config.bucket_mb  # passing even the default turns off DDP's small first bucket
         with world.heartbeat.flag("waiting"):
             self.module = DistributedDataParallel(
                 self.replica,

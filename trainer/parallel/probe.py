@@ -43,7 +43,7 @@ _STARTED, _NO_START = "started\n", "could not start its GPU"
 def verify_links(
     rendezvous: Rendezvous, device: torch.device, config: DistributedConfig, heartbeat: Heartbeat
 ) -> list[str]:
-    """Returns the variables that had to be set. They stay set in this process."""
+    """Probe the links. Return the NCCL variables that had to be set, which stay set in this process."""
     if rendezvous.launch.world_size == 1 or not config.probe_timeout:
         return []
     offered = FALLBACKS[device.type] if config.probe_fallback else ()
@@ -93,10 +93,10 @@ def _trial(
     (reader, writer), name = os.pipe(), f"probe-{len(disabled)}"
     with tempfile.TemporaryFile("w+") as stack:
         task = [str(device), f"{rendezvous.prefix}/{name}", disabled, writer, stack.fileno()]
-        # Many a harmless call, such as is_available, leaves forks unable to use CUDA, and nothing tells of it.
+        # Many a harmless call, such as is_available, leaves forks unable to use CUDA, and that cannot be detected.
         if device.type == "cuda":
             command = [sys.executable, "-m", __name__, json.dumps(task)]
-            # It starts where no file of the user's can pass for a package, and leaves Ctrl-C to this process.
+            # It starts in a folder where no user's file can shadow a package, and leaves Ctrl-C to this process.
             folders = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
             fresh = subprocess.Popen(
                 command,

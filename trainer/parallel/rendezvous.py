@@ -14,7 +14,7 @@ import torch.distributed as dist
 from trainer.launcher import Launch
 from trainer.watch.client import Watch
 
-# The watch ends a stuck job, with a diagnosis. torch's own time limits would only get in before it.
+# The watchdog ends a stuck job, with a diagnosis. torch's own timeouts would only fire before it.
 NO_TIMEOUT = timedelta(days=20)
 
 
@@ -36,7 +36,7 @@ class Rendezvous:
         watch.configure(met=True)
 
     def forget_timeouts(self) -> None:
-        """Left by a group that failed, this key would make NCCL abort the next one. It ignores any prefix."""
+        """Delete the key that a failed group leaves, which would make NCCL abort the next. NCCL ignores our prefix."""
         self._root.delete_key("exception_dump")
 
     def _welcome(self, root: dist.Store, hub: dict[str, Any]) -> dict[str, Any]:
@@ -59,7 +59,7 @@ class Rendezvous:
         return _await(root, f"trainer/welcome/{root.add('trainer/tickets', 1)}")
 
     def decide(self, mine: Any, judge: Callable[[list[Any]], Any] = list) -> Any:
-        """Every rank hands in a JSON value, and gets what `judge` makes of them all on rank 0."""
+        """Collect a JSON value from each rank, call `judge` on the list on rank 0, and return its result on all."""
         if not self.launch.distributed:
             return judge([mine])
         key = f"round-{next(self._rounds)}"
@@ -73,7 +73,7 @@ class Rendezvous:
 
 
 def connect_to_store(prefix: str) -> dist.Store:
-    """For a child, which must not share its parent's socket."""
+    """Open a new connection for a child process, which must not share its parent's socket."""
     root = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), timeout=NO_TIMEOUT)
     return dist.PrefixStore(prefix, root)
 

@@ -61,7 +61,7 @@ class Strategy(ABC):
     """The methods that are not abstract suit a strategy in which every rank holds the whole model."""
 
     equal_passes = False  # true if every pass of the model is a collective, so that all ranks must make as many
-    averaged_over = 1  # what `reduce` divides the sums by
+    averaged_over = 1  # the number by which `reduce` divides the sums
 
     def __init__(self, replica: ModelWithLoss, world: World) -> None:
         self.replica, self.world = replica, world
@@ -72,7 +72,7 @@ class Strategy(ABC):
             parameter.grad = None
 
     def micro_batch(self, last: bool) -> AbstractContextManager[Any]:
-        """Encloses a micro-batch's forward and backward pass."""
+        """Return the context in which a micro-batch's forward and backward pass run."""
         return nullcontext()
 
     @abstractmethod
@@ -97,7 +97,7 @@ class Strategy(ABC):
         compare_replicas(trained, self.world)
 
     def state_dict(self) -> dict[str, Any]:
-        """The model's weights, whole on rank 0. All ranks must call it."""
+        """Return the model's weights, complete on rank 0. All ranks must call it."""
         return self.replica.model.state_dict()
 
     def close(self) -> None:

@@ -1,4 +1,4 @@
-"""Sending a nest of tensors to other ranks one tensor at a time, since an object collective would copy it whole."""
+"""Sends nested tensors to other ranks one tensor at a time, since an object collective would copy it whole."""
 
 import io
 import pickle

@@ -22,7 +22,7 @@ from trainer.watch.heartbeat import Heartbeat
 T = TypeVar("T")
 
 START_SECONDS = 180
-_BROADCAST_BYTES = 32 << 20  # at once, as a copy of a whole large model would not fit beside it
+_BROADCAST_BYTES = 32 << 20  # per broadcast, since a copy of a whole large model would not fit beside it
 
 
 def start_group(device: torch.device, store: dist.Store, rank: int, size: int) -> None:
@@ -38,7 +38,7 @@ def start_group(device: torch.device, store: dist.Store, rank: int, size: int) -
 
 
 class World:
-    """One process until `join` is called. Each collective tells the heartbeat that this rank is only waiting."""
+    """A world has one rank until `join` is called. Each collective tells the heartbeat that this rank is waiting."""
 
     def __init__(self, device: torch.device, heartbeat: Heartbeat) -> None:
         self.device, self.heartbeat = device, heartbeat
@@ -61,7 +61,7 @@ class World:
             self._binding = undo.pop_all()
 
     def begin_job(self, with_marks: bool) -> None:
-        """Nothing of an earlier job in this process may count against this one."""
+        """Reset the marks and free memory, so that an earlier job in this process does not affect this one."""
         self.marks.close()
         self.marks, self.heartbeat.signal.fast_paths_in_use = Marks(self.heartbeat), 0
         self.release_memory()
@@ -70,11 +70,11 @@ class World:
                 self.marks.start(self.device)
 
     def slow_start(self) -> AbstractContextManager[None]:
-        """Around whatever a GPU does for the first time: CUDA, NCCL, loading and tuning kernels."""
+        """Allow extra time for a GPU's one-off work: starting CUDA and NCCL, and loading and tuning kernels."""
         return self.heartbeat.grace(START_SECONDS * self.on_gpu)
 
     def enter(self, phase: str, replayed: bool = False) -> None:
-        """A phase with work for the device, which will come to it later than the host."""
+        """Enter a phase on the host, and mark it in the queue of the GPU, which gets there later."""
         self.heartbeat.enter(phase)
         self.marks.record(phase, replayed)
 
@@ -95,7 +95,7 @@ class World:
         self.heartbeat.count_collectives = lambda: sum(map(compat.collectives_so_far, groups)) - before
 
     def leave(self) -> None:
-        """Only after success: with a rank missing, this would hang."""
+        """Close the process groups. Call this only after success, since it hangs if a rank is missing."""
         self.marks.close()
         if self.host_group is not None:
             self.heartbeat.count_collectives = int
@@ -130,7 +130,7 @@ class World:
         return values or []
 
     def scatter_object(self, parcels: list[T], source: int) -> T:
-        """This rank's one of the source's parcels."""
+        """Send `parcels[i]` from rank `source` to rank i, and return this rank's parcel."""
         if self.size == 1:
             return parcels[0]
         mine: list[Any] = [None]
@@ -159,7 +159,7 @@ class World:
                 dist.all_reduce(tensor, group=self.gradient_group if tensor.is_cuda else self.host_group)
 
     def all_agree(self, mine: bool) -> bool:
-        """Between the hosts alone, so the devices' queues run on."""
+        """Whether `mine` is true on all ranks. Only the hosts communicate, so the GPUs keep running."""
         if self.size == 1:
             return mine
         objections = torch.tensor(int(not mine))
@@ -167,14 +167,14 @@ class World:
         return not objections
 
     def first_problem(self, mine: str | None) -> str | None:
-        """What the first rank that has a problem says of it. The rank is named, unless all have one."""
+        """Return the problem of the first rank that has one. The text names that rank, unless all have one."""
         problems = self.all_gather_object(mine)
         named = (text if all(problems) else f"on rank {rank} {text}" for rank, text in enumerate(problems) if text)
         return next(named, None)
 
     @torch.no_grad()
     def broadcast(self, tensors: Iterable[torch.Tensor]) -> None:
-        """From rank 0."""
+        """Overwrite the tensors on all ranks with rank 0's."""
         tensors = list(tensors) if self.size > 1 else []
         pieces: defaultdict[Any, list[torch.Tensor]] = defaultdict(list)
         for tensor, end in zip(tensors, itertools.accumulate(tensor.nbytes for tensor in tensors), strict=True):
@@ -192,7 +192,7 @@ class World:
         return cuda.Uploader(self.device) if self.on_gpu else lambda batch: batch
 
     def on_side_stream(self, work: Callable[[], T]) -> T:
-        """The work overlaps the step that is queued, and its tensors are ready for the next."""
+        """Run `work` beside the step that is queued. Its tensors are ready for the next step."""
         return self.upload.aside(work) if isinstance(self.upload, cuda.Uploader) else work()
 
     def download(self, tensor: torch.Tensor) -> Callable[[], list[float]]:
@@ -203,7 +203,7 @@ class World:
         return self._downloads[-1][1].tolist
 
     def first_unfinished_step(self) -> int:
-        """With no call to the device, which after a fault answers none."""
+        """Find the first step whose result has not arrived, without calling the GPU, which fails after a fault."""
         return next(
             (step for step, download in self._downloads if not download.has_arrived()), self.heartbeat.signal.step
         )

@@ -28,18 +28,18 @@ _LAYOUT = {
 
 
 def as_markdown(text: str) -> str:
-    """Text that TensorBoard shows to the letter, whatever markup it holds."""
+    """Escape the text so that TensorBoard shows it literally, whatever markup it holds."""
     escaped = html.escape(_valid(text)).replace("`", "&#96;").replace("~", "&#126;").replace("\n", "&#10;")
     return f"<pre>{escaped}</pre>"
 
 
 def _valid(text: str) -> str:
-    """A file name that is not UTF-8 has characters that protobuf refuses."""
+    """Escape the characters that protobuf refuses, such as those of a file name that is not UTF-8."""
     return text.encode(errors="backslashreplace").decode()
 
 
 class Board:
-    """SummaryWriter's thread ends for good at the first failed write. Here the next flush makes up for it."""
+    """Writes TensorBoard events. Unlike SummaryWriter, it survives a failed write and retries at the next flush."""
 
     def __init__(self, folder: Path, steps_done: int = 0) -> None:
         folder.mkdir(parents=True, exist_ok=True)
@@ -67,7 +67,7 @@ class Board:
         self._add(step, summary=summary.text(_valid(tag), as_markdown(text)))
 
     def hyperparameters(self, values: dict[str, Any], metric_tags: list[str]) -> None:
-        """In this run and tied to its real curves; add_hparams would make a stray run of its own."""
+        """Log the hyperparameters in this run, tied to its curves. add_hparams would make a separate run."""
         plain = {key: value if isinstance(value, int | float) else _valid(str(value)) for key, value in values.items()}
         for part in summary.hparams(plain, dict.fromkeys(map(_valid, metric_tags), 0)):
             self._add(0, summary=part)

@@ -1,4 +1,4 @@
-"""`python -m trainer.report.forwarder NAME RUN` follows a run's metrics.jsonl into a tracker, until its input speaks.
+"""`python -m trainer.report.forwarder NAME RUN` sends a run's metrics.jsonl to a tracker, until stdin says to stop.
 
 `NAME.json` in the run's folder holds the tracker's run id and how far it has got, so that each step is sent once.
 """
@@ -73,7 +73,7 @@ class Wandb:
         project, path = os.environ.get("WANDB_PROJECT", "ddp-trainer"), self._folder.path
         self._run = wandb.init(project=project, id=self.id, name=path.name, resume="allow", dir=self._folder.logs)
         self._run.config.update(self._config, allow_val_change=True)
-        self._run.define_metric("*", step_metric="step")  # its own step takes no more values once it has passed
+        self._run.define_metric("*", step_metric="step")  # wandb's own step accepts no more values once it has passed
 
     def send(self, rows: list[Row]) -> None:
         for row in rows:

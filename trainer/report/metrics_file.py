@@ -10,7 +10,7 @@ from trainer.storage.files import GrowingFile, replacing, to_json
 
 
 def read_rows(path: Path) -> Iterator[dict[str, Any]]:
-    """A torn line costs only itself, also where the next one was written straight after it."""
+    """Yield the rows. A half-written line is skipped, even if the next row was written straight after it."""
     with suppress(FileNotFoundError), open(path, "rb") as lines:
         for line in lines:
             with suppress(ValueError, KeyError, TypeError):
@@ -32,7 +32,7 @@ class MetricsFile:
         self.file = GrowingFile(path)
 
     def add(self, step: int, tags: dict[str, float]) -> dict[str, float]:
-        """Returns the tags that the step did not have yet."""
+        """Add the tags to the step's row, and return those that it did not have yet."""
         if self._last.get("step") != step:
             self._last, self._line = {"step": step}, b""
         new = {tag: value for tag, value in tags.items() if tag not in self._last}

@@ -68,7 +68,7 @@ def sheet(images: list[Image.Image], captions: list[list[str]] | None = None) ->
 
 
 def confusion(counts: Counter[tuple[int, int]], names: list[str]) -> Image.Image:
-    """Of many classes, those in the commonest confusions are shown."""
+    """Draw the confusion matrix. With many classes, only the most confused ones are shown."""
     seen = sorted({number for pair in counts for number in pair})
     pairs = sorted(counts, key=lambda pair: (pair[0] == pair[1], -counts[pair], pair))
     shown = sorted(list(dict.fromkeys(number for pair in pairs for number in pair))[:_MOST_CLASSES])

@@ -33,7 +33,7 @@ class RunDescription:
 def _when_open(
     method: Callable[Concatenate["Recorder", P], None],
 ) -> Callable[Concatenate["Recorder", P], None]:
-    """A log that cannot be written is worth one warning, not the run."""
+    """Run the method only on an open recorder. A failed write gives one warning, and does not end the run."""
 
     @functools.wraps(method)
     def guarded(recorder: "Recorder", /, *args: P.args, **kwargs: P.kwargs) -> None:
@@ -123,7 +123,7 @@ class Recorder:
 
     @_when_open
     def flush(self) -> None:
-        """Writes what an earlier failure has left."""
+        """Write whatever a failed write has left pending. The decorator does the work."""
 
     @_when_open
     def close(self) -> None:

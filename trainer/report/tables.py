@@ -1,4 +1,4 @@
-"""Tables on the screen and in CSV files, where users' text stays text."""
+"""Tables on the console and in CSV files, where users' text stays text."""
 
 import csv
 import re

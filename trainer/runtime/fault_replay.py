@@ -1,4 +1,4 @@
-"""After a fault on a GPU: the next attempt, with blocking launches, finds the line."""
+"""After a GPU fault, the next attempt runs with CUDA_LAUNCH_BLOCKING=1 to find the line that caused it."""
 
 import logging
 import os
@@ -22,7 +22,7 @@ def replay_command(launch: Launch, folder: RunFolder, from_python: bool = False)
 
 
 def block_launches_if_due(jobs: list[Job], rendezvous: Rendezvous) -> dict[str, int]:
-    """Before CUDA starts. Returns the step, by run folder, after which to restart at full speed."""
+    """Call this before CUDA starts. Return, by run folder, the step after which to restart at full speed."""
     restarts, allowed = (int(os.environ.get(f"TORCHELASTIC_{name}", 0)) for name in ("RESTART_COUNT", "MAX_RESTARTS"))
     failures = {str(job.folder.path): read_json(job.folder.failure) for job in jobs if job.folder and allowed}
     due = {

@@ -1,4 +1,4 @@
-"""A session within the caller's process, which it neither ends nor keeps."""
+"""A session for a Python call. It runs in the caller's process, and restores that process afterwards."""
 
 import itertools
 import os

@@ -33,7 +33,7 @@ def borrowed_process() -> Iterator[None]:
             (tqdm, ("monitor_interval",)),
         ):
             for name in names:
-                with suppress(RuntimeError):  # torch refuses to tell once its newer setting for TF32 is in use
+                with suppress(RuntimeError):  # torch refuses to read these once its newer TF32 setting is in use
                     undo.callback(_reset, owner, name, getattr(owner, name))
         undo.callback(logger.setLevel, logger.level)
         undo.callback(sys.path.__setitem__, slice(None), list(sys.path))
@@ -83,12 +83,12 @@ def _restore_fault_handler(was_enabled: bool) -> None:
     faulthandler.unregister(signal.SIGUSR2)
     faulthandler.disable()
     if was_enabled:
-        faulthandler.enable(2)  # it does not tell which file it had
+        faulthandler.enable(2)  # faulthandler does not tell which file it wrote to, so use stderr
 
 
 @contextmanager
 def borrowed_model(model: nn.Module) -> Iterator[None]:
-    """Only its values change: not its device, layout, modes, or which parameters are trained."""
+    """Restore the model's device, layout, modes and requires_grad flags afterwards, so that only its values change."""
     modes = {module: module.training for module in model.modules()}
     known = [parameter for parameter in model.parameters() if not nn.parameter.is_lazy(parameter)]
     forms = {parameter: (parameter.requires_grad, parameter.is_contiguous()) for parameter in known}

@@ -1,4 +1,4 @@
-"""What a job runs in: the ranks, joined and tuned, and the watch."""
+"""A Session is what a job runs in: the connected ranks, their devices and the watchdog."""
 
 import logging
 import os
@@ -42,7 +42,7 @@ class Session:
 
     @classmethod
     def choose(cls, rendezvous: Rendezvous, watch: Watch, logs: RankLog, config: Config) -> "Session":
-        """Settles the devices, and does not touch them yet."""
+        """Choose each rank's device, without touching it yet."""
         unfit = None
         if config.devices != "cpu":
             check_visible_devices()
@@ -97,7 +97,7 @@ class Session:
         self.world.leave()
 
     def abandon(self) -> None:
-        """After a failure, with no wait for any other rank or for the GPU."""
+        """Clean up after a failure, without waiting for any other rank or for the GPU."""
         self.world.marks.close()
         try:
             self.cleanup.close()  # NCCL cannot end its groups while a graph holds their kernels
@@ -111,7 +111,7 @@ class Session:
         return offers.pop() if len(offers) == 1 else "fp32"
 
     def tune(self, config: Config) -> None:
-        """After the data is prepared, which may use every core, and before the first batch."""
+        """Tune the device, threads and cores. Call this after preparing the data, which may use every core."""
         world, launch = self.world, self.rendezvous.launch
         world.begin_job(config.watch.gpu_marks and config.train.fast_paths)
         if world.on_gpu:
@@ -119,7 +119,7 @@ class Session:
         else:
             if not launch.call:  # it cannot be undone
                 host.keep_freed_memory()
-            # One count on all ranks: sums depend on it, and replicas would drift apart.
+            # All ranks use the same number of threads. Sums depend on it, so the replicas would otherwise drift apart.
             torch.set_num_threads(1 if config.train.invariant else min(world.all_gather_object(self._thread_share())))
         if config.distributed.pin_cores and launch.distributed and self._allowed_cores:
             host.pin_cores(world.device, launch, self._allowed_cores)

@@ -1,4 +1,4 @@
-"""`ranks=N`: torchrun, with the caller's objects sent by pickle. Run as a module, this is one of its ranks."""
+"""Starts torchrun for `ranks=N` and sends it the caller's objects by pickle. Each rank runs this module."""
 
 import json
 import os
@@ -46,7 +46,7 @@ def launch(ranks: int, words: list[str], objects: dict[str, Any], folder: RunFol
 
 
 def _relay(command: list[str], env: dict[str, str]) -> tuple[int, str | None, bool]:
-    """Through sys.stdout, which a notebook shows. Returns the status, a mistake, and whether Ctrl-C came."""
+    """Run the command, echoing to sys.stdout for notebooks. Return its status, any user error, and if Ctrl-C came."""
     from trainer.watch.client import die_with_parent
 
     mistake, stopped = None, False

@@ -31,7 +31,7 @@ def dispatch(arguments: Arguments, launch: Launch, watch: Watch, start: Start) -
     command = importlib.import_module(f"trainer.cli.{'sweep' if arguments.multirun else jobs[0].config.command}")
     status = command.run(jobs if arguments.multirun else jobs[0], session)
     session.close()
-    if status:  # torchrun ends the other ranks when the first one exits with it, and that is no new failure
+    if status:  # when one rank exits with a failure, torchrun sends the others SIGTERM, which is no new failure
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
     # Under torchrun, any other status than 0 would restart a job that was asked to stop.
     return 128 + session.stop_signal if session.stop_signal and not launch.distributed else status
@@ -42,7 +42,7 @@ def open_session(
 ) -> tuple[list[Job], Session]:
     rendezvous = Rendezvous(launch, watch)
     _refuse_differences(rendezvous, {"torch version": torch.__version__, "number of jobs": len(arguments.jobs())})
-    # Any node may be the one that has lived through a restart.
+    # After a restart, any node may be the one that remembers the run's folder.
     remembered, named, fresh = rendezvous.decide(
         [start.remembered, start.named, start.fresh],
         lambda offers: [next(filter(None, (o[0] for o in offers)), None), *offers[0][1:]],
@@ -53,7 +53,7 @@ def open_session(
     if config.command == "train" and launch.local_rank == 0:
         FolderMemory(launch).keep(remembered or named or fresh, is_new=named is None)
     if config.command == "train":
-        compat.import_optimizers_dependencies()  # faster now, with no collector
+        compat.import_optimizers_dependencies()  # faster now, while the garbage collector is off
     if not launch.call:
         gc.freeze()
         gc.enable()
@@ -67,7 +67,7 @@ def open_session(
 
 
 def _agree_on_jobs(arguments: Arguments, rendezvous: Rendezvous, root: str | None, fresh: str) -> list[Job]:
-    """Rank 0 alone needs the run's folder, and its clock and environment fill in the interpolations."""
+    """Build the same jobs on all ranks. Only rank 0 reads the run's folder and resolves the interpolations."""
     jobs, first = [], rendezvous.launch.rank == 0
     for name, settings in arguments.jobs():
         folder = job_folder(root or fresh, name, arguments.multirun)

@@ -57,7 +57,7 @@ def _sync(path: Path) -> None:
 
 
 def open_large(path: Path) -> BinaryIO:
-    """For writing, with a sync every so often: one long sync at the end would look like a hang on a slow disk."""
+    """Open for writing, with a sync every so often. One long sync at the end would look like a hang on a slow disk."""
     return io.BufferedWriter(_SyncingFile(path, "w"))
 
 
@@ -65,7 +65,7 @@ class _SyncingFile(io.FileIO):
     _unsynced = 0
 
     def write(self, data: Any) -> int:
-        written = super().write(data[: _SYNC_BYTES - self._unsynced])  # the buffer above comes back with the rest
+        written = super().write(data[: _SYNC_BYTES - self._unsynced])  # BufferedWriter calls again with the rest
         self._unsynced = (self._unsynced + written) % _SYNC_BYTES
         if not self._unsynced:
             os.fsync(self.fileno())
@@ -73,7 +73,7 @@ class _SyncingFile(io.FileIO):
 
 
 class GrowingFile:
-    """What cannot be written now is kept and written later, from the very byte where the writing stopped."""
+    """An append-only file. Bytes that cannot be written now are kept, and written later from where it stopped."""
 
     def __init__(self, path: Path) -> None:
         self._descriptor = os.open(path, os.O_WRONLY | os.O_CREAT, 0o666)
@@ -83,7 +83,7 @@ class GrowingFile:
         self._pending += data
 
     def take_back(self, count: int) -> None:
-        """For bytes that at least as many others will replace."""
+        """Undo the last `count` bytes. The caller must write at least as many in their place."""
         held = min(count, len(self._pending))
         del self._pending[len(self._pending) - held :]
         self._written -= count - held
@@ -102,7 +102,7 @@ class GrowingFile:
 
 
 def open_text(path: Path, errors: str = "strict") -> TextIO:
-    """UTF-8, UTF-16 or UTF-32, as its first bytes tell."""
+    """Open a text file as UTF-8, UTF-16 or UTF-32, according to its first bytes."""
     raw = open(path, "rb")  # noqa: SIM115
     return io.TextIOWrapper(raw, json.detect_encoding(raw.peek(4)[:4]), errors)
 
@@ -126,7 +126,7 @@ def write_json(path: Path, value: Any) -> None:
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    """The object in a file that may be absent or damaged; then an empty one."""
+    """Read a JSON object. Return an empty one if the file is missing or damaged."""
     try:
         value = json.loads(path.read_bytes())
     except (OSError, ValueError):

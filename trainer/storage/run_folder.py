@@ -74,7 +74,7 @@ class RunFolder:
             )
 
     def unlock(self) -> None:
-        """Let go, and leave no trace if nothing was written."""
+        """Release the lock, and remove the folder again if nothing was written."""
         if self._lock is None:
             return
         with suppress(OSError):
@@ -86,7 +86,7 @@ class RunFolder:
         self._lock = None
 
     def is_orphaned(self) -> bool:
-        """No job holds it, and none has said how it ended. Not for the lock's holder, which would lose the lock."""
+        """Whether the run has no job and no final status. Calling this while holding the lock would release it."""
         with suppress(OSError), open(self._lock_file, "r+b") as file:
             try:
                 os.lockf(file.fileno(), os.F_TEST, 0)

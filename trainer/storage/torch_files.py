@@ -1,4 +1,4 @@
-"""Reading what torch.save wrote, verified, and with no code of the file's run."""
+"""Reads and verifies what torch.save wrote, without running any code from the file."""
 
 import copy
 import ctypes
@@ -34,7 +34,7 @@ class DamagedFile(UserError):
 
 
 class Omitted:
-    """Stands for an object whose class a weights file names, and is never imported."""
+    """A placeholder for an object in a weights file, whose real class is never imported."""
 
     def __init__(self, *_: Any, **__: Any) -> None:
         pass
@@ -118,7 +118,7 @@ def is_checkpoint(content: Any) -> bool:
 
 
 def refuse_unloadable(state: dict[str, Any], owner: str) -> None:
-    """Before any work is done that a checkpoint could not bring back."""
+    """Refuse a state that a checkpoint could not load safely, before any work is spent on it."""
     for name, value in state.items():
         if type(value) is torch.Tensor:
             continue

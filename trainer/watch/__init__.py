@@ -1,1 +1,1 @@
-"""Progress heartbeats, the monitor process that reads them, and its verdicts. Imports no torch."""
+"""The watchdog: heartbeats, the monitor process that reads them, and its verdicts. Imports no torch."""

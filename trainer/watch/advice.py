@@ -2,7 +2,7 @@
 
 from trainer.errors import OUT_OF_MEMORY
 
-# Exceptions that have a known remedy. The first match holds.
+# Exceptions that have a known remedy. The first match is used.
 KNOWN_ERRORS = {
     "hardware": r"uncorrectable (ECC|NVLink)|fallen off the bus|GPU is lost",
     "device_assert": r"device-side assert|illegal memory access",

@@ -1,4 +1,4 @@
-"""A verdict on the screen and in failure.json."""
+"""Prints a verdict, and writes it to failure.json."""
 
 import dataclasses
 import sys

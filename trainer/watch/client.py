@@ -1,4 +1,4 @@
-"""The rank's side of the watch: it starts the node's monitor and leaves the evidence that the monitor reads."""
+"""The rank's side of the watchdog: it starts the node's monitor and leaves the evidence that the monitor reads."""
 
 import ctypes
 import dataclasses
@@ -112,11 +112,11 @@ class Watch:
             )
 
     def start_helper(self) -> None:
-        """A thread that answers the monitor's requests, and replaces the monitor if it is killed."""
+        """Start a thread that answers the monitor's requests, and restarts the monitor if it is killed."""
         self._helper.start()
 
     def close(self) -> None:
-        """For a process that lives on."""
+        """Stop watching a process that goes on running after the job, as a Python caller's does."""
         self._closed.set()
         if self._helper.is_alive():
             self._helper.join()
@@ -154,7 +154,7 @@ class Watch:
         write_json(self.folder.note(self._rank), self._note)
 
     def hub_address(self) -> dict[str, Any]:
-        """On rank 0: what other nodes' monitors need to reach this one."""
+        """Return, on rank 0, the port and token with which other nodes' monitors reach this node's."""
         while self.has_other_nodes and not self.folder.hub.exists():
             time.sleep(0.01)
         return read_json(self.folder.hub)
@@ -189,5 +189,5 @@ class Watch:
 
 def _headline(error: BaseException) -> str:
     if "in DataLoader worker process" in first_line(error):
-        return str(error).strip().splitlines()[-1]  # torch wraps the worker's traceback, whose end says it
+        return str(error).strip().splitlines()[-1]  # torch wraps the worker's traceback, whose last line is the error
     return headline(error)

@@ -21,21 +21,21 @@ class Evidence:
     where: str | None = None  # the innermost line of the user's code
     innermost: str | None = None
     in_loader_worker: bool = False
-    unstarted_workers: int = 0  # of those that it waits for
+    unstarted_workers: int = 0  # how many of the workers that it waits for never started
     crash: str | None = None  # the fatal signal, in faulthandler's words
     error: dict[str, Any] | None = None  # kind, message and time; a JobError adds advice and rank
     quiet_seconds: float = 0.0
     crashed_outside_python: bool = False
-    # The GPU runs behind its host, so these tell of another place than `step` and `phase` do.
+    # The GPU runs behind its host, so these may differ from `step` and `phase`.
     gpu_step: int | None = None
     gpu_phase: str | None = None
     gpu_busy: bool = False
     gpu_collectives: list[int] = field(default_factory=list)  # called in that step's forward and backward pass
-    gpu_silent: bool = False  # a question to it has not come back
+    gpu_silent: bool = False  # a query to the GPU has not returned
     gpu_uuid: str | None = None
     gpu_health: str | None = None  # nvidia-smi's complaint
-    launch_blocking: bool = False  # the host then stands where its GPU does
-    fast_path: str | None = None  # the one that the host is in
+    launch_blocking: bool = False  # with CUDA_LAUNCH_BLOCKING, the host does not run ahead of its GPU
+    fast_path: str | None = None  # the fast path that the host is in
     fast_paths_in_use: list[str] = field(default_factory=list)
 
 

@@ -44,20 +44,20 @@ class Signal(ctypes.Structure):
             "gpu_phase",
             "gpu_busy",
             "gpu_ticks",
-            "gpu_asked_at",  # later than gpu_answered_at while a question to the GPU is open
+            "gpu_asked_at",  # later than gpu_answered_at while a query to the GPU has not returned
             "gpu_answered_at",
             "forward_collectives",  # called in those phases of gpu_step
             "backward_collectives",
-            "fast_path",  # the bit of the one that the host is in
+            "fast_path",  # the bit of the fast path that the host is in
             "fast_paths_in_use",  # the bits of those that may have work in the GPU's queue
-            "reads_marks",  # their thread is asking the GPU
+            "reads_marks",  # the marks' thread is querying the GPU
             "dump_requests",  # raised by the monitor, to ask for the flight recorder's entries
         )
     ]
 
 
 def milliseconds() -> int:
-    """One clock for all processes of a node."""
+    """Read a clock that all processes of a node share."""
     return int(time.monotonic() * 1000)
 
 
@@ -68,7 +68,7 @@ def map_signal(path: Path) -> Signal:
 
 
 class Heartbeat:
-    """The rank's side. It also keeps the time spent in each phase. With no path, nothing is published."""
+    """Publishes a rank's progress, and adds up the time in each phase. With no path, nothing is published."""
 
     def __init__(self, path: Path | None = None) -> None:
         self.signal = map_signal(path) if path else Signal()
@@ -94,7 +94,7 @@ class Heartbeat:
 
     @contextmanager
     def grace(self, seconds: float) -> Iterator[None]:
-        """For work that is slow once and shows nothing, such as CUDA's start. CPU use is no sign: waits spin."""
+        """Count silence as progress for `seconds`, as while CUDA starts. CPU use is no sign there, as waits spin."""
         before = self.signal.grace_until
         self.signal.grace_until = max(before, milliseconds() + int(seconds * 1000))
         try:
@@ -105,7 +105,7 @@ class Heartbeat:
 
     @contextmanager
     def inside(self, fast_path: str) -> Iterator[None]:
-        """Tells a verdict that a fault here may be the fast path's. An exception leaves it set, as evidence."""
+        """Record that a fault in this block may be the fast path's. An exception leaves that set, as evidence."""
         before, self.signal.fast_path = self.signal.fast_path, FAST_PATHS[fast_path]
         self.signal.fast_paths_in_use |= FAST_PATHS[fast_path]
         yield
@@ -116,7 +116,7 @@ class Heartbeat:
 
     @contextmanager
     def flag(self, name: str) -> Iterator[None]:
-        """Raise `waiting`, `patient` or `saving`. An exception leaves it up, as evidence."""
+        """Set the flag `waiting`, `patient` or `saving` within this block. An exception leaves it set, as evidence."""
         setattr(self.signal, name, getattr(self.signal, name) + 1)
         yield
         setattr(self.signal, name, getattr(self.signal, name) - 1)

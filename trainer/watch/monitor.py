@@ -116,7 +116,7 @@ class Monitor:
                 say(f"ddp-trainer: rank {working[0].rank} is still at work in {working[0].phase}.")
 
     def _abandoned(self) -> bool:
-        """torchrun was killed, or the user cut the job short: there is no failure to explain."""
+        """Whether torchrun was killed or the user cut the job short. There is then no failure to explain."""
         gone = self.settings["agent_pid"] is not None
         with suppress(psutil.Error):
             if self.agent:
@@ -240,7 +240,7 @@ class Monitor:
         self._set_status("failed")  # rank 0 may have written once more
 
     def _claim_run_folder(self, verdict: Verdict) -> RunFolder | None:
-        """Before training has begun, the folder may be another job's, and a user's mistake must not mark it."""
+        """Return the folder to report in. Before training, leave it alone after a user error or if it is in use."""
         if not self.settings["run_dir"] or (verdict.kind == "input" and not self.settings["owns_run"]):
             return None
         folder = RunFolder(self.settings["run_dir"])
@@ -252,7 +252,7 @@ class Monitor:
         return folder
 
     def _speaks_for_run(self) -> bool:
-        """The first node does. Another may be cut off from a run that goes on, so it only stands in for a dead one."""
+        """Whether this node writes the run's status. Others may be cut off, so only the first does while it lives."""
         if self.watched_ranks[0].rank == 0 or not self.settings.get("locked"):
             return True
         return RunFolder(self.settings["run_dir"]).is_orphaned()

@@ -27,7 +27,7 @@ class NodeFolder:
         return self.path / "concluded"
 
     def heartbeat(self, rank: int) -> Path:
-        return self.path / f"rank-{rank}.beacon"
+        return self.path / f"rank-{rank}.heartbeat"
 
     def note(self, rank: int) -> Path:
         """What the rank says of itself: its device, and its exception if it had one."""

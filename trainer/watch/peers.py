@@ -22,7 +22,7 @@ _MOST_BYTES = 64 << 20
 
 
 class Peers:
-    """`report` is this node's: its first rank (`node`), `quiet` seconds, `alarmed`, `ranks` and `verdict`."""
+    """Swaps `report`, which has this node's first rank (`node`), `quiet` seconds, `alarmed`, `ranks` and `verdict`."""
 
     def __init__(self, folder: NodeFolder, report: Report) -> None:
         self.report = report

@@ -48,7 +48,7 @@ class RankMonitor:
         return self._ticks != before
 
     def _find_process(self, agent: psutil.Process | None) -> None:
-        """By its heartbeat; before it has one, among torchrun's children."""
+        """Find the rank's process by its heartbeat's pid or, before it has one, among torchrun's children."""
         with suppress(psutil.Error):
             if self.signal.pid:
                 if self.process is None or self.process.pid != self.signal.pid:
@@ -213,7 +213,7 @@ class RankMonitor:
         evidence.waiting |= stacks.in_file_lock(frames)
 
     def interrupt(self) -> None:
-        """Has a Python call raise, where the interpreter still handles signals."""
+        """Make the rank's Python call raise an exception, if its interpreter still handles signals."""
         with suppress(psutil.Error):
             if self.process and self.state() == "running":
                 self.process.send_signal(signal.SIGURG)
@@ -228,7 +228,7 @@ class RankMonitor:
 
 
 def _gpu_health(uuid: str) -> str | None:
-    """What nvidia-smi says against it. That may itself get stuck for good, so it is never waited for."""
+    """Return nvidia-smi's complaint about the GPU, if any. nvidia-smi may itself hang, so it gets little time."""
     with suppress(OSError), tempfile.TemporaryFile("w+", errors="replace") as output:
         command = ["nvidia-smi", f"--id={uuid}", "--query-gpu=name", "--format=csv,noheader"]
         asking = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=output, stderr=output)

@@ -1,4 +1,4 @@
-"""From the evidence of all ranks to a diagnosis. Pure: no clock, no files, no processes."""
+"""Turns the evidence of all ranks into a diagnosis. It uses no clock, no files and no processes."""
 
 import operator
 import re
@@ -39,7 +39,7 @@ def diagnose(ranks: list[Evidence]) -> Verdict:
 
 
 def _fast_paths(verdict: Verdict, evidence: Evidence) -> list[str]:
-    """Those that may have caused this rank's fault."""
+    """List the fast paths that may have caused this rank's fault."""
     if verdict.kind in _FAULTS_IN_THE_QUEUE and not evidence.launch_blocking:
         possible = ["graph", "decoding"] if verdict.phase in (None, "data") else ["graph"]
         return [path for path in evidence.fast_paths_in_use if path in possible]
@@ -84,7 +84,7 @@ def _find_cause(ranks: list[Evidence]) -> Verdict:
 
 
 def _explain_gpus(running: list[Evidence], ranks: list[Evidence]) -> Verdict | None:
-    """None if the hosts' evidence must decide."""
+    """Return a verdict from the GPUs' evidence, or None if the hosts' evidence must decide."""
     working = [e for e in running if e.gpu_busy and e.gpu_phase in ("forward", "backward", "optimizer", "evaluation")]
     if strays := _with_extra_collectives(working, running):
         return _blame_gpus(strays, ranks, "collective_mismatch", "is in a collective that the others did not call")
@@ -101,7 +101,7 @@ def _explain_gpus(running: list[Evidence], ranks: list[Evidence]) -> Verdict | N
 
 
 def _with_extra_collectives(working: list[Evidence], running: list[Evidence]) -> list[Evidence]:
-    """Calls to NCCL return at once, so only their number tells."""
+    """Find the ranks that called more collectives than the others. NCCL calls return at once, so only counts tell."""
     for evidence in working:
         peers = [e.gpu_collectives for e in running if e is not evidence and e.gpu_step == evidence.gpu_step]
         if peers and all(any(map(operator.gt, evidence.gpu_collectives, counts)) for counts in peers):
@@ -209,7 +209,7 @@ def _nobody(ranks: list[Evidence], kind: str, message: str, suspects: list[Evide
 
 
 def spans(numbers: list[int], limit: int = 8) -> str:
-    """Sorted numbers as "0-3, 5", cut short if there are many runs."""
+    """Format sorted numbers as "0-3, 5", cut short if there are many runs."""
     runs: list[list[int]] = []
     for number in numbers:
         if runs and runs[-1][1] == number - 1:

@@ -28,7 +28,7 @@ class AttributeWatch:
 
     def _print(self, value: Any, depth: int) -> Any:
         if isinstance(value, Tensor):
-            # A graph repeats a change in place, if the tensor is on the device.
+            # An in-place change is safe if the tensor is on the device, since the graph repeats it.
             writes = 0 if value.device == self._device else compat.writes_so_far(value)
             return id(value), value.data_ptr() if value.layout == torch.strided else 0, writes
         if isinstance(value, int | float | str):

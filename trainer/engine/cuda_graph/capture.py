@@ -14,7 +14,7 @@ from trainer.protocols import Draw
 
 
 class Layout:
-    """A micro-batch's tensors, and all else about it, which must stay the same for a replay to be right."""
+    """A micro-batch's tensors, and its shapes, dtypes and Python values, which must not change between replays."""
 
     def __init__(self, staged: Staged) -> None:
         self.tensors: list[Tensor] = []
@@ -53,7 +53,7 @@ class CapturedStep:
         self._witness = next(pair for pair in self._gradients if pair[1] is not None)
 
     def replay(self, layout: Layout) -> Executed:
-        """The result is overwritten by the next replay."""
+        """Replay the step on these inputs. The next replay overwrites the result."""
         for fixed, tensor in zip(self._inputs, layout.tensors, strict=True):
             fixed.copy_(tensor)
         for draw, drawn in zip(self._draws, self._drawn, strict=True):

@@ -1,4 +1,4 @@
-"""The screen: watches eager steps for anything that a graph would freeze or refuse."""
+"""The capture check watches eager steps for anything that a graph would freeze or refuse."""
 
 import functools
 import itertools

@@ -1,6 +1,6 @@
-"""When the device half is replayed as a graph, and when it runs eagerly.
+"""Decides when the device half of a step is replayed as a CUDA graph, and when it runs eagerly.
 
-NCCL requires that all ranks replay a collective or none does, so each choice here is one that they all make.
+NCCL requires that all ranks replay a collective or none does, so all ranks make each choice here together.
 """
 
 import logging
@@ -40,7 +40,7 @@ OWN_CODE = "the model, the task or a hook is your own or the hub's, and may have
 
 
 def obstacle(config: Config, sampler: BatchSampler, world: World) -> str | None:
-    """Why no step of this job can be replayed."""
+    """Return the reason why no step of this job can be replayed, or None."""
     train, distributed, micro_batches = config.train, config.distributed, len(sampler.dealt(0, 0, 1))
     obstacles = {
         "train.graph is false": train.graph is False,
@@ -94,7 +94,7 @@ class GraphedStep:
         return {"replayed_steps": self.replayed_steps, **({"reason": reason} if reason else {})}
 
     def run(self, staged: Staged, complete: bool, reseed: Callable[[], None]) -> Executed:
-        """For a step of the full size. `complete`: no sample of this rank's micro-batch was skipped."""
+        """Run a step of the full size. `complete` says that no sample of this rank's micro-batch was skipped."""
         layout, is_warm = Layout(staged), self._warm_steps >= _WARM_UP_STEPS
         usual = complete and (not is_warm or (self._layout is not None and layout.matches(self._layout)))
         if not (usual if self._regular else self._world.all_agree(usual)):
@@ -118,7 +118,7 @@ class GraphedStep:
         self._warm_steps += 1
         if number == _TIMED_FROM:
             self._seconds_before = dict(seconds)
-        # Watching may change a kernel's choice, which is not worth a hint where the bytes are to repeat.
+        # The capture check may change which kernel runs. A deterministic run does not risk that just for a hint.
         if number == _CHECKED_FROM and self._only_advises and (self._config.deterministic or not self._launch_bound()):
             self.given_up = OWN_CODE
         if number < _CHECKED_FROM or self.given_up:
@@ -139,18 +139,18 @@ class GraphedStep:
             self.given_up = OWN_CODE
             log.info(
                 "this job waits for kernel launches, and train.graph=true would speed it up. Its step passed the "
-                "screen; make sure that your model and task do not change their behaviour as training goes on."
+                "capture check; make sure that your model and task do not change their behaviour as training goes on."
             )
         return executed
 
     def _launch_bound(self) -> bool:
-        """The hosts spend more time launching than waiting for data or for their devices."""
+        """Whether every host spends more time launching kernels than waiting for data or for its device."""
         spent = {phase: now - self._seconds_before[phase] for phase, now in self._world.heartbeat.seconds.items()}
         launching = spent["forward"] + spent["backward"] + spent["optimizer"]
         return self._world.all_agree(launching > spent["data"] + spent["reduce"])
 
     def _capture_and_check(self, staged: Staged, layout: Layout, reseed: Callable[[], None]) -> Executed:
-        """The replay is undone, and the eager pass that it is compared with counts as the step."""
+        """Capture and replay the step, undo that, and compare it with an eager pass, which counts as the step."""
         world, problem = self._world, None
         with world.slow_start():
             try:
@@ -160,7 +160,7 @@ class GraphedStep:
             if problem := self._world.first_problem(problem):
                 self._give_up(problem)
                 self._state.strategy.reset()
-                world.count_collectives_from_here()  # the ranks' captures got unequally far
+                world.count_collectives_from_here()  # the ranks' captures stopped at different points
             elif self._captured:
                 reseed()
                 replay_check.keep_and_undo(self._captured.replay(layout))
@@ -192,7 +192,7 @@ class GraphedStep:
         log.info("the step runs eagerly, since %s", reason, extra={"file_only": quietly})
 
     def review(self) -> None:
-        """After other code has had the model, which may have replaced what the graph reads. A collective."""
+        """Drop the graph if evaluation or a hook has replaced anything that it reads. All ranks must call it."""
         if self._captured and not self._world.all_agree(self._attributes.read() == self._frozen):
             self.release()
 

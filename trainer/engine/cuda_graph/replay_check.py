@@ -9,12 +9,12 @@ from trainer import compat
 from trainer.checkpoint.state import TrainState
 from trainer.engine.step import Executed
 
-# Of the step's own change. Kernels that add in any order differ by far less, and a frozen value by far more.
+# A share of the step's own change. Nondeterministic kernels differ by far less, and a frozen value by far more.
 _TOLERANCE = 0.05
 
 
 class ReplayCheck:
-    """Its copies are in the host's memory, as the device's is short."""
+    """Keeps its copies of the state in host memory, since GPU memory is scarce."""
 
     def __init__(self, state: TrainState) -> None:
         self._live = state.live_tensors()
@@ -53,6 +53,6 @@ def _on_host(tensors: list[Tensor]) -> list[Tensor]:
 
 
 def _distance(tensor: Tensor, other: Tensor | int) -> float:
-    """Squared. What is not finite, such as a mask's infinity, counts as zero."""
+    """Return the squared distance. A value that is not finite, such as a mask's infinity, counts as zero."""
     first, second = (torch.as_tensor(t).double().nan_to_num(0.0, 0.0, 0.0) for t in (tensor, other))
     return float((first - second).square().sum())

@@ -144,7 +144,7 @@ class CheckpointWriter:
                 cause = error if isinstance(error, OSError) else error.__context__
                 reason = cause.strerror if isinstance(cause, OSError) else first_line(error)
                 self._error = UserError(
-                    f"cannot write {path}: {reason}. The earlier checkpoints are whole. Free some space or lower "
+                    f"cannot write {path}: {reason}. The earlier checkpoints are intact. Free some space or lower "
                     f"checkpoint.keep, then continue with run.dir={self._folder.path}."
                 )
             except Exception as error:

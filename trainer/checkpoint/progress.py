@@ -44,7 +44,7 @@ def direction(config: Config, name: str, so_far: str | None = None) -> str:
         return so_far.partition(" ")[0]
     hint = suggest(name, ("val/accuracy", "val/loss", "val/perplexity"))
     raise UserError(
-        f"train.monitor={config.train.monitor} may be better low or high. Set train.monitor_mode=min or max. "
+        f"train.monitor={config.train.monitor} may be better when low or when high. Set train.monitor_mode=min or max. "
         + hint * hint.startswith("Did")
     )
 

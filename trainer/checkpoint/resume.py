@@ -15,7 +15,7 @@ from trainer.storage.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
 
-_POSITION = "the step number is the position in the data, which it would shift"
+_POSITION = "the step number is the position in the data, and the change would shift that position"
 _ONLY_AT_START = "it acts only when a run starts"
 _FIXED = {
     "seed": "it sets the order of the data, so samples would be repeated and skipped",

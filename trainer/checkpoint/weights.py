@@ -94,7 +94,7 @@ def read_weights(name: str, folder: RunFolder | None, verify: bool = True) -> We
 def _read_shards(index: Path, verify: bool) -> Weights:
     shard_of = read_json(index).get("weight_map")
     if not isinstance(shard_of, dict):
-        raise UserError(f"{index} has no weight_map, so it is no index of shards. Name a weights file.")
+        raise UserError(f"{index} has no weight_map, so it is not an index of shards. Name a weights file.")
     shards = [index.with_name(Path(str(name)).name) for name in dict.fromkeys(shard_of.values())]
     return Weights(str(index), shards, {k: v for shard in shards for k, v in _read_file(shard, verify).state.items()})
 
@@ -116,7 +116,7 @@ def _read_file(path: Path, verify: bool) -> Weights:
                 described = (file.metadata() or {}).get(METADATA_KEY)
             return Weights(str(path), [path], state, DataInfo(**json.loads(described)) if described else None)
         except (safetensors.SafetensorError, OSError, ValueError, TypeError) as error:
-            raise UserError(f"{path} is not a whole safetensors file ({first_line(error)}).") from None
+            raise UserError(f"{path} is not a valid safetensors file ({first_line(error)}).") from None
     content = read_torch_file(path, foreign=True, verify=verify)
     if is_checkpoint(content):
         # best.pt means the averaged weights if the monitored score was theirs.
@@ -180,7 +180,7 @@ def _refuse_another_base(base: dict[str, Any] | None, weights: Weights) -> None:
     saved = weights.checkpoint.get("base")
     if base and not saved:
         raise UserError(
-            f"{weights.source} holds a whole model, and model.lora_rank takes adapters. Export it as a folder, and "
+            f"{weights.source} holds a whole model, but model.lora_rank expects adapters. Export it as a folder, and "
             "name that in model.name."
         )
     if saved and (base or {}).get("fingerprint") != saved["fingerprint"]:

@@ -47,7 +47,7 @@ def introduce(job: Job, state: TrainState, sampler: BatchSampler, precision: str
         and job.config.train.micro_batch_size == "auto"
         and (size := state.facts["settled"].get("micro_batch_size"))
     ):
-        log.info("train.micro_batch_size=auto keeps the %d that the run found. With less memory now, lower it.", size)
+        log.info("train.micro_batch_size=auto keeps the %d that the run found. Lower it if memory is short.", size)
     if state.stream:
         log.info("%s", state.stream.promises())
     if micro_batches < ranks:

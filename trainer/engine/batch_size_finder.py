@@ -31,7 +31,7 @@ def largest_micro_batch(parts: Parts, loader: Loader, config: Config, precision:
     """Return the size, or None if no search is possible. Each rank then takes its whole share at once."""
     found: int | str = "train.fast_paths is false"
     if parts.equal_passes and world.size > 1:
-        found = "the model or the task calls collectives, in which a rank that ran out of memory would be missed"
+        found = "the model or the task calls collectives, which would hang if one rank ran out of memory"
     elif config.train.fast_paths:
         with world.heartbeat.inside("search"), ExitStack() as undo:
             for norm in sync_norms(parts.modules):  # in eval mode it calls no collective

@@ -81,7 +81,7 @@ def _seems_trained_on(job: Job, source: Source, parts: Parts, train_size: int | 
         )
     if same_size and not same_place:
         log.warning(
-            "%s has the size of the run's own data and is taken for it. To score all of it, put it in val/.", root
+            "%s is assumed to be the run's own data, as its size matches. To score all of it, put it in val/.", root
         )
     return same_place or same_size
 

@@ -38,7 +38,7 @@ def _find(name: str, value: Any, depth: int = 3) -> Iterator[tuple[str, Any]]:
 class StatefulMetrics:
     def __init__(self, configured: dict[str, Any], task: Any, device: torch.device) -> None:
         if wrong := [name for name, metric in configured.items() if not _is_metric(metric)]:
-            raise UserError(f"metrics.{wrong[0]} is no torchmetrics.Metric. Sums of your own belong in the task.")
+            raise UserError(f"metrics.{wrong[0]} is not a torchmetrics.Metric. Sums of your own belong in the task.")
         self._configured, self._device = configured, device
         self._named = {**dict(_find("", task)), **configured}  # the task updates its own
         self._parts = [

@@ -85,7 +85,7 @@ class StreamLoader:
                 if not world.all_agree(_beginning(again) == mine):
                     raise UserError(
                         f"{self._key} begins differently each time, so there is no telling whether it splits itself. "
-                        "Say what it splits itself by: loader.stream_split=none, ranks, workers or both."
+                        "Say how it splits itself: loader.stream_split=none, ranks, workers or both."
                     )
         self._examples = world.scatter_object([reader.look()] * world.size, min(first_ranks.values()))
         self._live = list(self._readers)
@@ -121,8 +121,8 @@ class StreamLoader:
             f"Rank {self._readers[0]} reads it and deals it out, so the batches do not depend on the number of ranks, "
             "but reading gets no faster with more"
             if alone
-            else "It is taken to split itself by rank (if not, set loader.stream_split=none), so the batches DEPEND on "
-            "the number of ranks, and on another number the run continues with a new pass"
+            else "It is assumed to split itself by rank (if not, set loader.stream_split=none), so the batches DEPEND "
+            "on the number of ranks, and on another number the run continues with a new pass"
         )
         if reader.workers > 1:
             dealing += ". It splits itself by worker, so the batches DEPEND on data.workers, which must stay as it is"
@@ -219,7 +219,7 @@ class StreamLoader:
                 break
             if time.monotonic() - reminded > _REMINDER_SECONDS:
                 reminded = time.monotonic()
-                log.info(f"{done:,} samples of {self._key} are scored so far. A stream to be scored must have an end.")
+                log.info(f"{done:,} samples of {self._key} are scored so far. Evaluation needs a stream that ends.")
         if is_again and not done:
             raise self._read_only_once()
         if problem := self._repeats():

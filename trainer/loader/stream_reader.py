@@ -157,7 +157,7 @@ class StreamReader:
         try:
             refuse_unloadable({"its state_dict": state}, "the stream")
         except UserError as error:
-            log.warning("%s Until then the stream resumes by reading forward.", error)
+            log.warning("%s Until you do, the stream resumes by reading forward.", error)
             self.has_state = False
             return None
         return copy.deepcopy(state)

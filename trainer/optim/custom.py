@@ -18,7 +18,7 @@ _GROUPS = "(groups)"  # the state's key for what an optimizer keeps in its group
 
 
 class CustomOptimizer(Optimizer):
-    graph_obstacle = "optimizer=custom has the host read whether a step is skipped"
+    graph_obstacle = "optimizer=custom makes the host wait to learn whether a step is skipped"
 
     def __init__(
         self,

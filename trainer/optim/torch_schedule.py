@@ -52,7 +52,7 @@ class TorchSchedule:
         if self.needs_scores:
             if (self._scheduler.mode == "min") != lower_is_better:
                 mode = "min" if lower_is_better else "max"
-                raise UserError(f"the scheduler's mode goes against train.monitor. Set ++schedule.mode={mode}.")
+                raise UserError(f"the scheduler's mode contradicts train.monitor. Set ++schedule.mode={mode}.")
             self._scheduler.step(value)
 
     def state_dict(self) -> dict[str, Any]:

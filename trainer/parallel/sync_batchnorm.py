@@ -13,7 +13,7 @@ _CONVERTIBLE_NORMS = ("torch.", "timm.")
 
 
 def with_sync_batchnorm(model: nn.Module) -> nn.Module:
-    """Convert the norms. torch's conversion drops a subclass's code, so timm's is used, and others are refused."""
+    """Convert the norms to SyncBatchNorm. torch's converter would drop a subclass's code, such as timm's activation."""
     for name, module in model.named_modules():
         is_norm = isinstance(module, nn.BatchNorm1d | nn.BatchNorm2d | nn.BatchNorm3d)
         if is_norm and not f"{type(module).forward.__module__}.".startswith(_CONVERTIBLE_NORMS):

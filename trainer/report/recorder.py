@@ -47,7 +47,7 @@ def _when_open(
             if not recorder.has_warned:
                 recorder.has_warned = True
                 log.warning(
-                    "cannot write the run's logs (%s); they are kept in memory until that passes", error.strerror
+                    "cannot write the run's logs (%s); they are kept in memory until writing works", error.strerror
                 )
 
     return guarded

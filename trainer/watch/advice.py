@@ -18,10 +18,10 @@ KNOWN_ERRORS = {
 }
 
 ADVICE = {
-    "stuck_kernel": "A kernel that was launched at or before that line does not end. With no line, run the job again "
-    "with CUDA_LAUNCH_BLOCKING=1, and the verdict will name it.",
+    "stuck_kernel": "A kernel that was launched at or before that line does not end. If no line is shown, rerun "
+    "the job with CUDA_LAUNCH_BLOCKING=1, and the verdict will name it.",
     "device_assert": "Most likely a label or an index is out of range: check the classes, the embeddings' sizes and "
-    "any gather. With no line, run the job again with CUDA_LAUNCH_BLOCKING=1, and the verdict will name it.",
+    "any gather. If no line is shown, rerun the job with CUDA_LAUNCH_BLOCKING=1, and the verdict will name it.",
     "hardware": "This is no fault of the code. Take that GPU out of service (see dmesg for Xid errors), and continue "
     "the run on others.",
     "gpu_unresponsive": "Suspect its driver or the GPU itself: see nvidia-smi, and dmesg for Xid errors.",

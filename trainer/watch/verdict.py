@@ -63,7 +63,7 @@ def _find_cause(ranks: list[Evidence]) -> Verdict:
     if failed := [evidence for evidence in having("failed") if not is_aftermath(evidence)]:
         return _explain_error(failed, ranks)
     if dead:
-        return _blame(dead, ranks, "killed", "died without a word, as after SIGKILL or os._exit")
+        return _blame(dead, ranks, "killed", "died with no error message, as after SIGKILL or os._exit")
     for state, kind, what in (
         ("stopped", "stopped", "is suspended"),
         ("absent", "absent", "never arrived"),
@@ -162,7 +162,7 @@ def _explain_hang(running: list[Evidence], unknown: list[Evidence], ranks: list[
             return _blame(behind, ranks, "loader_hang", "waits for a loader worker that is stuck")
         return _blame(behind, ranks, "hang", "makes no progress")
     if unknown:
-        return _nobody(ranks, "stalled", "every rank in sight waits, and some are out of sight", unknown)
+        return _nobody(ranks, "stalled", "every known rank waits, and some were never heard from", unknown)
     strays = [evidence for evidence in running if not evidence.waiting]
     if strays and (len(strays) < len(running) or len({evidence.where for evidence in strays}) > 1):
         return _blame(strays, ranks, "collective_mismatch", "is in a collective that the others did not call")

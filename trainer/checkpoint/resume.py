@@ -16,14 +16,15 @@ from trainer.storage.run_folder import RunFolder
 log = logging.getLogger(__name__)
 
 _POSITION = "the step number is the position in the data, and the change would shift that position"
+_ORDER = "it sets the order of the data, so samples would be repeated and skipped"
 _ONLY_AT_START = "it acts only when a run starts"
 _FIXED = {
-    "seed": "it sets the order of the data, so samples would be repeated and skipped",
+    "seed": _ORDER,
     "train.batch_size": _POSITION + " (train.micro_batch_size may change)",
     "train.steps_per_epoch": _POSITION,
     "train.drop_last": _POSITION,
     "data.balanced": _POSITION,
-    "data.interleave": "it sets the order of the data, so samples would be repeated and skipped",
+    "data.interleave": _ORDER,
     "data.split_seed": "it would move validation samples into training",
     "data.val_fraction": "it would move samples between validation and training",
     "data.held_out_fraction": "it would move text between validation and training",
@@ -75,12 +76,9 @@ def review_config(job: Job, checkpoint: dict[str, Any]) -> None:
         monitored_tag(job.config, tags_of(scores))
     for key, (old, new) in changed.items():
         log.info("changed: %s from %s to %s", key, old, new)
-    if {"train.epochs", "train.steps"} & changed.keys() and job.config.schedule.name in (
-        "cosine",
-        "linear",
-        "onecycle",
-    ):
-        log.info("the %s schedule is stretched over the new length", job.config.schedule.name)
+    schedule = job.config.schedule.name
+    if {"train.epochs", "train.steps"} & changed.keys() and schedule in ("cosine", "linear", "onecycle"):
+        log.info("the %s schedule is stretched over the new length", schedule)
 
 
 def review_classes(info: DataInfo, checkpoint: dict[str, Any]) -> None:

@@ -31,10 +31,7 @@ def run(job: Job, session: Session) -> int:
 def _publish(checks: list[Check], output: Path | None) -> None:
     rows: list[list[str]] = []
     for check in checks:
-        rows += [
-            [check.status.upper(), check.name, check.detail],
-            *([["", "", check.remedy]] if check.remedy else []),
-        ]
+        rows += [[check.status.upper(), check.name, check.detail], *([["", "", check.remedy]] if check.remedy else [])]
     sys.stdout.write(aligned(rows) + "\n")
     sys.stdout.flush()
     if output:

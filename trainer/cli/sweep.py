@@ -73,11 +73,10 @@ def _rank(jobs: list[Job]) -> None:
             "status": status,
             "step": summary.get("step"),
         }
+        goodness = None
         if best.get("value") is not None:
             row[best["of"]] = best["value"]
-        goodness = (
-            best["value"] * (-1 if best["of"].startswith("lowest") else 1) if best.get("value") is not None else None
-        )
+            goodness = best["value"] * (-1 if best["of"].startswith("lowest") else 1)
         order = (status != "finished", goodness is None, -(goodness or 0))
         entries.append((order, row | scores, job.folder.path))
     entries.sort(key=lambda entry: entry[0])
@@ -89,9 +88,4 @@ def _rank(jobs: list[Job]) -> None:
     root = entries[0][2].parent
     folders = ["folder", *(path.name for _, _, path in entries)]
     write_csv(root / "sweep.csv", ([*row, name] for row, name in zip(table, folders, strict=True)))
-    log.info(
-        "\n%s\n\ntable: %s\ntensorboard --logdir %s",
-        aligned(table),
-        root / "sweep.csv",
-        shlex.quote(str(root)),
-    )
+    log.info("\n%s\n\ntable: %s\ntensorboard --logdir %s", aligned(table), root / "sweep.csv", shlex.quote(str(root)))

@@ -112,14 +112,7 @@ def _from_files(folder: str, name: str, search: tuple[str, ...], overrides: tupl
         group, _, option = (error.missing_cfg_file or name).rpartition("/")
         hint = suggest(option, error.options) if error.options else "Check --config-dir and --config-name."
         raise UserError(f"there is no {group or 'config'} named {option}. {hint}") from None
-    except (
-        yaml.YAMLError,
-        UnicodeDecodeError,
-        HydraException,
-        OmegaConfBaseException,
-        ValueError,
-        OSError,
-    ) as error:
+    except (yaml.YAMLError, UnicodeDecodeError, HydraException, OmegaConfBaseException, ValueError, OSError) as error:
         remedy = "Save it as UTF-8." if isinstance(error, UnicodeDecodeError) else "Correct the YAML file."
         what = " ".join(word for word in overrides if word[0] != "~").replace(EXPERIMENT, "experiment") or name
         raise UserError(f"cannot load the config for {what}: {' '.join(str(error).split())}. {remedy}") from None

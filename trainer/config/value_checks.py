@@ -58,12 +58,8 @@ def check(config: Config) -> None:
         require(bool(usable), key, value, f"auto, or a whole number of at least {least}")
     decode = config.data.get("decode", "auto") if is_built_in(config.data) else "auto"
     require(decode in ("auto", "cpu", "gpu", "pillow"), "data.decode", decode, "auto, cpu, gpu or pillow")
-    require(
-        config.train.graph == "auto" or type(config.train.graph) is bool,
-        "train.graph",
-        config.train.graph,
-        "auto, true or false",
-    )
+    graph = config.train.graph
+    require(graph == "auto" or type(graph) is bool, "train.graph", graph, "auto, true or false")
     for key in ("weights", "output"):
         require_local(key, getattr(config, key))
     if is_built_in(config.data):

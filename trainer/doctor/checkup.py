@@ -71,10 +71,7 @@ def _connect(job: Job, session: Session) -> Check:
     if session.link_fallbacks:
         settings = " ".join(f"{name}=1" for name in session.link_fallbacks)
         return Check(
-            "link probe",
-            "warn",
-            f"passed only with {settings}",
-            "Turn off the IOMMU and PCIe ACS for full speed.",
+            "link probe", "warn", f"passed only with {settings}", "Turn off the IOMMU and PCIe ACS for full speed."
         )
     if session.world.size == 1:
         return Check("link probe", "pass", "one rank has no links; start under torchrun to try them")
@@ -154,10 +151,7 @@ def _data(job: Job) -> Check:
     detail += f"; {len(info.classes)} classes" if info.classes else ""
     if splits["val"] is None:
         return Check(
-            "data",
-            "warn",
-            f"{detail}; no validation split",
-            "Add one, or nothing tells how good the model is.",
+            "data", "warn", f"{detail}; no validation split", "Add one, or nothing tells how good the model is."
         )
     return Check("data", "pass", detail)
 
@@ -180,10 +174,7 @@ def _step(job: Job, session: Session, prepared: list[Trainer]) -> Check:
 def _space(name: str, free: int, need: int, remedy: str) -> Check:
     status = "fail" if free < need else "warn" if free < 2 * need else "pass"
     return Check(
-        name,
-        status,
-        f"{free / 2**20:,.0f} MB free, about {need / 2**20:,.1f} MB needed",
-        remedy * (status != "pass"),
+        name, status, f"{free / 2**20:,.0f} MB free, about {need / 2**20:,.1f} MB needed", remedy * (status != "pass")
     )
 
 
@@ -205,12 +196,7 @@ def _storage(job: Job, session: Session, content: dict[str, Any]) -> list[Check]
     # The size includes AdamW's state from the first step. The two extra files are best.pt and the one being written.
     need = _bytes_in(content) * (job.config.checkpoint.keep + 2)
     checks = [
-        _space(
-            "disk space",
-            shutil.disk_usage(place).free,
-            need,
-            "Free some, lower checkpoint.keep, or move run.dir.",
-        )
+        _space("disk space", shutil.disk_usage(place).free, need, "Free some, lower checkpoint.keep, or move run.dir.")
     ]
 
     def save_and_reload() -> Check:
@@ -224,10 +210,7 @@ def _storage(job: Job, session: Session, content: dict[str, Any]) -> list[Check]
                 _, loaded = newest_checkpoint(folder) or (None, {})
         except OSError as error:
             return Check(
-                "save and reload",
-                "fail",
-                f"{place}: {error.strerror}",
-                "Name a run.dir that you can write to.",
+                "save and reload", "fail", f"{place}: {error.strerror}", "Name a run.dir that you can write to."
             )
         tensors = {name: value for name, value in content["model"].items() if isinstance(value, torch.Tensor)}
         if all(torch.equal(value.cpu(), loaded["model"][name]) for name, value in tensors.items()):

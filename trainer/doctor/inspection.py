@@ -36,12 +36,7 @@ def measure_links(world: World) -> list[Link]:
                 large, large_intact = _bounce(world, first, second, _LARGE_NUMBERS, trips=3)
             if world.rank == first:
                 links.append(
-                    Link(
-                        (first, second),
-                        small * 1e3,
-                        4 * _LARGE_NUMBERS / large / 1e9,
-                        small_intact and large_intact,
-                    )
+                    Link((first, second), small * 1e3, 4 * _LARGE_NUMBERS / large / 1e9, small_intact and large_intact)
                 )
         world.all_gather_object(None)
     return [link for part in world.all_gather_object(links) for link in part]

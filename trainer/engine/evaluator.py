@@ -162,12 +162,8 @@ class Evaluator:
 
     def _add(self, share: _Share, place: int, outcome: Outcome) -> None:
         loss = {} if outcome.loss is None else {"loss": outcome.loss}
-        for name, value in {
-            **(outcome.metrics or {}),
-            **loss,
-            "count": outcome.count,
-            "(weight)": outcome.weight,
-        }.items():
+        figures = {**(outcome.metrics or {}), **loss, "count": outcome.count, "(weight)": outcome.weight}
+        for name, value in figures.items():
             share.sums[name] = share.sums[name] + (value.double() if isinstance(value, Tensor) else value)
         if outcome.per_sample:
             share.per_sample.append((place, tree_map_only(Tensor, Tensor.cpu, dict(outcome.per_sample))))

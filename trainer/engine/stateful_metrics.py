@@ -28,10 +28,8 @@ def _find(name: str, value: Any, depth: int = 3) -> Iterator[tuple[str, Any]]:
         yield name, value
     elif depth and (isinstance(value, Mapping | nn.Module) or not name):
         members = value if isinstance(value, Mapping) else getattr(value, "__dict__", {})
-        for key, member in {
-            **members,
-            **(dict(value.named_children()) if isinstance(value, nn.Module) else {}),
-        }.items():
+        children = dict(value.named_children()) if isinstance(value, nn.Module) else {}
+        for key, member in {**members, **children}.items():
             yield from _find(str(key), member, depth - 1) if key != "_modules" else ()
 
 

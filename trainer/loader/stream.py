@@ -42,13 +42,8 @@ class StreamLoader:
         worker_setup: Callable[[int], None] | None = None,
     ) -> None:
         self.split, self.unreadable = split, dict[str, None]()
-        self._key, self._config, self._world, self._check, self._setup = (
-            f"data.{name}",
-            config,
-            world,
-            check,
-            worker_setup,
-        )
+        self._key, self._config, self._world = f"data.{name}", config, world
+        self._check, self._setup = check, worker_setup
         workers = config.data.get("workers", 0)
         self._twin = copy.copy(split.dataset)  # copied before any reading changes a counter in it
         self._reader = self._reader_of(split.dataset, 0 if workers == "auto" else workers)

@@ -86,11 +86,8 @@ class StreamReader:
             self.dataset.set_epoch(number)
         if state is not None:
             self.dataset.load_state_dict(copy.deepcopy(state))
-        self.number, self.position, self._generators = (
-            number,
-            0,
-            HostGenerators.seeded(derive(self._seed, "stream", number)),
-        )
+        self.number, self.position = number, 0
+        self._generators = HostGenerators.seeded(derive(self._seed, "stream", number))
         self._start = self._own_state() if state is None else state
         self._ahead: deque[Any] = deque()
         self._samples: Iterator[Any] | None = None

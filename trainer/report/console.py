@@ -32,12 +32,7 @@ class Console:
         self._bar = None
         if sys.stdout.isatty():
             self._bar = tqdm(
-                total=last_step,
-                initial=steps_done,
-                unit="step",
-                file=sys.stdout,
-                dynamic_ncols=True,
-                leave=False,
+                total=last_step, initial=steps_done, unit="step", file=sys.stdout, dynamic_ncols=True, leave=False
             )
 
     def advance(self, step: int) -> None:

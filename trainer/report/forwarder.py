@@ -86,11 +86,8 @@ class Wandb:
 
 class Forwarder:
     def __init__(self, name: str, folder: RunFolder) -> None:
-        self._kind, self._folder, self._file = (
-            {"mlflow": Mlflow, "wandb": Wandb}[name],
-            folder,
-            folder.path / f"{name}.json",
-        )
+        self._kind = {"mlflow": Mlflow, "wandb": Wandb}[name]
+        self._folder, self._file = folder, folder.path / f"{name}.json"
         self._config = read_json(folder.logs / f"{name}-config.json")
         self._sent: Row = {"id": None, "step": -1, "tags": [], **read_json(self._file)}
         self._tracker: Any = None

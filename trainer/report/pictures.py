@@ -96,10 +96,6 @@ def confusion(counts: Counter[tuple[int, int]], names: list[str]) -> Image.Image
             draw.rectangle((left, top, left + _CELL, top + _CELL), colour, "lightgrey")
             if count:
                 draw.text(
-                    (left + _CELL // 2, middle),
-                    str(count),
-                    "white" if strength > 0.6 else "black",
-                    _font(),
-                    "mm",
+                    (left + _CELL // 2, middle), str(count), "white" if strength > 0.6 else "black", _font(), "mm"
                 )
     return page

@@ -30,9 +30,7 @@ class RunDescription:
     has_test: bool
 
 
-def _when_open(
-    method: Callable[Concatenate["Recorder", P], None],
-) -> Callable[Concatenate["Recorder", P], None]:
+def _when_open(method: Callable[Concatenate["Recorder", P], None]) -> Callable[Concatenate["Recorder", P], None]:
     """Run the method only on an open recorder. A failed write gives one warning, and does not end the run."""
 
     @functools.wraps(method)

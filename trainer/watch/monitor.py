@@ -214,10 +214,7 @@ class Monitor:
         # A rank that has its checkpoint half written may finish it; the verdict then names it.
         if not cause:
             alive = [s for s, state in zip(self.watched_ranks, self.states, strict=True) if state == "running"]
-            _wait(
-                lambda: not any(s.signal.saving and s.state() == "running" for s in alive),
-                _SAVE_GRACE_SECONDS,
-            )
+            _wait(lambda: not any(s.signal.saving and s.state() == "running" for s in alive), _SAVE_GRACE_SECONDS)
         folder = self._claim_run_folder(verdict)
         if folder and self._speaks_for_run():
             with suppress(OSError):

@@ -26,8 +26,7 @@ from inprocess import alone
 from PIL import Image
 
 from trainer.config.schema import Config, TrainConfig
-from trainer.data.image import dataset as images
-from trainer.data.image import device_decoder as device_decoding
+from trainer.data.image import dataset, device_decoder
 from trainer.data.image_folder import ImageFolder
 from trainer.device import cuda, host
 from trainer.device.cuda_graph import CudaGraph
@@ -128,7 +127,7 @@ def test_auto_takes_the_faster_way_of_decoding():
         patch.setenv("SIMULATED_FAULT", "slow-decoder")
         assert [choice("auto"), choice("gpu")] == ["cpu", "gpu"]
         patch.delenv("SIMULATED_FAULT")
-        patch.setattr(images, "decode", lambda *given, decode=images.decode: time.sleep(0.2) or decode(*given))
+        patch.setattr(dataset, "decode", lambda *given, decode=dataset.decode: time.sleep(0.2) or decode(*given))
         assert choice("auto") == "gpu" and choice("auto", Config(train=TrainConfig(invariant=True))) == "cpu"
 
 
@@ -139,7 +138,7 @@ def test_either_decoder_serves_and_with_none_the_cpu_does():
     with cuda.bound(GPU):
         for absent in ([], ["torchcodec.decoders"], ["torchcodec.decoders", "torchvision.io"]):
             sys.modules.update(dict.fromkeys(absent))
-            device_decoding._decoders.cache_clear()
+            device_decoder._decoders.cache_clear()
             assert choice("gpu") == ("gpu" if len(absent) < 2 else "cpu")
 
 
@@ -169,7 +168,7 @@ def test_the_cache_on_the_gpu_is_compared_with_the_workers_crops():
 def test_real_photos_pass_the_trial():
     plain = training_split(real_data("hymenoptera"), size=224)
     with cuda.bound(GPU):
-        trial = try_images(plain, OpenSplit.of(device_decoding.EncodedImages(plain.dataset)), 1, alone(GPU))
+        trial = try_images(plain, OpenSplit.of(device_decoder.EncodedImages(plain.dataset)), 1, alone(GPU))
     assert trial.problem is None and 0 < trial.difference < 5, trial
 
 

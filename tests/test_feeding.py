@@ -12,7 +12,7 @@ from inprocess import alone
 from PIL import Image, ImageFilter
 
 from trainer.config.schema import Config, LoaderConfig
-from trainer.data.image import device_decoder as device_decoding
+from trainer.data.image import device_decoder
 from trainer.data.image_folder import ImageFolder
 from trainer.device.host import usable_cores
 from trainer.loader.choice import count_workers, settle_decoding
@@ -83,7 +83,7 @@ def test_decoding_on_the_device_gives_the_workers_crops(decoder_works, monkeypat
     )
     assert (choice, decoded) == ("gpu", 6 + 8 + 3)
     if not decoder_works:
-        monkeypatch.setattr(device_decoding, "_decoders", list)
+        monkeypatch.setattr(device_decoder, "_decoders", list)
     on_device, in_workers = (epoch_of(IndexedLoader(s, alone(), LoaderConfig())) for s in (split, training_split()))
     assert_close_crops(on_device, in_workers, 3)
     assert sum(map(len, on_device[2])) == 3 * 2

@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 from torch.nn import functional
 
 from trainer.data.text import Streams, Text
-from trainer.data.tokens import words as token_cache
+from trainer.data.tokens import words
 from trainer.errors import UserError
 from trainer.models.recurrent import RecurrentModel
 from trainer.tasks import decoder_loss
@@ -76,14 +76,14 @@ def test_one_file_is_split_in_order_and_unseen_tokens_become_unk():
 
 
 def test_tokens_are_mapped_from_a_cache_until_the_file_changes(monkeypatch):
-    monkeypatch.setattr(token_cache, "_BLOCK_TOKENS", 7)
+    monkeypatch.setattr(words, "_BLOCK_TOKENS", 7)
     path = generated.text("text") / "train.txt"
     expected = path.read_text().replace("\n", " <eos> ").split()
     assert (
         tokens_of(Text("text", 3), "train") == tokens_of(Text("text", 3, cache_dir="/proc/none"), "train") == expected
     )
     with monkeypatch.context() as patched:
-        patched.setattr(token_cache, "read_lines", None)
+        patched.setattr(words, "read_lines", None)
         assert tokens_of(Text("text", 3), "train") == expected
         by_count = [word for word, _ in Counter(expected).most_common() if word != "<eos>"]
         assert Text("text", 3).describe({}).vocabulary[2:] == by_count

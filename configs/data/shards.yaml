@@ -21,3 +21,5 @@ mean: null
 std: null
 crop_scale: [0.08, 1.0]
 flip: true
+decode: auto
+cache: false

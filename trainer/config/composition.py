@@ -37,6 +37,8 @@ _BEFORE_THE_KEY: dict[str, Tree] = {
     "trainer.data.image_folder.ImageFolder": {"layout": "splits_if_any", "range": "by_image", "decode": "pillow"},
     "trainer.data.custom.Datasets": {"allow_overlap": True},
     "trainer.data.text.Text": {"cache_dir": None},
+    "trainer.data.shards.Shards": {"decode": "cpu", "cache": False},
+    "trainer.data.table.open_table": {"decode": "cpu", "cache": False},
 }
 
 ConfigStore.instance().store(name="schema_defaults", node=_DEFAULTS)

@@ -1,31 +1,36 @@
-"""Arrays that are written once and then memory-mapped, so that a node's ranks and workers share one copy."""
+"""The format of every cache: arrays that are written once and then memory-mapped, so that a node holds one copy."""
 
 import hashlib
 import json
 import os
-import shutil
+import socket
 import struct
 import tempfile
+import warnings
+import zlib
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
+import torch
 
-from trainer.data.downloads import cached_version
+from trainer.data.downloads import exclusively
 from trainer.protocols import report_progress
 from trainer.storage.files import open_large, replacing
 
-# The file: the arrays, then JSON, then where the JSON begins.
+# A file holds the arrays, then JSON that describes them, and last the offset of that JSON.
 _FOOTER = struct.Struct("<Q")
-_LAYOUT = 2
+_LAYOUT = 3
+
+CacheDir = str | Path | None  # the value of data.cache_dir
 
 
 @dataclass
 class Ragged:
-    """Rows of any length."""
+    """Rows of different lengths, stored end to end."""
 
     values: np.ndarray
     ends: np.ndarray
@@ -41,22 +46,27 @@ class Ragged:
 
 
 class ArrayWriter:
-    """Each array grows in a file of its own, so that memory does not."""
+    """Writes arrays piece by piece, without holding them in memory. `facts` is stored with them as JSON.
 
-    def __init__(self, spool: Callable[[], BinaryIO]) -> None:
+    The first array goes straight into the cache file. The others grow in temporary files and are copied at the end.
+    """
+
+    def __init__(self, target: BinaryIO, spool: Callable[[], BinaryIO]) -> None:
         self.facts: dict[str, Any] = {}
-        self._spool = spool
+        self._target, self._spool = target, spool
         self._arrays: dict[str, tuple[BinaryIO, np.dtype]] = {}
+        self._checksums: dict[str, int] = {}
 
     def add(self, name: str, values: Any, dtype: Any) -> int:
-        """Returns the array's length before."""
+        """Append to an array, and return the index at which the new values begin."""
         if name not in self._arrays:
-            self._arrays[name] = self._spool(), np.dtype(dtype)
+            self._arrays[name] = self._spool() if self._arrays else self._target, np.dtype(dtype)
         file, kind = self._arrays[name]
-        before = file.tell() // kind.itemsize
-        file.write(np.asarray(values, kind).tobytes())
+        start, content = file.tell() // kind.itemsize, np.asarray(values, kind).tobytes()
+        file.write(content)
+        self._checksums[name] = zlib.crc32(content, self._checksums.get(name, 0))
         report_progress()
-        return before
+        return start
 
     def add_rows(self, name: str, rows: Sequence[Sequence[int]], dtype: Any) -> None:
         self._add_ragged(name, [value for row in rows for value in row], map(len, rows), dtype)
@@ -69,24 +79,31 @@ class ArrayWriter:
         start = self.add(name, values, dtype)
         self.add(f"{name} ends", start + np.fromiter(lengths, np.int64).cumsum(), np.int64)
 
-    def finish(self, target: BinaryIO) -> None:
-        places = {}
+    def finish(self) -> None:
+        target, places = self._target, {}
         for name, (file, kind) in self._arrays.items():
-            places[name] = [target.tell(), target.tell() + file.tell(), kind.str]
-            file.seek(0)
-            shutil.copyfileobj(file, target)
+            size = file.tell()
+            if file is not target:
+                file.seek(0)
+                while block := file.read(1 << 20):
+                    target.write(block)
+                    report_progress()
+            places[name] = [target.tell() - size, target.tell(), kind.str]
             target.write(bytes(-target.tell() % 8))
-        target.write(json.dumps({"places": places, "facts": self.facts}).encode() + _FOOTER.pack(target.tell()))
+        described = {"places": places, "checksums": self._checksums, "facts": self.facts}
+        target.write(json.dumps(described).encode() + _FOOTER.pack(target.tell()))
         target.flush()
 
 
 class MappedArrays:
+    """The read-only arrays of a cache file. Opening a file that was cut short raises an error."""
+
     def __init__(self, file: Path | BinaryIO) -> None:
         self._path = file if isinstance(file, Path) else None
-        content = np.asarray(np.memmap(file, np.uint8, "r"))
-        (start,) = _FOOTER.unpack(content[-_FOOTER.size :].tobytes())
-        described = json.loads(content[start : -_FOOTER.size].tobytes())
-        self._content, self._places, self.facts = content, described["places"], described["facts"]
+        self._content = np.asarray(np.memmap(file, np.uint8, "r"))
+        (start,) = _FOOTER.unpack(self._content[-_FOOTER.size :].tobytes())
+        described = json.loads(self._content[start : -_FOOTER.size].tobytes())
+        self._places, self._checksums, self.facts = described["places"], described["checksums"], described["facts"]
 
     def __contains__(self, name: str) -> bool:
         return name in self._places
@@ -98,26 +115,68 @@ class MappedArrays:
     def ragged(self, name: str) -> Ragged:
         return Ragged(self[name], self[f"{name} ends"])
 
+    def is_intact(self) -> bool:
+        """Compare every array with its checksum. That reads the whole file, so it suits only small caches."""
+        return all(zlib.crc32(self[name].data) == checksum for name, checksum in self._checksums.items())
+
     def __reduce_ex__(self, protocol: Any) -> Any:
-        """A spawned worker maps the file, and is not sent a copy."""
+        """A spawned worker maps the file again instead of receiving a copy of the arrays."""
         return (MappedArrays, (self._path,)) if self._path else super().__reduce_ex__(protocol)
 
 
+def read_only_tensor(array: np.ndarray) -> torch.Tensor:
+    """View a mapped array as a tensor, which must never be written to."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The given NumPy array is not writable")
+        return torch.from_numpy(array)
+
+
+def cache_folder(cache_dir: CacheDir) -> Path:
+    return Path(cache_dir or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "ddp-trainer")).expanduser()
+
+
 def stamps(files: Iterable[Path]) -> list[Any]:
-    """They change when a file does."""
+    """Return the files' sizes and times, which serve as a cache's version."""
     return [(status.st_size, status.st_mtime_ns, status.st_ctime_ns) for status in map(os.stat, files)]
 
 
-def cached_arrays(folder: Path, name: object, version: object, write: Callable[[ArrayWriter], None]) -> MappedArrays:
-    """One process writes them, and a new version of a name replaces the old."""
-    stem = f"arrays-{hashlib.sha256(ascii(name).encode()).hexdigest()[:16]}"
-    with suppress(OSError), cached_version(folder, stem, ascii((_LAYOUT, version)).encode()) as cached:
-        with suppress(OSError, ValueError, KeyError, struct.error):
-            return MappedArrays(cached)
-        with replacing(cached, durable=True) as aside, open_large(aside) as file:
-            _write(write, file, folder)
-        return MappedArrays(cached)
-    return private_arrays(write)  # without a cache, each start only takes longer
+def cached_arrays(
+    cache_dir: CacheDir,
+    name: object,
+    version: object,
+    write: Callable[[ArrayWriter], None],
+    prefix: str = "arrays",
+    is_valid: Callable[[MappedArrays], bool] = bool,
+    required: bool = False,
+) -> MappedArrays:
+    """Open this version of the cache `name`. If it is missing, damaged or not `is_valid`, one process writes it.
+
+    If the folder cannot be written, each process makes a temporary copy, or with `required` the OSError is raised.
+    """
+    folder, family = cache_folder(cache_dir), f"{prefix}-{_digest(ascii(name))}"
+    stem, host = f"{family}-{_digest(ascii((_LAYOUT, version)))}", _digest(socket.gethostname())[:8]
+
+    def find() -> MappedArrays | None:
+        for path in folder.glob(f"{stem}-*.bin"):
+            with suppress(OSError, ValueError, KeyError, TypeError, struct.error):
+                if is_valid(arrays := MappedArrays(path)):
+                    return arrays
+        return None
+
+    with nullcontext() if required else suppress(OSError):
+        if found := find():
+            return found
+        with exclusively(folder / stem):
+            if found := find():  # another process wrote it while this one waited
+                return found
+            # Nodes that share the folder may have different copies of the data, so each removes only its own files.
+            for pattern in (f"{family}.bin", f"{family}-*-{host}.bin", f".{family}-*-{host}.bin.*"):
+                for stale in folder.glob(pattern):
+                    stale.unlink(missing_ok=True)
+            with replacing(path := folder / f"{stem}-{host}.bin", durable=True) as aside, open_large(aside) as file:
+                _write(write, file, folder)
+            return MappedArrays(path)
+    return private_arrays(write)
 
 
 def private_arrays(write: Callable[[ArrayWriter], None]) -> MappedArrays:
@@ -128,6 +187,10 @@ def private_arrays(write: Callable[[ArrayWriter], None]) -> MappedArrays:
 
 def _write(write: Callable[[ArrayWriter], None], target: BinaryIO, folder: Path | None) -> None:
     with ExitStack() as spools:
-        writer = ArrayWriter(lambda: spools.enter_context(tempfile.TemporaryFile(dir=folder)))
+        writer = ArrayWriter(target, lambda: spools.enter_context(tempfile.TemporaryFile(dir=folder)))
         write(writer)
-        writer.finish(target)
+        writer.finish()
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:16]

@@ -1,4 +1,4 @@
-"""Users' own datasets."""
+"""data=custom: the user's own datasets."""
 
 import array
 import copy
@@ -12,7 +12,8 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset, IterableDataset, Subset
 
-from trainer.config.schema import require, require_int
+from trainer.config.schema import require_int
+from trainer.data.holdout import random_rows, report_leak, require_val_fraction
 from trainer.data.streams import as_stream
 from trainer.data.tokens.tokenizer import Padding
 from trainer.errors import UserError, some
@@ -27,15 +28,15 @@ class Datasets:
     val: Any = None
     test: Any = None
     collate: Callable[[list[Any]], Any] | None = None
-    root: str | None = None  # for the datasets' arguments to refer to, as ${data.root}
+    root: str | None = None  # the datasets' arguments can refer to it as ${data.root}
     val_fraction: float = 0.0
     split_seed: int = 0
     allow_overlap: bool = False
 
     def __post_init__(self) -> None:
-        usable = isinstance(self.val_fraction, int | float) and 0 <= self.val_fraction < 1
-        require(usable, "data.val_fraction", self.val_fraction, "a number from 0 to below 1")
-        require(not self.val_fraction or self.val is None, "data.val_fraction", self.val_fraction, "0 beside data.val")
+        require_val_fraction(self.val_fraction)
+        if self.val_fraction and self.val is not None:
+            raise UserError("data.val and data.val_fraction are both set. Set only one of them.")
         require_int("data.split_seed", self.split_seed, 0)
 
     def describe(self, preferred: Mapping[str, Any]) -> DataInfo:
@@ -50,10 +51,8 @@ class Datasets:
 
     def recall(self, record: dict[str, Any], purpose: Purpose) -> None:
         if self.val_fraction and "size" in record and record != self.remember():
-            problem = "data.train or data.split_seed has changed, so data.val_fraction now holds out other samples"
-            if purpose != "start":
-                raise UserError(f"{problem}, some of them trained on. Restore it, or name a data.val of its own.")
-            log.warning("%s than it did for these weights, which may have been trained on them", problem)
+            problem = "data.train or data.split_seed has changed, so the held-out samples may have been trained on"
+            report_leak(problem, "Restore it, or name a separate data.val.", purpose)
 
     def open(self, split: str, info: DataInfo) -> Any:
         dataset = getattr(self, split)
@@ -64,7 +63,7 @@ class Datasets:
         if dataset is not None and split != "train":
             self._check_overlap(split, dataset)
         if self.val_fraction and split != "test":
-            dataset = self._share(split)
+            dataset = self._part_of_train(split)
         has_own_way = any(hasattr(dataset, name) for name in ("collate_samples", "fetch_batch", "tensors"))
         collate = self.collate or (None if has_own_way or info.tokenizer is None else Padding(info.tokenizer))
         if (stream := as_stream(split, dataset, collate)) is not None:
@@ -73,21 +72,13 @@ class Datasets:
             return _View(dataset, range(len(dataset)), collate)
         return dataset
 
-    def _share(self, split: str) -> "_View":
-        if (
-            not hasattr(self.train, "__len__")
-            or hasattr(self.train, "stream_count")
-            or isinstance(self.train, IterableDataset)
-        ):
-            raise UserError("data.val_fraction needs samples that can be counted and taken apart. Name a data.val.")
-        order = np.random.RandomState(self.split_seed % 2**32).permutation(len(self.train))
-        held = max(round(len(order) * self.val_fraction), 1)
-        if split == "train":
-            return _View(self.train, array.array("q", np.sort(order[held:])))
+    def _part_of_train(self, split: str) -> "_View":
         dataset = self.train
-        if hasattr(dataset, "without_augmentation"):
+        if not hasattr(dataset, "__len__") or hasattr(dataset, "stream_count") or isinstance(dataset, IterableDataset):
+            raise UserError("data.val_fraction needs a dataset with a length and independent samples. Name a data.val.")
+        if split != "train" and hasattr(dataset, "without_augmentation"):
             (dataset := copy.copy(dataset)).without_augmentation()
-        return _View(dataset, array.array("q", np.sort(order[:held])))
+        return _View(dataset, array.array("q", random_rows(len(dataset), self.val_fraction, self.split_seed, split)))
 
     def _check_overlap(self, split: str, dataset: Any) -> None:
         (trained, trained_rows), (scored, scored_rows) = _origin(self.train), _origin(dataset)
@@ -97,14 +88,14 @@ class Datasets:
             problem = f"{shared} of the {len(scored_rows)} samples of data.{split} are in data.train too"
             if not self.allow_overlap:
                 raise UserError(
-                    f"{problem}, as when each call draws another split. Give all data as data.train with "
-                    "data.val_fraction=0.2, or set data.allow_overlap=true."
+                    f"{problem}. That happens when each call draws its own random split. Give all the data as "
+                    "data.train with data.val_fraction=0.2, or set data.allow_overlap=true."
                 )
-            log.warning("%s, so its scores are too good", problem)
+            log.warning("%s, which inflates its scores", problem)
 
 
 def _origin(dataset: Any) -> tuple[Any, np.ndarray | None]:
-    """The dataset under any Subsets, and the rows that they take of it."""
+    """Return the dataset inside any Subsets, and the rows of it that they select."""
     if not isinstance(dataset, Subset):
         return dataset, None
     whole, rows = _origin(dataset.dataset)
@@ -112,7 +103,7 @@ def _origin(dataset: Any) -> tuple[Any, np.ndarray | None]:
 
 
 def _are_alike(first: Any, second: Any) -> bool:
-    """By the data in their attributes: reading a sample could disturb them, and their transforms may differ."""
+    """Compare two datasets by their attributes. Reading samples could disturb them, and transforms may differ."""
     if first is second:
         return True
     if type(first) is not type(second) or len(first) != len(second):
@@ -152,7 +143,7 @@ def _check_classes(split: str, dataset: Any, info: DataInfo) -> None:
 
 
 class _View(Subset):
-    """Some or all of a dataset's samples, with all that the dataset offers besides."""
+    """A Subset that also passes on the dataset's optional members, such as `fetch_batch`."""
 
     def __init__(self, dataset: Dataset, indices: Any, collate: Callable[[list[Any]], Any] | None = None) -> None:
         super().__init__(dataset, indices)

@@ -1,13 +1,11 @@
-"""Work that one process does for all: downloads and caches."""
+"""Downloads, and the lock under which one process makes a file for all."""
 
 import hashlib
 import http.client
 import logging
-import os
-import socket
 import urllib.request
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from pathlib import Path
 
 from filelock import FileLock
@@ -22,36 +20,9 @@ log = logging.getLogger(__name__)
 _SILENCE_SECONDS = 20
 
 
-def cache_folder(named: str | None) -> Path:
-    return Path(named or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "ddp-trainer")).expanduser()
-
-
-@contextmanager
-def cached_version(folder: Path, name: str, version: bytes) -> Iterator[Path]:
-    """Yields the file of this version, for one process at a time to make it if it is not there.
-
-    Nodes that share the folder may have different copies of the data, so each removes only its own older versions.
-    """
-    stem = f"{name}-{hashlib.sha256(version).hexdigest()[:16]}"
-    host = hashlib.sha256(socket.gethostname().encode()).hexdigest()[:8]
-
-    def find() -> Path | None:
-        return next(folder.glob(f"{stem}-*.bin"), None)
-
-    with nullcontext() if find() else exclusively(folder / stem):
-        if (found := find()) is None:
-            for stale in (
-                folder / f"{name}.bin",
-                *folder.glob(f"{name}-*-{host}.bin"),
-                *folder.glob(f".{name}-*-{host}.bin.*"),
-            ):
-                stale.unlink(missing_ok=True)
-        yield found or folder / f"{stem}-{host}.bin"
-
-
 @contextmanager
 def exclusively(path: Path) -> Iterator[None]:
-    """One process at a time may make `path`. The others find it there when their turn comes."""
+    """Let one process at a time make `path`. The others wait, and then find it there."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(path.with_name(f".{path.name}.lock")):
         yield

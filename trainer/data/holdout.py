@@ -1,20 +1,150 @@
-"""Which files a run trains on and which it holds out, remembered by content, so that it outlasts any renaming."""
+"""Which samples a run holds out of its training data, and whether that still holds when the data has changed.
 
+Files and rows are divided class by class and remembered by their content. A user's dataset is divided at random, and a
+text loses its end. Stored runs depend on these rules and on the records' keys, so neither may ever change.
+"""
+
+import functools
 import logging
 import os
 import zlib
 from collections import defaultdict
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
+from trainer.config.schema import require, require_int
+from trainer.errors import UserError
+from trainer.protocols import Purpose
+
 log = logging.getLogger(__name__)
 
 
-def stratified(classes: list[str], labels: np.ndarray, fraction: float, seed: int) -> np.ndarray:
-    """Each class gives the same share. Stored runs depend on this rule, so it may never change."""
+def require_val_fraction(fraction: Any) -> None:
+    usable = isinstance(fraction, int | float) and 0 <= fraction < 1
+    require(usable, "data.val_fraction", fraction, "a number that is at least 0 and less than 1")
+
+
+def report_leak(problem: str, remedy: str, purpose: Purpose) -> None:
+    """Refuse to continue or to score on held-out data that may have been trained on. A new run is only warned."""
+    if purpose != "start":
+        raise UserError(f"{problem}. {remedy}")
+    log.warning("%s", problem)
+
+
+def random_rows(size: int, fraction: float, seed: int, split: str) -> np.ndarray:
+    order, held = np.random.RandomState(seed % 2**32).permutation(size), max(round(size * fraction), 1)
+    return np.sort(order[held:] if split == "train" else order[:held])
+
+
+def text_spans(size: int, fraction: float, least: int, held_out: Sequence[str]) -> dict[str, tuple[int, int]]:
+    """Return each split's start and stop in a text. The `held_out` splits each take `fraction` of it from its end."""
+    held = max(round(size * fraction), least)
+    end = size - held * len(held_out)
+    return {"train": (0, end), **{split: (end + n * held, end + (n + 1) * held) for n, split in enumerate(held_out)}}
+
+
+def review_text(before: dict[str, Any], now: dict[str, Any], checksum_key: str, purpose: Purpose) -> None:
+    """Compare two records of a text, each with its `file`, its checksum and the number of tokens `trained` on."""
+    is_same = before[checksum_key] == now[checksum_key]
+    is_related = is_same or before["file"] == now["file"] or purpose == "continue"
+    if is_related and not (is_same and now["trained"] >= before["trained"]):
+        problem = f"{now['file']} or its held-out share has changed, so its end may have been trained on"
+        report_leak(problem, "Restore it, or validate on a text that the run never saw.", purpose)
+
+
+class Items(NamedTuple):
+    """The files or rows that the training data has now."""
+
+    root: str
+    classes: list[str]
+    labels: np.ndarray
+    keys: np.ndarray  # two hashes for each: of its content, and of its name or target
+
+
+class Division(NamedTuple):
+    train: np.ndarray  # indices into the Items
+    val: np.ndarray
+    is_own_data: bool = True  # false when a run is evaluated on other data than it was trained on
+
+
+@dataclass
+class ContentHoldout:
+    """Holds out a share of each class. The run remembers its samples by content, so renaming them changes nothing."""
+
+    fraction: float
+    seed: int
+    lacks_val: bool  # the source has training data and no validation data
+    find_items: Callable[[], Items]
+    record: dict[str, Any] | None = None
+    purpose: Purpose = "start"
+
+    def __post_init__(self) -> None:
+        require_int("data.split_seed", self.seed, 0)
+
+    def divides(self, split: str) -> bool:
+        """Whether this split is a part of the training data."""
+        return split != "test" and self.lacks_val and bool(self.fraction or self.record)
+
+    def rows(self, split: str, size: int) -> np.ndarray:
+        """Return the split's part of the training data, or all `size` rows of a split that has data of its own."""
+        return getattr(self.division, split) if self.divides(split) else np.arange(size)
+
+    def remember(self) -> dict[str, Any] | None:
+        if not self.divides("val"):
+            return None
+        items, (train, val, _) = self._items, self.division
+        return {"root": items.root, "train": torch.tensor(items.keys[train]), "val": torch.tensor(items.keys[val])}
+
+    def recall(self, record: dict[str, Any], purpose: Purpose) -> None:
+        if "val" in record:
+            self.record, self.purpose = record, purpose
+        elif record.get("trained_on_all") and self.divides("val"):
+            problem = "these weights were trained with nothing held out, so they may have seen the validation samples"
+            report_leak(problem, "Name a data.val, or set data.val_fraction=0.", purpose)
+
+    @functools.cached_property
+    def _items(self) -> Items:
+        return self.find_items()
+
+    @functools.cached_property
+    def division(self) -> Division:
+        items, record = self._items, self.record
+        if not record:
+            return self._with_new(*np.zeros((2, 0), np.int64), np.arange(len(items.labels)))
+        known = np.concatenate([record["train"].numpy(), record["val"].numpy()])
+        is_own = record["root"] == items.root or np.isin(known[:, 0], items.keys[:, 0]).mean() >= 0.5
+        trained, held = np.split(_find(known, items.keys, by_name=is_own), [len(record["train"])])
+        new, held = np.setdiff1d(np.arange(len(items.labels)), np.concatenate([trained, held])), held[held >= 0]
+        if self.purpose == "continue":  # new samples take the places of those that are gone, which keeps the order
+            gaps = np.flatnonzero(trained < 0)[: len(new)]
+            trained[gaps], new = new[: len(gaps)], new[len(gaps) :]
+            return Division(np.concatenate([trained[trained >= 0], new]), held)
+        copies = np.isin(items.keys[new, 0], known[: len(record["train"]), 0])  # these count as trained on
+        trained, new = np.concatenate([trained[trained >= 0], new[copies]]), new[~copies]
+        if self.purpose == "start":
+            return self._with_new(trained, held, new)
+        if is_own and len(new):
+            log.info("%d samples are new since the run began, and are not scored", len(new))
+        elif len(trained) and not is_own:
+            log.info("%d samples were trained on, and are not scored", len(trained))
+        return Division(np.sort(trained), np.sort(held if is_own else np.concatenate([held, new])), is_own)
+
+    def _with_new(self, trained: np.ndarray, held: np.ndarray, new: np.ndarray) -> Division:
+        """Divide the `new` samples, and add them to those that are already divided."""
+        items = self._items
+        chosen = _stratified(items.classes, items.labels[new], self.fraction, self.seed)
+        train, val = np.sort(np.concatenate([trained, new[~chosen]])), np.sort(np.concatenate([held, new[chosen]]))
+        if twins := int(np.isin(items.keys[val, 0], items.keys[train, 0]).sum()):
+            log.warning("%d held-out samples are exact copies of training samples, which inflates the scores", twins)
+        return Division(train, val)
+
+
+def _stratified(classes: list[str], labels: np.ndarray, fraction: float, seed: int) -> np.ndarray:
+    """Return a mask that holds out the same share of each class, and leaves each at least one training sample."""
     held_out, order = np.zeros(len(labels), bool), np.argsort(labels, kind="stable")
     starts = np.searchsorted(labels[order], np.arange(len(classes) + 1))
     for name, start, stop in zip(classes, starts, starts[1:], strict=False):
@@ -24,72 +154,19 @@ def stratified(classes: list[str], labels: np.ndarray, fraction: float, seed: in
     return held_out
 
 
-@dataclass
-class Items:
-    """The samples that are there now."""
-
-    root: str
-    classes: list[str]
-    labels: np.ndarray
-    keys: np.ndarray  # for each, a hash of its content and one of its name
-
-
-@dataclass
-class Holdout:
-    train: np.ndarray  # the items' numbers
-    val: np.ndarray
-    is_own_data: bool = True
-
-    def record(self, items: Items) -> dict[str, Any]:
-        parts = {"train": self.train, "val": self.val}
-        return {"root": items.root, **{name: torch.from_numpy(items.keys[part]) for name, part in parts.items()}}
-
-
-def divide(items: Items, fraction: float, seed: int, record: dict[str, Any] | None, purpose: str) -> Holdout:
-    trained = held = np.zeros(0, np.int64)
-    is_own = True
-    if record:
-        known = np.concatenate([record["train"].numpy(), record["val"].numpy()])
-        is_own = record["root"] == items.root or np.isin(known[:, 0], items.keys[:, 0]).mean() >= 0.5
-        trained, held = np.split(_find(known, items.keys, by_name=is_own), [len(record["train"])])
-    new = np.setdiff1d(np.arange(len(items.labels)), np.concatenate([trained, held]))
-    held = held[held >= 0]
-    if record and purpose == "continue":  # new files fill the places of those that are gone, which keeps the order
-        gaps = np.flatnonzero(trained < 0)[: len(new)]
-        trained[gaps], new = new[: len(gaps)], new[len(gaps) :]
-        return Holdout(np.concatenate([trained[trained >= 0], new]), held)
-    trained = trained[trained >= 0]
-    if record:  # a copy of a training sample is none that was never trained on
-        copies = np.isin(items.keys[new, 0], known[: len(record["train"]), 0])
-        trained, new = np.concatenate([trained, new[copies]]), new[~copies]
-    if record and purpose == "evaluate":
-        if is_own and len(new):
-            log.info("%d samples are new since the run began, and are not scored", len(new))
-        elif len(trained) and not is_own:
-            log.info("%d samples were trained on, and are not scored", len(trained))
-        return Holdout(np.sort(trained), np.sort(held if is_own else np.concatenate([held, new])), is_own)
-    chosen = stratified(items.classes, items.labels[new], fraction, seed)
-    holdout = Holdout(np.sort(np.concatenate([trained, new[~chosen]])), np.sort(np.concatenate([held, new[chosen]])))
-    if twins := int(np.isin(items.keys[holdout.val, 0], items.keys[holdout.train, 0]).sum()):
-        log.warning("%d held-out samples are exact copies of training samples, so the scores will be too good", twins)
-    return holdout
-
-
 def _find(known: np.ndarray, present: np.ndarray, by_name: bool) -> np.ndarray:
-    """Each known sample's number now, or -1: by content and name, else by content, else (edited) by name."""
+    """Return the present index of each known sample, or -1 if it is gone.
+
+    Samples are matched by content and name first, then by content alone, and last, for edited ones, by name alone.
+    """
     found, free = np.full(len(known), -1), np.ones(len(present), bool)
     for columns in ([0, 1], [0], [1])[: 2 + by_name]:
+        known_keys, present_keys = (np.bitwise_xor.reduce(keys[:, columns], 1).tolist() for keys in (known, present))
         candidates = defaultdict(list)
-        numbers = np.flatnonzero(free)[::-1]
-        for number, key in zip(
-            numbers.tolist(), np.bitwise_xor.reduce(present[numbers][:, columns], 1).tolist(), strict=True
-        ):
-            candidates[key].append(number)
-        places = np.flatnonzero(found < 0)
-        for place, key in zip(
-            places.tolist(), np.bitwise_xor.reduce(known[places][:, columns], 1).tolist(), strict=True
-        ):
-            if candidates.get(key):
-                found[place] = number = candidates[key].pop()
+        for number in np.flatnonzero(free)[::-1].tolist():
+            candidates[present_keys[number]].append(number)
+        for place in np.flatnonzero(found < 0).tolist():
+            if numbers := candidates.get(known_keys[place]):
+                found[place] = number = numbers.pop()
                 free[number] = False
     return found

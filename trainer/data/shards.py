@@ -1,4 +1,4 @@
-"""data=shards: WebDataset tar files, indexed once by offset."""
+"""data=shards: WebDataset tar files. They are indexed once, so any sample can be read directly."""
 
 import functools
 import io
@@ -12,12 +12,13 @@ import numpy as np
 import torch
 
 from trainer.config.schema import require, require_int
-from trainer.data.image.decoder import has_picture_extension
+from trainer.data.image.cache import ImageFiles
+from trainer.data.image.decoder import FileBytes, has_image_extension
 from trainer.data.patterns import find_files
 from trainer.data.records.index import Columns, Record, Records
-from trainer.data.records.samples import Chosen, Samples
-from trainer.data.records.source import LabelledSource, are_whole_numbers, names_in
+from trainer.data.records.source import LabelledSource, names_in
 from trainer.data.records.tar_file import TarSample, read_sample, scan_tar
+from trainer.data.samples import Samples, Selection, are_whole_numbers
 from trainer.errors import UserError, some
 from trainer.protocols import DataInfo, UnreadableSample
 
@@ -38,35 +39,35 @@ class Shards(LabelledSource):
 
     @functools.cached_property
     def _inputs(self) -> tuple[str, ...]:
-        """Unless they are named: the first sample's picture, array or text."""
+        """The input's extensions. The default is that of the first sample's image, array or text."""
         if self.input is not None or self.transform:
             return names_in(self.input)
         split = self.first_split()
         path = find_files(f"data.{split}", getattr(self, split))[0]
         found = next(scan_tar(path, ()), TarSample("", 0)).members
-        for usual in (_is_picture, "npy".__eq__, "txt".__eq__):
+        for usual in (_is_image, "npy".__eq__, "txt".__eq__):
             if name := next(filter(usual, found), None):
                 return (name,)
         raise UserError(
-            f"the first sample of {path} has no picture, npy or txt, but {some(found) or 'nothing'}. Name an extension "
+            f"the first sample of {path} has {some(found) or 'no files'}, and no image, npy or txt. Name an extension "
             "in data.input, and keep each sample's files together (tar --sort=name)."
         )
 
     @property
-    def has_pictures(self) -> bool:
-        return not self.transform and _is_picture(self._inputs[0])
+    def has_images(self) -> bool:
+        return not self.transform and _is_image(self._inputs[0])
 
     @property
     def _has_arrays(self) -> bool:
         return not self.transform and self._inputs[0].lower().endswith("npy")
 
     def columns(self) -> Columns:
-        texts = () if self.transform or self.has_pictures or self._has_arrays else self._inputs
+        texts = () if self.transform or self.has_images or self._has_arrays else self._inputs
         usual = () if self.transform or self.target_kind == "text" else ("cls",)
         return Columns(texts, names_in(self.target) or usual, self.target_kind, self.label_separator)
 
     def in_order(self, labels: list[str]) -> list[str]:
-        """By WebDataset's custom a class's number is its output's, whichever classes these shards happen to have."""
+        """As is usual with WebDataset, class n is the model's output n, even if these shards lack some classes."""
         if are_whole_numbers(labels) and (count := max(map(int, labels)) + 1) <= _MOST_NUMBERED:
             return list(map(str, range(count)))
         return super().in_order(labels)
@@ -88,10 +89,10 @@ class Shards(LabelledSource):
                 yield Record(name, (number, sample.start, sample.stop), texts, targets, identity, lacks)
 
     def _member(self, sample: TarSample, name: str) -> str | None:
-        """Where no input is named, pictures may be of several formats."""
+        """Return the extension under which the sample has `name`. With no data.input, any image format will do."""
         if _extension(name) in sample.members:
             return _extension(name)
-        return next(filter(_is_picture, sample.members), None) if self.input is None and _is_picture(name) else None
+        return next(filter(_is_image, sample.members), None) if self.input is None and _is_image(name) else None
 
     def sample_name(self, records: Records, row: int) -> str:
         return self._read(records, row)[0]
@@ -101,37 +102,53 @@ class Shards(LabelledSource):
         sample = read_sample(path, start, stop)
         return f"{path.name}, {sample.key}", sample
 
-    def locate_picture(self, records: Records, row: int) -> tuple[str, bytes | None]:
+    def _input_file(self, records: Records, row: int) -> FileBytes:
         name, sample = self._read(records, row)
-        return name, sample.members[str(self._member(sample, self._inputs[0]))]
+        return FileBytes(name, sample.members[str(self._member(sample, self._inputs[0]))] or b"")
 
-    def samples(self, chosen: Chosen, split: str, info: DataInfo) -> Any:
-        chosen.interleave = None if chosen.records.columns.texts else self.interleave  # texts are read from the cache
+    def image_files(self, records: Records) -> ImageFiles:
+        origin = str(records.files[0]), records.files, records.columns, self.input
+        return ImageFiles(origin, len(records), functools.partial(self._input_file, records), lambda: records.version)
+
+    def samples(self, records: Records, selection: Selection, split: str, info: DataInfo) -> Any:
+        selection.interleave = None if records.columns.texts else self.interleave  # texts are read from the index
         if self.transform or self._has_arrays:
-            return Samples(chosen, self._transformed if self.transform else self._array)
-        return super().samples(chosen, split, info)
+            read = self._transformed if self.transform else self._array
+            return _ReadSamples(selection, functools.partial(read, records))
+        return super().samples(records, selection, split, info)
 
-    def _transformed(self, chosen: Chosen, row: int) -> Any:
+    def _transformed(self, records: Records, row: int) -> Any:
         assert self.transform
-        sample = self._read(chosen.records, row)[1]
-        made = self.transform({"__key__": sample.key, **sample.members})
-        return (made, chosen.target(row)) if chosen.records.columns.targets else made
+        sample = self._read(records, row)[1]
+        return self.transform({"__key__": sample.key, **sample.members})
 
-    def _array(self, chosen: Chosen, row: int) -> tuple[torch.Tensor, Any]:
-        name, content = self.locate_picture(chosen.records, row)
+    def _array(self, records: Records, row: int) -> torch.Tensor:
+        file = self._input_file(records, row)
         try:
-            values = torch.from_numpy(np.load(io.BytesIO(content or b"")))
+            values = torch.from_numpy(np.load(io.BytesIO(file.content)))
         except (ValueError, EOFError, TypeError) as error:
-            raise UnreadableSample(f"{name}: it is no array of numbers ({error})") from None
-        return values.float() if values.is_floating_point() else values, chosen.target(row)
+            raise UnreadableSample(f"{file}: it is not an array of numbers ({error})") from None
+        return values.float() if values.is_floating_point() else values
+
+
+class _ReadSamples(Samples):
+    """A sample is what `read` returns for its row, paired with its target if there is one."""
+
+    def __init__(self, selection: Selection, read: Callable[[int], Any]) -> None:
+        super().__init__(selection)
+        self._read = read
+
+    def __getitem__(self, index: int) -> Any:
+        made = self._read(self.row(index))
+        return made if self.selection.targets is None else (made, self.target(index))
 
 
 def _extension(name: str) -> str:
     return name.partition(":")[0].lower().lstrip(".")
 
 
-def _is_picture(name: str) -> bool:
-    return has_picture_extension(f".{name}")
+def _is_image(name: str) -> bool:
+    return has_image_extension(f".{name}")
 
 
 def _cell(sample: TarSample, part: str, name: str) -> str | None:

@@ -1,5 +1,6 @@
-"""data=table: text or paths of images in a table's columns."""
+"""data=table: a table whose input columns hold text or the paths of images."""
 
+import functools
 import os
 import re
 from collections.abc import Iterator
@@ -8,6 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from trainer.config.schema import require
+from trainer.data.image.cache import ImageFiles
+from trainer.data.image.index import fingerprint
 from trainer.data.records.index import Columns, Record, Records
 from trainer.data.records.source import LabelledSource, names_in
 from trainer.data.records.table_file import Dialect, is_delimited, read_rows
@@ -18,7 +21,7 @@ _MOST_LABELS = 10_000
 
 
 def open_table(target_kind: str, **settings: Any) -> "Table | PlainText":
-    """With no column named, a language model's files are plain text."""
+    """For a language model with no data.input, the files are read as plain text."""
     if unknown := [key for key in settings if key not in Table.__dataclass_fields__]:
         raise UserError(f"data=table has no key data.{unknown[0]}. --cfg job lists its keys.")
     table = Table(target_kind=target_kind, **settings)
@@ -35,20 +38,18 @@ class Table(LabelledSource):
         super().__post_init__()
         require(isinstance(self.quote, str) and len(self.quote) < 2, "data.quote", self.quote, "one character, or ''")
         require(isinstance(self.separator, str | None), "data.separator", self.separator, "null, or text in quotes")
-        require(not self.has_pictures or len(names_in(self.input)) < 2, "data.input", self.input, "one column of paths")
+        require(not self.has_images or len(names_in(self.input)) < 2, "data.input", self.input, "one column of paths")
 
     @property
-    def has_pictures(self) -> bool:
+    def has_images(self) -> bool:
         return self.root is not None and self.target_kind != "text"
 
     def columns(self) -> Columns:
         for key in ("input", "target")[: 1 if self.target_kind == "text" else 2]:
             if not names_in(getattr(self, key)):
                 raise UserError(f"data.{key} has no value. Name a column: data.{key}=NAME")
-        if self.has_pictures and not os.path.isdir(str(self.root)):
-            raise UserError(
-                f"data.root={self.root} is not a folder. Name the one that the paths of the images start in."
-            )
+        if self.has_images and not os.path.isdir(str(self.root)):
+            raise UserError(f"data.root={self.root} is not a folder. Name the folder that the image paths start from.")
         return Columns(names_in(self.input), names_in(self.target), self.target_kind, self.label_separator)
 
     def scan_options(self) -> Any:
@@ -71,25 +72,28 @@ class Table(LabelledSource):
     def sample_name(self, records: Records, row: int) -> str:
         return f"{_row_name(*records.place(row)[:2])}: {' | '.join(records.texts(row))[:200]}"
 
-    def locate_picture(self, records: Records, row: int) -> tuple[str, None]:
-        return picture_path(self.root, records.texts(row)[0]), None
+    def image_files(self, records: Records) -> ImageFiles:
+        locate, count = functools.partial(self._image_path, records), len(records)
+        origin = str(records.files[0]), records.files, records.columns, self.root
+        return ImageFiles(origin, count, locate, lambda: fingerprint(map(locate, range(count))))
+
+    def _image_path(self, records: Records, row: int) -> str:
+        return image_path(self.root, records.texts(row)[0])
 
 
 def _doubt(text: str, labels: set[str], has_quotes: bool) -> str | None:
+    """Return a warning if an input looks like a mistake."""
     if not has_quotes:
-        return (
-            "its input is a list of objects, which is taken as text. Render a chat first"
-            if text.startswith('[{"')
-            else None
-        )
+        is_chat = text.startswith('[{"')
+        return "its input is a list of objects, which is read as text. Render chats to text first" if is_chat else None
     first, newline, _ = text.partition("\n")
     *before, last = re.split(r"[,;|\t]", first.rstrip("\r")) if newline else [""]
     if before and ("\t" in first or last in labels):
-        return "its input seems to hold other rows, as after a stray quote. If quotes are plain text, set data.quote=''"
+        return "its input seems to hold other rows because of a stray quote. If quotes are text, set data.quote=''"
     return None
 
 
-def picture_path(root: str | None, cell: str) -> str:
+def image_path(root: str | None, cell: str) -> str:
     return os.path.join(root or "", cell.strip())
 
 

@@ -1,4 +1,4 @@
-"""Text for language models, cut into parallel streams."""
+"""data=text: words or characters for recurrent language models, cut into parallel streams."""
 
 import functools
 import logging
@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 
 from trainer.config.schema import require, require_int
-from trainer.data.downloads import cache_folder
+from trainer.data.cache import read_only_tensor
+from trainer.data.holdout import review_text, text_spans
 from trainer.data.tokens.corpus import END_OF_LINE, UNKNOWN
 from trainer.data.tokens.words import Tokens, open_tokens
 from trainer.errors import UserError, some
@@ -46,30 +47,22 @@ class Text:
         require(in_range, "data.held_out_fraction", held_out_fraction, "a number between 0 and 0.5")
         self._level, self._steps, self._streams, self._eval_streams = level, steps, batch_size, eval_streams
         self._max_vocabulary, self._min_count, self._held_out = max_vocabulary, min_count, held_out_fraction
-        # Between words a blank line is layout; a model of characters should learn it.
-        self._keep_blank_lines = level == "char" if keep_blank_lines is None else keep_blank_lines
-        self._files = find_text_files(Path(root))
-        self._cache_dir, self._is_own_text = cache_folder(cache_dir), False
-        self._read = functools.cache(lambda path: open_tokens(path, level, self._keep_blank_lines, self._cache_dir))
-
-    @property
-    def _holds_out(self) -> bool:
-        return "train" in self._files and "val" not in self._files
+        if keep_blank_lines is None:  # between words a blank line is only layout, but a character model should learn it
+            keep_blank_lines = level == "char"
+        self._files, self._is_own_text = find_text_files(Path(root)), False
+        self._holds_out = "train" in self._files and "val" not in self._files
+        self._read = functools.cache(lambda path: open_tokens(path, level, keep_blank_lines, cache_dir))
 
     def _tokens(self, split: str) -> Tokens | None:
         files = self._files
-        if split in files and (split != "train" or "val" in files):
-            return self._read(files[split])
-        if not self._holds_out:
-            return None
-        # The splits that have no file are cut from the training text's end.
+        held_out = [name for name in ("val", "test") if name not in files]
+        if not self._holds_out or split not in ("train", *held_out):
+            return self._read(files[split]) if split in files else None
         whole = self._read(files["train"])
-        size = len(whole.text)
-        held = max(1, round(size * self._held_out))
-        end = size - held * (1 if "test" in files else 2)
-        if end < 1:
-            raise UserError(f"{files['train']} has only {size} tokens, too few to split. Give it more text.")
-        return whole.part(*{"train": (0, end), "val": (end, end + held), "test": (end + held, size)}[split])
+        spans = text_spans(len(whole.text), self._held_out, 1, held_out)
+        if spans["train"][1] < 1:
+            raise UserError(f"{files['train']} has only {len(whole.text)} tokens, too few to split. Give it more text.")
+        return whole.part(*spans[split])
 
     def remember(self) -> dict[str, Any] | None:
         if not self._holds_out or (training := self._tokens("train")) is None:
@@ -77,15 +70,9 @@ class Text:
         return {"file": str(self._files["train"]), "checksum": training.checksum, "trained": len(training.text)}
 
     def recall(self, record: dict[str, Any], purpose: Purpose) -> None:
-        if "checksum" not in record or not (now := self.remember()):
-            return
-        self._is_own_text = now["checksum"] == record["checksum"]
-        related = self._is_own_text or now["file"] == record["file"] or purpose == "continue"
-        if related and not (self._is_own_text and now["trained"] >= record["trained"]):
-            problem = f"{now['file']} or its division has changed, so its end may have been trained on"
-            if purpose != "start":
-                raise UserError(f"{problem}. Restore it, or name a text that the run never saw.")
-            log.warning("%s by these weights", problem)
+        if "checksum" in record and (now := self.remember()):
+            self._is_own_text = now["checksum"] == record["checksum"]
+            review_text(record, now, "checksum", purpose)
 
     def describe(self, preferred: Mapping[str, Any]) -> DataInfo:
         if (training := self._tokens("train")) is None:
@@ -100,7 +87,7 @@ class Text:
         return self._streams_of(found, split, info) if found else None
 
     def open_whole(self, info: DataInfo) -> "Streams | None":
-        """All of a text that is a single file."""
+        """Open all of a single text file, unless it is the one that the run was trained on."""
         whole = list(self._files) == ["train"] and not self._is_own_text
         return self._streams_of(self._read(self._files["train"]), "val", info) if whole else None
 
@@ -131,7 +118,7 @@ def find_text_files(root: Path) -> dict[str, Path]:
         # The Penn Treebank's archive also has ptb.char.* files, with a blank between characters.
         found = [path for path in found if ".char." not in path.name] or found
         if len(found) > 1:
-            raise UserError(f"{root} has several {split} files: {some(path.name for path in found)}. Keep one there.")
+            raise UserError(f"{root} has several {split} files: {some(path.name for path in found)}. Keep only one.")
         if found:
             files[split] = found[0]
     if not files and len(texts := [path for path in present if path.suffix.lower() == ".txt"]) == 1:
@@ -142,15 +129,15 @@ def find_text_files(root: Path) -> dict[str, Path]:
 
 
 class Streams:
-    """Sample i is a window of stream i % stream_count. Each token is a target exactly once; the rest is ignored."""
+    """Sample i is a window of stream i % stream_count. Each token is a target exactly once, and padding is ignored."""
 
     def __init__(
         self, text: np.ndarray, translation: np.ndarray, first_input: int, stream_count: int, steps: int
     ) -> None:
-        """`translation` leads from the text's numbers to the vocabulary's. The text is never copied."""
+        """`translation` maps the numbers in `text` to those of the vocabulary, so the text need not be copied."""
         self.stream_count, self.token_count = stream_count, len(text)
         self._first_input, self._steps, self._length = first_input, steps, -(-len(text) // stream_count)
-        self._tensors = [torch.from_numpy(text), torch.from_numpy(translation).long(), torch.arange(-1, steps)]
+        self._tensors = [read_only_tensor(text), torch.from_numpy(translation).long(), torch.arange(-1, steps)]
 
     def __len__(self) -> int:
         return self.stream_count * -(-self._length // self._steps)
@@ -165,7 +152,7 @@ class Streams:
     def _take(self, tensors: Sequence[Tensor], indices: Tensor, seeds: Tensor) -> list[Tensor]:
         text, translation, offsets = tensors
         indices = indices.unsqueeze(-1)
-        # One token more than the window has: each input is the token before its target.
+        # Read one token more than the window holds, as each input is the token before its target.
         in_stream = indices // self.stream_count * self._steps + offsets
         places = indices % self.stream_count * self._length + in_stream
         tokens = translation[text[places.clamp(0, self.token_count - 1)]]

@@ -18,7 +18,7 @@ _CROP_ASPECT, _ERASED_ASPECT, _ERASED_AREA = 4 / 3, 3.3, (0.02, 0.33)
 
 
 def _random_box(height: int, width: int, area: tuple[float, float], aspect: float) -> tuple[int, int, int, int]:
-    """Top, left, height and width; the largest central box of an allowed aspect if ten draws do not fit."""
+    """Draw a box's top, left, height and width. If ten draws do not fit, take the largest central box that does."""
     for _ in range(10):
         pixels, ratio = height * width * random.uniform(*area), aspect ** random.uniform(-1, 1)
         rows, columns = round(math.sqrt(pixels / ratio)), round(math.sqrt(pixels * ratio))
@@ -37,7 +37,7 @@ class Crop(NamedTuple):
 
 
 def resized(planes: Tensor, crop: Crop, preprocessing: Mapping[str, Any]) -> Tensor:
-    """From an image that is cut to the crop already, as (channel, row, column), to (row, column, channel) bytes."""
+    """Resize and mirror a cropped (channel, row, column) image, and return it as (row, column, channel) bytes."""
     # The CPU has vectorised kernels for bytes, and a GPU has none.
     values = planes.permute(1, 2, 0)[None].permute(0, 3, 1, 2)
     values = values if planes.is_cpu else values.float()
@@ -46,24 +46,31 @@ def resized(planes: Tensor, crop: Crop, preprocessing: Mapping[str, Any]) -> Ten
     return (values.flip(3) if crop.mirrored else values)[0].permute(1, 2, 0)
 
 
+def erased(pixels: Tensor, box: tuple[int, int, int, int], fill: Tensor) -> Tensor:
+    top, left, rows, columns = box
+    if rows:
+        pixels[top : top + rows, left : left + columns] = fill
+    return pixels
+
+
 def filter_of(preprocessing: Mapping[str, Any]) -> str:
     return "bilinear" if preprocessing["interpolation"] in ("bilinear", "nearest") else "bicubic"
 
 
 @dataclass
 class Augmentation:
-    """Every path draws the crop, then the erased box, so that a seed means the same on all of them."""
+    """The CPU and the GPU both draw the crop first and the erased box second, so a seed means the same on both."""
 
     preprocessing: Mapping[str, Any]
     crop_scale: tuple[float, float]
     flip: bool
-    trivial_augment: bool
-    erase: float
-    resizes_with_pillow: bool = False  # slower, and what earlier runs did
+    resizes_with_pillow: bool  # data.decode=pillow, which is slower than resizing with torch
+    trivial_augment: bool = False
+    erase: float = 0.0
 
     @property
     def least_side(self) -> int:
-        """How large a decoded image should be for its smallest crop to need no enlarging."""
+        """The side that a decoded image needs so that its smallest crop does not have to be enlarged."""
         return math.ceil(max(sides(self.preprocessing["size"])) / math.sqrt(self.crop_scale[0]))
 
     @property
@@ -101,7 +108,4 @@ class Augmentation:
 
             pixels = v2.TrivialAugmentWide(interpolation=v2.InterpolationMode.BILINEAR)(pixels.permute(2, 0, 1))
             pixels = pixels.permute(1, 2, 0)
-        top, left, rows, columns = self.draw_erased()
-        if rows:
-            pixels[top : top + rows, left : left + columns] = self.fill
-        return pixels
+        return erased(pixels, self.draw_erased(), self.fill) if self.erase else pixels

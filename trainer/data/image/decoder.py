@@ -1,4 +1,4 @@
-"""From a file as people really have it to upright 8-bit pixels."""
+"""Decodes any image file to upright 8-bit pixels, and resizes and crops them for evaluation."""
 
 import functools
 import io
@@ -6,8 +6,9 @@ import os
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from types import MappingProxyType
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 from PIL import ExifTags, Image, ImageOps
@@ -16,35 +17,38 @@ from trainer.protocols import UnreadableSample
 
 MOST_PIXELS = 100_000_000
 _MOST_PIXELS_ON_A_GPU = 16_000_000
-# Resizing a thin strip's short side up would take memory without bound.
+# Longer strips are cut, as enlarging their short side could take any amount of memory.
 _MOST_ASPECT = 10
-_LITTER = {
-    "__macosx",
-    "thumbs.db",
-    "ehthumbs.db",
-    "desktop.ini",
-    "@eadir",
-    "$recycle.bin",
-    "__pycache__",
-    "icon\r",
-}
-# Pillow recognises these and has no pixels for them; for EPS it would run Ghostscript.
-_NOT_PICTURES = {"BUFR", "EPS", "GRIB", "HDF5", "MPEG", "WMF"}
+_LITTER = {"__macosx", "thumbs.db", "ehthumbs.db", "desktop.ini", "@eadir", "$recycle.bin", "__pycache__", "icon\r"}
+# Pillow recognises these formats but cannot decode them itself. For EPS it would run Ghostscript.
+_NOT_IMAGES = {"BUFR", "EPS", "GRIB", "HDF5", "MPEG", "WMF"}
 
 RESAMPLING = {name: Image.Resampling[name.upper()] for name in ("nearest", "bilinear", "bicubic", "lanczos")}
 
 
+@dataclass
+class FileBytes:
+    """A file that has no path of its own, such as a member of a shard."""
+
+    name: str
+    content: bytes
+
+    def __str__(self) -> str:
+        return self.name
+
+
+ImageFile = str | FileBytes
+
+
 def is_litter(name: str) -> bool:
-    """What operating systems and editors leave in folders."""
+    """Whether this is a hidden file, or one that operating systems and editors leave in folders."""
     return name[0] == "." or name[-1] == "~" or name.lower() in _LITTER
 
 
 @functools.cache
 def _formats() -> list[str]:
     Image.init()
-    return sorted(
-        (name for name in Image.ID if name not in _NOT_PICTURES), key=lambda name: name not in ("JPEG", "PNG")
-    )
+    return sorted((name for name in Image.ID if name not in _NOT_IMAGES), key=lambda name: name not in ("JPEG", "PNG"))
 
 
 @functools.cache
@@ -53,33 +57,35 @@ def _extensions() -> set[str]:
     return {".heic", ".heif"} | {ending for ending, name in Image.registered_extensions().items() if name in _formats()}
 
 
-def has_picture_extension(name: str) -> bool:
+def has_image_extension(name: str) -> bool:
     return name[name.rfind(".") :].lower() in _extensions()
 
 
 def is_image(entry: os.DirEntry[str]) -> bool:
-    """A picture's extension is taken at its word until the file is read; any other file is judged by content."""
-    if has_picture_extension(entry.name):
+    """A file with an image's extension counts without being opened. Any other file is judged by its content."""
+    if has_image_extension(entry.name):
         return entry.is_symlink() or entry.is_file()
-    return has_picture_content(entry.path)
+    return has_image_content(entry.path)
 
 
-def has_picture_content(path: str) -> bool:
+def has_image_content(path: str) -> bool:
     try:
         if not os.path.isfile(path):
             return False
-        with _reading(path), Image.open(path, formats=_formats()):
+        with _reading(path) as file, Image.open(file, formats=_formats()):
             return True
     except UnreadableSample as error:
         return isinstance(error.__cause__, Image.DecompressionBombError)
 
 
 @contextmanager
-def _reading(path: str) -> Iterator[None]:
+def _reading(path: ImageFile) -> Iterator[BinaryIO]:
+    """Open the file, and turn any failure to read or decode it into an UnreadableSample."""
     try:
-        with warnings.catch_warnings():
+        file = io.BytesIO(path.content) if isinstance(path, FileBytes) else open(path, "rb")  # noqa: SIM115
+        with file, warnings.catch_warnings():
             warnings.simplefilter("ignore")  # odd EXIF data is common and harmless
-            yield
+            yield file
     except Image.DecompressionBombError as error:
         raise UnreadableSample(f"{path}: it has more than the limit of {MOST_PIXELS:,} pixels") from error
     except Image.UnidentifiedImageError as error:
@@ -91,16 +97,10 @@ def _reading(path: str) -> Iterator[None]:
 
 
 def decode(
-    path: str,
-    preprocessing: Mapping[str, Any] = MappingProxyType({}),
-    least_side: int | None = None,
-    content: bytes | None = None,
+    path: ImageFile, preprocessing: Mapping[str, Any] = MappingProxyType({}), least_side: int | None = None
 ) -> Image.Image:
-    """With `least_side`, a large JPEG is decoded at a fraction of its size, which is much faster.
-
-    With `content`, the path is only its name.
-    """
-    with _reading(path), open(path, "rb") if content is None else io.BytesIO(content) as file:
+    """With `least_side`, a large JPEG is decoded at a fraction of its size, which is much faster."""
+    with _reading(path) as file:
         image: Image.Image = Image.open(file, formats=_formats())
         if image.width * image.height > MOST_PIXELS:
             raise Image.DecompressionBombError
@@ -114,30 +114,28 @@ def decode(
         image = image if image.mode == mode else image.convert(mode)
     longest = _MOST_ASPECT * min(image.size)
     if max(image.size) > longest:
-        image = _middle(image, min(image.width, longest), min(image.height, longest))
+        width, height = min(image.width, longest), min(image.height, longest)
+        left, top = round((image.width - width) / 2), round((image.height - height) / 2)
+        image = image.crop((left, top, left + width, top + height))
     return image
 
 
 class PlainJpeg(NamedTuple):
     content: bytes
-    orientation: int  # EXIF's
-    height: int  # upright, and as `decode` would reduce it
+    orientation: int  # from EXIF
+    height: int  # after turning it upright and dividing by `reduction`, as `decode` would
     width: int
     reduction: int
 
 
-def read_plain_jpeg(path: str, least_side: int) -> PlainJpeg | None:
-    """Only its header is parsed. None for any file that another decoder might read differently than `decode` does."""
-    with suppress(UnreadableSample), _reading(path), open(path, "rb") as file:
+def read_plain_jpeg(path: ImageFile, least_side: int) -> PlainJpeg | None:
+    """Read a JPEG without decoding it. Return None if the GPU's decoder might read it differently from `decode`."""
+    with suppress(UnreadableSample), _reading(path) as file:
         image = Image.open(file, formats=["JPEG"])
         width, height = image.size
         usual_shape = width * height <= _MOST_PIXELS_ON_A_GPU and max(image.size) <= _MOST_ASPECT * min(image.size)
-        if (
-            image.format == "JPEG"
-            and image.mode in ("RGB", "L")
-            and usual_shape
-            and image.info.get("adobe_transform") != 0
-        ):
+        usual_colours = image.mode in ("RGB", "L") and image.info.get("adobe_transform") != 0
+        if image.format == "JPEG" and usual_shape and usual_colours:
             orientation = image.getexif().get(ExifTags.Base.Orientation, 1)
             image.draft(None, (least_side, least_side))
             file.seek(0)
@@ -152,8 +150,8 @@ def _is_deep(image: Image.Image) -> bool:
 
 
 def deep_values(path: str) -> np.ndarray | None:
-    """The finite values of an image with more than 8 bits."""
-    with suppress(UnreadableSample), _reading(path), Image.open(path, formats=_formats()) as image:
+    """Return the finite values of an image with more than 8 bits, and None for any other."""
+    with suppress(UnreadableSample), _reading(path) as file, Image.open(file, formats=_formats()) as image:
         if _is_deep(image) and image.width * image.height <= MOST_PIXELS:
             values = np.asarray(image)
             return values[np.isfinite(values)]
@@ -167,23 +165,18 @@ def _to_bytes(image: Image.Image, value_range: list[float] | None) -> Image.Imag
         low, high = value_range or (0, next((top for top in tops if values.max() <= top), values.max()))
         return Image.fromarray(((values.clip(low, high) - low) * (255 / (high - low))).round().astype(np.uint8))
     if image.has_transparency_data:
-        # What is transparent is shown on white, whatever colour hides there.
+        # Transparent pixels become white, whatever colour they hold.
         return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image
 
 
-def _middle(image: Image.Image, width: int, height: int) -> Image.Image:
-    left, top = round((image.width - width) / 2), round((image.height - height) / 2)
-    return image.crop((left, top, left + width, top + height))
-
-
 def sides(size: int | list[int]) -> tuple[int, int]:
-    """Height and width."""
+    """Return the height and the width."""
     return (size, size) if isinstance(size, int) else (size[0], size[1])
 
 
 def resize(image: Image.Image, preprocessing: Mapping[str, Any]) -> Image.Image:
-    """To cover `resize`, or with `border` to fit into it, rounded as torchvision and timm do."""
+    """Scale the image to cover `resize`, or with `border` to fit into it. Sizes are rounded as in torchvision."""
     (height, width), short = sides(preprocessing["resize"]), min(image.size)
     if preprocessing.get("squash"):
         size = width, height
@@ -196,7 +189,7 @@ def resize(image: Image.Image, preprocessing: Mapping[str, Any]) -> Image.Image:
 
 
 def centre_crop(pixels: np.ndarray, preprocessing: Mapping[str, Any]) -> np.ndarray:
-    """What is missing is black, or with `border` of the mean's colour."""
+    """An image that is too small is padded with black, or with the mean colour if `border` is set."""
     height, width = sides(preprocessing["size"])
     rows, columns = max(height - pixels.shape[0], 0), max(width - pixels.shape[1], 0)
     if rows or columns:
@@ -212,6 +205,5 @@ def to_array(image: Image.Image) -> np.ndarray:
     return np.asarray(image).reshape(image.height, image.width, -1)
 
 
-def read_for_evaluation(path: str, preprocessing: Mapping[str, Any], content: bytes | None = None) -> np.ndarray:
-    image = resize(decode(path, preprocessing, content=content), preprocessing)
-    return centre_crop(to_array(image), preprocessing)
+def read_for_evaluation(path: ImageFile, preprocessing: Mapping[str, Any]) -> np.ndarray:
+    return centre_crop(to_array(resize(decode(path, preprocessing), preprocessing)), preprocessing)

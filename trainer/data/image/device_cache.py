@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from trainer.data.cache import read_only_tensor
 from trainer.data.image.augmentation import Augmentation, filter_of
 from trainer.data.image.decoder import sides
 from trainer.protocols import Resident
@@ -21,7 +22,7 @@ class CachedOnDevice:
         self._window = longest_crop(int(table[:, 1:].min(1).max()))
 
     def as_tensors(self) -> Resident:
-        tensors = [torch.from_numpy(self._pixels), torch.from_numpy(self._labels), self._augmentation.fill]
+        tensors = [read_only_tensor(self._pixels), torch.from_numpy(self._labels), self._augmentation.fill]
         return Resident(tensors, self._take, self._draw, self._labels_alone)
 
     def _labels_alone(self, indices: np.ndarray) -> list[Tensor]:
@@ -42,7 +43,7 @@ class CachedOnDevice:
         count, window, preprocessing = len(indices), self._window, self._augmentation.preprocessing
         height, width = sides(preprocessing["size"])
         places = torch.arange(window, device=pixels.device)
-        # A window of one size for all crops. What lies beyond a crop gets no weight.
+        # Every crop is read through a window of the same size. Pixels beyond the crop get a weight of zero.
         cut = pixels.unfold(0, window * self._channels, 1)[start + places.minimum(rows - 1) * stride].float()
         cut = _weights(rows, height, places, filter_of(preprocessing)) @ cut
         across = _weights(columns, width, places, filter_of(preprocessing))
@@ -62,7 +63,7 @@ def longest_crop(short_side: int) -> int:
 
 
 def _weights(lengths: Tensor, size: int, places: Tensor, kind: str) -> Tensor:
-    """For each sample, the (size, window) matrix of an antialiased resize, as Pillow and torch define it."""
+    """Return each sample's (size, window) matrix for an antialiased resize, as Pillow and torch define it."""
     scale = (lengths / size)[:, :, None]
     centres = (torch.arange(size, device=places.device)[:, None] + 0.5) * scale
     x = ((places + 0.5 - centres) / scale.clamp(min=1)).abs()

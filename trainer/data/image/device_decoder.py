@@ -1,4 +1,4 @@
-"""Training images that workers only read, and the device decodes and crops. On a GPU that is nvJPEG."""
+"""data.decode=gpu: workers only read the training images, and the device decodes (with nvJPEG) and crops them."""
 
 import functools
 import importlib
@@ -9,10 +9,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils.data import default_collate
 
-from trainer.data.image.augmentation import Crop, resized
+from trainer.data.image.augmentation import Crop, erased, resized
 from trainer.data.image.dataset import Images
-from trainer.data.image.decoder import PlainJpeg, decode, read_plain_jpeg, sides, to_array
+from trainer.data.image.decoder import ImageFile, PlainJpeg, decode, read_plain_jpeg, to_array
+from trainer.data.samples import Samples
 from trainer.errors import first_line, is_out_of_memory
 from trainer.protocols import UnreadableSample
 
@@ -20,7 +22,7 @@ _COMPARED_PHOTOS, _FILES_TRIED = 8, 200
 _MOST_MEAN_DIFFERENCE = 3.0  # of 255; decoders differ in how they enlarge the colour planes
 _PIXELS_AT_ONCE = 64_000_000
 _MOST_SHRINKING = 40  # the GPU's antialiased bicubic resize refuses more than 46 times
-# By EXIF orientation: whether rows and columns are swapped, and which of them are then reversed.
+# For each EXIF orientation: whether to swap rows and columns, and which axes to reverse after that.
 _UPRIGHT = {
     2: (False, [2]),
     3: (False, [1, 2]),
@@ -38,8 +40,7 @@ class _Undecodable(Exception):
 
 class Sample(NamedTuple):
     index: int  # type: ignore[assignment]
-    label: int
-    length: int  # of its content, which is finished pixels if there is no crop
+    length: int  # in bytes: of the JPEG, or of the finished pixels if `crop` is None
     crop: Crop | None = None  # in the whole, upright image
     erased: tuple[int, int, int, int] = (0, 0, 0, 0)
     orientation: int = 1
@@ -47,7 +48,7 @@ class Sample(NamedTuple):
 
 
 class Encoded:
-    """A batch on its way from a worker. Not a container, so torch's loader neither walks through it nor pins it."""
+    """A batch of undecoded files. It is not a container, so torch's DataLoader neither looks into it nor pins it."""
 
     def __init__(self, samples: list[tuple[bytes, Sample]]) -> None:
         self.content = torch.frombuffer(bytearray().join(content for content, _ in samples), dtype=torch.uint8)
@@ -56,7 +57,7 @@ class Encoded:
 
 @functools.cache
 def _decoders() -> list[Any]:
-    """TorchCodec's succeeds torchvision's, which is to be removed. Either may be absent, or built without CUDA."""
+    """Prefer TorchCodec, as torchvision's decoder is to be removed. Either may be absent or built without CUDA."""
     found = []
     for module in ("torchcodec.decoders", "torchvision.io"):
         with suppress(Exception):
@@ -85,47 +86,42 @@ def _upright(planes: Tensor, orientation: int) -> Tensor:
     return planes.flip(reversed_axes) if reversed_axes else planes
 
 
-class EncodedImages:
+def _pillow_planes(path: ImageFile) -> Tensor:
+    return torch.tensor(to_array(decode(path))).permute(2, 0, 1)
+
+
+class EncodedImages(Samples):
     collate_samples = Encoded
 
     def __init__(self, images: Images) -> None:
         assert images.augmentation
+        super().__init__(images.selection)
         self._images, self._augmentation = images, images.augmentation
-        self.finish_on_device, self.sample_name = images.finish_on_device, images.sample_name
-        self.sample_weights = images.sample_weights
+        self.finish_on_device, self.sample_weights = images.finish_on_device, images.sample_weights
 
-    def __len__(self) -> int:
-        return len(self._images)
-
-    def _read_for_device(self, path: str) -> PlainJpeg | None:
-        """None for a file that must go the CPU's way."""
-        file = read_plain_jpeg(path, self._augmentation.least_side)
-        height, width = sides(self._augmentation.preprocessing["size"])
-        return (
-            file if file and file.reduction * max(file.height / height, file.width / width) <= _MOST_SHRINKING else None
-        )
+    def _read_for_device(self, path: ImageFile) -> PlainJpeg | None:
+        """Return None for a file that must be decoded on the CPU."""
+        if (file := read_plain_jpeg(path, self._augmentation.least_side)) is None:
+            return None
+        height, width, _ = self._images.shape
+        return file if file.reduction * max(file.height / height, file.width / width) <= _MOST_SHRINKING else None
 
     def __getitem__(self, index: int) -> tuple[bytes, Sample]:
-        augmentation, label = self._augmentation, self._images.label(index)
-        if (file := self._read_for_device(self.sample_name(index))) is None:
+        if (file := self._read_for_device(self._images.file(index))) is None:
             content = self._images[index][0].numpy().tobytes()
-            return content, Sample(index, label, len(content))
-        *box, mirrored = augmentation.draw_crop(file.height, file.width)
+            return content, Sample(index, len(content))
+        *box, mirrored = self._augmentation.draw_crop(file.height, file.width)
         crop = Crop._make([*(side * file.reduction for side in box), mirrored])
-        pixels = file.height * file.width * file.reduction**2
-        return file.content, Sample(
-            index, label, len(file.content), crop, augmentation.draw_erased(), file.orientation, pixels
-        )
+        hole, pixels = self._augmentation.draw_erased(), file.height * file.width * file.reduction**2
+        return file.content, Sample(index, len(file.content), crop, hole, file.orientation, pixels)
 
     def difference_from_pillow(self, device: torch.device) -> str | None:
-        paths = (
-            self.sample_name(index) for index in random.Random(0).sample(range(len(self)), min(len(self), _FILES_TRIED))
-        )
-        compared = 0
-        for path in paths:
-            if compared < _COMPARED_PHOTOS and (file := self._read_for_device(path)):
+        """Decode a few photos on the device and with Pillow. Return what is wrong, or None if they agree."""
+        indices, compared = random.Random(0).sample(range(len(self)), min(len(self), _FILES_TRIED)), 0
+        for path in map(self._images.file, indices):
+            if file := self._read_for_device(path):
                 try:
-                    expected = torch.tensor(to_array(decode(path))).permute(2, 0, 1)
+                    expected = _pillow_planes(path)
                     (planes,) = _decode_jpegs([torch.frombuffer(bytearray(file.content), dtype=torch.uint8)], device)
                     difference = float((_upright(planes, file.orientation).cpu().float() - expected).abs().mean())
                 except UnreadableSample:
@@ -134,31 +130,30 @@ class EncodedImages:
                     return f"its decoder failed ({first_line(error)})"
                 if difference > _MOST_MEAN_DIFFERENCE:
                     return f"its pixels of {path} differ from Pillow's by {difference:.1f} of 255"
-                compared += 1
-        return None if compared else "the images are not JPEG files that the GPU can take"
+                if (compared := compared + 1) == _COMPARED_PHOTOS:
+                    break
+        return None if compared else "the images are not JPEG files that the GPU can decode"
 
     def decode_on_device(self, batch: Encoded, device: torch.device) -> tuple[Any, dict[int, str]]:
         files = batch.content.split([sample.length for sample in batch.samples])
-        # In groups, as a batch of a camera's photos would take gigabytes.
+        # Decode in groups, as a whole batch of camera photos would take gigabytes.
         groups = np.cumsum([sample.pixels for sample in batch.samples]) // _PIXELS_AT_ONCE
-        crops, labels, unreadable = [], [], {}
+        crops, targets, unreadable = [], [], {}
         fill = self._augmentation.fill.to(device, non_blocking=True)
         for group in np.unique(groups):
             places = np.flatnonzero(groups == group).tolist()
             jpegs = [place for place in places if batch.samples[place].crop]
-            try:
-                decoded = dict(
-                    zip(jpegs, _decode_jpegs([files[place] for place in jpegs], device) if jpegs else [], strict=True)
-                )
-            except _Undecodable:
-                decoded = {}
+            decoded = {}
+            with suppress(_Undecodable):  # then `_cropped` tries each file alone
+                if jpegs:
+                    decoded = dict(zip(jpegs, _decode_jpegs([files[place] for place in jpegs], device), strict=True))
             for place in places:
                 try:
                     crops.append(self._cropped(batch.samples[place], files[place], decoded.get(place), fill))
-                    labels.append(batch.samples[place].label)
+                    targets.append(self.target(batch.samples[place].index))
                 except UnreadableSample as error:
                     unreadable[place] = str(error)
-        return [torch.stack(crops), torch.tensor(labels)] if crops else None, unreadable
+        return [torch.stack(crops), default_collate(targets)] if crops else None, unreadable
 
     def _cropped(self, sample: Sample, file: Tensor, planes: Tensor | None, fill: Tensor) -> Tensor:
         if sample.crop is None:
@@ -166,12 +161,7 @@ class EncodedImages:
         try:
             planes = _upright(_decode_jpegs([file], fill.device)[0] if planes is None else planes, sample.orientation)
         except _Undecodable:
-            planes = torch.tensor(to_array(decode(self.sample_name(sample.index)))).permute(2, 0, 1).to(fill.device)
+            planes = _pillow_planes(self._images.file(sample.index)).to(fill.device)
         top, left, rows, columns, _ = sample.crop
-        pixels = resized(
-            planes[:, top : top + rows, left : left + columns], sample.crop, self._augmentation.preprocessing
-        )
-        top, left, rows, columns = sample.erased
-        if rows:
-            pixels[top : top + rows, left : left + columns] = fill
-        return pixels
+        cut = planes[:, top : top + rows, left : left + columns]
+        return erased(resized(cut, sample.crop, self._augmentation.preprocessing), sample.erased, fill)

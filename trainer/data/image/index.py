@@ -1,52 +1,53 @@
-"""The list of a folder's images, in three flat arrays: a million paths cost little, and forks copy none."""
+"""The list of a folder's images. It is held in flat arrays, which forked workers share without copying."""
 
 import hashlib
-import json
 import os
 import time
 import unicodedata
-import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, suppress
-from dataclasses import dataclass, field
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 
-from trainer.data.downloads import exclusively
+from trainer.data.cache import ArrayWriter, CacheDir, MappedArrays, Ragged, cached_arrays, stamps
 from trainer.data.image.decoder import is_image, is_litter
 from trainer.errors import UserError
 from trainer.protocols import report_progress
-from trainer.storage.files import replacing
 
-_CACHE_VERSION = 1
+_FILES_AT_ONCE = 1024
 _HASHED_BYTES = 16 << 20
-# A folder that changed this recently could change again within one tick of its clock.
+# A folder that changed this recently could change again without getting a new modification time.
 _SETTLED_SECONDS = 2.0
 
 
 def canonical(name: str) -> str:
-    """macOS stores an accent as a character of its own, and other systems do not."""
+    """Normalise a name, as macOS stores an accent as a separate character and other systems do not."""
     return unicodedata.normalize("NFC", name)
 
 
-@dataclass
 class ImageIndex:
-    root: Path
-    classes: list[str]
-    names: np.ndarray  # all relative paths, as one row of bytes
-    ends: np.ndarray
-    labels: np.ndarray
-    skipped: list[str]
-    folder_times: dict[str, int] = field(repr=False)
+    def __init__(self, root: Path, arrays: MappedArrays) -> None:
+        self.root, self.names, self.ends, self.labels = root, arrays["names"], arrays["names ends"], arrays["labels"]
+        self.classes: list[str] = arrays.facts["classes"]
+        self.skipped: list[str] = arrays.facts["skipped"]
 
     def __len__(self) -> int:
         return len(self.labels)
 
     def path(self, number: int) -> str:
-        start = self.ends[number - 1] if number else 0
-        return f"{self.root}/{os.fsdecode(self.names[start : self.ends[number]].tobytes())}"
+        return f"{self.root}/{self.relative_path(number)}"
+
+    def relative_path(self, number: int) -> str:
+        return Ragged(self.names, self.ends).text(number)
+
+    def used_classes(self) -> list[str]:
+        """Return the classes whose folders have images."""
+        return [self.classes[label] for label in np.flatnonzero(np.bincount(self.labels))]
+
+    def fingerprint(self) -> bytes:
+        return fingerprint(map(self.path, range(len(self))))
 
 
 def class_folders(root: Path) -> list[str]:
@@ -54,45 +55,36 @@ def class_folders(root: Path) -> list[str]:
         return sorted((entry.name for entry in entries if entry.is_dir() and not is_litter(entry.name)), key=canonical)
 
 
-def open_index(root: Path, cache_dir: Path) -> ImageIndex:
-    file = cache_dir / f"index-{_name_for(root)}.npz"
-    if index := _read_cached(root, file):
-        return index
+def open_index(root: Path, cache_dir: CacheDir) -> ImageIndex:
+    def is_valid(arrays: MappedArrays) -> bool:
+        # Adding, removing or renaming a file changes its folder's time, so the files themselves need no look.
+        unchanged = all(os.stat(f"{root}/{name}").st_mtime_ns == ns for name, ns in arrays.facts["times"].items())
+        return unchanged and arrays.facts["settled"] and arrays.is_intact()
+
     try:
-        index = _scan(root)
+        arrays = cached_arrays(cache_dir, root, stamps([root]), lambda writer: _scan(root, writer), "index", is_valid)
     except OSError as error:
-        raise UserError(
-            f"cannot list {error.filename}: {error.strerror}. Check data.root and its permissions."
-        ) from None
-    if max(index.folder_times.values()) < (time.time() - _SETTLED_SECONDS) * 1e9:
-        with suppress(OSError):  # without a cache, the next start only takes longer
-            _write_cached(index, file)
-    return index
+        raise UserError(f"cannot list {error.filename}: {error.strerror}. Check data.root and permissions.") from None
+    if "labels" not in arrays or not len(arrays["labels"]):
+        raise UserError(f"{root} has no images in class folders. Lay them out as {root}/<class>/<image>.")
+    return ImageIndex(root, arrays)
 
 
-def _scan(root: Path) -> ImageIndex:
-    times = {"": root.stat().st_mtime_ns}
-    folders = class_folders(root)
-    skipped = sorted(set(os.listdir(root)) - set(folders))
-    classes: list[str] = []
-    names, lengths, counts = bytearray(), [], list[int]()
+def _scan(root: Path, writer: ArrayWriter) -> None:
+    times, folders = {"": root.stat().st_mtime_ns}, class_folders(root)
+    skipped, classes = sorted(set(os.listdir(root)) - set(folders)), dict[str, int]()
     for folder in folders:
-        paths = [os.fsencode(path) for path in _walk(root, folder, {os.path.realpath(root)}, times, skipped)]
-        names += b"".join(paths)
-        lengths.append(np.array([len(path) for path in paths], np.int64))
-        if classes and classes[-1] == canonical(folder):  # the same name in two spellings
-            counts[-1] += len(paths)
-        else:
-            classes.append(canonical(folder))
-            counts.append(len(paths))
-    labels = np.repeat(np.arange(len(classes), dtype=np.int32), counts)
-    ends = np.cumsum(np.concatenate([np.zeros(0, np.int64), *lengths]))
-    return ImageIndex(root, classes, np.frombuffer(names, np.uint8), ends, labels, skipped, times)
+        paths = list(_walk(root, folder, {os.path.realpath(root)}, times, skipped))
+        label = classes.setdefault(canonical(folder), len(classes))  # two folders may spell one name differently
+        writer.add_texts("names", paths)
+        writer.add("labels", np.full(len(paths), label), np.int32)
+    settled = max(times.values()) < (time.time() - _SETTLED_SECONDS) * 1e9
+    writer.facts.update(classes=list(classes), skipped=skipped, times=times, settled=settled)
 
 
 def _walk(root: Path, folder: str, above: set[str], times: dict[str, int], skipped: list[str]) -> Iterator[str]:
     real = os.path.realpath(root / folder)
-    if real in above:  # a link that leads back up
+    if real in above:  # a link to one of its own parents
         skipped.append(folder)
         return
     report_progress()
@@ -111,57 +103,31 @@ def _walk(root: Path, folder: str, above: set[str], times: dict[str, int], skipp
             skipped.append(path)
 
 
-def _write_cached(index: ImageIndex, file: Path) -> None:
-    facts = json.dumps([_CACHE_VERSION, index.classes, index.skipped, index.folder_times]).encode()
-    file.parent.mkdir(parents=True, exist_ok=True)
-    with replacing(file) as aside, open(aside, "wb") as out:
-        np.savez(out, names=index.names, ends=index.ends, labels=index.labels, facts=np.frombuffer(facts, np.uint8))
-
-
-def _read_cached(root: Path, file: Path) -> ImageIndex | None:
-    """Adding, removing or renaming a file changes its folder's time, so only folders need a look."""
-    try:
-        with np.load(file) as arrays:
-            version, classes, skipped, times = json.loads(arrays["facts"].tobytes())
-            if version != _CACHE_VERSION or any(
-                os.stat(f"{root}/{name}").st_mtime_ns != ns for name, ns in times.items()
-            ):
-                return None
-            return ImageIndex(root, classes, arrays["names"], arrays["ends"], arrays["labels"], skipped, times)
-    except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile):
-        return None
-
-
-def fingerprint(index: ImageIndex) -> bytes:
-    """Changes when any file does."""
-    digest = hashlib.sha256(index.names.tobytes())
-    for number in range(len(index)):
-        with suppress(OSError):
-            status = os.stat(index.path(number))
-            digest.update(b"%d %d %d %d;" % (number, status.st_size, status.st_mtime_ns, status.st_mode))
+def fingerprint(paths: Iterable[str]) -> bytes:
+    """Return a hash that changes when any of these files does."""
+    digest = hashlib.sha256()
+    for path in paths:
+        digest.update(path.encode(errors="surrogateescape"))
+        with suppress(OSError, ValueError):
+            status = os.stat(path)
+            digest.update(b" %d %d %d;" % (status.st_size, status.st_mtime_ns, status.st_mode))
         report_progress()
     return digest.digest()
 
 
-def content_keys(index: ImageIndex, cache_dir: Path) -> np.ndarray:
-    """For each file, a hash of its content and one of its name. One rank reads the files, once."""
-    file, wanted = cache_dir / f"keys-{_name_for(index.root)}.npz", fingerprint(index)
-    with ExitStack() as stack:
-        with suppress(OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile):
-            stack.enter_context(exclusively(file))
-            with np.load(file) as arrays:
-                if arrays["fingerprint"].tobytes() == wanted:
-                    return arrays["keys"]
-        keys = np.zeros((len(index), 2), np.int64)
+def content_keys(index: ImageIndex, cache_dir: CacheDir) -> np.ndarray:
+    """Return two hashes for each file, of its content and of its name. One process reads the files, once."""
+
+    def write(writer: ArrayWriter) -> None:
         with ThreadPoolExecutor(8) as pool:
-            for start in range(0, len(index), 1024):
-                paths = [index.path(number) for number in range(start, min(start + 1024, len(index)))]
-                keys[start : start + 1024, 0] = list(pool.map(_content_key, paths))
-                keys[start : start + 1024, 1] = [_key(os.fsencode(canonical(p[len(str(index.root)) :]))) for p in paths]
-                report_progress()
-        with suppress(OSError), replacing(file) as aside, open(aside, "wb") as out:
-            np.savez(out, keys=keys, fingerprint=np.frombuffer(wanted, np.uint8))
-        return keys
+            for start in range(0, len(index), _FILES_AT_ONCE):
+                numbers = range(start, min(start + _FILES_AT_ONCE, len(index)))
+                names = [_key(os.fsencode(canonical(f"/{index.relative_path(number)}"))) for number in numbers]
+                contents = pool.map(_content_key, map(index.path, numbers))
+                writer.add("keys", list(zip(contents, names, strict=True)), np.int64)
+
+    arrays = cached_arrays(cache_dir, index.root, index.fingerprint(), write, "keys", MappedArrays.is_intact)
+    return arrays["keys"].reshape(-1, 2)
 
 
 def _content_key(path: str) -> int:
@@ -174,7 +140,3 @@ def _content_key(path: str) -> int:
 
 def _key(content: bytes) -> int:
     return int.from_bytes(hashlib.sha256(content).digest()[:8], "little", signed=True)
-
-
-def _name_for(root: Path) -> str:
-    return hashlib.sha256(os.fsencode(root)).hexdigest()[:16]

@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 
 from trainer.config.schema import require
-from trainer.data.image.decoder import has_picture_extension
+from trainer.data.image.decoder import has_image_extension
 from trainer.data.image.index import class_folders
 from trainer.errors import UserError, some
 
@@ -41,4 +41,4 @@ def find_splits(root: Path, layout: str) -> dict[str, Path]:
 
 
 def _has_images(folder: Path) -> bool:
-    return any(has_picture_extension(name) for _, _, names in os.walk(folder) for name in names)
+    return any(has_image_extension(name) for _, _, names in os.walk(folder) for name in names)

@@ -1,10 +1,17 @@
-"""The data keys that say how an image becomes an input."""
+"""The data keys that say how an image becomes an input, which folders, tables and shards share."""
 
 from collections.abc import Mapping
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, ClassVar
 
 from trainer.config.schema import require, require_int
+from trainer.data.image.augmentation import Augmentation
+from trainer.data.image.cache import ImageCache, ImageFiles
+from trainer.data.image.dataset import Images
 from trainer.data.image.decoder import RESAMPLING, sides
+from trainer.data.samples import Selection
+from trainer.errors import UserError
+from trainer.protocols import DataInfo
 
 _IMAGENET = {
     "size": 224,
@@ -15,39 +22,71 @@ _IMAGENET = {
 }
 
 
-def settle_preprocessing(preferred: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
-    """What the user gave goes before what the model prefers."""
-    preprocessing = {**_IMAGENET, **preferred}
-    if "size" in given:  # the crop keeps its share of the image
-        resized, cropped = (min(sides(preprocessing[key])) for key in ("resize", "size"))
-        preprocessing["resize"] = round(resized * given["size"] / cropped)
-    preprocessing.update(given)
-    if "resize" in given:
-        covers = given["resize"] >= max(sides(preprocessing["size"]))
-        require(covers, "data.resize", given["resize"], "at least data.size")
-    return preprocessing
+@dataclass(kw_only=True)
+class ImageSettings:
+    size: int | None = None
+    resize: int | None = None
+    interpolation: str | None = None
+    mean: Any = None
+    std: Any = None
+    crop_scale: Any = (0.08, 1.0)
+    flip: bool = True
+    decode: str = "auto"
+    cache: bool = False
+    cache_dir: str | None = None
+
+    can_estimate: ClassVar[bool] = False  # whether `mean` and `std` may be "estimate"
+
+    def __post_init__(self) -> None:
+        self._given = {key: value for key in _IMAGENET if (value := getattr(self, key)) is not None}
+        for key, value in self._given.items():
+            if key in ("size", "resize"):
+                require_int(f"data.{key}", value, 1)
+            elif key == "interpolation":
+                require(str(value) in RESAMPLING, "data.interpolation", value, f"one of {', '.join(RESAMPLING)}")
+            elif value != "estimate" or not self.can_estimate:
+                usable = are_numbers(value, 3) and (key == "mean" or min(value) > 0)
+                require(usable, f"data.{key}", value, "three numbers" + ", or estimate" * self.can_estimate)
+        in_order = are_numbers(self.crop_scale, 2) and 0 < self.crop_scale[0] <= self.crop_scale[1] <= 1
+        require(in_order, "data.crop_scale", self.crop_scale, "[least,most] with 0 < least <= most <= 1")
+        self.require_switches("flip", "cache")
+        self._caches: dict[str, ImageCache] = {}
+
+    def require_switches(self, *keys: str) -> None:
+        for key in keys:
+            require(isinstance(getattr(self, key), bool), f"data.{key}", getattr(self, key), "true or false")
+
+    def preprocessing(self, preferred: Mapping[str, Any]) -> dict[str, Any]:
+        """The user's keys override what the model prefers, and ImageNet's usual values fill in the rest."""
+        preprocessing: dict[str, Any] = {**_IMAGENET, **preferred}
+        if self.size:  # the crop keeps its share of the resized image
+            resized, cropped = (min(sides(preprocessing[key])) for key in ("resize", "size"))
+            preprocessing["resize"] = round(resized * self.size / cropped)
+        preprocessing.update(self._given)
+        if self.resize:
+            require(self.resize >= max(sides(preprocessing["size"])), "data.resize", self.resize, "at least data.size")
+        return preprocessing
+
+    def images(self, files: ImageFiles, selection: Selection, split: str, info: DataInfo, **distortions: Any) -> Images:
+        """Open one split. `distortions` are further fields of the training split's Augmentation."""
+        if "size" not in info.preprocessing:
+            raise UserError(
+                "these weights were not trained on images of a known size. Use the data they were made for."
+            )
+        if (key := ascii(files.origin)) not in self._caches and self.cache:
+            self._caches[key] = ImageCache(files, info.preprocessing, self.cache_dir)
+        images = Images(selection, files.locate, info.preprocessing, self._caches.get(key))
+        if split == "train":
+            images.augmentation = Augmentation(
+                info.preprocessing, tuple(self.crop_scale), self.flip, self.decode == "pillow", **distortions
+            )
+        return images
 
 
-def check_augmentation(crop_scale: Any, **switches: Any) -> None:
-    in_order = _are_numbers(crop_scale, 2) and 0 < crop_scale[0] <= crop_scale[1] <= 1
-    require(in_order, "data.crop_scale", crop_scale, "[least,most], shares of the area above 0 and up to 1")
-    for key, value in switches.items():
-        require(isinstance(value, bool), f"data.{key}", value, "true or false")
+def describe_images(classes: list[str] | None, preprocessing: dict[str, Any]) -> DataInfo:
+    shape = [len(preprocessing["mean"]), *sides(preprocessing["size"])]
+    return DataInfo(classes=classes, input_shape=shape, preprocessing=preprocessing)
 
 
-def _are_numbers(values: Any, count: int) -> bool:
+def are_numbers(values: Any, count: int) -> bool:
     return isinstance(values, list | tuple) and len(values) == count and all(isinstance(v, int | float) for v in values)
-
-
-def check_preprocessing(given: dict[str, Any], can_estimate: bool) -> None:
-    for key, value in given.items():
-        if key in ("size", "resize"):
-            require_int(f"data.{key}", value, 1)
-        elif key == "interpolation":
-            require(str(value) in RESAMPLING, "data.interpolation", value, f"one of {', '.join(RESAMPLING)}")
-        elif key == "range":
-            usable = value == "by_image" or (_are_numbers(value, 2) and value[0] < value[1])
-            require(usable, "data.range", value, "[black,white] or by_image")
-        elif value != "estimate" or not can_estimate:
-            usable = _are_numbers(value, 3) and (key == "mean" or min(value) > 0)
-            require(usable, f"data.{key}", value, "three numbers" + ", or estimate" * can_estimate)

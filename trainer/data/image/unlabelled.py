@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from trainer.data.image.decoder import (
-    has_picture_content,
-    has_picture_extension,
+    has_image_content,
+    has_image_extension,
     is_image,
     is_litter,
     read_for_evaluation,
@@ -54,7 +54,7 @@ class Listing:
         for path in [wanted] if os.path.isdir(wanted) else glob.iglob(wanted, recursive=True):
             if os.path.isdir(path):
                 yield from self._walk(path, frozenset())
-            elif not is_litter(os.path.basename(path)) and (has_picture_extension(path) or has_picture_content(path)):
+            elif not is_litter(os.path.basename(path)) and (has_image_extension(path) or has_image_content(path)):
                 yield path
             else:
                 self._skip(path)

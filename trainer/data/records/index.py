@@ -13,8 +13,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from trainer.data.cache import ArrayWriter, MappedArrays
+from trainer.data.cache import ArrayWriter, MappedArrays, Ragged
+from trainer.data.samples import match_labels
 from trainer.errors import UserError
+from trainer.protocols import DataInfo
 
 _AT_ONCE = 4096
 _MOST_LISTED = 1000
@@ -22,12 +24,12 @@ _MOST_LISTED = 1000
 
 class Record(NamedTuple):
     name: str  # for messages
-    place: tuple[int, int, int]  # its file's number, and its row's number or its first and last byte
+    place: tuple[int, int, int]  # its file's number, then its row in a table or its start and stop in a shard
     texts: Sequence[str | None]
     targets: Sequence[str | None]
-    identity: Sequence[Any]  # its input, or what stands for that
+    identity: Sequence[Any]  # what the hold-out knows it by: its texts, or its name and size
     lacks: str | None = None  # why it cannot be used, apart from empty cells
-    doubt: str | None = None  # what may be wrong with it, though it is used
+    doubt: str | None = None  # a warning about it, which does not keep it from being used
 
 
 @dataclass(frozen=True)
@@ -43,19 +45,19 @@ class Records:
     files: list[Path]
     columns: Columns
     arrays: MappedArrays
-    version: Any  # changes when they do
+    version: Any  # changes when the files do
 
     def __len__(self) -> int:
         return len(self.keys) if "keys" in self.arrays else 0
 
     @property
     def keys(self) -> np.ndarray:
-        """For each, a hash of its input and one of its input and target."""
+        """Two hashes for each record: of its input, and of its input and target."""
         return self.arrays["keys"].reshape(-1, 2)
 
     @property
     def label_names(self) -> list[str]:
-        """What the numbers in the array `labels` stand for."""
+        """The label that each number in the array `labels` stands for."""
         return self.arrays.facts["names"]
 
     def place(self, row: int) -> tuple[Path, int, int]:
@@ -64,6 +66,31 @@ class Records:
 
     def texts(self, row: int) -> list[str]:
         return [self.arrays.ragged(f"text {number}").text(row) for number in range(len(self.columns.texts))]
+
+    def targets(self, info: DataInfo) -> Any:
+        """Return every record's target in the model's terms, or None if there is none or it is text."""
+        if "numbers" in self.arrays:
+            return self.arrays["numbers"].reshape(len(self), -1)
+        if "labels" not in self.arrays:
+            return None
+        labels = match_labels(self.label_names, info, self.files[0])[self.arrays["labels"]]
+        if self.columns.kind == "class":
+            return labels
+        return _MultiHot(Ragged(labels, self.arrays["labels ends"]), len(info.classes or []))
+
+
+@dataclass
+class _MultiHot:
+    """Gives a 0 or a 1 for each class, only for the rows that are asked for."""
+
+    labels: Ragged
+    class_count: int
+
+    def __getitem__(self, rows: Any) -> np.ndarray:
+        marks = np.zeros((*np.shape(rows), self.class_count), np.float32)
+        for place, row in np.ndenumerate(rows):
+            marks[place][self.labels[row]] = 1
+        return marks
 
 
 def write_records(records: Iterable[Record], columns: Columns, writer: ArrayWriter) -> None:
@@ -140,7 +167,7 @@ def _labels(record: Record, columns: Columns) -> list[str]:
             names = json.loads(cells[0], parse_int=str, parse_float=str)
         except ValueError:
             raise UserError(
-                f"{record.name}: its {columns.targets[0]} is {cells[0][:40]}, which is no JSON list. "
+                f"{record.name}: its {columns.targets[0]} is {cells[0][:40]}, which is not a JSON list. "
                 f'Write ["a", "b"] or a{columns.separator}b.'
             ) from None
     return [label for name in names if (label := str(name).strip())]

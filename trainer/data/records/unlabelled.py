@@ -16,7 +16,7 @@ from trainer.data.image.unlabelled import UnlabelledImages
 from trainer.data.patterns import find_files
 from trainer.data.records.source import names_in
 from trainer.data.records.table_file import Dialect, read_rows
-from trainer.data.table import picture_path
+from trainer.data.table import image_path
 from trainer.data.tokens.tokenizer import Padding, Tokenizing
 from trainer.errors import UserError
 from trainer.protocols import DataInfo, UnreadableSample
@@ -69,5 +69,5 @@ class UnlabelledRows:
         if empty := [name for name, cell in zip(self._columns, cells, strict=True) if not cell.strip()]:
             raise UnreadableSample(f"row {self._arrays['numbers'][index]}: its {empty[0]} is empty")
         if self._images:
-            return self._images[picture_path(self._root, cells[0])]
+            return self._images[image_path(self._root, cells[0])]
         return {name: rows[0] for name, rows in self._tokenizing.for_classifier(*([cell] for cell in cells)).items()}

@@ -11,7 +11,7 @@ import numpy as np
 
 from trainer.config.schema import SPLITS
 from trainer.data.cache import ArrayWriter, stamps
-from trainer.data.downloads import cache_folder
+from trainer.data.holdout import review_text, text_spans
 from trainer.data.patterns import find_files
 from trainer.data.records.samples import Packed
 from trainer.data.records.source import LabelledSource
@@ -28,7 +28,7 @@ _CHARACTERS_AT_ONCE = 1 << 20
 
 
 class PlainText:
-    """With no validation text, the end of the training text is held out."""
+    """If there is no validation text, the end of the training text is held out."""
 
     def __init__(self, settings: LabelledSource, root: str | None) -> None:
         self._settings = settings
@@ -41,13 +41,13 @@ class PlainText:
             raise UserError(f"{table} is a table, and data.input has no value. Name its column: data.input=NAME")
         self._holds_out = "train" in self._files and "val" not in self._files and bool(settings.val_fraction)
         self._recalled: tuple[dict[str, Any], Purpose] | None = None
-        self._division: dict[str, Any] | None = None
+        self._record: dict[str, Any] | None = None
 
     def describe(self, preferred: Mapping[str, Any]) -> DataInfo:
         return DataInfo()
 
     def remember(self) -> dict[str, Any] | None:
-        return self._division
+        return self._record
 
     def recall(self, record: dict[str, Any], purpose: Purpose) -> None:
         self._recalled = (record, purpose) if "text" in record else None
@@ -58,29 +58,18 @@ class PlainText:
             return None
         files, tokenizing = self._files[source], Tokenizing.of(info, self._settings.max_length)
         write = functools.partial(_write, files, tokenizing)
-        tokens = tokenizing.cached(cache_folder(self._settings.cache_dir), files, stamps(files), write)
+        tokens = tokenizing.cached(self._settings.cache_dir, files, stamps(files), write)
         start, stop = 0, len(tokens["input_ids"])
         if source == "train":
-            trained = stop - (max(round(stop * self._settings.val_fraction), 2) if self._holds_out else 0)
-            self._divide({"file": str(files[0]), "text": tokens.facts["checksum"], "trained": trained})
-            start, stop = (0, trained) if split == "train" else (trained, stop)
+            spans = text_spans(stop, self._settings.val_fraction, 2, ["val"] if self._holds_out else [])
+            self._record = {"file": str(files[0]), "text": tokens.facts["checksum"], "trained": spans["train"][1]}
+            if self._recalled and self._holds_out:  # only now, with the tokenizer, is the text's length known
+                review_text(self._recalled[0], self._record, "text", self._recalled[1])
+            (start, stop), self._recalled = spans[split], None
         if stop - start < 2 or start < 0:
             raise UserError(f"{files[0]} has too little text for the {split} split. Give it more.")
         log.info(f"{split}: {stop - start:,} tokens, in windows of {tokenizing.max_length}")
         return Packed(tokens, np.array([start]), np.array([stop - start]), tokenizing.max_length)
-
-    def _divide(self, now: dict[str, Any]) -> None:
-        self._division, recalled, self._recalled = now, self._recalled, None
-        if not (recalled and self._holds_out):
-            return
-        before, purpose = recalled
-        is_same = before["text"] == now["text"]
-        related = is_same or before["file"] == now["file"] or purpose == "continue"
-        if related and not (is_same and now["trained"] >= before["trained"]):
-            problem = f"{now['file']} or its division has changed, so its end may have been trained on"
-            if purpose != "start":
-                raise UserError(f"{problem}. Restore it, or name a data.val.")
-            log.warning("%s by these weights", problem)
 
 
 def _write(files: list[Path], tokenizing: Tokenizing, writer: ArrayWriter) -> None:

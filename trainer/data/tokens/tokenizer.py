@@ -1,4 +1,4 @@
-"""Text through a model's own tokenizer: once, into the cache, and from there into padded batches."""
+"""Tokenises text with a model's own tokenizer, caches the tokens, and pads them into batches."""
 
 import functools
 import hashlib
@@ -6,7 +6,6 @@ import json
 import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,7 +13,7 @@ import torch
 from torch.utils.data import default_collate
 
 from trainer.config.schema import require_int
-from trainer.data.cache import ArrayWriter, MappedArrays, cached_arrays
+from trainer.data.cache import ArrayWriter, CacheDir, MappedArrays, cached_arrays
 from trainer.data.records.index import Records
 from trainer.errors import UserError
 from trainer.protocols import IGNORED_LABEL, DataInfo
@@ -46,8 +45,9 @@ class Tokenizing:
 
     @functools.cached_property
     def identity(self) -> str:
+        """A hash of the tokenizer's rules, which names its caches."""
         tokenizer = self.tokenizer
-        if hasattr(tokenizer, "backend_tokenizer"):  # its last call leaves the truncation and padding in it
+        if hasattr(tokenizer, "backend_tokenizer"):  # it keeps its last call's truncation and padding
             rules = {**json.loads(tokenizer.backend_tokenizer.to_str()), "truncation": None, "padding": None}
         else:
             rules = {"vocabulary": tokenizer.get_vocab(), "probe": tokenizer("Été, SUMMER  42.")["input_ids"]}
@@ -56,7 +56,7 @@ class Tokenizing:
 
     @functools.cached_property
     def opening(self) -> list[int]:
-        """What the tokenizer puts before a text."""
+        """The start token, if the tokenizer puts one before a text."""
         first = self.tokenizer("a")["input_ids"][:1]
         return first if first == [self.tokenizer.bos_token_id] else []
 
@@ -68,16 +68,15 @@ class Tokenizing:
         return self.tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]
 
     def for_classifier(self, *texts: list[str]) -> dict[str, list[list[int]]]:
-        """Of one text a sample, or of a pair."""
+        """Tokenise one list of texts, or two lists as pairs."""
         return dict(self.tokenizer(*texts, truncation=True, max_length=self.max_length, return_attention_mask=False))
 
-    def cached(self, folder: Path, name: object, version: object, write: Callable[[ArrayWriter], None]) -> MappedArrays:
+    def cached(self, folder: CacheDir, name: Any, version: Any, write: Callable[[ArrayWriter], None]) -> MappedArrays:
         return cached_arrays(folder, ("tokens", name, self.identity, self.max_length), version, write)
 
-    def of_records(self, records: Records, folder: Path) -> MappedArrays:
-        tokens = self.cached(
-            folder, (records.files, records.columns), records.version, functools.partial(self._write, records)
-        )
+    def of_records(self, records: Records, cache_dir: CacheDir) -> MappedArrays:
+        write = functools.partial(self._write, records)
+        tokens = self.cached(cache_dir, (records.files, records.columns), records.version, write)
         if cut := tokens.facts["cut"]:
             log.warning(
                 "%d of the %d samples of %s reach data.max_length=%d, and are cut there",
@@ -108,7 +107,10 @@ class Tokenizing:
             writer.facts["cut"] += 0 if is_packed else sum(len(row) >= self.max_length for row in fields["input_ids"])
 
     def _completed(self, prompt: list[int], completion: list[int]) -> tuple[list[int], int]:
-        """Where both do not fit, the prompt loses its start, down to half of the room, and the completion its end."""
+        """Join a prompt and its completion, and return the tokens and the prompt's length.
+
+        If they are too long, the prompt loses its start but keeps half of the room. Then the completion loses its end.
+        """
         completion, room = completion + self.closing, self.max_length - len(self.opening)
         prompt = self.opening + prompt[-max(room - len(completion), room // 2) :]
         return (prompt + completion)[: self.max_length], len(prompt)
@@ -123,9 +125,7 @@ class Padding:
         self._on_the_left = tokenizer.padding_side == "left"
 
     def __call__(self, samples: list[Any]) -> Any:
-        if not (
-            isinstance(samples[0], Mapping) and "input_ids" in samples[0] and np.ndim(samples[0]["input_ids"]) == 1
-        ):
+        if not isinstance(samples[0], Mapping) or np.ndim(samples[0].get("input_ids")) != 1:
             return default_collate(samples)
         samples = [{"attention_mask": np.ones(len(sample["input_ids"]), np.int64), **sample} for sample in samples]
         return {name: self._joined(name, [sample[name] for sample in samples]) for name in samples[0]}

@@ -1,0 +1,78 @@
+"""What the splits of image folders, tables and shards have in common: chosen rows, and their targets."""
+
+import logging
+import re
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from trainer.errors import UserError, some
+from trainer.protocols import DataInfo
+
+log = logging.getLogger(__name__)
+
+_IMAGENET_CLASSES = 1000
+
+
+@dataclass
+class Selection:
+    """The rows of a source that make up one split."""
+
+    rows: np.ndarray
+    targets: Any  # indexing it with a row, or with an array of rows, gives NumPy values
+    name: Callable[[int], str]  # names a row in messages and reports
+    interleave: int | None = None
+
+
+class Samples:
+    """A dataset over a Selection. Subclasses add `__getitem__`."""
+
+    def __init__(self, selection: Selection) -> None:
+        self.selection, self.interleave = selection, selection.interleave
+
+    def __len__(self) -> int:
+        return len(self.selection.rows)
+
+    def row(self, index: int) -> int:
+        return int(self.selection.rows[index])
+
+    def sample_name(self, index: int) -> str:
+        return self.selection.name(self.row(index))
+
+    def target(self, index: int) -> Any:
+        """Return a class as an int, and any other target as a tensor."""
+        value = self.selection.targets[self.row(index)]
+        return torch.tensor(value) if value.ndim else int(value)
+
+
+def are_whole_numbers(labels: Sequence[str]) -> bool:
+    return bool(labels) and all(re.fullmatch("0|[1-9][0-9]{0,17}", label) for label in labels)
+
+
+def match_labels(labels: list[str], info: DataInfo, origin: object, used: list[str] | None = None) -> np.ndarray:
+    """Return the model's output for each label, or -1. The `used` labels, by default all, must have one.
+
+    Labels are matched by name, and in another letter case where that is unambiguous.
+    """
+    classes, used = info.classes or [], labels if used is None else used
+    known = {name: number for names in (info.class_ids, classes) for number, name in enumerate(names or [])}
+    synsets = sorted(label for label in labels if re.fullmatch(r"n\d{8}", label) and label not in known)
+    if len(synsets) == len(classes) == _IMAGENET_CLASSES:  # ImageNet's classes are numbered in sorted order
+        known = {name: number for number, name in enumerate(synsets)}
+    elif are_whole_numbers(used) and known and not any(map(str.isdigit, known)):
+        known = {str(number): number for number in range(len(classes))}
+        meanings = some((f"{number} is {name}" for number, name in enumerate(classes)), 3)
+        log.warning("the labels of %s are read as the model's class numbers: %s", origin, meanings)
+    spellings = Counter(name.casefold() for name in known)
+    folded = {name.casefold(): number for name, number in known.items() if spellings[name.casefold()] == 1}
+    numbers = {label: known.get(label, folded.get(label.casefold(), -1)) for label in labels}
+    if unknown := [label[:60] for label in used if numbers[label] < 0]:
+        raise UserError(
+            f"{origin} has labels that the model was not trained on: {some(unknown)}. Rename or remove them; "
+            f"the model's classes are {some(name[:60] for name in classes)}."
+        )
+    return np.array([numbers[label] for label in labels], np.int64)

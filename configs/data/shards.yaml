@@ -2,7 +2,7 @@ _target_: trainer.data.shards.Shards
 train: null
 val: null
 test: null
-input: null  # null: the first sample's picture, npy or txt
+input: null  # null: the first sample's image, npy or txt
 target: null  # null: cls
 target_kind: null  # null: as the task needs
 label_separator: ;

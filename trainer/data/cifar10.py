@@ -23,7 +23,7 @@ _SHIFT_PIXELS = 4
 
 
 class _ArraysOnly(pickle.Unpickler):
-    """The batches are pickles, and a pickle may name any function."""
+    """The batches are pickles, which could run any function. This loads only NumPy arrays."""
 
     def find_class(self, module: str, name: str) -> Any:
         allowed = {

@@ -61,17 +61,15 @@ class ImageFolder(ImageSettings):
     def describe(self, preferred: Mapping[str, Any]) -> DataInfo:
         index = self._index(self._folders.get("train") or next(iter(self._folders.values())))
         preprocessing = self.preprocessing(preferred)
-        inherited = preprocessing.pop("range", None)
-        found = self.range or inherited
-        if not found and self._holdout.purpose == "start":
-            found = value_range(index, self._holdout.rows("train", len(index)))
-        if found and found != "by_image":
-            preprocessing["range"] = found
+        inherited = preprocessing.pop("range", None)  # from the weights that the run starts with
+        levels = self.range or inherited
+        if not levels and self._holdout.purpose == "start":
+            levels = value_range(index, self._holdout.rows("train", len(index)))
+        if levels and levels != "by_image":
+            preprocessing["range"] = levels
         if "estimate" in (preprocessing["mean"], preprocessing["std"]):
             estimates = mean_and_std(index, self._holdout.rows("train", len(index)), preprocessing)
-            preprocessing |= {
-                key: value for key, value in estimates.items() if not isinstance(getattr(self, key), list)
-            }
+            preprocessing |= {key: estimates[key] for key in estimates if not isinstance(getattr(self, key), list)}
         return describe_images(index.used_classes(), preprocessing)
 
     def _items(self) -> Items:

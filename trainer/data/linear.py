@@ -1,4 +1,4 @@
-"""A made-up linear map with a little noise."""
+"""data=linear: synthetic samples of a random linear map, with a little noise."""
 
 from collections.abc import Mapping
 from typing import Any

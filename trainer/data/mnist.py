@@ -49,10 +49,7 @@ class Mnist(MnistSample):
         self._root, self._url = Path(root), str(url)
 
     def _read(self, part: str) -> tuple[np.ndarray, np.ndarray]:
-        image_file, label_file = (
-            self._find(f"{part}-images-idx3-ubyte"),
-            self._find(f"{part}-labels-idx1-ubyte"),
-        )
+        image_file, label_file = self._find(f"{part}-images-idx3-ubyte"), self._find(f"{part}-labels-idx1-ubyte")
         images, labels = read_idx(image_file, 3), read_idx(label_file, 1)
         if images.shape[1:] != (_SIDE, _SIDE):
             raise UserError(
@@ -67,7 +64,7 @@ class Mnist(MnistSample):
         return images, labels
 
     def _find(self, name: str) -> Path:
-        dotted = name.replace("-idx", ".idx")  # as some unpackers and mirrors have it
+        dotted = name.replace("-idx", ".idx")  # some unpackers and mirrors use this name
         for folder in (self._root, self._root / self.torchvision_folder / "raw", self._root / "raw"):
             for candidate in (name, f"{name}.gz", dotted, f"{dotted}.gz"):
                 if (folder / candidate).is_file():

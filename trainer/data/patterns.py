@@ -1,4 +1,4 @@
-"""From what a key such as data.train holds to files."""
+"""Finds the files that a key such as data.train names."""
 
 import glob
 import os
@@ -12,7 +12,7 @@ from trainer.errors import UserError, suggest
 
 
 def find_files(key: str, value: Any) -> list[Path]:
-    """A path, a pattern with * or {000..099}, or a list of these."""
+    """`value` is a path, a pattern with * or {000..099}, or a list of these."""
     files: dict[Path, None] = {}
     for pattern in map(str, value if isinstance(value, list) else [value]):
         require_local(key, pattern)

@@ -1,4 +1,4 @@
-"""Whatever can be iterated over again and again, as an IterableDataset."""
+"""Wraps generator functions and other repeatable iterables as an IterableDataset."""
 
 import copy
 import functools
@@ -14,7 +14,7 @@ _PASSED_ON = ("set_epoch", "state_dict", "load_state_dict", "finish_on_device", 
 
 
 def as_stream(split: str, source: Any, collate: Callable[[list[Any]], Any] | None) -> IterableDataset | None:
-    """None if it is no stream."""
+    """Return the source as an IterableDataset, or None if it is not a stream."""
     if isinstance(source, DataLoader):
         raise UserError(f"data.{split} is a DataLoader. Give its dataset: the trainer makes the batches.")
     if isinstance(source, IterableDataset):

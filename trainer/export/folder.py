@@ -1,4 +1,4 @@
-"""A transformers model as a folder that from_pretrained opens, checked before it is put in place."""
+"""Exports a transformers model as a folder for from_pretrained, and checks it before putting it in place."""
 
 import logging
 import os
@@ -29,7 +29,7 @@ def export_folder(config: Config, parts: Parts, output: Path) -> None:
     model: Any = parts.model
     if not hasattr(model, "hub"):
         raise UserError(
-            f"output={output}/ is a folder, which is for model=transformers. Name a .pt2, .onnx or .safetensors."
+            f"output={output}/ is a folder, which needs model=transformers. Name a .pt2, .onnx or .safetensors file."
         )
     hub, has_adapters = model.hub, base_of(model) is not None
     if (alone := config.export.adapters == "alone") and not has_adapters:
@@ -48,20 +48,18 @@ def export_folder(config: Config, parts: Parts, output: Path) -> None:
             (model.merge_and_unload() if has_adapters else model).save_pretrained(aside)
         hub.processor.save_pretrained(aside)
         write_json(aside / DESCRIPTION, {**parts.info.as_plain_values(), "files": sorted(os.listdir(aside))})
-        for file in aside.glob("*.safetensors"):  # its writer keeps them from other users, such as a server's
+        for file in aside.glob("*.safetensors"):  # safetensors makes them unreadable for other users, such as a server
             shutil.copymode(aside / DESCRIPTION, file)
         try:
             found = _outputs(*_reopened(aside, model, alone), parts)
         except (ValueError, RuntimeError, KeyError) as error:
-            raise UserError(f"the export does not open again, so it was not kept: {first_line(error)[:300]}") from None
+            raise UserError(f"the export cannot be loaded, so it was not kept: {first_line(error)[:300]}") from None
         difference = float((found - expected).abs().max() / expected.abs().max().clamp(min=1e-12))
         # Merging into bfloat16 weights rounds the adapters' part.
         if not difference <= max(TOLERANCE, 8 * torch.finfo(model.dtype).eps):
-            raise UserError(
-                f"the export differs from the model by {difference:.2g} of its output, so it was not kept."
-                + " Adapters on tied weights cannot be merged: try export.adapters=alone."
-                * (has_adapters and not alone)
-            )
+            problem = f"the export differs from the model by {difference:.2g} of its output, so it was not kept."
+            hint = " Adapters on tied weights cannot be merged: try export.adapters=alone."
+            raise UserError(problem + hint if has_adapters and not alone else problem)
     log.info("exported %s/; loaded again, it differs from the model by %.2g", output, difference)
 
 

@@ -1,9 +1,8 @@
-"""The export formats. Each writes a file, loads it again and returns it as a function, to be compared."""
+"""The single-file formats. Each writer saves a file, loads it again, and returns how far it is from the model."""
 
 import io
 import json
 import logging
-import warnings
 from collections.abc import Callable
 from contextlib import redirect_stderr, redirect_stdout
 from dataclasses import dataclass
@@ -18,7 +17,7 @@ from trainer.checkpoint.weights import METADATA_KEY
 from trainer.compat import tree_leaves
 from trainer.errors import UserError
 
-TOLERANCE = 1e-3  # of the largest output
+TOLERANCE = 1e-3  # relative to the largest output
 
 
 @dataclass
@@ -50,16 +49,14 @@ def write_safetensors(item: Exportable, path: Path) -> float:
     }
     path.write_bytes(safetensors.torch.save(state, {METADATA_KEY: json.dumps(item.metadata), "format": "pt"}))
     loaded = safetensors.torch.load_file(path)
-    return (
-        0.0 if loaded.keys() == state.keys() and all(torch.equal(loaded[name], state[name]) for name in state) else 1.0
-    )
+    is_same = loaded.keys() == state.keys() and all(torch.equal(loaded[name], state[name]) for name in state)
+    return 0.0 if is_same else 1.0
 
 
 def write_pt2(item: Exportable, path: Path) -> float:
     with open(path, "wb") as file:
         torch.export.save(_trace(item), file, extra_files={f"{METADATA_KEY}.json": json.dumps(item.metadata)})
-    with open(path, "rb") as file, warnings.catch_warnings():
-        warnings.simplefilter("ignore")
+    with open(path, "rb") as file:
         return _difference(item, torch.export.load(file).module())
 
 
@@ -68,8 +65,7 @@ def write_onnx(item: Exportable, path: Path) -> float:
 
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     example = item.inputs(2)
-    with warnings.catch_warnings(), redirect_stdout(io.StringIO()):
-        warnings.simplefilter("ignore")
+    with redirect_stdout(io.StringIO()):
         program: Any = torch.onnx.export(
             item.traced,
             example,
@@ -91,7 +87,7 @@ def write_onnx(item: Exportable, path: Path) -> float:
 
 
 def _any_batch(module: nn.Module, example: tuple[Tensor, ...]) -> Any:
-    """By tensor and not by position, which would have to mirror the signature of `forward`."""
+    """Mark each batch dimension as dynamic. Marking by tensor avoids mirroring the signature of `forward`."""
     shapes = torch.export.ShapesCollection()
     for tensor in example:
         shapes[tensor] = {0: torch.export.Dim.DYNAMIC}
@@ -101,18 +97,13 @@ def _any_batch(module: nn.Module, example: tuple[Tensor, ...]) -> Any:
 def _trace(item: Exportable) -> torch.export.ExportedProgram:
     example = item.inputs(2)
     # With oneDNN off, no choice of kernel narrows the batch sizes that the program accepts.
-    with (
-        warnings.catch_warnings(),
-        redirect_stderr(io.StringIO()),
-        torch.backends.mkldnn.flags(enabled=False),
-    ):
-        warnings.simplefilter("ignore")
+    with redirect_stderr(io.StringIO()), torch.backends.mkldnn.flags(enabled=False):
         return torch.export.export(item.traced, example, dynamic_shapes=_any_batch(item.traced, example))
 
 
 @torch.no_grad()
 def _difference(item: Exportable, exported: Callable[..., Any]) -> float:
-    """The worst relative difference from the model, at batch sizes other than the traced one."""
+    """Return the largest relative difference from the model, at batch sizes other than the traced one."""
     differences = []
     for size in (1, 5):
         inputs = item.inputs(size)

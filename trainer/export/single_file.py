@@ -1,7 +1,8 @@
-"""The model in a file that loads without this package, checked before it is put in place."""
+"""Exports the model as one file that loads without this package, and checks it before putting it in place."""
 
 import itertools
 import logging
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -33,7 +34,8 @@ def export(job: Job, weights: Weights | None, output: Path) -> None:
     if extension != ".safetensors":
         _describe_inputs(item, job, parts)
     output.parent.mkdir(parents=True, exist_ok=True)
-    with replacing(output, durable=True) as aside:
+    with replacing(output, durable=True) as aside, warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # the exporters warn about their own internals
         try:
             difference = WRITERS[extension](item, aside)
         except OSError:

@@ -1,4 +1,4 @@
-"""Settling how a job's data reaches the device: where images are decoded, and how many workers there are."""
+"""Chooses where a job's training images are decoded, and how many loader workers it gets."""
 
 import logging
 import math
@@ -21,7 +21,7 @@ _UNKNOWN_SAMPLE_BYTES = 1 << 20
 
 
 def settle_decoding(split: OpenSplit, wanted: str, config: Config, world: World, cores: float) -> tuple[OpenSplit, str]:
-    """The training split as it is to be read, and the choice that the run keeps. A collective."""
+    """Return the training split to read, and the value of data.decode that the run keeps. Every rank must call it."""
     images = split.dataset
     if not isinstance(images, Images) or images.augmentation is None or wanted in ("cpu", "pillow"):
         return split, wanted
@@ -36,7 +36,7 @@ def settle_decoding(split: OpenSplit, wanted: str, config: Config, world: World,
         return _on_the_cpu(split, wanted, problem)
     goes_by_speed = wanted == "auto" and not images.is_cached
     if goes_by_speed and (config.train.deterministic or config.train.invariant):
-        return _on_the_cpu(split, wanted, "a choice by speed would not repeat; data.decode=gpu chooses the GPU")
+        return _on_the_cpu(split, wanted, "choosing by speed is not reproducible; set data.decode=gpu to use the GPU")
     if images.is_cached:
         on_device = replace(split, resident=images.cache_as_tensors())
         if not (world.all_agree(bool(on_device.resident)) and fits(on_device, config.loader.resident_share, world)):
@@ -62,7 +62,7 @@ def _on_the_cpu(split: OpenSplit, wanted: str, reason: str) -> tuple[OpenSplit, 
 
 
 def decoding_workers(config: Config, cores: float) -> int:
-    """How many cores would be decoding for a GPU rank that leaves that to its workers."""
+    """Return how many workers could decode images at once for a rank that trains on a GPU."""
     wanted, spare = config.data.get("workers", "auto"), max(math.floor(cores - 1), 1)
     return min(_MOST_WORKERS if wanted == "auto" else max(wanted, 1), spare)
 
@@ -70,10 +70,13 @@ def decoding_workers(config: Config, cores: float) -> int:
 def count_workers(
     config: Config, training: OpenSplit, batch_values: int | None, cores: float, shared_bytes: float, on_gpu: bool
 ) -> int:
-    """`cores` and `shared_bytes` are this rank's share of the node's. `batch_values` are a micro-batch's, if known."""
+    """Return the number of workers for this rank, which has `cores` cores and `shared_bytes` of /dev/shm to itself.
+
+    `batch_values` is the number of input values in a micro-batch, if that is known.
+    """
     wanted = config.data.get("workers", 0)
     size = config.train.micro_batch_size if isinstance(config.train.micro_batch_size, int) else config.train.batch_size
-    # One batch more than it loads ahead is in the making, and half the room is left to NCCL and other programs.
+    # A worker holds its prefetched batches and the one it is making. Half of /dev/shm is left to NCCL and others.
     room = math.floor(shared_bytes / 2 / (config.loader.prefetch + 1) / (batch_values or size * _UNKNOWN_SAMPLE_BYTES))
     if wanted != "auto":
         if batch_values and wanted > 2 * room:

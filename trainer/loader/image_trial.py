@@ -1,4 +1,4 @@
-"""One batch of training images, prepared on the GPU and as a worker would: whether the two agree, and their speeds."""
+"""Prepares one batch of training images on the GPU and on the CPU, to compare their pixels and their speeds."""
 
 import time
 from collections.abc import Callable
@@ -13,7 +13,7 @@ from trainer.loader.sampler import MicroBatch
 from trainer.loader.split import OpenSplit
 from trainer.parallel.world import World
 
-# Of 255, as the mean over one crop. A worker decodes a large photo at a reduced size, so fine patterns differ a little.
+# The limit on a crop's mean difference, out of 255. Workers decode large photos at a reduced size, so details differ.
 _MOST_DIFFERENCE = 10.0
 
 
@@ -21,14 +21,14 @@ class ImageTrial(NamedTuple):
     problem: str | None
     gpu_rate: float = 0.0  # images a second, on the rank's own thread
     cpu_rate: float = 0.0  # images a second, by all the workers that the rank would have
-    difference: float = 0.0  # of the crop that differs most
+    difference: float = 0.0  # the largest mean difference of any crop
 
     def rates(self) -> str:
         return f"the GPU prepares {self.gpu_rate:,.0f} images a second and the CPU {self.cpu_rate:,.0f}"
 
 
 def try_images(plain: OpenSplit, on_device: OpenSplit, workers: int, world: World) -> ImageTrial:
-    """`on_device` is the same split, decoded on the GPU or cropped there from its cache. It calls no collective."""
+    """`on_device` is the same split, decoded on the GPU or cropped there from its cache. No other rank takes part."""
     with world.slow_start(), world.heartbeat.inside("resident" if on_device.resident else "decoding"):
         try:
             return _compare(plain, on_device, workers, world)
@@ -53,7 +53,7 @@ def _compare(plain: OpenSplit, on_device: OpenSplit, workers: int, world: World)
 
 
 def _preparation(split: OpenSplit, micro_batch: MicroBatch, world: World) -> Callable[[], Any]:
-    """The part of a batch's work that is left to the rank itself."""
+    """Return a function that does the rank's own part of preparing the batch, without the workers' part."""
     if decode := split.decode_on_device:
         encoded = load(split, micro_batch).batch
         return lambda: world.on_side_stream(lambda: decode(encoded, world.device))[0]

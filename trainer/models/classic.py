@@ -17,7 +17,7 @@ def _convolution(inputs: int, outputs: int, kernel: int, stride: int = 1, paddin
 
 
 def _require_side(name: str, input_shape: list[int] | None, least: int) -> int:
-    """Returns the number of channels."""
+    """Refuse images that are too small for the model, and return the number of channels."""
     if input_shape and (len(input_shape) != 3 or min(input_shape[1:]) < least):
         raise UserError(
             f"model={name} needs images of at least {least} pixels a side, not {input_shape}. Raise data.size."
@@ -26,7 +26,7 @@ def _require_side(name: str, input_shape: list[int] | None, least: int) -> int:
 
 
 class _PoolToSix(nn.Module):
-    """Lets other image sizes through. At the intended size it does nothing, as its GPU kernel is not deterministic."""
+    """Pools features to 6 by 6. If they already are, it skips the pooling, whose GPU kernel is not deterministic."""
 
     def forward(self, features: Tensor) -> Tensor:
         return features if features.shape[-2:] == (6, 6) else nn.functional.adaptive_avg_pool2d(features, 6)
@@ -62,7 +62,7 @@ class AlexNet(nn.Sequential):
 
 
 class _AnyBatchNorm(nn.BatchNorm1d):
-    """A lone sample, as an epoch's last batch may be, is normalised by the running statistics."""
+    """Normalises a batch of one sample, which can end an epoch, with the running statistics."""
 
     def forward(self, features: Tensor) -> Tensor:
         if not self.training or len(features) > 1:
@@ -123,12 +123,7 @@ class CifarResNet(nn.Sequential):
     """The ResNet of He et al. (2016) for 32-pixel images, with projections where the size halves."""
 
     def __init__(self, num_classes: int | None, input_shape: list[int] | None, depth: int = 20) -> None:
-        require(
-            type(depth) is int and depth >= 8 and depth % 6 == 2,
-            "model.depth",
-            depth,
-            "6n+2, such as 20, 32 or 56",
-        )
+        require(type(depth) is int and depth >= 8 and depth % 6 == 2, "model.depth", depth, "6n+2, such as 20 or 56")
         widths = [16] + [width for width in (16, 32, 64) for _ in range(depth // 6)]
         super().__init__(
             *_convolution(_require_side("cifar_resnet", input_shape, 8), 16, 3, 1, 1),

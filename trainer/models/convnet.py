@@ -27,7 +27,7 @@ class ConvNet(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         x = functional.relu(functional.max_pool2d(self.conv1(images), 2))
-        # Dropping whole channels commutes with pooling, and after it there is a quarter as much to drop.
+        # Dropping whole channels gives the same result after pooling as before it, on a quarter of the values.
         x = functional.relu(functional.dropout2d(functional.max_pool2d(self.conv2(x), 2), self.dropout, self.training))
         x = functional.relu(self.fc1(x.flatten(1)))
         return self.fc2(functional.dropout(x, self.dropout, self.training))

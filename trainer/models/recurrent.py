@@ -29,22 +29,14 @@ class RecurrentModel(nn.Module):
         if vocabulary_size is None:
             raise UserError(f"model={cell} needs a vocabulary. Use data=text, or start from experiment=ptb.")
         require(cell in _CELLS, "model.cell", cell, "lstm or gru")
-        for key, value in (
-            ("layers", layers),
-            ("embedding_size", embedding_size),
-            ("hidden_size", hidden_size),
-        ):
+        for key, value in (("layers", layers), ("embedding_size", embedding_size), ("hidden_size", hidden_size)):
             require_int(f"model.{key}", value, 1)
         require_fraction("model.dropout", dropout)
         require_fraction("model.init_range", init_range)
-        require(
-            not tied or embedding_size == hidden_size,
-            "model.tied",
-            tied,
-            "false unless embedding_size equals hidden_size",
-        )
+        if tied and embedding_size != hidden_size:
+            raise UserError("model.tied needs model.embedding_size to equal model.hidden_size. Change one of them.")
         self.embedding = nn.Embedding(vocabulary_size, embedding_size)
-        # Single layers with dropout between them: cuDNN's own dropout has a random state that no seed reaches.
+        # Each layer is its own module, as cuDNN's dropout between layers has a random state that cannot be seeded.
         sizes = [embedding_size] + [hidden_size] * (layers - 1)
         self.layers = nn.ModuleList(_CELLS[cell](size, hidden_size, batch_first=True) for size in sizes)
         self.dropout = nn.Dropout(dropout)
@@ -57,7 +49,7 @@ class RecurrentModel(nn.Module):
     def forward(
         self, tokens: Tensor, state: list[list[Tensor]] | None = None, decode: bool = True
     ) -> tuple[Tensor, Any]:
-        """Without `decode`, the features come back instead, for a loss that applies the decoder itself."""
+        """With `decode=False`, return the features in place of the logits, for a loss that applies the decoder."""
         features, next_state = self.embedding(tokens), []
         for number, layer in enumerate(self.layers):
             features, layer_state = _run_layer(layer, self.dropout(features), state[number] if state else None)
@@ -73,7 +65,7 @@ def _run_layer(layer: nn.Module, features: Tensor, state: list[Tensor] | None) -
     if kind == "cuda" and dtype == torch.bfloat16:
         with torch.autocast(kind, enabled=False):
             return _run_layer(layer, features.float(), state)
-    # torch picks a CPU kernel by the input's type, and oneDNN's fails if autocast then gives it one that the CPU lacks.
+    # Cast first. torch picks oneDNN by the input's dtype, and it fails if autocast switches to one that the CPU lacks.
     features = features.to(dtype or features.dtype)
     hidden = [part.unsqueeze(0).to(features.dtype) for part in state or []]
     features, last = layer(features, (tuple(hidden) if is_lstm else hidden[0]) if hidden else None)

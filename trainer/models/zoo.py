@@ -1,6 +1,6 @@
-"""torchvision's and timm's classifiers by name, with a head of the data's size.
+"""torchvision's and timm's classifiers by name, with a head that is sized for the data.
 
-A pretrained model carries `preprocessing`; while it has its own head, also `classes` and `class_ids`.
+A pretrained model has the attribute `preprocessing`. If it keeps its own head, it also has `classes` and `class_ids`.
 """
 
 import math
@@ -76,15 +76,13 @@ def torchvision_model(
         ):
             published = models.get_model(name, weights=weights).state_dict()
         own = model.state_dict()
-        # All but the heads, if the number of classes differs.
+        # This leaves out the heads if the number of classes differs.
         body = {name: value for name, value in published.items() if name in own and own[name].shape == value.shape}
         model.load_state_dict(with_versions_of(own, body), strict=False)
     model.preprocessing = preprocessing
     if weights and num_classes is None:
-        model.classes, model.class_ids = (
-            weights.meta["categories"],
-            _imagenet_ids(len(weights.meta["categories"])),
-        )
+        model.classes = weights.meta["categories"]
+        model.class_ids = _imagenet_ids(len(weights.meta["categories"]))
     return model
 
 

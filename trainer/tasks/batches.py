@@ -1,4 +1,4 @@
-"""Finding the inputs and the target in a batch, and the predictions in a model's output."""
+"""Finds the inputs and the target in a batch, and the predictions in a model's output."""
 
 import functools
 import inspect
@@ -32,25 +32,23 @@ class BatchReader:
         return target
 
     def inputs(self, batch: Any, model: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        """The model's positional and keyword arguments."""
+        """Return the model's positional and keyword arguments."""
         if not isinstance(batch, Mapping):
             return tuple(batch[:-1]), {}
         target = self._target_key or next((key for key in self._targets if key in batch), None)
         rest = {key: value for key, value in batch.items() if key != target and isinstance(value, Tensor)}
         if not rest and not self._input_key:
             raise UserError(
-                f"the samples have the keys {some(batch, 8)}, and no tensor to give the model. Convert them in the "
-                "dataset: text with the model's tokenizer, as data=table does."
+                f"the samples have the keys {some(batch, 8)}, and no tensor to give the model. Convert them to "
+                "tensors in the dataset; for text, use the model's tokenizer or data=table."
             )
         if self._input_key or any(key in rest for key in _INPUT_KEYS):
             main = self._find(batch, self._input_key, _INPUT_KEYS, "task.input_key")
             names = _parameters_of(type(uncompiled(model)).forward)
             named = {key: value for key, value in rest.items() if key in names[1:]}
-            return (
-                ((), {**{key: rest[key] for key in names[:1] if key in rest}, **named})
-                if main in named
-                else ((batch[main],), named)
-            )
+            if main in named:
+                return (), {**{key: rest[key] for key in names[:1] if key in rest}, **named}
+            return (batch[main],), named
         return (tuple(rest.values()), {}) if len(rest) == 1 else ((), rest)
 
     @staticmethod
@@ -67,7 +65,7 @@ def _parameters_of(forward: Any) -> list[str]:
 
 
 def split_output(output: Any) -> tuple[Tensor, list[Tensor]]:
-    """The main prediction, and those of auxiliary heads such as Inception's."""
+    """Return the main prediction, and those of auxiliary heads such as Inception's."""
     if isinstance(output, Tensor):
         return output, []
     if isinstance(output, Mapping) and "logits" in output:
@@ -79,11 +77,16 @@ def split_output(output: Any) -> tuple[Tensor, list[Tensor]]:
     raise UserError(f"the model returned a {type(output).__name__}, not a tensor. For other outputs use task=custom.")
 
 
+def shape_mismatch(outputs: Tensor, targets: Tensor, remedy: str) -> UserError:
+    shapes = f"the model's output has the shape {list(outputs.shape)}, and the targets have {list(targets.shape)}"
+    return UserError(f"{shapes}. {remedy}")
+
+
 def rounded(value: float) -> float:
     return float(f"{value:.6g}")
 
 
 def value_rows(outputs: Tensor, name: str) -> list[dict[str, Any]]:
-    """Each sample's numbers as they are: `name`, or `name_1`, `name_2` and so on."""
+    """Return a dict of each sample's outputs, under the key `name`, or `name_1`, `name_2` and so on."""
     rows = outputs.reshape(len(outputs), -1).double().tolist()
     return [{name if len(row) == 1 else f"{name}_{n}": rounded(v) for n, v in enumerate(row, 1)} for row in rows]

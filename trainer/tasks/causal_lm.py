@@ -14,7 +14,7 @@ from trainer.tasks.scores import perplexity
 
 
 class CausalLM:
-    """Batches are as transformers has them: `labels` lie under their own `input_ids`, and are shifted here."""
+    """As in transformers, a batch's `labels` are aligned with its `input_ids`, and the task shifts them by one."""
 
     def __init__(self, info: DataInfo) -> None:
         self._info = info
@@ -25,7 +25,7 @@ class CausalLM:
         tokens, mask = batch["input_ids"], batch.get("attention_mask")
         labels = batch.get("labels", tokens)
         labels = labels if mask is None else labels.masked_fill(mask == 0, IGNORED_LABEL)
-        # Shifting the labels and not the logits spares a copy of the largest tensor of the step.
+        # Shifting the labels and not the logits avoids a copy of the largest tensor of the step.
         targets = functional.pad(labels[:, 1:], (0, 1), value=IGNORED_LABEL).flatten()
         logits = model(input_ids=tokens, attention_mask=mask, use_cache=False).logits
         loss = functional.cross_entropy(logits.flatten(0, 1).float(), targets, reduction="sum")
@@ -35,11 +35,11 @@ class CausalLM:
         return {"perplexity": perplexity(means["loss"])}
 
     def continue_text(self, model: Any, prompt: str, count: int, temperature: float, seed: int) -> str:
-        """The prompt and up to `count` more tokens."""
+        """Return the prompt followed by up to `count` generated tokens."""
         tokenizing = Tokenizing.of(self._info, None)
         tokenizer, given = tokenizing.tokenizer, tokenizing.opening + tokenizing.bare([prompt])[0] or tokenizing.closing
         if not 0 < len(given) < (limit := tokenizer.model_max_length):
-            raise UserError(f"input has {len(given)} tokens, and the model can continue 1 to {limit - 1}.")
+            raise UserError(f"input has {len(given)} tokens, and a prompt for this model must have 1 to {limit - 1}.")
         tokens = torch.tensor([given], device=next(model.parameters()).device)
         torch.manual_seed(seed)
         (tokens,) = model.generate(
@@ -50,7 +50,7 @@ class CausalLM:
             logits_processor=[_as_progress],
             **({"do_sample": True, "temperature": temperature} if temperature else {"do_sample": False}),
         )
-        # Decoded alone, the first new word could lose the blank before it.
+        # Decoded alone, the first new word could lose the space before it.
         before, after = (tokenizer.decode(part, skip_special_tokens=True) for part in (given, tokens))
         return prompt + after[len(before) :]
 

@@ -13,7 +13,7 @@ from trainer.config.schema import require, require_fraction
 from trainer.errors import UserError
 from trainer.protocols import IGNORED_LABEL, DataInfo, Outcome, draw_on_host
 from trainer.tasks import scores
-from trainer.tasks.batches import BatchReader, rounded, split_output
+from trainer.tasks.batches import BatchReader, rounded, shape_mismatch, split_output
 
 
 class Classification(nn.Module):
@@ -36,30 +36,18 @@ class Classification(nn.Module):
             raise UserError("text needs task=language_model and model=lstm. Start from experiment=ptb.")
         require_fraction("task.label_smoothing", label_smoothing)
         for key, value in (("mixup", mixup), ("cutmix", cutmix), ("aux_weight", aux_weight)):
-            require(isinstance(value, int | float) and value >= 0, f"task.{key}", value, "a number, 0 or more")
-        if class_weights is not None:
-            numbers = isinstance(class_weights, list) and all(
-                isinstance(w, int | float) and w >= 0 for w in class_weights
-            )
-            require(
-                numbers,
-                "task.class_weights",
-                class_weights,
-                "a list with a number, 0 or more, for each class",
-            )
+            require(_is_weight(value), f"task.{key}", value, "a number, 0 or more")
+        usable = class_weights is None or (isinstance(class_weights, list) and all(map(_is_weight, class_weights)))
+        require(usable, "task.class_weights", class_weights, "a list with a number, 0 or more, for each class")
         self.register_buffer("class_weights", None if class_weights is None else torch.tensor(class_weights).float())
         self.reader = BatchReader(input_key, target_key)
-        self._smoothing, self._mixup, self._cutmix, self._aux_weight = (
-            label_smoothing,
-            mixup,
-            cutmix,
-            aux_weight,
-        )
+        self._smoothing, self._aux_weight = label_smoothing, aux_weight
+        self._mixup, self._cutmix = mixup, cutmix
         self._names, self._macro_f1 = info.classes or [], macro_f1
-        self._classes: list[int] = []  # the model's, once it has been called
+        self._classes: list[int] = []  # holds the model's number of classes after its first call
 
     def check(self, batch: Any) -> None:
-        """On the host: on a GPU, a label out of range is an assertion that names nothing."""
+        """Check the labels on the host. On a GPU, one that is out of range trips an assertion that explains nothing."""
         labels = self.reader.target(batch)
         if not self._classes or not labels.numel():
             return
@@ -125,12 +113,10 @@ class Classification(nn.Module):
 
     def _check_first(self, logits: Tensor, labels: Tensor, batch: Any) -> None:
         if logits.ndim < 2 or labels.shape != logits.shape[:1] + logits.shape[2:]:
-            raise UserError(
-                f"the model's output has the shape {list(logits.shape)} and the labels {list(labels.shape)}. "
-                "Classification needs (batch, classes) and (batch); for real-valued targets use task=regression."
-            )
+            remedy = "Classification needs (batch, classes) and (batch); for real-valued targets use task=regression."
+            raise shape_mismatch(logits, labels, remedy)
         if logits.shape[1] < 2:
-            raise UserError("the model has one output. Classification needs one for each class, also for two classes.")
+            raise UserError("the model has one output. Classification needs one for each class, even with two classes.")
         if self.class_weights is not None and len(self.class_weights) != logits.shape[1]:
             raise UserError(f"task.class_weights needs {logits.shape[1]} numbers, one for each of the model's classes.")
         self._classes.append(logits.shape[1])
@@ -148,7 +134,7 @@ class Classification(nn.Module):
         )
 
     def _mix(self, inputs: Tensor) -> tuple[Tensor, tuple[Tensor, ...]]:
-        """Each sample with its neighbour in the micro-batch, and the shares of the two."""
+        """Mix each sample with its neighbour in the micro-batch. Return the mixture and the two labels' shares."""
         sides = inputs.shape[-2:]
         drawn = draw_on_host(lambda: self._draw(sides), inputs.device)
         mixed, neighbours = inputs, inputs.roll(1, 0)
@@ -162,7 +148,7 @@ class Classification(nn.Module):
         return mixed, drawn[:2].unbind()
 
     def _draw(self, sides: Sequence[int]) -> list[float]:
-        """Both labels' shares, the blend, and the patch. Python's generator is seeded for the micro-batch."""
+        """Draw the labels' shares, mixup's factor and CutMix's box. `random` is seeded for each micro-batch."""
         if self._mixup and (not self._cutmix or random.random() < 0.5):
             share = random.betavariate(self._mixup, self._mixup)
             return [share, 1 - share, share, 0, 0, 0, 0]
@@ -170,6 +156,10 @@ class Classification(nn.Module):
         (top, bottom), (left, right) = (_span(length, side) for length in sides)
         share = 1 - (bottom - top) * (right - left) / math.prod(sides)
         return [share, 1 - share, 1, top, bottom, left, right]
+
+
+def _is_weight(value: Any) -> bool:
+    return isinstance(value, int | float) and value >= 0
 
 
 def _span(length: int, side: float) -> tuple[int, int]:

@@ -1,4 +1,4 @@
-"""A language model's output layer and cross-entropy in one piece, as they are most of its work.
+"""A language model's output layer fused with its cross-entropy, which together are most of its work.
 
 Autograd would make four passes over a float32 table of tokens by words. Here one softmax gives both the loss
 and the gradient, a block of tokens at a time.
@@ -33,7 +33,7 @@ class DecoderLoss(torch.autograd.Function):
         for block, column, mask in zip(inputs.split(rows), columns.split(rows), counted.split(rows), strict=True):
             errors = block @ table.T
             torch.softmax(errors, dim=1, out=errors)
-            # Indexed, as scatter_ would copy a bf16 table to float32 and back.
+            # Use indexing, as scatter_ would copy a bf16 table to float32 and back.
             places = torch.arange(len(block), device=block.device), column
             chosen.append(errors[places])
             errors[places] = chosen[-1] - 1

@@ -18,7 +18,7 @@ _SAMPLE_TOKENS = {"word": 60, "char": 300}
 
 
 class LanguageModel:
-    """For a model that maps (tokens, state) to (logits, state)."""
+    """Trains a model that maps (tokens, state) to (logits, state)."""
 
     def __init__(self, info: DataInfo, fused_loss: bool = True) -> None:
         self._vocabulary, self._level = info.vocabulary, info.preprocessing.get("level", "word")
@@ -50,7 +50,7 @@ class LanguageModel:
 
     @torch.no_grad()
     def continue_text(self, model: nn.Module, prompt: str, count: int, temperature: float, seed: int) -> str:
-        """The prompt and `count` more tokens."""
+        """Return the prompt followed by `count` generated tokens."""
         assert self._vocabulary
         numbers = {word: number for number, word in enumerate(self._vocabulary)}
         given = [word for line in prompt.split("\n") for word in (END_OF_LINE, *split_line(line, self._level))]
@@ -72,7 +72,7 @@ def _draw(logits: Tensor, temperature: float, generator: torch.Generator) -> int
 
 
 def _inspect(model: Any, tokens: Tensor, targets: Tensor) -> bool:
-    """Whether the model can hand over its features; on the way, whether it is a language model at all."""
+    """Refuse what is not a language model, and return whether the model supports the fused loss."""
     parameters = inspect.signature(uncompiled(model).forward).parameters
     if (
         tokens.is_floating_point()

@@ -1,4 +1,4 @@
-"""Several labels a sample: binary cross-entropy, as the mean over the labels."""
+"""Multi-label classification. A sample's loss is its mean binary cross-entropy over the labels."""
 
 from typing import Any
 
@@ -10,7 +10,7 @@ from trainer.config.schema import require_fraction
 from trainer.errors import UserError
 from trainer.protocols import DataInfo, Outcome
 from trainer.tasks import scores
-from trainer.tasks.batches import BatchReader, rounded, split_output
+from trainer.tasks.batches import BatchReader, rounded, shape_mismatch, split_output
 
 
 class Multilabel:
@@ -29,10 +29,7 @@ class Multilabel:
         targets, (arguments, keywords) = self.reader.target(batch), self.reader.inputs(batch, model)
         logits = split_output(model(*arguments, **keywords))[0].float()
         if logits.shape != targets.shape or logits.ndim != 2:
-            raise UserError(
-                f"the model's output has the shape {list(logits.shape)} and the targets {list(targets.shape)}. "
-                "task=multilabel needs (batch, labels) for both."
-            )
+            raise shape_mismatch(logits, targets, "task=multilabel needs (batch, labels) for both.")
         loss = functional.binary_cross_entropy_with_logits(logits, targets.float(), reduction="sum") / logits.shape[1]
         if model.training:
             return Outcome(loss, len(targets))
@@ -44,7 +41,7 @@ class Multilabel:
         )
 
     def summarize(self, means: dict[str, Any], per_sample: dict[str, Any]) -> dict[str, float]:
-        """mAP is over the labels that occur."""
+        """The mean average precision counts only the labels that occur in the split."""
         columns = zip(per_sample["logits"].T, per_sample["truth"].T, strict=True)
         precisions = [scores.average_precision(logits, truth) for logits, truth in columns if truth.any()]
         counts = means["_labels"]

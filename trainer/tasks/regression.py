@@ -8,7 +8,7 @@ from torch.nn import functional
 
 from trainer.errors import UserError, suggest
 from trainer.protocols import Outcome
-from trainer.tasks.batches import BatchReader, split_output, value_rows
+from trainer.tasks.batches import BatchReader, shape_mismatch, split_output, value_rows
 
 _LOSSES: dict[str, Any] = {
     "mse": functional.mse_loss,
@@ -30,10 +30,7 @@ class Regression:
         outputs, _ = split_output(model(*arguments, **keywords))
         # Broadcasting (batch, 1) against (batch) would train on every pair of samples.
         if [n for n in outputs.shape if n != 1] != [n for n in targets.shape if n != 1]:
-            raise UserError(
-                f"the model's output has the shape {list(outputs.shape)} and the targets {list(targets.shape)}. "
-                "Give the model one output for each target value."
-            )
+            raise shape_mismatch(outputs, targets, "Give the model one output for each target value.")
         outputs = outputs if outputs.element_size() >= 4 else outputs.float()
         outputs, targets = outputs.reshape(targets.shape), targets.to(outputs.dtype)
         width = math.prod(targets.shape[1:])

@@ -9,19 +9,18 @@ from torch import Tensor
 
 
 def class_counts(predicted: Tensor, labels: Tensor, classes: int) -> Tensor:
-    """For each class: how often it was rightly predicted, predicted, and true. Negative labels are left out."""
+    """Count each class's true positives, predictions and labels, as three rows. Negative labels are left out."""
     counted = (labels >= 0).flatten()
     predicted, labels = predicted.flatten(), labels.flatten().clamp(min=0)
     counts = torch.zeros(3, classes, dtype=torch.int64, device=labels.device)
-    for row, (places, amounts) in zip(
-        counts, ((labels, counted & (predicted == labels)), (predicted, counted), (labels, counted)), strict=True
-    ):
-        row.index_add_(0, places, amounts.long())
+    counts[0].index_add_(0, labels, (counted & (predicted == labels)).long())
+    counts[1].index_add_(0, predicted, counted.long())
+    counts[2].index_add_(0, labels, counted.long())
     return counts
 
 
 def macro_f1(counts: Any) -> float:
-    """Over the classes that occur or are predicted."""
+    """Average the F1 score over the classes that occur or are predicted."""
     right, predicted, true = counts[:, counts[1] + counts[2] > 0]
     return float(np.mean(2 * right / (predicted + true))) if len(right) else 0.0
 

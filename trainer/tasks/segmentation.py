@@ -1,4 +1,4 @@
-"""A class for each pixel: cross-entropy over the pixels that count, and the mean intersection over union."""
+"""Semantic segmentation: cross-entropy over the labelled pixels, and the mean intersection over union."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -9,7 +9,7 @@ from torch.nn import functional
 from trainer.errors import UserError
 from trainer.protocols import IGNORED_LABEL, Outcome
 from trainer.tasks import scores
-from trainer.tasks.batches import BatchReader, split_output
+from trainer.tasks.batches import BatchReader, shape_mismatch, split_output
 
 
 class Segmentation:
@@ -22,10 +22,10 @@ class Segmentation:
     ) -> None:
         self.reader, self._aux_weight = BatchReader(input_key, target_key, more_targets=("mask", "masks")), aux_weight
         self._ignored = IGNORED_LABEL if ignore_index is None else ignore_index
-        self._classes = 0  # the model's, once it has been called
+        self._classes = 0  # the model's number of classes, known after its first call
 
     def check(self, batch: Any) -> None:
-        """On the host: on a GPU, a label out of range is an assertion that names nothing."""
+        """Check the labels on the host. On a GPU, one that is out of range trips an assertion that explains nothing."""
         mask = self.reader.target(batch)
         if mask.is_floating_point() and not mask.equal(mask.round()):
             raise UserError("the masks are not class numbers. ToTensor divides them by 255; use PILToTensor.")
@@ -44,27 +44,21 @@ class Segmentation:
     def __call__(self, model: nn.Module, batch: Any, state: Any) -> Outcome:
         labels, (arguments, keywords) = self._labels(batch), self.reader.inputs(batch, model)
         output = model(*arguments, **keywords)
-        if isinstance(output, Mapping) and "out" in output:  # as torchvision's models give it
+        if isinstance(output, Mapping) and "out" in output:  # the output of torchvision's models
             logits, auxiliary = output["out"], [output["aux"]] if "aux" in output and model.training else []
         else:
             logits, auxiliary = split_output(output)
         labels = labels.squeeze(1) if labels.ndim == logits.ndim else labels
         if logits.ndim != labels.ndim + 1 or logits.shape[1] < 2:
-            raise UserError(
-                f"the model's output has the shape {list(logits.shape)} and the masks {list(labels.shape)}. "
-                "Segmentation needs (batch, two or more classes, height, width) and (batch, height, width)."
-            )
+            remedy = "Segmentation needs (batch, two or more classes, height, width) and (batch, height, width)."
+            raise shape_mismatch(logits, labels, remedy)
         if not self._classes:
             self._classes = logits.shape[1]
             self.check(batch)
         logits, count = _enlarged(logits, labels), (labels != IGNORED_LABEL).sum()
-        # Summed apart, as the GPU's own reduction over pixels is not deterministic.
-        loss = functional.cross_entropy(logits, labels, reduction="none").sum()
+        loss = _summed_loss(logits, labels)
         for head in auxiliary:
-            loss = (
-                loss
-                + self._aux_weight * functional.cross_entropy(_enlarged(head, labels), labels, reduction="none").sum()
-            )
+            loss = loss + self._aux_weight * _summed_loss(_enlarged(head, labels), labels)
         if model.training:
             return Outcome(loss, count)
         predicted = logits.argmax(1)
@@ -73,6 +67,11 @@ class Segmentation:
 
     def summarize(self, means: dict[str, Any]) -> dict[str, float]:
         return {"miou": scores.mean_iou(means["_classes"])}
+
+
+def _summed_loss(logits: Tensor, labels: Tensor) -> Tensor:
+    # On a GPU, reduction="sum" is not deterministic over pixels.
+    return functional.cross_entropy(logits, labels, reduction="none").sum()
 
 
 def _enlarged(logits: Tensor, labels: Tensor) -> Tensor:

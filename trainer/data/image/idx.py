@@ -15,7 +15,7 @@ _MOST_BYTES = 1 << 32
 
 
 def read_idx(path: Path, dimensions: int) -> np.ndarray:
-    """Gzipped or not, whatever the name says: browsers unpack some downloads and keep the .gz."""
+    """Detect gzip from the content, as browsers unpack some downloads and keep the .gz in the name."""
     try:
         with open(path, "rb") as raw:
             zipped = raw.peek(2)[:2] == b"\x1f\x8b"

@@ -4,7 +4,7 @@ import hashlib
 import os
 import time
 import unicodedata
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
@@ -71,36 +71,40 @@ def open_index(root: Path, cache_dir: CacheDir) -> ImageIndex:
 
 
 def _scan(root: Path, writer: ArrayWriter) -> None:
-    times, folders = {"": root.stat().st_mtime_ns}, class_folders(root)
-    skipped, classes = sorted(set(os.listdir(root)) - set(folders)), dict[str, int]()
+    times, folders, prefix = {"": root.stat().st_mtime_ns}, class_folders(root), f"{root}/"
+    skipped, classes = [prefix + name for name in sorted(set(os.listdir(root)) - set(folders))], dict[str, int]()
+
+    def in_order(folder: str) -> list[os.DirEntry[str]]:
+        times[folder.removeprefix(prefix)] = os.stat(folder).st_mtime_ns
+        return sorted(os.scandir(folder), key=lambda entry: canonical(entry.name))
+
     for folder in folders:
-        paths = list(_walk(root, folder, {os.path.realpath(root)}, times, skipped))
+        paths = list(walk(prefix + folder, {os.path.realpath(root)}, skipped.append, in_order))
         label = classes.setdefault(canonical(folder), len(classes))  # two folders may spell one name differently
-        writer.add_texts("names", paths)
+        writer.add_texts("names", (path.removeprefix(prefix) for path in paths))
         writer.add("labels", np.full(len(paths), label), np.int32)
+    skipped = [path.removeprefix(prefix) for path in skipped]
     settled = max(times.values()) < (time.time() - _SETTLED_SECONDS) * 1e9
     writer.facts.update(classes=list(classes), skipped=skipped, times=times, settled=settled)
 
 
-def _walk(root: Path, folder: str, above: set[str], times: dict[str, int], skipped: list[str]) -> Iterator[str]:
-    real = os.path.realpath(root / folder)
-    if real in above:  # a link to one of its own parents
-        skipped.append(folder)
+def walk(
+    folder: str, parents: set[str], skip: Callable[[str], None], entries: Callable[[str], Iterable[os.DirEntry[str]]]
+) -> Iterator[str]:
+    """Yield the paths of the images under a folder, following links, and pass every other path to `skip`."""
+    if (real := os.path.realpath(folder)) in parents:  # a link to one of its own parents
+        skip(folder)
         return
-    report_progress()
-    times[folder] = os.stat(real).st_mtime_ns
-    with os.scandir(real) as listing:
-        entries = sorted(listing, key=lambda entry: canonical(entry.name))
-    for entry in entries:
-        path = f"{folder}/{entry.name}"
+    for entry in entries(folder):
+        report_progress()
         if is_litter(entry.name):
-            skipped.append(path)
+            skip(entry.path)
         elif os.path.isdir(entry.path) if entry.is_symlink() else entry.is_dir():
-            yield from _walk(root, path, above | {real}, times, skipped)
+            yield from walk(entry.path, parents | {real}, skip, entries)
         elif is_image(entry):
-            yield path
+            yield entry.path
         else:
-            skipped.append(path)
+            skip(entry.path)
 
 
 def fingerprint(paths: Iterable[str]) -> bytes:

@@ -1,4 +1,4 @@
-"""Which folders under data.root are splits, and which are classes."""
+"""Tells which folders under data.root are splits and which are classes."""
 
 import logging
 import os
@@ -25,16 +25,16 @@ def find_splits(root: Path, layout: str) -> dict[str, Path]:
     except OSError as error:
         raise UserError(f"cannot list data.root={root}: {error.strerror}. Name the folder of images.") from None
     found = {split: present[name] for split, names in _SPLIT_NAMES.items() for name in names[::-1] if name in present}
-    # A class may well be called "test"; a split has class folders of its own.
+    # A class may be called "test" too. What marks a split is that it has class folders inside.
     if layout == "classes" or (not any(map(class_folders, found.values())) and len(found) < len(present)):
         return {"train": root}
     if others := [folder.name for folder in present.values() if folder not in found.values() and _has_images(folder)]:
         if layout == "auto" and len(found) == 1:
             raise UserError(
-                f"in {root}, {next(iter(found.values())).name}/ could be a split or one class beside {some(others)}. "
-                "Set data.layout=classes, or data.layout=splits_if_any to leave those out."
+                f"in {root}, {next(iter(found.values())).name}/ could be a split, or a class like {some(others)}. "
+                "Set data.layout=classes, or data.layout=splits_if_any to ignore the other folders."
             )
-        log.warning("%s: these folders are no splits, and their images are not used: %s", root, some(others))
+        log.warning("%s: these folders are not splits, so their images are not used: %s", root, some(others))
     if "test" in found and not class_folders(found["test"]):
         log.warning("%s has no class folders, so it is not scored; command=predict can label it", found.pop("test"))
     return found or {"train": root}

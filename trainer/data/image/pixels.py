@@ -1,4 +1,4 @@
-"""Images stay bytes until they reach the device; a small data set stays in memory as one array."""
+"""Normalises images once they are on the device, and holds small datasets such as MNIST in memory."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -12,21 +12,18 @@ from trainer.protocols import DataInfo, Resident, take_rows
 
 
 class Normalizer:
-    """From (batch, height, width, channel) bytes to normalised (batch, channel, height, width) floats."""
+    """Turns (batch, height, width, channel) bytes into normalised (batch, channel, height, width) floats."""
 
     def __init__(self, preprocessing: Mapping[str, Any]) -> None:
         self._mean, self._std = preprocessing["mean"], preprocessing["std"]
-        self._on_device: dict[torch.device, tuple[Tensor, Tensor]] = {}
+        self._on_device: dict[torch.device, Tensor] = {}
 
     def __call__(self, batch: Any) -> list[Tensor]:
         images, labels = batch
         if images.device not in self._on_device:
-            mean, std = (torch.tensor(values, device=images.device) for values in (self._mean, self._std))
-            # Repeated along a row, as a broadcast over three numbers is not vectorised.
-            self._on_device[images.device] = (
-                (mean * 255).repeat(images.shape[2]),
-                (std * 255).repeat(images.shape[2]),
-            )
+            # Repeat the values along a row, as broadcasting over three numbers is not vectorised.
+            both = torch.tensor([self._mean, self._std], device=images.device) * 255
+            self._on_device[images.device] = both.repeat(1, images.shape[2])
         offset, scale = self._on_device[images.device]
         rows = images.flatten(2).float().sub_(offset).div_(scale)
         return [rows.view(images.shape).permute(0, 3, 1, 2), labels]
@@ -52,11 +49,8 @@ class InMemoryImages:
             raise UserError(
                 f"these images have the shape {shape}, and the model takes {info.input_shape}. Use other data."
             )
-        self._images, self._labels, self._shift = (
-            torch.from_numpy(images),
-            torch.from_numpy(labels.astype(np.int64)),
-            shift,
-        )
+        self._images, self._labels = torch.from_numpy(images), torch.from_numpy(labels.astype(np.int64))
+        self._shift = shift
         self.finish_on_device = Normalizer(info.preprocessing)
 
     def __len__(self) -> int:

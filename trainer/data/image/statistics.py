@@ -35,7 +35,7 @@ def mean_and_std(index: ImageIndex, members: np.ndarray, preprocessing: Mapping[
 
 
 def value_range(index: ImageIndex, members: np.ndarray) -> list[float] | None:
-    """Black and white for images of more than 8 bits: one pair for all, or their brightness would mean nothing."""
+    """Find one black and one white level for all images of more than 8 bits, so their brightness stays comparable."""
     lowest, highest, whole, seen = 0.0, 0.0, True, 0
     for path in _sample(index, members):
         report_progress()
@@ -44,9 +44,9 @@ def value_range(index: ImageIndex, members: np.ndarray) -> list[float] | None:
             whole, seen = whole and values.dtype.kind != "f", seen + 1
     if not seen or highest == lowest:
         return None
-    highest = float(2 ** int(highest).bit_length() - 1) if whole else highest  # the sensor's bits
+    highest = float(2 ** int(highest).bit_length() - 1) if whole else highest  # round up to a whole number of bits
     log.info(
         f"images of more than 8 bits are read with {lowest:g} as black and {highest:g} as white, judging by {seen} "
-        "of them; data.range=[black,white] sets that"
+        "of them. Set data.range=[black,white] to choose other levels."
     )
     return [lowest, highest]

@@ -1,4 +1,4 @@
-"""Images to label: a file, a folder or a pattern, listed in a stable order that takes no memory."""
+"""The images for command=predict: a file, a folder or a pattern, sorted without holding the paths in memory."""
 
 import glob
 import itertools
@@ -10,16 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trainer.data.image.decoder import (
-    has_image_content,
-    has_image_extension,
-    is_image,
-    is_litter,
-    read_for_evaluation,
-)
+from trainer.data.image.decoder import has_image_content, has_image_extension, is_litter, read_for_evaluation
+from trainer.data.image.index import walk
 from trainer.data.image.pixels import Normalizer
 from trainer.errors import UserError
-from trainer.protocols import report_progress
 
 _EXAMPLES = 5
 
@@ -53,25 +47,11 @@ class Listing:
             return
         for path in [wanted] if os.path.isdir(wanted) else glob.iglob(wanted, recursive=True):
             if os.path.isdir(path):
-                yield from self._walk(path, frozenset())
+                yield from walk(path, set(), self._skip, os.scandir)
             elif not is_litter(os.path.basename(path)) and (has_image_extension(path) or has_image_content(path)):
                 yield path
             else:
                 self._skip(path)
-
-    def _walk(self, folder: str, above: frozenset[str]) -> Iterator[str]:
-        if (real := os.path.realpath(folder)) in above:
-            self._skip(folder)
-            return
-        with os.scandir(folder) as entries:
-            for entry in entries:
-                report_progress()
-                if not is_litter(entry.name) and os.path.isdir(entry.path):
-                    yield from self._walk(entry.path, above | {real})
-                elif not is_litter(entry.name) and is_image(entry):
-                    yield entry.path
-                else:
-                    self._skip(entry.path)
 
     def _skip(self, path: str) -> None:
         self.skipped += 1
@@ -79,7 +59,7 @@ class Listing:
 
 
 class UnlabelledImages:
-    """A split that is indexed by path."""
+    """A dataset whose indices are the paths of the images."""
 
     def __init__(self, preprocessing: Mapping[str, Any]) -> None:
         self._preprocessing = {"interpolation": "bilinear", "resize": preprocessing["size"], **preprocessing}

@@ -1,4 +1,4 @@
-"""A CSV, TSV, JSON Lines or Parquet file, read by DuckDB with every cell as the text that it holds."""
+"""Reads CSV, TSV, JSON Lines and Parquet files through DuckDB. Every cell is returned as text."""
 
 import glob
 import re
@@ -35,9 +35,9 @@ def is_table(path: Path) -> bool:
 def read_rows(
     path: Path, wanted: list[tuple[str, str]], dialect: Dialect, whole: bool = False
 ) -> Iterator[tuple[Any, ...]]:
-    """Each row's number and its `wanted` cells, named by key and column. With `whole`, also all of it as JSON.
+    """Yield each row's number and its `wanted` cells. With `whole`, the entire row follows as JSON.
 
-    An empty cell is None, and a list is JSON. Rows with nothing in them are left out.
+    `wanted` has pairs of a config key and a column. An empty cell is None, a list is JSON, and empty rows are skipped.
     """
     with _connected(path, dialect) as connection:
         source, values = _source(path, dialect)
@@ -72,14 +72,14 @@ def _connected(path: Path, dialect: Dialect) -> Iterator[Any]:
 
 
 def _source(path: Path, dialect: Dialect, options: str = "") -> tuple[str, dict[str, str]]:
-    """As SQL, and the values of its parameters."""
+    """Return the SQL that reads the file, and the values of its parameters."""
     values = {"file": glob.escape(str(path.absolute()))}
     if extension(path) in _PARQUET:
         return "read_parquet($file, hive_partitioning=false)", values
     if extension(path) in _JSON:
         as_typed = "maximum_depth=1, sample_size=-1, map_inference_threshold=-1, field_appearance_threshold=0"
         return f"read_json($file, hive_partitioning=false, {as_typed})", values
-    # Left to guess, it would take an apostrophe for a quote and a hashtag for a comment.
+    # If DuckDB were left to guess, it could take an apostrophe for a quote and a hashtag for a comment.
     fixed = "all_varchar=true, header=true, quote=$quote, escape=$quote, comment=''"
     values["quote"] = dialect.quote
     if dialect.separator:
@@ -106,13 +106,12 @@ def _find_column(path: Path, key: str, name: str, columns: list[str], dialect: D
         raise UserError(_explain(path, dialect, ""))
     hint, shown = suggest(name.casefold(), folded), some((repr(column[:40]) for column in columns), 8)
     if not hint.startswith("Did") or re.search(r"[,;\t|]", hint):
-        hint = f"Set {key} to one of them."
-        hint += _NO_TITLE * (is_delimited(path))
+        hint = f"Set {key} to one of them.{_NO_TITLE if is_delimited(path) else ''}"
     raise UserError(f"{path} has no column {name} ({key}); its columns are {shown}. {hint}")
 
 
 def _uneven_line(path: Path, dialect: Dialect) -> str | None:
-    """When one row has other columns than the rest, DuckDB says which only if it is asked to go on."""
+    """Find a line with too many or too few cells. DuckDB names it only when it is told to skip bad lines."""
     import duckdb
 
     with suppress(duckdb.Error), duckdb.connect() as connection:
@@ -120,7 +119,7 @@ def _uneven_line(path: Path, dialect: Dialect) -> str | None:
             source, values = _source(path, dialect, ", store_rejects=true, rejects_limit=1")
             connection.execute(f"SELECT count(COLUMNS(*)) FROM {source}", values).fetchall()
             for line, problem in connection.execute("SELECT line, error_message FROM reject_errors").fetchmany(1):
-                return f"Line {line} does not fit the first ({problem}). Quote any cell that holds the separator."
+                return f"Line {line} does not fit the header ({problem}). Quote any cell that holds the separator."
     return None
 
 

@@ -1,4 +1,4 @@
-"""The samples in a WebDataset tar file: runs of members whose names agree up to the first dot."""
+"""Reads WebDataset tar files. A sample is a run of members whose names agree up to the first dot."""
 
 import io
 import re
@@ -16,17 +16,17 @@ _NAME = re.compile(r"((?:.*/|)[^./]+)\.([^/]+)")
 @dataclass
 class TarSample:
     key: str
-    start: int  # of its first header
+    start: int  # the offset of its first header
     stop: int = 0
     members: dict[str, bytes | None] = field(default_factory=dict)  # by extension; None where it was not read
 
 
 def scan_tar(path: Path, wanted: Collection[str]) -> Iterator[TarSample]:
-    """Reads the headers, and the members with a `wanted` extension."""
+    """Yield every sample, reading only the headers and the members with a `wanted` extension."""
     try:
         with tarfile.open(path, "r:") as archive, open(path, "rb") as file:
             yield from _samples(archive, wanted, path)
-            # Cut between two members, a file reads like a whole one but for the zeros that end an archive.
+            # A file that was cut between two members looks whole, except that the closing zeros are missing.
             file.seek(archive.offset)
             if file.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
                 raise tarfile.ReadError("it lacks the end of an archive")
@@ -37,16 +37,14 @@ def scan_tar(path: Path, wanted: Collection[str]) -> Iterator[TarSample]:
         with open(path, "rb") as file:
             head = file.read(6)
         if head.startswith((b"\x1f\x8b", b"BZh", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd", b"PK\x03\x04")):
-            raise UserError(
-                f"{path} is compressed, so its samples have no place to be read from. Unpack it to a .tar."
-            ) from None
-        raise UserError(f"{path} is cut short, damaged or no tar file ({error}). Copy or write it again.") from None
+            raise UserError(f"{path} is compressed, so it cannot be indexed. Unpack it to a .tar.") from None
+        raise UserError(f"{path} is cut short, damaged or not a tar file ({error}). Copy or write it again.") from None
     except OSError as error:
         raise UserError(f"cannot read {path}: {error.strerror}. Check the file.") from None
 
 
 def read_sample(path: Path, start: int, stop: int) -> TarSample:
-    """With one read."""
+    """Fetch a whole sample with a single read."""
     with open(path, "rb", buffering=0) as file:
         file.seek(start)
         content = file.read(stop - start)
@@ -61,7 +59,7 @@ def read_sample(path: Path, start: int, stop: int) -> TarSample:
 def _samples(archive: tarfile.TarFile, wanted: Collection[str] | None, path: Path) -> Iterator[TarSample]:
     sample = None
     while member := archive.next():
-        archive.members.clear()  # type: ignore[attr-defined]  # or it would keep every header
+        archive.members.clear()  # type: ignore[attr-defined]  # tarfile would keep every header
         parts = _NAME.fullmatch(member.name)
         if member.isdir() or not parts or is_litter(member.name.rpartition("/")[2]) or member.name.startswith("__"):
             continue

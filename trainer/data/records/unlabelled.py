@@ -1,4 +1,4 @@
-"""A table's rows, to be labelled."""
+"""The rows of a table for command=predict."""
 
 import functools
 import itertools
@@ -45,7 +45,7 @@ class UnlabelledRows:
         if "rows" not in self._arrays:
             raise UserError(f"input={wanted} has no rows. Check the file.")
         if empty := int((np.diff(self._arrays["numbers"], prepend=0) - 1).clip(0).sum()):
-            log.warning("%d rows of %s have nothing in them, and are left out of the output", empty, wanted)
+            log.warning("%d rows of %s are empty, and are left out of the output", empty, wanted)
 
     def _write(self, files: list[Path], dialect: Dialect, writer: ArrayWriter) -> None:
         wanted = [("data.input", name) for name in self._columns]
@@ -60,7 +60,7 @@ class UnlabelledRows:
         return len(self._arrays["rows ends"])
 
     def row(self, index: int) -> dict[str, Any]:
-        """A column that is named like a part of a prediction gets `input_` before its name."""
+        """Return the row's cells. A column whose name clashes with a prediction's gets the prefix `input_`."""
         cells = json.loads(self._arrays.ragged("rows").text(index))
         return {"input_" * bool(_TAKEN.fullmatch(name)) + name: value for name, value in cells.items()}
 

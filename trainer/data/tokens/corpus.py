@@ -1,4 +1,4 @@
-"""Text files as people save them, read into tokens."""
+"""Reads text files in any Unicode encoding and with any line ends, and splits them into tokens."""
 
 import re
 import unicodedata
@@ -19,7 +19,7 @@ def split_line(line: str, level: str) -> list[str]:
 
 
 def read_lines(path: Path, level: str, keep_blank_lines: bool) -> Iterator[list[str]]:
-    """Each line's tokens, ending in <eos>. Blank lines at the start and the end never count."""
+    """Yield each line's tokens and an <eos>. Blank lines at the start and the end of the file are always dropped."""
     blank_lines, started = 0, False
     for line in decoded_lines(path):
         if not line.strip():
@@ -35,16 +35,16 @@ def decoded_lines(path: Path) -> Iterator[str]:
         with open_text(path, errors="surrogateescape") as file:
             for number, line in enumerate(file, start=1):
                 if "\0" in line:
-                    raise UserError(f"{path}, line {number}: it has NUL bytes, as no text does. Save it as UTF-8.")
+                    raise UserError(f"{path}, line {number}: it has NUL bytes, so it is not text. Save it as UTF-8.")
                 if not line.isascii() and (found := _UNDECODED.search(line)):
                     byte = ord(found[0]) & 0xFF
                     raise UserError(
                         f"{path}, line {number}: the byte 0x{byte:02x} is not UTF-8. Save the file as UTF-8."
                     )
                 report_progress()
-                # Files that were joined keep their marks inside, and DOS ends a file with Ctrl-Z.
+                # Concatenated files have byte order marks in the middle, and DOS ends a file with Ctrl-Z.
                 yield line.rstrip("\n\x1a").lstrip("\ufeff")
     except UnicodeDecodeError as error:
-        raise UserError(f"{path} is not whole {error.encoding.upper()}. Save it as UTF-8.") from None
+        raise UserError(f"{path} is not valid {error.encoding.upper()}. Save it as UTF-8.") from None
     except OSError as error:
         raise UserError(f"cannot read {path}: {error.strerror}. Check data.root.") from None

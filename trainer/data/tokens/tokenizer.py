@@ -78,10 +78,8 @@ class Tokenizing:
         write = functools.partial(self._write, records)
         tokens = self.cached(cache_dir, (records.files, records.columns), records.version, write)
         if cut := tokens.facts["cut"]:
-            log.warning(
-                "%d of the %d samples of %s reach data.max_length=%d, and are cut there",
-                *(cut, len(records), records.files[0].name, self.max_length),
-            )
+            samples = f"{cut} of the {len(records)} samples of {records.files[0].name}"
+            log.warning("%s reach data.max_length=%d, and are cut there", samples, self.max_length)
         return tokens
 
     def _write(self, records: Records, writer: ArrayWriter) -> None:

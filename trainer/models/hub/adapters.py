@@ -1,4 +1,4 @@
-"""LoRA through peft. The model's state dict then leaves out the base weights, which a fingerprint stands for."""
+"""LoRA through peft. The model's state dict leaves out the base weights, and a fingerprint identifies them."""
 
 import functools
 import hashlib
@@ -17,7 +17,7 @@ from trainer.protocols import report_progress
 def with_adapters(
     model: Any, origin: Origin, trained: set[str], target_kind: str, rank: int, alpha: Any, dropout: float, modules: Any
 ) -> Any:
-    """`trained` names the parameters that are trained whole: the head, and what the base has no weights for."""
+    """`trained` names the parameters that are trained in full: the head, and any that the base has no weights for."""
     try:
         import peft
     except ImportError:
@@ -96,7 +96,7 @@ def _leave_out(frozen: set[str], _module: nn.Module, state: dict[str, Any], pref
 
 
 def _fingerprint(model: nn.Module, trained: set[str]) -> str:
-    """Of the values alone, as transformers renames parameters between its releases."""
+    """Hash the base weights without their names, as transformers renames parameters between its releases."""
     digests = []
     for name, parameter in model.named_parameters():
         if name not in trained:

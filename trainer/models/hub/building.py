@@ -1,4 +1,4 @@
-"""A transformers model for the data, with its tokenizer or image processor."""
+"""Builds a transformers model that fits the data, with its tokenizer or image processor."""
 
 import importlib.util
 import logging
@@ -23,10 +23,10 @@ log = logging.getLogger(__name__)
 
 @dataclass
 class Pretrained:
-    """What a model of the hub carries as `hub`."""
+    """Where a transformers model came from and what belongs to it. The model holds this as `model.hub`."""
 
     origin: Origin
-    folder: Path  # of its config and its processor
+    folder: Path  # where its config and its processor were read from
     config: Any
     auto_class: Any
     processor: Any  # its tokenizer or image processor
@@ -84,11 +84,11 @@ def transformers_model(
         model, new = _make(hub, published if loads_weights else None, getattr(torch, dtype))
     head = heads.parameter_names(model) if has_head else set()
     if strays := sorted(key for key in new - head if "pooler" not in key):
-        log.warning("%s has no weights that fit %s, which start at random", name, some(strays))
+        log.warning("%s has no weights that fit %s, so these are initialised at random", name, some(strays))
     if head and loads_weights and fetch_weights:
         heads.settle(model, origin.name, own_labels, labels, is_new=bool(new & head))
     positions: Any = getattr(getattr(model.base_model, "embeddings", None), "position_embeddings", None)
-    if getattr(positions, "padding_idx", None) is not None:  # RoBERTa and its kin count positions from there
+    if getattr(positions, "padding_idx", None) is not None:  # models like RoBERTa count positions from there
         usable = positions.num_embeddings - positions.padding_idx - 1
         hub.processor.model_max_length = min(hub.processor.model_max_length, usable)
     _prepare_for_training(model, gradient_checkpointing)
@@ -111,12 +111,12 @@ def _check_settings(dtype: str, lora_rank: int | None, **switches: bool) -> None
         raise UserError("model=transformers needs the transformers extra. Install it: pip install transformers peft.")
     for key, value in switches.items():
         require(isinstance(value, bool), f"model.{key}", value, "true or false")
-    # Trained in bfloat16, weights would round small updates away.
+    # Weights that are trained in bfloat16 would lose small updates to rounding.
     usable = dtype == "float32" or (dtype == "bfloat16" and bool(lora_rank))
-    require(usable, "model.dtype", dtype, "float32, or with model.lora_rank bfloat16")
+    require(usable, "model.dtype", dtype, "float32, or bfloat16 if model.lora_rank is set")
     if lora_rank is not None:
         require_int("model.lora_rank", lora_rank, 1)
-        require(switches["pretrained"], "model.lora_rank", lora_rank, "null with model.pretrained=false")
+        require(switches["pretrained"], "model.lora_rank", lora_rank, "null when model.pretrained is false")
 
 
 @contextmanager
@@ -126,7 +126,7 @@ def _loading(origin: Origin) -> Iterator[None]:
             yield
     except (UserError, MemoryError):
         raise
-    except Exception as error:  # its loaders raise many kinds
+    except Exception as error:  # transformers raises many kinds of errors
         if "trust_remote_code" in str(error):
             raise UserError(
                 f"{origin.name} brings code of its own. If you trust it, set model.trust_remote_code=true."
@@ -153,7 +153,7 @@ def _open(
 
 
 def _fit_tokenizer(tokenizer: Any, config: Any, is_classifier: bool) -> None:
-    if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:  # without its files, a tokenizer is made empty
+    if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:  # missing files give an empty tokenizer
         raise UserError(f"{tokenizer.name_or_path} has no tokenizer. Save one there: tokenizer.save_pretrained.")
     if (positions := getattr(config, "max_position_embeddings", None) or 0) > 0:
         tokenizer.model_max_length = min(tokenizer.model_max_length, positions)
@@ -166,7 +166,7 @@ def _fit_tokenizer(tokenizer: Any, config: Any, is_classifier: bool) -> None:
 
 
 def _make(hub: Pretrained, weights: Path | None, dtype: torch.dtype) -> tuple[Any, set[str]]:
-    """The model, and the names of the parameters that `weights` has nothing for."""
+    """Return the model, and the names of the parameters that were not loaded from `weights`."""
     import transformers
 
     options: dict[str, Any] = {"dtype": dtype, "trust_remote_code": hub.origin.allows_code}
@@ -184,7 +184,7 @@ def _make(hub: Pretrained, weights: Path | None, dtype: torch.dtype) -> tuple[An
 
 
 def _use_hub_kernels(model: Any, origin: Origin) -> None:
-    """They are fetched when the model next changes its mode on a GPU."""
+    """transformers downloads the kernels at the model's next `train()` or `eval()` on a GPU."""
     try:
         model.set_use_kernels(True)
     except (ValueError, ImportError) as error:

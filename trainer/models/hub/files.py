@@ -26,7 +26,7 @@ class Origin:
     allows_code: bool
 
     def kept_in(self, run_dir: str | None) -> Path | None:
-        """The run's copy of the config and the tokenizer. With it, the revision is the one that the run began with."""
+        """Return the run's copy of the config and the tokenizer, if it has one, and adopt that copy's revision."""
         kept = read_json(Path(run_dir, _KEPT, _ORIGIN)) if run_dir else {}
         if kept.get("name") != self.name:
             return None
@@ -34,7 +34,7 @@ class Origin:
         return Path(str(run_dir), _KEPT)
 
     def fetch(self, with_weights: bool, is_known: bool) -> Path:
-        """`is_known`: the run has had these files, so the hub need not be asked if they are still in its cache."""
+        """Return the model's folder. If the run has used it before (`is_known`), a cached copy needs no network."""
         if os.path.isdir(self.name):
             if not Path(self.name, "config.json").exists():
                 raise UserError(f"model.name={self.name} has no config.json. Name a folder that save_pretrained wrote.")
@@ -44,7 +44,7 @@ class Origin:
         try:
             if is_known and (cached := self._cached()):
                 return cached
-            # The first rank of a node to come downloads, and the others then find the files there.
+            # On each node, the first rank to get the lock downloads, and the others then find the files.
             lock = Path(tempfile.gettempdir(), f"ddp-trainer-{os.getuid()}-{zlib.crc32(os.fsencode(self.name))}")
             with exclusively(lock), quietly() if self._cached() else nullcontext():
                 for weights in _WEIGHTS:
@@ -55,8 +55,8 @@ class Origin:
                         break
         except (OSError, ValueError) as error:
             raise UserError(
-                f"model.name={self.name} is no folder, and cannot be had from the hub ({first_line(error)[:200]}). "
-                "Check the name and HF_TOKEN, or fetch the model on a machine with a network and name its folder."
+                f"model.name={self.name} is not a folder, and fetching it failed ({first_line(error)[:200]}). "
+                "Check its name on the hub and HF_TOKEN, or download it on another machine and name its folder."
             ) from None
         self.revision = folder.name
         return folder
@@ -68,7 +68,7 @@ class Origin:
         return Path(config).parent if isinstance(config, str) and _has_weights(Path(config).parent) else None
 
     def keep(self, run_dir: Path, source: Path, parts: list[Any]) -> None:
-        """The `parts` came from the folder `source`, and so does any code."""
+        """Save `parts`, such as the tokenizer, in the run's folder. Trusted code is copied from `source`."""
         if source == run_dir / _KEPT:
             return
         with replacing_folder(run_dir / _KEPT) as aside, quietly():
@@ -85,7 +85,7 @@ def _has_weights(folder: Path) -> bool:
 
 @contextmanager
 def quietly() -> Iterator[None]:
-    """Or every rank would print its own bars and its own report of the new head."""
+    """Silence transformers, or every rank would print its own progress bars and its own report of the new head."""
     from transformers.utils import logging
 
     verbosity, has_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()

@@ -14,7 +14,7 @@ _PROBLEMS = {"class": "single_label_classification", "labels": "multi_label_clas
 
 
 def choose_class(config: Any, named: str | None, target_kind: str, has_images: bool) -> tuple[Any, bool]:
-    """The Auto class, and whether it takes images."""
+    """Return the Auto class to build, and whether the model takes images."""
     import transformers
 
     def fits(maker: str, known: Any) -> bool:
@@ -29,13 +29,10 @@ def choose_class(config: Any, named: str | None, target_kind: str, has_images: b
             raise UserError(f"model.auto_class={named} is not known. {suggest(str(named), names)}")
         return getattr(transformers, named), takes_images
     if target_kind == "text":
-        # Such as BERT, which would see the token that it is to predict.
-        sees_ahead = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not getattr(
-            config, "is_decoder", False
-        )
-        can = fits("CausalLM", transformers.MODEL_FOR_CAUSAL_LM_MAPPING) and not (
-            sees_ahead or config.is_encoder_decoder
-        )
+        # A masked language model such as BERT would see the token that it is to predict.
+        is_masked = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
+        sees_ahead = config.is_encoder_decoder or (is_masked and not getattr(config, "is_decoder", False))
+        can = fits("CausalLM", transformers.MODEL_FOR_CAUSAL_LM_MAPPING) and not sees_ahead
         maker, what = "CausalLM", "continue text"
     elif takes_images:
         can, maker, what = for_images, "ImageClassification", "classify images (in a table, data.root means images)"
@@ -49,7 +46,7 @@ def choose_class(config: Any, named: str | None, target_kind: str, has_images: b
 
 
 def unnamed(count: int) -> list[str]:
-    """As transformers calls outputs that have no name."""
+    """Return the names that transformers gives to outputs by default."""
     return [f"LABEL_{number}" for number in range(count)]
 
 
@@ -58,7 +55,7 @@ def labels_of(config: Any) -> list[str]:
 
 
 def name_outputs(config: Any, labels: list[str], target_kind: str) -> None:
-    """A pipeline goes by these, also for whether to take a softmax."""
+    """A pipeline reads these fields to name the outputs, and to decide whether to apply a softmax."""
     config.id2label, config.label2id = dict(enumerate(labels)), {label: number for number, label in enumerate(labels)}
     config.problem_type = _PROBLEMS[target_kind]
 
@@ -70,7 +67,7 @@ def parameter_names(model: Any) -> set[str]:
 
 @torch.no_grad()
 def settle(model: Any, name: str, own: list[str], wanted: list[str] | None, is_new: bool) -> None:
-    """A published head is kept if it has the data's labels, in whatever order."""
+    """Keep a published head if it has the data's labels, in any order. Otherwise initialise it again."""
     if wanted is None and is_new:
         raise UserError(
             f"{name} has no trained head. Evaluate a run that trained one; to train on a dataset that has no "
@@ -88,4 +85,4 @@ def settle(model: Any, name: str, own: list[str], wanted: list[str] | None, is_n
             parameter.copy_(parameter[order])
         else:
             parameter.normal_(std=0.02 * (parameter.ndim > 1))
-    log.info("the head of %s %s", name, "is kept" if matches else "has other labels than the data, and starts anew")
+    log.info("the head of %s %s", name, "is kept" if matches else "does not have the data's labels, so it is reset")

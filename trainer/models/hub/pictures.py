@@ -1,4 +1,4 @@
-"""A transformers image processor's steps, as the preprocessing that our readers take."""
+"""Translates the steps of a transformers image processor into a run's `preprocessing`."""
 
 import logging
 from collections.abc import Mapping
@@ -12,15 +12,13 @@ from trainer.data.image.decoder import RESAMPLING, centre_crop, resize, to_array
 log = logging.getLogger(__name__)
 
 _UNCROPPED_FROM = 384  # ConvNeXt's processor, which ResNets use too, squashes from this size on
-_MOST_DIFFERENCE = 0.01  # the mean over the pixels, of their range
+_MOST_DIFFERENCE = 0.01  # the mean over all pixels, on a scale from 0 to 1
 
 
 def preprocessing_of(processor: Any) -> dict[str, Any]:
     steps = processor.to_dict()
-    size, crop = (
-        dict(steps.get("size") or {}),
-        dict(steps.get("crop_size") or {}) if steps.get("do_center_crop") else {},
-    )
+    size = dict(steps.get("size") or {})
+    crop = dict(steps.get("crop_size") or {}) if steps.get("do_center_crop") else {}
     resized: Any = [size["height"], size["width"]] if size.get("height") else size.get("shortest_edge") or 224
     cropped: Any = [crop["height"], crop["width"]] if crop.get("height") else resized
     squash = isinstance(resized, list)
@@ -48,7 +46,7 @@ def warn_if_different(processor: Any, preprocessing: Mapping[str, Any]) -> None:
     theirs = theirs * preprocessing["std"] + preprocessing["mean"]
     if ours.shape != theirs.shape or np.abs(ours - theirs).mean() > _MOST_DIFFERENCE:
         log.warning(
-            "the model's image processor prepares images otherwise than this run does (%s), so a pipeline will give "
-            "other results. Check data.size, data.resize, data.mean and data.std.",
+            "the model's image processor prepares images differently from this run (%s), so a pipeline will give "
+            "different results. Check data.size, data.resize, data.mean and data.std.",
             ", ".join(f"{key} {value}" for key, value in preprocessing.items()),
         )

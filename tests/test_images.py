@@ -4,8 +4,10 @@ import os
 import random
 import shutil
 import struct
+import time
 import unicodedata
 import zlib
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import generated
@@ -17,9 +19,11 @@ import torchvision
 from harness import assert_same_weights, checkpoint, solo, summary, torchrun
 from PIL import Image
 
+from trainer.data.cache import cached_arrays
 from trainer.data.image import index as image_index
 from trainer.data.image.decoder import decode
 from trainer.data.image_folder import ImageFolder
+from trainer.data.samples import match_labels
 from trainer.errors import UserError
 from trainer.models import classic, zoo
 from trainer.protocols import DataInfo, UnreadableSample
@@ -116,6 +120,22 @@ def test_classes_are_matched_by_name_in_any_unicode_form():
         opened("val")
 
 
+def test_folders_are_matched_as_a_tables_labels_are():
+    def labels(root, classes):
+        source = ImageFolder(root, size=24)
+        info = DataInfo(classes=classes, preprocessing=source.describe({}).preprocessing)
+        return [label for _, label in source.open("val", info)]
+
+    generated.photos("named", [("val", 1)])
+    generated.photos("numbered", [("val", 1)], {"10": (0, 0, 0), "2": (9, 9, 9)})
+    assert labels("named", ["RED", "Green", "blue"]) == [2, 1, 0] and labels("numbered", [*"abcdefghijk"]) == [10, 2]
+    with pytest.raises(UserError, match="not trained on: red"):
+        labels("named", ["RED", "Red", "green", "blue"])
+    synsets = [f"n{number:08}" for number in range(1000)]
+    imagenet = DataInfo(classes=[f"class {number}" for number in range(1000)])
+    assert match_labels(synsets[::-1], imagenet, "t.csv").tolist() == list(range(1000))[::-1]
+
+
 def test_class_folders_alone_get_a_seeded_stratified_split():
     root = generated.photos("photos", [("all", 10)], {**generated.COLOURS, "test": (9, 9, 9)}) / "all"
     train, val = opened("train", root), opened("val", root)
@@ -171,11 +191,49 @@ def test_the_index_and_the_cache_are_reused_until_the_files_change(monkeypatch):
         opened("train", cache=True)
 
 
+@pytest.mark.parametrize(
+    ("damaged", "damage"),
+    [("*.bin", lambda content: content[:-9]), ("[ik][ne]*.bin", lambda content: bytes(64) + content[64:])],
+    ids=["all are cut short", "the index and the keys are overwritten"],
+)
+def test_damaged_caches_are_rebuilt(damaged, damage):
+    age(root := generated.photos("photos", [("all", 5)]) / "all")
+    before = opened("val", root, cache=True)
+    expected = names(before), list(before)
+    paths = list(Path(".cache/ddp-trainer").glob(damaged))
+    contents = [path.read_bytes() for path in paths]
+    for path, content in zip(paths, contents, strict=True):
+        path.write_bytes(damage(content))
+    after = opened("val", root, cache=True)
+    assert len(paths) >= 2 and [path.read_bytes() for path in paths] == contents and names(after) == expected[0]
+    torch.testing.assert_close(list(after), expected[1], rtol=0, atol=0)
+
+
+def test_only_the_image_cache_needs_a_folder_that_can_be_written():
+    root = generated.photos("photos", [("all", 5)]) / "all"
+    assert names(opened("val", root, cache_dir="/proc/none")) == names(opened("val", root))
+    with pytest.raises(UserError, match="cannot write the image cache"):
+        opened("val", root, cache_dir="/proc/none", cache=True)
+
+
+def test_one_of_several_ranks_writes_a_cache():
+    writers = []
+
+    def write(writer):
+        writers.append(writer)
+        time.sleep(0.1)
+        writer.add("numbers", [1, 2], np.int64)
+
+    with ThreadPoolExecutor(3) as ranks:
+        found = list(ranks.map(lambda _: cached_arrays("cache", "name", 1, write)["numbers"].tolist(), range(3)))
+    assert len(writers) == 1 and found == [[1, 2]] * 3
+
+
 def test_nodes_with_their_own_copies_of_the_data_keep_their_own_caches(monkeypatch):
     root = generated.photos("photos")
-    for host, time, files in (("a", 1, 1), ("b", 2, 2), ("a", 3, 2), ("c", 3, 2)):
+    for host, moment, files in (("a", 1, 1), ("b", 2, 2), ("a", 3, 2), ("c", 3, 2)):
         monkeypatch.setattr("socket.gethostname", lambda host=host: host)
-        os.utime(root / "val/red/0.jpg", (time, time))
+        os.utime(root / "val/red/0.jpg", (moment, moment))
         opened("val", cache=True)
         assert len(list(Path(".cache/ddp-trainer").glob("images-*.bin"))) == files
 

@@ -114,7 +114,8 @@ class ContentHoldout:
     def division(self) -> Division:
         items, record = self._items, self.record
         if not record:
-            return self._with_new(*np.zeros((2, 0), np.int64), np.arange(len(items.labels)))
+            none = np.zeros(0, np.int64)
+            return self._with_new(none, none, np.arange(len(items.labels)))
         known = np.concatenate([record["train"].numpy(), record["val"].numpy()])
         is_own = record["root"] == items.root or np.isin(known[:, 0], items.keys[:, 0]).mean() >= 0.5
         trained, held = np.split(_find(known, items.keys, by_name=is_own), [len(record["train"])])

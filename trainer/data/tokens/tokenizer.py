@@ -123,7 +123,7 @@ class Padding:
         self._on_the_left = tokenizer.padding_side == "left"
 
     def __call__(self, samples: list[Any]) -> Any:
-        if not isinstance(samples[0], Mapping) or np.ndim(samples[0].get("input_ids")) != 1:
+        if not isinstance(samples[0], Mapping) or np.ndim(samples[0].get("input_ids", 0)) != 1:
             return default_collate(samples)
         samples = [{"attention_mask": np.ones(len(sample["input_ids"]), np.int64), **sample} for sample in samples]
         return {name: self._joined(name, [sample[name] for sample in samples]) for name in samples[0]}

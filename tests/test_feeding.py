@@ -41,7 +41,7 @@ def odd_photos(damaged=True):
         photo.convert(mode).save(folder / name)
     photo.save(folder / "a png.jpg", "PNG")
     photo.save(folder / "progressive.jpg", progressive=True)
-    photo.resize((1021, 723)).save(folder / "large.jpg")
+    photo.resize((941, 667)).save(folder / "large.jpg")  # just under the 40 times that a GPU can shrink
     photo.resize((900, 30)).save(folder / "strip.jpg")
     Image.fromarray(np.full((40, 40), 900, np.uint16)).save(folder / "deep.png")
     if damaged:
@@ -72,8 +72,8 @@ def assert_close_crops(first, second, tolerance):
     assert (first[0] - second[0]).abs().mean((1, 2, 3)).max() < tolerance  # of 255, for each image
 
 
-@pytest.mark.parametrize("decoder_works", [True, False])
-def test_decoding_on_the_device_gives_the_workers_crops(decoder_works, monkeypatch):
+@pytest.mark.parametrize("decoders", [slice(2), slice(1, 2), slice(0)], ids=["both", "torchvision", "none"])
+def test_decoding_on_the_device_gives_the_workers_crops(decoders, monkeypatch):
     odd_photos()
     split, choice = settle_decoding(training_split(), "gpu", Config(), alone(), 1)
     decoded = sum(
@@ -82,8 +82,7 @@ def test_decoding_on_the_device_gives_the_workers_crops(decoder_works, monkeypat
         if "cut" not in split.sample_name(index) and "empty" not in split.sample_name(index)
     )
     assert (choice, decoded) == ("gpu", 6 + 8 + 3)
-    if not decoder_works:
-        monkeypatch.setattr(device_decoder, "_decoders", list)
+    monkeypatch.setattr(device_decoder, "_decoders", lambda found=device_decoder._decoders: found()[decoders])
     on_device, in_workers = (epoch_of(IndexedLoader(s, alone(), LoaderConfig())) for s in (split, training_split()))
     assert_close_crops(on_device, in_workers, 3)
     assert sum(map(len, on_device[2])) == 3 * 2

@@ -122,7 +122,7 @@ def decode(
 
 class PlainJpeg(NamedTuple):
     content: bytes
-    orientation: int  # from EXIF
+    orientation: int  # from EXIF; the caller applies it
     height: int  # after turning it upright and dividing by `reduction`, as `decode` would
     width: int
     reduction: int
@@ -140,6 +140,8 @@ def read_plain_jpeg(path: ImageFile, least_side: int) -> PlainJpeg | None:
             image.draft(None, (least_side, least_side))
             file.seek(0)
             if (content := file.read()).rstrip(b"\0").endswith(b"\xff\xd9"):
+                if orientation != 1:  # TorchCodec would apply it and torchvision would not, so hide it from both
+                    content = content.replace(b"Exif\0\0", b"None\0\0")
                 upright = image.size if orientation in (5, 6, 7, 8) else image.size[::-1]
                 return PlainJpeg(content, orientation, *upright, round(width / image.width))
     return None

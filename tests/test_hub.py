@@ -142,13 +142,13 @@ def test_a_table_of_images_and_the_models_own_processor(transformers, capsys):
     job = ("data.train=t.csv", "data.root=photos", "data.workers=0", "optimizer.lr=0.01", "train.epochs=15")
     here(*CLASSIFIER, "model.name=vit", *job, "run.dir=a")
     here("run.dir=a", "command=export", "output=out/")
-    assert "otherwise" not in (said := capsys.readouterr().err) and "gone.jpg" in said
+    assert "differently" not in (said := capsys.readouterr().err) and "gone.jpg" in said
     *ours, gone = trainer.predict("a", "t.csv", overrides=["devices=cpu"])
     theirs = transformers.pipeline("image-classification", "out", device="cpu")(list(map(str, photos)))
     assert "No such file" in gone["error"] and [row["class"] for row in ours] == [path.parent.name for path in photos]
     assert [row["probability"] for row in ours] == pytest.approx([found[0]["score"] for found in theirs], abs=2e-3)
     here("run.dir=a", "command=export", "output=out/", "data.resize=32")
-    assert "prepares images otherwise" in capsys.readouterr().err
+    assert "prepares images differently" in capsys.readouterr().err
 
 
 def plain_loss(model, tokens, window):

@@ -12,7 +12,7 @@ pytestmark = on_simulated_gpu
 # For the result of the step before, so that this step is queued meanwhile.
 BUDGET = ["cuda.py:tolist: an event"]
 # On the side stream, and so not for the step that is queued.
-WITH_DECODING = ["device_decoding.py:_decode_jpegs: a stream", *BUDGET]
+WITH_DECODING = ["device_decoder.py:_decode_jpegs: a stream", *BUDGET]
 # transformers looks at the attention mask, to see whether it can do without one.
 IN_TRANSFORMERS = {"text_classifier": 1, "causal_lm": 2}
 LARGE = ("imagenet_resnet50", "imagenet_alexnet", "ptb_medium")

@@ -1,4 +1,4 @@
-"""A table's rows, to be labelled."""
+"""The rows of a table for command=predict."""
 
 import functools
 import itertools
@@ -16,7 +16,7 @@ from trainer.data.image.unlabelled import UnlabelledImages
 from trainer.data.patterns import find_files
 from trainer.data.records.source import names_in
 from trainer.data.records.table_file import Dialect, read_rows
-from trainer.data.table import picture_path
+from trainer.data.table import image_path
 from trainer.data.tokens.tokenizer import Padding, Tokenizing
 from trainer.errors import UserError
 from trainer.protocols import DataInfo, UnreadableSample
@@ -45,7 +45,7 @@ class UnlabelledRows:
         if "rows" not in self._arrays:
             raise UserError(f"input={wanted} has no rows. Check the file.")
         if empty := int((np.diff(self._arrays["numbers"], prepend=0) - 1).clip(0).sum()):
-            log.warning("%d rows of %s have nothing in them, and are left out of the output", empty, wanted)
+            log.warning("%d rows of %s are empty, and are left out of the output", empty, wanted)
 
     def _write(self, files: list[Path], dialect: Dialect, writer: ArrayWriter) -> None:
         wanted = [("data.input", name) for name in self._columns]
@@ -60,7 +60,7 @@ class UnlabelledRows:
         return len(self._arrays["rows ends"])
 
     def row(self, index: int) -> dict[str, Any]:
-        """A column that is named like a part of a prediction gets `input_` before its name."""
+        """Return the row's cells. A column whose name clashes with a prediction's gets the prefix `input_`."""
         cells = json.loads(self._arrays.ragged("rows").text(index))
         return {"input_" * bool(_TAKEN.fullmatch(name)) + name: value for name, value in cells.items()}
 
@@ -69,5 +69,5 @@ class UnlabelledRows:
         if empty := [name for name, cell in zip(self._columns, cells, strict=True) if not cell.strip()]:
             raise UnreadableSample(f"row {self._arrays['numbers'][index]}: its {empty[0]} is empty")
         if self._images:
-            return self._images[picture_path(self._root, cells[0])]
+            return self._images[image_path(self._root, cells[0])]
         return {name: rows[0] for name, rows in self._tokenizing.for_classifier(*([cell] for cell in cells)).items()}

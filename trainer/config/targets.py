@@ -15,11 +15,9 @@ from trainer.given import TARGET, Given
 
 def build(key: str, node: dict[str, Any], given: Given | None = None, /, **offered: Any) -> Any:
     """Call the target. An `offered` value is passed only to a parameter that has neither a default nor a setting."""
-    if os.getcwd() not in sys.path:
-        sys.path.insert(0, os.getcwd())
     if given and node["_target_"] == TARGET:
         return given.get(node["name"], node.get("run_dir") or offered.get("run_dir"))
-    target = _locate(key, node["_target_"])
+    target = locate(key, node["_target_"])
     if node.get("_recursive_") is False or "_convert_" in node:  # the arguments are then wanted as Hydra makes them
         prepared = instantiate(node, _partial_=True)
         own = target if isinstance(target, functools.partial) else functools.partial(target)
@@ -58,7 +56,9 @@ def _argument(key: str, value: Any, given: Given | None) -> Any:
     return None
 
 
-def _locate(key: str, name: Any) -> Any:
+def locate(key: str, name: Any) -> Any:
+    if os.getcwd() not in sys.path:
+        sys.path.insert(0, os.getcwd())
     try:
         # Go through Hydra, so that its list of forbidden targets applies.
         instantiate({"_target_": name, "_partial_": True})

@@ -10,8 +10,8 @@ from torch.utils.data import IterableDataset
 
 from trainer.checkpoint.weights import Weights, load_weights
 from trainer.config.job import Job
-from trainer.config.schema import Config, is_built_in
-from trainer.config.targets import build
+from trainer.config.schema import TARGET_KINDS, Config, is_built_in
+from trainer.config.targets import build, locate
 from trainer.data.custom import Datasets
 from trainer.engine.task import BoundTask
 from trainer.errors import UserError
@@ -22,12 +22,6 @@ from trainer.optim.groups import named_parameters
 from trainer.protocols import DataInfo, Purpose
 
 log = logging.getLogger(__name__)
-
-_TARGET_KINDS = {
-    "trainer.tasks.multilabel.Multilabel": "labels",
-    "trainer.tasks.regression.Regression": "number",
-    "trainer.tasks.causal_lm.CausalLM": "text",
-}
 
 
 @dataclass
@@ -66,7 +60,8 @@ class Source:
 def target_kind(config: Config) -> str:
     """Return the kind of a table's target column, which also decides the head of a Hugging Face model."""
     named = config.data.get("target_kind") if is_built_in(config.data) else None
-    return named or _TARGET_KINDS.get(config.task["_target_"], "class")
+    of_the_task = getattr(locate("task", config.task["_target_"]), "target_kind", None)
+    return named or (of_the_task if of_the_task in TARGET_KINDS else "class")
 
 
 def tokenizer_of(model: nn.Module) -> Any:

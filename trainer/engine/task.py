@@ -45,7 +45,7 @@ class BoundTask:
 
     @property
     def _is_users(self) -> bool:
-        return not type(self.source).__module__.startswith("trainer.")
+        return not vars(type(self.source)).get("built_in")  # a subclass of a built-in task is the user's
 
     def own_state(self) -> dict[str, Any]:
         """Take a rough snapshot of a user's task, to notice whether it gathers state for its `summarize`."""

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset, IterableDataset, Subset, TensorDataset, default_collate
 
+from trainer.data.samples import Samples
 from trainer.device.cuda import map_tensors
 from trainer.protocols import Resident, take_rows
 
@@ -40,7 +41,7 @@ class OpenSplit:
     @classmethod
     def of(cls, dataset: Any) -> "OpenSplit":
         fetch_batch = getattr(dataset, "fetch_batch", None)
-        built_in = dataset if type(dataset).__module__.startswith("trainer.") else None
+        built_in = dataset if isinstance(dataset, Samples) else None
         return cls(
             dataset,
             fetch_batch,

@@ -16,6 +16,8 @@ from trainer.tasks.scores import perplexity
 class CausalLM:
     """As in transformers, a batch's `labels` are aligned with its `input_ids`, and the task shifts them by one."""
 
+    built_in, target_kind = True, "text"
+
     def __init__(self, info: DataInfo) -> None:
         self._info = info
 

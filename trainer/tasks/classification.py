@@ -17,6 +17,7 @@ from trainer.tasks.batches import BatchReader, rounded, shape_mismatch, split_ou
 
 
 class Classification(nn.Module):
+    built_in = True
     class_weights: Tensor | None
 
     def __init__(

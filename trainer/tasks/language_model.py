@@ -20,6 +20,8 @@ _SAMPLE_TOKENS = {"word": 60, "char": 300}
 class LanguageModel:
     """Trains a model that maps (tokens, state) to (logits, state)."""
 
+    built_in = True
+
     def __init__(self, info: DataInfo, fused_loss: bool = True) -> None:
         self._vocabulary, self._level = info.vocabulary, info.preprocessing.get("level", "word")
         self._fused_loss = fused_loss

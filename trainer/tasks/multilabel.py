@@ -14,6 +14,8 @@ from trainer.tasks.batches import BatchReader, rounded, shape_mismatch, split_ou
 
 
 class Multilabel:
+    built_in, target_kind = True, "labels"
+
     def __init__(
         self, info: DataInfo, threshold: float = 0.5, input_key: str | None = None, target_key: str | None = None
     ) -> None:

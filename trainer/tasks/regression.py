@@ -18,6 +18,8 @@ _LOSSES: dict[str, Any] = {
 
 
 class Regression:
+    built_in, target_kind = True, "number"
+
     def __init__(self, loss: str = "mse", input_key: str | None = None, target_key: str | None = None) -> None:
         if loss not in _LOSSES:
             raise UserError(f"task.loss={loss} is not known. {suggest(str(loss), _LOSSES)}")

@@ -13,6 +13,8 @@ from trainer.tasks.batches import BatchReader, shape_mismatch, split_output
 
 
 class Segmentation:
+    built_in = True
+
     def __init__(
         self,
         ignore_index: int | None = 255,

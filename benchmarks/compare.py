@@ -113,7 +113,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("data", type=lambda path: Path(path).resolve())
     parser.add_argument("--workloads", nargs="+", default=list(WORKLOADS), choices=WORKLOADS)
-    parser.add_argument("--against", nargs="+", default=CONTENDERS, choices=CONTENDERS)
+    parser.add_argument("--against", nargs="+", default=CONTENDERS, choices=[*CONTENDERS, "ours-cached"])
     parser.add_argument("--rounds", type=int, help="by default, each workload has its own number")
     parser.add_argument("--ranks", type=int, default=torch.cuda.device_count() or 2)
     options = parser.parse_args()

@@ -196,7 +196,8 @@ def ours(overrides):
 if __name__ == "__main__":
     name, _, style = sys.argv[2].partition("-")
     if name == "ours":
-        ours({"": [], "eager": ["train.graph=false"], "unmarked": ["watch.gpu_marks=false"]}[style])
+        keys = {"eager": "train.graph=false", "unmarked": "watch.gpu_marks=false", "cached": "++data.cache=true"}
+        ours([keys[style]] if style else [])
     register_optimizer_step_post_hook(record_step)
     peers = {
         "bare": bare,

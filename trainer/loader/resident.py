@@ -1,5 +1,6 @@
 """A split that lies whole on the device: the host sends a micro-batch's indices, and the device gathers the batch."""
 
+import itertools
 import logging
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -18,7 +19,7 @@ from trainer.parallel.world import World
 log = logging.getLogger(__name__)
 
 _CHECKED_AT_ONCE = 1024
-_TRIAL_SAMPLES = 32
+_TRIAL_SAMPLES, _BURST = 32, 16
 
 
 def fits(split: OpenSplit, share: float, world: World) -> bool:
@@ -76,7 +77,7 @@ class ResidentLoader:
         self.split, self._world, self._check, self._resident = split, world, check, split.resident
         self.unreadable: dict[str, None] = {}
         self._tensors = [tensor.to(world.device) for tensor in split.resident.tensors]
-        self._has_begun = False
+        self._has_begun, self._burst = False, 1 if split.resident.draw else _BURST
 
     def peek(self, micro_batch: MicroBatch) -> Tensor:
         sent = indices_and_seeds(micro_batch)
@@ -92,13 +93,15 @@ class ResidentLoader:
         )
 
     def read(self, micro_batches: Iterable[MicroBatch]) -> Iterator[Loaded]:
-        for micro_batch in micro_batches:
+        # Indices are worked out in bursts, as this code runs several times slower after a step has emptied the caches.
+        ahead = (Loaded(micro_batch, self.peek(micro_batch), {}) for micro_batch in micro_batches)
+        for loaded in itertools.chain.from_iterable(iter(lambda: list(itertools.islice(ahead, self._burst)), [])):
             if self._check and self._has_begun:
                 self._check_all(self._check)
             elif self._check:
-                self._check(self._on_host(micro_batch))
+                self._check(self._on_host(loaded.micro_batch))
             self._has_begun = True
-            yield Loaded(micro_batch, self.peek(micro_batch), {})
+            yield loaded
 
     def _check_all(self, check: Callable[[Any], object]) -> None:
         """Check the whole split once. This follows the first batch, from which the task learns what the model takes."""

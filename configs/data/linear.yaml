@@ -1,5 +1,5 @@
 _target_: trainer.data.linear.LinearData
-features: 5
-train_size: 1024
-val_size: 256
+features: 5  # the size of an input, and of a target
+train_size: 1024  # the number of training samples
+val_size: 256  # the number of validation samples
 workers: 0

@@ -1,19 +1,19 @@
 _target_: trainer.data.shards.Shards
-train: null
-val: null
-test: null
-input: null  # null: the first sample's image, npy or txt
-target: null  # null: cls
-target_kind: null  # null: as the task needs
+train: null  # the training shards, as in train-{000..146}.tar
+val: null  # the validation shards
+test: null  # the test shards
+input: null  # the extension of the input's file; null: the first sample's image, npy or txt
+target: null  # the extension of the target's file, or a field as in json:label; null: cls
+target_kind: null
 label_separator: ;
-transform:
+transform:  # a function that makes a sample from the bytes of its files
   _target_: null
-interleave: 32
+interleave: 32  # how many blocks of samples are read at a time
 val_fraction: 0.0
 split_seed: 0
 workers: auto
 cache_dir: null
-max_length: null
+max_length: null  # in tokens; null: the model's own, and at most 512
 size: null
 resize: null
 interpolation: null

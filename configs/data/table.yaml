@@ -1,13 +1,13 @@
 _target_: trainer.data.table.open_table
-train: null
-val: null
-test: null
-input: null
-target: null
-target_kind: null  # null: as the task needs
-label_separator: ;
-separator: null  # null: found from the file
-quote: '"'
+train: null  # a CSV, TSV, JSON Lines or Parquet file to train on
+val: null  # the validation file
+test: null  # the test file
+input: null  # the input's column, or a pair of columns
+target: null  # the target's column, or several
+target_kind: null  # class, labels, number or text; null: as the task needs
+label_separator: ;  # what separates several labels in one cell
+separator: null  # what separates the cells; null: found from the file
+quote: '"'  # the character that quotes a cell
 val_fraction: 0.2
 split_seed: 0
 workers: auto

@@ -105,7 +105,7 @@ class CheckpointWriter:
         self._exempt = {f"{part}/{name}" for name in _non_finite(model_state) for part in ("model", "averaged")}
         self._copy = StagingBuffer()
         self._thread: threading.Thread | None = None
-        self._error: BaseException | None = None
+        self.error: BaseException | None = None
 
     def prepare(self, content: dict[str, Any]) -> None:
         """Prepare the staging buffer in the background, so that the first save is as short as any other."""
@@ -118,17 +118,14 @@ class CheckpointWriter:
         copy = self._copy.take(content)
         self._thread = start_work(lambda: self._write(copy, is_best, former_best_step))
 
-    def has_failed(self) -> bool:
-        return self._error is not None
-
     def join(self) -> None:
         if self._thread:
             self._thread.join()
 
     def wait(self) -> None:
         self.join()
-        if self._error:
-            raise self._error
+        if self.error:
+            raise self.error
 
     def _write(self, content: dict[str, Any], is_best: bool, former_best_step: int | None) -> None:
         path = self._folder.checkpoints / f"step-{content['step']}.pt"
@@ -143,12 +140,12 @@ class CheckpointWriter:
             except (OSError, RuntimeError) as error:
                 cause = error if isinstance(error, OSError) else error.__context__
                 reason = cause.strerror if isinstance(cause, OSError) else first_line(error)
-                self._error = UserError(
+                self.error = UserError(
                     f"cannot write {path}: {reason}. The earlier checkpoints are intact. Free some space or lower "
                     f"checkpoint.keep, then continue with run.dir={self._folder.path}."
                 )
             except Exception as error:
-                self._error = error
+                self.error = error
 
     def _store(self, content: dict[str, Any], path: Path, is_best: bool) -> None:
         # Through a Python file, a full disk raises an OSError that says so.

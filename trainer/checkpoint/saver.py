@@ -32,7 +32,7 @@ class Saver:
         if self._world.rank == 0 and seconds and time.monotonic() - self._last_time > seconds:
             self._last_time = time.monotonic()
             return True
-        return self.writer.has_failed()
+        return self.writer.error is not None
 
     def prepare(self) -> None:
         """Allocate the staging buffer. Call this after the first step, when the optimizer's state exists."""

@@ -44,9 +44,8 @@ def check_output_folder(job: Job, mark: str) -> Path:
     if path == Path(os.path.realpath(str(job.config.model.get("name")))):
         raise UserError(f"output={path} is model.name, which the run began from. Name another folder.")
     with writing(path):
-        if others := sorted(
-            set(os.listdir(path) if path.exists() else ()) - {mark, *read_json(path / mark).get("files", ())}
-        ):
+        ours = {mark, *read_json(path / mark).get("files", ())}
+        if others := sorted(set(os.listdir(path) if path.exists() else ()) - ours):
             raise UserError(f"output={path} holds other files ({some(others, 3)}). Name a new or empty folder.")
         tempfile.TemporaryFile(dir=next(parent for parent in path.parents if parent.exists())).close()
     return path

@@ -69,10 +69,8 @@ def _rank(jobs: list[Job]) -> None:
         status = read_json(job.folder.failure).get("kind") or summary.get("status", "not started")
         best = summary.get("best") or {}
         scores = {f"{s}/{k}": v for s in ("val", "test") for k, v in (summary.get(s) or {}).items() if k != "count"}
-        row: dict[str, Any] = {key: job.overrides[key] for key in job.swept} | {
-            "status": status,
-            "step": summary.get("step"),
-        }
+        row: dict[str, Any] = {key: job.overrides[key] for key in job.swept}
+        row.update(status=status, step=summary.get("step"))
         goodness = None
         if best.get("value") is not None:
             row[best["of"]] = best["value"]

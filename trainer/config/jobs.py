@@ -118,11 +118,8 @@ class FolderMemory:
     def __init__(self, launch: Launch) -> None:
         self._in_torchrun = launch.attempt_dir.parent / f"run-dir-{launch.call}" if launch.attempt_dir else None
         slurm_job = os.environ.get("SLURM_JOB_ID")
-        self._in_slurm = (
-            _RUNS / f".slurm-{slurm_job}-{_digest(sys.argv[1:] + [str(launch.call)] * bool(launch.call))}"
-            if slurm_job
-            else None
-        )
+        command = _digest(sys.argv[1:] + [str(launch.call)] * bool(launch.call))
+        self._in_slurm = _RUNS / f".slurm-{slurm_job}-{command}" if slurm_job else None
 
     def recall(self) -> str | None:
         requeued = os.environ.get("SLURM_RESTART_COUNT", "0") != "0"

@@ -67,15 +67,7 @@ class Cifar10:
                     if (name := Path(member.name).name) in _TRAIN + _TEST and (content := archive.extractfile(member)):
                         batches[name] = _read_batch(content)
             return {name: batches[name] for name in _TRAIN + _TEST}
-        except (
-            OSError,
-            EOFError,
-            KeyError,
-            ValueError,
-            pickle.UnpicklingError,
-            tarfile.TarError,
-            zlib.error,
-        ) as error:
+        except (OSError, EOFError, KeyError, ValueError, pickle.UnpicklingError, tarfile.TarError, zlib.error) as error:
             raise UserError(f"cannot read {path} as CIFAR-10 ({first_line(error)}). Replace or delete it.") from None
 
 

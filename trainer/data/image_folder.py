@@ -18,7 +18,7 @@ from trainer.data.image.settings import ImageSettings, are_numbers, describe_ima
 from trainer.data.image.statistics import mean_and_std, value_range
 from trainer.data.samples import Selection, match_labels
 from trainer.errors import some
-from trainer.protocols import DataInfo, Purpose
+from trainer.protocols import DataInfo
 
 log = logging.getLogger(__name__)
 
@@ -47,6 +47,7 @@ class ImageFolder(ImageSettings):
         self._folders = find_splits(Path(self.root), self.layout)
         lacks_val = "train" in self._folders and "val" not in self._folders
         self._holdout = ContentHoldout(self.val_fraction, self.split_seed, lacks_val, self._items)
+        self.remember, self.recall = self._holdout.remember, self._holdout.recall
         self._indexes: dict[Path, ImageIndex] = {}
 
     def _index(self, folder: Path) -> ImageIndex:
@@ -75,12 +76,6 @@ class ImageFolder(ImageSettings):
     def _items(self) -> Items:
         index = self._index(self._folders["train"])
         return Items(str(index.root), index.classes, index.labels, content_keys(index, self.cache_dir))
-
-    def remember(self) -> dict[str, Any] | None:
-        return self._holdout.remember()
-
-    def recall(self, record: dict[str, Any], purpose: Purpose) -> None:
-        self._holdout.recall(record, purpose)
 
     def open(self, split: str, info: DataInfo) -> Images | None:
         folder = self._folders.get("train" if self._holdout.divides(split) else split)

@@ -42,20 +42,14 @@ def introduce(job: Job, state: TrainState, sampler: BatchSampler, precision: str
             "With train.invariant=true they do not."
         )
     _name_optimizer(job)
-    if (
-        step
-        and job.config.train.micro_batch_size == "auto"
-        and (size := state.facts["settled"].get("micro_batch_size"))
-    ):
+    size = state.facts["settled"].get("micro_batch_size")
+    if step and size and job.config.train.micro_batch_size == "auto":
         log.info("train.micro_batch_size=auto keeps the %d that the run found. Lower it if memory is short.", size)
     if state.stream:
         log.info("%s", state.stream.promises())
     if micro_batches < ranks:
-        log.warning(
-            "only %d of %d ranks get samples. Raise train.batch_size or lower train.micro_batch_size.",
-            micro_batches,
-            ranks,
-        )
+        remedy = "Raise train.batch_size or lower train.micro_batch_size."
+        log.warning("only %d of %d ranks get samples. %s", micro_batches, ranks, remedy)
     smallest = min(len(micro_batch.samples) for micro_batch in sampler.micro_batches(sampler.steps_per_epoch - 1))
     if smallest == 1 and any(type(module) is nn.BatchNorm1d for module in state.model.modules()):
         log.warning(

@@ -9,13 +9,13 @@ from trainer.checkpoint.weights import Weights
 from trainer.config.job import Job
 from trainer.engine.evaluator import Evaluator, Metrics, first_in_evaluation
 from trainer.engine.loaders import build_loaders
-from trainer.engine.parts import Parts, Source, build_named, build_source, open_given, open_split
+from trainer.engine.parts import Parts, build_named, build_source, call_optional, open_given, open_split
 from trainer.engine.placement import place
 from trainer.engine.trained import find_weights, load_trained
 from trainer.errors import UserError
 from trainer.loader.base import Loaded, Loader
 from trainer.loader.split import OpenSplit
-from trainer.protocols import DataInfo, Outcome
+from trainer.protocols import DataInfo, DataSource, Outcome
 from trainer.report.classifier import Tally
 from trainer.report.console import format_metrics, progress_bar
 from trainer.runtime.session import Session
@@ -53,8 +53,8 @@ def _open_splits(job: Job, parts: Parts, weights: Weights | None) -> dict[str, O
     saved = weights.checkpoint if weights else {}
     source, chosen = build_source(job), job.config.evaluate.split
     if saved.get("data"):
-        source.recall(saved["data"], "evaluate")
-    whole = source.open_whole(parts.info)
+        call_optional(source, "recall", saved["data"], "evaluate")
+    whole = call_optional(source, "open_whole", parts.info)
     if whole and weights and not saved.get("data") and _seems_trained_on(job, source, parts, saved.get("train_size")):
         whole = None
     if whole and chosen == "auto":
@@ -69,7 +69,7 @@ def _open_splits(job: Job, parts: Parts, weights: Weights | None) -> dict[str, O
     return splits
 
 
-def _seems_trained_on(job: Job, source: Source, parts: Parts, train_size: int | None) -> bool:
+def _seems_trained_on(job: Job, source: DataSource, parts: Parts, train_size: int | None) -> bool:
     """Guess from its path and size whether this is the training data, for weights that have no record of theirs."""
     root = job.config.data.get("root")
     same_place = job.saved is not None and job.saved["data"].get("root") == root

@@ -178,11 +178,8 @@ class Evaluator:
         loss = {"loss": totals.pop("loss") / weight if weight else math.nan} if "loss" in totals else {}
         means = {**loss, **{name: total / count for name, total in totals.items() if name != "loss"}}
         means.update(self._stateful.merged([share.states for share in shares]))
-        batches = [
-            values
-            for _, values in sorted((pair for share in shares for pair in share.per_sample), key=lambda pair: pair[0])
-        ]
-        per_sample = {name: _joined([values[name] for values in batches]) for name in (batches[0] if batches else ())}
+        batches = sorted((pair for share in shares for pair in share.per_sample), key=lambda pair: pair[0])
+        per_sample = {name: _joined([own[name] for _, own in batches]) for name in (batches[0][1] if batches else ())}
         means.update({str(name): float(value) for name, value in self._task.summarize(means, per_sample).items()})
         reported = {name: value for name, value in means.items() if not name.startswith("_")}
         return {**reported, "count": int(count) if count.is_integer() else count}
@@ -205,9 +202,8 @@ def _fingerprint(loader: Loader, loaded: Loaded) -> int:
 
 
 def _total(values: list[Any]) -> Any:
-    return (
-        math.fsum(values) if all(isinstance(value, float) and math.isfinite(value) for value in values) else sum(values)
-    )
+    are_finite = all(isinstance(value, float) and math.isfinite(value) for value in values)
+    return math.fsum(values) if are_finite else sum(values)
 
 
 def _joined(parts: list[Any]) -> Any:

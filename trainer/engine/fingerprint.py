@@ -14,24 +14,14 @@ _ODD_WEIGHTS = spread(0, 0, _VALUES_PER_SAMPLE) * np.uint64(2) + np.uint64(1)
 
 def fingerprint(batch: Any, samples: int) -> int:
     """Return the fingerprint of a batch on the host. A split's fingerprint is the sum over its batches."""
-    totals = np.zeros(samples, np.uint64)
-
-    def add(tensor: torch.Tensor) -> Any:
-        nonlocal totals
-        if (
-            tensor.shape[:1] == (samples,)
-            and tensor.numel()
-            and tensor.layout == torch.strided
-            and not tensor.is_complex()
-        ):
+    totals, tensors = np.zeros(samples, np.uint64), list[torch.Tensor]()
+    map_tensors(lambda tensor: tensors.append(tensor) or tensor, batch)  # type: ignore[func-returns-value]
+    for tensor in tensors:
+        is_plain = tensor.numel() and tensor.layout == torch.strided and not tensor.is_complex()
+        if is_plain and tensor.shape[:1] == (samples,):
             rows = tensor.detach().reshape(samples, -1)
-            bits = (
-                rows[:, :: rows.shape[1] // _VALUES_PER_SAMPLE + 1].double().cpu().contiguous().numpy().view(np.uint64)
-            )
-            totals = _mix(totals + (_mix(bits) * _ODD_WEIGHTS[: bits.shape[1]]).sum(1))
-        return tensor
-
-    map_tensors(add, batch)
+            values = rows[:, :: rows.shape[1] // _VALUES_PER_SAMPLE + 1].double().cpu().contiguous().numpy()
+            totals = _mix(totals + (_mix(values.view(np.uint64)) * _ODD_WEIGHTS[: values.shape[1]]).sum(1))
     return samples + int(totals.sum())
 
 

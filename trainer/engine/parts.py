@@ -1,7 +1,6 @@
 """The data source, model and task of a config, built to fit each other."""
 
 import logging
-from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,7 +18,7 @@ from trainer.given import TARGET
 from trainer.loader.seeds import derive, seed_host
 from trainer.loader.split import OpenSplit, has_single_samples
 from trainer.optim.groups import named_parameters
-from trainer.protocols import DataInfo, Purpose
+from trainer.protocols import DataInfo, DataSource
 
 log = logging.getLogger(__name__)
 
@@ -31,9 +30,8 @@ class Parts:
     task: BoundTask
 
     def trained(self) -> dict[str, nn.Parameter]:
-        return {
-            name: value for name, value in named_parameters(self.model, self.task.source).items() if value.requires_grad
-        }
+        named = named_parameters(self.model, self.task.source)
+        return {name: value for name, value in named.items() if value.requires_grad}
 
     @property
     def modules(self) -> nn.Module:
@@ -44,17 +42,6 @@ class Parts:
     def equal_passes(self) -> bool:
         """Whether the task or a module says that it calls collectives."""
         return any(getattr(part, "equal_passes", False) for part in (self.task.source, *self.model.modules()))
-
-
-@dataclass
-class Source:
-    """A data source with its optional members looked up once."""
-
-    describe: Callable[[Mapping[str, Any]], DataInfo]
-    open: Callable[[str, DataInfo], Any]
-    open_whole: Callable[[DataInfo], Any]
-    remember: Callable[[], dict[str, Any] | None]
-    recall: Callable[[dict[str, Any], Purpose], None]
 
 
 def target_kind(config: Config) -> str:
@@ -69,7 +56,7 @@ def tokenizer_of(model: nn.Module) -> Any:
     return tokenizer if hasattr(tokenizer, "pad_token_type_id") else None
 
 
-def build_source(job: Job) -> Source:
+def build_source(job: Job) -> DataSource:
     config = job.config
     seed_host(derive(config.seed, "data"))  # a dataset that draws its content draws the same on every rank
     node = {key: value for key, value in config.data.items() if key != "workers"}
@@ -79,20 +66,15 @@ def build_source(job: Job) -> Source:
             f"data._target_={node['_target_']} is not a data source. "
             f"For a Dataset, write data=custom data.train._target_={node['_target_']}."
         )
-    return _looked_up(source)
+    return source
 
 
-def _looked_up(source: Any) -> Source:
-    return Source(
-        source.describe,
-        source.open,
-        getattr(source, "open_whole", lambda info: None),
-        getattr(source, "remember", lambda: None),
-        getattr(source, "recall", lambda record, purpose: None),
-    )
+def call_optional(source: DataSource, method: str, *arguments: Any) -> Any:
+    """Call one of a data source's optional methods. Return None if it has none of that name."""
+    return getattr(source, method)(*arguments) if hasattr(source, method) else None
 
 
-def open_split(source: Source, name: str, info: DataInfo) -> OpenSplit | None:
+def open_split(source: DataSource, name: str, info: DataInfo) -> OpenSplit | None:
     split = source.open(name, info)
     if split is None:
         return None
@@ -115,8 +97,7 @@ def open_split(source: Source, name: str, info: DataInfo) -> OpenSplit | None:
 
 
 def open_given(dataset: Any, collate: Any, info: DataInfo) -> OpenSplit:
-    source = Datasets(None, dataset, collate=collate)
-    split = open_split(_looked_up(source), "val", info)
+    split = open_split(Datasets(None, dataset, collate=collate), "val", info)
     assert split
     return split
 

@@ -29,10 +29,8 @@ def move(parts: Parts, world: World) -> None:
         parts.task.source.to(world.device)
     for parameter in parts.model.parameters():
         # Fused kernels walk memory, not indices, so a slice of a larger tensor needs memory of its own.
-        if (
-            not nn.parameter.is_lazy(parameter)
-            and torch.empty_like(parameter, device="meta").stride() != parameter.stride()
-        ):
+        is_lazy = nn.parameter.is_lazy(parameter)
+        if not is_lazy and torch.empty_like(parameter, device="meta").stride() != parameter.stride():
             parameter.data = parameter.data.contiguous()
 
 

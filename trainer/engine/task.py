@@ -39,9 +39,8 @@ class BoundTask:
     @property
     def saved(self) -> nn.Module | None:
         """The task, if it is the user's own and has parameters or buffers, which are saved with the model."""
-        return (
-            self.source if self._is_users and isinstance(self.source, nn.Module) and self.source.state_dict() else None
-        )
+        has_state = self._is_users and isinstance(self.source, nn.Module) and self.source.state_dict()
+        return self.source if has_state else None
 
     @property
     def _is_users(self) -> bool:

@@ -11,7 +11,7 @@ from trainer.checkpoint.weights import RUN_WEIGHTS, Weights, read_on_all_ranks, 
 from trainer.config.job import Job
 from trainer.config.schema import SPLITS, Config
 from trainer.engine.modes import enter_training_mode
-from trainer.engine.parts import Parts, build_model, build_source, build_task, open_split, tokenizer_of
+from trainer.engine.parts import Parts, build_model, build_source, build_task, call_optional, open_split, tokenizer_of
 from trainer.errors import UserError
 from trainer.loader.split import OpenSplit
 from trainer.parallel.sync_batchnorm import with_sync_batchnorm
@@ -36,7 +36,7 @@ def open_parts(job: Job, resumed: Weights | None, world: World) -> tuple[Parts, 
         direction(config, name if "/" in name else f"val/{name}", so_far)
     source = build_source(job)
     if weights and weights.checkpoint.get("data"):
-        source.recall(weights.checkpoint["data"], "continue" if resumed else "start")
+        call_optional(source, "recall", weights.checkpoint["data"], "continue" if resumed else "start")
     known = weights.info if weights and weights.info else DataInfo()
     info = source.describe(known.preprocessing)
     if checkpoint:
@@ -57,7 +57,7 @@ def open_parts(job: Job, resumed: Weights | None, world: World) -> tuple[Parts, 
             raise UserError("distributed.sync_batchnorm needs GPUs. Turn it off to run on the CPU.")
         model = with_sync_batchnorm(model)
     _check_same_everywhere(world, splits)
-    return Parts(info, model, build_task(job, info)), splits, source.remember()
+    return Parts(info, model, build_task(job, info)), splits, call_optional(source, "remember")
 
 
 def _check_splits(config: Config, splits: dict[str, OpenSplit]) -> None:

@@ -86,11 +86,8 @@ class ResidentLoader:
         return sent
 
     def _on_host(self, micro_batch: MicroBatch) -> Any:
-        return (
-            self._resident.checked(micro_batch.samples)
-            if self._resident.checked
-            else load(self.split, micro_batch).batch
-        )
+        checked = self._resident.checked
+        return checked(micro_batch.samples) if checked else load(self.split, micro_batch).batch
 
     def read(self, micro_batches: Iterable[MicroBatch]) -> Iterator[Loaded]:
         # Indices are worked out in bursts, as this code runs several times slower after a step has emptied the caches.

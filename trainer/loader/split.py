@@ -69,11 +69,8 @@ class OpenSplit:
 
     def finish(self, batch: Any) -> Any:
         batch = self.finish_on_device(batch)
-        return (
-            map_tensors(_in_plain_layout, batch)
-            if self.plain_layout and self.finish_on_device is not unchanged
-            else batch
-        )
+        is_relaid = self.plain_layout and self.finish_on_device is not unchanged
+        return map_tensors(_in_plain_layout, batch) if is_relaid else batch
 
 
 def _in_plain_layout(tensor: Tensor) -> Tensor:

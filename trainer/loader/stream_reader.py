@@ -44,12 +44,7 @@ def digest(sample: Any) -> int:
 
 def _own_copy(sample: Any) -> Any:
     """Copy a sample, since a stream may reuse its buffer, and pickling a row of a tensor takes all its rows."""
-    return compat.tree_map(
-        lambda leaf: (
-            leaf.clone() if isinstance(leaf, Tensor) else leaf.copy() if isinstance(leaf, np.ndarray) else leaf
-        ),
-        sample,
-    )
+    return compat.tree_map_only(np.ndarray, np.ndarray.copy, compat.tree_map_only(Tensor, Tensor.clone, sample))
 
 
 @dataclass

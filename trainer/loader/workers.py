@@ -63,23 +63,18 @@ class _BatchReader(Dataset):
         return 0
 
 
-class _Orders:
-    """A sampler whose content is set anew for each pass."""
-
-    orders: Iterable[Order] = ()
-
-    def __iter__(self) -> Iterator[Order]:
-        return iter(self.orders)
-
-
 class Workers:
     """The workers serve one pass at a time. Beginning a new pass abandons the last."""
 
     def __init__(self, count: int, config: LoaderConfig, world: World, setup: Callable[[int], None] | None) -> None:
         self._count, self._config, self._world, self._setup = count, config, world, setup
         self._splits: list[OpenSplit] = []
-        self._sampler = _Orders()
+        self._orders: Iterator[Order] = iter(())
         self._loader: DataLoader | None = None
+
+    def __iter__(self) -> Iterator[Order]:
+        """The DataLoader takes this object as its sampler, whose content is set anew for each pass."""
+        return self._orders
 
     def add(self, split: OpenSplit) -> int:
         self.close()  # running workers would not know the new split
@@ -87,7 +82,7 @@ class Workers:
         return len(self._splits) - 1
 
     def read(self, number: int, micro_batches: Iterable[MicroBatch]) -> Iterator[Loaded]:
-        self._sampler.orders = ((number, micro_batch) for micro_batch in micro_batches)
+        self._orders = ((number, micro_batch) for micro_batch in micro_batches)
         for item in self._start() if self._loader is None else self._loader:
             if isinstance(item, UserError):
                 raise item
@@ -99,7 +94,7 @@ class Workers:
         self._loader = DataLoader(
             _BatchReader(self._splits, self._world.on_gpu),
             batch_size=None,
-            sampler=self._sampler,
+            sampler=self,
             collate_fn=unchanged,
             num_workers=self._count,
             worker_init_fn=self._setup,

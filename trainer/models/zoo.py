@@ -57,12 +57,7 @@ def torchvision_model(
     if name in ("googlenet", "inception_v3"):
         # GoogLeNet's published auxiliary heads are untrained.
         has_aux = not (weights and name == "googlenet")
-        options = {
-            "init_weights": not weights,
-            "transform_input": bool(weights),
-            "aux_logits": has_aux,
-            **options,
-        }
+        options = {"init_weights": not weights, "transform_input": bool(weights), "aux_logits": has_aux, **options}
     if name.startswith("vit") and (weights or input_shape):
         options.setdefault("image_size", preprocessing.get("size") or (input_shape or [224])[-1])
     try:
@@ -70,10 +65,7 @@ def torchvision_model(
     except (TypeError, AssertionError) as error:
         raise UserError(f"cannot build {name}: {first_line(error)}. Check the model.* keys and data.size.") from None
     if weights and fetch_weights:
-        with (
-            _fetching(name),
-            exclusively(Path(torch.hub.get_dir(), "checkpoints", os.path.basename(weights.url))),
-        ):
+        with _fetching(name), exclusively(Path(torch.hub.get_dir(), "checkpoints", os.path.basename(weights.url))):
             published = models.get_model(name, weights=weights).state_dict()
         own = model.state_dict()
         # This leaves out the heads if the number of classes differs.

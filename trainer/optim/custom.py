@@ -32,11 +32,9 @@ class CustomOptimizer(Optimizer):
         self._sparse = sparse if kind is torch.optim.SparseAdam else set()
 
         def takes(parameter: nn.Parameter) -> bool:
-            return (
-                parameter.ndim == 2
-                if kind is torch.optim.Muon
-                else kind is not torch.optim.SparseAdam or parameter in sparse
-            )
+            if kind is torch.optim.Muon:
+                return parameter.ndim == 2
+            return kind is not torch.optim.SparseAdam or parameter in sparse
 
         def part(taken: bool) -> list[Group]:
             cut = [{**group, "params": [p for p in group["params"] if takes(p) == taken]} for group in groups]

@@ -56,16 +56,10 @@ class TorchSchedule:
             self._scheduler.step(value)
 
     def state_dict(self) -> dict[str, Any]:
-        groups = [
-            {key: group[key] for key in ("lr", "momentum", "betas") if key in group}
-            for group in self._stand_in.param_groups
-        ]
-        return {
-            "scheduler": self._scheduler.state_dict(),
-            "groups": groups,
-            "turns": self._turns,
-            "spanned": self._spanned,
-        }
+        kept = ("lr", "momentum", "betas")
+        groups = [{key: group[key] for key in kept if key in group} for group in self._stand_in.param_groups]
+        own = {"groups": groups, "turns": self._turns, "spanned": self._spanned}
+        return {"scheduler": self._scheduler.state_dict(), **own}
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         if saved["spanned"] != self._spanned or len(saved["groups"]) != len(self._stand_in.param_groups):

@@ -45,22 +45,14 @@ class Tally:
         self.classes = max(self.classes, other.classes)
 
     def per_class(self, names: list[str]) -> list[list[Any]]:
-        actual, predicted = [0] * self.classes, [0] * self.classes
+        rows, actual, predicted = [], Counter[int](), Counter[int]()
         for (true, predicted_class), count in self.counts.items():
             actual[true] += count
             predicted[predicted_class] += count
-        return [
-            [
-                name,
-                right / predicted_count if predicted_count else None,
-                right / count if count else None,
-                count,
-                predicted_count,
-                right,
-            ]
-            for number, (name, count, predicted_count) in enumerate(zip(names, actual, predicted, strict=False))
-            for right in [self.counts[number, number]]
-        ]
+        for number, name in enumerate(names[: self.classes]):
+            right, totals = self.counts[number, number], (predicted[number], actual[number])
+            rows.append([name, *(right / total if total else None for total in totals), *reversed(totals), right])
+        return rows
 
 
 def write_report(
@@ -76,14 +68,8 @@ def write_report(
     names = [*classes, *map(str, range(len(classes), tally.classes))]
     header, rows = ["class", "precision", "recall", "count", "predicted", "correct"], tally.per_class(names)
     write_csv(folder / f"{split}-classes.csv", [header, *rows])
-    pairs = sorted(tally.counts.items())
-    write_csv(
-        folder / f"{split}-confusion.csv",
-        [
-            ["true", "predicted", "count"],
-            *([names[true], names[predicted_class], count] for (true, predicted_class), count in pairs),
-        ],
-    )
+    pairs = ([names[true], names[guess], count] for (true, guess), count in sorted(tally.counts.items()))
+    write_csv(folder / f"{split}-confusion.csv", [["true", "predicted", "count"], *pairs])
     mistakes: list[list[Any]] = [
         [name, names[m.true], names[m.predicted], m.probability]
         for name, m in zip(sample_names, tally.mistakes, strict=True)

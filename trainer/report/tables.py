@@ -22,10 +22,7 @@ def _cell(value: Any) -> Any:
 @contextmanager
 def csv_rows(path: Path) -> Iterator[Callable[[Iterable[Any]], object]]:
     """Yields a function that writes one row. The file appears when the block ends."""
-    with (
-        replacing(path) as aside,
-        open(aside, "w", newline="", encoding="utf-8", errors="backslashreplace") as file,
-    ):
+    with replacing(path) as aside, open(aside, "w", newline="", encoding="utf-8", errors="backslashreplace") as file:
         writer = csv.writer(file)
         yield lambda row: writer.writerow(map(_cell, row))
 

@@ -42,11 +42,8 @@ def borrowed_process() -> Iterator[None]:
         undo.callback(np.random.set_state, np.random.get_state())
         undo.callback(torch.set_rng_state, torch.get_rng_state())
         undo.callback(torch.set_num_threads, torch.get_num_threads())
-        undo.callback(
-            _restore_determinism,
-            torch.are_deterministic_algorithms_enabled(),
-            torch.is_deterministic_algorithms_warn_only_enabled(),
-        )
+        warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
+        undo.callback(_restore_determinism, torch.are_deterministic_algorithms_enabled(), warn_only)
         undo.callback(_restore_affinity, host.allowed_cores())
         undo.callback(_restore_fault_handler, faulthandler.is_enabled())
         if threading.current_thread() is threading.main_thread():

@@ -36,13 +36,8 @@ def launch(ranks: int, words: list[str], objects: dict[str, Any], folder: RunFol
     if stopped and not folder.step_files():
         raise KeyboardInterrupt
     if status and not stopped:
-        verdict = {
-            "kind": "exception",
-            "message": "the ranks failed; see their output",
-            "advice": "",
-            **read_json(folder.failure),
-        }
-        raise JobError(verdict["kind"], verdict["message"], verdict["advice"], verdict.get("rank"))
+        verdict = read_json(folder.failure) or {"kind": "exception", "message": "the ranks failed; see their output"}
+        raise JobError(verdict["kind"], verdict["message"], verdict.get("advice", ""), verdict.get("rank"))
 
 
 def _relay(command: list[str], env: dict[str, str]) -> tuple[int, str | None, bool]:

@@ -10,11 +10,7 @@ from trainer.errors import UserError, suggest
 from trainer.protocols import Outcome
 from trainer.tasks.batches import BatchReader, shape_mismatch, split_output, value_rows
 
-_LOSSES: dict[str, Any] = {
-    "mse": functional.mse_loss,
-    "mae": functional.l1_loss,
-    "huber": functional.huber_loss,
-}
+_LOSSES: dict[str, Any] = {"mse": functional.mse_loss, "mae": functional.l1_loss, "huber": functional.huber_loss}
 
 
 class Regression:

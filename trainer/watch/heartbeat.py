@@ -8,18 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-PHASES = (
-    "start-up",
-    "data",
-    "forward",
-    "backward",
-    "reduce",
-    "optimizer",
-    "hook",
-    "evaluation",
-    "checkpoint",
-    "exit",
-)
+PHASES = ("start-up", "data", "forward", "backward", "reduce", "optimizer", "hook", "evaluation", "checkpoint", "exit")
 _PHASE_NUMBERS = {name: number for number, name in enumerate(PHASES)}
 FAST_PATHS = {name: 1 << place for place, name in enumerate(("graph", "decoding", "resident", "marks", "search"))}
 

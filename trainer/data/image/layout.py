@@ -11,11 +11,7 @@ from trainer.errors import UserError, some
 
 log = logging.getLogger(__name__)
 
-_SPLIT_NAMES = {
-    "train": ("train", "training"),
-    "val": ("val", "valid", "validation"),
-    "test": ("test", "testing"),
-}
+_SPLIT_NAMES = {"train": ("train", "training"), "val": ("val", "valid", "validation"), "test": ("test", "testing")}
 
 
 def find_splits(root: Path, layout: str) -> dict[str, Path]:

@@ -22,7 +22,7 @@ from trainer.data.records.samples import Packed, TextSamples
 from trainer.data.samples import Selection, are_whole_numbers
 from trainer.data.tokens.tokenizer import Tokenizing
 from trainer.errors import UserError, some
-from trainer.protocols import DataInfo, Purpose
+from trainer.protocols import DataInfo
 
 log = logging.getLogger(__name__)
 
@@ -62,6 +62,7 @@ class LabelledSource(ImageSettings, ABC):
         require_val_fraction(self.val_fraction)
         lacks_val = self.train is not None and self.val is None
         self._holdout = ContentHoldout(self.val_fraction, self.split_seed, lacks_val, self._items)
+        self.recall = self._holdout.recall
         self._opened: dict[str, Records] = {}
 
     @property
@@ -137,9 +138,6 @@ class LabelledSource(ImageSettings, ABC):
 
     def remember(self) -> dict[str, Any] | None:
         return self._holdout.remember() or {"trained_on_all": True}
-
-    def recall(self, record: dict[str, Any], purpose: Purpose) -> None:
-        self._holdout.recall(record, purpose)
 
     def open(self, split: str, info: DataInfo) -> Any:
         key = "train" if self._holdout.divides(split) else split

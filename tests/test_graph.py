@@ -154,7 +154,7 @@ def test_a_replay_that_disagrees_leaves_no_trace():
 
 
 @pytest.mark.parametrize(
-    ("train", "distributed", "slot_size", "word"),
+    ("train", "distributed", "micro_batch_size", "word"),
     [
         ({}, {}, 4, None),
         ({"invariant": True}, {}, 4, "invariant"),

@@ -211,7 +211,9 @@ def _surround_dispatch_modes():
         vars(mode).setdefault("_surroundings", []).append(stack)
         stack.enter_context(running_on(ambient_gpu()))
         enter(mode)
-        _swap_top_mode(_Presenter(mode))
+        presenter = _Presenter(mode)
+        stack.callback(lambda: presenter)  # torch 2.9 crashes when it pops a mode that nothing else holds
+        _swap_top_mode(presenter)
         return mode
 
     @around(TorchDispatchMode, "__exit__")

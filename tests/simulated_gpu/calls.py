@@ -234,7 +234,8 @@ def _follow_into_cpp():
 
     @around(torch.autograd, "_engine_run_backward")
     def _(run, *arguments, **options):
-        with running_on(ambient_gpu()) if driver.contexts else nullcontext(), _seeing_gpus():
+        gpu = _first_gpu(tensors_in(arguments[0]))
+        with running_on(ambient_gpu() if gpu is None else gpu) if driver.contexts else nullcontext(), _seeing_gpus():
             return run(*arguments, **options)
 
     @around(torch._C._autograd, "_push_saved_tensors_default_hooks")

@@ -28,7 +28,9 @@ def _frozen(parent: nn.Module) -> Iterator[nn.Module]:
 def evaluation_mode(model: nn.Module) -> Iterator[None]:
     modes = {module: module.training for module in model.modules()}
     model.eval()
-    yield
-    model.train(modes[model])
-    for module, training in modes.items():
-        module.training = training
+    try:
+        yield
+    finally:
+        model.train(modes[model])
+        for module, training in modes.items():
+            module.training = training

@@ -27,9 +27,10 @@ class EMA:
         averages: dict[Tensor, Tensor] = {}
         for dtype in dict.fromkeys(tensor.dtype for tensor in self._live):
             alike = [tensor for tensor in self._live if tensor.dtype == dtype]
-            row = compat.flatten(alike).detach().clone()
+            # In 16 bits, a thousandth of a weight's change would be rounded away.
+            row = compat.flatten(alike).detach().to(torch.promote_types(dtype, torch.float32), copy=True)
             averages.update(zip(alike, compat.unflatten(row, alike), strict=True))
-            self._rows.append((row, alike, HostValues(1, torch.promote_types(dtype, torch.float32), row.device)))
+            self._rows.append((row, alike, HostValues(1, row.dtype, row.device)))
         self.tensors = [averages[tensor] for tensor in self._live]
 
     def set_decay(self, steps_done: int) -> None:
@@ -41,21 +42,20 @@ class EMA:
     @torch.no_grad()
     def update(self) -> None:
         for row, live, weight in self._rows:
-            row.lerp_(compat.flatten(live), weight.tensor[0].to(row.dtype))
+            row.lerp_(compat.flatten(live).to(row.dtype), weight.tensor[0])
 
     @contextmanager
     def applied(self) -> Iterator[None]:
         """The model has the averaged weights inside the block."""
-        self._swap()
-        yield
-        self._swap()
-
-    @torch.no_grad()
-    def _swap(self) -> None:
-        for live, averaged in zip(self._live, self.tensors, strict=True):
-            held = live.clone()
-            live.copy_(averaged)
-            averaged.copy_(held)
+        pairs = list(zip(self._live, self.tensors, strict=True))
+        # Swapping needs no second copy of the model, but would round an average that is wider than its weight.
+        alike = [(live, averaged) for live, averaged in pairs if live.dtype == averaged.dtype]
+        alike += [(live, averaged.to(live.dtype)) for live, averaged in pairs if live.dtype != averaged.dtype]
+        _swap(alike)
+        try:
+            yield
+        finally:
+            _swap(alike)
 
     def state_dict(self) -> dict[str, Tensor]:
         """Return a complete state dict of the model, with the averaged values."""
@@ -66,3 +66,11 @@ class EMA:
     def load_state_dict(self, saved: dict[str, Tensor]) -> None:
         for name, tensor in zip(self._names, self.tensors, strict=True):
             copy_out(saved[name], tensor)
+
+
+@torch.no_grad()
+def _swap(pairs: list[tuple[Tensor, Tensor]]) -> None:
+    for first, second in pairs:
+        held = first.clone()
+        first.copy_(second)
+        second.copy_(held)

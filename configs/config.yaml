@@ -27,6 +27,7 @@ hydra:
         run.dir=runs/a command=evaluate             also: predict, export, doctor
         --multirun optimizer.lr=0.1,0.01            a sweep
         --config-dir my_configs experiment=mine     your own my_configs/experiment/mine.yaml
+        data=shards --help                          the keys of that option
         --cfg job                                   print the config and stop
 
       == Groups (group=option) ==

@@ -3,8 +3,12 @@
 import sys
 from pathlib import Path
 
+import planted
 import pytest
 from harness import CUSTOM, assert_same_state, failure, line_of, metrics, run, solo, summary, torchrun
+
+import trainer
+from trainer.errors import UserError
 
 HOOK = "+hooks.count._target_=scripted.Counting"
 
@@ -57,3 +61,9 @@ def test_a_hook_that_fails_gets_a_verdict_with_its_line(fault, kind):
     verdict = failure("a")
     assert result.code and (verdict["kind"], verdict["rank"], verdict["phase"]) == (kind, 1, "hook")
     assert line_of(f"hook {fault}s", "scripted") in result.output
+
+
+@pytest.mark.parametrize("hooks", [{"name": object()}, object()])
+def test_hooks_that_are_no_list_are_refused(hooks):
+    with pytest.raises(UserError, match="must be a list"):
+        trainer.fit(planted.Net(), planted.Points(), hooks=hooks)

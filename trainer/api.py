@@ -1,7 +1,7 @@
 """The public functions. Mistakes raise `trainer.errors.UserError`, and a job that fails raises its own exception."""
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -51,6 +51,8 @@ def fit(
     """
     if not isinstance(model, nn.Module):
         raise UserError(f"the model is a {type(model).__name__}, not an nn.Module.")
+    if isinstance(hooks, Mapping) or not isinstance(hooks, Iterable):
+        raise UserError(f"hooks is a {type(hooks).__name__}, and must be a list, as in hooks=[my_hook].")
     objects = {"model": model, "task": task, "data.train": train_set, "data.val": val_set, "data.test": test_set}
     objects |= {"data.collate": collate, **{f"hooks.{type(hook).__name__}_{n}": hook for n, hook in enumerate(hooks)}}
     given, words = _given(objects, metrics), _listed(overrides)

@@ -35,7 +35,8 @@ ADVICE = {
     "absent": "Check that it was started with the same command, that it can reach MASTER_ADDR, and what it printed.",
     "lost_node": "Check that machine and its network. With --max-restarts and an elastic --nnodes, the "
     "job goes on without it.",
-    "crash": "Native code crashed below that line. Check that extensions were built for this torch.",
+    "crash": "Native code crashed below that line. Check that extensions were built for this torch. If the line "
+    "calls a collective, check that its tensors have the same shape on every rank.",
     "killed": "Most often this is the kernel's out-of-memory killer (see dmesg) or the scheduler. Try "
     "fewer data.workers, or a lower train.micro_batch_size.",
     "exception": "The traceback is printed above.",

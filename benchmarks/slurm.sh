@@ -62,7 +62,7 @@ job=$(TRAINER_ROOT=$root sbatch --parsable --time=4 --output=job.out "$root/laun
 wait_for grep -q "continuing from step" job.out
 saved=$(sed -n 's/^interrupted at step \([0-9]*\).*/\1/p' job.out)
 grep -q "continuing from step $saved$" job.out
-scontrol show job "$job" | grep -q "Restarts=1"
+grep -q "Restarts=1" <<<"$(scontrol show job "$job")"
 scancel "$job"
 wait_for job_is_over
 folders=(runs/*/)

@@ -256,10 +256,15 @@ def assert_same_weights(first, second, tolerance=0.0, part="model"):
 
 
 def assert_same_state(first, second):
-    for part in ("model", "optimizer", "averaged", "loss_scale", "carried"):
-        if checkpoint(first)[part] is not None:
-            assert_same_weights(first, second, part=part)
-    assert checkpoint(first)["step"] == checkpoint(second)["step"] and summary(first)["val"] == summary(second)["val"]
+    """Compare every part of the checkpoints that training changes. A stop at train.max_steps adds a validation."""
+    from test_promises import assert_same
+
+    def changing(folder):
+        saved = {part: value for part, value in checkpoint(folder).items() if part not in ("config", "base", "data")}
+        return {**saved, "progress": {key: value for key, value in saved["progress"].items() if "best" not in key}}
+
+    assert_same(changing(first), changing(second))
+    assert summary(first)["val"] == summary(second)["val"]
 
 
 def line_of(mark, module="planted"):

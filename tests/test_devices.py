@@ -162,8 +162,9 @@ def test_everything_lands_on_the_second_gpu(case):
 def test_a_loaded_checkpoint_lands_on_the_second_gpu():
     with FakeTensorMode():
         model, task, _ = built_on(GPU, "linear")
+        parts = Parts(DataInfo(), model, BoundTask.of(task))
         optimizer = build_optimizer(
-            Parts(DataInfo(), model, BoundTask.of(task)), Config(optimizer=OptimizerConfig("adamw")), alone(GPU), set()
+            parts, parts.trained(), Config(optimizer=OptimizerConfig("adamw")), alone(GPU), set()
         )
         optimizer.load_state_dict({"weight": {"step": torch.zeros(()), "exp_avg": torch.zeros(5, 5)}})
         recurrent = RecurrentState(2, alone(GPU))

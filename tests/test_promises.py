@@ -103,9 +103,6 @@ TABLE = {
     "hook_that_unfreezes": Job(
         "model._target_=plain_pytorch.half_frozen_net +hooks.own._target_=plain_pytorch.Unfreezer",
         Plain(model=plain.half_frozen_net, hook=plain.Unfreezer),
-        faults={
-            "plain_loop": "The optimizer never gets the parameters that a hook unfreezes, so they are not trained."
-        },
     ),
     "accumulation": Job("train.micro_batch_size=3", Plain()),
     "task_with_parameters_and_buffers": Job(
@@ -150,7 +147,6 @@ TABLE = {
         "",
         Plain(batches=lambda: plain.shuffled_batches(Points(), plain.halving_collate)),
         fit={"collate": plain.halving_collate},
-        faults={"evaluate": "evaluate forgets the collate function that fit was given, and uses torch's default."},
     ),
 }
 

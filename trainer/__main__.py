@@ -7,6 +7,7 @@ import os
 import signal
 import sys
 import threading
+from collections.abc import Callable
 from contextlib import suppress
 from types import FrameType
 from typing import NoReturn
@@ -23,7 +24,7 @@ from trainer.watch.client import Watch, die_with_parent
 _THREAD_GRACE_SECONDS = 20
 
 
-def main(given: Given | None = None) -> int:
+def main(given: Given | None = None, on_mistake: Callable[[UserError], object] = bool) -> int:
     launch, watch = Launch.from_environment(), None
     if launch.attempt_dir:
         die_with_parent()
@@ -56,6 +57,7 @@ def main(given: Given | None = None) -> int:
         _leave(128 + cancelled.args[0])
     except BaseException as error:
         if isinstance(error, UserError):
+            on_mistake(error)
             show_mistake(error, launch)
         elif watch is None:
             raise

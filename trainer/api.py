@@ -12,13 +12,16 @@ from trainer.checkpoint.weights import load_weights, read_weights
 from trainer.config.jobs import local_jobs, named_folder, new_folder
 from trainer.config.overrides import parse
 from trainer.engine import evaluation, prediction
+from trainer.engine.parts import open_given
+from trainer.engine.task import BoundTask
+from trainer.engine.task_state import state_of
 from trainer.engine.trained import find_weights, load_trained, read_run_weights
 from trainer.engine.trainer import train
 from trainer.errors import UserError
 from trainer.given import Given
 from trainer.launcher import Launch
 from trainer.runtime.in_process import session_in_process
-from trainer.runtime.process_state import borrowed_model, borrowed_process
+from trainer.runtime.process_state import borrowed_model, borrowed_process, unchanged
 from trainer.runtime.spawn import launch
 from trainer.storage.files import read_json
 from trainer.storage.run_folder import RunFolder
@@ -53,13 +56,14 @@ def fit(
         raise UserError(f"the model is a {type(model).__name__}, not an nn.Module.")
     if isinstance(hooks, Mapping) or not isinstance(hooks, Iterable):
         raise UserError(f"hooks is a {type(hooks).__name__}, and must be a list, as in hooks=[my_hook].")
+    named = {f"{type(hook).__name__}_{number}": hook for number, hook in enumerate(hooks)}
     objects = {"model": model, "task": task, "data.train": train_set, "data.val": val_set, "data.test": test_set}
-    objects |= {"data.collate": collate, **{f"hooks.{type(hook).__name__}_{n}": hook for n, hook in enumerate(hooks)}}
+    objects |= {"data.collate": collate, **{f"hooks.{name}": hook for name, hook in named.items()}}
     given, words = _given(objects, metrics), _listed(overrides)
     if type(ranks) is not int or ranks < 1 or (ranks > 1 and Launch.from_environment().distributed):
         raise UserError(f"ranks={ranks} must be a whole number of at least 1, and under torchrun is left out.")
     if ranks == 1:
-        with borrowed_model(model), session_in_process(words, given) as (job, session):
+        with borrowed_model(model), borrowed_model(state_of(task)), session_in_process(words, given) as (job, session):
             train(job, session)
             assert job.folder
             return Run(job.folder.path, session.world.on_first(lambda: _summary(str(job.config.run.dir))))
@@ -69,8 +73,10 @@ def fit(
     launch(ranks, [*words, f"run.dir={folder}"], given.objects, RunFolder(folder))
     weights = read_weights("last", RunFolder(folder))
     load_weights(model, weights, whole=True)
-    if isinstance(task, nn.Module) and weights.checkpoint.get("task"):
-        task.load_state_dict(weights.checkpoint["task"])
+    BoundTask.of(task).load(weights.checkpoint)
+    for name, state in (weights.checkpoint.get("hooks") or {}).items():
+        if name in named:
+            named[name].load_state_dict(state)
     return Run(RunFolder(folder).path, _summary(folder))
 
 
@@ -96,9 +102,11 @@ def evaluate(
     overrides: Sequence[str] = (),
 ) -> dict[str, Any]:
     """Evaluate on `dataset`, whose metrics are returned under "val", or else on the run's configured splits."""
+    if collate is not None and dataset is None:
+        raise UserError("collate is for the samples of a dataset that is passed with it. Pass both, or neither.")
     given = _given({"model": model, "task": task}, metrics)
     words = [*_on_run("evaluate", run_dir, weights), *_listed(overrides)]
-    with session_in_process(words, given) as (job, session):
+    with unchanged(model), unchanged(state_of(task)), session_in_process(words, given) as (job, session):
         return evaluation.evaluate(job, session, dataset, collate).results
 
 
@@ -113,14 +121,20 @@ def predict(
     overrides: Sequence[str] = (),
 ) -> list[dict[str, Any]]:
     """Return a dict for each input, in order. `inputs` is a dataset, or what `input=` takes on the command line."""
-    named = [f"input={os.fspath(inputs)}"] if isinstance(inputs, str | os.PathLike) else []
+    is_named = isinstance(inputs, str | os.PathLike)
+    if collate is not None and is_named:
+        raise UserError("collate is for the samples of a dataset, and the inputs are a path or a prompt. Leave it out.")
     given = _given({"model": model, "task": task})
-    words = [*_on_run("predict", run_dir, weights), *named, *_listed(overrides)]
-    with session_in_process(words, given) as (job, session):
+    words = [*_on_run("predict", run_dir, weights), *_listed(overrides)]
+    with unchanged(model), unchanged(state_of(task)), session_in_process(words, given) as (job, session):
+        if is_named:  # as an override, its quotes and its ${...} would be read as Hydra's
+            job.config.input = os.fspath(inputs)
         parts = load_trained(job, find_weights(job, session))
-        if named and prediction.continues_text(parts):
+        if is_named and prediction.continues_text(parts):
             return session.world.on_first(lambda: [{"text": prediction.continue_prompt(parts, session.world)}])
-        rows = list(prediction.predict(parts, session, None if named else inputs, collate))
+        rows = list(
+            prediction.predict(parts, session, None if is_named else open_given(job, inputs, collate, parts.info))
+        )
         return session.world.on_first(lambda: rows)
 
 

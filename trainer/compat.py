@@ -4,6 +4,7 @@ import inspect
 import io
 import math
 import pickle
+import sys
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -20,6 +21,8 @@ from torch.utils._pytree import tree_map as tree_map
 from torch.utils._pytree import tree_map_only as tree_map_only
 from torch.utils._pytree import tree_unflatten as tree_unflatten
 from torch.utils.data import DataLoader
+
+_SUBCLASS = "(tensor subclass)"
 
 
 def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
@@ -61,19 +64,38 @@ def generator_position() -> list[int]:
         return torch.get_rng_state()[:64].tolist()
 
 
-def mean_taken_last(loss: Tensor, count: float) -> str | None:
-    """Tell if the loss is a mean: `certain` for torch's reduction="mean", `likely` for a mean over `count` rows."""
+def mean_in(loss: Tensor, count: float) -> str | None:
+    """Tell from its graph if the loss is a mean: `certain` for torch's reduction="mean", `likely` or `possible`."""
+    findings: list[str | None] = []
+    nodes: list[tuple[Any, bool]] = [(loss.grad_fn, True)] if loss.grad_fn else []  # each, and if it is a plain term
+    while nodes and len(findings) < 1000:
+        node, is_term = nodes.pop()
+        name, factor = node.name(), _constant_factor(node)
+        is_mean = name.startswith("Mean") and count in (
+            *node._saved_self_sym_sizes[:1],
+            math.prod(node._saved_self_sym_sizes),
+        )
+        if getattr(node, "_saved_reduction", None) == 1 or is_mean:
+            findings.append("certain" if is_term and not is_mean else "likely")
+        elif name.startswith(("Mean", "Div", "Var", "Std", "CompiledFunction")) or math.isclose(factor * count, 1):
+            findings.append("possible")
+        elif factor == count or (node._input_metadata[0].shape and name != "StackBackward0"):
+            findings.append(None)
+        else:
+            adds = name in ("AddBackward0", "ToCopyBackward0", "CloneBackward0")
+            findings += [] if adds else [None]
+            nodes += [(before, is_term and adds) for before, _ in node.next_functions if before]
+    if set(findings) == {"certain"}:
+        return "certain"
+    return "likely" if {"certain", "likely"} & set(findings) else "possible" if "possible" in findings else None
 
-    def judge(node: Any) -> set[str | None]:
-        if node.name() in ("AddBackward0", "ToCopyBackward0", "CloneBackward0"):
-            return {finding for before, _ in node.next_functions if before for finding in judge(before)}
-        if node.name() == "MeanBackward0":
-            sizes = node._saved_self_sym_sizes
-            return {"likely" if count in (*sizes[:1], math.prod(sizes)) else None}
-        return {"certain" if getattr(node, "_saved_reduction", None) == 1 else None}
 
-    findings = judge(loss.grad_fn) if loss.grad_fn else {None}
-    return None if None in findings else "likely" if "likely" in findings else "certain"
+def _constant_factor(node: Any) -> float:
+    saved = (
+        [getattr(node, name, None) for name in ("_saved_self", "_saved_other")] if "MulBackward" in node.name() else []
+    )
+    constants = [torch.as_tensor(value) for value in saved if value is not None]
+    return constants[0].item() if len(constants) == 1 and constants[0].numel() == 1 else 0.0
 
 
 def with_versions_of(state_dict: Any, values: dict[str, Any]) -> dict[str, Any]:
@@ -81,6 +103,25 @@ def with_versions_of(state_dict: Any, values: dict[str, Any]) -> dict[str, Any]:
     versioned: Any = OrderedDict(values)
     versioned._metadata = getattr(state_dict, "_metadata", None)
     return versioned
+
+
+def in_plain_tensors(tensor: Any) -> Any:
+    """Take a tensor subclass apart, such as a quantised optimizer's moments. A checkpoint holds plain tensors only."""
+    if not hasattr(tensor, "__tensor_flatten__"):
+        return tensor
+    (names, context), kind = tensor.__tensor_flatten__(), type(tensor)
+    inner = {name: getattr(tensor, name) for name in names}
+    form = {"context": context, "shape": tuple(tensor.shape), "stride": tensor.stride()}
+    return {_SUBCLASS: (kind.__module__, kind.__name__), "inner": inner, **form}
+
+
+def from_plain_tensors(value: Any) -> Any:
+    """Undo `in_plain_tensors`. The class must be imported already: a checkpoint never imports anything."""
+    if not isinstance(value, dict) or _SUBCLASS not in value:
+        return value
+    module, name = value[_SUBCLASS]
+    kind = getattr(sys.modules[module], name)
+    return kind.__tensor_unflatten__(value["inner"], value["context"], value["shape"], value["stride"])
 
 
 def uncompiled(model: Any) -> Any:

@@ -1,7 +1,7 @@
 """The objects that were passed to a Python call.
 
-The config records each as a target, `trainer.given.passed`. The run's folder keeps the model's structure and the task
-as pickles, so that later commands can build them again.
+The config records each as a target, `trainer.given.passed`. The run's folder keeps the model's structure, the task
+and the collate function as pickles, so that later commands can build them again.
 """
 
 import io
@@ -36,7 +36,7 @@ class Given:
                 self.objects = TensorUnpickler(file, device).load()
 
     def pickles(self) -> dict[str, bytes]:
-        """Pickle the task and the weightless model, keyed by file name. Call this before training changes them."""
+        """Pickle what later calls need, keyed by file name. Call this before training changes the objects."""
         import cloudpickle
         from torch.nn.parameter import is_lazy
 
@@ -47,7 +47,7 @@ class Given:
             def persistent_id(self, x: Any) -> Any:
                 return (id(x), tuple(x.shape), x.dtype, x.requires_grad) if id(x) in weights else None
 
-        for name in self.objects.keys() & {"model", "task"}:
+        for name in self.objects.keys() & {"model", "task", "data.collate"}:
             try:
                 pickler = WithoutWeights if name == "model" else cloudpickle.Pickler
                 pickler(content := io.BytesIO()).dump(self.objects[name])
@@ -77,8 +77,9 @@ def passed(name: str, run_dir: str | None, device: str = "cpu") -> Any:
             loaded = WithEmptyWeights(file, device).load()
     except Exception as error:
         cause = "" if isinstance(error, FileNotFoundError) else f" ({first_line(error)})"
+        what = "collate function" if name == "data.collate" else name
         raise UserError(
-            f"this run was given its {name} by a Python call, and cannot build it again{cause}. Pass it again, or "
+            f"this run was given its {what} by a Python call, and cannot build it again{cause}. Pass it again, or "
             "name a _target_ for it."
         ) from None
     return loaded.cpu() if isinstance(loaded, torch.nn.Module) else loaded

@@ -15,6 +15,10 @@ if TYPE_CHECKING:
 IGNORED_LABEL = -100
 
 
+class Sums(dict[str, Any]):
+    """The metrics that `Outcome.of_mean` has made. They and their loss need no check that they are sums."""
+
+
 class Outcome(NamedTuple):
     """A task's result for one batch. All figures are sums, which the trainer divides by the count over all ranks."""
 
@@ -38,7 +42,7 @@ class Outcome(NamedTuple):
         cls, loss: Tensor, count: Tensor | float, metrics: Mapping[str, Tensor | float] | None = None
     ) -> Outcome:
         """Build an Outcome from a loss and metrics that are means over `count` items, as torch's losses are."""
-        return cls(loss * count, count, {name: mean * count for name, mean in (metrics or {}).items()})
+        return cls(loss * count, count, Sums({name: mean * count for name, mean in (metrics or {}).items()}))
 
 
 class Task(Protocol):
@@ -85,6 +89,7 @@ class Split(Protocol):
       stream_count                  sample i continues sample i - stream_count: keep the order, carry state
       without_augmentation()        called before the training split is scored
       sample_name(index)            names a sample in reports
+      set_epoch(epoch)              called before an epoch's samples are read; evaluation is epoch 0
     """
 
     def __len__(self) -> int: ...
@@ -96,7 +101,7 @@ class RunView(Protocol):
     """What a hook is given. Hooks run on every rank; only rank 0's logs and state are kept.
 
     A hook has any of on_start(run), after_step(run) and after_validation(run), and to keep state in the checkpoint,
-    state_dict() and load_state_dict(state).
+    state_dict() and load_state_dict(state). The model is in eval mode in after_validation, and else in training mode.
     """
 
     model: nn.Module

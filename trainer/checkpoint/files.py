@@ -87,6 +87,8 @@ def _alias(source: Path, target: Path) -> None:
 def _non_finite(tree: Any, prefix: str = "") -> list[str]:
     if isinstance(tree, dict):
         return [name for key, value in tree.items() for name in _non_finite(value, f"{prefix}{key}/")]
+    if isinstance(tree, Tensor) and tree.is_complex():
+        return _non_finite(torch.view_as_real(tree), prefix)
     if isinstance(tree, Tensor) and tree.is_floating_point() and tree.numel():
         return [] if all(extreme.isfinite() for extreme in tree.aminmax()) else [prefix[:-1]]
     return []
@@ -99,10 +101,12 @@ class CheckpointWriter:
         keep: int,
         model_state: dict[str, Any],
         flag: Callable[[str], AbstractContextManager[None]],
+        task_state: dict[str, Any] | None = None,
     ) -> None:
         self._folder, self._keep, self._flag = folder, keep, flag
         # An attention mask holds infinity by design.
         self._exempt = {f"{part}/{name}" for name in _non_finite(model_state) for part in ("model", "averaged")}
+        self._exempt |= set(_non_finite({"task": task_state}))
         self._copy = StagingBuffer()
         self._thread: threading.Thread | None = None
         self.error: BaseException | None = None
@@ -131,7 +135,7 @@ class CheckpointWriter:
         path = self._folder.checkpoints / f"step-{content['step']}.pt"
         with self._flag("saving"):
             try:
-                trained = {part: content[part] for part in ("model", "averaged", "optimizer")}
+                trained = {part: content.get(part) for part in ("model", "averaged", "optimizer", "task")}
                 if faulty := [name for name in _non_finite(trained) if name not in self._exempt]:
                     raise Diverged(f"step {content['step']} was not saved, as it has NaN or infinity in {some(faulty)}")
                 if is_best:

@@ -75,6 +75,7 @@ class Progress:
     unlogged_weight: float = 0.0
     unlogged_metrics: dict[str, list[float]] = field(default_factory=dict)  # the task's, each as a sum and a count
     val_fingerprint: int | None = None
+    val_batch_size: int | None = None  # at which the fingerprint was taken
     val_varies: bool = False  # the dataset draws from a generator of its own, so its fingerprint says nothing
     former_best_step: int | None = None  # the step of a best score that no longer counts; its file is kept
 

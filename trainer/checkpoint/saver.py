@@ -20,7 +20,8 @@ class Saver:
         flush_logs: Callable[[], None],
     ) -> None:
         self._state, self._world, self._config, self._flush_logs = state, world, config, flush_logs
-        self.writer = CheckpointWriter(folder, config.keep, state.strategy.state_dict(), world.heartbeat.flag)
+        of_task = None if state.task is None else state.task.state_dict()
+        self.writer = CheckpointWriter(folder, config.keep, state.strategy.state_dict(), world.heartbeat.flag, of_task)
         self._last_time = time.monotonic()
 
     def is_due(self, step: int) -> bool:

@@ -5,6 +5,8 @@ from typing import Any, Protocol
 
 from torch import Tensor, nn
 
+from trainer.checkpoint.freezing import Freezing
+from trainer.checkpoint.identity import Identity
 from trainer.checkpoint.progress import Progress
 from trainer.compat import tree_leaves
 from trainer.loader.recurrent_state import RecurrentState
@@ -27,7 +29,7 @@ class Stateful(Protocol):
 @dataclass
 class TrainState:
     model: nn.Module
-    task: nn.Module | None  # a user's task that has parameters or buffers
+    task: nn.Module | None  # the state of a user's task
     trained: dict[str, nn.Parameter]  # the trained parameters of the model and of the task
     buffers: Buffers  # the buffers of both
     strategy: Strategy
@@ -38,6 +40,8 @@ class TrainState:
     recurrent: RecurrentState
     stream: StreamLoader | None
     hooks: Stateful
+    freezing: Freezing
+    identity: Identity
     progress: Progress
     steps_per_epoch: int
     facts: dict[str, Any]  # plain values that go into every checkpoint, such as `info` and `config`
@@ -54,12 +58,15 @@ class TrainState:
             "schedule": self.scheduler,
             "hooks": self.hooks,
             "stream": self.stream,
+            "freezing": self.freezing,
+            "identity": self.identity,
         }
 
     def state_dict(self) -> dict[str, Any]:
         """Return a checkpoint, complete on rank 0, that shares memory with the live tensors. All ranks must call it."""
         step, version = self.progress.step, ADAPTERS_FORMAT if "base" in self.facts else WHOLE_FORMAT
         head = {"format": version, "step": step, "epoch": step // self.steps_per_epoch}
+        head["steps_per_epoch"] = self.steps_per_epoch
         parts = {name: None if part is None else part.state_dict() for name, part in self._saved().items()}
         return {**head, "model": self.strategy.state_dict(), **parts, **self.facts}
 

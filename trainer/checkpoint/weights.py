@@ -125,9 +125,20 @@ def _read_file(path: Path, verify: bool) -> Weights:
     for key in ("state_dict", "model_state_dict", "model"):
         if isinstance(content, dict) and isinstance(content.get(key), dict):
             content = content[key]
+    if isinstance(content, dict) and not _is_state_dict(content):
+        keys = [key for key, value in content.items() if _is_state_dict(value)]
+        if len(keys) > 1:
+            raise UserError(f"{path} holds a state dict under each of {some(keys)}. Save the one that you want alone.")
+        content = content[keys[0]] if keys else content
     if not isinstance(content, dict) or not any(isinstance(value, Tensor) for value in content.values()):
         raise UserError(f"{path} holds no state dict. Save model.state_dict().")
     return Weights(str(path), [path], content)
+
+
+def _is_state_dict(value: Any) -> bool:
+    """A training script's file may have a tensor, such as its last loss, beside the dict that holds the weights."""
+    tensors = sum(isinstance(item, Tensor) for item in value.values()) if isinstance(value, dict) else 0
+    return tensors > 0 and tensors > len(value) / 2
 
 
 def load_weights(model: nn.Module, weights: Weights, whole: bool) -> None:

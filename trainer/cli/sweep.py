@@ -4,6 +4,7 @@ import functools
 import gc
 import logging
 import shlex
+import signal
 from typing import Any
 
 from trainer.config.job import Job
@@ -11,6 +12,7 @@ from trainer.engine.trainer import train
 from trainer.errors import Diverged
 from trainer.report.tables import aligned, write_csv
 from trainer.runtime.session import Session
+from trainer.runtime.stop_request import STOP_SIGNALS
 from trainer.storage.files import read_json
 from trainer.storage.run_folder import RunFolder
 from trainer.watch.announcement import write_failure
@@ -32,7 +34,7 @@ def run(jobs: list[Job], session: Session) -> int:
         statuses.append(_train(job, folder, session))
         gc.collect()  # the job's model holds GPU memory, and is part of a reference cycle
         world.forget_peak_memory()
-        if statuses[-1] == "interrupted":
+        if statuses[-1] == "interrupted" or not world.all_agree(session.stop_signal is None):
             break
     world.on_first(lambda: _rank(jobs))
     return 1 if session.wants_restart or set(statuses) == {"diverged"} else 0
@@ -43,15 +45,18 @@ def _is_finished(job: Job, folder: RunFolder) -> bool:
 
 
 def _train(job: Job, folder: RunFolder, session: Session) -> str:
+    handlers = {number: signal.getsignal(number) for number in STOP_SIGNALS}
     try:
         status = train(job, session)
     except Diverged as error:
+        for number, handler in handlers.items() if session.stop_signal is None else ():
+            signal.signal(number, handler)  # a job that fails leaves its own, which nothing would listen to
         status = "diverged"
         log.warning("%s diverged: %s", job.name, error)
-        signal = session.world.heartbeat.signal
         if session.world.rank == 0:
+            heartbeat = session.world.heartbeat
             verdict = Verdict(
-                error.kind, error.message, error.advice, step=signal.step, phase=session.world.heartbeat.phase
+                error.kind, error.message, error.advice, step=heartbeat.signal.step, phase=heartbeat.phase
             )
             write_failure(folder, verdict, [])
     session.cleanup.close()

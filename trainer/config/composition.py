@@ -31,6 +31,7 @@ EXPERIMENT = "experiment@_global_"
 _DEFAULTS = {k: v for k, v in dataclasses.asdict(Config()).items() if k not in (*GROUPS, "choices", "targets")}
 # Values for keys that a stored run lacks, by section or target. With them the run continues as it began.
 _BEFORE_THE_KEY: dict[str, Tree] = {
+    "run": {"rules": 1},
     "train": {"even_shares": False},
     "trainer.data.image_folder.ImageFolder": {"layout": "splits_if_any", "range": "by_image", "decode": "pillow"},
     "trainer.data.custom.Datasets": {"allow_overlap": True},

@@ -22,6 +22,7 @@ class Job:
     overrides: dict[str, Any]  # the keys that the caller set
     swept: list[str]  # those of them that vary within a sweep
     given: Given = field(default_factory=Given)
+    left_behind: dict[str, Any] = field(default_factory=dict)  # the recipe's values that another optimizer replaced
 
     @functools.cached_property  # cached, since the object holds the folder's lock
     def folder(self) -> RunFolder | None:

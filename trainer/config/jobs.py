@@ -19,15 +19,17 @@ from omegaconf import OmegaConf
 from trainer.config.composition import Tree, compose
 from trainer.config.job import Job
 from trainer.config.overrides import Arguments, Setting
-from trainer.config.schema import WatchConfig, is_hub_model, require_local
+from trainer.config.schema import GROUPS, WatchConfig, flatten, is_hub_model, require_local
 from trainer.config.validation import resolve, to_config
 from trainer.errors import UserError, first_line
-from trainer.given import Given
+from trainer.given import TARGET, Given
 from trainer.launcher import Launch
 from trainer.storage.files import open_text
 from trainer.storage.run_folder import RunFolder
 
 _RUNS = Path("runs")
+_RECORDED = ("_target_", "name", "run_dir")  # the keys that stand for an object of a Python call
+_TUNED = ("lr", "head_lr", "layer_decay", "weight_decay", "groups", "freeze")
 
 
 def named_folder(arguments: Arguments, settings: list[Setting]) -> str | None:
@@ -81,7 +83,7 @@ def job_tree(arguments: Arguments, settings: list[Setting], folder: str | None, 
     return tree
 
 
-def make_job(name: str, settings: list[Setting], tree: Tree, saved_text: str | None, given: Given) -> Job:
+def make_job(name: str, settings: list[Setting], tree: Tree, saved_text: str | None, arguments: Arguments) -> Job:
     """Build a job from `tree`, whose interpolations must already be resolved."""
     overrides = {setting.key: setting.value for setting in settings}
     swept = [setting.key for setting in settings if setting.swept]
@@ -89,7 +91,31 @@ def make_job(name: str, settings: list[Setting], tree: Tree, saved_text: str | N
         raise UserError(
             f"{stray[0]}= means nothing to training. Add command=predict, evaluate or export, or leave it out."
         )
-    return Job(name, to_config(tree), tree, parse_yaml(saved_text), overrides, swept, given)
+    _refuse_settings_of_objects(flatten(tree), overrides, arguments.given)
+    left_behind = {} if saved_text else _left_behind(arguments, settings, tree)
+    return Job(name, to_config(tree), tree, parse_yaml(saved_text), overrides, swept, arguments.given, left_behind)
+
+
+def _refuse_settings_of_objects(flat: dict[str, Any], overrides: dict[str, Any], given: Given) -> None:
+    """An object that a Python call passes is used as it is, so a setting for it would have no effect."""
+    passed = {key.removesuffix("._target_") for key, value in flat.items() if value == TARGET} | given.objects.keys()
+    for part in passed:
+        group = part.partition(".")[0]
+        stray = [key for key in overrides if key.startswith(f"{part}.") and key[len(part) + 1 :] not in _RECORDED]
+        if part in given.objects:
+            stray += [group] * (group in GROUPS and overrides.get(group) != "custom")
+            stray += [f"{part}._target_"] * (flat.get(f"{part}._target_") != TARGET)
+        if stray:
+            raise UserError(f"{stray[0]} has no effect, since {part} is an object of a Python call. Leave it out.")
+
+
+def _left_behind(arguments: Arguments, settings: list[Setting], tree: Tree) -> dict[str, Any]:
+    keys = {setting.key for setting in settings}
+    if not {"experiment", "optimizer"} <= keys:
+        return {}
+    recipe = compose(arguments, [setting for setting in settings if setting.key == "experiment"])["optimizer"]
+    changed = [key for key in _TUNED if recipe.get(key) and recipe[key] != tree["optimizer"].get(key)]
+    return {f"optimizer.{key}": recipe[key] for key in changed if f"optimizer.{key}" not in keys}
 
 
 def parse_yaml(text: str | None) -> Any:
@@ -108,7 +134,7 @@ def local_jobs(arguments: Arguments, root: str | None) -> list[Job]:
         folder = job_folder(root, name, arguments.multirun)
         saved = read_saved_config(folder)
         tree = resolve(job_tree(arguments, settings, folder, saved))
-        jobs.append(make_job(name, settings, tree, saved, arguments.given))
+        jobs.append(make_job(name, settings, tree, saved, arguments))
     return jobs
 
 

@@ -99,8 +99,11 @@ def _recording(given: Given) -> Iterator[Setting]:
         if any(key.split(".")[0] == group for key in given.objects):
             yield Setting("", group, "custom")
     for key in given.objects:
-        for name, value in {"_target_": TARGET, "name": key, "run_dir": None}.items():
-            yield Setting("++", f"{key}.{name}", value)
+        node, (section, _, name) = {"_target_": TARGET, "name": key, "run_dir": None}, key.partition(".")
+        if section == "metrics":  # a metric's name may hold a dot, as f0.5 does
+            yield Setting("++", section, {name: node})
+        else:
+            yield from (Setting("++", f"{key}.{name}", value) for name, value in node.items())
 
 
 def _parse_override(line: str) -> list[Setting]:
@@ -112,7 +115,7 @@ def _parse_override(line: str) -> list[Setting]:
     try:
         return _settings_of(OverridesParser.create().parse_override(line))
     except HydraException:
-        if parts and not re.match(r"['\"\[{]|\w+\(", value):
+        if parts and (key == "input" or not re.match(r"['\"\[{]|\w+\(", value)):
             return [Setting(prefix, key, value)]  # text that Hydra's grammar rejects, such as é or =
         raise UserError(f"cannot read the override {line}. Write key=value, with brackets and quotes closed.") from None
 

@@ -11,11 +11,13 @@ GROUPS = ("model", "data", "task", "optimizer", "schedule")
 PREPROCESSING_KEYS = ("data.size", "data.resize", "data.interpolation", "data.mean", "data.std", "data.range")
 SPLITS = ("train", "val", "test")
 TARGET_KINDS = ("class", "labels", "number", "text")
+RULES = 2  # docs/runs.md says how those of 1 differ
 
 
 @dataclass
 class RunConfig:
     dir: str | None = None  # the run's folder; a run that is already there continues; null: a new folder in runs/
+    rules: int = RULES  # how data and models are read; a stored run keeps the rules that it began with
 
 
 @dataclass

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from trainer.config.schema import COMMANDS, SPLITS, Config, is_built_in, require, require_local
+from trainer.config.schema import COMMANDS, RULES, SPLITS, Config, is_built_in, require, require_local
 from trainer.errors import UserError, suggest
 
 _CHOICES = {
@@ -56,6 +56,7 @@ def check(config: Config) -> None:
     ):
         usable = value == "auto" or (value is None and least) or (type(value) is int and value >= least)
         require(bool(usable), key, value, f"auto, or a whole number of at least {least}")
+    require(1 <= config.run.rules <= RULES, "run.rules", config.run.rules, f"at most {RULES} in this release")
     decode = config.data.get("decode", "auto") if is_built_in(config.data) else "auto"
     require(decode in ("auto", "cpu", "gpu", "pillow"), "data.decode", decode, "auto, cpu, gpu or pillow")
     graph = config.train.graph

@@ -10,12 +10,13 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import Dataset, IterableDataset, Subset
+from torch.utils.data import ConcatDataset, IterableDataset, Subset
 
-from trainer.config.schema import require_int
+from trainer.config.schema import RULES, require_int
 from trainer.data.holdout import random_rows, report_leak, require_val_fraction
 from trainer.data.streams import as_stream
 from trainer.data.tokens.tokenizer import Padding
+from trainer.data.wrappers import View, hidden_members, owners, with_members
 from trainer.errors import UserError, some
 from trainer.protocols import DataInfo, Purpose
 
@@ -32,6 +33,7 @@ class Datasets:
     val_fraction: float = 0.0
     split_seed: int = 0
     allow_overlap: bool = False
+    rules: int = RULES
 
     def __post_init__(self) -> None:
         require_val_fraction(self.val_fraction)
@@ -40,11 +42,27 @@ class Datasets:
         require_int("data.split_seed", self.split_seed, 0)
 
     def describe(self, preferred: Mapping[str, Any]) -> DataInfo:
-        preprocessing = getattr(_origin(self.train)[0], "preprocessing", None)
+        first = self._parts(self.train)[0]
+        preprocessing = getattr(first, "preprocessing", None)
         return DataInfo(
-            classes=_classes_of(self.train),
+            classes=max((_classes_of(part) or [] for part in self._parts(self.train)), key=len) or None,
             preprocessing=dict(preprocessing) if isinstance(preprocessing, Mapping) else {},
         )
+
+    def _parts(self, dataset: Any) -> list[Any]:
+        """Return the datasets within any Subsets and ConcatDatasets."""
+        whole = _origin(dataset)[0]
+        if not isinstance(whole, ConcatDataset) or hasattr(whole, "classes") or self.rules == 1:
+            return [whole]
+        return [inner for part in whole.datasets for inner in self._parts(part)]
+
+    def _unwrapped(self, split: str) -> Any:
+        dataset = getattr(self, split)
+        if self.rules > 1:
+            return with_members(f"data.{split}", dataset)
+        if hidden := hidden_members(dataset):
+            log.warning("this run goes on without the %s within data.%s. New runs use it.", some(hidden), split)
+        return dataset
 
     def remember(self) -> dict[str, Any] | None:
         return {"size": len(self.train), "split_seed": self.split_seed} if self.val_fraction else None
@@ -58,27 +76,26 @@ class Datasets:
         dataset = getattr(self, split)
         if isinstance(dataset, str | int | float):
             raise UserError(f"data.{split}={dataset} is not a dataset. Set data.{split}._target_=module.Name.")
-        if dataset is not None:
-            _check_classes(split, dataset, info)
+        for part in self._parts(dataset):
+            _check_classes(split, part, info)
         if dataset is not None and split != "train":
             self._check_overlap(split, dataset)
-        if self.val_fraction and split != "test":
-            dataset = self._part_of_train(split)
+        dataset = self._part_of_train(split) if self.val_fraction and split != "test" else self._unwrapped(split)
         has_own_way = any(hasattr(dataset, name) for name in ("collate_samples", "fetch_batch", "tensors"))
         collate = self.collate or (None if has_own_way or info.tokenizer is None else Padding(info.tokenizer))
-        if (stream := as_stream(split, dataset, collate)) is not None:
+        if (stream := as_stream(split, dataset, collate, self.rules > 1)) is not None:
             return stream
         if collate and hasattr(dataset, "__len__"):
-            return _View(dataset, range(len(dataset)), collate)
+            return View(dataset, range(len(dataset)), collate)
         return dataset
 
-    def _part_of_train(self, split: str) -> "_View":
-        dataset = self.train
+    def _part_of_train(self, split: str) -> "View":
+        dataset = self._unwrapped("train")
         if not hasattr(dataset, "__len__") or hasattr(dataset, "stream_count") or isinstance(dataset, IterableDataset):
             raise UserError("data.val_fraction needs a dataset with a length and independent samples. Name a data.val.")
-        if split != "train" and hasattr(dataset, "without_augmentation"):
-            (dataset := copy.copy(dataset)).without_augmentation()
-        return _View(dataset, array.array("q", random_rows(len(dataset), self.val_fraction, self.split_seed, split)))
+        if split != "train" and (self.rules > 1 or hasattr(dataset, "without_augmentation")):
+            dataset = _without_augmentation(dataset)
+        return View(dataset, array.array("q", random_rows(len(dataset), self.val_fraction, self.split_seed, split)))
 
     def _check_overlap(self, split: str, dataset: Any) -> None:
         (trained, trained_rows), (scored, scored_rows) = _origin(self.train), _origin(dataset)
@@ -92,6 +109,22 @@ class Datasets:
                     "data.train with data.val_fraction=0.2, or set data.allow_overlap=true."
                 )
             log.warning("%s, which inflates its scores", problem)
+
+
+def _without_augmentation(dataset: Any) -> Any:
+    """Return a copy with no augmentation, and leave the dataset itself as it is."""
+    if not list(owners(dataset, "without_augmentation")):
+        return dataset
+    dataset = copy.copy(dataset)
+    if hasattr(dataset, "without_augmentation"):
+        dataset.without_augmentation()
+    elif isinstance(dataset, Subset):
+        dataset.dataset = _without_augmentation(dataset.dataset)
+    elif isinstance(dataset.datasets, dict):
+        dataset.datasets = {key: _without_augmentation(part) for key, part in dataset.datasets.items()}
+    else:
+        dataset.datasets = [_without_augmentation(part) for part in dataset.datasets]
+    return dataset
 
 
 def _origin(dataset: Any) -> tuple[Any, np.ndarray | None]:
@@ -140,29 +173,3 @@ def _check_classes(split: str, dataset: Any, info: DataInfo) -> None:
                 f"the label {number} means {name} in data.{split} and {expected} to the model, so the scores would be "
                 f"wrong. Give it the same classes in the same order: {some(known)}."
             )
-
-
-class _View(Subset):
-    """A Subset that also passes on the dataset's optional members, such as `fetch_batch`."""
-
-    def __init__(self, dataset: Dataset, indices: Any, collate: Callable[[list[Any]], Any] | None = None) -> None:
-        super().__init__(dataset, indices)
-        if collate:
-            self.collate_samples = collate
-        if (weights := getattr(dataset, "sample_weights", None)) is not None:
-            self.sample_weights = np.asarray(weights)[indices]
-        if hasattr(dataset, "sample_name"):
-            self.sample_name = self._name
-        if hasattr(dataset, "fetch_batch") and not collate:
-            self.fetch_batch = self._fetch
-
-    def _name(self, index: int) -> str:
-        return self.dataset.sample_name(int(self.indices[index]))  # type: ignore[attr-defined]
-
-    def _fetch(self, indices: np.ndarray, seeds: np.ndarray) -> Any:
-        return self.dataset.fetch_batch(np.asarray(self.indices)[indices], seeds)  # type: ignore[attr-defined]
-
-    def __getattr__(self, name: str) -> Any:
-        if name in ("stream_count", "finish_on_device", "without_augmentation", "collate_samples"):
-            return getattr(self.dataset, name)
-        raise AttributeError(name)

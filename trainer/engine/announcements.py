@@ -2,6 +2,7 @@
 
 import logging
 import shlex
+from typing import Any
 
 from torch import nn
 from tqdm import tqdm
@@ -9,6 +10,7 @@ from tqdm import tqdm
 from trainer.checkpoint.state import TrainState
 from trainer.config.job import Job
 from trainer.engine.cuda_graph.graphed_step import OWN_CODE
+from trainer.errors import some
 from trainer.loader.sampler import BatchSampler, ceil_div
 from trainer.report.console import format_metrics
 from trainer.storage.files import read_json
@@ -16,6 +18,7 @@ from trainer.storage.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
 
+_WITHOUT_VAL = ("trainer.data.mnist.", "trainer.data.cifar10.")
 _REMEDIES = {
     "loading": "more data.workers, or data.cache=true for images",
     "launching": "a larger train.batch_size",
@@ -42,6 +45,8 @@ def introduce(job: Job, state: TrainState, sampler: BatchSampler, precision: str
             "With train.invariant=true they do not."
         )
     _name_optimizer(job)
+    if state.facts["config"]["data"].get("_target_", "").startswith(_WITHOUT_VAL):
+        log.info("this data has no validation split of its own: val and test are the same images")
     size = state.facts["settled"].get("micro_batch_size")
     if step and size and job.config.train.micro_batch_size == "auto":
         log.info("train.micro_batch_size=auto keeps the %d that the run found. Lower it if memory is short.", size)
@@ -80,6 +85,18 @@ def _name_optimizer(job: Job) -> None:
     if unset and not job.saved and {"model", "model._target_"} & job.overrides.keys():
         text += f" (a default, and not chosen for this model: {', '.join(unset)})"
     log.info("%s", text)
+    if job.left_behind:
+        lost = " ".join(f"{key}={value}" for key, value in job.left_behind.items())
+        log.warning("another optimizer brings its own defaults. To keep what the recipe has, add %s", lost)
+
+
+def warn_of_unsaved_state(before: dict[str, Any], after: dict[str, Any]) -> None:
+    if changed := [name for name, value in before.items() if after.get(name) != value]:
+        log.warning(
+            "the task's %s changes in training, but is neither saved nor shared between the ranks. If the loss depends "
+            "on it, make it a buffer of a task that is an nn.Module.",
+            some(changed),
+        )
 
 
 def summarize(folder: RunFolder, ended_early: bool) -> None:

@@ -9,6 +9,7 @@ from trainer.checkpoint.weights import Weights
 from trainer.config.job import Job
 from trainer.engine.evaluator import Evaluator, Metrics, first_in_evaluation
 from trainer.engine.loaders import build_loaders
+from trainer.engine.mean_check import MeanCheck
 from trainer.engine.parts import Parts, build_named, build_source, call_optional, open_given, open_split
 from trainer.engine.placement import place
 from trainer.engine.trained import find_weights, load_trained
@@ -36,11 +37,15 @@ def evaluate(job: Job, session: Session, dataset: Any = None, collate: Any = Non
     weights = find_weights(job, session)
     parts = load_trained(job, weights)
     config, world, saved = parts.config, session.world, weights.checkpoint if weights else {}
-    splits = _open_splits(job, parts, weights) if dataset is None else {"val": open_given(dataset, collate, parts.info)}
+    splits = (
+        _open_splits(job, parts, weights) if dataset is None else {"val": open_given(job, dataset, collate, parts.info)}
+    )
     session.tune(config)
     loaders = list(build_loaders(splits, config, parts.info, session, parts.task.check).values())
     place(parts, loaders, first_in_evaluation(loaders[0].split, config, world.rank, world.size), config, world)
-    evaluator = Evaluator(parts, build_named(job, "metrics"), config, session.precision(config), world)
+    precision = session.precision(config)
+    mean_check = MeanCheck(parts, precision, world.device, refuses=False, is_new="task" in job.given.objects)
+    evaluator = Evaluator(parts, build_named(job, "metrics"), mean_check, config, precision, world)
     results: dict[str, Any] = {"weights": weights and weights.source, "step": saved.get("step")}
     tallies = {}
     for name, loader in zip(splits, loaders, strict=True):

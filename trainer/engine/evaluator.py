@@ -6,17 +6,18 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from trainer.compat import tree_map_only
 from trainer.config.schema import Config
 from trainer.device.choice import autocast
 from trainer.engine.fingerprint import fingerprint
+from trainer.engine.mean_check import MeanCheck
 from trainer.engine.modes import evaluation_mode
 from trainer.engine.padding import Padding
 from trainer.engine.parts import Parts
@@ -27,12 +28,14 @@ from trainer.loader.recurrent_state import RecurrentState
 from trainer.loader.sampler import MicroBatch, evaluation_batch_size, evaluation_micro_batches
 from trainer.loader.split import OpenSplit
 from trainer.loader.stream import StreamLoader
+from trainer.parallel.buffers import Buffers
 from trainer.parallel.world import World
 from trainer.protocols import Outcome
 
 log = logging.getLogger(__name__)
 
 Metrics = dict[str, float]
+_DIVISOR = " (divisor)"
 
 
 def refuse_too_many_unreadable(count: int, reasons: list[str], limit: int) -> None:
@@ -56,11 +59,19 @@ class _Share:
 
 class Evaluator:
     def __init__(
-        self, parts: Parts, metrics: dict[str, Any], config: Config, precision: str, world: World, pads: bool = False
+        self,
+        parts: Parts,
+        metrics: dict[str, Any],
+        mean_check: MeanCheck,
+        config: Config,
+        precision: str,
+        world: World,
+        pads: bool = False,
     ) -> None:
         self._parts, self._model, self._task, self._config = parts, parts.model, parts.task, config
         self.precision, self.world, self._pads = precision, world, pads or parts.equal_passes
         self._stateful = StatefulMetrics(metrics, parts.task.source, world.device)
+        self._mean_check, self._buffers = mean_check, Buffers(parts.model)
         self.fingerprint = 0  # of the split that was scored last
         self._has_begun = self._has_warned = False
 
@@ -73,9 +84,12 @@ class Evaluator:
         """Return the same metrics on every rank, or None on all of them if any rank gave up."""
         self.world.heartbeat.enter("evaluation")
         self._stateful.reset()
-        task, before = self._task.source, self._task.own_state()
-        with evaluation_mode(self._model), evaluation_mode(task) if isinstance(task, nn.Module) else nullcontext():
-            gathered = self.world.all_gather_object(self._score_own_share(loader, observe, give_up))
+        before, buffers = self._task.own_state(), self._buffers.snapshot()
+        try:
+            with evaluation_mode(self._task.module), evaluation_mode(self._model):
+                gathered = self.world.all_gather_object(self._score_own_share(loader, observe, give_up))
+        finally:
+            self._buffers.restore(buffers)  # a detector gives its loss only in training mode, which a task may enter
         self._notice_own_state(before)
         if len(shares := [share for share in gathered if share]) < len(gathered):
             return None
@@ -87,6 +101,19 @@ class Evaluator:
         self._stateful.reset()
         # A task's summary may draw on state of its own, and every decision needs one value on all ranks.
         return self.world.on_first(lambda: {**metrics, "unreadable": len(unreadable)} if unreadable else metrics)
+
+    def fingerprint_at(self, loader: Loader, batch_size: int) -> int:
+        """Return the split's fingerprint in batches of another size, whose padding differs. This is a collective."""
+        config = replace(self._config, train=replace(self._config.train, eval_batch_size=batch_size))
+        mine = 0
+        for loaded in self._batches(loader, bool, config):
+            self.world.heartbeat.tick()
+            mine += 0 if loaded.batch is None else _fingerprint(loader, loaded)
+        return sum(self.world.all_gather_object(mine)) % 2**62
+
+    @property
+    def batch_size(self) -> int:
+        return evaluation_batch_size(self._config.train, self._parts.info.input_shape, self.world.on_gpu)
 
     def _notice_own_state(self, before: dict[str, Any]) -> None:
         changed = [name for name, value in self._task.own_state().items() if before.get(name) != value]
@@ -112,7 +139,7 @@ class Evaluator:
     ) -> _Share | None:
         world, share = self.world, _Share()
         recurrent = RecurrentState(loader.split.stream_count, world)
-        batches = self._batches(loader, give_up)
+        batches = self._batches(loader, give_up, self._config)
         for loaded in self._in_lockstep(batches, loader) if self._pads else batches:
             world.heartbeat.tick()
             share.unreadable += loaded.unreadable.values()
@@ -122,9 +149,14 @@ class Evaluator:
             world.marks.record("evaluation")
             seed_micro_batch(loaded.micro_batch, world)
             batch = loader.finish(world.upload(loaded.batch))
+            if is_checked := self._mean_check.is_due:
+                self._mean_check.before_forward(batch, len(loaded.samples))
             with autocast(self.precision, world.device), nullcontext() if self._has_begun else world.slow_start():
                 outcome = self._task(self._model, batch, recurrent.before(loaded.micro_batch))
             self._has_begun = True
+            if is_checked:
+                self._mean_check.before_backward(outcome)
+                self._mean_check.after_backward()
             recurrent.after(loaded.micro_batch, recurrent.cleaned(outcome.state))
             self._add(share, int(loaded.micro_batch.samples[0]), outcome)
             if observe:
@@ -139,8 +171,8 @@ class Evaluator:
         share.states = self._stateful.own_states()
         return share
 
-    def _batches(self, loader: Loader, give_up: Callable[[], bool]) -> Iterator[Loaded]:
-        world, config, shape = self.world, self._config, self._parts.info.input_shape
+    def _batches(self, loader: Loader, give_up: Callable[[], bool], config: Config) -> Iterator[Loaded]:
+        world, shape = self.world, self._parts.info.input_shape
         if isinstance(loader, StreamLoader):
             return loader.read_through(evaluation_batch_size(config.train, shape, world.on_gpu), give_up)
         micro_batches = evaluation_micro_batches(
@@ -161,9 +193,10 @@ class Evaluator:
                     self._task(self._model, loader.finish(padding.batch()), None)
 
     def _add(self, share: _Share, place: int, outcome: Outcome) -> None:
-        loss = {} if outcome.loss is None else {"loss": outcome.loss}
-        figures = {**(outcome.metrics or {}), **loss, "count": outcome.count, "(weight)": outcome.weight}
-        for name, value in figures.items():
+        figures = {**(outcome.metrics or {}), **({} if outcome.loss is None else {"loss": outcome.loss})}
+        # A figure that only some batches have is a mean over those.
+        divisors = {name + _DIVISOR: outcome.weight if name == "loss" else outcome.count for name in figures}
+        for name, value in {**figures, **divisors, "count": outcome.count}.items():
             share.sums[name] = share.sums[name] + (value.double() if isinstance(value, Tensor) else value)
         if outcome.per_sample:
             share.per_sample.append((place, tree_map_only(Tensor, Tensor.cpu, dict(outcome.per_sample))))
@@ -172,11 +205,13 @@ class Evaluator:
     def _summarize(self, shares: list[_Share]) -> Metrics:
         names = dict.fromkeys(name for share in shares for name in share.sums)
         totals = {name: _total([share.sums[name] for share in shares if name in share.sums]) for name in names}
-        count, weight = (totals.pop(name, 0.0) for name in ("count", "(weight)"))
-        if not count:
+        if not (count := totals.pop("count", 0.0)):
             raise UserError("evaluation found nothing to score: every sample is unreadable or ignored. Check the data.")
-        loss = {"loss": totals.pop("loss") / weight if weight else math.nan} if "loss" in totals else {}
-        means = {**loss, **{name: total / count for name, total in totals.items() if name != "loss"}}
+        means = {}
+        for name in sorted((name for name in totals if not name.endswith(_DIVISOR)), key=lambda name: name != "loss"):
+            # What is only for `summarize` may be combined there, and so needs a common divisor.
+            divisor = count if name.startswith("_") else totals[name + _DIVISOR]
+            means[name] = totals[name] / divisor if divisor else math.nan
         means.update(self._stateful.merged([share.states for share in shares]))
         batches = sorted((pair for share in shares for pair in share.per_sample), key=lambda pair: pair[0])
         per_sample = {name: _joined([own[name] for _, own in batches]) for name in (batches[0][1] if batches else ())}

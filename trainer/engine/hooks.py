@@ -5,6 +5,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from trainer.checkpoint.progress import Progress
+from trainer.engine.modes import buffers_guarded, modes_guarded
 from trainer.errors import UserError
 from trainer.parallel.world import World
 from trainer.report import pictures
@@ -34,6 +35,7 @@ class Hooks:
         self._stateful = {name: hook for name, hook in hooks.items() if hasattr(hook, "state_dict")}
         self._progress, self._epoch_steps, self._world, self._has_any = progress, epoch_steps, world, bool(hooks)
         self.model, self.rank, self.recorder, self.wants_stop = model, world.rank, recorder, False
+        self._modules = list(model.modules())
         self.metrics: dict[str, float] = {}  # the MetricsLogger keeps this up to date
         refuse_unloadable(self.state_dict() or {}, "the hooks")
 
@@ -62,7 +64,11 @@ class Hooks:
     def call(self, moment: str) -> None:
         for call in self._calls[moment]:
             self._world.heartbeat.enter("hook", self.step)
-            call(self)
+            with modes_guarded(self.model, self._modules, moment == "after_validation"), buffers_guarded(self._modules):
+                call(self)
+
+    def act_at(self, moment: str) -> bool:
+        return bool(self._calls[moment])
 
     def agree_to_stop(self) -> bool:
         """Whether a hook on any rank has asked to stop. This is a collective if there are hooks."""

@@ -3,15 +3,16 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from torch import nn
+from torch import Tensor, nn
 
 
-def enter_training_mode(model: nn.Module) -> None:
-    """Call train(), but leave frozen modules in eval mode, unless the whole model is in it, as hub models are."""
-    kept = list(_frozen(model)) if any(module.training for module in model.modules()) else []
+def enter_training_mode(model: nn.Module) -> list[nn.Module]:
+    """Call train(), but leave in eval mode the modules that are in it and have nothing to train. Return those."""
+    kept = list(_frozen(model))
     model.train()
     for module in kept:
         module.eval()
+    return kept
 
 
 def _frozen(parent: nn.Module) -> Iterator[nn.Module]:
@@ -24,6 +25,12 @@ def _frozen(parent: nn.Module) -> Iterator[nn.Module]:
             yield from _frozen(module)
 
 
+def _set_modes(model: nn.Module, modes: dict[nn.Module, bool]) -> None:
+    model.train(modes[model])  # a model may do more in train() than set the flags
+    for module, training in modes.items():
+        module.training = training
+
+
 @contextmanager
 def evaluation_mode(model: nn.Module) -> Iterator[None]:
     modes = {module: module.training for module in model.modules()}
@@ -31,6 +38,50 @@ def evaluation_mode(model: nn.Module) -> Iterator[None]:
     try:
         yield
     finally:
-        model.train(modes[model])
-        for module, training in modes.items():
-            module.training = training
+        _set_modes(model, modes)
+
+
+@contextmanager
+def modes_guarded(model: nn.Module, modules: list[nn.Module], evaluating: bool) -> Iterator[None]:
+    """Lend the model to a hook. A change to the mode of a part lasts, and one to that of the whole model is undone."""
+    before = {module: module.training for module in modules}
+    if evaluating:
+        model.eval()
+    shown = [module.training for module in modules]
+    try:
+        yield
+    finally:
+        changed = {
+            module: module.training for module, was in zip(modules, shown, strict=True) if module.training != was
+        }
+        if changed or evaluating:
+            _set_modes(model, before)
+        if changed and changed.get(model, True):
+            # train() on the whole model also reaches a frozen teacher.
+            kept = {part for top in _frozen(model) if list(top.parameters()) for part in top.modules()}
+            for module in changed.keys() - kept:
+                module.training = changed[module]
+
+
+@contextmanager
+def buffers_guarded(modules: list[nn.Module]) -> Iterator[None]:
+    """Undo what forward passes within the block do to the modules' buffers, such as BatchNorm's statistics."""
+    held: dict[nn.Module, dict[str, tuple[Tensor, Tensor]]] = {}
+
+    def hold(module: nn.Module, _: object) -> None:
+        if module not in held:
+            own = dict(module.named_buffers(recurse=False))
+            # This is how swa_utils.update_bn prepares a norm, to estimate its statistics anew.
+            is_estimated_anew = getattr(module, "momentum", 0) is None and own.get("num_batches_tracked") == 0
+            held[module] = {} if is_estimated_anew else {name: (value, value.clone()) for name, value in own.items()}
+
+    try:
+        with nn.modules.module.register_module_forward_pre_hook(hold):
+            yield
+    finally:
+        for module in held.keys() & modules if held else ():
+            for name, (buffer, values) in held[module].items():
+                if buffer.shape == values.shape and getattr(module, name, None) is buffer:
+                    buffer.data.copy_(values)
+                elif getattr(getattr(module, name, None), "shape", None) == values.shape:
+                    setattr(module, name, buffer.detach().copy_(values))

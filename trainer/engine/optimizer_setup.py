@@ -11,7 +11,7 @@ from trainer.engine.parts import Parts
 from trainer.errors import UserError
 from trainer.optim.custom import CustomOptimizer
 from trainer.optim.groups import parameter_groups
-from trainer.optim.optimizer import FusedOptimizer, Optimizer
+from trainer.optim.optimizer import FusedOptimizer, Optimizer, built_in_optimizer
 from trainer.optim.torch_schedule import TorchSchedule
 from trainer.parallel.world import World
 from trainer.storage.torch_files import refuse_unloadable
@@ -30,12 +30,19 @@ def dense_gradients(model: nn.Module) -> Iterator[set[nn.Parameter]]:
         module.sparse = True
 
 
-def build_optimizer(parts: Parts, config: Config, world: World, sparse: set[nn.Parameter]) -> Optimizer:
-    groups = parameter_groups(parts.model, config.optimizer, parts.task.source)
-    names = {parameter: name for name, parameter in parts.trained().items()}
-    if config.optimizer.name != "custom":
+def build_optimizer(
+    parts: Parts, members: dict[str, nn.Parameter], config: Config, world: World, sparse: set[nn.Parameter]
+) -> Optimizer:
+    names = {parameter: name for name, parameter in members.items()}
+    groups = parameter_groups(parts.model, config.optimizer, parts.task.source, names)
+    if config.optimizer.name == "custom":
+        make = build("optimizer", {**config.targets["optimizer"], "_partial_": True})
+    elif any(parameter.is_complex() for parameter in names):  # the fused kernels take real numbers only
+        if config.distributed.zero:
+            raise UserError("distributed.zero cannot shard the state of complex parameters. Turn it off.")
+        make = built_in_optimizer(config.optimizer)
+    else:
         return FusedOptimizer(groups, names, config.optimizer, world, config.distributed.zero)
-    make = build("optimizer", {**config.targets["optimizer"], "_partial_": True})
     return CustomOptimizer(groups, names, config.optimizer, make, sparse)
 
 
@@ -44,7 +51,11 @@ def build_scheduler(config: Config, optimizer: Optimizer, steps_per_epoch: int, 
         return None
     make = build("schedule", {**config.targets["schedule"], "_partial_": True})
     steps_per_turn = steps_per_epoch if config.schedule.per == "epoch" else 1
-    scheduler = TorchSchedule(make, optimizer.base, steps_per_turn, config.train.total_steps(steps_per_epoch))
+    total_steps = config.train.total_steps(steps_per_epoch)
+    TorchSchedule(make, optimizer.base, steps_per_turn, total_steps).try_out(
+        min(config.train.max_steps or total_steps, total_steps)
+    )
+    scheduler = TorchSchedule(make, optimizer.base, steps_per_turn, total_steps)
     if scheduler.needs_scores and not has_val:
         raise UserError("this scheduler needs a validation split. Add one, or choose another schedule.")
     refuse_unloadable({"its state_dict": scheduler.state_dict()}, "the scheduler")

@@ -1,5 +1,6 @@
 """The data source, model and task of a config, built to fit each other."""
 
+import inspect
 import logging
 from dataclasses import dataclass
 from typing import Any
@@ -9,11 +10,11 @@ from torch.utils.data import IterableDataset
 
 from trainer.checkpoint.weights import Weights, load_weights
 from trainer.config.job import Job
-from trainer.config.schema import TARGET_KINDS, Config, is_built_in
+from trainer.config.schema import RULES, TARGET_KINDS, Config, is_built_in
 from trainer.config.targets import build, locate
 from trainer.data.custom import Datasets
 from trainer.engine.task import BoundTask
-from trainer.errors import UserError
+from trainer.errors import UserError, headline
 from trainer.given import TARGET
 from trainer.loader.seeds import derive, seed_host
 from trainer.loader.split import OpenSplit, has_single_samples
@@ -29,9 +30,16 @@ class Parts:
     model: nn.Module
     task: BoundTask
 
+    def parameters(self) -> dict[str, nn.Parameter]:
+        return named_parameters(self.model, self.task.source)
+
     def trained(self) -> dict[str, nn.Parameter]:
-        named = named_parameters(self.model, self.task.source)
-        return {name: value for name, value in named.items() if value.requires_grad}
+        return {name: value for name, value in self.parameters().items() if value.requires_grad}
+
+    def held(self) -> dict[str, nn.Parameter]:
+        """Return the parameters that a plain task refers to and has not frozen. They are saved, and never trained."""
+        own = set(self.parameters().values())
+        return {name: p for name, p in self.task.module.named_parameters() if p.requires_grad and p not in own}
 
     @property
     def modules(self) -> nn.Module:
@@ -56,10 +64,18 @@ def tokenizer_of(model: nn.Module) -> Any:
     return tokenizer if hasattr(tokenizer, "pad_token_type_id") else None
 
 
+def _with_rules(group: str, config: Config) -> dict[str, Any]:
+    """Return the group's settings. A built-in part that has changed its ways is told the rules of a stored run."""
+    node = getattr(config, group)
+    is_ours = config.run.rules != RULES and str(node["_target_"]).startswith("trainer.")
+    takes_rules = is_ours and "rules" in inspect.signature(locate(group, node["_target_"])).parameters
+    return {**node, "rules": config.run.rules} if takes_rules else node
+
+
 def build_source(job: Job) -> DataSource:
     config = job.config
     seed_host(derive(config.seed, "data"))  # a dataset that draws its content draws the same on every rank
-    node = {key: value for key, value in config.data.items() if key != "workers"}
+    node = {key: value for key, value in _with_rules("data", config).items() if key != "workers"}
     source = build("data", node, job.given, batch_size=config.train.batch_size, target_kind=target_kind(config))
     if not (hasattr(source, "describe") and hasattr(source, "open")):
         raise UserError(
@@ -96,10 +112,28 @@ def open_split(source: DataSource, name: str, info: DataInfo) -> OpenSplit | Non
     return OpenSplit.of(split)
 
 
-def open_given(dataset: Any, collate: Any, info: DataInfo) -> OpenSplit:
+def open_given(job: Job, dataset: Any, collate: Any, info: DataInfo) -> OpenSplit:
+    """Open a dataset of the caller's. Without a `collate`, its samples are collated as the run's were."""
+    node = job.config.data.get("collate")
+    if collate is None and isinstance(node, dict) and node.get("_target_"):
+        collate = RunsCollate(build("data.collate", node, job.given, run_dir=job.config.run.dir))
     split = open_split(Datasets(None, dataset, collate=collate), "val", info)
     assert split
     return split
+
+
+@dataclass
+class RunsCollate:
+    collate: Any
+
+    def __call__(self, samples: list[Any]) -> Any:
+        try:
+            return self.collate(samples)
+        except Exception as error:
+            raise UserError(
+                f"the run's collate function cannot take these samples ({headline(error)}). Give them the form of the "
+                "training samples, or pass collate=."
+            ) from None
 
 
 def build_model(job: Job, info: DataInfo, weights: Weights | None, whole: bool = True) -> nn.Module:
@@ -108,7 +142,7 @@ def build_model(job: Job, info: DataInfo, weights: Weights | None, whole: bool =
     seed_host(derive(config.seed, "model"))
     model = build(
         "model",
-        config.model,
+        _with_rules("model", config),
         job.given,
         num_classes=info.classes and len(info.classes),
         class_names=info.classes,
@@ -128,7 +162,7 @@ def build_model(job: Job, info: DataInfo, weights: Weights | None, whole: bool =
 
 
 def build_task(job: Job, info: DataInfo) -> BoundTask:
-    task = build("task", job.config.task, job.given, info=info, run_dir=job.config.run.dir)
+    task = build("task", _with_rules("task", job.config), job.given, info=info, run_dir=job.config.run.dir)
     if not callable(task):
         raise UserError(f"task._target_={job.config.task['_target_']} cannot be called as task(model, batch, state).")
     return BoundTask.of(task)

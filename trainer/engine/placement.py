@@ -25,8 +25,7 @@ _NEEDS_PLAIN_LAYOUT = ("view size is not compatible", "must be contiguous")
 
 def move(parts: Parts, world: World) -> None:
     parts.model.to(world.device)
-    if isinstance(parts.task.source, nn.Module):
-        parts.task.source.to(world.device)
+    parts.task.module.to(world.device)
     for parameter in parts.model.parameters():
         # Fused kernels walk memory, not indices, so a slice of a larger tensor needs memory of its own.
         is_lazy = nn.parameter.is_lazy(parameter)

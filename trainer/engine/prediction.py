@@ -18,7 +18,7 @@ from trainer.data.records.unlabelled import UnlabelledRows
 from trainer.device.choice import autocast
 from trainer.engine.loaders import build_loaders
 from trainer.engine.padding import Padding
-from trainer.engine.parts import Parts, open_given
+from trainer.engine.parts import Parts
 from trainer.engine.placement import move, place
 from trainer.engine.trained import Trained
 from trainer.errors import UserError, some
@@ -58,12 +58,10 @@ class Inputs:
     describe: Callable[[Any], Row]  # given a key, returns the first columns of its row
 
 
-def predict(parts: Trained, session: Session, dataset: Any = None, collate: Any = None) -> Iterator[Row]:
+def predict(parts: Trained, session: Session, given: OpenSplit | None = None) -> Iterator[Row]:
     """Yield a row for each input on rank 0, in order. Every rank must run this iterator to its end."""
     config, world = parts.config, session.world
-    inputs = (
-        _files(config, parts) if dataset is None else _samples(open_given(dataset, collate, parts.info), lambda _: {})
-    )
+    inputs = _files(config, parts) if given is None else _samples(given, lambda _: {})
     if len(set(world.all_gather_object(inputs.count))) > 1:
         raise UserError(f"the ranks see different inputs in {config.input}. Use a place that is complete and shared.")
     session.tune(config)

@@ -4,6 +4,7 @@ torchmetrics' own sync waits for ever when a rank has had no batch, or its lists
 """
 
 import sys
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -23,22 +24,40 @@ def _is_metric(value: Any) -> bool:
     return library is not None and isinstance(value, library.Metric)
 
 
-def _find(name: str, value: Any, depth: int = 3) -> Iterator[tuple[str, Any]]:
+def _is_collection(value: Any) -> bool:
+    library = sys.modules.get("torchmetrics")
+    return library is not None and isinstance(value, library.MetricCollection)
+
+
+def _find(path: tuple[str, ...], value: Any, depth: int = 3) -> Iterator[tuple[tuple[str, ...], Any]]:
     if _is_metric(value):
-        yield name, value
-    elif depth and (isinstance(value, Mapping | nn.Module) or not name):
+        yield path, value
+    elif _is_collection(value):
+        # Within a compute group one member updates for all, and so the others' states could not be merged.
+        value._enable_compute_groups = value._groups_checked = False
+        value._groups = {number: [key] for number, key in enumerate(value.keys(keep_base=True))}
+        yield from (((*path, name), metric) for name, metric in value.items(copy_state=False))
+    elif depth and (isinstance(value, Mapping | nn.Module | list | tuple) or not path):
         members = value if isinstance(value, Mapping) else getattr(value, "__dict__", {})
+        members = dict(enumerate(value[:100])) if isinstance(value, list | tuple) else members
         children = dict(value.named_children()) if isinstance(value, nn.Module) else {}
         for key, member in {**members, **children}.items():
-            yield from _find(str(key), member, depth - 1) if key != "_modules" else ()
+            yield from _find((*path, str(key)), member, depth - 1) if key != "_modules" else ()
+
+
+def _by_name(owner: Any) -> dict[str, Any]:
+    """Name each metric by its key, or by its whole path where that would not tell it from another."""
+    found = list(_find((), owner))
+    uses = Counter(path[-1] for path, _ in found)
+    return {"_".join(path if uses[path[-1]] > 1 or path[-1].isdigit() else path[-1:]): m for path, m in found}
 
 
 class StatefulMetrics:
     def __init__(self, configured: dict[str, Any], task: Any, device: torch.device) -> None:
-        if wrong := [name for name, metric in configured.items() if not _is_metric(metric)]:
+        if wrong := [name for name, metric in configured.items() if not (_is_metric(metric) or _is_collection(metric))]:
             raise UserError(f"metrics.{wrong[0]} is not a torchmetrics.Metric. Sums of your own belong in the task.")
-        self._configured, self._device = configured, device
-        self._named = {**dict(_find("", task)), **configured}  # the task updates its own
+        self._configured, self._device = _by_name(configured), device
+        self._named = {**_by_name(task), **self._configured}  # the task updates its own
         self._parts = [
             part for metric in self._named.values() for part in metric.to(device).modules() if _is_metric(part)
         ]

@@ -18,6 +18,7 @@ from trainer.config.schema import Config
 from trainer.device.choice import autocast
 from trainer.device.host_values import HostValues
 from trainer.engine.first_gradients import FirstGradients
+from trainer.engine.mean_check import MeanCheck
 from trainer.engine.padding import Padding
 from trainer.errors import UserError
 from trainer.loader.base import Loaded, seed_micro_batch
@@ -39,6 +40,7 @@ class Staged(NamedTuple):
     batch: Any = None
     state: Any = None
     padding: Padding | None = None
+    samples: int = 0
 
 
 class Executed(NamedTuple):
@@ -102,7 +104,8 @@ class TrainStep:
                 taken.append(loaded)
                 seed_micro_batch(loaded.micro_batch, world)
                 if loaded.batch is not None:
-                    return Staged(world.upload(loaded.batch), state.recurrent.before(loaded.micro_batch))
+                    size = len(loaded.micro_batch.samples) - len(loaded.unreadable)
+                    return Staged(world.upload(loaded.batch), state.recurrent.before(loaded.micro_batch), None, size)
             return Staged(padding.batch(), None, padding) if padding else Staged()
 
         if self.graphed.given_up or not self._is_usual(step):
@@ -126,18 +129,24 @@ class TrainStep:
 
 class DeviceHalf:
     def __init__(
-        self, state: TrainState, finish_batch: Callable[[Any], Any], config: Config, precision: str, world: World
+        self,
+        state: TrainState,
+        finish_batch: Callable[[Any], Any],
+        first_gradients: FirstGradients,
+        mean_check: MeanCheck,
+        config: Config,
+        precision: str,
+        world: World,
     ) -> None:
         self._state, self._strategy, self._finish_batch = state, state.strategy, finish_batch
         self._config, self._precision, self._world = config.train, precision, world
-        self._first_gradients = FirstGradients(state.trained, config.distributed.find_unused_parameters, state.progress)
+        self._first_gradients, self._mean_check = first_gradients, mean_check
         self._stats = state.strategy.replica.stats
         self._controls = HostValues(5, self._stats.dtype, world.device)
         self._loss_grad, self._samples, *self._requests = self._controls.tensor.unbind()
         self._numbers: dict[float, Tensor] = {}
         self._zero, self._is_last = self._entry(0.0), False
         self._stats.register_hook(lambda _: world.enter("reduce") if self._is_last else None)
-        self.close = self._first_gradients.close
 
     def set_controls(self, samples: int, unreadable: int, stop: bool, save: bool) -> None:
         """The host half calls this before each micro-batch. `samples` counts the samples of the whole step."""
@@ -166,12 +175,15 @@ class DeviceHalf:
     def _forward_and_backward(self, staged: Staged, scale: Tensor | None, last: bool) -> Outcome:
         self._world.enter("forward")
         batch = None if staged.batch is None else self._finish_batch(staged.batch)
+        if is_checked := self._mean_check.is_due and staged.samples:
+            self._mean_check.before_forward(batch, staged.samples)
         with self._strategy.micro_batch(last), staged.padding.applied() if staged.padding else nullcontext():
             with autocast(self._precision, self._world.device):
                 anchor, outcome = self._strategy.module(batch, staged.state)
             if not outcome.loss.requires_grad:
                 raise UserError("the loss does not depend on any trained parameter. Look for detach or no_grad.")
-            self._first_gradients.before_backward(outcome)
+            if is_checked:
+                self._mean_check.before_backward(outcome)
             counted = Outcome(0.0, 0, weight=0) if staged.padding else outcome
             stats = torch.stack([self._entry(counted.loss), self._entry(counted.weight), *self._requests])
             self._world.enter("backward")
@@ -179,6 +191,8 @@ class DeviceHalf:
             loss_grad = self._loss_grad if scale is None else self._loss_grad * scale
             torch.autograd.backward([outcome.loss, anchor], [self._zero if staged.padding else loss_grad, stats])
         self._first_gradients.after_pass(last)
+        if is_checked:
+            self._mean_check.after_backward()
         return counted
 
     def _update(self, scale: Tensor | None, buffers_before: Snapshot) -> Tensor:

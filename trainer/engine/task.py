@@ -1,5 +1,6 @@
 """Wraps a task: looks up its optional members once, and checks its results against `trainer.protocols.Task`."""
 
+import functools
 import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -8,7 +9,9 @@ from typing import Any
 from torch import Tensor, nn
 
 from trainer.compat import tree_leaves
-from trainer.errors import UserError
+from trainer.engine.modes import enter_training_mode
+from trainer.engine.task_state import state_of
+from trainer.errors import UserError, first_line
 from trainer.protocols import Outcome
 
 
@@ -36,23 +39,46 @@ class BoundTask:
             getattr(task, "predict", None),
         )
 
-    @property
-    def saved(self) -> nn.Module | None:
-        """The task, if it is the user's own and has parameters or buffers, which are saved with the model."""
-        has_state = self._is_users and isinstance(self.source, nn.Module) and self.source.state_dict()
-        return self.source if has_state else None
+    @functools.cached_property
+    def module(self) -> nn.Module:
+        """The task if it is a module, and otherwise one that holds the networks that it refers to."""
+        return state_of(self.source) if self.is_users or isinstance(self.source, nn.Module) else nn.Module()
 
     @property
-    def _is_users(self) -> bool:
+    def saved(self) -> nn.Module | None:
+        """The task's module, if the task is the user's own and has a state, which is saved with the model."""
+        return self.module if self.is_users and self.module.state_dict() else None
+
+    @property
+    def is_users(self) -> bool:
         return not vars(type(self.source)).get("built_in")  # a subclass of a built-in task is the user's
+
+    def load(self, checkpoint: Mapping[str, Any]) -> None:
+        try:
+            if self.saved is not None and checkpoint.get("task"):
+                self.saved.load_state_dict(checkpoint["task"])
+        except RuntimeError as error:
+            detail = str(error).partition("\n")[2].strip().partition("\n")[0] or first_line(error)
+            raise UserError(f"the run's task had another state ({detail[:200]}). Give the task that it had.") from None
 
     def own_state(self) -> dict[str, Any]:
         """Take a rough snapshot of a user's task, to notice whether it gathers state for its `summarize`."""
-        members = getattr(self.source, "__dict__", {}) if self._is_users and hasattr(self.source, "summarize") else {}
+        members = getattr(self.source, "__dict__", {}) if self.is_users and hasattr(self.source, "summarize") else {}
         return {name: _sketch(value) for name, value in members.items()}
 
+    def unsaved_state(self) -> dict[str, Any]:
+        """Take a rough snapshot of the numbers and tensors of a user's task that no checkpoint holds."""
+        has_own_way = "_extra_state" in self.module.state_dict()
+        members = getattr(self.source, "__dict__", {}) if self.is_users and not has_own_way else {}
+        plain = {name: value for name, value in members.items() if type(value) in (int, float, Tensor)}
+        return {name: _sketch(value) for name, value in plain.items() if not name.startswith("_")}
+
     def __call__(self, model: Any, batch: Any, state: Any) -> Outcome:
-        return _checked(self.source(model, batch, state), model.training)
+        training = model.training
+        result = self.source(model, batch, state)
+        if model.training != training:  # the next batch must find the mode that this one found
+            enter_training_mode(model) if training else model.eval()
+        return _checked(result, training)
 
 
 def _sketch(value: Any) -> list[Any]:

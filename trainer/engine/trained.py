@@ -66,6 +66,5 @@ def load_trained(job: Job, weights: Weights | None, with_task: bool = True) -> T
         info.preprocessing, info.input_shape = fresh.preprocessing, fresh.input_shape
     info.tokenizer = tokenizer_of(model)
     task = build_task(job, info) if with_task else BoundTask.of(None)
-    if task.saved is not None and saved.get("task"):
-        task.saved.load_state_dict(saved["task"])
+    task.load(saved)
     return Trained(info, model.eval(), task, config)

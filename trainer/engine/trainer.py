@@ -10,6 +10,8 @@ from collections import deque
 from collections.abc import Iterator
 from functools import partial
 
+from trainer.checkpoint.freezing import Freezing
+from trainer.checkpoint.identity import Identity
 from trainer.checkpoint.progress import Progress
 from trainer.checkpoint.saver import Saver
 from trainer.checkpoint.state import TrainState
@@ -17,18 +19,18 @@ from trainer.checkpoint.weights import Weights, base_of, read_on_all_ranks
 from trainer.config.job import Job
 from trainer.config.schema import is_built_in
 from trainer.engine import run_start
-from trainer.engine.announcements import introduce, summarize
+from trainer.engine.announcements import introduce, summarize, warn_of_unsaved_state
 from trainer.engine.batch_size_finder import largest_micro_batch
-from trainer.engine.cuda_graph.graphed_step import GraphedStep
 from trainer.engine.evaluator import Evaluator, refuse_too_many_unreadable
 from trainer.engine.hooks import Hooks
 from trainer.engine.loaders import build_loaders
+from trainer.engine.mean_check import MeanCheck
 from trainer.engine.metrics_logger import MetricsLogger
 from trainer.engine.optimizer_setup import build_optimizer, build_scheduler, dense_gradients
-from trainer.engine.padding import Padding
-from trainer.engine.parts import Parts, build_named
+from trainer.engine.parts import build_named
 from trainer.engine.placement import place
-from trainer.engine.step import DeviceHalf, PendingStep, StepResult, TrainStep
+from trainer.engine.step import PendingStep, StepResult
+from trainer.engine.step_builder import StepBuilder
 from trainer.engine.training_parts import open_parts
 from trainer.errors import Diverged
 from trainer.loader.base import Loaded
@@ -39,12 +41,7 @@ from trainer.loader.stream import StreamLoader
 from trainer.optim.ema import EMA
 from trainer.optim.groups import freeze
 from trainer.optim.loss_scale import LossScale
-from trainer.optim.schedule import Schedule
 from trainer.parallel.buffers import Buffers
-from trainer.parallel.ddp import DDPStrategy
-from trainer.parallel.invariant import InvariantStrategy
-from trainer.parallel.strategy import ModelWithLoss, Strategy
-from trainer.parallel.sync_batchnorm import sync_norms
 from trainer.report.recorder import Recorder
 from trainer.report.trackers import Trackers
 from trainer.runtime.session import Session
@@ -76,6 +73,11 @@ class Trainer:
         settled = dict(checkpoint.get("settled", {}))  # what `auto` chose at the run's start is kept for the whole run
         config = job.config.with_micro_batch_size(settled.get("micro_batch_size", "auto"))
 
+        identity = Identity(job.given.objects)
+        if known := checkpoint.get("identity"):
+            steps = min(config.train.max_steps or math.inf, config.train.total_steps(checkpoint["steps_per_epoch"]))
+            world.on_first(lambda: identity.review(known, str(config.run.dir), checkpoint["step"] >= steps))
+
         # 1. The data, and the model and task that fit it.
         parts, splits, data_record = open_parts(job, resumed, world)
         session.tune(config)
@@ -92,7 +94,12 @@ class Trainer:
         with world.slow_start():
             place(parts, list(self.loaders.values()), first, config, world)
             freeze(parts.model, config.optimizer, parts.task.source)
+            freezing = Freezing(parts.model, parts.parameters(), world)
+            if checkpoint.get("freezing"):
+                freezing.load_state_dict(checkpoint["freezing"])
             refuse_unloadable(parts.model.state_dict(), "the model")
+            refuse_unloadable(parts.task.module.state_dict(), "the task")
+            parts.task.load(checkpoint)
             world.broadcast([*parts.modules.parameters(), *parts.modules.buffers()])
         sparse = session.cleanup.enter_context(dense_gradients(parts.model))
         if config.train.micro_batch_size == "auto":
@@ -104,17 +111,21 @@ class Trainer:
         self.last_step = min(total_steps, config.train.max_steps or total_steps)
 
         # 3. The strategy. It comes before the optimizer and the EMA, since it may replace the parameters.
+        self.progress, self.recorder = Progress(), Recorder()
+        # A run that has begun goes on as it began, so there a mean is only warned of.
+        checks = [MeanCheck(parts, precision, world.device, refuses=not step) for _ in ("training", "evaluation")]
+        feed = loader, self.sampler, first, lambda batch: self.recorder.inputs(loader.finish(batch))
+        self._builder = builder = StepBuilder(parts, *feed, checks[0], sparse, config, precision, world)
+        session.cleanup.callback(builder.close)
         with world.slow_start():
-            strategy = self._build_strategy(parts)
-            session.cleanup.callback(strategy.close)
+            strategy = builder.strategy()
 
         # 4. The optimizer, and all else that changes in training.
-        self.progress, self.recorder = Progress(), Recorder()
         self.hooks = Hooks(build_named(job, "hooks"), parts.model, self.progress, epoch_steps, self.recorder, world)
         facts = {"info": parts.info.as_plain_values(), "train_size": len(loader.split), "config": job.tree}
         facts |= {"data": data_record, "settled": settled, **({"base": base} if (base := base_of(parts.model)) else {})}
         with world.slow_start():
-            optimizer = build_optimizer(parts, config, world, sparse)
+            optimizer = build_optimizer(parts, freezing.optimized(), config, world, sparse)
             self.state = state = TrainState(
                 model=parts.model,
                 task=parts.task.saved,
@@ -128,31 +139,20 @@ class Trainer:
                 recurrent=RecurrentState(loader.split.stream_count, world),
                 stream=loader if isinstance(loader, StreamLoader) else None,
                 hooks=self.hooks,
+                freezing=freezing,
+                identity=identity,
                 progress=self.progress,
                 steps_per_epoch=epoch_steps,
                 facts=facts,
             )
 
         # 5. The step and the evaluator.
-        pads = world.size > 1 and (strategy.equal_passes or parts.equal_passes or bool(sync_norms(parts.modules)))
-        device_half = DeviceHalf(state, lambda b: self.recorder.inputs(loader.finish(b)), config, precision, world)
-        graphed = GraphedStep(device_half, state, parts.task, self.sampler, loader, config, world)
-        session.cleanup.callback(device_half.close)
-        session.cleanup.callback(graphed.release)
-        schedule = Schedule(config.schedule, epoch_steps, total_steps)
-        padding = Padding(parts, loader, first, world) if pads else None
-        self.step = TrainStep(state, device_half, graphed, self.sampler, schedule, padding, world)
-        self.evaluator = Evaluator(parts, build_named(job, "metrics"), config, precision, world, strategy.equal_passes)
+        self.step, self._task, self._task_at_start = builder.step(state), parts.task, parts.task.unsaved_state()
+        metrics = build_named(job, "metrics")
+        self.evaluator = Evaluator(parts, metrics, checks[1], config, precision, world, strategy.equal_passes)
 
         # 6. The rest of the checkpoint.
         state.load_state_dict(checkpoint)
-
-    def _build_strategy(self, parts: Parts) -> Strategy:
-        replica = ModelWithLoss(parts.model, list(parts.trained().values()), parts.task, self.config, self.world)
-        if self.config.train.invariant:
-            most_micro_batches = math.ceil(self.sampler.batch_size / self.sampler.micro_batch_size)
-            return InvariantStrategy(replica, parts.modules, most_micro_batches, self.world)
-        return DDPStrategy(replica, parts.modules, self.config, self.world)
 
     def train(self, folder: RunFolder) -> str:
         """Train to the end or to an agreed stop, with the run's logs open. Return the run's status."""
@@ -184,20 +184,20 @@ class Trainer:
         return status
 
     def _loop(self) -> str:
-        progress, first_step = self.progress, self.progress.step
-        self.stopping = self.save_wanted = self.has_validated = self.ended_by_hook = False
+        progress, self._is_fresh = self.progress, True
+        self.stopping = self.save_wanted = self.has_validated = self.ended_by_hook = self._has_prepared = False
         self.pending: deque[PendingStep] = deque()
-        self.hooks.call("on_start")
+        self._call_hooks("on_start")
         if self._at_boundary() and progress.scored_step < progress.step:  # it was stopped while scoring
             self._validate_and_save()
         batches = self._batches()
         while not self.stopping and not self._done():
             started, step = time.perf_counter(), progress.step
-            if step == first_step:
+            if self._is_fresh:
                 self._take_first_step(batches)
             else:
                 self._take_step(batches)
-            self.hooks.call("after_step")
+            self._call_hooks("after_step")
             pause = self.stopping or self.save_wanted or self._at_boundary() or self.saver.is_due(progress.step)
             if pause:
                 self._absorb_results()
@@ -210,9 +210,23 @@ class Trainer:
             return "finished"
         return "interrupted"
 
+    def _call_hooks(self, moment: str) -> None:
+        if self.hooks.act_at(moment):
+            self.hooks.call(moment)
+            # In a continued run, on_start must not freeze again what a later step has thawed.
+            self._follow_freezing(keep_saved=moment == "on_start")
+
+    def _follow_freezing(self, keep_saved: bool = False) -> None:
+        changes = self.state.freezing.settle(keep_saved)
+        if changes and changes["requires_grad"]:
+            self._absorb_results()
+            self.step, self._is_fresh = self._builder.rebuild(self.state, self.step), True
+        elif changes:
+            self.step.graphed.review()
+
     def _take_step(self, batches: Iterator[Loaded]) -> None:
-        # A hook's request makes all ranks pause, and they then agree on what it was.
-        pause = self.saver.is_overdue() or self.hooks.wants_stop
+        # A hook's request, or a task that thaws a parameter, makes all ranks pause, and they then agree on what it was.
+        pause = self.saver.is_overdue() or self.hooks.wants_stop or self.state.freezing.is_unsettled()
         self.pending.append(self.step(self.progress.step, batches, self._wants_stop(), pause))
         self.progress.step += 1
         self._absorb_results(leave=self.world.steps_ahead)
@@ -222,7 +236,12 @@ class Trainer:
             self._take_step(batches)
             self._absorb_results()
             self.state.strategy.check_replicas(self.state.trained)
-        self.saver.prepare()
+        self._is_fresh = False
+        if not self._has_prepared:
+            self._has_prepared = True
+            self.state.freezing.refuse_new_parameters()
+            warn_of_unsaved_state(self._task_at_start, self._task.unsaved_state())
+            self.saver.prepare()
 
     def _batches(self) -> Iterator[Loaded]:
         """Read this rank's training batches, but only up to the next validation, which needs the same workers."""
@@ -278,12 +297,14 @@ class Trainer:
 
     def _validate_and_save(self) -> None:
         self.save_wanted, self.ended_by_hook = False, self.hooks.agree_to_stop()
+        self._follow_freezing()
         if self._at_boundary() and not self.stopping:
             is_first, self.has_validated = not self.has_validated, True
             if len(self.loaders) > 1 and is_first:  # save first, since a bug in evaluation shows the first time
                 self.saver.save()
             self._validate(is_first)
         self.saver.save()
+        self.state.freezing.refuse_new_parameters()
 
     def _validate(self, is_first: bool) -> None:
         progress, counts = self.progress, self._counts_for_patience()
@@ -293,14 +314,23 @@ class Trainer:
             return
         progress.scores, progress.scored_step = scores, progress.step
         if scores:
-            progress.notice_other_data(self.evaluator.fingerprint, first_of_job=is_first)
+            self._notice_other_data(is_first)
             value = progress.judge(self.config, counts)
             if self.state.scheduler and counts:
                 self.state.scheduler.judge(value, str(progress.monitored).startswith("lowest"))
         self.logger.record_validation(self.evaluator.sample_text())
-        self.hooks.call("after_validation")
+        self._call_hooks("after_validation")
         self.ended_by_hook = self.hooks.agree_to_stop()
         self.step.graphed.review()
+
+    def _notice_other_data(self, is_first: bool) -> None:
+        progress, evaluator = self.progress, self.evaluator
+        size, known = progress.val_batch_size, progress.val_fingerprint
+        is_in_doubt = size and size != evaluator.batch_size and known != evaluator.fingerprint
+        if is_in_doubt and known == evaluator.fingerprint_at(self.loaders["val"], size or 0):
+            progress.val_fingerprint = evaluator.fingerprint
+        progress.notice_other_data(evaluator.fingerprint, first_of_job=is_first)
+        progress.val_batch_size = evaluator.batch_size
 
     def _score_test(self) -> bool:
         scores = self._score("test")

@@ -3,6 +3,7 @@
 import logging
 from typing import Any
 
+from torch import nn
 from torch.utils.data import Subset
 
 from trainer.checkpoint.progress import direction
@@ -12,7 +13,7 @@ from trainer.config.job import Job
 from trainer.config.schema import SPLITS, Config
 from trainer.engine.modes import enter_training_mode
 from trainer.engine.parts import Parts, build_model, build_source, build_task, call_optional, open_split, tokenizer_of
-from trainer.errors import UserError
+from trainer.errors import UserError, some
 from trainer.loader.split import OpenSplit
 from trainer.parallel.sync_batchnorm import with_sync_batchnorm
 from trainer.parallel.world import World
@@ -49,15 +50,39 @@ def open_parts(job: Job, resumed: Weights | None, world: World) -> tuple[Parts, 
     info.tokenizer = tokenizer_of(model)
     splits = {name: split for name in SPLITS if (split := open_split(source, name, info))}
     _check_splits(config, splits)
+    if config.run.rules == 1 and splits["train"].epoch_listeners:
+        log.warning("this run goes on without calling the dataset's set_epoch. New runs call it.")
+        for split in splits.values():
+            split.epoch_listeners = []
     if checkpoint:
         review_size(len(splits["train"]), checkpoint)
-    enter_training_mode(model)
+    _enter_training_mode(model, config)
     if config.distributed.sync_batchnorm:
         if not world.on_gpu:
             raise UserError("distributed.sync_batchnorm needs GPUs. Turn it off to run on the CPU.")
         model = with_sync_batchnorm(model)
     _check_same_everywhere(world, splits)
     return Parts(info, model, build_task(job, info)), splits, call_optional(source, "remember")
+
+
+def _enter_training_mode(model: nn.Module, config: Config) -> None:
+    arrived_in_eval_mode = not any(module.training for module in model.modules())
+    kept = enter_training_mode(model)
+    names = [
+        name for name, module in model.named_modules() if module in kept and any(map(_has_modes, module.modules()))
+    ]
+    if arrived_in_eval_mode and config.run.rules == 1:
+        model.train()
+        if names:
+            log.warning(
+                "this run goes on with the frozen %s in training mode. New runs leave it in eval mode.", some(names)
+            )
+    elif arrived_in_eval_mode and names:
+        log.info("%s is frozen and in eval mode, and stays so. To change that, call train() on it.", some(names, 3))
+
+
+def _has_modes(module: nn.Module) -> bool:
+    return "Drop" in type(module).__name__ or getattr(module, "track_running_stats", False)
 
 
 def _check_splits(config: Config, splits: dict[str, OpenSplit]) -> None:

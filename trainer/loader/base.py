@@ -58,6 +58,8 @@ def seed_micro_batch(micro_batch: MicroBatch, world: World) -> None:
 
 def load(split: OpenSplit, micro_batch: MicroBatch) -> Loaded:
     """Load and collate the micro-batch's samples on the host."""
+    if split.epoch_listeners:
+        split.enter_epoch(micro_batch.epoch)
     if split.resident and not split.resident.draw:
         return Loaded(micro_batch, split.resident.take(split.resident.tensors, *indices_and_seeds(micro_batch)), {})
     seeds = spread(micro_batch.step_seed, micro_batch.start, len(micro_batch.samples))

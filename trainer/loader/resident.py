@@ -24,7 +24,7 @@ _TRIAL_SAMPLES, _BURST = 32, 16
 
 def fits(split: OpenSplit, share: float, world: World) -> bool:
     """Whether the split takes at most `share` of the free memory of every rank's GPU. A collective."""
-    if not (split.resident and share):
+    if not (split.resident and share) or split.epoch_listeners:
         return False
     size = sum(tensor.nbytes for tensor in split.resident.tensors)
     return not world.on_gpu or world.all_agree(size <= share * world.free_memory_bytes())

@@ -32,6 +32,7 @@ class MicroBatch:
     start: int  # its first sample's place in the global batch
     samples: Any  # indices into the split
     step_seed: int
+    epoch: int = 0
 
 
 def ceil_div(dividend: int, divisor: int) -> int:
@@ -76,17 +77,23 @@ class BatchSampler:
         position, samples = self.span(step)
         count = ceil_div(samples, self.micro_batch_size)
         step_seed = derive(self.seed, step, self.shuffle)
+        epoch = step // self.steps_per_epoch
         if self.lengths is not None:
             chosen = self._take(position, position + samples)
             chosen = chosen[np.argsort(-self.lengths[chosen], kind="stable")]
             cuts = _balanced_cuts(self.lengths[chosen].tolist(), count, self.most_samples or samples)
             dealt = self.dealt(step, rank, ranks)
-            return [MicroBatch(index, cuts[index], chosen[cuts[index] : cuts[index + 1]], step_seed) for index in dealt]
+            return [
+                MicroBatch(index, cuts[index], chosen[cuts[index] : cuts[index + 1]], step_seed, epoch)
+                for index in dealt
+            ]
         micro_batches = []
         for index in self.dealt(step, rank, ranks):
             # Even cuts: 33 samples become 16 and 17, not 32 and a lone one, which BatchNorm would refuse.
             start, stop = samples * index // count, samples * (index + 1) // count
-            micro_batches.append(MicroBatch(index, start, self._take(position + start, position + stop), step_seed))
+            micro_batches.append(
+                MicroBatch(index, start, self._take(position + start, position + stop), step_seed, epoch)
+            )
         return micro_batches
 
     def work(self, micro_batch: MicroBatch) -> int:

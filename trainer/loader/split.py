@@ -1,5 +1,7 @@
 """A dataset with its optional members looked up once. `trainer.protocols.Split` describes them."""
 
+import functools
+import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,15 +12,19 @@ from torch import Tensor
 from torch.utils.data import Dataset, IterableDataset, Subset, TensorDataset, default_collate
 
 from trainer.data.samples import Samples
+from trainer.data.wrappers import owners
 from trainer.device.cuda import map_tensors
+from trainer.errors import UserError
 from trainer.protocols import Resident, take_rows
+
+_last_told: list[tuple[Any, int]] = []  # the split whose datasets were last given an epoch, and that epoch
 
 
 def unchanged(item: Any) -> Any:
     return item
 
 
-@dataclass
+@dataclass(eq=False)
 class OpenSplit:
     dataset: Any
     fetch_batch: Callable[[np.ndarray, np.ndarray], Any] | None
@@ -32,6 +38,7 @@ class OpenSplit:
     without_augmentation: Callable[[], object]
     sample_name: Callable[[int], str]
     is_stream: bool
+    epoch_listeners: list[Any]  # the map-style datasets within it that have set_epoch
     # Only built-in splits have these: a user's dataset may mean something else by such a name.
     sample_lengths: np.ndarray | None  # in tokens, for samples that are padded
     sample_keys: Callable[[np.ndarray], np.ndarray] | None  # hashes of the samples, which no padding changes
@@ -52,9 +59,10 @@ class OpenSplit:
             getattr(dataset, "finish_on_device", unchanged),
             getattr(dataset, "sample_weights", None),
             getattr(dataset, "stream_count", None),
-            getattr(dataset, "without_augmentation", bool),
+            functools.partial(_call_on_owners, dataset, "without_augmentation"),
             getattr(dataset, "sample_name", str),
             isinstance(dataset, IterableDataset),
+            [] if isinstance(dataset, IterableDataset) else list(owners(dataset, "set_epoch")),
             getattr(built_in, "sample_lengths", None),
             getattr(built_in, "sample_keys", None),
             getattr(built_in, "interleave", None),
@@ -67,10 +75,28 @@ class OpenSplit:
     def __bool__(self) -> bool:
         return True
 
+    def enter_epoch(self, epoch: int) -> None:
+        """Call set_epoch in the process that reads. Splits may share a dataset, so a change of split calls it again."""
+        if _last_told[:] != [(weakref.ref(self), epoch)]:
+            size = len(self)
+            for listener in self.epoch_listeners:
+                listener.set_epoch(epoch)
+            if len(self) != size:
+                raise UserError(
+                    f"set_epoch({epoch}) changed the dataset's length from {size} to {len(self)}. Keep the length "
+                    "fixed, or make the dataset a stream."
+                )
+            _last_told[:] = [(weakref.ref(self), epoch)]
+
     def finish(self, batch: Any) -> Any:
         batch = self.finish_on_device(batch)
         is_relaid = self.plain_layout and self.finish_on_device is not unchanged
         return map_tensors(_in_plain_layout, batch) if is_relaid else batch
+
+
+def _call_on_owners(dataset: Any, method: str) -> None:
+    for owner in owners(dataset, method):
+        getattr(owner, method)()
 
 
 def _in_plain_layout(tensor: Tensor) -> Tensor:
@@ -86,7 +112,7 @@ def has_single_samples(dataset: Any) -> bool:
 def _as_tensors(dataset: Any) -> Resident | None:
     """Return the tensors of a TensorDataset or a Subset of one, unless a subclass changes its samples or batches."""
     getitem = getattr(type(dataset), "__getitem__", None)
-    if any(hasattr(dataset, name) for name in ("fetch_batch", "collate_samples")):
+    if any(hasattr(dataset, name) for name in ("fetch_batch", "collate_samples", "set_epoch")):
         return None
     if getitem is TensorDataset.__getitem__:
         plain = all(tensor.layout == torch.strided and tensor.is_cpu for tensor in dataset.tensors)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from trainer import compat
 from trainer.config.schema import OptimizerConfig
-from trainer.errors import UserError, first_line
+from trainer.errors import UserError, first_line, headline, is_out_of_memory
 from trainer.optim.optimizer import Group, Optimizer
 from trainer.storage.torch_files import copy_out
 
@@ -28,7 +28,7 @@ class CustomOptimizer(Optimizer):
         make: Callable[..., torch.optim.Optimizer],
         sparse: set[nn.Parameter],
     ) -> None:
-        kind = getattr(make, "func", make)
+        kind, self._has_stepped = getattr(make, "func", make), False
         self._sparse = sparse if kind is torch.optim.SparseAdam else set()
 
         def takes(parameter: nn.Parameter) -> bool:
@@ -58,12 +58,17 @@ class CustomOptimizer(Optimizer):
             raise UserError(
                 f"{kind} takes several passes for one step, which the trainer does not offer. Choose another."
             )
+        if callable(getattr(inner, "train", None)) and callable(getattr(inner, "eval", None)):
+            raise UserError(
+                f"{kind} has train() and eval(), as a schedule-free optimizer does: it trains other weights than it "
+                "scores, which the trainer does not offer. Choose another; train.ema_decay averages the weights."
+            )
         if "weight_decay" not in inner.defaults and any(group["weight_decay"] for group in groups):
             raise UserError(f"{kind} has no weight decay. Set optimizer.weight_decay=0.")
 
     def _write_lrs(self, lrs: list[float]) -> None:
         for group, lr in zip(self.groups, lrs, strict=True):
-            group["lr"] = lr
+            group["lr"] = group["lr"].fill_(lr) if isinstance(group["lr"], Tensor) else lr
 
     def step(self, divisor: Tensor, skip: Tensor) -> None:
         if skip:  # a sync
@@ -72,7 +77,16 @@ class CustomOptimizer(Optimizer):
         for parameter in self._sparse:
             parameter.grad = None if parameter.grad is None else parameter.grad.to_sparse(1)
         for inner in self._inner:
-            inner.step()
+            try:
+                inner.step()
+            except Exception as error:
+                if self._has_stepped or is_out_of_memory(error) or "CUDA error" in str(error):
+                    raise
+                raise UserError(
+                    f"{type(inner).__name__} cannot take a step with this model ({headline(error)}). Check the "
+                    "optimizer.* keys, or choose another optimizer."
+                ) from None
+        self._has_stepped = True
 
     def state_dict(self) -> dict[str, dict[str, Any]]:
         names: dict[Any, Any] = self._names
@@ -84,17 +98,19 @@ class CustomOptimizer(Optimizer):
             names[group["params"][0]]: {key: value for key, value in group.items() if _is_learned(key, value, base)}
             for group, base in zip(self.groups, self.base, strict=True)
         }
-        return state
+        return compat.tree_map_only(Tensor, compat.in_plain_tensors, state)
 
     def load_state_dict(self, saved: dict[str, dict[str, Any]]) -> None:
         for inner in self._inner:
             for group in inner.param_groups:
                 first, on_device = group["params"][0], bool(group.get("fused") or group.get("capturable"))
-                group.update(_beside(saved[_GROUPS].get(self._names[first], {}), first, on_device=True))
-                for parameter in group["params"]:
-                    own = saved.get(self._names[parameter], {}).items()
-                    state: Any = {key: _beside(value, parameter, key != "step" or on_device) for key, value in own}
-                    inner.state[parameter] = state
+                names = {parameter: self._names[parameter] for parameter in group["params"]}
+                learned: Any = next((saved[_GROUPS][name] for name in names.values() if name in saved[_GROUPS]), {})
+                group.update(_beside(learned, first, on_device=True))
+                for parameter, name in names.items():
+                    own = saved.get(name, {}).items()
+                    if state := {key: _beside(value, parameter, key != "step" or on_device) for key, value in own}:
+                        inner.state[parameter] = state
         of_parameters = {_GROUPS, *self._names.values()}
         shared: Any = {k: v for k, v in saved.items() if k not in of_parameters and not isinstance(v, dict)}
         self._inner[0].state.update(copy.deepcopy(shared))
@@ -112,4 +128,4 @@ def _beside(value: Any, parameter: Tensor, on_device: bool) -> Any:
         room = torch.empty_like(like, dtype=tensor.dtype, device=parameter.device if on_device else "cpu")
         return copy_out(tensor, room)
 
-    return compat.tree_map_only(Tensor, move, value)
+    return compat.from_plain_tensors(compat.tree_map_only(Tensor, move, value))

@@ -19,7 +19,9 @@ class EMA:
         moving = {
             tensor: name
             for name, tensor in state.items()
-            if isinstance(tensor, Tensor) and tensor.is_floating_point() and tensor.isfinite().all()
+            if isinstance(tensor, Tensor)
+            and (tensor.is_floating_point() or tensor.is_complex())
+            and tensor.isfinite().all()
         }
         self._names, self._live = list(moving.values()), list(moving)
         # One flat tensor per dtype. With the lerp's weight on the device, each tensor would need its own kernel.

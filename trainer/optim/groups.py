@@ -1,6 +1,7 @@
 """Which parameters are trained, and at which rate and decay."""
 
 import re
+from collections.abc import Container
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -51,14 +52,16 @@ def _head(model: Any) -> set[nn.Parameter]:
     return {parameter for head in heads for parameter in head.parameters()}
 
 
-def parameter_groups(model: nn.Module, config: OptimizerConfig, task: Any = None) -> list[dict[str, Any]]:
+def parameter_groups(
+    model: nn.Module, config: OptimizerConfig, task: Any = None, frozen_too: Container[nn.Parameter] = ()
+) -> list[dict[str, Any]]:
     """One group for each pair of lr and decay. The group at optimizer.lr comes first."""
     rules = [(rule, _matching(model, task, rule.match, "optimizer.groups")) for rule in config.groups]
     head = _head(model) if config.head_lr is not None else set()
     groups: dict[tuple[Any, float], list[nn.Parameter]] = {}
     layers = _layers_from_the_top(model) if config.layer_decay else {}
     for parameter in named_parameters(model, task).values():
-        if not parameter.requires_grad:
+        if not parameter.requires_grad and parameter not in frozen_too:
             continue
         lr = config.head_lr if parameter in head else config.lr * (config.layer_decay or 1) ** layers.get(parameter, 0)
         decay = config.weight_decay if parameter.ndim > 1 or config.decay_norms_and_biases else 0.0

@@ -1,5 +1,6 @@
 """Optimizers over parameter groups, with state that is stored by parameter name."""
 
+import functools
 import warnings
 from abc import ABC, abstractmethod
 from typing import Any
@@ -10,11 +11,17 @@ from torch import Tensor, nn
 from trainer import compat
 from trainer.config.schema import OptimizerConfig
 from trainer.device.host_values import HostValues
-from trainer.parallel.transfer import gather
+from trainer.parallel.transfer import broadcast, gather
 from trainer.parallel.world import World
 from trainer.storage.torch_files import copy_out
 
 Group = dict[str, Any]
+
+
+def built_in_optimizer(config: OptimizerConfig) -> functools.partial[Any]:
+    if config.name == "adamw":
+        return functools.partial(torch.optim.AdamW, betas=(config.betas[0], config.betas[1]), eps=config.eps)
+    return functools.partial(torch.optim.SGD, momentum=config.momentum, nesterov=config.nesterov)
 
 
 class Optimizer(ABC):
@@ -23,8 +30,10 @@ class Optimizer(ABC):
     graph_obstacle: str | None = None
 
     def __init__(self, groups: list[Group], names: dict[nn.Parameter, str], config: OptimizerConfig) -> None:
-        self.groups, self._names, self._config = groups, names, config
+        self.groups, self._names, self._config, self.size = groups, names, config, len(names)
         self.base = [{key: value for key, value in group.items() if key != "params"} for group in groups]
+        for base in self.base:
+            base["lr"] = float(base["lr"])  # some optimizers keep a tensor, which each step overwrites
         self.frozen: list[Group] = []  # the hyperparameters that a CUDA graph would freeze
 
     def set_lr(self, factor: float, epochs_done: int, scheduled: list[Group] | None = None) -> float:
@@ -42,6 +51,10 @@ class Optimizer(ABC):
             group.update(frozen)
         self._write_lrs([values["lr"] * factor for values in wanted])
         return wanted[0]["lr"] * factor
+
+    def take_over(self, old: "Optimizer") -> None:
+        """Take the state of an optimizer that had fewer parameters. All ranks must call it."""
+        self.load_state_dict(old.state_dict())
 
     @abstractmethod
     def _write_lrs(self, lrs: list[float]) -> None: ...
@@ -70,10 +83,9 @@ class FusedOptimizer(Optimizer):
         shard: bool = False,
     ) -> None:
         self._world = world
-        kind: Any = torch.optim.SGD
-        options: dict[str, Any] = {"momentum": config.momentum, "nesterov": config.nesterov}
-        if config.name == "adamw":
-            kind, options = torch.optim.AdamW, {"betas": tuple(config.betas), "eps": config.eps}
+        make = built_in_optimizer(config)
+        kind: Any = make.func
+        options = make.keywords
         self._sharded = shard and world.size > 1
         self._outer: Any
         if self._sharded:
@@ -96,6 +108,10 @@ class FusedOptimizer(Optimizer):
             if world.on_gpu and "capturable" in group:
                 group["capturable"] = True  # the fused kernel is the same either way
                 warnings.filterwarnings("ignore", "This instance was constructed with capturable=True")
+
+    def take_over(self, old: Optimizer) -> None:
+        state = old.state_dict()
+        self.load_state_dict(broadcast(state, self._world.rank > 0, self._world) if self._sharded else state)
 
     def _write_lrs(self, lrs: list[float]) -> None:
         self._lrs.write(lrs)

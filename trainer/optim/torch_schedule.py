@@ -2,6 +2,8 @@
 
 import functools
 import inspect
+import math
+import warnings
 from collections import Counter
 from collections.abc import Callable
 from typing import Any
@@ -9,10 +11,11 @@ from typing import Any
 import torch
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from trainer.errors import UserError, first_line
+from trainer.errors import UserError, first_line, headline
 from trainer.optim.optimizer import Group
 
 _LENGTHS = ("total_steps", "T_max")
+_TRIED_TURNS = 10_000
 
 
 class _StandIn(torch.optim.Optimizer):
@@ -28,6 +31,7 @@ class _StandIn(torch.optim.Optimizer):
 class TorchSchedule:
     def __init__(self, make: Callable[..., Any], groups: list[Group], steps_per_turn: int, total_steps: int) -> None:
         self._stand_in, self._steps_per_turn, self._turns = _StandIn(groups), steps_per_turn, 0
+        self._first_lr = groups[0]["lr"] or 1.0
         given, parameters = getattr(make, "keywords", {}), inspect.signature(make).parameters
         spanned = [name for name in _LENGTHS if name in parameters and not {name, "epochs"} & given.keys()]
         self._spanned = dict.fromkeys(spanned, -(-total_steps // steps_per_turn))
@@ -48,6 +52,34 @@ class TorchSchedule:
             self._turns += 1
             self._scheduler.step()
         return self._stand_in.param_groups
+
+    def try_out(self, steps: int) -> None:
+        """Refuse a scheduler that would fail in the course of the run. It is of no further use afterwards."""
+        last_turn = (steps - 1) // self._steps_per_turn
+        if last_turn > (length := getattr(self._scheduler, "total_steps", math.inf)):
+            raise UserError(
+                f"the scheduler ends after {length} of the run's {last_turn + 1} steps. Leave its length out."
+            )
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                self.at(min(last_turn, _TRIED_TURNS) * self._steps_per_turn)
+        except Exception as error:
+            raise UserError(
+                f"the scheduler fails in its step {self._turns} ({headline(error)}). Check the schedule.* keys."
+            ) from None
+
+    def take_over(self, old: "TorchSchedule") -> None:
+        """Go on from a schedule with other groups. All but a plateau's get there by repeating their steps."""
+        if self.needs_scores:
+            mine, theirs = self._scheduler, old._scheduler
+            vars(mine).update(
+                {key: vars(theirs)[key] for key in ("best", "num_bad_epochs", "cooldown_counter", "last_epoch")}
+            )
+            factor = old._stand_in.param_groups[0]["lr"] / old._first_lr
+            for group, least in zip(self._stand_in.param_groups, mine.min_lrs, strict=True):
+                group["lr"] = max(group["lr"] * factor, least)
+        self.at(old._turns * self._steps_per_turn)
 
     def judge(self, value: float, lower_is_better: bool) -> None:
         if self.needs_scores:

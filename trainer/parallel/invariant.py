@@ -20,10 +20,10 @@ class InvariantStrategy(Strategy):
     def __init__(self, replica: ModelWithLoss, modules: nn.Module, most_micro_batches: int, world: World) -> None:
         super().__init__(replica, world)
         self._parameters, self._buffers = [*replica.trained, replica.stats], Buffers(modules)
-        sizes = [parameter.numel() for parameter in self._parameters]
-        # The last entry counts the micro-batches that the grid could not hold.
-        self._totals = torch.zeros(sum(sizes) + 1, dtype=torch.int64, device=world.device)
-        *self._parts, self._overflows = self._totals.split([*sizes, 1])
+        sizes = [_in_memory_order(parameter).numel() for parameter in self._parameters]
+        # The last entries count each parameter's uses, and the micro-batches that the grid could not hold.
+        self._totals = torch.zeros(sum(sizes) + len(sizes) + 1, dtype=torch.int64, device=world.device)
+        *self._parts, self._uses, self._overflows = self._totals.split([*sizes, len(sizes), 1])
         self._limit = 2.0**62 / (most_micro_batches + 1)
         self._after_first: Snapshot = []
 
@@ -37,6 +37,8 @@ class InvariantStrategy(Strategy):
 
     def accumulate(self, number: int, count: int, buffers_before: Snapshot, loss_scale: Tensor | None) -> None:
         extremes = []
+        if self.replica.may_skip_parameters:
+            self._uses += torch.tensor([p.grad is not None for p in self._parameters], device=self.world.device)
         for parameter, part in zip(self._parameters, self._parts, strict=True):
             if parameter.grad is None or not parameter.numel():
                 continue
@@ -56,7 +58,10 @@ class InvariantStrategy(Strategy):
 
     def reduce(self, loss_scale: Tensor | None) -> None:
         self.world.all_reduce(self._totals)
-        for parameter, part in zip(self._parameters, self._parts, strict=True):
+        uses = self._uses.tolist() if self.replica.may_skip_parameters else [1] * len(self._parts)
+        for parameter, part, is_used in zip(self._parameters, self._parts, uses, strict=True):
+            if not is_used:  # with no gradient it gets no momentum and no decay
+                continue
             total = torch.empty_like(parameter, dtype=torch.promote_types(parameter.dtype, torch.float32))
             _in_memory_order(total).copy_(part).div_(self._grid(parameter, loss_scale))
             parameter.grad = total.to(parameter.dtype)
@@ -68,4 +73,5 @@ class InvariantStrategy(Strategy):
 
 
 def _in_memory_order(tensor: Tensor) -> Tensor:
-    return tensor.as_strided((tensor.numel(),), (1,))
+    flat = tensor.as_strided((tensor.numel(),), (1,))
+    return torch.view_as_real(flat).view(-1) if flat.is_complex() else flat

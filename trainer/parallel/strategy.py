@@ -44,7 +44,7 @@ class ModelWithLoss(nn.Module):
         own = set(model.parameters())
         self.of_the_task = nn.ParameterList([parameter for parameter in trained if parameter not in own])
         self._run = functools.partial(task, _compiled(model, config, world))
-        self._may_skip_parameters = config.distributed.find_unused_parameters
+        self.may_skip_parameters = config.distributed.find_unused_parameters
 
     def forward(self, batch: Any, state: Any) -> tuple[Tensor, Outcome]:
         # Autograd reaches this view last, since it is made first. Its hook marks the end of this rank's own work.
@@ -52,8 +52,8 @@ class ModelWithLoss(nn.Module):
         if batch is not None:
             return anchor, self._run(batch, state)
         # A rank with no samples must still join the all-reduce, and brings zeros.
-        touched = [anchor] if self._may_skip_parameters else self.trained
-        nothing = torch.stack([tensor.sum(dtype=torch.float32) for tensor in touched]).sum() * 0
+        touched = [anchor] if self.may_skip_parameters else self.trained
+        nothing = torch.stack([tensor.real.sum(dtype=torch.float32) for tensor in touched]).sum() * 0
         return anchor, Outcome(nothing, 0, weight=0)
 
 

@@ -2,6 +2,7 @@
 
 import faulthandler
 import logging
+import multiprocessing
 import os
 import random
 import signal
@@ -17,6 +18,7 @@ import torch
 from torch import nn
 from tqdm import tqdm
 
+from trainer.compat import tree_map_only, with_versions_of
 from trainer.device import host
 
 _SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGURG, signal.SIGCHLD)
@@ -35,6 +37,7 @@ def borrowed_process() -> Iterator[None]:
             for name in names:
                 with suppress(RuntimeError):  # torch refuses to read these once its newer TF32 setting is in use
                     undo.callback(_reset, owner, name, getattr(owner, name))
+        undo.callback(multiprocessing.set_start_method, multiprocessing.get_start_method(allow_none=True), force=True)
         undo.callback(logger.setLevel, logger.level)
         undo.callback(sys.path.__setitem__, slice(None), list(sys.path))
         undo.callback(_restore_environment, dict(os.environ))
@@ -102,3 +105,20 @@ def borrowed_model(model: nn.Module) -> Iterator[None]:
                     parameter.data = parameter.data.flatten().view(parameter.shape)
             if len(devices) == 1:
                 model.to(devices.pop())
+
+
+@contextmanager
+def unchanged(model: nn.Module | None) -> Iterator[None]:
+    """Restore the model's values too. They wait on the host meanwhile, since a GPU may have no room for a copy."""
+    if model is None:
+        yield
+        return
+    state = model.state_dict()
+    held = {name: value for name, value in state.items() if not nn.parameter.is_lazy(value)}
+    held = tree_map_only(torch.Tensor, lambda tensor: tensor.to("cpu", copy=True), held)
+    with borrowed_model(model):
+        try:
+            yield
+        finally:
+            with suppress(RuntimeError):  # its GPU may have failed
+                model.load_state_dict(with_versions_of(state, held), strict=False)

@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -14,23 +15,27 @@ from trainer.given import Given
 from trainer.storage.files import read_json
 from trainer.storage.run_folder import RunFolder
 
+_MISTAKE = "mistake"
+
 
 def launch(ranks: int, words: list[str], objects: dict[str, Any], folder: RunFolder) -> None:
     import cloudpickle  # unlike pickle, it sends classes that a notebook or a script defines
 
-    with tempfile.NamedTemporaryFile(prefix="ddp-trainer-") as parcel:
+    with tempfile.TemporaryDirectory(prefix="ddp-trainer-") as scratch:
+        parcel, mistake_file = Path(scratch, "objects"), Path(scratch, _MISTAKE)
         try:
-            cloudpickle.dump(objects, parcel)
+            with open(parcel, "wb") as file:
+                cloudpickle.dump(objects, file)
         except Exception as error:
             raise UserError(
                 f"the objects cannot be sent to other ranks ({first_line(error)}). Use torchrun and a script."
             ) from None
-        parcel.flush()
         launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-        command = [*launcher, f"--nproc_per_node={ranks}", "-m", "--", __name__, parcel.name, json.dumps([*objects])]
+        command = [*launcher, f"--nproc_per_node={ranks}", "-m", "--", __name__, str(parcel), json.dumps([*objects])]
         command += words
         env = {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, sys.path)), "PYTHONUNBUFFERED": "1"}
-        status, mistake, stopped = _relay(command, env)
+        status, stopped = _relay(command, env, mistake_file)
+        mistake = mistake_file.read_text("utf-8") if status and mistake_file.exists() else None
     if mistake:
         raise UserError(mistake)
     if stopped and not folder.step_files():
@@ -40,27 +45,33 @@ def launch(ranks: int, words: list[str], objects: dict[str, Any], folder: RunFol
         raise JobError(verdict["kind"], verdict["message"], verdict.get("advice", ""), verdict.get("rank"))
 
 
-def _relay(command: list[str], env: dict[str, str]) -> tuple[int, str | None, bool]:
-    """Run the command, echoing to sys.stdout for notebooks. Return its status, any user error, and if Ctrl-C came."""
+def _relay(command: list[str], env: dict[str, str], mistake_file: Path) -> tuple[int, bool]:
+    """Run the command, echoing to sys.stdout for notebooks. Return its status, and whether Ctrl-C came."""
     from trainer.watch.client import die_with_parent
 
-    mistake, stopped = None, False
+    is_refused = stopped = False
     options: Any = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True, "errors": "replace"}
     with subprocess.Popen(command, env=env, start_new_session=True, preexec_fn=die_with_parent, **options) as job:
         while True:
             try:
                 for line in job.stdout or ():
-                    mistake = mistake or (line[7:].strip() if line.startswith("error: ") else None)
-                    if not (mistake or stopped):  # torchrun's own report follows those, and says nothing more
+                    is_refused = is_refused or (line.startswith("error: ") and mistake_file.exists())
+                    if not (is_refused or stopped):  # torchrun's own report follows those, and says nothing more
                         sys.stdout.write(line)
-                return job.wait(), mistake if job.wait() else None, stopped
+                return job.wait(), stopped
             except KeyboardInterrupt:
                 job.send_signal(signal.SIGINT)
                 stopped = True
+
+
+def _note_mistake(error: UserError, path: Path) -> None:
+    """Leave the first rank's message for the caller. The output will not do, as users' code may print anything."""
+    with suppress(FileExistsError), open(path, "x", encoding="utf-8", errors="backslashreplace") as file:
+        file.write(str(error))
 
 
 if __name__ == "__main__":
     from trainer.__main__ import main
 
     parcel, keys = Path(sys.argv.pop(1)), json.loads(sys.argv.pop(1))
-    sys.exit(main(Given(dict.fromkeys(keys), parcel)))
+    sys.exit(main(Given(dict.fromkeys(keys), parcel), lambda error: _note_mistake(error, parcel.with_name(_MISTAKE))))

@@ -80,7 +80,7 @@ def _agree_on_jobs(arguments: Arguments, rendezvous: Rendezvous, root: str | Non
         _refuse_differences(rendezvous, {f"config key {k}": v for k, v in flatten(tree).items() if k != "run.dir"})
         # It travels as YAML, since JSON would turn a mapping's numeric keys into strings.
         text = rendezvous.decide(OmegaConf.to_yaml(resolve(tree)) if first else None, lambda texts: texts[0])
-        jobs.append(make_job(name, settings, parse_yaml(text), saved, arguments.given))
+        jobs.append(make_job(name, settings, parse_yaml(text), saved, arguments))
     if len({json.dumps(job.config.devices) for job in jobs}) > 1:
         raise UserError("devices cannot change within a sweep, as each rank keeps its GPU. Give it one value.")
     return jobs

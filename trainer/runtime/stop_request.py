@@ -10,7 +10,7 @@ import psutil
 
 from trainer.watch.heartbeat import Heartbeat
 
-_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1)
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1)
 
 
 class StopRequest:
@@ -26,7 +26,7 @@ class StopRequest:
 
     def __enter__(self) -> "StopRequest":
         under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
-        handled = [number for number in _SIGNALS if not (under_nohup and number == signal.SIGHUP)]
+        handled = [number for number in STOP_SIGNALS if not (under_nohup and number == signal.SIGHUP)]
         handled *= threading.current_thread() is threading.main_thread()
         self._previous = {number: signal.signal(number, self._on_signal) for number in handled}
         return self

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import logging
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,6 +11,8 @@ from torch import Tensor
 from trainer.compat import uncompiled
 from trainer.errors import UserError, some
 
+log = logging.getLogger(__name__)
+
 _TARGET_KEYS = ("label", "labels", "target", "targets", "y")
 _INPUT_KEYS = ("input", "inputs", "image", "images", "img", "x", "features", "data")
 
@@ -17,6 +20,7 @@ _INPUT_KEYS = ("input", "inputs", "image", "images", "img", "x", "features", "da
 class BatchReader:
     def __init__(self, input_key: str | None, target_key: str | None, more_targets: tuple[str, ...] = ()) -> None:
         self._input_key, self._target_key, self._targets = input_key, target_key, (*_TARGET_KEYS, *more_targets)
+        self._warnings: set[str] = set()
 
     def target(self, batch: Any) -> Tensor:
         if isinstance(batch, Mapping):
@@ -42,14 +46,39 @@ class BatchReader:
                 f"the samples have the keys {some(batch, 8)}, and no tensor to give the model. Convert them to "
                 "tensors in the dataset; for text, use the model's tokenizer or data=table."
             )
+        names, takes_any = _parameters_of(type(uncompiled(model)).forward)
+        others = {key: value for key, value in batch.items() if key in names[1:] and key not in (target, *rest)}
         if self._input_key or any(key in rest for key in _INPUT_KEYS):
             main = self._find(batch, self._input_key, _INPUT_KEYS, "task.input_key")
-            names = _parameters_of(type(uncompiled(model)).forward)
-            named = {key: value for key, value in rest.items() if key in names[1:]}
-            if main in named:
-                return (), {**{key: rest[key] for key in names[:1] if key in rest}, **named}
-            return (batch[main],), named
-        return (tuple(rest.values()), {}) if len(rest) == 1 else ((), rest)
+            arguments: tuple[Any, ...]
+            if main in names[1:]:
+                arguments, keywords = (), {key: value for key, value in rest.items() if takes_any or key in names}
+            else:
+                wanted = rest.keys() - names[:1] if takes_any else names[1:]
+                arguments, keywords = (batch[main],), {k: v for k, v in rest.items() if k in wanted and k != main}
+            if unused := rest.keys() - {main, *keywords}:
+                self.warn_once(
+                    f"the samples' {some(sorted(unused))} is not used, since the model's forward has no such "
+                    "argument. If the loss needs it, use task=custom."
+                )
+            return arguments, {**keywords, **{key: value for key, value in others.items() if key != main}}
+        return (tuple(rest.values()), others) if len(rest) == 1 else ((), {**rest, **others})
+
+    def outputs(self, output: Any) -> tuple[Tensor, list[Tensor]]:
+        """Split the output as `split_output` does, and warn of a loss in it that the task would leave out."""
+        parts = dict(enumerate(output)) if isinstance(output, list | tuple) else output
+        named = parts.items() if isinstance(parts, Mapping) else ()
+        if losses := [key for key, part in named if isinstance(part, Tensor) and part.requires_grad and not part.ndim]:
+            self.warn_once(
+                f"the model's output {some(losses)} looks like a loss, and this task does not add it to its own. "
+                "To train on it, use task=custom."
+            )
+        return split_output(output)
+
+    def warn_once(self, text: str) -> None:
+        if text not in self._warnings:
+            self._warnings.add(text)
+            log.warning("%s", text)
 
     @staticmethod
     def _find(batch: Mapping[str, Any], chosen: str | None, usual: tuple[str, ...], setting: str) -> str:
@@ -60,8 +89,10 @@ class BatchReader:
 
 
 @functools.cache
-def _parameters_of(forward: Any) -> list[str]:
-    return list(inspect.signature(forward).parameters)[1:]
+def _parameters_of(forward: Any) -> tuple[list[str], bool]:
+    """Return the names of the arguments, and whether there may be any others."""
+    parameters = list(inspect.signature(forward).parameters.values())[1:]
+    return [each.name for each in parameters], any(each.kind is each.VAR_KEYWORD for each in parameters)
 
 
 def split_output(output: Any) -> tuple[Tensor, list[Tensor]]:

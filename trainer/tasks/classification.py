@@ -74,7 +74,7 @@ class Classification(nn.Module):
                 raise UserError("task.mixup needs one input and one label a sample, and task.cutmix needs images.")
             mixed, shares = self._mix(arguments[0])
             arguments = (mixed,)
-        logits, auxiliary = split_output(model(*arguments, **keywords))
+        logits, auxiliary = self.reader.outputs(model(*arguments, **keywords))
         if labels.ndim == logits.ndim and labels.shape[1:] == (1,):
             labels = labels.squeeze(1)
         if not self._classes:

@@ -29,7 +29,7 @@ class Multilabel:
 
     def __call__(self, model: nn.Module, batch: Any, state: Any) -> Outcome:
         targets, (arguments, keywords) = self.reader.target(batch), self.reader.inputs(batch, model)
-        logits = split_output(model(*arguments, **keywords))[0].float()
+        logits = self.reader.outputs(model(*arguments, **keywords))[0].float()
         if logits.shape != targets.shape or logits.ndim != 2:
             raise shape_mismatch(logits, targets, "task=multilabel needs (batch, labels) for both.")
         loss = functional.binary_cross_entropy_with_logits(logits, targets.float(), reduction="sum") / logits.shape[1]

@@ -25,7 +25,7 @@ class Regression:
     def __call__(self, model: nn.Module, batch: Any, state: Any) -> Outcome:
         targets = self.reader.target(batch)
         arguments, keywords = self.reader.inputs(batch, model)
-        outputs, _ = split_output(model(*arguments, **keywords))
+        outputs, _ = self.reader.outputs(model(*arguments, **keywords))
         # Broadcasting (batch, 1) against (batch) would train on every pair of samples.
         if [n for n in outputs.shape if n != 1] != [n for n in targets.shape if n != 1]:
             raise shape_mismatch(outputs, targets, "Give the model one output for each target value.")

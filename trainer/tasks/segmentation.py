@@ -9,7 +9,7 @@ from torch.nn import functional
 from trainer.errors import UserError
 from trainer.protocols import IGNORED_LABEL, Outcome
 from trainer.tasks import scores
-from trainer.tasks.batches import BatchReader, shape_mismatch, split_output
+from trainer.tasks.batches import BatchReader, shape_mismatch
 
 
 class Segmentation:
@@ -49,7 +49,7 @@ class Segmentation:
         if isinstance(output, Mapping) and "out" in output:  # the output of torchvision's models
             logits, auxiliary = output["out"], [output["aux"]] if "aux" in output and model.training else []
         else:
-            logits, auxiliary = split_output(output)
+            logits, auxiliary = self.reader.outputs(output)
         labels = labels.squeeze(1) if labels.ndim == logits.ndim else labels
         if logits.ndim != labels.ndim + 1 or logits.shape[1] < 2:
             remedy = "Segmentation needs (batch, two or more classes, height, width) and (batch, height, width)."

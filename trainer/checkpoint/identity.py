@@ -1,0 +1,128 @@
+"""Digests of the objects that `fit` was given, which tell a continued run from another one in a used folder.
+
+They are made of attributes. Reading samples could disturb a dataset, and augmentation may change within a run.
+"""
+
+import hashlib
+import inspect
+import logging
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.utils.data import ConcatDataset, Subset, TensorDataset
+
+from trainer.errors import UserError, some
+
+log = logging.getLogger(__name__)
+
+_ROWS, _VALUES = 32, 256  # how many rows of a dataset are looked at, and how many values of each
+_NAMES = {"data.train": "training data", "data.val": "validation data", "data.test": "test data"}
+
+
+class Identity:
+    """Digests are keyed like "data.train/rows/targets". A change of rows or structure makes it another run."""
+
+    def __init__(self, objects: Mapping[str, Any]) -> None:
+        self._objects = objects
+        self._at_start = self._digests()
+
+    def _digests(self) -> dict[str, str]:
+        found: dict[str, Any] = {}
+        for key, value in self._objects.items():
+            if key == "model":
+                found["model/structure"] = [(name, _kind(module)) for name, module in _layers(value)]
+                found["model/settings"] = [module.extra_repr() for _, module in _layers(value) if _is_settled(module)]
+            elif key in _NAMES:
+                found |= {f"{key}/rows/{name}": rows for name, rows in _rows(value).items()}
+            if key in (*_NAMES, "task", "data.collate"):
+                found |= {f"{key}/{name}": setting for name, setting in _settings(value).items()}
+        return {key: hashlib.blake2b(repr(value).encode(), digest_size=8).hexdigest() for key, value in found.items()}
+
+    def state_dict(self) -> dict[str, str] | None:
+        """Leave out what has changed in training, such as a cache or a counter."""
+        return {key: digest for key, digest in self._digests().items() if self._at_start.get(key) == digest} or None
+
+    def load_state_dict(self, saved: dict[str, str]) -> None:
+        self._at_start = {key: digest for key, digest in self._at_start.items() if key in saved}
+
+    def review(self, saved: dict[str, str], folder: str, is_finished: bool) -> None:
+        changed = [key for key, digest in self._at_start.items() if saved.get(key, digest) != digest]
+        # A run that goes on may get other validation data, as it scores that anew.
+        decisive = ("model/structure", "data.train/rows", *(("data.val/rows", "data.test/rows") * is_finished))
+        if key := next((key.partition("/")[0] for key in changed if key.startswith(decisive)), None):
+            what = "another model" if key == "model" else f"other {_NAMES[key]}"
+            raise UserError(
+                f"run.dir={folder} holds a run with {what}, which this call would continue. Name another run.dir; "
+                f"to start from this run's weights, add weights={folder}/checkpoints/last.pt."
+            )
+        if changed := [key.replace("/", ": ", 1) for key in changed if "/rows/" not in key]:
+            log.warning("this call continues the run in %s, but differs from it in %s", folder, some(changed))
+
+
+def _layers(model: nn.Module) -> list[tuple[str, nn.Module]]:
+    return [(name, module) for name, module in model.named_modules() if name]
+
+
+def _kind(module: nn.Module) -> str:
+    """Name a layer's class, in a way that neither a lazy layer's first call nor sync_batchnorm changes."""
+    name = type(module).__name__.removeprefix("Lazy")
+    return "BatchNorm" if "BatchNorm" in name else name
+
+
+def _is_settled(module: nn.Module) -> bool:
+    return not list(module.parameters(recurse=False))  # the others' shapes are compared when the weights load
+
+
+def _rows(dataset: Any) -> dict[str, Any]:
+    """Sketch each of the dataset's members that has a row for each sample."""
+    if isinstance(dataset, Subset):
+        return {**_rows(dataset.dataset), "indices": _sketch(dataset.indices)}
+    if isinstance(dataset, ConcatDataset):
+        return {f"{n}/{name}": rows for n, part in enumerate(dataset.datasets) for name, rows in _rows(part).items()}
+    if isinstance(dataset, list | tuple | Tensor | np.ndarray):
+        return {"": _sketch(dataset)}
+    if isinstance(dataset, TensorDataset):
+        return {"": [_sketch(tensor) for tensor in dataset.tensors]}
+    if isinstance(dataset, torch.utils.data.IterableDataset) or not hasattr(dataset, "__len__"):
+        return {}
+    members = getattr(dataset, "__dict__", {}).items()
+    arrays = {
+        name: value for name, value in members if isinstance(value, list | tuple) or bool(getattr(value, "ndim", 0))
+    }
+    return {name: _sketch(value) for name, value in arrays.items() if len(value) == len(dataset)}
+
+
+def _sketch(value: Any, depth: int = 3) -> Any:
+    if (
+        isinstance(value, Tensor | np.ndarray)
+        and value.ndim <= 1
+        and getattr(value, "layout", torch.strided) == torch.strided
+    ):
+        return (
+            [_sketch(item, 0) for item in value[:: len(value) // _VALUES + 1].tolist()] if value.ndim else value.item()
+        )
+    if isinstance(value, int | float | np.generic):
+        return repr(value.item() if isinstance(value, np.generic) else value)
+    if isinstance(value, str | os.PathLike):
+        return os.path.basename(value)  # the files may have moved
+    if depth and isinstance(value, Mapping):
+        return {key: _sketch(item, depth - 1) for key, item in value.items()}
+    if depth and isinstance(value, list | tuple | range):
+        return [len(value), *(_sketch(item, depth - 1) for item in value[:: len(value) // _ROWS + 1])]
+    if isinstance(value, np.ndarray) or (isinstance(value, Tensor) and value.layout == torch.strided):
+        rows = value[:: len(value) // _ROWS + 1] if depth == 3 else [value]
+        return [len(value), *(_sketch(row.reshape(-1)) for row in rows)]
+    return None
+
+
+def _settings(value: Any) -> dict[str, Any]:
+    if inspect.isfunction(value):
+        plain = [constant for constant in value.__code__.co_consts if isinstance(constant, int | float | str)]
+        return {"its code": (plain, value.__code__.co_names)}
+    members = getattr(value, "__dict__", {}).items()
+    settings = {name: item for name, item in members if isinstance(item, int | float | str | os.PathLike)}
+    return {"its class": type(value).__name__, **{name: item for name, item in settings.items() if name != "training"}}

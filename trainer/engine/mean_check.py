@@ -1,0 +1,151 @@
+"""Tells whether a task returns a mean where a sum is due, by scoring some samples once and twice over.
+
+A sum doubles with its count, and a mean does not. The check calls a copy of the task, and only if there is a doubt.
+"""
+
+import io
+import logging
+import math
+import pickle
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from trainer import compat
+from trainer.device.choice import autocast
+from trainer.device.cuda import map_tensors
+from trainer.engine.parts import Parts
+from trainer.engine.task import BoundTask
+from trainer.errors import UserError
+from trainer.loader.seeds import HostGenerators
+from trainer.parallel.buffers import Buffers
+from trainer.parallel.sync_batchnorm import sync_norms
+from trainer.protocols import Outcome, Sums
+
+log = logging.getLogger(__name__)
+
+_LOSS = "loss"
+_TRIALS = 8  # for a task that draws random numbers
+# A figure's value for each item, in the doubled batch over that in the single one, is 1 for a sum and 0.5 for a mean.
+_MEAN, _SUM = (0.3, 0.7), 0.99
+
+
+class MeanCheck:
+    """Looks at the first batch that it is shown. With `refuses` a mean is an error, and otherwise a warning."""
+
+    def __init__(self, parts: Parts, precision: str, device: torch.device, refuses: bool, is_new: bool = False) -> None:
+        self._parts, self._precision, self._device, self._refuses = parts, precision, device, refuses
+        self._is_new = is_new  # the task is scored without having been trained with, so there is no graph to go by
+        self.is_due, self._doubts = parts.task.is_users, dict[str, str]()
+
+    def before_forward(self, batch: Any, samples: int) -> None:
+        self._batch, self._samples = map_tensors(lambda tensor: tensor, batch), samples  # the task may pop a key
+
+    def before_backward(self, outcome: Outcome) -> None:
+        self._count = float(outcome.weight or 0)
+        if self._count <= 1 or isinstance(outcome.metrics, Sums):
+            return
+        if outcome.loss is not None:
+            evidence = compat.mean_in(outcome.loss, self._count) or ("possible" if self._is_new else None)
+            self._doubts = {_LOSS: evidence} if evidence else {}
+        for name, value in (outcome.metrics or {}).items():
+            if not name.startswith("_") and float(torch.as_tensor(value).detach()) % 1:
+                self._doubts.setdefault(name, "possible")
+
+    def after_backward(self) -> None:
+        batch, self._batch, self.is_due = self._batch, None, False
+        if self._doubts.get(_LOSS) == "certain":
+            return self._report(_LOSS, "is a mean", self._refuses)
+        ratios = self._ratios(batch) if self._doubts else {}
+        for name, evidence in self._doubts.items():
+            found = ratios.get(name, [])
+            if found and all(_MEAN[0] < ratio < _MEAN[1] for ratio in found):
+                self._report(name, "is a mean", self._refuses)
+            elif found and max(found) < (_SUM if len(found) == 1 else 0.85):
+                self._report(name, "seems to have a part that is a mean", False)
+            elif not found and evidence == "likely":
+                self._report(name, "seems to be a mean", False)
+
+    def _report(self, name: str, finding: str, refuses: bool) -> None:
+        remedy = 'Write reduction="sum"' if name == _LOSS else "Write .sum()"
+        text = (
+            f"the task's {name} {finding}, and must be the sum over its {self._count:g} items. {remedy}, or return "
+            "trainer.protocols.Outcome.of_mean(loss, count, metrics)."
+        )
+        if refuses:
+            raise UserError(text)
+        log.warning("%s", text)
+
+    def _ratios(self, batch: Any) -> dict[str, list[float]]:
+        """Return each figure's ratio in each trial, or nothing if the batch cannot be doubled."""
+        parts, buffers = self._parts, Buffers(self._parts.modules)
+        if parts.equal_passes or sync_norms(parts.modules):  # the other ranks would not join its collectives
+            return {}
+        rows = self._samples // 2 if self._samples >= 4 else self._samples  # so that it needs no more memory
+        before, ratios = buffers.snapshot(), dict[str, list[float]]()
+        graph: AbstractContextManager[Any] = nullcontext() if parts.model.training else torch.no_grad()
+        try:
+            fresh_task = _copier(parts.task.source, parts.model)
+
+            def score(times: int) -> tuple[float, dict[str, float]]:
+                with autocast(self._precision, self._device):
+                    outcome = BoundTask.of(fresh_task())(
+                        parts.model, _repeated(batch, self._samples, rows, times), None
+                    )
+                buffers.restore(before)
+                figures = {name: (outcome.metrics or {}).get(name) for name in self._doubts} | {_LOSS: outcome.loss}
+                values = {name: torch.as_tensor(value).item() for name, value in figures.items() if value is not None}
+                return float(outcome.count), values
+
+            with HostGenerators().applied(), graph:
+                for _ in range(1 if score(1) == score(1) else _TRIALS):
+                    (count, once), (doubled_count, twice) = score(1), score(2)
+                    if not math.isclose(doubled_count, 2 * count, rel_tol=0.25):
+                        return {}
+                    for name in once.keys() & twice.keys():
+                        if once[name] and math.isfinite(once[name] + twice[name]):
+                            ratios.setdefault(name, []).append(twice[name] / once[name] * count / doubled_count)
+        except Exception:  # the batch has a layout of its own, such as a graph's
+            buffers.restore(before)
+            return {}
+        return ratios
+
+
+def _repeated(batch: Any, samples: int, rows: int, times: int, is_top: bool = True) -> Any:
+    """Return the first `rows` of the batch's `samples`, `times` over."""
+    if isinstance(batch, Tensor):
+        return torch.cat([batch[:rows]] * times) if batch.shape[:1] == (samples,) else batch
+    if isinstance(batch, Mapping):
+        parts = {key: _repeated(value, samples, rows, times, False) for key, value in batch.items()}
+        (copied := map_tensors(lambda tensor: tensor, batch)).update(parts)
+        return copied
+    if not isinstance(batch, list | tuple):
+        return batch
+    if len(batch) == samples and not is_top:
+        return batch[:rows] * times
+    items = [_repeated(item, samples, rows, times, False) for item in batch]
+    return type(batch)(*items) if hasattr(batch, "_fields") else type(batch)(items)
+
+
+def _copier(task: Any, model: nn.Module) -> Callable[[], Any]:
+    """Return a maker of copies that share only parameters with the task. deepcopy would share a function's closure."""
+    import cloudpickle
+
+    shared: list[Any] = []
+
+    class Pickler(cloudpickle.Pickler):
+        def persistent_id(self, item: Any) -> int | None:
+            if item is not model and not isinstance(item, nn.Parameter):
+                return None
+            shared.append(item)
+            return len(shared) - 1
+
+    class Unpickler(pickle.Unpickler):
+        def persistent_load(self, number: int) -> Any:
+            return shared[number]
+
+    Pickler(content := io.BytesIO()).dump(task)
+    return lambda: Unpickler(io.BytesIO(content.getvalue())).load()

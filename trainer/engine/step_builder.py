@@ -1,0 +1,97 @@
+"""Builds all that depends on which parameters are trained, and builds it again when users' code changes that."""
+
+import logging
+import math
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import nn
+
+from trainer.checkpoint.state import TrainState
+from trainer.config.schema import Config
+from trainer.engine.cuda_graph.graphed_step import GraphedStep
+from trainer.engine.first_gradients import FirstGradients
+from trainer.engine.mean_check import MeanCheck
+from trainer.engine.optimizer_setup import build_optimizer, build_scheduler
+from trainer.engine.padding import Padding
+from trainer.engine.parts import Parts
+from trainer.engine.step import DeviceHalf, TrainStep
+from trainer.loader.base import Loader
+from trainer.loader.sampler import BatchSampler, MicroBatch
+from trainer.optim.schedule import Schedule
+from trainer.parallel.ddp import DDPStrategy
+from trainer.parallel.invariant import InvariantStrategy
+from trainer.parallel.strategy import ModelWithLoss, Strategy
+from trainer.parallel.sync_batchnorm import sync_norms
+from trainer.parallel.world import World
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class StepBuilder:
+    parts: Parts
+    loader: Loader
+    sampler: BatchSampler
+    first: MicroBatch  # its samples serve as padding
+    finish_batch: Callable[[Any], Any]
+    mean_check: MeanCheck
+    sparse: set[nn.Parameter]
+    config: Config
+    precision: str
+    world: World
+    _built: ExitStack = field(default_factory=ExitStack)
+    _padding: Padding | None = None
+    _has_rebuilt: bool = False
+
+    def strategy(self) -> Strategy:
+        parts, config, world = self.parts, self.config, self.world
+        replica = ModelWithLoss(parts.model, list(parts.trained().values()), parts.task, config, world)
+        if config.train.invariant:
+            most_micro_batches = math.ceil(self.sampler.batch_size / self.sampler.micro_batch_size)
+            strategy: Strategy = InvariantStrategy(replica, parts.modules, most_micro_batches, world)
+        else:
+            strategy = DDPStrategy(replica, parts.modules, config, world)
+        self._built.callback(strategy.close)
+        return strategy
+
+    def step(self, state: TrainState) -> TrainStep:
+        parts, config, world = self.parts, self.config, self.world
+        held = parts.held() if config.run.rules > 1 else {}
+        first = FirstGradients(state.trained, held, config.distributed.find_unused_parameters)
+        self._built.callback(first.close)
+        device_half = DeviceHalf(state, self.finish_batch, first, self.mean_check, config, self.precision, world)
+        graphed = GraphedStep(device_half, state, parts.task, self.sampler, self.loader, config, world)
+        self._built.callback(graphed.release)
+        if world.size > 1 and (state.strategy.equal_passes or parts.equal_passes or sync_norms(parts.modules)):
+            self._padding = self._padding or Padding(parts, self.loader, self.first, world)
+        schedule = Schedule(config.schedule, state.steps_per_epoch, config.train.total_steps(state.steps_per_epoch))
+        return TrainStep(state, device_half, graphed, self.sampler, schedule, self._padding, world)
+
+    def rebuild(self, state: TrainState, old: TrainStep) -> TrainStep:
+        """Bring the state in line with the parameters that are trained now. All ranks must call it."""
+        self.close()
+        with self.world.slow_start():
+            state.trained, state.strategy = self.parts.trained(), self.strategy()
+            if len(members := state.freezing.optimized()) > state.optimizer.size:
+                self._enlarge_optimizer(state, members)
+        step = self.step(state)
+        step.graphed.replayed_steps = old.graphed.replayed_steps
+        size = sum(parameter.numel() for parameter in state.trained.values())
+        message = f"from step {state.progress.step + 1} on, {size:,} parameters are trained"
+        log.info(message, extra={"file_only": self._has_rebuilt})  # a hook may do this in every step
+        self._has_rebuilt = True
+        return step
+
+    def _enlarge_optimizer(self, state: TrainState, members: dict[str, nn.Parameter]) -> None:
+        optimizer = build_optimizer(self.parts, members, self.config, self.world, self.sparse)
+        optimizer.take_over(state.optimizer)
+        scheduler = build_scheduler(self.config, optimizer, state.steps_per_epoch, has_val=True)
+        if scheduler and state.scheduler:
+            scheduler.take_over(state.scheduler)
+        state.optimizer, state.scheduler = optimizer, scheduler
+
+    def close(self) -> None:
+        self._built.close()

@@ -11,6 +11,7 @@ GROUPS = ("model", "data", "task", "optimizer", "schedule")
 PREPROCESSING_KEYS = ("data.size", "data.resize", "data.interpolation", "data.mean", "data.std", "data.range")
 SPLITS = ("train", "val", "test")
 TARGET_KINDS = ("class", "labels", "number", "text")
+UNSTATED = "unstated"  # the kind of target that a task of the user's own has, unless it or the data says otherwise
 RULES = 2  # docs/runs.md says how those of 1 differ
 
 

@@ -6,6 +6,7 @@ import os
 import socket
 import struct
 import tempfile
+import time
 import warnings
 import zlib
 from collections.abc import Callable, Iterable, Sequence
@@ -24,6 +25,7 @@ from trainer.storage.files import open_large, replacing
 # A file holds the arrays, then JSON that describes them, and last the offset of that JSON.
 _FOOTER = struct.Struct("<Q")
 _LAYOUT = 3
+_ALWAYS_CHECKED_BYTES = _BLOCK_BYTES = 64 << 20
 
 CacheDir = str | Path | None  # the value of data.cache_dir
 
@@ -90,7 +92,7 @@ class ArrayWriter:
                     report_progress()
             places[name] = [target.tell() - size, target.tell(), kind.str]
             target.write(bytes(-target.tell() % 8))
-        described = {"places": places, "checksums": self._checksums, "facts": self.facts}
+        described = {"places": places, "checksums": self._checksums, "facts": self.facts, "written": int(time.time())}
         target.write(json.dumps(described).encode() + _FOOTER.pack(target.tell()))
         target.flush()
 
@@ -104,6 +106,7 @@ class MappedArrays:
         (start,) = _FOOTER.unpack(self._content[-_FOOTER.size :].tobytes())
         described = json.loads(self._content[start : -_FOOTER.size].tobytes())
         self._places, self._checksums, self.facts = described["places"], described["checksums"], described["facts"]
+        self._written = described.get("written")
 
     def __contains__(self, name: str) -> bool:
         return name in self._places
@@ -116,8 +119,29 @@ class MappedArrays:
         return Ragged(self[name], self[f"{name} ends"])
 
     def is_intact(self) -> bool:
-        """Compare every array with its checksum. That reads the whole file, so it suits only small caches."""
-        return all(zlib.crc32(self[name].data) == checksum for name, checksum in self._checksums.items())
+        """Compare every array with its checksum, which reads the whole file."""
+        for name, expected in self._checksums.items():
+            content, checksum = self[name].view(np.uint8), 0
+            for start in range(0, len(content), _BLOCK_BYTES):
+                checksum = zlib.crc32(content[start : start + _BLOCK_BYTES].data, checksum)
+                report_progress()
+            if checksum != expected:
+                return False
+        return True
+
+    def is_trusted(self) -> bool:
+        """Whether the file is intact. A large one is read through only if its time has changed since it was sealed."""
+        assert self._path
+        if len(self._content) > _ALWAYS_CHECKED_BYTES and self._written in (None, self._path.stat().st_mtime):
+            return True
+        if is_intact := self.is_intact():
+            self.seal()
+        return is_intact
+
+    def seal(self) -> None:
+        if self._path and self._written and len(self._content) > _ALWAYS_CHECKED_BYTES:
+            with suppress(OSError):
+                os.utime(self._path, (time.time(), self._written))
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         """A spawned worker maps the file again instead of receiving a copy of the arrays."""
@@ -159,7 +183,7 @@ def cached_arrays(
     def find() -> MappedArrays | None:
         for path in folder.glob(f"{stem}-*.bin"):
             with suppress(OSError, ValueError, KeyError, TypeError, struct.error):
-                if is_valid(arrays := MappedArrays(path)):
+                if (arrays := MappedArrays(path)).is_trusted() and is_valid(arrays):
                     return arrays
         return None
 
@@ -175,7 +199,8 @@ def cached_arrays(
                     stale.unlink(missing_ok=True)
             with replacing(path := folder / f"{stem}-{host}.bin", durable=True) as aside, open_large(aside) as file:
                 _write(write, file, folder)
-            return MappedArrays(path)
+            (arrays := MappedArrays(path)).seal()
+            return arrays
     return private_arrays(write)
 
 

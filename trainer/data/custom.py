@@ -15,7 +15,7 @@ from torch.utils.data import ConcatDataset, IterableDataset, Subset
 from trainer.config.schema import RULES, require_int
 from trainer.data.holdout import random_rows, report_leak, require_val_fraction
 from trainer.data.streams import as_stream
-from trainer.data.tokens.tokenizer import Padding
+from trainer.data.tokens.collation import Padding
 from trainer.data.wrappers import View, hidden_members, owners, with_members
 from trainer.errors import UserError, some
 from trainer.protocols import DataInfo, Purpose

@@ -5,7 +5,7 @@ import http.client
 import logging
 import urllib.request
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from filelock import FileLock
@@ -24,8 +24,10 @@ _SILENCE_SECONDS = 20
 def exclusively(path: Path) -> Iterator[None]:
     """Let one process at a time make `path`. The others wait, and then find it there."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(path.with_name(f".{path.name}.lock")):
+    with FileLock(lock := path.with_name(f".{path.name}.lock")):
         yield
+        with suppress(OSError):  # whoever comes now finds `path`, and needs no lock
+            lock.unlink()
 
 
 def download(url: str, path: Path, md5: str) -> None:

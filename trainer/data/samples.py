@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from trainer.data.records.cells import folded
 from trainer.errors import UserError, some
 from trainer.protocols import DataInfo
 
@@ -67,9 +68,9 @@ def match_labels(labels: list[str], info: DataInfo, origin: object, used: list[s
         known = {str(number): number for number in range(len(classes))}
         meanings = some((f"{number} is {name}" for number, name in enumerate(classes)), 3)
         log.warning("the labels of %s are read as the model's class numbers: %s", origin, meanings)
-    spellings = Counter(name.casefold() for name in known)
-    folded = {name.casefold(): number for name, number in known.items() if spellings[name.casefold()] == 1}
-    numbers = {label: known.get(label, folded.get(label.casefold(), -1)) for label in labels}
+    spellings = Counter(map(folded, known))
+    alike = {folded(name): number for name, number in known.items() if spellings[folded(name)] == 1}
+    numbers = {label: known.get(label, alike.get(folded(label), -1)) for label in labels}
     if unknown := [label[:60] for label in used if numbers[label] < 0]:
         raise UserError(
             f"{origin} has labels that the model was not trained on: {some(unknown)}. Rename or remove them; "

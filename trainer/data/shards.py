@@ -15,6 +15,7 @@ from trainer.config.schema import require, require_int
 from trainer.data.image.cache import ImageFiles
 from trainer.data.image.decoder import FileBytes, has_image_extension
 from trainer.data.patterns import find_files
+from trainer.data.records.cells import Nested, Notes, as_cell
 from trainer.data.records.index import Columns, Record, Records
 from trainer.data.records.source import LabelledSource, names_in
 from trainer.data.records.tar_file import TarSample, read_sample, scan_tar
@@ -43,8 +44,9 @@ class Shards(LabelledSource):
         if self.input is not None or self.transform:
             return names_in(self.input)
         split = self.first_split()
-        path = find_files(f"data.{split}", getattr(self, split))[0]
-        found = next(scan_tar(path, ()), TarSample("", 0)).members
+        files = find_files(f"data.{split}", getattr(self, split))
+        firsts = ((path, sample.members) for path in files for sample in scan_tar(path, (), self.rules, Notes()))
+        path, found = next(firsts, (files[0], {}))
         for usual in (_is_image, "npy".__eq__, "txt".__eq__):
             if name := next(filter(usual, found), None):
                 return (name,)
@@ -64,7 +66,7 @@ class Shards(LabelledSource):
     def columns(self) -> Columns:
         texts = () if self.transform or self.has_images or self._has_arrays else self._inputs
         usual = () if self.transform or self.target_kind == "text" else ("cls",)
-        return Columns(texts, names_in(self.target) or usual, self.target_kind, self.label_separator)
+        return Columns(texts, names_in(self.target) or usual, self.target_kind, self.label_separator, self.rules)
 
     def in_order(self, labels: list[str]) -> list[str]:
         """As is usual with WebDataset, class n is the model's output n, even if these shards lack some classes."""
@@ -75,14 +77,15 @@ class Shards(LabelledSource):
     def scan_options(self) -> Any:
         return self._inputs, bool(self.transform)
 
-    def scan(self, files: list[Path], columns: Columns) -> Iterator[Record]:
+    def scan(self, files: list[Path], columns: Columns, notes: Notes) -> Iterator[Record]:
         wanted = {_extension(name) for name in (*columns.texts, *columns.targets)}
         for number, path in enumerate(files):
-            for sample in scan_tar(path, wanted):
+            for sample in scan_tar(path, wanted, self.rules, notes):
                 name = f"{path.name}, {sample.key}"
                 absent = [part for part in (*self._inputs, *columns.targets) if self._member(sample, part) is None]
                 texts, targets = (
-                    [_cell(sample, part, name) for part in parts] for parts in (columns.texts, columns.targets)
+                    [_cell(sample, part, name, self.rules) for part in parts]
+                    for parts in (columns.texts, columns.targets)
                 )
                 identity = texts or [name, str(sample.stop - sample.start)]
                 lacks = f"it has no {absent[0]}, only {some(sample.members)}" if absent else None
@@ -99,7 +102,7 @@ class Shards(LabelledSource):
 
     def _read(self, records: Records, row: int) -> tuple[str, TarSample]:
         path, start, stop = records.place(row)
-        sample = read_sample(path, start, stop)
+        sample = read_sample(path, start, stop, self.rules)
         return f"{path.name}, {sample.key}", sample
 
     def _input_file(self, records: Records, row: int) -> FileBytes:
@@ -151,7 +154,7 @@ def _is_image(name: str) -> bool:
     return has_image_extension(f".{name}")
 
 
-def _cell(sample: TarSample, part: str, name: str) -> str | None:
+def _cell(sample: TarSample, part: str, name: str, rules: int) -> str | None:
     content, field = sample.members.get(_extension(part)), part.partition(":")[2]
     try:
         if content is None or not field:
@@ -162,4 +165,7 @@ def _cell(sample: TarSample, part: str, name: str) -> str | None:
         raise UserError(
             f"{name}: its {_extension(part)} is not {kind}. For other content, give a data.transform."
         ) from None
-    return value if value is None or isinstance(value, str) else json.dumps(value)
+    cell = as_cell(value)
+    if isinstance(cell, Nested) or (rules == 1 and isinstance(value, float)):
+        return Nested(json.dumps(value))  # with its blanks, by which held-out samples are remembered
+    return cell

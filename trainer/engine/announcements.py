@@ -15,6 +15,7 @@ from trainer.loader.sampler import BatchSampler, ceil_div
 from trainer.report.console import format_metrics
 from trainer.storage.files import read_json
 from trainer.storage.run_folder import RunFolder
+from trainer.tasks.causal_lm import has_extra_loss
 
 log = logging.getLogger(__name__)
 
@@ -42,6 +43,11 @@ def introduce(job: Job, state: TrainState, sampler: BatchSampler, precision: str
     if ranks > 1 and not job.config.train.invariant and any(map(_depends_on_micro_batches, state.model.modules())):
         log.info(
             "dropout and BatchNorm work on micro-batches, so this model's results depend on the number of ranks. "
+            "With train.invariant=true they do not."
+        )
+    if ranks > 1 and not job.config.train.invariant and has_extra_loss(state.model):
+        log.info(
+            "the router's loss is taken over a micro-batch, so this model's results depend on the number of ranks. "
             "With train.invariant=true they do not."
         )
     _name_optimizer(job)

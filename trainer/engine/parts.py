@@ -10,7 +10,7 @@ from torch.utils.data import IterableDataset
 
 from trainer.checkpoint.weights import Weights, load_weights
 from trainer.config.job import Job
-from trainer.config.schema import RULES, TARGET_KINDS, Config, is_built_in
+from trainer.config.schema import RULES, TARGET_KINDS, UNSTATED, Config, is_built_in, is_hub_model
 from trainer.config.targets import build, locate
 from trainer.data.custom import Datasets
 from trainer.engine.task import BoundTask
@@ -52,11 +52,16 @@ class Parts:
         return any(getattr(part, "equal_passes", False) for part in (self.task.source, *self.model.modules()))
 
 
-def target_kind(config: Config) -> str:
+def target_kind(config: Config, if_unstated: str = "class") -> str:
     """Return the kind of a table's target column, which also decides the head of a Hugging Face model."""
     named = config.data.get("target_kind") if is_built_in(config.data) else None
-    of_the_task = getattr(locate("task", config.task["_target_"]), "target_kind", None)
-    return named or (of_the_task if of_the_task in TARGET_KINDS else "class")
+    task = locate("task", config.task["_target_"])
+    if kind := named or (task.target_kind if getattr(task, "target_kind", None) in TARGET_KINDS else None):
+        return kind
+    if config.run.rules == 1 or getattr(task, "built_in", False) or not is_hub_model(config.model):
+        return "class"
+    is_text_alone = config.choices.get("data") == "table" and not (config.data.get("target") or config.data.get("root"))
+    return "text" if config.choices.get("experiment") == "causal_lm" or is_text_alone else if_unstated
 
 
 def tokenizer_of(model: nn.Module) -> Any:
@@ -146,7 +151,7 @@ def build_model(job: Job, info: DataInfo, weights: Weights | None, whole: bool =
         job.given,
         num_classes=info.classes and len(info.classes),
         class_names=info.classes,
-        target_kind=target_kind(config),
+        target_kind=target_kind(config, UNSTATED),
         input_shape=info.input_shape,
         vocabulary_size=info.vocabulary and len(info.vocabulary),
         fetch_weights=not (weights and whole),

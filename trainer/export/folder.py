@@ -1,6 +1,7 @@
 """Exports a transformers model as a folder for from_pretrained, and checks it before putting it in place."""
 
 import logging
+import math
 import os
 import shutil
 import warnings
@@ -17,11 +18,14 @@ from trainer.errors import UserError, first_line
 from trainer.export.formats import TOLERANCE
 from trainer.models.hub.files import quietly
 from trainer.models.hub.pictures import warn_if_different
+from trainer.models.hub.vocabulary import resize_embeddings, with_size
 from trainer.storage.files import replacing_folder, write_json
 
 log = logging.getLogger(__name__)
 
 DESCRIPTION = "ddp_trainer.json"
+# Adapters may change the output by less than the usual tolerance, so the check goes by their change too.
+_SHARE_OF_LEARNED, _ROUNDING = 0.02, 2e-5
 _TEXTS = ["Is this the same model, in 2 places?", "Naïve CHECKS fail"]
 
 
@@ -38,32 +42,52 @@ def export_folder(config: Config, parts: Parts, output: Path) -> None:
         warn_if_different(hub.processor, parts.info.preprocessing)
     elif not model.can_generate():  # so that truncation=True cuts where training did
         hub.processor.model_max_length = Tokenizing.of(parts.info, config.data.get("max_length")).max_length
-    expected = _outputs(model, hub.processor, parts)
+    dtype = model.dtype
+    model.float()  # merged into bfloat16 weights, most of a short fine-tune would be rounded away
+    expected, learned = _outputs(model, hub.processor, parts), math.inf
+    if has_adapters:
+        with model.disable_adapter():
+            learned = _difference(_outputs(model, hub.processor, parts), expected)
     output.parent.mkdir(parents=True, exist_ok=True)
     with replacing_folder(output) as aside, quietly(), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         if alone:
             model.save_pretrained(aside, save_embedding_layers=False)  # or peft would ask the hub about them
         else:
-            (model.merge_and_unload() if has_adapters else model).save_pretrained(aside)
-        hub.processor.save_pretrained(aside)
+            (_merged(model) if has_adapters else model).save_pretrained(aside)
+        hub.processor_to_save().save_pretrained(aside)
         write_json(aside / DESCRIPTION, {**parts.info.as_plain_values(), "files": sorted(os.listdir(aside))})
         for file in aside.glob("*.safetensors"):  # safetensors makes them unreadable for other users, such as a server
             shutil.copymode(aside / DESCRIPTION, file)
         try:
-            found = _outputs(*_reopened(aside, model, alone), parts)
+            found = _outputs(*_reopened(aside, model, alone, dtype), parts)
         except (ValueError, RuntimeError, KeyError) as error:
             raise UserError(f"the export cannot be loaded, so it was not kept: {first_line(error)[:300]}") from None
-        difference = float((found - expected).abs().max() / expected.abs().max().clamp(min=1e-12))
-        # Merging into bfloat16 weights rounds the adapters' part.
-        if not difference <= max(TOLERANCE, 8 * torch.finfo(model.dtype).eps):
+        difference = _difference(found, expected)
+        if not difference <= min(TOLERANCE, max(_SHARE_OF_LEARNED * learned, _ROUNDING)):
             problem = f"the export differs from the model by {difference:.2g} of its output, so it was not kept."
-            hint = " Adapters on tied weights cannot be merged: try export.adapters=alone."
-            raise UserError(problem + hint if has_adapters and not alone else problem)
+            raise UserError(problem + " Try export.adapters=alone." * (has_adapters and not alone))
+    if dtype != torch.float32 and not alone:
+        log.info("the export is in float32, since rounding it to bfloat16 would lose much of what the adapters learned")
     log.info("exported %s/; loaded again, it differs from the model by %.2g", output, difference)
 
 
-def _reopened(folder: Path, model: Any, alone: bool) -> tuple[Any, Any]:
+def _difference(found: torch.Tensor, expected: torch.Tensor) -> float:
+    return float((found - expected).abs().max() / expected.abs().max().clamp(min=1e-12))
+
+
+def _merged(model: Any) -> Any:
+    """Merge the adapters. If one is on a tied embedding, the two uses of that weight need a copy each."""
+    layers = [model.get_input_embeddings(), model.get_output_embeddings()]
+    if layers[1] is not None and any(hasattr(layer, "lora_A") for layer in layers):
+        first, second = (getattr(layer, "base_layer", layer) for layer in layers)
+        if first.weight is second.weight:
+            second.weight = torch.nn.Parameter(first.weight.detach().clone(), requires_grad=False)
+            model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
+    return model.merge_and_unload()
+
+
+def _reopened(folder: Path, model: Any, alone: bool, dtype: torch.dtype) -> tuple[Any, Any]:
     hub = model.hub
     trust = {"trust_remote_code": hub.origin.allows_code}
     processor = type(hub.processor).from_pretrained(folder, **trust)
@@ -71,11 +95,13 @@ def _reopened(folder: Path, model: Any, alone: bool) -> tuple[Any, Any]:
         return hub.auto_class.from_pretrained(folder, use_kernels=False, **trust), processor
     from peft import PeftModel
 
-    options = {"config": model.config, "ignore_mismatched_sizes": True, "dtype": model.dtype, **trust}
-    base = hub.auto_class.from_pretrained(
-        hub.origin.fetch(with_weights=True, is_known=True), use_kernels=False, **options
-    )
-    return PeftModel.from_pretrained(base, folder, torch_device="cpu"), processor
+    published = hub.origin.fetch(with_weights=True, is_known=True)
+    config = with_size(model.config, hub.new_tokens[0]) if hub.new_tokens else model.config
+    options = {"config": config, "ignore_mismatched_sizes": True, "dtype": dtype, **trust}
+    base = hub.auto_class.from_pretrained(published, use_kernels=False, **options)
+    if hub.new_tokens:
+        resize_embeddings(base, model.config)
+    return PeftModel.from_pretrained(base.float(), folder, torch_device="cpu"), processor
 
 
 @torch.no_grad()
@@ -88,5 +114,4 @@ def _outputs(model: Any, processor: Any, parts: Parts) -> torch.Tensor:
         batches = [dict(processor(text, return_tensors="pt", truncation=True)) for text in _TEXTS]
     if model.config.is_encoder_decoder and model.can_generate():
         batches = [{**batch, "decoder_input_ids": batch["input_ids"]} for batch in batches]
-    with torch.autocast("cpu", model.dtype, enabled=model.dtype != torch.float32):
-        return torch.cat([model(**batch)[0].float().flatten() for batch in batches])
+    return torch.cat([model(**batch)[0].float().flatten() for batch in batches])

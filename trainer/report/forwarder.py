@@ -5,6 +5,7 @@
 
 import math
 import os
+import posixpath
 import re
 import select
 import sys
@@ -26,12 +27,27 @@ class Mlflow:
         from mlflow import MlflowClient
 
         self._client = client = MlflowClient()
-        if run_id is None:
-            name = os.environ.get("MLFLOW_EXPERIMENT_NAME", "ddp-trainer")
-            found = client.get_experiment_by_name(name)
-            experiment = found.experiment_id if found else client.create_experiment(name)
+        known = filter(None, (os.environ.get("MLFLOW_RUN_ID"), run_id))
+        if (run_id := next(filter(self._exists, known), None)) is None:
+            name = os.environ.get("MLFLOW_EXPERIMENT_NAME")
+            if name or not (experiment := os.environ.get("MLFLOW_EXPERIMENT_ID")):
+                found = client.get_experiment_by_name(name := name or "ddp-trainer")
+                experiment = found.experiment_id if found else client.create_experiment(name)
             run_id = client.create_run(experiment, run_name=folder.path.name).info.run_id
         self.id, self._config = str(run_id), config
+
+    def _exists(self, run_id: str) -> bool:
+        from mlflow.exceptions import MlflowException
+
+        try:
+            exists = self._client.get_run(run_id).info.lifecycle_stage != "deleted"
+        except MlflowException as error:
+            if error.error_code != "RESOURCE_DOES_NOT_EXIST":
+                raise
+            exists = False
+        if not exists and run_id == os.environ.get("MLFLOW_RUN_ID"):
+            raise LookupError(f"MLFLOW_RUN_ID={run_id} names no run. Correct or unset it.")
+        return exists
 
     def begin(self) -> None:
         from mlflow.entities import Param, RunTag
@@ -60,18 +76,23 @@ class Mlflow:
 
 
 def _plain(name: str) -> str:
-    return re.sub(r"[^\w\-. /]", "_", name)
+    """MLflow takes only names that are short, normal paths, and refuses a whole batch for one that is not."""
+    name = re.sub(r"[^\w\-. /]", "_", name)[:240]
+    is_normal = posixpath.normpath(name) == name and not name.startswith(("/", "..")) and name != "."
+    return name if is_normal else re.sub("[./]", "_", name) or "_"
 
 
 class Wandb:
     def __init__(self, run_id: str | None, folder: RunFolder, config: Row) -> None:
-        self.id, self._folder, self._config = run_id or uuid.uuid4().hex[:12], folder, config
+        self.id = os.environ.get("WANDB_RUN_ID") or run_id or uuid.uuid4().hex[:12]
+        self._folder, self._config = folder, config
 
     def begin(self) -> None:
         import wandb
 
-        project, path = os.environ.get("WANDB_PROJECT", "ddp-trainer"), self._folder.path
-        self._run = wandb.init(project=project, id=self.id, name=path.name, resume="allow", dir=self._folder.logs)
+        defaults: Any = {"project": "ddp-trainer", "name": self._folder.path.name, "dir": self._folder.logs}
+        unset = {key: value for key, value in defaults.items() if not os.environ.get(f"WANDB_{key.upper()}")}
+        self._run = wandb.init(id=self.id, resume="allow", **unset)
         self._run.config.update(self._config, allow_val_change=True)
         self._run.define_metric("*", step_metric="step")  # wandb's own step accepts no more values once it has passed
 
@@ -95,7 +116,8 @@ class Forwarder:
     def catch_up(self, is_last: bool) -> None:
         if self._tracker is None:
             tracker: Any = self._kind(self._sent["id"], self._folder, self._config)
-            self._note(id=tracker.id)
+            if tracker.id != self._sent["id"]:  # a run that is new to this folder gets all the steps
+                self._note(id=tracker.id, step=-1, tags=[])
             tracker.begin()
             self._tracker = tracker
         rows = list(read_rows(self._folder.metrics))
@@ -107,6 +129,11 @@ class Forwarder:
             self._note(step=part[-1]["step"], tags=list(part[-1]))
         if is_last:
             self._tracker.finish({"status": "failed", **read_json(self._folder.summary)})
+
+    def reconnect(self) -> None:
+        """After an error, look for MLflow's run again, as it may have been deleted."""
+        if self._kind is Mlflow:
+            self._tracker = None
 
     def _unsent(self, row: Row) -> Row:
         sent = set(self._sent["tags"]) - {"step"} if row["step"] == self._sent["step"] else set()
@@ -125,6 +152,7 @@ def main(name: str, folder: str) -> int:
             forwarder.catch_up(is_last)
         except Exception:
             traceback.print_exc()
+            forwarder.reconnect()
             if is_last:
                 return 1
         if is_last:

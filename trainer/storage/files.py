@@ -1,5 +1,6 @@
 """Writing a file so that readers see the old content or the new, never a part."""
 
+import gzip
 import io
 import json
 import math
@@ -101,9 +102,9 @@ class GrowingFile:
             os.close(self._descriptor)
 
 
-def open_text(path: Path, errors: str = "strict") -> TextIO:
+def open_text(path: Path, errors: str = "strict", unzip: bool = False) -> TextIO:
     """Open a text file as UTF-8, UTF-16 or UTF-32, according to its first bytes."""
-    raw = open(path, "rb")  # noqa: SIM115
+    raw: Any = (gzip.open if unzip and path.suffix.lower() == ".gz" else open)(path, "rb")
     return io.TextIOWrapper(raw, json.detect_encoding(raw.peek(4)[:4]), errors)
 
 

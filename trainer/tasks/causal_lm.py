@@ -1,5 +1,7 @@
 """Next-token prediction for a transformers model."""
 
+import inspect
+import logging
 from collections.abc import Mapping
 from typing import Any
 
@@ -7,10 +9,24 @@ import torch
 from torch import nn
 from torch.nn import functional
 
+from trainer.compat import uncompiled
+from trainer.config.schema import RULES
+from trainer.data.tokens.collation import LOSS_MASKS
 from trainer.data.tokens.tokenizer import Tokenizing
-from trainer.errors import UserError
+from trainer.errors import UserError, some
 from trainer.protocols import IGNORED_LABEL, DataInfo, Outcome, report_progress
 from trainer.tasks.scores import perplexity
+
+log = logging.getLogger(__name__)
+
+_USUAL_KEYS = {"input_ids", "attention_mask", "labels"}
+_PACKING_KEYS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx", "shift_labels")
+
+
+def has_extra_loss(model: Any) -> bool:
+    config: Any = getattr(model, "config", None)
+    config = config.get_text_config() if hasattr(config, "get_text_config") else config
+    return bool(getattr(config, "output_router_logits", False) or getattr(config, "z_loss_coefficient", 0))
 
 
 class CausalLM:
@@ -18,28 +34,68 @@ class CausalLM:
 
     built_in, target_kind = True, "text"
 
-    def __init__(self, info: DataInfo) -> None:
-        self._info = info
+    def __init__(self, info: DataInfo, rules: int = RULES) -> None:
+        self._info, self._rules, self._warnings = info, rules, set[str]()
 
     def __call__(self, model: nn.Module, batch: Any, state: Any) -> Outcome:
         if not isinstance(batch, Mapping) or "input_ids" not in batch:
             raise UserError("task=causal_lm needs samples with input_ids. Start from experiment=causal_lm.")
-        tokens, mask = batch["input_ids"], batch.get("attention_mask")
-        labels = batch.get("labels", tokens)
-        labels = labels if mask is None else labels.masked_fill(mask == 0, IGNORED_LABEL)
+        batch = self._usable(batch, model)
+        tokens, mask = batch.pop("input_ids"), batch.pop("attention_mask", None)
+        labels = batch.pop("labels", tokens)
+        positions = batch.get("position_ids")  # where they begin again, a text begins that nothing predicts
+        for scored in (mask, positions, *(batch.pop(name, None) for name in LOSS_MASKS)):
+            if scored is not None and scored.shape == labels.shape:
+                labels = labels.masked_fill(scored == 0, IGNORED_LABEL)
+        if mask is not None and mask.shape == tokens.shape:  # the pad token may have no embedding
+            tokens = tokens.masked_fill(mask == 0, 0)
         # Shifting the labels and not the logits avoids a copy of the largest tensor of the step.
-        targets = functional.pad(labels[:, 1:], (0, 1), value=IGNORED_LABEL).flatten()
-        logits = model(input_ids=tokens, attention_mask=mask, use_cache=False).logits
-        loss = functional.cross_entropy(logits.flatten(0, 1).float(), targets, reduction="sum")
-        return Outcome(loss, (targets != IGNORED_LABEL).sum())
+        targets = batch.pop("shift_labels", functional.pad(labels[:, 1:], (0, 1), value=IGNORED_LABEL))
+        inputs, count = (
+            {**batch, "input_ids": tokens, "attention_mask": mask, "use_cache": False},
+            (targets != IGNORED_LABEL).sum(),
+        )
+        if model.training and self._has_own_terms(model):
+            mean = model(**inputs, labels=functional.pad(targets[:, :-1], (1, 0), value=IGNORED_LABEL)).loss
+            return Outcome(torch.where(count > 0, mean, 0.0) * count, count)
+        logits = model(**inputs).logits
+        return Outcome(
+            functional.cross_entropy(logits.flatten(0, 1).float(), targets.flatten(), reduction="sum"), count
+        )
+
+    def _usable(self, batch: Mapping[str, Any], model: Any) -> dict[str, Any]:
+        """Keep the keys that the task or the model reads. A model takes any other without a word, so warn of those."""
+        if not (others := batch.keys() - _USUAL_KEYS):
+            return dict(batch)
+        bare = uncompiled(model)
+        bare = bare.get_base_model() if hasattr(bare, "get_base_model") else bare
+        known = others & {*inspect.signature(bare.forward).parameters, *LOSS_MASKS, *_PACKING_KEYS}
+        if known and self._rules == 1:
+            self._warn_once(f"this run goes on without the samples' {some(sorted(known))}. New runs use it.")
+        if unused := sorted(key for key in others - known - {"token_type_ids"} if torch.is_tensor(batch[key])):
+            self._warn_once(f"the samples' {some(unused)} is not used. If the loss needs it, use task=custom.")
+        return {key: value for key, value in batch.items() if key in _USUAL_KEYS or (key in known and self._rules > 1)}
+
+    def _has_own_terms(self, model: Any) -> bool:
+        """Whether the model's config adds terms to the cross-entropy, as a router's balancing loss is."""
+        if not has_extra_loss(model):
+            return False
+        if self._rules == 1:
+            self._warn_once("this run goes on without the router's loss. New runs add it, as the model's config says.")
+        return self._rules > 1
+
+    def _warn_once(self, text: str) -> None:
+        if text not in self._warnings:
+            self._warnings.add(text)
+            log.warning("%s", text)
 
     def summarize(self, means: dict[str, float]) -> dict[str, float]:
         return {"perplexity": perplexity(means["loss"])}
 
     def continue_text(self, model: Any, prompt: str, count: int, temperature: float, seed: int) -> str:
         """Return the prompt followed by up to `count` generated tokens."""
-        tokenizing = Tokenizing.of(self._info, None)
-        tokenizer, given = tokenizing.tokenizer, tokenizing.opening + tokenizing.bare([prompt])[0] or tokenizing.closing
+        tokenizing = Tokenizing.of(self._info, None, self._rules)
+        tokenizer, given = tokenizing.tokenizer, tokenizing.opened(tokenizing.bare([prompt])[0]) or tokenizing.closing
         if not 0 < len(given) < (limit := tokenizer.model_max_length):
             raise UserError(f"input has {len(given)} tokens, and a prompt for this model must have 1 to {limit - 1}.")
         tokens = torch.tensor([given], device=next(model.parameters()).device)

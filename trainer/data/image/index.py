@@ -59,7 +59,7 @@ def open_index(root: Path, cache_dir: CacheDir) -> ImageIndex:
     def is_valid(arrays: MappedArrays) -> bool:
         # Adding, removing or renaming a file changes its folder's time, so the files themselves need no look.
         unchanged = all(os.stat(f"{root}/{name}").st_mtime_ns == ns for name, ns in arrays.facts["times"].items())
-        return unchanged and arrays.facts["settled"] and arrays.is_intact()
+        return unchanged and arrays.facts["settled"]
 
     try:
         arrays = cached_arrays(cache_dir, root, stamps([root]), lambda writer: _scan(root, writer), "index", is_valid)
@@ -130,7 +130,7 @@ def content_keys(index: ImageIndex, cache_dir: CacheDir) -> np.ndarray:
                 contents = pool.map(_content_key, map(index.path, numbers))
                 writer.add("keys", list(zip(contents, names, strict=True)), np.int64)
 
-    arrays = cached_arrays(cache_dir, index.root, index.fingerprint(), write, "keys", MappedArrays.is_intact)
+    arrays = cached_arrays(cache_dir, index.root, index.fingerprint(), write, "keys")
     return arrays["keys"].reshape(-1, 2)
 
 

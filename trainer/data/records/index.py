@@ -4,21 +4,26 @@ import hashlib
 import itertools
 import json
 import math
+import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from trainer.config.schema import RULES
 from trainer.data.cache import ArrayWriter, MappedArrays, Ragged
+from trainer.data.records.cells import Nested, Notes, tidied
 from trainer.data.samples import match_labels
 from trainer.errors import UserError
 from trainer.protocols import DataInfo
 
-_AT_ONCE = 4096
+_ROWS_AT_ONCE, _CHARACTERS_AT_ONCE = 4096, 1 << 22
+_MARKS = ("0", "1", "0.0", "1.0", "false", "true")
+_LIKE_A_LIST = re.compile(r"""\[\s*(\{\s*["']|\d+[, ] *\d+[, ] *\d+)""")
 _MOST_LISTED = 1000
 
 
@@ -29,7 +34,6 @@ class Record(NamedTuple):
     targets: Sequence[str | None]
     identity: Sequence[Any]  # what the hold-out knows it by: its texts, or its name and size
     lacks: str | None = None  # why it cannot be used, apart from empty cells
-    doubt: str | None = None  # a warning about it, which does not keep it from being used
 
 
 @dataclass(frozen=True)
@@ -38,6 +42,7 @@ class Columns:
     targets: tuple[str, ...]
     kind: str  # of the target: class, labels, number or text
     separator: str  # between the labels in one cell
+    rules: int = field(default=RULES, repr=False)
 
 
 @dataclass
@@ -93,12 +98,12 @@ class _MultiHot:
         return marks
 
 
-def write_records(records: Iterable[Record], columns: Columns, writer: ArrayWriter) -> None:
+def write_records(records: Iterable[Record], columns: Columns, writer: ArrayWriter, notes: Notes) -> None:
     numbers: defaultdict[str, int] = defaultdict(lambda: len(numbers))
     if columns.kind == "labels" and len(columns.targets) > 1:
         numbers.update({name: number for number, name in enumerate(columns.targets)})
-    usable, is_separated = _usable(records, columns, writer.facts), False
-    while batch := list(itertools.islice(usable, _AT_ONCE)):
+    label_counts: set[int] = set()
+    for batch in in_batches(_usable(records, columns, writer.facts, notes), lambda r: [*r.texts, *r.targets]):
         writer.add("places", [record.place for record in batch], np.int64)
         writer.add("keys", [(_hash(r.identity), _hash([*r.identity, None, *r.targets])) for r in batch], np.int64)
         for number in range(len(columns.texts)):
@@ -111,21 +116,52 @@ def write_records(records: Iterable[Record], columns: Columns, writer: ArrayWrit
             writer.add("numbers", [_numbers(record, columns) for record in batch], np.float32)
         else:
             labels = [_labels(record, columns) for record in batch]
-            is_separated |= any(len(row) > 1 for row in labels)
+            label_counts.update(map(len, labels))
             writer.add_rows("labels", [[numbers[name] for name in row] for row in labels], np.int32)
-    writer.facts["names"] = list(numbers)
-    if columns.kind == "labels" and not is_separated:
+    writer.facts.update(names=list(numbers), notes=asdict(notes))
+    if columns.kind == "labels" and max(label_counts, default=0) < 2:
         _refuse_other_separator(numbers, columns)
+    elif columns.kind == "labels" and columns.rules > 1 and len(columns.targets) == len(label_counts) == 1:
+        _refuse_marks(numbers, columns)
 
 
-def _usable(records: Iterable[Record], columns: Columns, facts: dict[str, Any]) -> Iterator[Record]:
-    facts.update(skipped=0, reasons=[], doubts=[])
-    names = (*columns.texts, *columns.targets)
+def in_batches(rows: Iterable[Any], cells_of: Callable[[Any], Iterable[Any]]) -> Iterator[list[Any]]:
+    """Yield lists of rows that take little memory, even if the texts are long."""
+    batch, size = [], 0
+    for row in rows:
+        batch.append(row)
+        size += sum(len(cell or "") for cell in cells_of(row))
+        if len(batch) == _ROWS_AT_ONCE or size > _CHARACTERS_AT_ONCE:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch
+
+
+def refuse_nested(place: str, name: str, cell: str | None) -> None:
+    if isinstance(cell, Nested):
+        remedy = "Make it text: render chats with the tokenizer's apply_chat_template, and for tokens use data=custom."
+        if cell.startswith('{"0":'):
+            remedy = 'Save the table row by row, as pandas does with orient="records", lines=True.'
+        elif not _LIKE_A_LIST.match(cell):
+            remedy = "Make it text or a number. A list of labels needs task=multilabel."
+        kind = "a list" if cell.startswith("[") else "an object"
+        raise UserError(f"{place}: its {name} is {kind} ({cell[:40]}). {remedy}")
+
+
+def _usable(records: Iterable[Record], columns: Columns, facts: dict[str, Any], notes: Notes) -> Iterator[Record]:
+    facts.update(skipped=0, reasons=[])
+    names, has_warned = (*columns.texts, *columns.targets), False
     for record in records:
         problem = record.lacks
-        if record.doubt and not facts["doubts"]:
-            facts["doubts"].append(f"{record.name}: {record.doubt}.")
-        for name, cell in zip(names, (*record.texts, *record.targets), strict=True):
+        if record.texts and not has_warned and (has_warned := bool(_LIKE_A_LIST.match(record.texts[0] or ""))):
+            notes.warnings.append(
+                f"{record.name}: its input looks like a list of chat messages or tokens, and is read as text"
+            )
+        for place, (name, cell) in enumerate(zip(names, (*record.texts, *record.targets), strict=True)):
+            takes_list = columns.kind == "labels" and place >= len(columns.texts) and (cell or "").startswith("[")
+            if columns.rules > 1 and not takes_list:
+                refuse_nested(record.name, name, cell)
             if not problem and (not cell or cell.isspace()):
                 problem = f"its {name} is empty"
         if not problem:
@@ -156,9 +192,9 @@ def _numbers(record: Record, columns: Columns) -> list[float]:
 
 
 def _labels(record: Record, columns: Columns) -> list[str]:
-    cells = [str(cell).strip() for cell in record.targets]
+    cells, tidy = [str(cell).strip() for cell in record.targets], tidied if columns.rules > 1 else str.strip
     if columns.kind == "class":
-        return cells
+        return list(map(tidy, cells))
     if len(cells) > 1:
         return [name for name, cell in zip(columns.targets, cells, strict=True) if _is_marked(record, name, cell)]
     names = cells[0].split(columns.separator)
@@ -170,13 +206,23 @@ def _labels(record: Record, columns: Columns) -> list[str]:
                 f"{record.name}: its {columns.targets[0]} is {cells[0][:40]}, which is not a JSON list. "
                 f'Write ["a", "b"] or a{columns.separator}b.'
             ) from None
-    return [label for name in names if (label := str(name).strip())]
+        if columns.rules > 1 and not all(isinstance(name, str | bool) for name in names):
+            raise UserError(f"{record.name}: its {columns.targets[0]} is {cells[0][:40]}. List only names or numbers.")
+    return [label for name in names if (label := tidy(str(name)))]
 
 
 def _is_marked(record: Record, name: str, cell: str) -> bool:
-    if cell.lower() not in ("0", "1", "0.0", "1.0", "false", "true"):
+    if cell.lower() not in _MARKS:
         raise UserError(f"{record.name}: its {name} is {cell[:40]!r}. With a column for each label, write 0 or 1.")
     return cell.lower() in ("1", "1.0", "true")
+
+
+def _refuse_marks(names: Iterable[str], columns: Columns) -> None:
+    if all(name.lower() in _MARKS for name in names):
+        raise UserError(
+            f"the cells of {columns.targets[0]} have a 0 or a 1 for each label, and would be read as the labels 0 and "
+            "1. List each row's labels, or give each label a column and name them all in data.target."
+        )
 
 
 def _refuse_other_separator(names: Iterable[str], columns: Columns) -> None:

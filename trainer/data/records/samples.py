@@ -8,7 +8,7 @@ import torch
 from trainer.data.cache import MappedArrays
 from trainer.data.records.index import Records
 from trainer.data.samples import Samples, Selection
-from trainer.data.tokens.tokenizer import Padding
+from trainer.data.tokens.collation import Padding
 from trainer.protocols import IGNORED_LABEL
 
 

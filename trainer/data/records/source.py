@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import re
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterator, Mapping
@@ -11,16 +12,17 @@ from typing import Any
 
 import numpy as np
 
-from trainer.config.schema import SPLITS, TARGET_KINDS, require
-from trainer.data.cache import cached_arrays, stamps
+from trainer.config.schema import RULES, SPLITS, TARGET_KINDS, require
+from trainer.data.cache import ArrayWriter, cached_arrays, stamps
 from trainer.data.holdout import ContentHoldout, Items, require_val_fraction
 from trainer.data.image.cache import ImageFiles
 from trainer.data.image.settings import ImageSettings, describe_images
 from trainer.data.patterns import find_files
+from trainer.data.records.cells import Notes, report
 from trainer.data.records.index import Columns, Record, Records, write_records
 from trainer.data.records.samples import Packed, TextSamples
 from trainer.data.samples import Selection, are_whole_numbers
-from trainer.data.tokens.tokenizer import Tokenizing
+from trainer.data.tokens.tokenizer import OUTDATED, Tokenizing
 from trainer.errors import UserError, some
 from trainer.protocols import DataInfo
 
@@ -46,6 +48,7 @@ class LabelledSource(ImageSettings, ABC):
     val_fraction: float = 0.0
     split_seed: int = 0
     max_length: int | None = None
+    rules: int = RULES
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -63,6 +66,7 @@ class LabelledSource(ImageSettings, ABC):
         lacks_val = self.train is not None and self.val is None
         self._holdout = ContentHoldout(self.val_fraction, self.split_seed, lacks_val, self._items)
         self.recall = self._holdout.recall
+        self._has_warned = False
         self._opened: dict[str, Records] = {}
 
     @property
@@ -73,7 +77,7 @@ class LabelledSource(ImageSettings, ABC):
     def columns(self) -> Columns: ...
 
     @abstractmethod
-    def scan(self, files: list[Path], columns: Columns) -> Iterator[Record]: ...
+    def scan(self, files: list[Path], columns: Columns, notes: Notes) -> Iterator[Record]: ...
 
     @abstractmethod
     def sample_name(self, records: Records, row: int) -> str: ...
@@ -89,18 +93,23 @@ class LabelledSource(ImageSettings, ABC):
         """Return the classes in the order of the model's outputs."""
         return sorted(labels, key=int if are_whole_numbers(labels) else None)
 
+    def review_rules(self, records: Records) -> None:
+        """Warn if a new run would read these files in another way than this stored one."""
+
+    def index(self, files: list[Path], columns: Columns) -> Records:
+        def write(writer: ArrayWriter) -> None:
+            write_records(self.scan(files, columns, notes := Notes()), columns, writer, notes)
+
+        version = [stamps(files), self.scan_options(), *[columns.rules] * (columns.rules > 1)]
+        return Records(
+            files, columns, cached_arrays(self.cache_dir, (files, columns, columns.rules), version, write), version
+        )
+
     def records(self, split: str) -> Records:
         if split in self._opened:
             return self._opened[split]
-        files, columns = find_files(f"data.{split}", getattr(self, split)), self.columns()
-        version = [stamps(files), self.scan_options()]
-        arrays = cached_arrays(
-            self.cache_dir,
-            (files, columns),
-            version,
-            lambda out: write_records(self.scan(files, columns), columns, out),
-        )
-        records = Records(files, columns, arrays, version)
+        records = self.index(find_files(f"data.{split}", getattr(self, split)), self.columns())
+        files, arrays = records.files, records.arrays
         skipped, reasons = arrays.facts["skipped"], arrays.facts["reasons"]
         if not len(records):
             why = f": {reasons[0]}, and so on. Check data.input and data.target" if reasons else ". Check it"
@@ -109,8 +118,9 @@ class LabelledSource(ImageSettings, ABC):
             total = skipped + len(records)
             log.warning("data.%s: skipped %d of %d samples: %s", split, skipped, total, "; ".join(reasons[:3]))
             log.info("skipped:\n%s", "\n".join(reasons), extra={"file_only": True})
-        for doubt in arrays.facts["doubts"]:
-            log.warning("%s", doubt)
+        report(Notes(**arrays.facts["notes"]))
+        if self.rules < RULES:
+            self.review_rules(records)
         self._opened[split] = records
         return records
 
@@ -155,8 +165,11 @@ class LabelledSource(ImageSettings, ABC):
     def samples(self, records: Records, selection: Selection, split: str, info: DataInfo) -> Any:
         if self.has_images:
             return self.images(self.image_files(records), selection, split, info)
-        tokenizing = Tokenizing.of(info, self.max_length)
+        tokenizing = Tokenizing.of(info, self.max_length, self.rules)
         tokens = tokenizing.of_records(records, self.cache_dir)
+        if self.rules < RULES and not self._has_warned and tokenizing.is_outdated(records):
+            self._has_warned = True
+            log.warning(OUTDATED)
         if records.columns.targets:
             return TextSamples(selection, records, tokens, info.tokenizer)
         texts = tokens.ragged("input_ids")
@@ -174,9 +187,12 @@ def _warn_of_twins(split: str, scored: Records, trained: Records) -> None:
 
 def _review_labels(records: Records) -> None:
     names = records.label_names
-    spellings = Counter(name.casefold() for name in names)
-    if alike := sorted((name for name in names if spellings[name.casefold()] > 1), key=str.casefold):
-        log.warning("these labels differ only in letter case, and count as different classes: %s", some(alike, 6))
+    gists = {name: re.sub(r"^(-?\d+)\.0+$", r"\1", name.casefold()) for name in names}
+    spellings = Counter(gists.values())
+    if alike := sorted((name for name in names if spellings[gists[name]] > 1), key=str.casefold):
+        log.warning(
+            "these labels differ only in letter case or a .0, and count as different classes: %s", some(alike, 6)
+        )
     if records.columns.kind == "class" and len(names) > max(len(records) / 2, 20):
         log.warning(
             "%d samples have %d classes. Check data.target; numbers need task=regression.", len(records), len(names)

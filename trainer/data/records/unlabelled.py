@@ -1,7 +1,6 @@
 """The rows of a table for command=predict."""
 
 import functools
-import itertools
 import json
 import logging
 import re
@@ -14,16 +13,18 @@ import numpy as np
 from trainer.data.cache import ArrayWriter, private_arrays
 from trainer.data.image.unlabelled import UnlabelledImages
 from trainer.data.patterns import find_files
+from trainer.data.records.cells import Dialect, Notes, report
+from trainer.data.records.index import in_batches, refuse_nested
 from trainer.data.records.source import names_in
-from trainer.data.records.table_file import Dialect, read_rows
+from trainer.data.records.table_file import read_rows
 from trainer.data.table import image_path
-from trainer.data.tokens.tokenizer import Padding, Tokenizing
+from trainer.data.tokens.collation import Padding
+from trainer.data.tokens.tokenizer import Tokenizing
 from trainer.errors import UserError
 from trainer.protocols import DataInfo, UnreadableSample
 
 log = logging.getLogger(__name__)
 
-_AT_ONCE = 4096
 _TAKEN = re.compile(r"(input_)*(error|labels|top_k|(class|value|output)(_\d+)?|probability(_.*)?)")
 
 
@@ -49,12 +50,17 @@ class UnlabelledRows:
 
     def _write(self, files: list[Path], dialect: Dialect, writer: ArrayWriter) -> None:
         wanted = [("data.input", name) for name in self._columns]
-        rows = (row for path in files for row in read_rows(path, wanted, dialect, whole=True))
-        while batch := list(itertools.islice(rows, _AT_ONCE)):
+        notes = Notes()
+        rows = (row for path in files for row in read_rows(path, wanted, dialect, notes, whole=True))
+        for batch in in_batches(rows, lambda row: row[1:]):
+            for number, *cells, _ in batch:
+                for name, cell in zip(self._columns, cells, strict=True):
+                    refuse_nested(f"input, row {number}", name, cell)
             numbers, *columns = zip(*batch, strict=True)
             writer.add("numbers", numbers, np.int64)
             for name, cells in zip((*range(len(wanted)), "rows"), columns, strict=True):
                 writer.add_texts(str(name), (cell or "" for cell in cells))
+        report(notes)
 
     def __len__(self) -> int:
         return len(self._arrays["rows ends"])

@@ -1,36 +1,51 @@
-"""Tokenises text with a model's own tokenizer, caches the tokens, and pads them into batches."""
+"""Tokenises text with a model's own tokenizer, and caches the tokens."""
 
 import functools
 import hashlib
+import itertools
 import json
 import logging
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+import operator
+import re
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-import torch
-from torch.utils.data import default_collate
 
-from trainer.config.schema import require_int
+from trainer.config.schema import RULES, require_int
 from trainer.data.cache import ArrayWriter, CacheDir, MappedArrays, cached_arrays
 from trainer.data.records.index import Records
 from trainer.errors import UserError
-from trainer.protocols import IGNORED_LABEL, DataInfo
+from trainer.protocols import DataInfo
 
 log = logging.getLogger(__name__)
 
 _USUAL_LENGTH = 512
 _AT_ONCE = 256
+_CHARACTERS_AT_ONCE = 1 << 20  # a tokenizer needs up to 200 bytes for each
+_CHARACTERS_OF_A_TOKEN, _CONTEXT = 100, 200
+OUTDATED = (
+    "this run goes on with the tokens that it began with, which are not those that the tokenizer gives for the whole "
+    "text. A new run gets the right ones."
+)
+
+
+def added_around(tokenizer: Any) -> tuple[list[int], list[int]]:
+    """Return the special tokens that the tokenizer puts before a text, and those that it puts after it."""
+    whole, bare = (tokenizer("a", add_special_tokens=special)["input_ids"] for special in (True, False))
+    start = next((place for place in range(len(whole)) if whole[place : place + len(bare)] == bare), 0)
+    return whole[:start], whole[start + len(bare) :]
 
 
 @dataclass
 class Tokenizing:
     tokenizer: Any
     max_length: int
+    rules: int = RULES
 
     @classmethod
-    def of(cls, info: DataInfo, max_length: int | None) -> "Tokenizing":
+    def of(cls, info: DataInfo, max_length: int | None, rules: int = RULES) -> "Tokenizing":
         if info.tokenizer is None:
             raise UserError(
                 "the input is text, and the model has no tokenizer. Choose model=transformers; if the column holds "
@@ -41,7 +56,7 @@ class Tokenizing:
             require_int("data.max_length", max_length, 4)
             if max_length > limit:
                 raise UserError(f"data.max_length={max_length} is more than the model's {limit} tokens. Lower it.")
-        return cls(info.tokenizer, max_length or min(limit, _USUAL_LENGTH))
+        return cls(info.tokenizer, max_length or min(limit, _USUAL_LENGTH), rules)
 
     @functools.cached_property
     def identity(self) -> str:
@@ -52,24 +67,63 @@ class Tokenizing:
         else:
             rules = {"vocabulary": tokenizer.get_vocab(), "probe": tokenizer("Été, SUMMER  42.")["input_ids"]}
         facts = [rules, type(tokenizer).__name__, tokenizer.model_input_names, tokenizer.truncation_side, self.closing]
+        facts += [self.rules, self.opening] * (self.rules > 1)
         return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()
 
     @functools.cached_property
     def opening(self) -> list[int]:
-        """The start token, if the tokenizer puts one before a text."""
-        first = self.tokenizer("a")["input_ids"][:1]
-        return first if first == [self.tokenizer.bos_token_id] else []
+        """The special tokens that the tokenizer puts before a text."""
+        before = added_around(self.tokenizer)[0]
+        return before if self.rules > 1 else [token for token in before[:1] if token == self.tokenizer.bos_token_id]
 
-    @property
+    @functools.cached_property
     def closing(self) -> list[int]:
-        return [] if self.tokenizer.eos_token_id is None else [self.tokenizer.eos_token_id]
+        if self.tokenizer.eos_token_id is not None:
+            return [self.tokenizer.eos_token_id]
+        return added_around(self.tokenizer)[1] if self.rules > 1 else []
+
+    def opened(self, tokens: list[int]) -> list[int]:
+        """Add the opening, unless the text has its own, as one from a chat template does."""
+        return tokens if self.rules > 1 and tokens[: len(self.opening)] == self.opening else self.opening + tokens
+
+    def _closed(self, tokens: list[int]) -> list[int]:
+        return tokens if self.rules > 1 and tokens[-len(self.closing) :] == self.closing else tokens + self.closing
 
     def bare(self, texts: list[str]) -> list[list[int]]:
         return self.tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]
 
+    def in_passages(self, pieces: Iterable[str]) -> Iterator[list[int]]:
+        """Tokenise a long text bit by bit. It is cut where no token spans the cut, and each bit sees the one before."""
+        held, size, context = list[str](), 0, ""
+        for piece in pieces:
+            if size >= _CHARACTERS_AT_ONCE:
+                end = "".join(held[-_CONTEXT:])[-_CONTEXT:]
+                alone, joined = self.bare([end, end + piece[:_CONTEXT]])
+                if (piece.strip() and joined[: len(alone)] == alone) or size >= 1.1 * _CHARACTERS_AT_ONCE:
+                    yield self._after(context, "".join(held))
+                    held, size, context = [], 0, end
+            held.append(piece)
+            size += len(piece)
+        yield self._after(context, "".join(held))
+
+    def _after(self, context: str, text: str) -> list[int]:
+        alone, joined = self.bare([context, context + text])
+        return joined[len(alone) :] if joined[: len(alone)] == alone else self.bare([text])[0]
+
     def for_classifier(self, *texts: list[str]) -> dict[str, list[list[int]]]:
         """Tokenise one list of texts, or two lists as pairs."""
-        return dict(self.tokenizer(*texts, truncation=True, max_length=self.max_length, return_attention_mask=False))
+        from_start = self.tokenizer.truncation_side == "right"
+        needed = ([self._enough_of(text, from_start) for text in column] for column in texts)
+        return dict(self.tokenizer(*needed, truncation=True, max_length=self.max_length, return_attention_mask=False))
+
+    def _enough_of(self, text: str, from_start: bool) -> str:
+        """Shorten a text that is far longer than `max_length`, since all of it would be tokenised only to be cut."""
+        size = self.max_length * _CHARACTERS_OF_A_TOKEN
+        while size < len(text):
+            if len(self.bare([part := text[:size] if from_start else text[-size:]])[0]) > 2 * self.max_length:
+                return part
+            size *= 4
+        return text
 
     def cached(self, folder: CacheDir, name: Any, version: Any, write: Callable[[ArrayWriter], None]) -> MappedArrays:
         return cached_arrays(folder, ("tokens", name, self.identity, self.max_length), version, write)
@@ -82,58 +136,67 @@ class Tokenizing:
             log.warning("%s reach data.max_length=%d, and are cut there", samples, self.max_length)
         return tokens
 
+    def is_outdated(self, records: Records) -> bool:
+        """Whether a new run would give the first of these records other tokens."""
+        first = next(_texts_of(records))
+        return self._fields(records, first) != replace(self, rules=RULES)._fields(records, first)
+
     def _write(self, records: Records, writer: ArrayWriter) -> None:
-        columns, writer.facts["cut"] = records.columns, 0
-        names = [f"text {number}" for number in range(len(columns.texts))]
-        cells = [records.arrays.ragged(name) for name in (*names, "completions") if name in records.arrays]
-        is_packed = columns.kind == "text" and not columns.targets
-        for start in range(0, len(records), _AT_ONCE):
-            texts = [
-                [column.text(row) for row in range(start, min(start + _AT_ONCE, len(records)))] for column in cells
-            ]
-            if is_packed:
-                fields = {"input_ids": [self.opening + text + self.closing for text in self.bare(*texts)]}
-            elif columns.kind == "text":
-                rows, prompts = zip(*map(self._completed, *map(self.bare, texts)), strict=True)
-                fields = {"input_ids": list(rows)}
+        writer.facts["cut"] = 0
+        for texts in _texts_of(records):
+            fields = self._fields(records, texts)
+            if prompts := fields.pop("prompt lengths", None):
                 writer.add("prompt lengths", prompts, np.int32)
-            else:
-                fields = self.for_classifier(*texts)
             for name, values in fields.items():
                 writer.add_rows(name, values, np.int32)
             writer.facts["fields"] = list(fields)
-            writer.facts["cut"] += 0 if is_packed else sum(len(row) >= self.max_length for row in fields["input_ids"])
+            if records.columns.targets:
+                writer.facts["cut"] += sum(len(row) >= self.max_length for row in fields["input_ids"])
 
-    def _completed(self, prompt: list[int], completion: list[int]) -> tuple[list[int], int]:
-        """Join a prompt and its completion, and return the tokens and the prompt's length.
+    def _fields(self, records: Records, texts: list[list[str]]) -> dict[str, Any]:
+        if records.columns.kind != "text":
+            return self.for_classifier(*texts)
+        if not records.columns.targets:
+            (column,) = texts
+            is_long = len(column[-1]) > _CHARACTERS_AT_ONCE and self.rules > 1  # it is the last of its batch
+            rows: Any = self.bare([*column[:-1], "" if is_long else column[-1]])
+            if is_long:
+                rows[-1] = [token for part in self.in_passages(in_words(column[-1])) for token in part]
+            return {"input_ids": [self._closed(self.opened(row)) for row in rows]}
+        prompts = [self._enough_of(text, from_start=False) for text in texts[0]]
+        completions = [self._enough_of(text, from_start=True) for text in texts[1]]
+        seconds = completions if self.rules == 1 else list(map(operator.add, prompts, completions))
+        rows, lengths = zip(*map(self._completed, self.bare(prompts), self.bare(seconds)), strict=True)
+        return {"input_ids": list(rows), "prompt lengths": lengths}
+
+    def _completed(self, prompt: list[int], whole: list[int]) -> tuple[list[int], int]:
+        """Return the tokens of a prompt with its completion, and how many are the prompt's.
 
         If they are too long, the prompt loses its start but keeps half of the room. Then the completion loses its end.
         """
-        completion, room = completion + self.closing, self.max_length - len(self.opening)
+        if self.rules == 1:  # `whole` is the completion alone
+            whole = prompt + whole
+        # A token that spans the boundary, as " blue" does after "Answer: ", belongs to the completion.
+        shared = len(list(itertools.takewhile(bool, map(operator.eq, prompt, whole))))
+        prompt, completion = self.opened(whole[:shared])[len(self.opening) :], self._closed(whole[shared:])
+        room = self.max_length - len(self.opening)
         prompt = self.opening + prompt[-max(room - len(completion), room // 2) :]
         return (prompt + completion)[: self.max_length], len(prompt)
 
 
-class Padding:
-    """Collates dicts with `input_ids`, padding to the longest. Other samples go to torch's default_collate."""
+def in_words(text: str) -> Iterator[str]:
+    """Yield a text in short pieces, most of which begin with a blank."""
+    return (found[0] for found in re.finditer(r"(?s).{1,1000}?(?= \S)|.{1,1000}", text))
 
-    def __init__(self, tokenizer: Any) -> None:
-        self._fillers = {"input_ids": tokenizer.pad_token_id or 0, "token_type_ids": tokenizer.pad_token_type_id}
-        self._fillers |= {"attention_mask": 0, "labels": IGNORED_LABEL}
-        self._on_the_left = tokenizer.padding_side == "left"
 
-    def __call__(self, samples: list[Any]) -> Any:
-        if not isinstance(samples[0], Mapping) or np.ndim(samples[0].get("input_ids", 0)) != 1:
-            return default_collate(samples)
-        samples = [{"attention_mask": np.ones(len(sample["input_ids"]), np.int64), **sample} for sample in samples]
-        return {name: self._joined(name, [sample[name] for sample in samples]) for name in samples[0]}
-
-    def _joined(self, name: str, rows: Sequence[Any]) -> Any:
-        if not isinstance(rows[0], list | np.ndarray | torch.Tensor) or np.ndim(rows[0]) != 1:
-            return default_collate(list(rows))
-        if name not in self._fillers or (np.asarray(rows[0][:1]).dtype.kind == "f" and len(rows[0])):
-            return default_collate([torch.as_tensor(row) for row in rows])
-        padded = np.full((len(rows), max(1, *map(len, rows))), self._fillers[name], np.int64)
-        for target, row in zip(padded, rows, strict=True):
-            target[len(target) - len(row) if self._on_the_left else 0 :][: len(row)] = row
-        return torch.from_numpy(padded)
+def _texts_of(records: Records) -> Iterator[list[list[str]]]:
+    """Yield the records' texts in batches, column by column."""
+    names = [f"text {number}" for number in range(len(records.columns.texts))]
+    columns = [records.arrays.ragged(name) for name in (*names, "completions") if name in records.arrays]
+    batch, size = [], 0
+    for row in range(len(records)):
+        batch.append([column.text(row) for column in columns])
+        size += sum(map(len, batch[-1]))
+        if len(batch) == _AT_ONCE or size > _CHARACTERS_AT_ONCE or row == len(records) - 1:
+            yield [list(texts) for texts in zip(*batch, strict=True)]
+            batch, size = [], 0

@@ -2,26 +2,44 @@
 
 import functools
 import hashlib
+import logging
+import re
 import warnings
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import nn
 
 from trainer.config.schema import require, require_fraction
-from trainer.errors import UserError, first_line, suggest
+from trainer.errors import UserError, first_line, some, suggest
 from trainer.models.hub.files import Origin
 from trainer.protocols import report_progress
 
+log = logging.getLogger(__name__)
 
-def with_adapters(
-    model: Any, origin: Origin, trained: set[str], target_kind: str, rank: int, alpha: Any, dropout: float, modules: Any
-) -> Any:
+# peft finds the experts of a mixture by the names that they had as layers of their own.
+_OF_EXPERTS = ("gate_proj", "up_proj", "down_proj", "w1", "w2", "w3")
+
+
+@dataclass
+class Adapters:
+    rank: int
+    alpha: Any
+    dropout: float
+    modules: Any
+    unreached: list[str]  # modules that get none
+    new_tokens: list[int]  # their rows of the embeddings are trained
+    rules: int
+
+
+def with_adapters(model: Any, origin: Origin, trained: set[str], target_kind: str, adapters: Adapters) -> Any:
     """`trained` names the parameters that are trained in full: the head, and any that the base has no weights for."""
     try:
         import peft
     except ImportError:
         raise UserError("model.lora_rank needs the transformers extra. Install it: pip install peft.") from None
+    rank, alpha, dropout = adapters.rank, adapters.alpha, adapters.dropout
     require_fraction("model.lora_dropout", dropout)
     require(alpha is None or (isinstance(alpha, int | float) and alpha > 0), "model.lora_alpha", alpha, "above 0")
     alpha = alpha or 2 * rank
@@ -42,7 +60,9 @@ def with_adapters(
         r=rank,
         lora_alpha=alpha,
         lora_dropout=dropout,
-        target_modules=_layers(model, modules, whole),
+        target_modules=_layers(model, adapters, whole),
+        exclude_modules="|".join(rf"{re.escape(name)}\..*" for name in adapters.unreached) or None,
+        trainable_token_indices=_new_rows(model, adapters.new_tokens),
         modules_to_save=whole or None,
         task_type=kind,
     )
@@ -53,6 +73,12 @@ def with_adapters(
             adapted = peft.get_peft_model(model, settings, revision=origin.revision)
     except ValueError as error:
         raise UserError(f"cannot add adapters: {first_line(error)[:200]} Name layers in model.lora_modules.") from None
+    if (
+        _has_experts(model)
+        and isinstance(adapters.modules, list)
+        and (named := set(adapters.modules) & set(_OF_EXPERTS))
+    ):
+        _refuse_unmatched(adapted, named)
     for parameter in adapted.parameters():
         if parameter.requires_grad:
             parameter.data = parameter.data.float()
@@ -65,7 +91,23 @@ def with_adapters(
     return adapted
 
 
-def _layers(model: Any, named: Any, whole: list[str]) -> list[str]:
+def _has_experts(model: Any) -> bool:
+    return any("experts." in name and parameter.ndim == 3 for name, parameter in model.named_parameters())
+
+
+def _refuse_unmatched(adapted: Any, named: set[str]) -> None:
+    trained = [name for name, parameter in adapted.named_parameters() if parameter.requires_grad]
+    if not any(".experts." in name or not named.isdisjoint(name.split(".")) for name in trained):
+        raise UserError(f"peft finds no layer {some(sorted(named))} in this model (model.lora_modules). Leave it out.")
+
+
+def _new_rows(model: Any, tokens: list[int]) -> dict[str, list[int]] | None:
+    layers: Any = [model.get_input_embeddings(), model.get_output_embeddings()] if tokens else [None, None]
+    is_tied = layers[1] is not None and layers[0].weight is layers[1].weight  # peft then sees to the output itself
+    return {name: tokens for name, module in model.named_modules() if module in layers[: 1 if is_tied else 2]} or None
+
+
+def _layers(model: Any, adapters: Adapters, whole: list[str]) -> list[str] | str:
     from transformers.pytorch_utils import Conv1D
 
     modules = {
@@ -73,14 +115,22 @@ def _layers(model: Any, named: Any, whole: list[str]) -> list[str]:
         for name, module in model.named_modules()
         if not f"{name}.".startswith(tuple(f"{w}." for w in whole))
     }
+    named, has_experts = adapters.modules, _has_experts(model)
     if named in (None, "all-linear"):
+        if has_experts and adapters.rules > 1:
+            return "all-linear"
+        if has_experts:
+            log.warning(
+                "this run goes on with no adapters on the experts. New runs have them, as peft's all-linear does."
+            )
         output = model.get_output_embeddings()
         return [
             name for name, module in modules.items() if isinstance(module, nn.Linear | Conv1D) and module is not output
         ]
     wanted = list(map(str, named if isinstance(named, list) else [named]))
     for ending in wanted:
-        if not any(f".{name}".endswith(f".{ending}") for name in modules):
+        is_known = any(f".{name}".endswith(f".{ending}") for name in modules)
+        if not is_known and not (has_experts and ending in _OF_EXPERTS):
             hint = suggest(ending, {name.rpartition(".")[2] for name in modules})
             raise UserError(f"the model has no layer {ending} (model.lora_modules). {hint}")
     return wanted

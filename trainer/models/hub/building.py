@@ -1,24 +1,29 @@
 """Builds a transformers model that fits the data, with its tokenizer or image processor."""
 
+import copy
 import importlib.util
 import logging
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
-from trainer.config.schema import require, require_int
+from trainer.config.schema import RULES, UNSTATED, require, require_int
 from trainer.errors import UserError, first_line, some, suggest
-from trainer.models.hub import heads
-from trainer.models.hub.adapters import with_adapters
+from trainer.models.hub import heads, vocabulary
+from trainer.models.hub.adapters import Adapters, with_adapters
 from trainer.models.hub.files import Origin, quietly
 from trainer.models.hub.pictures import preprocessing_of
 
 log = logging.getLogger(__name__)
+
+_REPLACED = ("id2label", "label2id")
+_TOWER = re.compile(r"(\w+\.)?(vision_\w+|visual|audio_tower|multi_modal_projector|embed_vision|embed_audio)")
 
 
 @dataclass
@@ -32,10 +37,20 @@ class Pretrained:
     processor: Any  # its tokenizer or image processor
     takes_images: bool
     generation_config: Any = None
+    padding_side: str | None = None  # as published, for a model that generates
+    new_tokens: list[int] = field(default_factory=list)  # those that the published embeddings have no rows for
 
     def keep(self, run_dir: Path) -> None:
-        parts = [part for part in (self.config, self.processor, self.generation_config) if part is not None]
+        parts = [part for part in (self.config, self.processor_to_save(), self.generation_config) if part is not None]
         self.origin.keep(run_dir, self.folder, parts)
+
+    def processor_to_save(self) -> Any:
+        """Training pads on the right, but generating in a batch needs the side that the model was published with."""
+        if self.padding_side in (None, getattr(self.processor, "padding_side", None)):
+            return self.processor
+        processor = copy.deepcopy(self.processor)
+        processor.padding_side = self.padding_side
+        return processor
 
 
 def transformers_model(
@@ -59,6 +74,7 @@ def transformers_model(
     lora_dropout: float = 0.0,
     lora_modules: Any = None,
     use_kernels: bool = False,
+    rules: int = RULES,
 ) -> nn.Module:
     _check_settings(
         dtype,
@@ -74,18 +90,22 @@ def transformers_model(
     kept = None if fetch_weights else origin.kept_in(run_dir)
     loads_weights = pretrained and (fetch_weights or lora_rank is not None)
     published = kept if kept and not loads_weights else origin.fetch(loads_weights, is_known=kept is not None)
-    has_head = target_kind != "text" and not auto_class
     labels = class_names or (heads.unnamed(num_classes) if num_classes else None)
     with _loading(origin):
-        hub = _open(origin, kept or published, config or {}, auto_class, target_kind, bool(input_shape))
+        settings = _read_config(origin, kept or published)
+        _change(settings, config or {}, "model.config")
+        if target_kind == UNSTATED:  # a task of the user's own, which gets the model as it was published
+            target_kind = "text" if heads.is_language_model(settings) and not (labels or auto_class) else "class"
+        hub = _open(origin, kept or published, settings, auto_class, target_kind, bool(input_shape), rules)
         own_labels = heads.labels_of(hub.config)
         if labels and target_kind != "text":
             heads.name_outputs(hub.config, labels, target_kind)
-        model, new = _make(hub, published if loads_weights else None, getattr(torch, dtype))
+        model, new = _make(hub, published if loads_weights else None, getattr(torch, dtype), rules)
+    has_head = target_kind != "text" and (not auto_class or (rules > 1 and heads.has_own_head(model)))
     head = heads.parameter_names(model) if has_head else set()
     if strays := sorted(key for key in new - head if "pooler" not in key):
         log.warning("%s has no weights that fit %s, so these are initialised at random", name, some(strays))
-    if head and loads_weights and fetch_weights:
+    if head and loads_weights and fetch_weights and (class_names or not auto_class):
         heads.settle(model, origin.name, own_labels, labels, is_new=bool(new & head))
     positions: Any = getattr(getattr(model.base_model, "embeddings", None), "position_embeddings", None)
     if getattr(positions, "padding_idx", None) is not None:  # models like RoBERTa count positions from there
@@ -94,8 +114,10 @@ def transformers_model(
     _prepare_for_training(model, gradient_checkpointing)
     if use_kernels:
         _use_hub_kernels(model, origin)
+    towers = [] if hub.takes_images or auto_class or rules == 1 else _freeze_towers(model)
     if lora_rank is not None:
-        model = with_adapters(model, origin, new | head, target_kind, lora_rank, lora_alpha, lora_dropout, lora_modules)
+        adapters = Adapters(lora_rank, lora_alpha, lora_dropout, lora_modules, towers, hub.new_tokens, rules)
+        model = with_adapters(model, origin, new | head, target_kind, adapters)
     model.hub = hub
     if hub.takes_images:
         model.preprocessing = preprocessing_of(hub.processor)
@@ -135,37 +157,42 @@ def _loading(origin: Origin) -> Iterator[None]:
 
 
 def _open(
-    origin: Origin, folder: Path, changes: dict[str, Any], auto_class: str | None, target_kind: str, has_images: bool
+    origin: Origin, folder: Path, config: Any, auto_class: str | None, target_kind: str, has_images: bool, rules: int
 ) -> Pretrained:
     import transformers
 
-    config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=origin.allows_code)
-    for key, value in changes.items():
-        if not hasattr(config, key):
-            raise UserError(f"the model's config has no {key} (model.config.{key}). {suggest(key, config.to_dict())}")
-        setattr(config, key, value)
     maker, takes_images = heads.choose_class(config, auto_class, target_kind, has_images)
     kind = transformers.AutoImageProcessor if takes_images else transformers.AutoTokenizer
     processor = kind.from_pretrained(folder, trust_remote_code=origin.allows_code)
+    hub = Pretrained(origin, folder, config, maker, processor, takes_images)
     if not takes_images:
-        _fit_tokenizer(processor, config, is_classifier=target_kind != "text")
-    return Pretrained(origin, folder, config, maker, processor, takes_images)
+        hub.padding_side = processor.padding_side if target_kind == "text" else None
+        vocabulary.fit_tokenizer(processor, config, target_kind != "text", rules)
+    return hub
 
 
-def _fit_tokenizer(tokenizer: Any, config: Any, is_classifier: bool) -> None:
-    if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:  # missing files give an empty tokenizer
-        raise UserError(f"{tokenizer.name_or_path} has no tokenizer. Save one there: tokenizer.save_pretrained.")
-    if (positions := getattr(config, "max_position_embeddings", None) or 0) > 0:
-        tokenizer.model_max_length = min(tokenizer.model_max_length, positions)
-    # On the left, padding would shift the positions, and a sample's result would depend on its neighbours.
-    if getattr(config, "summary_type", None) != "last":
-        tokenizer.padding_side = "right"
-    if is_classifier:
-        tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
-        config.pad_token_id = tokenizer.pad_token_id
+def _read_config(origin: Origin, folder: Path) -> Any:
+    import transformers
+
+    return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=origin.allows_code)
 
 
-def _make(hub: Pretrained, weights: Path | None, dtype: torch.dtype) -> tuple[Any, set[str]]:
+def _change(node: Any, changes: dict[str, Any], prefix: str) -> None:
+    """Set the keys that `changes` names in a config, and leave the other keys of a nested one as they are."""
+    for key, value in changes.items():
+        is_dict = isinstance(node, dict)
+        if not is_dict and not hasattr(node, key):
+            raise UserError(f"the model's config has no {key} ({prefix}.{key}). {suggest(key, node.to_dict())}")
+        old = node.get(key) if is_dict else getattr(node, key)
+        if isinstance(value, dict) and key not in _REPLACED and (isinstance(old, dict) or hasattr(old, "to_dict")):
+            _change(old, value, f"{prefix}.{key}")
+        elif is_dict:
+            node[key] = value
+        else:
+            setattr(node, key, value)
+
+
+def _make(hub: Pretrained, weights: Path | None, dtype: torch.dtype, rules: int) -> tuple[Any, set[str]]:
     """Return the model, and the names of the parameters that were not loaded from `weights`."""
     import transformers
 
@@ -174,13 +201,38 @@ def _make(hub: Pretrained, weights: Path | None, dtype: torch.dtype) -> tuple[An
     if weights:
         # By default, the model's first eval() on a GPU would download kernels from the hub and run them.
         options.update(config=hub.config, ignore_mismatched_sizes=True, output_loading_info=True, use_kernels=False)
+        size, published = (
+            getattr(each.get_text_config(), "vocab_size", None)
+            for each in (hub.config, _read_config(hub.origin, weights))
+        )
+        if is_resized := bool(rules > 1 and size and published and size != published):
+            options["config"] = vocabulary.with_size(hub.config, published)
         model, report = hub.auto_class.from_pretrained(weights, **options)
         new = {*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}
+        if is_resized:
+            hub.new_tokens = vocabulary.resize_embeddings(model, hub.config)
     else:
         model = hub.auto_class.from_config(hub.config, **options)
     if model.can_generate() and (hub.folder / "generation_config.json").exists():
         model.generation_config = hub.generation_config = transformers.GenerationConfig.from_pretrained(hub.folder)
+    if (
+        model.can_generate()
+        and not hub.takes_images
+        and vocabulary.stop_at_end_of_text(model.generation_config, hub.processor)
+    ):
+        hub.generation_config = model.generation_config
     return model, new
+
+
+def _freeze_towers(model: Any) -> list[str]:
+    """Freeze the parts of a multimodal model that text never reaches, and return their names."""
+    towers = [name for name, _ in model.named_modules() if _TOWER.fullmatch(name)]
+    towers = [name for name in towers if name.rpartition(".")[0] not in towers]
+    for name in towers:
+        model.get_submodule(name).requires_grad_(False)
+    if towers:
+        log.info("%s is frozen, since text does not reach it. To train it, set model.auto_class.", some(towers))
+    return towers
 
 
 def _use_hub_kernels(model: Any, origin: Origin) -> None:

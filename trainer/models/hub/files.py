@@ -53,7 +53,7 @@ class Origin:
                     folder = Path(snapshot_download(self.name, revision=self.revision, **options))
                     if not with_weights or _has_weights(folder):
                         break
-        except (OSError, ValueError) as error:
+        except Exception as error:  # the errors of its HTTP library share no class with its own
             raise UserError(
                 f"model.name={self.name} is not a folder, and fetching it failed ({first_line(error)[:200]}). "
                 "Check its name on the hub and HF_TOKEN, or download it on another machine and name its folder."
@@ -80,7 +80,15 @@ class Origin:
 
 
 def _has_weights(folder: Path) -> bool:
-    return any(any(folder.glob(pattern)) for pattern in _WEIGHTS)
+    """Whether the weights are all there. A download that was cut leaves some shards out."""
+    for pattern in _WEIGHTS:
+        shards = read_json(folder / f"{pattern.replace('*', '')}.index.json").get("weight_map", {}).values()
+        found = {path.name for path in folder.glob(pattern)}
+        if pattern.replace("*", "") in found or (
+            found and (found >= set(shards) if shards else not any("-of-" in name for name in found))
+        ):
+            return True
+    return False
 
 
 @contextmanager

@@ -45,6 +45,15 @@ def choose_class(config: Any, named: str | None, target_kind: str, has_images: b
     return getattr(transformers, f"AutoModelFor{maker}"), takes_images
 
 
+def is_language_model(config: Any) -> bool:
+    return any(name.endswith(("ForCausalLM", "LMHeadModel")) for name in config.architectures or ())
+
+
+def has_own_head(model: Any) -> bool:
+    """Whether the model has a head for a task, as opposed to one that predicts tokens."""
+    return not model.can_generate() and model.get_output_embeddings() is None
+
+
 def unnamed(count: int) -> list[str]:
     """Return the names that transformers gives to outputs by default."""
     return [f"LABEL_{number}" for number in range(count)]
@@ -80,7 +89,18 @@ def settle(model: Any, name: str, own: list[str], wanted: list[str] | None, is_n
         rows.update({str(row): row for row in range(len(own))})
     order = [rows.get(label.casefold(), -1) for label in wanted] if len(wanted) > 1 else [0]
     matches = sorted(order) == list(range(len(own)))
-    for parameter in [module for module in model.modules() if isinstance(module, nn.Linear)][-1].parameters():
+    body = set(model.base_model.modules())
+    layers = [layer for layer in model.modules() if isinstance(layer, nn.Linear | nn.Conv2d) and layer not in body]
+    if not (layers := [layer for layer in layers if len(layer.weight) == len(own)]):
+        if order != list(range(len(own))):
+            log.warning(
+                "the head of %s is kept as it is, though the data's labels are not its own in their order", name
+            )
+        return
+    # A distilled model has two classifiers, and a segmentation model may have an auxiliary one.
+    names = {layer: path for path, layer in model.named_modules()}
+    chosen = [layer for layer in layers[:-1] if names[layer].endswith("classifier") and "pre_" not in names[layer]]
+    for parameter in nn.ModuleList([*chosen, layers[-1]]).parameters():
         if matches:
             parameter.copy_(parameter[order])
         else:

@@ -1,0 +1,84 @@
+"""What the readers of all table formats share: how a column is found, what a cell is, and how long it may be."""
+
+import json
+import logging
+import math
+import unicodedata
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from trainer.errors import UserError, some, suggest
+
+log = logging.getLogger(__name__)
+
+_MOST_SHOWN = 5
+MOST_CHARACTERS = 10_000_000  # in one row; War and Peace has a third of that
+
+Wanted = list[tuple[str, str]]  # pairs of a config key and the column that it names
+
+
+class Dialect(NamedTuple):
+    quote: str = '"'
+    separator: str | None = None  # None: the one with which the header has the wanted columns
+
+
+class Nested(str):
+    """A cell that held a list or an object, as JSON."""
+
+
+@dataclass
+class Notes:
+    """What a reader has to say about a file, beside its rows."""
+
+    warnings: list[str] = field(default_factory=list)
+    remarks: list[str] = field(default_factory=list)
+
+
+def as_cell(value: Any) -> str | None:
+    """Turn a typed value into text. NaN is how pandas writes an empty cell."""
+    if value is None or isinstance(value, str):
+        return value
+    if isinstance(value, float) and math.isnan(value):
+        return None
+    text = json.dumps(value, ensure_ascii=False, separators=(",", ":"))
+    return Nested(text) if isinstance(value, list | dict) else text
+
+
+def tidied(text: str) -> str:
+    """Make texts equal that look equal: they may differ in their Unicode form, or in the blanks between words."""
+    return " ".join(unicodedata.normalize("NFC", text.lstrip("\ufeff")).split())
+
+
+def folded(name: str) -> str:
+    return tidied(name).casefold()
+
+
+def find_column(path: Path, key: str, name: str, columns: list[str], advice: str = "") -> int:
+    """Return the place of the column with this very name, or else of the one that differs only in letter case."""
+    places = [place for place, column in enumerate(columns) if column == name]
+    places = places or [place for place, column in enumerate(columns) if folded(column) == folded(name)]
+    if len(places) == 1:
+        return places[0]
+    if places:
+        raise UserError(f"{path} has {len(places)} columns called {name} ({key}). Rename all but one.")
+    hint = suggest(folded(name), map(folded, columns))
+    hint = hint if hint.startswith("Did") and not set(hint) & set(",;\t|") else f"Set {key} to one of them.{advice}"
+    raise UserError(f"{path} has no column {name} ({key}); its columns are {_shown(columns)}. {hint}")
+
+
+def _shown(columns: Iterable[str]) -> str:
+    return some((repr(column[:40]) for column in columns), 8)
+
+
+def too_long(path: Path, place: str, other_cause: str = "") -> UserError:
+    return UserError(
+        f"{path}: {place} has more than {MOST_CHARACTERS:,} characters{other_cause}. Cut its text into several rows."
+    )
+
+
+def report(notes: Notes) -> None:
+    for level, texts in ((logging.INFO, notes.remarks), (logging.WARNING, notes.warnings)):
+        for number, text in enumerate(texts):
+            log.log(level, "%s", text, extra={"file_only": number >= _MOST_SHOWN})

@@ -1,0 +1,222 @@
+"""Reads CSV and TSV files strictly. Each line is part of a row, is empty, or is reported."""
+
+import csv
+import itertools
+import json
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, NamedTuple, TextIO
+
+from trainer.data.records.cells import MOST_CHARACTERS, Dialect, Notes, Wanted, find_column, folded, too_long
+from trainer.errors import UserError
+from trainer.storage.files import open_text
+
+_SEPARATORS = (",", ";", "\t", "|")
+_NO_SEPARATOR = "\x1f"  # a table of one column has none, and the csv module takes only one character
+_TITLE_ROWS, _HEAD_LINES = 10, 200
+_MOST_REMEMBERED = 10_000
+_UNDECODED = re.compile("[\0\udc80-\udcff]")
+_TITLE_ADVICE = f" The header must be among the first {_TITLE_ROWS} rows, below any title."
+_QUOTE_ADVICE = "If quotes are text, set data.quote=\"''\"."
+
+
+class _Header(NamedTuple):
+    names: list[str]
+    separator: str
+    title: list[list[str]]  # the rows above it
+    lines: int  # how many lines it and the title take
+    is_spaced: bool  # a blank follows each separator
+
+
+def read_csv(path: Path, wanted: Wanted, dialect: Dialect, whole: bool, notes: Notes) -> Iterator[tuple[Any, ...]]:
+    with _large_cells(), open_text(path, "surrogateescape", unzip=True) as file:
+        lines = _lines(path, file)
+        head = _head(lines)
+        header = _find_header(path, head, wanted, dialect)
+        places = [find_column(path, key, name, header.names, _TITLE_ADVICE) for key, name in wanted]
+        _report_title(path, header, notes)
+        names = _distinct(path, header.names, notes) if whole else []
+        for number, cells in _rows(path, itertools.chain(head[header.lines :], lines), header, places, dialect, notes):
+            entire = [json.dumps({n: cell or None for n, cell in zip(names, cells, strict=True)})] if whole else []
+            yield number, *(cells[place] or None for place in places), *entire
+
+
+@contextmanager
+def _large_cells() -> Iterator[None]:
+    before = csv.field_size_limit(MOST_CHARACTERS)
+    try:
+        yield
+    finally:
+        csv.field_size_limit(before)
+
+
+def _lines(path: Path, file: TextIO) -> Iterator[str]:
+    for number, line in enumerate(iter(lambda: file.readline(MOST_CHARACTERS + 2), ""), start=1):
+        if len(line) > MOST_CHARACTERS + 1:
+            raise too_long(path, f"line {number}")
+        if found := _UNDECODED.search(line):
+            cause = "has NUL bytes, so the file is damaged or not text" if found[0] == "\0" else "is not UTF-8"
+            raise UserError(f"{path}: line {number} {cause}. Save the table as CSV UTF-8.")
+        yield line.lstrip("\ufeff").rstrip("\x1a")  # joined files have marks in the middle, and DOS ends with Ctrl-Z
+
+
+def _head(lines: Iterator[str]) -> list[str]:
+    head, size = [], 0
+    for line in itertools.islice(lines, _HEAD_LINES):
+        head.append(line)
+        if (size := size + len(line)) > 100_000 and len(head) > _TITLE_ROWS:
+            break
+    return head
+
+
+def _reader(lines: Any, separator: str, dialect: Dialect, **options: Any) -> Any:
+    if len(separator) > 1:
+        lines, separator = (
+            (line.replace(old, _NO_SEPARATOR) for line, old in zip(lines, itertools.repeat(separator))),
+            _NO_SEPARATOR,
+        )
+    quoting: Any = {"quotechar": dialect.quote} if dialect.quote else {"quoting": csv.QUOTE_NONE, "quotechar": None}
+    return csv.reader(lines, delimiter=separator, **quoting, **options)
+
+
+def _is_blank(cells: list[str]) -> bool:
+    return not any(cell.strip() for cell in cells)
+
+
+def _find_header(path: Path, head: list[str], wanted: Wanted, dialect: Dialect) -> _Header:
+    """Take the first row that has the wanted columns. If none has, take the likeliest header, for the message."""
+    names, candidates = {folded(name) for _, name in wanted}, []
+    for separator in [dialect.separator.replace("\\t", "\t")] if dialect.separator else _SEPARATORS:
+        reader, title = _reader(head, separator, dialect, skipinitialspace=separator != " "), list[list[str]]()
+        with suppress(csv.Error):
+            for cells in itertools.islice(itertools.filterfalse(_is_blank, reader), _TITLE_ROWS):
+                last_line = head[reader.line_num - 1]
+                is_spaced = len(cells) > 1 and last_line.count(f"{separator} ") == len(cells) - 1
+                used = separator if len(cells) > 1 else _NO_SEPARATOR
+                rank = len(names & {folded(cell[:1000]) for cell in cells}), len(cells) > 1, -len(title), len(cells)
+                candidates.append((rank, _Header(cells, used, list(title), reader.line_num, is_spaced)))
+                title.append(cells)
+    if not candidates:
+        raise UserError(f"{path} is empty. Check the file.")
+    (found, *_), best = max(candidates, key=lambda candidate: candidate[0])
+    firsts = [header for _, header in candidates if not header.title]
+    return best if found or not firsts else max(firsts, key=lambda header: len(header.names))
+
+
+def _report_title(path: Path, header: _Header, notes: Notes) -> None:
+    if title := [cells for cells in header.title if not re.fullmatch("sep=.?", "".join(cells), re.IGNORECASE)]:
+        text = f"{path.name}: what stands above the header in line {header.lines} is left out as a title: "
+        text += repr(header.separator.join(title[0])[:60]) + f" and {len(title) - 1} more" * (len(title) > 1)
+        is_like_a_row = any(sum(bool(cell.strip()) for cell in cells) == len(header.names) for cells in title)
+        (notes.warnings if is_like_a_row else notes.remarks).append(text)
+
+
+def _distinct(path: Path, columns: list[str], notes: Notes) -> list[str]:
+    names: dict[str, None] = {}
+    for place, column in enumerate(columns):
+        name = first = column.strip() or f"column{place}"
+        for number in itertools.takewhile(lambda _: name in names, itertools.count(1)):  # noqa: B023
+            name = f"{first}_{number}"
+        if name != first:
+            notes.warnings.append(f"{path.name} has the column {first} twice, so the output calls the second {name}")
+        names[name] = None
+    return list(names)
+
+
+def _rows(
+    path: Path, lines: Iterator[str], header: _Header, places: list[int], dialect: Dialect, notes: Notes
+) -> Iterator[tuple[int, list[str]]]:
+    taken: list[str] = []  # the lines of the current row
+    size = 0
+
+    def noted() -> Iterator[str]:
+        nonlocal size
+        for line in lines:
+            size = size + len(line) if taken else len(line)
+            if size > MOST_CHARACTERS + 1:
+                raise csv.Error("field larger than the limit")
+            taken.append(line)
+            yield line
+
+    reader = _reader(noted(), header.separator, dialect, strict=True, skipinitialspace=header.is_spaced)
+    width, names = len(header.names), [folded(name) for name in header.names]
+    least = max(place for place, name in enumerate(names) if name) + 1  # a header may end in separators
+    strays, repeats, number, line = _StrayQuotes(header, places), [], 0, header.lines + 1
+    try:
+        for cells in reader:
+            number += bool(cells) or width == 1
+            if _is_blank(cells):
+                pass
+            elif _is_header(cells, names, places):
+                if [folded(cell) for cell in cells] != names:
+                    raise UserError(
+                        f"{path}: line {line} is a second header, with other columns. Save each table alone."
+                    )
+                repeats.append(line)
+            elif len(cells) < least or not _is_blank(cells[width:]):
+                raise UserError(
+                    f"{path}: Line {line} does not fit the header: it has {len(cells)} cells, and the header {width}. "
+                    "Quote any cell that holds the separator, and remove notes below the table."
+                )
+            else:
+                strays.see(cells, taken, line)
+                cells = [cell.replace(_NO_SEPARATOR, header.separator) for cell in cells[:width]]
+                yield number, cells + [""] * (width - len(cells))
+            line += len(taken)
+            taken.clear()
+    except csv.Error as error:
+        if "field larger" in str(error):
+            raise too_long(path, f"the row in line {line}", ", or a quote that is not closed") from None
+        raise UserError(
+            f"{path}: the row in line {line} has a quote that is not closed or not doubled. {_QUOTE_ADVICE}"
+        ) from None
+    if repeats:
+        notes.warnings.append(
+            f"{path.name}: {len(repeats)} rows repeat the header and are left out, the first in line {repeats[0]}"
+        )
+    strays.report(path, notes)
+
+
+def _is_header(cells: list[str], names: list[str], places: list[int]) -> bool:
+    if len(cells[0]) > 200 or (len(cells) == len(names) and folded(cells[0]) not in names):
+        return False
+    found = {folded(cell[:200]) for cell in cells}
+    return found >= {names[place] for place in places} and len(found & set(names)) >= min(2, len(names))
+
+
+class _StrayQuotes:
+    """Two stray quotes make one cell of all the rows between them. Its lines then look like rows."""
+
+    def __init__(self, header: _Header, places: list[int]) -> None:
+        self._separator, self._width, self._place = header.separator, len(header.names), places[-1]
+        self._labels: set[str] = set()
+        self._suspects: list[tuple[int, list[str] | None]] = []  # a row's line, and the labels that its lines may have
+        self._joined = 0
+
+    def see(self, cells: list[str], lines: list[str], line: int) -> None:
+        if len(self._labels) < _MOST_REMEMBERED and len(label := cells[self._place]) < 100:
+            self._labels.add(label.strip())
+        if len(lines) == 1:
+            return
+        self._joined += len(lines) - 1
+        rows = [parts for each in lines[:50] if len(parts := each.split(self._separator)) >= self._width > 1]
+        if len(rows) < 2 or len(self._suspects) >= _MOST_REMEMBERED:
+            return
+        all_fit = [len(parts) for parts in rows] == [self._width] * len(lines[:50])
+        place = -1 if self._place == self._width - 1 else self._place
+        labels = [parts[place].strip('" \n')[:100] for parts in rows]
+        self._suspects.append((line, None if all_fit and (len(rows) > 2 or self._separator == "\t") else labels))
+
+    def report(self, path: Path, notes: Notes) -> None:
+        known = self._labels - {""}
+        lines = [line for line, labels in self._suspects if labels is None or sum(x in known for x in labels) > 1]
+        if lines:
+            notes.warnings.append(
+                f"{path.name}: the row in line {lines[0]} seems to hold other rows because of a stray quote. "
+                + f"So do {len(lines) - 1} more. " * (len(lines) > 1)
+                + _QUOTE_ADVICE
+            )
+        elif self._joined:
+            notes.remarks.append(f"{path.name}: {self._joined} lines continue a cell in quotes")

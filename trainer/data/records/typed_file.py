@@ -1,0 +1,121 @@
+"""Reads JSON, JSON Lines and Parquet files through DuckDB. A cell is returned as text."""
+
+import glob
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from trainer.data.records.cells import MOST_CHARACTERS, Nested, Wanted, as_cell, find_column, too_long
+from trainer.errors import UserError, first_line
+
+_MOST_JSON_BYTES = 6 * MOST_CHARACTERS + 1000  # an escaped character takes six
+_ROWS_AT_ONCE = 256
+
+
+@contextmanager
+def connected(path: Path) -> Iterator[Any]:
+    """Yield a function that runs a query in which $file is the path, and yields its rows."""
+    try:
+        import duckdb
+    except ImportError:
+        raise UserError("this table needs the tables extra. Install it: pip install duckdb.") from None
+
+    def query(text: str, **values: Any) -> Iterator[tuple[Any, ...]]:
+        rows = connection.execute(text, {"file": glob.escape(str(path.absolute())), **values})
+        while batch := rows.fetchmany(_ROWS_AT_ONCE):
+            yield from batch
+
+    with duckdb.connect(config={"autoinstall_known_extensions": False, "threads": 1}) as connection:
+        connection.execute("SET enable_progress_bar = false")
+        try:
+            yield query
+        except duckdb.Error as error:
+            if "maximum_object_size" in str(error):
+                raise too_long(path, "a row", ", or a bracket that is not closed") from None
+            raise UserError(f"cannot read {path}: {first_line(error)[:300]}") from None
+
+
+def read_json(path: Path, wanted: Wanted, whole: bool) -> Iterator[tuple[Any, ...]]:
+    source = f"read_json_objects($file, format='auto', hive_partitioning=false, maximum_object_size={_MOST_JSON_BYTES})"
+    with connected(path) as query:
+        columns = list(dict.fromkeys(key for _, row in _objects(path, query, source) for key in row))
+        if not columns:
+            raise UserError(f"{path} is empty. Check the file.")
+        names = [columns[find_column(path, key, name, columns)] for key, name in wanted]
+        for number, row in _objects(path, query, source):
+            if any((cell := as_cell(value)) and not cell.isspace() for value in row.values()):
+                entire = [json.dumps({**dict.fromkeys(columns), **row})] if whole else []
+                yield number, *_limited(path, number, [as_cell(row.get(name)) for name in names]), *entire
+
+
+def _objects(path: Path, query: Any, source: str) -> Iterator[tuple[int, dict[str, Any]]]:
+    def without_twins(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        if len(row := dict(pairs)) < len(pairs):
+            raise UserError(f"{path}: row {number} has a key twice. Keep only one.")
+        return row
+
+    decoder = json.JSONDecoder(object_pairs_hook=without_twins)
+    for number, (text,) in enumerate(query(f"FROM {source}"), start=1):
+        try:
+            row = decoder.decode(text or "null")
+        except (ValueError, RecursionError) as error:
+            raise UserError(f"{path}: row {number} is not valid JSON ({first_line(error)}).") from None
+        if not isinstance(row, dict | None):
+            raise UserError(f'{path}: row {number} is not an object. Write each row as {{"column": "value"}}.')
+        yield number, row or {}
+
+
+def read_parquet(path: Path, wanted: Wanted, whole: bool) -> Iterator[tuple[Any, ...]]:
+    source = "read_parquet($file, hive_partitioning=false)"
+    with connected(path) as query:
+        kinds = [kind for _, kind, *_ in query(f"DESCRIBE FROM {source}")]
+        # DuckDB renames a column that differs from another only in letter case, so they are found by their places.
+        columns = _top_level(list(query("SELECT name, num_children FROM parquet_schema($file)")))
+        places = [find_column(path, key, name, columns) for key, name in wanted]
+        if binary := [columns[place] for place in places if kinds[place] == "BLOB"]:
+            raise UserError(f"{path}: the column {binary[0]} holds bytes. Save it as text; for images, their paths.")
+        texts = [as_text(f"#{place}", kind) for place, kind in enumerate(kinds, start=1)]
+        texts = [
+            f"nullif({t}, 'nan')" if kind in ("FLOAT", "DOUBLE") else t for t, kind in zip(texts, kinds, strict=True)
+        ]
+        filled = " OR ".join(f"trim({text}) != ''" for text in texts)
+        entire = [f"to_json(#{place})" for place in range(1, len(kinds) + 1)] if whole else []
+        chosen = ", ".join([filled, *(texts[place] for place in places), *entire])
+        for number, (has_content, *row) in enumerate(query(f"SELECT {chosen} FROM {source}"), start=1):
+            cells = [
+                Nested(c) if c and _is_nested(kinds[p]) and c[0] in "[{" else c
+                for c, p in zip(row, places, strict=False)
+            ]
+            if has_content:
+                values = (json.loads(value or "null") for value in row[len(places) :])
+                yield (
+                    number,
+                    *_limited(path, number, cells),
+                    *([json.dumps(dict(zip(columns, values, strict=True)))] if whole else []),
+                )
+
+
+def _top_level(schema: list[tuple[str, int | None]]) -> list[str]:
+    """Return the columns' names, from a schema that lists the root and then each column before its parts."""
+    names, parts_left = [], 0
+    for name, children in schema[1:]:
+        names += [] if parts_left else [name]
+        parts_left = max(parts_left - 1, 0) + (children or 0)
+    return names
+
+
+def _is_nested(kind: str) -> bool:
+    return kind == "JSON" or kind.endswith("]") or kind.startswith(("STRUCT", "MAP"))
+
+
+def as_text(column: str, kind: str) -> str:
+    """Return the SQL for a column's cells as text."""
+    return f"(to_json({column}) ->> '$')" if _is_nested(kind) else f"CAST({column} AS VARCHAR)"
+
+
+def _limited(path: Path, number: int, cells: list[Any]) -> list[Any]:
+    if sum(len(cell or "") for cell in cells) > MOST_CHARACTERS:
+        raise too_long(path, f"row {number}")
+    return cells

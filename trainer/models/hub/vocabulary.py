@@ -1,0 +1,85 @@
+"""Makes a model's embeddings, its padding and its end of generation agree with its tokenizer."""
+
+import copy
+import logging
+from typing import Any
+
+import torch
+
+from trainer.data.tokens.tokenizer import added_around
+from trainer.errors import UserError
+
+log = logging.getLogger(__name__)
+
+
+def fit_tokenizer(tokenizer: Any, config: Any, is_classifier: bool, rules: int) -> None:
+    if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:  # missing files give an empty tokenizer
+        raise UserError(f"{tokenizer.name_or_path} has no tokenizer. Save one there: tokenizer.save_pretrained.")
+    text = config.get_text_config()
+    if (positions := getattr(text if rules > 1 else config, "max_position_embeddings", None) or 0) > 0:
+        tokenizer.model_max_length = min(tokenizer.model_max_length, positions)
+    # On the left, padding would shift the positions, and a sample's result would depend on its neighbours.
+    if getattr(config, "summary_type", None) != "last":
+        tokenizer.padding_side = "right"
+    if is_classifier:
+        _choose_padding(tokenizer, config, rules)
+    # A language model never looks at its padding, so that token alone needs no row.
+    needed = len(tokenizer) - (not is_classifier and _pads_with_last_token(tokenizer))
+    if rules > 1 and needed > (size := getattr(text, "vocab_size", None) or needed):
+        log.info(
+            "the tokenizer has %d more tokens than the model, which gets a new row for each", len(tokenizer) - size
+        )
+        text.vocab_size = len(tokenizer)
+
+
+def _pads_with_last_token(tokenizer: Any) -> bool:
+    return tokenizer.pad_token_id == len(tokenizer) - 1 != tokenizer.eos_token_id
+
+
+def _choose_padding(tokenizer: Any, config: Any, rules: int) -> None:
+    """A decoder's head reads the last token that is not padding, so the pad token must not be what ends a text."""
+    text, ending = config.get_text_config(), added_around(tokenizer)[1][-1:]
+    published, chosen = getattr(text, "pad_token_id", None), tokenizer.pad_token_id
+    if rules == 1:
+        tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+        if [tokenizer.pad_token_id] == ending:
+            log.warning(
+                "this run's head reads the token before the end-of-text token, as it began. New runs read that one."
+            )
+    elif chosen is None and isinstance(published, int) and 0 <= published < len(tokenizer):
+        tokenizer.pad_token = tokenizer.convert_ids_to_tokens(published)
+    elif chosen is None or (published is None and [chosen] == ending):
+        choices = (tokenizer.eos_token_id, tokenizer.unk_token_id, *tokenizer.all_special_ids, 0, 1)
+        chosen = next(token for token in choices if token is not None and [token] != ending)
+        tokenizer.pad_token = tokenizer.convert_ids_to_tokens(chosen)
+    config.pad_token_id = text.pad_token_id = tokenizer.pad_token_id
+
+
+def with_size(config: Any, size: Any) -> Any:
+    """Return a copy of the config for a vocabulary of this size."""
+    text = (config := copy.deepcopy(config)).get_text_config()
+    text.vocab_size = size
+    if (getattr(text, "pad_token_id", None) or 0) >= size:
+        text.pad_token_id = None
+    return config
+
+
+@torch.no_grad()
+def resize_embeddings(model: Any, config: Any) -> list[int]:
+    """Give the model the config's vocabulary, and return the new tokens. Each begins as the mean of the old ones."""
+    own, wanted = model.config.get_text_config(), config.get_text_config()
+    old, size, own.pad_token_id = own.vocab_size, wanted.vocab_size, getattr(wanted, "pad_token_id", None)
+    model.resize_token_embeddings(size, mean_resizing=False)
+    for layer in filter(None, (model.get_input_embeddings(), model.get_output_embeddings())):
+        for parameter in layer.parameters():
+            parameter[old:] = parameter[:old].mean(0, dtype=torch.float64)
+    return list(range(old, size))
+
+
+def stop_at_end_of_text(generation: Any, tokenizer: Any) -> bool:
+    """Make generation stop at the token that training ends a text with. Return whether that is a change."""
+    known = generation.eos_token_id
+    known = known if isinstance(known, list) else [] if known is None else [known]
+    if is_new := tokenizer.eos_token_id not in (None, *known):
+        generation.eos_token_id = [tokenizer.eos_token_id, *known]
+    return is_new

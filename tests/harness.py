@@ -260,7 +260,11 @@ def assert_same_state(first, second):
     from test_promises import assert_same
 
     def changing(folder):
-        saved = {part: value for part, value in checkpoint(folder).items() if part not in ("config", "base", "data")}
+        saved = {
+            part: value
+            for part, value in checkpoint(folder).items()
+            if part not in ("config", "base", "data", "identity")
+        }
         return {**saved, "progress": {key: value for key, value in saved["progress"].items() if "best" not in key}}
 
     assert_same(changing(first), changing(second))

@@ -145,6 +145,29 @@ class Unfreezer:
             run.model.hidden.requires_grad_(True)
 
 
+class Alternator:
+    """This hook thaws a layer, freezes it again before the stop, and thaws it once more after it."""
+
+    def after_step(self, run):
+        if run.step in (2, 6, 11):
+            run.model.hidden.requires_grad_(run.step != 6)
+
+
+class GrowingPoints(Points):
+    factor = None
+
+    def set_epoch(self, epoch):
+        self.factor = 1 + epoch / 2
+
+    def __getitem__(self, index):
+        return self.factor * self.inputs[index], int(self.labels[index])
+
+
+def growing_batches():
+    dataset = GrowingPoints()
+    return [dataset.set_epoch(epoch) or shuffled_batches(dataset)[epoch] for epoch in range(EPOCHS)]
+
+
 class TemperedTask(nn.Module):
     """This task learns a temperature, and keeps fixed offsets for the classes in a buffer."""
 

@@ -104,6 +104,22 @@ TABLE = {
         "model._target_=plain_pytorch.half_frozen_net +hooks.own._target_=plain_pytorch.Unfreezer",
         Plain(model=plain.half_frozen_net, hook=plain.Unfreezer),
     ),
+    "hook_that_unfreezes_under_zero_and_a_scheduler": Job(
+        "model._target_=plain_pytorch.half_frozen_net +hooks.own._target_=plain_pytorch.Alternator optimizer=adamw "
+        f"optimizer.lr=0.02 optimizer.head_lr=0.01 distributed.zero=true {TORCH_SCHEDULE}StepLR +schedule.step_size=2",
+        Plain(
+            model=plain.half_frozen_net,
+            hook=plain.Alternator,
+            optimizer=lambda net: AdamW(
+                [*plain.decayed(net.hidden, 0.01), *({**group, "lr": 0.01} for group in plain.decayed(net.out, 0.01))],
+                lr=0.02,
+            ),
+            scheduler=lambda adamw: schedulers.StepLR(adamw, 2),
+        ),
+    ),
+    "dataset_with_set_epoch": Job(
+        "data.train._target_=plain_pytorch.GrowingPoints data.workers=1", Plain(batches=plain.growing_batches)
+    ),
     "accumulation": Job("train.micro_batch_size=3", Plain()),
     "task_with_parameters_and_buffers": Job(
         "task=custom task._target_=plain_pytorch.TemperedTask", Plain(task=plain.TemperedTask)

@@ -1,6 +1,7 @@
 """Shards that the webdataset package wrote."""
 
 import gzip
+import tarfile
 from collections import Counter
 from pathlib import Path
 
@@ -14,10 +15,13 @@ from harness import assert_same_weights, solo, summary, torchrun
 from hypothesis import given
 from hypothesis import strategies as st
 
+from trainer.config.schema import LoaderConfig
 from trainer.data.image_folder import ImageFolder
 from trainer.data.shards import Shards
+from trainer.data.streams import as_stream
 from trainer.errors import UserError
 from trainer.loader.order import InterleavedOrder
+from trainer.loader.stream_reader import StreamReader
 
 
 def write(samples, per_shard=20):
@@ -131,3 +135,47 @@ def test_reads_go_forward_and_batches_are_mixed():
         588,
         496,
     ]  # stored runs depend on it
+
+
+def test_the_samples_are_webdatasets_own_also_after_an_empty_shard():
+    for number, keys in enumerate([[], ["a", "__b", "__meta__/c", "d/__e"], ["a", "._f/g"]]):
+        with webdataset.TarWriter(f"s-{number}.tar") as shard:
+            for key in keys:
+                shard.write({"__key__": key, "npy": np.zeros(2), "cls": len(key) % 2})
+    theirs = [sample["__key__"] for sample in webdataset.WebDataset("s-{0..2}.tar", shardshuffle=False)]
+    ours = (shards := source()).open("train", shards.describe({}))
+    assert [ours.sample_name(index).partition(", ")[2] for index in range(len(ours))] == theirs
+    assert len(source(rules=1).records("train")) == len(theirs) - 1
+
+
+def test_a_shard_that_ends_in_zeros_is_refused():
+    numbered(20)
+    with tarfile.open("s-000.tar") as shard:
+        cut = shard.getmembers()[9].offset
+    content = Path("s-000.tar").read_bytes()
+    Path("s-000.tar").write_bytes(content[:cut].ljust(len(content), b"\0"))
+    with pytest.raises(UserError, match=r"s-000.tar is cut short.* zeros"):
+        source().describe({})
+
+
+@pytest.mark.parametrize("always_checked", [0, 1 << 20])
+def test_a_cache_with_zeroed_bytes_is_written_again_and_leaves_no_lock(always_checked, monkeypatch):
+    monkeypatch.setattr("trainer.data.cache._ALWAYS_CHECKED_BYTES", always_checked)
+    numbered()
+    expected = source(cache_dir="cache").records("train").arrays["places"].tolist()
+    (cache,) = Path("cache").iterdir()
+    with open(cache, "r+b") as file:
+        file.write(bytes(512))
+    assert source(cache_dir="cache").records("train").arrays["places"].tolist() == expected
+
+
+def test_webdatasets_own_shuffle_differs_from_pass_to_pass_in_a_worker():
+    numbered()
+    stream = webdataset.WebDataset("s-{000..002}.tar", shardshuffle=False).compose(webdataset.detshuffle(20))
+    reader = StreamReader(as_stream("train", stream, None), 0, 1, LoaderConfig(), None)
+    orders = []
+    for number in (0, 1, 0):
+        reader.begin(number)
+        orders.append([sample["__key__"] for sample in reader.take(16)])
+    reader.close()
+    assert orders[0] == orders[2] != orders[1]

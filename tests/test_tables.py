@@ -2,7 +2,9 @@
 
 import gzip
 import json
+import math
 import multiprocessing
+import resource
 from pathlib import Path
 
 import hub_models
@@ -12,7 +14,12 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 from hub_models import write_csv
+from hypothesis import given
+from hypothesis import strategies as st
 
+from trainer.data.records.cells import Dialect, Notes
+from trainer.data.records.table_file import read_rows
+from trainer.data.records.unlabelled import UnlabelledRows
 from trainer.data.table import Table
 from trainer.errors import UserError
 from trainer.protocols import DataInfo
@@ -53,6 +60,26 @@ SAME_TABLE = {
     "BOM": lambda: saved("t.csv", "\ufeff" + CLEAN),
     "empty rows": lambda: saved("t.csv", "\n" + CLEAN.replace("NA\n", "NA\n\n,\n") + "\n,\n"),
     "title": lambda: saved("t.csv", "Export of May\n\n" + CLEAN),
+    "a title in a spreadsheet's cells": lambda: saved("t.csv", "Export of May,\n,\n" + CLEAN),
+    "a title with commas": lambda: saved("t.csv", "Export, May, 2020\n" + CLEAN),
+    "Excel's sep= line": lambda: saved("t.csv", "sep=,\r\n" + CLEAN.replace("\n", "\r\n")),
+    "Excel's Unicode text": lambda: saved(
+        "t.txt", Path(write_csv("t", ROWS, delimiter="\t")).read_text().encode("utf-16")
+    ),
+    "old Mac line ends": lambda: saved("t.csv", CLEAN.replace("\n", "\r")),
+    "mixed line ends, and Ctrl-Z": lambda: saved("t.csv", CLEAN.replace("NA\n", "NA\r\n") + "\x1a"),
+    "a line of blanks": lambda: saved("t.csv", CLEAN.replace("NA\n", "NA\n   \n")),
+    "separators at the ends": lambda: write_csv("t.csv", [(*row, "") for row in ROWS], ("text", "label", "")),
+    "pandas' index": lambda: write_csv("t.csv", [(n, *row) for n, row in enumerate(ROWS)], ("", "text", "label")),
+    "a column in other case": lambda: write_csv("t.csv", [("x", *row) for row in ROWS], ("Label", "text", "label")),
+    "joined files": lambda: saved("t.csv", CLEAN.replace("007\n", "007\n\ufefftext,label\n")),
+    "a JSON list": lambda: saved("t.json", json.dumps([{"text": t, "label": n} for t, n in ROWS], indent=2)),
+    "JSON Lines with gaps, NaN and other keys": lambda: json_lines(
+        "t.jsonl", [{}, {"text": "a", "label": math.nan}, *({"Label": 1, "text": t, "label": n} for t, n in ROWS)]
+    ),
+    "Parquet with a column in other case": lambda: parquet(
+        "t.parquet", Label=[{"a": [1]}] * 5, text=[text for text, _ in ROWS], label=[label for _, label in ROWS]
+    ),
     "letter case and blanks": lambda: saved(
         "t.csv", CLEAN.replace("text,label", "TEXT, Label ").replace(",NA", ", NA ")
     ),
@@ -78,14 +105,25 @@ def test_a_table_as_it_is_saved_reads_like_the_clean_one(kind):
     ("name", "data", "cause"),
     [
         ("t.csv", CLEAN.replace("label", "lable"), "no column label .* Did you mean lable"),
-        ("t.csv", "Export of May,\n,\n" + CLEAN, "If a title"),
-        ("t.csv", "Export, May, 2020\n" + CLEAN, "title"),
+        ("t.csv", "Export\n" * 20 + CLEAN, "below any title"),
+        ("t.csv", "text,label,label\na,b,c\n", "2 columns called label"),
+        ("t.csv", CLEAN + "text,label,note\n" + "a,b,c\n" * 50, "line 8 is a second header"),
+        ("t.csv", CLEAN + "label,text\nb,a\n", "line 8 is a second header"),
+        ("t.csv", CLEAN + "Total: 5\n", "Line 8 does not fit"),
+        ("t.csv", CLEAN + "\0" * 100, "NUL bytes"),
+        ("t.csv.gz", gzip.compress(CLEAN.encode())[:-12], "cut short"),
+        ("t.jsonl.gz", gzip.compress(b'{"text": "a", "label": "b"}\n' * 9)[:-8], "cut short"),
+        ("t.jsonl", '{"text": "a", "label": "b"}\n'.encode("utf-16"), "UTF-16, not UTF-8"),
+        ("t.jsonl", '{"text": [{"role": "user"}], "label": "b"}', "text is a list .* apply_chat_template"),
+        ("t.jsonl", '{"text": [1, 2, 3], "label": "b"}', "text is a list .* data=custom"),
+        ("t.jsonl", '{"text": "a", "label": ["b"]}', "label is a list .* task=multilabel"),
+        ("t.jsonl", '{"text": "a", "label": "b", "label": "c"}', "a key twice"),
+        ("t.jsonl", '["a", "b"]\n["c", "d"]\n', "t.jsonl"),
+        ("t.json", '{"text": {"0": "a"}, "label": {"0": "b"}}', 'orient="records"'),
         ("t.csv", "text,label\na,b\nc,d,e\nf,g\n", "Line 3 does not fit"),
         ("t.csv", "text,label\n" + "a,b\n" * 30_000 + "c,d,e\n", "Line 30002 does not fit"),
         ("t.csv", 'text,label\n"open,a\nb,c\n', "quote that is not closed"),
-        ("t.csv", CLEAN.encode("utf-16"), "not UTF-8"),
         ("t.csv", CLEAN.encode("cp1252"), "not UTF-8"),
-        ("t.csv", "text,label\n" + "a" * 3_000_000 + ",b\n", "more than 2 MB"),
         ("t.csv", "", "is empty"),
         ("t.csv", "text,label\n", "no usable sample"),
         ("t.xlsx", "PK", "spreadsheet"),
@@ -154,15 +192,79 @@ def test_whole_numbers_are_in_the_order_of_numbers_and_may_stand_for_a_models_ow
     assert [split[index]["labels"] for index in range(3)] == [10, 2, 1]
 
 
+def notes(source):
+    return source.records("train").arrays.facts["notes"]["warnings"]
+
+
 def test_rows_that_a_stray_quote_has_swallowed_are_noticed_and_keys_settle_the_dialect():
     saved("t.tsv", 'text\tlabel\na\tx\n"b\ty\nc"\tx\n')
-    assert "row 2: its input seems to hold other rows" in table("t.tsv").records("train").arrays.facts["doubts"][0]
+    assert "line 3 seems to hold other rows" in notes(table("t.tsv"))[0]
     assert content(table("t.tsv", quote="")) == [("a", "x"), ('"b', "y"), ('c"', "x")]
-    assert table(saved("t.csv", CLEAN)).records("train").arrays.facts["doubts"] == []
-    saved("one.csv", "text\na\nb; c\n")
-    with pytest.raises(UserError, match=r"data\.separator"):
-        content(table("one.csv", target=None, target_kind="text"))
-    assert table("one.csv", target=None, target_kind="text", separator=",").records("train").texts(1) == ["b; c"]
+    saved("first.csv", 'label,text\na,"open, wide\nb,inch"\na,yam\nb,nut\n')
+    assert "line 2 seems to hold other rows" in notes(table("first.csv"))[0]
+    assert notes(table(saved("t.csv", CLEAN))) == []
+    assert content(table(saved("two.csv", "text::label\na:b::c\n"), separator="::")) == [("a:b", "c")]
+    one = table(saved("one.csv", 'text\na, b\n"c, d"\ne; f\n'), target=None, target_kind="text").records("train")
+    assert [one.texts(row) for row in range(3)] == [["a, b"], ["c, d"], ["e; f"]]
+
+
+@given(
+    st.lists(st.tuples(st.text('ab,;\t|"\n é', min_size=1).filter(str.strip), st.sampled_from("xy")), min_size=1),
+    st.sampled_from(",;\t|"),
+    st.sampled_from(["\n", "\r\n"]),
+)
+def test_what_the_csv_module_writes_is_read_back(rows, separator, ending):
+    path = Path(write_csv("t.csv", rows, delimiter=separator, lineterminator=ending))
+    wanted = [("data.input", "text"), ("data.target", "label")]
+    assert [tuple(row[1:]) for row in read_rows(path, wanted, Dialect(), Notes())] == rows
+
+
+def test_labels_that_look_alike_are_one_class_and_marks_are_no_labels():
+    write_csv("t.csv", [("a", "café noir"), ("b", "cafe\u0301  noir"), ("c", "café\xa0noir"), ("d", "tea")])
+    assert table("t.csv").describe({}).classes == ["café noir", "tea"]
+    json_lines("t.jsonl", [{"text": "a", "label": [0, 1, 0]}, {"text": "b", "label": [1, 1, 0]}])
+    with pytest.raises(UserError, match="a 0 or a 1 for each label"):
+        table("t.jsonl", target_kind="labels").describe({})
+    with pytest.raises(UserError, match="text holds bytes"):
+        table(parquet("t.parquet", text=[b"\xff"], label=["a"])).describe({})
+
+
+def test_predict_keeps_every_column_and_names_one_that_it_renames(caplog):
+    saved("t.csv", "text,note,note\ncat,a,b\n")
+    rows = UnlabelledRows("t.csv", {"input": "text"}, DataInfo(tokenizer=hub_models.tokenizer()))
+    assert rows.row(0) == {"text": "cat", "note": "a", "note_1": "b"} and "calls the second note_1" in caplog.text
+
+
+def test_a_stored_run_keeps_the_rows_that_it_had_and_says_so(caplog):
+    saved("t.csv", "text,label\na,x\ntext,label\nb,y\n")
+    assert content(table("t.csv", rules=1)) == [("a", "x"), ("text", "label"), ("b", "y")]
+    assert caplog.text.count("goes on with the 3 rows") == 1
+    assert content(table(saved("t.csv", CLEAN), rules=1)) == ROWS and caplog.text.count("goes on") == 1
+
+
+def _open_under_a_cap(path, answer):
+    before = psutil.Process().memory_info().data
+    resource.setrlimit(resource.RLIMIT_DATA, (before + (1 << 30), -1))
+    try:
+        answer.put(len(table(path).open("train", DataInfo(classes=["a", "b"], tokenizer=hub_models.tokenizer()))))
+    except BaseException as error:
+        answer.put(repr(error))
+
+
+@pytest.mark.parametrize("name", ["t.csv", "t.jsonl"])
+@pytest.mark.parametrize("millions", [9, 11, 100])
+def test_a_cell_past_the_limit_is_refused_and_one_below_it_is_read_in_little_memory(name, millions):
+    rows, forks = [("cat " * 250_000 * millions, "a"), ("dog", "b")], multiprocessing.get_context("fork")
+    write_csv(name, rows) if name == "t.csv" else json_lines(name, [{"text": t, "label": n} for t, n in rows])
+    hub_models.tokenizer()
+    reader = forks.Process(target=_open_under_a_cap, args=(name, answer := forks.Queue()), daemon=True)
+    reader.start()
+    try:
+        found = answer.get(timeout=60)
+    finally:
+        reader.kill()
+        Path(name).unlink()
+    assert found == 2 if millions < 10 else "more than 10,000,000 characters" in found
 
 
 def test_held_out_rows_stay_held_out_when_the_table_is_sorted_and_grows():

@@ -50,3 +50,29 @@ def test_a_tracker_that_never_answers_does_not_stop_training(monkeypatch):
         monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
         trackers.Trackers(["mlflow"], RunFolder("a"), {}).finish(lambda: None)
     assert "mlflow has not got everything" in warnings[0]
+
+
+def test_mlflows_variables_hold_and_neither_an_odd_tag_nor_a_deleted_run_loses_steps(monkeypatch):
+    from mlflow import MlflowClient
+
+    from trainer.report.forwarder import Forwarder, Wandb
+    from trainer.storage.run_folder import RunFolder
+
+    def arrived():
+        Forwarder("mlflow", RunFolder("a")).catch_up(is_last=True)
+        return client.get_run(json.loads(Path("a/mlflow.json").read_text())["id"])
+
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{Path.cwd()}/mlflow.db")
+    monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
+    Path("a").mkdir()
+    Path("a/metrics.jsonl").write_text(json.dumps({"step": 1, "loss": 2.0, "recall//": 3.0, "../" * 99: 4.0}) + "\n")
+    client = MlflowClient()
+    monkeypatch.setenv("MLFLOW_EXPERIMENT_ID", team := client.create_experiment("team"))
+    first = arrived()
+    assert first.info.experiment_id == team and sorted(first.data.metrics.values()) == [2, 3, 4]
+    client.delete_run(first.info.run_id)
+    assert arrived().info.run_id != first.info.run_id and arrived().data.metrics == first.data.metrics
+    monkeypatch.setenv("MLFLOW_RUN_ID", prepared := client.create_run(team).info.run_id)
+    assert arrived().info.run_id == prepared and arrived().data.metrics == first.data.metrics
+    monkeypatch.setenv("WANDB_RUN_ID", "mine")
+    assert Wandb(None, RunFolder("a"), {}).id == "mine"

@@ -91,7 +91,8 @@ def make_job(name: str, settings: list[Setting], tree: Tree, saved_text: str | N
         raise UserError(
             f"{stray[0]}= means nothing to training. Add command=predict, evaluate or export, or leave it out."
         )
-    _refuse_settings_of_objects(flatten(tree), overrides, arguments.given)
+    kept = {setting.key: setting.value for setting in settings if setting.prefix != "~"}
+    _refuse_settings_of_objects(flatten(tree), kept, arguments.given)
     left_behind = {} if saved_text else _left_behind(arguments, settings, tree)
     return Job(name, to_config(tree), tree, parse_yaml(saved_text), overrides, swept, arguments.given, left_behind)
 

@@ -185,7 +185,7 @@ def test_perplexity_is_a_plain_loops_for_a_text_and_for_packed_rows(transformers
 def test_the_loss_is_on_the_completions_and_divided_by_all_ranks_tokens(transformers):
     model, tokenizer = transformers.AutoModelForCausalLM.from_pretrained(hub_models.gpt()), hub_models.tokenizer(False)
     pairs = [(" ".join(text.split()[:3]), other) for (text, _), (other, _) in zip(rows(13), rows(13, 1), strict=True)]
-    write_csv("t.csv", pairs, header=("prompt", "answer"))
+    write_csv("t.csv", [(f"{prompt} ", answer) for prompt, answer in pairs], header=("prompt", "answer"))
     torchrun(
         2, *LANGUAGE, *ONE_PLAIN_STEP, "data.train=t.csv", "data.input=prompt", "data.target=answer", "run.dir=a"
     ).ok()

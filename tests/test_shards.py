@@ -141,7 +141,7 @@ def test_the_samples_are_webdatasets_own_also_after_an_empty_shard():
     for number, keys in enumerate([[], ["a", "__b", "__meta__/c", "d/__e"], ["a", "._f/g"]]):
         with webdataset.TarWriter(f"s-{number}.tar") as shard:
             for key in keys:
-                shard.write({"__key__": key, "npy": np.zeros(2), "cls": len(key) % 2})
+                shard.write({"__key__": key, "npy": np.zeros(2), "cls": number})
     theirs = [sample["__key__"] for sample in webdataset.WebDataset("s-{0..2}.tar", shardshuffle=False)]
     ours = (shards := source()).open("train", shards.describe({}))
     assert [ours.sample_name(index).partition(", ")[2] for index in range(len(ours))] == theirs

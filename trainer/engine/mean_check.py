@@ -11,6 +11,7 @@ from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -28,7 +29,7 @@ from trainer.protocols import Outcome, Sums
 log = logging.getLogger(__name__)
 
 _LOSS = "loss"
-_TRIALS = 8  # for a task that draws random numbers
+_TRIALS, _DEVIATIONS = 12, 5  # for a task that draws random numbers
 # A figure's value for each item, in the doubled batch over that in the single one, is 1 for a sum and 0.5 for a mean.
 _MEAN, _SUM = (0.3, 0.7), 0.99
 
@@ -62,11 +63,12 @@ class MeanCheck:
         ratios = self._ratios(batch) if self._doubts else {}
         for name, evidence in self._doubts.items():
             found = ratios.get(name, [])
-            if found and all(_MEAN[0] < ratio < _MEAN[1] for ratio in found):
+            ratio, noise = (np.mean(found), np.std(found) / math.sqrt(len(found))) if found else (1.0, 0.0)
+            if _MEAN[0] < ratio < min(_MEAN[1], 1 - _DEVIATIONS * noise):
                 self._report(name, "is a mean", self._refuses)
-            elif found and max(found) < (_SUM if len(found) == 1 else 0.85):
+            elif ratio < _SUM - _DEVIATIONS * noise:
                 self._report(name, "seems to have a part that is a mean", False)
-            elif not found and evidence == "likely":
+            elif evidence == "likely" and (not found or _MEAN[0] < ratio < _MEAN[1]):
                 self._report(name, "seems to be a mean", False)
 
     def _report(self, name: str, finding: str, refuses: bool) -> None:

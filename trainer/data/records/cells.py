@@ -64,7 +64,8 @@ def find_column(path: Path, key: str, name: str, columns: list[str], advice: str
     if places:
         raise UserError(f"{path} has {len(places)} columns called {name} ({key}). Rename all but one.")
     hint = suggest(folded(name), map(folded, columns))
-    hint = hint if hint.startswith("Did") and not set(hint) & set(",;\t|") else f"Set {key} to one of them.{advice}"
+    is_typo = hint.startswith("Did") and len(columns) > 1 and not set(hint) & set(",;\t|")
+    hint = hint if is_typo else f"Set {key} to one of them.{advice}"
     raise UserError(f"{path} has no column {name} ({key}); its columns are {_shown(columns)}. {hint}")
 
 

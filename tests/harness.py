@@ -244,9 +244,22 @@ def step_reached(folder):
 
 
 def checkpoint(folder, name="last.pt"):
+    """Read a checkpoint as docs/runs.md describes it, with a sharded one's rows put together."""
     import torch
 
-    return torch.load(Path(folder, "checkpoints", name), weights_only=True)
+    def whole(node):
+        if not isinstance(node, dict):
+            return node
+        if "(shard)" in node:
+            return torch.cat([file["tensors"][node["(shard)"]] for file in files])
+        return {key: whole(value) for key, value in node.items()}
+
+    content = torch.load(Path(folder, "checkpoints", name), weights_only=True)
+    if not (shards := content.pop("shards", None)):
+        return content
+    paths = [Path(folder, "checkpoints", shards["folder"], f"rank-{rank}.pt") for rank in range(shards["count"])]
+    files = [torch.load(path, weights_only=True) for path in paths]
+    return whole(content)
 
 
 def assert_same_weights(first, second, tolerance=0.0, part="model"):

@@ -15,7 +15,7 @@ from trainer.engine import evaluation, prediction
 from trainer.engine.parts import open_given
 from trainer.engine.task import BoundTask
 from trainer.engine.task_state import state_of
-from trainer.engine.trained import find_weights, load_trained, read_run_weights
+from trainer.engine.trained import load_trained, read_run_weights
 from trainer.engine.trainer import train
 from trainer.errors import UserError
 from trainer.given import Given
@@ -66,7 +66,10 @@ def fit(
         with borrowed_model(model), borrowed_model(state_of(task)), session_in_process(words, given) as (job, session):
             train(job, session)
             assert job.folder
-            return Run(job.folder.path, session.world.on_first(lambda: _summary(str(job.config.run.dir))))
+            run = Run(job.folder.path, session.world.on_first(lambda: _summary(str(job.config.run.dir))))
+        if run.summary.get("strategy", "ddp") != "ddp" and job.folder.step_files():  # the ranks trained their shards
+            load_weights(model, read_weights("last", job.folder, verify=False), whole=True)
+        return run
     arguments = parse(words, given)
     folder = named_folder(arguments, arguments.jobs()[0][1]) or new_folder()
     local_jobs(arguments, folder)  # a mistake in the overrides need not wait for the ranks to start
@@ -129,9 +132,9 @@ def predict(
     with unchanged(model), unchanged(state_of(task)), session_in_process(words, given) as (job, session):
         if is_named:  # as an override, its quotes and its ${...} would be read as Hydra's
             job.config.input = os.fspath(inputs)
-        parts = load_trained(job, find_weights(job, session))
+        parts = prediction.load_for_prediction(job, session)
         if is_named and prediction.continues_text(parts):
-            return session.world.on_first(lambda: [{"text": prediction.continue_prompt(parts, session.world)}])
+            return [{"text": prediction.continue_prompt(parts, session.world)}]
         rows = list(
             prediction.predict(parts, session, None if is_named else open_given(job, inputs, collate, parts.info))
         )

@@ -217,3 +217,22 @@ def kill_workers(loader: DataLoader) -> None:
         iterator._shutdown_workers()
         for worker in iterator._workers:
             worker.kill()
+
+
+no_torch_function: Any = torch._C._disabled_torch_function_impl
+
+
+def wrapper_tensor(kind: Any, shape: Sequence[int], dtype: torch.dtype) -> Any:
+    """Make a tensor of a subclass that has no memory of its own."""
+    return Tensor._make_wrapper_subclass(kind, shape, dtype=dtype, device=torch.device("cpu"))
+
+
+def is_view(tensor: Tensor) -> bool:
+    return tensor._base is not None
+
+
+def forget_sharding(module: nn.Module) -> None:
+    """Take the module out of FSDP's register, which would refuse to shard it a second time."""
+    from torch.distributed._composable_state import _module_state_mapping
+
+    _module_state_mapping.pop(module, None)

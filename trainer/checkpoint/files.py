@@ -4,8 +4,8 @@ import logging
 import os
 import shutil
 import threading
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -41,13 +41,14 @@ def kept_checkpoints(folder: RunFolder) -> list[Path]:
 def newest_checkpoint(folder: RunFolder, verify: bool = True) -> tuple[Path, dict[str, Any]] | None:
     """Return the newest undamaged checkpoint and its content. This changes nothing on disk."""
     candidates = kept_checkpoints(folder)
-    for path in candidates:
+    for path in (path for path in candidates if path not in folder.damaged):
         try:
             content = read_torch_file(path, verify=verify)
             if not is_checkpoint(content) or "progress" not in content:
                 raise DamagedFile(f"{path} is not a training checkpoint.")
             return path, content
         except DamagedFile as error:
+            folder.damaged.add(path)
             log.warning("%s Trying the checkpoint before it.", error)
     if candidates:
         raise UserError(
@@ -67,6 +68,23 @@ def settle_on(folder: RunFolder, path: Path, progress: dict[str, Any]) -> None:
     for source, name in ((path, f"step-{step}.pt"), (path, "last.pt"), (best, "best.pt")):
         if source.exists() and source.name != name:
             _alias(source, folder.checkpoints / name)
+    folder.damaged.clear()
+    _remove_unused_shards(folder)
+
+
+def _remove_unused_shards(folder: RunFolder) -> None:
+    """Remove the shards that no index names: those of pruned checkpoints, and of saves that were never finished."""
+    if not (unused := set(folder.checkpoints.glob("shards-*"))):
+        return
+    for path in (*folder.checkpoints.glob("*.pt"), *folder.checkpoints.glob("*.damaged")):
+        try:
+            unused.discard(path.with_name(load_safely(path, mmap=True)["shards"]["folder"]))
+        except OSError:
+            return  # it may be whole, and only unreadable for now
+        except Exception:
+            continue  # it has no shards, or is too damaged to name them
+    for shards in unused:
+        shutil.rmtree(shards, ignore_errors=True)
 
 
 def _keep_former_best(folder: RunFolder, step: int | None) -> None:
@@ -131,16 +149,28 @@ class CheckpointWriter:
         if self.error:
             raise self.error
 
+    def abandon(self) -> None:
+        """End the writing when the job ends, whether or not it has failed."""
+        self.join()
+
     def _write(self, content: dict[str, Any], is_best: bool, former_best_step: int | None) -> None:
         path = self._folder.checkpoints / f"step-{content['step']}.pt"
+        with self._noting_errors(path):
+            trained = {part: content.get(part) for part in ("model", "averaged", "optimizer", "task")}
+            self._refuse_non_finite(trained, content["step"])
+            if is_best:
+                _keep_former_best(self._folder, former_best_step)
+            self._store(content, path, is_best)
+
+    def _refuse_non_finite(self, tensors: dict[str, Any], step: int) -> None:
+        if faulty := [name for name in _non_finite(tensors) if name not in self._exempt]:
+            raise Diverged(f"step {step} was not saved, as it has NaN or infinity in {some(faulty)}")
+
+    @contextmanager
+    def _noting_errors(self, path: Path) -> Iterator[None]:
         with self._flag("saving"):
             try:
-                trained = {part: content.get(part) for part in ("model", "averaged", "optimizer", "task")}
-                if faulty := [name for name in _non_finite(trained) if name not in self._exempt]:
-                    raise Diverged(f"step {content['step']} was not saved, as it has NaN or infinity in {some(faulty)}")
-                if is_best:
-                    _keep_former_best(self._folder, former_best_step)
-                self._store(content, path, is_best)
+                yield
             except (OSError, RuntimeError) as error:
                 cause = error if isinstance(error, OSError) else error.__context__
                 reason = cause.strerror if isinstance(cause, OSError) else first_line(error)
@@ -159,3 +189,4 @@ class CheckpointWriter:
             _alias(path, path.with_name(name))
         for old in self._folder.step_files()[self._keep :]:
             old.unlink(missing_ok=True)
+        _remove_unused_shards(self._folder)

@@ -68,8 +68,8 @@ def _layers(model: nn.Module) -> list[tuple[str, nn.Module]]:
 
 
 def _kind(module: nn.Module) -> str:
-    """Name a layer's class, in a way that neither a lazy layer's first call nor sync_batchnorm changes."""
-    name = type(module).__name__.removeprefix("Lazy")
+    """Name a layer's class, in a way that a lazy layer's first call, sharding and sync_batchnorm leave alone."""
+    name = type(module).__name__.removeprefix("FSDP").removeprefix("Lazy")
     return "BatchNorm" if "BatchNorm" in name else name
 
 

@@ -35,7 +35,8 @@ _FIXED = {
     "model._target_": "the saved weights belong to the old model",
     "model.name": "the saved weights belong to the old model",
     **dict.fromkeys(
-        ("model.lora_rank", "model.lora_alpha", "model.lora_modules"), "the saved weights were trained the other way"
+        ("model.lora_rank", "model.lora_alpha", "model.lora_modules", "model.quantize"),
+        "the saved weights were trained the other way",
     ),
     **dict.fromkeys(("optimizer.name", "optimizer._target_"), "the saved optimizer state belongs to the old optimizer"),
 }

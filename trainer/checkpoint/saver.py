@@ -1,13 +1,16 @@
-"""Decides when to save, and keeps the ranks in step while rank 0 writes."""
+"""Decides when to save, and keeps the ranks in step while the checkpoint is written."""
 
+import secrets
 import time
 from collections.abc import Callable
 
 from trainer.checkpoint.files import CheckpointWriter
+from trainer.checkpoint.shard_writer import ShardWriter
 from trainer.checkpoint.state import TrainState
 from trainer.config.schema import CheckpointConfig
 from trainer.parallel.world import World
 from trainer.storage.run_folder import RunFolder
+from trainer.storage.torch_files import SHARDED_FORMAT
 
 
 class Saver:
@@ -21,7 +24,9 @@ class Saver:
     ) -> None:
         self._state, self._world, self._config, self._flush_logs = state, world, config, flush_logs
         of_task = None if state.task is None else state.task.state_dict()
-        self.writer = CheckpointWriter(folder, config.keep, state.strategy.state_dict(), world.heartbeat.flag, of_task)
+        arguments = folder, config.keep, state.strategy.state_dict(), world.heartbeat.flag, of_task
+        self._shard_count = count = state.strategy.shard_count
+        self.writer = ShardWriter(world.rank, count, *arguments) if count > 1 else CheckpointWriter(*arguments)
         self._last_time = time.monotonic()
 
     def is_due(self, step: int) -> bool:
@@ -39,7 +44,7 @@ class Saver:
         """Allocate the staging buffer. Call this after the first step, when the optimizer's state exists."""
         self._world.heartbeat.enter("checkpoint")
         content = self._state.state_dict()
-        self._world.on_first(lambda: self.writer.prepare(content))
+        self._on_writers(lambda: self.writer.prepare(content))
 
     def save(self) -> None:
         """Training waits for the copy in memory, and for the save before this one if it is still going."""
@@ -50,9 +55,22 @@ class Saver:
         content = self._state.state_dict()
         # With no validation score, the newest weights count as the best.
         is_best = progress.best_step in (None, progress.step)
-        self._world.on_first(lambda: self.writer.start(content, is_best, progress.former_best_step))
+        if self._shard_count > 1:  # a step may be saved twice, and the first must stay whole until the second is
+            name = self._world.on_first(lambda: f"shards-{progress.step}-{secrets.token_hex(4)}")
+            content |= {"format": SHARDED_FORMAT, "shards": {"folder": name, "count": self._shard_count}}
+        self._on_writers(lambda: self.writer.start(content, is_best, progress.former_best_step))
         self._last_time = time.monotonic()
 
     def wait(self) -> None:
         self._world.heartbeat.enter("checkpoint")
+        if isinstance(self.writer, ShardWriter):
+            for error in filter(None, self._world.all_gather_object(self.writer.own_error())):
+                raise error
         self._world.on_first(self.writer.wait)
+
+    def _on_writers(self, work: Callable[[], None]) -> None:
+        if self._shard_count > 1:
+            self.wait()
+            work()
+        else:
+            self._world.on_first(work)

@@ -19,6 +19,8 @@ from trainer.parallel.buffers import Buffers
 from trainer.parallel.strategy import Strategy
 from trainer.storage.torch_files import ADAPTERS_FORMAT, WHOLE_FORMAT
 
+_BY_PARAMETER = ("model", "averaged", "optimizer")
+
 
 class Stateful(Protocol):
     def state_dict(self) -> Any: ...
@@ -30,7 +32,7 @@ class Stateful(Protocol):
 class TrainState:
     model: nn.Module
     task: nn.Module | None  # the state of a user's task
-    trained: dict[str, nn.Parameter]  # the trained parameters of the model and of the task
+    trained: dict[str, nn.Parameter]  # the trained parameters of the model and of the task, or this rank's rows
     buffers: Buffers  # the buffers of both
     strategy: Strategy
     optimizer: Optimizer
@@ -68,12 +70,13 @@ class TrainState:
         head = {"format": version, "step": step, "epoch": step // self.steps_per_epoch}
         head["steps_per_epoch"] = self.steps_per_epoch
         parts = {name: None if part is None else part.state_dict() for name, part in self._saved().items()}
-        return {**head, "model": self.strategy.state_dict(), **parts, **self.facts}
+        content = {**head, "model": self.strategy.state_dict(), **parts, **self.facts}
+        return content | {name: self.strategy.as_saved(content[name]) for name in _BY_PARAMETER if content[name]}
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         for name, part in self._saved().items():
             if part is not None and saved.get(name) is not None:
-                part.load_state_dict(saved[name])
+                part.load_state_dict(self.strategy.as_own(saved[name]) if name in _BY_PARAMETER else saved[name])
 
     def live_tensors(self) -> dict[str, list[Tensor]]:
         """Return every tensor that a step changes in place, under the names that messages use."""
@@ -87,4 +90,4 @@ class TrainState:
 
     def synchronize(self) -> None:
         """Give all ranks rank 0's buffers and averages, which drift apart between validations."""
-        self.strategy.world.broadcast([*self.buffers.tensors(), *(self.ema.tensors if self.ema else [])])
+        self.strategy.world.broadcast([*self.buffers.tensors(), *(self.ema.of_buffers if self.ema else [])])

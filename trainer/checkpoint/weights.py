@@ -15,6 +15,7 @@ from typing import Any
 import safetensors
 from torch import Tensor, nn
 
+from trainer import deferred
 from trainer.checkpoint.files import newest_checkpoint
 from trainer.compat import tree_leaves, with_versions_of
 from trainer.errors import UserError, first_line, some
@@ -58,7 +59,9 @@ class Weights:
         return self.source, self.checkpoint.get("step"), files
 
 
-def read_on_all_ranks(read: Callable[[bool], Weights | None], world: World) -> Weights | None:
+def read_on_all_ranks(
+    read: Callable[[bool], Weights | None], world: World, folder: RunFolder | None = None
+) -> Weights | None:
     """Call `read(verify)` on rank 0, and then on the others. Those that lack rank 0's files are sent the tensors."""
     weights = None
 
@@ -69,6 +72,8 @@ def read_on_all_ranks(read: Callable[[bool], Weights | None], world: World) -> W
 
     if not (stamp := world.on_first(stamp_of_reading)):
         return None
+    if folder:  # only rank 0 verifies
+        folder.damaged = world.on_first(lambda: folder.damaged)
     is_same = world.rank == 0
     with suppress(UserError, OSError):
         is_same = is_same or stamp_of_reading() == stamp
@@ -174,8 +179,12 @@ def load_weights(model: nn.Module, weights: Weights, whole: bool) -> None:
             f"the weights in {weights.source} do not fit the model ({account}). "
             "Give the model settings that they were trained with."
         )
-    model.load_state_dict(with_versions_of(own, fitting), strict=False)
     for name in fitting:
+        if deferred.is_placeholder(own[name]):
+            deferred.defer(own[name], fitting[name])
+    loaded = {name: value for name, value in fitting.items() if not deferred.is_placeholder(own[name])}
+    model.load_state_dict(with_versions_of(own, loaded), strict=False)
+    for name in loaded:
         if isinstance(own[name], nn.Parameter):
             release(fitting[name])
     if account:
@@ -202,6 +211,10 @@ def _refuse_another_base(base: dict[str, Any] | None, weights: Weights) -> None:
         raise UserError(
             f"{weights.source} holds adapters for the base {saved['name']}{revision}, and {problem}. "
             "Give the model settings that they were trained with."
+        )
+    if base and saved and base.get("quantize") != saved.get("quantize"):
+        raise UserError(
+            f"{weights.source} was trained with model.quantize={saved.get('quantize') or 'null'}. Keep that."
         )
     if base and saved and base["alpha"] != saved["alpha"]:
         raise UserError(f"{weights.source} was trained with model.lora_alpha={saved['alpha']}. Keep that.")

@@ -8,8 +8,7 @@ from pathlib import Path
 
 from trainer.cli.output import check_output, writing
 from trainer.config.job import Job
-from trainer.engine.prediction import Row, continue_prompt, continues_text, predict
-from trainer.engine.trained import Trained, find_weights, load_trained
+from trainer.engine.prediction import Row, continue_prompt, continues_text, load_for_prediction, predict
 from trainer.report.tables import csv_rows
 from trainer.runtime.session import Session
 from trainer.storage.files import replacing, to_json
@@ -18,9 +17,11 @@ log = logging.getLogger(__name__)
 
 
 def run(job: Job, session: Session) -> int:
-    world, parts = session.world, load_trained(job, find_weights(job, session))
+    world, parts = session.world, load_for_prediction(job, session)
     if continues_text(parts):
-        world.on_first(lambda: _write_continuation(job, session, parts))
+        named = world.on_first(lambda: check_output(job, None, (".txt",)) if job.config.output else None)
+        text = continue_prompt(parts, world)
+        world.on_first(lambda: _write_continuation(text, named))
         return 0
     output = world.on_first(lambda: check_output(job, "predictions.csv", (".csv", ".jsonl")))
     rows, done, failed = predict(parts, session), 0, 0
@@ -35,9 +36,7 @@ def run(job: Job, session: Session) -> int:
     return 0
 
 
-def _write_continuation(job: Job, session: Session, parts: Trained) -> None:
-    output = check_output(job, None, (".txt",)) if job.config.output else None
-    text = continue_prompt(parts, session.world)
+def _write_continuation(text: str, output: Path | None) -> None:
     log.info("%s", text)
     if output:
         with writing(output):

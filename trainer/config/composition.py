@@ -20,7 +20,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from trainer.config.job import Tree
 from trainer.config.overrides import Arguments, Setting
-from trainer.config.schema import GROUPS, Config, flatten
+from trainer.config.schema import GROUPS, Config, flatten, is_hub_model
 from trainer.errors import UserError, suggest
 
 _PACKAGE = Path(__file__).resolve().parents[1]
@@ -88,6 +88,8 @@ def _recall(saved: Tree, experiment: str | None, settings: list[Setting]) -> Tre
             **data,
             **{k: v for k, v in _BEFORE_THE_KEY.get(data.get("_target_", ""), {}).items() if k not in data},
         }
+    if isinstance(model := tree.get("model"), dict) and is_hub_model(model):
+        model.setdefault("quantize", None)
     for section, defaults in _DEFAULTS.items():
         if isinstance(defaults, dict) and isinstance(tree[section], dict):
             tree[section] = {**copy.deepcopy(defaults), **_BEFORE_THE_KEY.get(section, {}), **saved.get(section, {})}

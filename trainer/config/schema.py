@@ -6,7 +6,7 @@ from typing import Any
 
 from trainer.errors import UserError
 
-COMMANDS = ("train", "evaluate", "predict", "export", "doctor")
+COMMANDS = ("train", "evaluate", "predict", "export", "estimate", "doctor")
 GROUPS = ("model", "data", "task", "optimizer", "schedule")
 PREPROCESSING_KEYS = ("data.size", "data.resize", "data.interpolation", "data.mean", "data.std", "data.range")
 SPLITS = ("train", "val", "test")
@@ -35,6 +35,7 @@ class TrainConfig:
     steps_per_epoch: int | None = None  # a fixed length for an epoch; null: one pass over the data
     drop_last: bool = False  # leave out an epoch's short last batch
     precision: str = "fp32"  # fp32, bf16, fp16, or auto for the fastest that the device has
+    activation_checkpointing: bool = False  # recompute each block in the backward pass, to save memory
     compile: bool = False  # run the training passes through torch.compile
     compile_mode: str = "default"  # torch.compile's mode
     graph: Any = "auto"  # replay the step as a CUDA graph: auto, true or false
@@ -124,6 +125,9 @@ class LoaderConfig:
 
 @dataclass
 class DistributedConfig:
+    strategy: str = "auto"  # ddp, fsdp (sharded), hsdp (sharded within a node), or auto: ddp wherever that fits
+    blocks: list[str] = field(default_factory=list)  # the classes of the modules to shard by; empty: the model's own
+    shard_ranks: int | None = None  # how many ranks share one copy of the model under hsdp; null: those of a node
     share_gpus: bool = False  # let several ranks use one GPU
     pin_cores: bool = True  # give CPU ranks cores of their own, and keep GPU ranks on their NUMA node
     probe_timeout: float = 60.0  # seconds for each try of the link probe; 0: no probe
@@ -161,8 +165,14 @@ class ExportConfig:
 
 
 @dataclass
+class EstimateConfig:
+    ranks: int | None = None  # the number of ranks to estimate for; null: this job's
+    gpu_gb: float | None = None  # the memory of each, in GB; null: this device's
+
+
+@dataclass
 class Config:
-    command: str = "train"  # train, evaluate, predict, export or doctor
+    command: str = "train"  # train, evaluate, predict, export, estimate or doctor
     seed: int = 0  # decides the initial weights, the order of the data, augmentation and dropout
     devices: Any = "auto"  # auto, cpu, or GPU indices such as [2,3], of which local rank i takes the i-th
     weights: str | None = None  # a file to start from; after training also best, last or averaged
@@ -183,6 +193,7 @@ class Config:
     evaluate: EvaluateConfig = field(default_factory=EvaluateConfig)
     predict: PredictConfig = field(default_factory=PredictConfig)
     export: ExportConfig = field(default_factory=ExportConfig)
+    estimate: EstimateConfig = field(default_factory=EstimateConfig)
     metrics: dict[str, Any] = field(default_factory=dict)  # torchmetrics metrics by name, each with a _target_
     hooks: dict[str, Any] = field(default_factory=dict)  # hooks by name, each with a _target_
     targets: dict[str, Any] = field(default_factory=dict)  # a custom optimizer's and schedule's targets; not a setting

@@ -44,7 +44,7 @@ def to_config(tree: Tree) -> Config:
     _check_keys(tree, Config(), "")
     for key, value in flatten(whole).items():
         # With pretrained weights alone, these commands open no data.
-        if value == "???" and not (key == "data.root" and tree["command"] in ("predict", "export")):
+        if value == "???" and not (key == "data.root" and tree["command"] in ("predict", "export", "estimate")):
             raise UserError(f"{key} has no value. Give it one: {key}=...")
     typed = {key: value for key, value in tree.items() if key not in ("model", "data", "task", "metrics", "hooks")}
     try:

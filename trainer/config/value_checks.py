@@ -19,6 +19,7 @@ _CHOICES = {
     "loader.start_method": ("fork", "forkserver", "spawn"),
     "loader.stream_split": ("auto", "none", "ranks", "workers", "both"),
     "export.adapters": ("merged", "alone"),
+    "distributed.strategy": ("auto", "ddp", "fsdp", "hsdp"),
     "distributed.compress": ("none", "bf16", "fp16"),
     "evaluate.split": ("auto", *SPLITS),
 }
@@ -29,6 +30,7 @@ _POSITIVE = {
     *("train.clip_norm", "train.patience", "train.max_skipped_steps", "optimizer.eps"),
     *("schedule.gamma", "schedule.every_epochs", "schedule.from_epochs", "checkpoint.keep"),
     *("loader.prefetch", "distributed.bucket_mb", "log.every_steps", "log.profile_steps"),
+    *("distributed.shard_ranks", "estimate.ranks", "estimate.gpu_gb"),
     *("predict.top_k", "predict.tokens", "train.steps", "train.validate_every_steps", "optimizer.layer_decay"),
 }
 _BELOW = {

@@ -84,6 +84,10 @@ def free_memory_bytes(device: torch.device) -> int:
     return torch.cuda.mem_get_info(device)[0]
 
 
+def total_memory_bytes(device: torch.device) -> int:
+    return torch.cuda.mem_get_info(device)[1]
+
+
 def identity(device: torch.device) -> tuple[str, str]:
     """Return the GPU's PCI address and its UUID."""
     gpu: Any = torch.cuda.get_device_properties(device)

@@ -31,7 +31,7 @@ _REMEDIES = {
 def introduce(job: Job, state: TrainState, sampler: BatchSampler, precision: str, ranks: int, last_step: int) -> None:
     step, micro_batches = state.progress.step, ceil_div(sampler.batch_size, sampler.micro_batch_size)
     parameters = sum(parameter.numel() for parameter in state.model.parameters())
-    trained = sum(parameter.numel() for parameter in state.trained.values())
+    trained = sum(parameter.numel() for parameter in state.strategy.replica.trained)
     some_frozen = f" ({trained:,} trained)" * (trained < parameters)
     samples = "a stream of" if state.stream else f"{sampler.size:,}"
     log.info("run folder: %s", job.config.run.dir)

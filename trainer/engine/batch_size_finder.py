@@ -4,7 +4,7 @@ import copy
 import functools
 import logging
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from dataclasses import replace
 
 import numpy as np
@@ -30,7 +30,9 @@ _HEADROOM = 0.1  # the share of free GPU memory left for fragmentation, evaluati
 def largest_micro_batch(parts: Parts, loader: Loader, config: Config, precision: str, world: World) -> int | None:
     """Return the size, or None if no search is possible. Each rank then takes its whole share at once."""
     found: int | str = "train.fast_paths is false"
-    if parts.equal_passes and world.size > 1:
+    if parts.sharding and not world.on_gpu:
+        found = "a sharded model's search goes by the memory of a GPU"
+    elif parts.equal_passes and not parts.sharding and world.size > 1:
         found = "the model or the task calls collectives, which would hang if one rank ran out of memory"
     elif config.train.fast_paths:
         with world.heartbeat.inside("search"), ExitStack() as undo:
@@ -63,17 +65,23 @@ def _search(parts: Parts, loader: Loader, config: Config, precision: str, world:
         micro_batch = sampler.micro_batches(0)[-1]
         if sampler.lengths is not None:
             micro_batch = replace(micro_batch, samples=np.full(size, sampler.lengths.argmax()))
-        ballast = _ballast(parts, config, world, accumulates=size < share)
+        ballast = None if parts.sharding else _ballast(parts, config, world, accumulates=size < share)
         if (batch := loader.peek(micro_batch)) is not None:
             seed_micro_batch(micro_batch, world)
             task, batch = BoundTask.of(copy.deepcopy(parts.task.source)), copy.deepcopy(world.upload(batch))
-            with autocast(precision, world.device):
-                loss = task(parts.model, loader.finish(batch), None).loss
-            loss.backward()
+            task.around = parts.task.around
+            with parts.sharding.training_pass() if parts.sharding else nullcontext():
+                with autocast(precision, world.device):
+                    loss = task(parts.model, loader.finish(batch), None).loss
+                loss.backward()
         del ballast
 
     # Only the sizes that cut a rank's share evenly make a difference.
     sizes, found = sorted({ceil_div(share, count) for count in range(1, share + 1)}), 0
+    if parts.sharding:
+        found = _grow(take_pass, sizes, parts, config, world)
+        buffers.restore(before)
+        return found
     size = share
     while sizes:
         with world.slow_start():
@@ -91,6 +99,35 @@ def _search(parts: Parts, loader: Loader, config: Config, precision: str, world:
     return found
 
 
+def _grow(take_pass: Callable[[int], None], sizes: list[int], parts: Parts, config: Config, world: World) -> int:
+    """Try ever larger sizes, each only if the smaller ones predict that it fits. Running out would block the others."""
+    assert parts.sharding
+    world.release_memory()
+    state = _state_copies(config) * sum(parts.sharding.own(p).nbytes for p in parts.trained().values())
+    room, measured = (1 - _HEADROOM) * world.free_memory_bytes() - state, [(0, 0)]
+    refuses_one = any(isinstance(module, torch.nn.BatchNorm1d) for module in parts.model.modules())
+    size: int | None = sizes[min(refuses_one, len(sizes) - 1)]
+    while size:
+        world.forget_peak_memory()
+        before = world.peak_memory_bytes()
+        with world.slow_start():
+            take_pass(size)
+        measured.append((size, max(world.all_gather_object(world.peak_memory_bytes() - before))))
+        for parameter in parts.trained().values():
+            parameter.grad = None
+        (small, less), (large, more), least_room = *measured[-2:], min(world.all_gather_object(room))
+        fitting = [n for n in sizes if n > large and more + (more - less) / (large - small) * (n - large) <= least_room]
+        size = max((n for n in fitting if n <= 2 * large), default=min(fitting, default=None))
+    world.release_memory()
+    return measured[-1][0]
+
+
+def _state_copies(config: Config) -> int:
+    """How many copies of the trained parameters the optimizer and the EMA hold."""
+    moments = {"sgd": int(bool(config.optimizer.momentum))}.get(config.optimizer.name, 2)
+    return moments + 2 * bool(config.train.ema_decay)
+
+
 def _attempt(work: Callable[[], None]) -> tuple[bool, str | None]:
     """Return whether the work fits, and any other error. A bug in the model shows again in the first step."""
     try:
@@ -106,8 +143,7 @@ def _ballast(parts: Parts, config: Config, world: World, accumulates: bool) -> t
     """Allocate the extra memory that training will hold. A CUDA graph is left out: it can fall back to eager steps."""
     if not world.on_gpu:
         return None
-    copies: float = {"sgd": int(bool(config.optimizer.momentum))}.get(config.optimizer.name, 2)  # the moments
-    copies += 2 * bool(config.train.ema_decay) + 2 * config.train.invariant
+    copies: float = _state_copies(config) + 2 * config.train.invariant
     copies += 1 + (config.distributed.compress != "none") / 2  # DDP's buckets, and their compressed copy
     # Until the last micro-batch, gradients add up outside the buckets, and so are there beside the next activations.
     copies += accumulates and world.size > 1 and not config.train.invariant

@@ -11,7 +11,7 @@ from trainer.engine.evaluator import Evaluator, Metrics, first_in_evaluation
 from trainer.engine.loaders import build_loaders
 from trainer.engine.mean_check import MeanCheck
 from trainer.engine.parts import Parts, build_named, build_source, call_optional, open_given, open_split
-from trainer.engine.placement import place
+from trainer.engine.placement import place, shard
 from trainer.engine.trained import find_weights, load_trained
 from trainer.errors import UserError
 from trainer.loader.base import Loaded, Loader
@@ -35,13 +35,14 @@ class Evaluation:
 def evaluate(job: Job, session: Session, dataset: Any = None, collate: Any = None) -> Evaluation:
     """Evaluate on `dataset`, or on the configured splits."""
     weights = find_weights(job, session)
-    parts = load_trained(job, weights)
+    parts = load_trained(job, weights, world=session.world)
     config, world, saved = parts.config, session.world, weights.checkpoint if weights else {}
     splits = (
         _open_splits(job, parts, weights) if dataset is None else {"val": open_given(job, dataset, collate, parts.info)}
     )
     session.tune(config)
     loaders = list(build_loaders(splits, config, parts.info, session, parts.task.check).values())
+    shard(parts, job, session)
     place(parts, loaders, first_in_evaluation(loaders[0].split, config, world.rank, world.size), config, world)
     precision = session.precision(config)
     mean_check = MeanCheck(parts, precision, world.device, refuses=False, is_new="task" in job.given.objects)

@@ -1,5 +1,6 @@
 """Exact evaluation: each sample scored once, by the bare model, with float64 sums that are added up once."""
 
+import functools
 import itertools
 import logging
 import math
@@ -131,7 +132,7 @@ class Evaluator:
         if not self._task.show or (self.world.rank and not self._pads):
             return None
         with evaluation_mode(self._model):
-            return self._task.show(self._model)
+            return self._task.around(functools.partial(self._task.show, self._model))
 
     @torch.no_grad()
     def _score_own_share(

@@ -39,6 +39,8 @@ class MetricsLogger:
             lengths = step, self._last_step, self._epoch_steps
             run = RunDescription(job.config_text, compared, facts["info"]["preprocessing"], *lengths, has_test)
             standing = {"step": step, "epoch": step // self._epoch_steps, **self._progress.scores}
+            count = self._state.strategy.shard_count
+            standing["strategy"] = "ddp" if count == 1 else "fsdp" if count == world.size else "hsdp"
             self._recorder.open(
                 folder, run, status="running", world_size=world.size, settled=facts["settled"], **standing
             )

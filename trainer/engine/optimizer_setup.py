@@ -9,7 +9,7 @@ from trainer.config.schema import Config
 from trainer.config.targets import build
 from trainer.engine.parts import Parts
 from trainer.errors import UserError
-from trainer.optim.custom import CustomOptimizer
+from trainer.optim.custom import CustomOptimizer, require_elementwise
 from trainer.optim.groups import parameter_groups
 from trainer.optim.optimizer import FusedOptimizer, Optimizer, built_in_optimizer
 from trainer.optim.torch_schedule import TorchSchedule
@@ -35,8 +35,13 @@ def build_optimizer(
 ) -> Optimizer:
     names = {parameter: name for name, parameter in members.items()}
     groups = parameter_groups(parts.model, config.optimizer, parts.task.source, names)
+    if sharding := parts.sharding:  # the optimizer sees this rank's rows as parameters of their own
+        names = {sharding.own(parameter): name for parameter, name in names.items()}
+        groups = [{**group, "params": list(map(sharding.own, group["params"]))} for group in groups]
     if config.optimizer.name == "custom":
         make = build("optimizer", {**config.targets["optimizer"], "_partial_": True})
+        if sharding:
+            require_elementwise(make, world.device)
     elif any(parameter.is_complex() for parameter in names):  # the fused kernels take real numbers only
         if config.distributed.zero:
             raise UserError("distributed.zero cannot shard the state of complex parameters. Turn it off.")

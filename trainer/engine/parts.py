@@ -2,9 +2,11 @@
 
 import inspect
 import logging
-from dataclasses import dataclass
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch import nn
 from torch.utils.data import IterableDataset
 
@@ -19,6 +21,7 @@ from trainer.given import TARGET
 from trainer.loader.seeds import derive, seed_host
 from trainer.loader.split import OpenSplit, has_single_samples
 from trainer.optim.groups import named_parameters
+from trainer.parallel.sharding import Sharding
 from trainer.protocols import DataInfo, DataSource
 
 log = logging.getLogger(__name__)
@@ -29,6 +32,9 @@ class Parts:
     info: DataInfo
     model: nn.Module
     task: BoundTask
+    # How many ranks share one copy of the model. It is sharded when it is placed on its device.
+    shard_ranks: int = field(default=1, kw_only=True)
+    sharding: Sharding | None = field(default=None, kw_only=True)
 
     def parameters(self) -> dict[str, nn.Parameter]:
         return named_parameters(self.model, self.task.source)
@@ -48,8 +54,9 @@ class Parts:
 
     @property
     def equal_passes(self) -> bool:
-        """Whether the task or a module says that it calls collectives."""
-        return any(getattr(part, "equal_passes", False) for part in (self.task.source, *self.model.modules()))
+        """Whether the model is sharded, or the task or a module says that it calls collectives."""
+        members = (self.task.source, *self.model.modules())
+        return self.shard_ranks > 1 or any(getattr(member, "equal_passes", False) for member in members)
 
 
 def target_kind(config: Config, if_unstated: str = "class") -> str:
@@ -141,28 +148,51 @@ class RunsCollate:
             ) from None
 
 
-def build_model(job: Job, info: DataInfo, weights: Weights | None, whole: bool = True) -> nn.Module:
-    """Build the model and load the weights. With `whole` they must all fit, so no pretrained ones are fetched."""
+def build_model(
+    job: Job, info: DataInfo, weights: Weights | None, whole: bool = True, deferring: bool = False
+) -> nn.Module:
+    """Build the model and load the weights. With `whole` they must all fit, so no pretrained ones are fetched.
+
+    With `deferring`, the matrices of a hub model are placeholders that know where their values are.
+    """
+    model = _construct(job, info, not (weights and whole), "deferred" if deferring else None)
+    if weights:
+        load_weights(model, weights, whole)
+    return model
+
+
+def build_outline(job: Job, info: DataInfo, is_known: bool) -> nn.Module:
+    """Build a model that has only shapes, without a word. `is_known` says that the run's folder has its config."""
+    logger = logging.getLogger("trainer")
+    with ExitStack() as undo:
+        undo.callback(logger.setLevel, logger.level)
+        logger.setLevel(logging.ERROR)
+        if is_hub_model(job.config.model):
+            return _construct(job, info, not is_known, "outline")
+        with suppress(RuntimeError, NotImplementedError), torch.device("meta"):
+            return _construct(job, info, False, None)
+        return _construct(job, info, False, None)  # its constructor looks at values
+
+
+def _construct(job: Job, info: DataInfo, fetch_weights: bool, loading: str | None) -> nn.Module:
     config = job.config
     seed_host(derive(config.seed, "model"))
     model = build(
         "model",
-        _with_rules("model", config),
+        {**_with_rules("model", config), **({"loading": loading} if loading else {})},
         job.given,
         num_classes=info.classes and len(info.classes),
         class_names=info.classes,
         target_kind=target_kind(config, UNSTATED),
         input_shape=info.input_shape,
         vocabulary_size=info.vocabulary and len(info.vocabulary),
-        fetch_weights=not (weights and whole),
+        fetch_weights=fetch_weights,
         run_dir=config.run.dir,
     )
     if not isinstance(model, nn.Module):
         raise UserError(f"model._target_={config.model['_target_']} gave a {type(model).__name__}, not an nn.Module.")
     if any(isinstance(module, nn.DataParallel) for module in model.modules()):
         raise UserError("the model holds an nn.DataParallel. Give the bare module: torchrun spreads it over the GPUs.")
-    if weights:
-        load_weights(model, weights, whole)
     return model
 
 

@@ -2,12 +2,14 @@
 
 import copy
 import logging
+from contextlib import ExitStack
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from trainer import compat
+from trainer.config.job import Job
 from trainer.config.schema import Config
 from trainer.device.cuda import map_tensors
 from trainer.engine.modes import evaluation_mode
@@ -15,7 +17,11 @@ from trainer.engine.parts import Parts
 from trainer.loader.base import Loader
 from trainer.loader.sampler import MicroBatch
 from trainer.loader.seeds import derive, seed_host
+from trainer.parallel.blocks import find_blocks, forward_replaced, recompute
+from trainer.parallel.sharding import Sharding
+from trainer.parallel.strategy import compiled
 from trainer.parallel.world import World
+from trainer.runtime.session import Session
 
 log = logging.getLogger(__name__)
 
@@ -23,9 +29,31 @@ log = logging.getLogger(__name__)
 _NEEDS_PLAIN_LAYOUT = ("view size is not compatible", "must be contiguous")
 
 
+def shard(parts: Parts, job: Job, session: Session) -> None:
+    """Shard the model if its strategy says so. That also moves it to the device."""
+    if parts.shard_ranks == 1:
+        return
+    config, world = job.config, session.world
+    parts.sharding = sharding = Sharding(parts.model, config, session.precision(config), parts.shard_ranks, world)
+    session.cleanup.callback(sharding.close)
+    with world.slow_start():
+        sharding.apply(restores="model" in job.given.objects and not job.given.parcel)
+    parts.task.around = sharding.gathered
+
+
+def prepare_blocks(parts: Parts, config: Config, world: World, undo: ExitStack) -> None:
+    """Set up recomputing, and the compiling of a sharded model, which goes block by block."""
+    if config.train.activation_checkpointing and not config.model.get("gradient_checkpointing"):
+        recompute(parts.model, config.distributed.blocks, undo)
+    for block in find_blocks(parts.model, config.distributed.blocks) if parts.sharding and config.train.compile else ():
+        undo.enter_context(forward_replaced(block, compiled(block.forward, config, world)))
+
+
 def move(parts: Parts, world: World) -> None:
-    parts.model.to(world.device)
     parts.task.module.to(world.device)
+    if parts.sharding:
+        return
+    parts.model.to(world.device)
     for parameter in parts.model.parameters():
         # Fused kernels walk memory, not indices, so a slice of a larger tensor needs memory of its own.
         is_lazy = nn.parameter.is_lazy(parameter)
@@ -38,7 +66,7 @@ def place(parts: Parts, loaders: list[Loader], first: MicroBatch, config: Config
     model = parts.model
     move(parts, world)
     convolutions = [module for module in model.modules() if isinstance(module, nn.Conv2d | nn.ConvTranspose2d)]
-    tries_layout = config.train.channels_last and bool(convolutions)
+    tries_layout = config.train.channels_last and bool(convolutions) and not parts.sharding  # FSDP cuts plain rows
     sent = loaders[0].peek(first) if tries_layout or _is_lazy(model) else None
 
     def batch(plain_layout: bool) -> Any:

@@ -1,5 +1,6 @@
 """A row for each input, or the continuation of a prompt."""
 
+import functools
 import itertools
 import logging
 import os
@@ -11,6 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from trainer.config.job import Job
 from trainer.config.schema import Config
 from trainer.data.image.unlabelled import Listing, UnlabelledImages
 from trainer.data.records.table_file import is_table
@@ -19,8 +21,8 @@ from trainer.device.choice import autocast
 from trainer.engine.loaders import build_loaders
 from trainer.engine.padding import Padding
 from trainer.engine.parts import Parts
-from trainer.engine.placement import move, place
-from trainer.engine.trained import Trained
+from trainer.engine.placement import move, place, shard
+from trainer.engine.trained import Trained, find_weights, load_trained
 from trainer.errors import UserError, some
 from trainer.loader.base import Loaded, Loader
 from trainer.loader.sampler import MicroBatch, ceil_div, evaluation_batch_size
@@ -39,15 +41,26 @@ def continues_text(parts: Parts) -> bool:
     return bool(parts.task.continue_text and (parts.info.vocabulary or parts.info.tokenizer is not None))
 
 
+def load_for_prediction(job: Job, session: Session) -> Trained:
+    parts = load_trained(job, find_weights(job, session), world=session.world)
+    shard(parts, job, session)
+    return parts
+
+
 def continue_prompt(parts: Trained, world: World) -> str:
+    """Return rank 0's text on all ranks. The ranks of a sharded model all generate it, from the same seed."""
+    text = _generate(parts, world) if parts.sharding else None
+    return world.on_first(lambda: _generate(parts, world) if text is None else text)
+
+
+def _generate(parts: Trained, world: World) -> str:
     config = parts.config
     assert parts.task.continue_text
     if config.input and is_table(Path(config.input)) and os.path.isfile(config.input):
         raise UserError(f"input={config.input} is a table, and a language model takes one prompt: input='Some text'.")
     move(parts, world)
-    return parts.task.continue_text(
-        parts.model, config.input or "", config.predict.tokens, config.predict.temperature, config.seed
-    )
+    settings = config.input or "", config.predict.tokens, config.predict.temperature, config.seed
+    return parts.task.around(functools.partial(parts.task.continue_text, parts.model, *settings))
 
 
 @dataclass

@@ -177,7 +177,7 @@ class DeviceHalf:
         batch = None if staged.batch is None else self._finish_batch(staged.batch)
         if is_checked := self._mean_check.is_due and staged.samples:
             self._mean_check.before_forward(batch, staged.samples)
-        with self._strategy.micro_batch(last), staged.padding.applied() if staged.padding else nullcontext():
+        with staged.padding.applied() if staged.padding else nullcontext(), self._strategy.micro_batch(last):
             with autocast(self._precision, self._world.device):
                 anchor, outcome = self._strategy.module(batch, staged.state)
             if not outcome.loss.requires_grad:

@@ -22,6 +22,7 @@ from trainer.loader.base import Loader
 from trainer.loader.sampler import BatchSampler, MicroBatch
 from trainer.optim.schedule import Schedule
 from trainer.parallel.ddp import DDPStrategy
+from trainer.parallel.fsdp import FSDPStrategy
 from trainer.parallel.invariant import InvariantStrategy
 from trainer.parallel.strategy import ModelWithLoss, Strategy
 from trainer.parallel.sync_batchnorm import sync_norms
@@ -48,10 +49,15 @@ class StepBuilder:
 
     def strategy(self) -> Strategy:
         parts, config, world = self.parts, self.config, self.world
-        replica = ModelWithLoss(parts.model, list(parts.trained().values()), parts.task, config, world)
-        if config.train.invariant:
+        replica = ModelWithLoss(
+            parts.model, list(parts.trained().values()), parts.task, config, world, bool(parts.sharding)
+        )
+        strategy: Strategy
+        if parts.sharding:
+            strategy = FSDPStrategy(replica, parts.trained(), parts.modules, parts.sharding, world)
+        elif config.train.invariant:
             most_micro_batches = math.ceil(self.sampler.batch_size / self.sampler.micro_batch_size)
-            strategy: Strategy = InvariantStrategy(replica, parts.modules, most_micro_batches, world)
+            strategy = InvariantStrategy(replica, parts.modules, most_micro_batches, world)
         else:
             strategy = DDPStrategy(replica, parts.modules, config, world)
         self._built.callback(strategy.close)
@@ -60,7 +66,8 @@ class StepBuilder:
     def step(self, state: TrainState) -> TrainStep:
         parts, config, world = self.parts, self.config, self.world
         held = parts.held() if config.run.rules > 1 else {}
-        first = FirstGradients(state.trained, held, config.distributed.find_unused_parameters)
+        watched = {} if state.strategy.checks_gradients else state.trained
+        first = FirstGradients(watched, held, config.distributed.find_unused_parameters)
         self._built.callback(first.close)
         device_half = DeviceHalf(state, self.finish_batch, first, self.mean_check, config, self.precision, world)
         graphed = GraphedStep(device_half, state, parts.task, self.sampler, self.loader, config, world)
@@ -74,12 +81,13 @@ class StepBuilder:
         """Bring the state in line with the parameters that are trained now. All ranks must call it."""
         self.close()
         with self.world.slow_start():
-            state.trained, state.strategy = self.parts.trained(), self.strategy()
+            state.strategy = self.strategy()
+            state.trained = {name: state.strategy.own(parameter) for name, parameter in self.parts.trained().items()}
             if len(members := state.freezing.optimized()) > state.optimizer.size:
                 self._enlarge_optimizer(state, members)
         step = self.step(state)
         step.graphed.replayed_steps = old.graphed.replayed_steps
-        size = sum(parameter.numel() for parameter in state.trained.values())
+        size = sum(parameter.numel() for parameter in state.strategy.replica.trained)
         message = f"from step {state.progress.step + 1} on, {size:,} parameters are trained"
         log.info(message, extra={"file_only": self._has_rebuilt})  # a hook may do this in every step
         self._has_rebuilt = True

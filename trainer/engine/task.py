@@ -24,6 +24,7 @@ class BoundTask:
     continue_text: Callable[..., str] | None
     model_inputs: Callable[[Any, nn.Module], tuple[tuple[Any, ...], dict[str, Any]]]
     predict: Callable[[Any, int], list[dict[str, Any]]] | None
+    around: Callable[[Callable[[], Any]], Any] = lambda work: work()  # a sharded model gathers its weights in this
 
     @classmethod
     def of(cls, task: Any) -> "BoundTask":
@@ -75,7 +76,7 @@ class BoundTask:
 
     def __call__(self, model: Any, batch: Any, state: Any) -> Outcome:
         training = model.training
-        result = self.source(model, batch, state)
+        result = self.around(functools.partial(self.source, model, batch, state))
         if model.training != training:  # the next batch must find the mode that this one found
             enter_training_mode(model) if training else model.eval()
         return _checked(result, training)

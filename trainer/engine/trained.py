@@ -7,13 +7,16 @@ from typing import Any
 
 from trainer.checkpoint.weights import Weights, read_on_all_ranks, read_weights
 from trainer.config.job import Job
-from trainer.config.schema import PREPROCESSING_KEYS, Config
+from trainer.config.schema import PREPROCESSING_KEYS, Config, is_hub_model
 from trainer.data.image.decoder import sides
 from trainer.engine.parts import Parts, build_model, build_source, build_task, tokenizer_of
+from trainer.engine.strategy_choice import build_to_fit
 from trainer.engine.task import BoundTask
 from trainer.errors import UserError
+from trainer.parallel.world import World
 from trainer.protocols import DataInfo
 from trainer.runtime.session import Session
+from trainer.storage.torch_files import SHARDED_FORMAT
 
 log = logging.getLogger(__name__)
 
@@ -24,7 +27,7 @@ class Trained(Parts):
 
 
 def find_weights(job: Job, session: Session) -> Weights | None:
-    return read_on_all_ranks(functools.partial(read_run_weights, job), session.world)
+    return read_on_all_ranks(functools.partial(read_run_weights, job), session.world, job.folder)
 
 
 def read_run_weights(job: Job, verify: bool = True) -> Weights | None:
@@ -44,7 +47,8 @@ def read_run_weights(job: Job, verify: bool = True) -> Weights | None:
     return weights
 
 
-def load_trained(job: Job, weights: Weights | None, with_task: bool = True) -> Trained:
+def load_trained(job: Job, weights: Weights | None, with_task: bool = True, world: World | None = None) -> Trained:
+    """With a `world`, the model is sharded over it if need be. An export's weights may stay in their files."""
     saved = weights.checkpoint if weights else {}
     config = job.config.with_micro_batch_size(saved.get("settled", {}).get("micro_batch_size"))
     info = weights.info if weights else DataInfo()
@@ -54,7 +58,14 @@ def load_trained(job: Job, weights: Weights | None, with_task: bool = True) -> T
         )
     described = info is None
     info = info or build_source(job).describe({})
-    model: Any = build_model(job, info, weights)
+    model: Any
+    if world:
+        model, need = build_to_fit(job, info, weights, True, world)
+    else:
+        is_large = saved.get("format") == SHARDED_FORMAT or bool(config.model.get("quantize"))
+        model = build_model(
+            job, info, weights, deferring=is_large and config.command == "export" and is_hub_model(config.model)
+        )
     if weights is None:
         steps = getattr(model, "preprocessing", {})
         shape = [len(steps["mean"]), *sides(steps["size"])] if "mean" in steps else None
@@ -67,4 +78,4 @@ def load_trained(job: Job, weights: Weights | None, with_task: bool = True) -> T
     info.tokenizer = tokenizer_of(model)
     task = build_task(job, info) if with_task else BoundTask.of(None)
     task.load(saved)
-    return Trained(info, model.eval(), task, config)
+    return Trained(info, model.eval(), task, config, shard_ranks=need.shard_ranks if world else 1)

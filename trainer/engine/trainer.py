@@ -28,7 +28,7 @@ from trainer.engine.mean_check import MeanCheck
 from trainer.engine.metrics_logger import MetricsLogger
 from trainer.engine.optimizer_setup import build_optimizer, build_scheduler, dense_gradients
 from trainer.engine.parts import build_named
-from trainer.engine.placement import place
+from trainer.engine.placement import place, prepare_blocks, shard
 from trainer.engine.step import PendingStep, StepResult
 from trainer.engine.step_builder import StepBuilder
 from trainer.engine.training_parts import open_parts
@@ -58,7 +58,7 @@ def train(job: Job, session: Session) -> str:
     assert folder
     with run_start.claiming(job, folder, session):
         pickles = job.given.pickles() if world.rank == 0 else {}
-        resumed = read_on_all_ranks(partial(run_start.read_resume_point, folder), world)
+        resumed = read_on_all_ranks(partial(run_start.read_resume_point, folder), world, folder)
         trainer = Trainer(job, session, resumed)
         begin = partial(run_start.begin, job, folder, resumed.files[0] if resumed else None, trainer.state, pickles)
         trainer.progress.load_state_dict(world.on_first(begin))
@@ -92,15 +92,19 @@ class Trainer:
         step = checkpoint.get("step", 0)
         first = (trial.micro_batches(step, world.rank, world.size) or trial.micro_batches(step))[0]
         with world.slow_start():
+            shard(parts, job, session)
             place(parts, list(self.loaders.values()), first, config, world)
             freeze(parts.model, config.optimizer, parts.task.source)
             freezing = Freezing(parts.model, parts.parameters(), world)
             if checkpoint.get("freezing"):
                 freezing.load_state_dict(checkpoint["freezing"])
-            refuse_unloadable(parts.model.state_dict(), "the model")
+            sharded = parts.sharding.names if parts.sharding else {}
+            refuse_unloadable({k: v for k, v in parts.model.state_dict().items() if k not in sharded}, "the model")
             refuse_unloadable(parts.task.module.state_dict(), "the task")
             parts.task.load(checkpoint)
-            world.broadcast([*parts.modules.parameters(), *parts.modules.buffers()])
+            cut = set(sharded.values())
+            world.broadcast([*(p for p in parts.modules.parameters() if p not in cut), *parts.modules.buffers()])
+        prepare_blocks(parts, config, world, session.cleanup)
         sparse = session.cleanup.enter_context(dense_gradients(parts.model))
         if config.train.micro_batch_size == "auto":
             size = largest_micro_batch(parts, loader, config, precision, world)
@@ -110,7 +114,7 @@ class Trainer:
         total_steps = config.train.total_steps(epoch_steps)
         self.last_step = min(total_steps, config.train.max_steps or total_steps)
 
-        # 3. The strategy. It comes before the optimizer and the EMA, since it may replace the parameters.
+        # 3. The strategy. It comes before the optimizer and the EMA, which work on the part that this rank holds.
         self.progress, self.recorder = Progress(), Recorder()
         # A run that has begun goes on as it began, so there a mean is only warned of.
         checks = [MeanCheck(parts, precision, world.device, refuses=not step) for _ in ("training", "evaluation")]
@@ -129,12 +133,12 @@ class Trainer:
             self.state = state = TrainState(
                 model=parts.model,
                 task=parts.task.saved,
-                trained=parts.trained(),
+                trained={name: strategy.own(parameter) for name, parameter in parts.trained().items()},
                 buffers=Buffers(parts.modules),
                 strategy=strategy,
                 optimizer=optimizer,
                 scheduler=build_scheduler(config, optimizer, epoch_steps, "val" in splits),
-                ema=EMA(parts.model, config.train.ema_decay) if config.train.ema_decay else None,
+                ema=EMA(parts.model, config.train.ema_decay, strategy.own) if config.train.ema_decay else None,
                 loss_scale=LossScale(world.device) if precision == "fp16" else None,
                 recurrent=RecurrentState(loader.split.stream_count, world),
                 stream=loader if isinstance(loader, StreamLoader) else None,
@@ -172,7 +176,7 @@ class Trainer:
                 log.info("failed in step %d", progress.step + 1, exc_info=True, extra={"file_only": True})
                 raise
             finally:
-                self.saver.writer.join()
+                self.saver.writer.abandon()
                 self.logger.close(status=status, seconds=time.monotonic() - started, graph=self.step.graphed.summary())
                 trackers.finish(world.heartbeat.tick)
                 session.stop_signal = request.signal_number

@@ -12,7 +12,8 @@ from trainer.checkpoint.weights import RUN_WEIGHTS, Weights, read_on_all_ranks, 
 from trainer.config.job import Job
 from trainer.config.schema import SPLITS, Config
 from trainer.engine.modes import enter_training_mode
-from trainer.engine.parts import Parts, build_model, build_source, build_task, call_optional, open_split, tokenizer_of
+from trainer.engine.parts import Parts, build_source, build_task, call_optional, open_split, tokenizer_of
+from trainer.engine.strategy_choice import build_to_fit
 from trainer.errors import UserError, some
 from trainer.loader.split import OpenSplit
 from trainer.parallel.sync_batchnorm import with_sync_batchnorm
@@ -42,7 +43,7 @@ def open_parts(job: Job, resumed: Weights | None, world: World) -> tuple[Parts, 
     info = source.describe(known.preprocessing)
     if checkpoint:
         review_classes(info, checkpoint)
-    model = build_model(job, info, weights, whole=resumed is not None)
+    model, need = build_to_fit(job, info, weights, resumed is not None, world)
     if not known.preprocessing and getattr(model, "preprocessing", None):
         info = source.describe(model.preprocessing)  # type: ignore[arg-type]
     if weights and known.vocabulary and known.vocabulary != info.vocabulary:
@@ -62,7 +63,8 @@ def open_parts(job: Job, resumed: Weights | None, world: World) -> tuple[Parts, 
             raise UserError("distributed.sync_batchnorm needs GPUs. Turn it off to run on the CPU.")
         model = with_sync_batchnorm(model)
     _check_same_everywhere(world, splits)
-    return Parts(info, model, build_task(job, info)), splits, call_optional(source, "remember")
+    parts = Parts(info, model, build_task(job, info), shard_ranks=need.shard_ranks)
+    return parts, splits, call_optional(source, "remember")
 
 
 def _enter_training_mode(model: nn.Module, config: Config) -> None:

@@ -1,24 +1,32 @@
 """Exports a transformers model as a folder for from_pretrained, and checks it before putting it in place."""
 
+import itertools
 import logging
 import math
+import mmap
 import os
 import shutil
+import tempfile
 import warnings
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from trainer import deferred
 from trainer.checkpoint.weights import base_of
 from trainer.config.schema import Config
 from trainer.data.tokens.tokenizer import Tokenizing
 from trainer.engine.parts import Parts
 from trainer.errors import UserError, first_line
 from trainer.export.formats import TOLERANCE
+from trainer.models.hub.deferring import defer_weights
 from trainer.models.hub.files import quietly
 from trainer.models.hub.pictures import warn_if_different
+from trainer.models.hub.quantization import as_quantized
 from trainer.models.hub.vocabulary import resize_embeddings, with_size
+from trainer.protocols import report_progress
 from trainer.storage.files import replacing_folder, write_json
 
 log = logging.getLogger(__name__)
@@ -26,6 +34,7 @@ log = logging.getLogger(__name__)
 DESCRIPTION = "ddp_trainer.json"
 # Adapters may change the output by less than the usual tolerance, so the check goes by their change too.
 _SHARE_OF_LEARNED, _ROUNDING = 0.02, 2e-5
+_SHARD_SIZE = "2GB"  # safetensors holds a whole file in memory as it writes
 _TEXTS = ["Is this the same model, in 2 places?", "Naïve CHECKS fail"]
 
 
@@ -43,18 +52,19 @@ def export_folder(config: Config, parts: Parts, output: Path) -> None:
     elif not model.can_generate():  # so that truncation=True cuts where training did
         hub.processor.model_max_length = Tokenizing.of(parts.info, config.data.get("max_length")).max_length
     dtype = model.dtype
+    output.parent.mkdir(parents=True, exist_ok=True)
+    _put_on_disk(model, output.parent, as_quantized(model) if not alone else iter(()))
     model.float()  # merged into bfloat16 weights, most of a short fine-tune would be rounded away
     expected, learned = _outputs(model, hub.processor, parts), math.inf
     if has_adapters:
         with model.disable_adapter():
             learned = _difference(_outputs(model, hub.processor, parts), expected)
-    output.parent.mkdir(parents=True, exist_ok=True)
     with replacing_folder(output) as aside, quietly(), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         if alone:
             model.save_pretrained(aside, save_embedding_layers=False)  # or peft would ask the hub about them
         else:
-            (_merged(model) if has_adapters else model).save_pretrained(aside)
+            (_merged(model) if has_adapters else model).save_pretrained(aside, max_shard_size=_SHARD_SIZE)
         hub.processor_to_save().save_pretrained(aside)
         write_json(aside / DESCRIPTION, {**parts.info.as_plain_values(), "files": sorted(os.listdir(aside))})
         for file in aside.glob("*.safetensors"):  # safetensors makes them unreadable for other users, such as a server
@@ -70,6 +80,29 @@ def export_folder(config: Config, parts: Parts, output: Path) -> None:
     if dtype != torch.float32 and not alone:
         log.info("the export is in float32, since rounding it to bfloat16 would lose much of what the adapters learned")
     log.info("exported %s/; loaded again, it differs from the model by %.2g", output, difference)
+
+
+def _put_on_disk(model: Any, folder: Path, changed: Iterator[tuple[Any, torch.Tensor]]) -> None:
+    """Give the placeholders their values in float32, in a temporary file, whose pages the kernel can drop."""
+    if not (hollow := [parameter for parameter in model.parameters() if deferred.is_placeholder(parameter)]):
+        return
+    sizes = [parameter.numel() for parameter in hollow]
+    with tempfile.TemporaryFile(dir=folder) as file:
+        os.posix_fallocate(file.fileno(), 0, 4 * sum(sizes))  # or a full disk would end the process with SIGBUS
+        content = mmap.mmap(file.fileno(), 0)
+    rooms = {}
+    for parameter, end in zip(hollow, itertools.accumulate(sizes), strict=True):
+        # Views of one tensor would pass for tied weights.
+        start, count = 4 * (end - parameter.numel()), parameter.numel()
+        rooms[parameter] = torch.frombuffer(content, dtype=torch.float32, count=count, offset=start).view(
+            parameter.shape
+        )
+    for parameter, values in changed:
+        deferred.defer(parameter, values)
+        deferred.fill(parameter, rooms[parameter])
+    for parameter in hollow:
+        deferred.fill(parameter, rooms[parameter])
+        report_progress()
 
 
 def _difference(found: torch.Tensor, expected: torch.Tensor) -> float:
@@ -97,10 +130,12 @@ def _reopened(folder: Path, model: Any, alone: bool, dtype: torch.dtype) -> tupl
 
     published = hub.origin.fetch(with_weights=True, is_known=True)
     config = with_size(model.config, hub.new_tokens[0]) if hub.new_tokens else model.config
-    options = {"config": config, "ignore_mismatched_sizes": True, "dtype": dtype, **trust}
+    options = {"config": config, "ignore_mismatched_sizes": True, "dtype": "auto", **trust}
     base = hub.auto_class.from_pretrained(published, use_kernels=False, **options)
+    defer_weights(base, set(), dtype, torch.get_rng_state())
     if hub.new_tokens:
         resize_embeddings(base, model.config)
+    _put_on_disk(base, folder.parent, iter(()))
     return PeftModel.from_pretrained(base.float(), folder, torch_device="cpu"), processor
 
 

@@ -116,6 +116,36 @@ class CustomOptimizer(Optimizer):
         self._inner[0].state.update(copy.deepcopy(shared))
 
 
+def require_elementwise(make: Callable[..., torch.optim.Optimizer], device: torch.device) -> None:
+    """Refuse an optimizer that does not treat a matrix as it treats its rows apart, since a rank holds only some."""
+    generator = torch.Generator().manual_seed(0)
+    start, *gradients = (
+        torch.randn(4, 128, 128, generator=generator).mul(torch.logspace(-2, 1, 128)[:, None]).to(device)
+    )
+
+    def stepped(rows: slice) -> Tensor:
+        optimizer = make([parameter := nn.Parameter(start[rows].clone())], lr=0.01)
+        for gradient in gradients:
+            parameter.grad = gradient[rows].clone()
+            optimizer.step()
+        state = [value for value in optimizer.state[parameter].values() if isinstance(value, Tensor) and value.ndim]
+        if any(type(value) is not Tensor or value.shape != parameter.shape for value in state):
+            raise ValueError("its state has no entry for each weight")
+        return parameter.detach() - start[rows]
+
+    try:
+        whole, apart = stepped(slice(None)), torch.cat([stepped(slice(48)), stepped(slice(48, None))])
+        problem = None if torch.allclose(whole, apart, rtol=1e-3, atol=1e-7) else "its update needs whole matrices"
+    except Exception as error:
+        problem = first_line(error)
+    if problem:
+        name = getattr(getattr(make, "func", make), "__name__", "this optimizer")
+        raise UserError(
+            f"{name} cannot train a sharded model, of which a rank holds only some rows: {problem}. Choose one that "
+            "treats each weight alone, such as AdamW, or set distributed.strategy=ddp."
+        )
+
+
 def _is_learned(key: str, value: Any, base: Group) -> bool:
     if key in ("params", "lr", "weight_decay", "momentum", "betas"):  # the config and the schedule set these
         return False

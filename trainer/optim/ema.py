@@ -1,7 +1,8 @@
 """An exponential moving average of the model's weights and running statistics."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -12,9 +13,10 @@ from trainer.storage.torch_files import copy_out
 
 
 class EMA:
-    def __init__(self, model: nn.Module, decay: float) -> None:
-        self._model, self._decay = model, decay
-        state = model.state_dict(keep_vars=True)
+    def __init__(self, model: nn.Module, decay: float, own: Callable[[Any], Any] = lambda tensor: tensor) -> None:
+        """`own` returns the part of a parameter that this rank holds."""
+        self._model, self._decay, self._own = model, decay, own
+        state = self._state()
         # Tied weights have several names and one average; constant masks that hold infinity need none.
         moving = {
             tensor: name
@@ -34,6 +36,10 @@ class EMA:
             averages.update(zip(alike, compat.unflatten(row, alike), strict=True))
             self._rows.append((row, alike, HostValues(1, row.dtype, row.device)))
         self.tensors = [averages[tensor] for tensor in self._live]
+        self.of_buffers = [averages[tensor] for tensor in self._live if not isinstance(tensor, nn.Parameter)]
+
+    def _state(self) -> dict[str, Any]:
+        return {name: self._own(value) for name, value in self._model.state_dict(keep_vars=True).items()}
 
     def set_decay(self, steps_done: int) -> None:
         # Early on the decay is lower, or the random initial weights would linger.
@@ -62,7 +68,7 @@ class EMA:
     def state_dict(self) -> dict[str, Tensor]:
         """Return a complete state dict of the model, with the averaged values."""
         averaged = dict(zip(self._live, self.tensors, strict=True))
-        state = self._model.state_dict(keep_vars=True)
+        state = self._state()
         return {name: averaged.get(v, v) if isinstance(v, Tensor) else v for name, v in state.items()}
 
     def load_state_dict(self, saved: dict[str, Tensor]) -> None:

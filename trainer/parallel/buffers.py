@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from trainer import compat
+from trainer.parallel.world import World
 
 Snapshot = list[Tensor]
 
@@ -43,3 +44,20 @@ class Buffers:
             if len(now) == len(saved):  # a buffer that grows has no earlier value to go back to
                 values = saved if only_if is None else torch.where(only_if, saved, now)
                 compat.copy_all(group, compat.unflatten(values, group))
+
+
+class MovingBuffers:
+    """Keeps the ranks' buffers equal if training changes one that it reads: a codebook, but no norm's statistics."""
+
+    def __init__(self, modules: nn.Module, world: World) -> None:
+        self._world, self._all = world, Buffers(modules)
+        self._read = Buffers(modules, without=lambda module: hasattr(module, "track_running_stats"))
+        self._initial = self._read.snapshot()
+        self._do_move: bool | None = None if self._initial else False  # known after the first step
+
+    def follow_first_rank(self) -> None:
+        if self._do_move is None:
+            same = all(map(torch.equal, self._read.snapshot(), self._initial))
+            self._do_move, self._initial = not self._world.all_agree(same), []
+        if self._do_move:
+            self._world.broadcast(self._all.tensors())

@@ -12,7 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from trainer import compat
 from trainer.config.schema import Config, DistributedConfig
-from trainer.parallel.buffers import Buffers, Snapshot
+from trainer.parallel.buffers import MovingBuffers, Snapshot
 from trainer.parallel.strategy import ModelWithLoss, Strategy
 from trainer.parallel.world import World
 
@@ -24,10 +24,7 @@ class DDPStrategy(Strategy):
         self._compiles_graphs = world.on_gpu and config.train.compiles_graphs
         # A lone rank has nothing to add up, but compression rounds its gradients all the same.
         self._wrapped = world.size > 1 or (world.gradient_group is not None and self._config.compress != "none")
-        self._buffers = Buffers(modules)
-        self._read_buffers = Buffers(modules, without=lambda module: hasattr(module, "track_running_stats"))
-        self._initial_buffers = self._read_buffers.snapshot()
-        self._buffers_move: bool | None = None if self._initial_buffers else False  # known after the first step
+        self._buffers = MovingBuffers(modules, world)
         self.reset()
 
     def micro_batch(self, last: bool) -> AbstractContextManager[Any]:
@@ -39,12 +36,7 @@ class DDPStrategy(Strategy):
                 parameter.grad = None if parameter.grad is None else parameter.grad.clone()
 
     def reduce(self, loss_scale: Tensor | None) -> None:
-        """Broadcast the buffers if training changes one that it reads: a codebook, but never a norm's statistics."""
-        if self._buffers_move is None:
-            same = all(map(torch.equal, self._read_buffers.snapshot(), self._initial_buffers))
-            self._buffers_move, self._initial_buffers = not self.world.all_agree(same), []
-        if self._buffers_move:
-            self.world.broadcast(self._buffers.tensors())
+        self._buffers.follow_first_rank()
 
     def close(self) -> None:
         if self.module is not self.replica:

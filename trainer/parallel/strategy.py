@@ -34,7 +34,13 @@ class ModelWithLoss(nn.Module):
     """What a strategy wraps: the model, the task that calls it, and the parameter that carries the StepStats."""
 
     def __init__(
-        self, model: nn.Module, trained: list[nn.Parameter], task: Callable[..., Outcome], config: Config, world: World
+        self,
+        model: nn.Module,
+        trained: list[nn.Parameter],
+        task: Callable[..., Outcome],
+        config: Config,
+        world: World,
+        is_sharded: bool = False,
     ) -> None:
         super().__init__()
         # With a dtype of its own it gets a DDP bucket of its own, which compression leaves alone.
@@ -43,7 +49,7 @@ class ModelWithLoss(nn.Module):
         self.model, self.trained = model, trained
         own = set(model.parameters())
         self.of_the_task = nn.ParameterList([parameter for parameter in trained if parameter not in own])
-        self._run = functools.partial(task, _compiled(model, config, world))
+        self._run = functools.partial(task, model if is_sharded else compiled(model, config, world))
         self.may_skip_parameters = config.distributed.find_unused_parameters
 
     def forward(self, batch: Any, state: Any) -> tuple[Tensor, Outcome]:
@@ -62,10 +68,24 @@ class Strategy(ABC):
 
     equal_passes = False  # true if every pass of the model is a collective, so that all ranks must make as many
     averaged_over = 1  # the number by which `reduce` divides the sums
+    shard_count = 1  # how many ranks hold one copy of the model between them
+    checks_gradients = False  # true if it refuses missing gradients itself
 
     def __init__(self, replica: ModelWithLoss, world: World) -> None:
         self.replica, self.world = replica, world
         self.module: Any = replica  # the wrapped replica, which is called for each micro-batch
+
+    def own(self, tensor: Any) -> Any:
+        """Return the part of a parameter that this rank holds, and that its optimizer works on."""
+        return tensor
+
+    def as_saved(self, by_name: dict[str, Any]) -> dict[str, Any]:
+        """Mark, in a state that is keyed by the parameters' names, the tensors of which this rank holds a part."""
+        return by_name
+
+    def as_own(self, by_name: dict[str, Any]) -> dict[str, Any]:
+        """Take this rank's part of such a state."""
+        return by_name
 
     def zero_grad(self) -> None:
         for parameter in (*self.replica.trained, self.replica.stats):
@@ -97,7 +117,7 @@ class Strategy(ABC):
         compare_replicas(trained, self.world)
 
     def state_dict(self) -> dict[str, Any]:
-        """Return the model's weights, complete on rank 0. All ranks must call it."""
+        """Return the model's weights, or this rank's part of them."""
         return self.replica.model.state_dict()
 
     def close(self) -> None:
@@ -105,7 +125,7 @@ class Strategy(ABC):
         self.replica.zero_grad()
 
 
-def _compiled(model: nn.Module, config: Config, world: World) -> Any:
+def compiled(model: Any, config: Config, world: World) -> Any:
     if not config.train.compile:
         return model
     # Compiling shows no progress for minutes, so the watchdog is told to go by CPU use meanwhile.

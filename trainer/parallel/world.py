@@ -219,6 +219,10 @@ class World:
     def free_memory_bytes(self) -> int:
         return cuda.free_memory_bytes(self.device) if self.on_gpu else host.free_memory_bytes()
 
+    def memory_bytes(self) -> float:
+        """Return what this rank may fill: its GPU's memory, or its share of what the host has free."""
+        return cuda.total_memory_bytes(self.device) if self.on_gpu else host.free_memory_bytes() / self.local_size
+
     def peak_memory_bytes(self) -> int:
         if self.on_gpu:
             return cuda.peak_memory_bytes(self.device)

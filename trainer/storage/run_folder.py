@@ -24,6 +24,7 @@ class RunFolder:
         self.tensorboard = self.path / "tensorboard"
         self.checkpoints = self.path / "checkpoints"
         self.logs = self.path / "logs"
+        self.damaged: set[Path] = set()  # the checkpoints that have failed their verification
         self._lock_file = self.path / ".lock"
         self._lock: int | None = None
         self._created: list[Path] = []

@@ -15,10 +15,12 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 from trainer import compat
 from trainer.errors import UserError, first_line
+from trainer.storage.shard_files import ShardFiles, with_pieces
 
-# Format 2 has a `base`, and leaves out its weights. Other runs keep to format 1, which earlier releases read.
-WHOLE_FORMAT, ADAPTERS_FORMAT = 1, 2
-FORMAT = ADAPTERS_FORMAT
+# Format 2 has a `base`, and leaves out its weights. Format 3 is an index to `shards`, with a `base` or without.
+# Other runs keep to format 1, which earlier releases read.
+WHOLE_FORMAT, ADAPTERS_FORMAT, SHARDED_FORMAT = 1, 2, 3
+FORMAT = SHARDED_FORMAT
 
 _LARGE_PARTS = ("model", "averaged", "optimizer")
 _mapped = WeakTensorKeyDictionary()  # the tensors whose pages are a file's, and so can be dropped without loss
@@ -64,6 +66,8 @@ def read_torch_file(path: Path, foreign: bool = False, verify: bool = True) -> A
             with torch.serialization.safe_globals(_NUMPY):
                 omitted = tuple(torch.serialization.get_unsafe_globals_in_checkpoint(path))
         content = _load_mapped(path, omitted) if is_zip else load_safely(path, omitted)
+        if is_checkpoint(content) and content["format"] == SHARDED_FORMAT:
+            _open_shards(path, content, verify)
     except (PermissionError, FileNotFoundError, IsADirectoryError) as error:
         raise UserError(f"cannot read {path}: {error.strerror}. Check the path and its permissions.") from None
     except MemoryError:
@@ -83,18 +87,28 @@ def read_torch_file(path: Path, foreign: bool = False, verify: bool = True) -> A
     return content
 
 
+def _open_shards(path: Path, index: dict[str, Any], verify: bool) -> None:
+    shards = index.pop("shards")
+    folder = path.resolve().with_name(Path(shards["folder"]).name)
+    (files := ShardFiles(folder, shards["count"], lambda file: _load_mapped(file, ()), release)).verify(verify)
+    for part in _LARGE_PARTS:
+        with_pieces(index[part], files)
+
+
 def _load_mapped(path: Path, omitted: tuple[str, ...]) -> Any:
     try:
         content = load_safely(path, omitted, mmap=True)
     except RuntimeError:  # not every file system can map a file, and that must not pass for damage
         return load_safely(path, omitted)
-    if not is_checkpoint(content):
+    is_shard = isinstance(content, dict) and content.keys() == {"place", "tensors"}
+    if not is_checkpoint(content) and not is_shard:
         return content
-    for leaf in compat.tree_leaves([content.get(part) for part in _LARGE_PARTS]):
+    large = ("tensors",) if is_shard else _LARGE_PARTS
+    for leaf in compat.tree_leaves([content.get(part) for part in large]):
         if isinstance(leaf, torch.Tensor) and leaf.layout == torch.strided:
             _mapped[leaf] = None
     # The other parts are handed to code that keeps them, and the file may be pruned meanwhile.
-    return {name: part if name in _LARGE_PARTS else copy.deepcopy(part) for name, part in content.items()}
+    return {name: part if name in large else copy.deepcopy(part) for name, part in content.items()}
 
 
 def release(tensor: torch.Tensor) -> None:

@@ -12,6 +12,7 @@ KNOWN_ERRORS = {
     "cuda_in_worker": r"Cannot re-initialize CUDA in forked|CUDA error: initialization error",
     "unused_parameters": r"Expected to have finished reduction",
     "reentrant_checkpoint": r"Expected to mark a variable ready only once",
+    "sharded_parameter": r"mixed torch.Tensor and DTensor",
     "lone_sample": r"Expected more than 1 value per channel",
     "not_deterministic": r"does not have a deterministic implementation",
     "memory_layout": r"view size is not compatible",
@@ -42,7 +43,8 @@ ADVICE = {
     "exception": "The traceback is printed above.",
     "out_of_memory": "Lower train.micro_batch_size, which keeps the global batch and takes more passes. A new run can "
     "find its size with train.micro_batch_size=auto, and then keeps it (see `settled` in summary.json). "
-    "loader.resident_share=0 keeps the data off the GPU.",
+    "loader.resident_share=0 keeps the data off the GPU. train.activation_checkpointing=true needs less for activations, "
+    "and distributed.strategy=fsdp for the model's state; command=estimate shows how much.",
     "worker_died": "It crashed or was killed, often for memory. Try fewer data.workers; with "
     "data.workers=0 the fault shows in the rank itself.",
     "cuda_in_worker": "A forked loader worker cannot use the GPU. Keep the dataset's tensors on the CPU, as the "
@@ -50,6 +52,9 @@ ADVICE = {
     "shared_memory": "/dev/shm is full. Enlarge it (docker --shm-size), or lower data.workers.",
     "reentrant_checkpoint": "A parameter got its gradient twice in one pass. Call torch.utils.checkpoint with "
     "use_reentrant=False.",
+    "sharded_parameter": "A block's weights are whole only while the block itself is called. Call it as "
+    "block(x), and not through its forward or its children, or name a class that encloses this code in "
+    "distributed.blocks.",
     "lone_sample": "BatchNorm got a micro-batch of one sample. Set train.drop_last=true, or raise the batch size.",
     "not_deterministic": "Replace that operation, or do without train.deterministic and train.invariant.",
     "memory_layout": "Write .reshape in place of .view, or set train.channels_last=false.",

@@ -47,6 +47,7 @@ def obstacle(config: Config, sampler: BatchSampler, world: World) -> str | None:
         "the job does not run on GPUs": not world.on_gpu,
         "train.fast_paths is false": not train.fast_paths,
         "CUDA_LAUNCH_BLOCKING is set": blocks_launches(),
+        "train.activation_checkpointing cannot be captured": train.activation_checkpointing,
         "train.invariant cannot be captured": train.invariant,
         "distributed.zero cannot be captured": distributed.zero and world.size > 1,
         "distributed.find_unused_parameters cannot be captured": distributed.find_unused_parameters,
@@ -85,7 +86,8 @@ class GraphedStep:
         self._captured: CapturedStep | None = None
         self._layout: Layout | None = None
         self._warm_steps = self.replayed_steps = 0
-        self.given_up = obstacle(config, sampler, world) or state.optimizer.graph_obstacle
+        sharded = "a sharded step cannot be captured" if state.strategy.shard_count > 1 else None
+        self.given_up = obstacle(config, sampler, world) or sharded or state.optimizer.graph_obstacle
         if self.given_up and config.train.graph is True:
             log.warning("train.graph=true has no effect: %s", self.given_up)
 

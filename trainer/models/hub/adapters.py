@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from trainer import deferred
 from trainer.config.schema import require, require_fraction
 from trainer.errors import UserError, first_line, some, suggest
 from trainer.models.hub.files import Origin
@@ -33,7 +34,9 @@ class Adapters:
     rules: int
 
 
-def with_adapters(model: Any, origin: Origin, trained: set[str], target_kind: str, adapters: Adapters) -> Any:
+def with_adapters(
+    model: Any, origin: Origin, trained: set[str], target_kind: str, adapters: Adapters, is_outline: bool
+) -> Any:
     """`trained` names the parameters that are trained in full: the head, and any that the base has no weights for."""
     try:
         import peft
@@ -46,7 +49,7 @@ def with_adapters(model: Any, origin: Origin, trained: set[str], target_kind: st
     base = {
         "name": origin.name,
         "revision": origin.revision,
-        "fingerprint": _fingerprint(model, trained),
+        "fingerprint": None if is_outline else _fingerprint(model, trained),
         "alpha": alpha,
     }
     # peft copies a head as one module, and a copy within that copy would never be called.
@@ -66,6 +69,9 @@ def with_adapters(model: Any, origin: Origin, trained: set[str], target_kind: st
         modules_to_save=whole or None,
         task_type=kind,
     )
+    for name in whole if not is_outline else ():  # peft copies these
+        for parameter in model.get_submodule(name).parameters():
+            deferred.fill(parameter)
     model.name_or_path = origin.name  # exported adapters name their base by it
     try:
         with warnings.catch_warnings():
@@ -150,6 +156,8 @@ def _fingerprint(model: nn.Module, trained: set[str]) -> str:
     digests = []
     for name, parameter in model.named_parameters():
         if name not in trained:
-            digests.append(hashlib.sha256(parameter.detach().reshape(-1).view(torch.uint8).numpy().data).digest())
+            digests.append(
+                hashlib.sha256(deferred.values_of(parameter).reshape(-1).view(torch.uint8).numpy().data).digest()
+            )
             report_progress()
     return hashlib.sha256(b"".join(sorted(digests))).hexdigest()

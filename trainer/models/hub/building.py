@@ -13,12 +13,15 @@ from typing import Any
 import torch
 from torch import nn
 
+from trainer import deferred
 from trainer.config.schema import RULES, UNSTATED, require, require_int
 from trainer.errors import UserError, first_line, some, suggest
-from trainer.models.hub import heads, vocabulary
+from trainer.models.hub import heads, quantization, vocabulary
 from trainer.models.hub.adapters import Adapters, with_adapters
+from trainer.models.hub.deferring import defer_weights, without_weights
 from trainer.models.hub.files import Origin, quietly
 from trainer.models.hub.pictures import preprocessing_of
+from trainer.models.hub.quantization import check_quantize
 
 log = logging.getLogger(__name__)
 
@@ -74,8 +77,12 @@ def transformers_model(
     lora_dropout: float = 0.0,
     lora_modules: Any = None,
     use_kernels: bool = False,
+    quantize: str | None = None,
     rules: int = RULES,
+    loading: str = "whole",
 ) -> nn.Module:
+    """With the `loading` deferred, the matrices are placeholders that know their values. An outline has no values."""
+    check_quantize(quantize, lora_rank)
     _check_settings(
         dtype,
         lora_rank,
@@ -88,7 +95,7 @@ def transformers_model(
         raise UserError("data=text has a vocabulary of its own, and this model has a tokenizer. Use data=table.")
     origin = Origin(str(name), revision and str(revision), trust_remote_code)
     kept = None if fetch_weights else origin.kept_in(run_dir)
-    loads_weights = pretrained and (fetch_weights or lora_rank is not None)
+    loads_weights = loading != "outline" and pretrained and (fetch_weights or lora_rank is not None)
     published = kept if kept and not loads_weights else origin.fetch(loads_weights, is_known=kept is not None)
     labels = class_names or (heads.unnamed(num_classes) if num_classes else None)
     with _loading(origin):
@@ -96,29 +103,47 @@ def transformers_model(
         _change(settings, config or {}, "model.config")
         if target_kind == UNSTATED:  # a task of the user's own, which gets the model as it was published
             target_kind = "text" if heads.is_language_model(settings) and not (labels or auto_class) else "class"
-        hub = _open(origin, kept or published, settings, auto_class, target_kind, bool(input_shape), rules)
+        maker, takes_images = heads.choose_class(settings, auto_class, target_kind, bool(input_shape))
+        hub = Pretrained(origin, kept or published, settings, maker, None, takes_images)
+        if loading != "outline":
+            _open_processor(hub, target_kind, rules)
         own_labels = heads.labels_of(hub.config)
         if labels and target_kind != "text":
             heads.name_outputs(hub.config, labels, target_kind)
-        model, new = _make(hub, published if loads_weights else None, getattr(torch, dtype), rules)
+        # A model that is built from nothing draws all its weights in one order, and so is built whole.
+        defers = (loading != "whole" or bool(quantize)) and (pretrained or not fetch_weights or loading == "outline")
+        model, new = _make(hub, published if loads_weights else None, getattr(torch, dtype), rules, defers)
     has_head = target_kind != "text" and (not auto_class or (rules > 1 and heads.has_own_head(model)))
     head = heads.parameter_names(model) if has_head else set()
+    for key in head if loads_weights else ():
+        deferred.fill(model.get_parameter(key))
     if strays := sorted(key for key in new - head if "pooler" not in key):
         log.warning("%s has no weights that fit %s, so these are initialised at random", name, some(strays))
     if head and loads_weights and fetch_weights and (class_names or not auto_class):
         heads.settle(model, origin.name, own_labels, labels, is_new=bool(new & head))
     positions: Any = getattr(getattr(model.base_model, "embeddings", None), "position_embeddings", None)
-    if getattr(positions, "padding_idx", None) is not None:  # models like RoBERTa count positions from there
+    if (
+        hub.processor is not None and getattr(positions, "padding_idx", None) is not None
+    ):  # models like RoBERTa count positions from there
         usable = positions.num_embeddings - positions.padding_idx - 1
         hub.processor.model_max_length = min(hub.processor.model_max_length, usable)
     _prepare_for_training(model, gradient_checkpointing)
-    if use_kernels:
+    if use_kernels and loading != "outline":
         _use_hub_kernels(model, origin)
     towers = [] if hub.takes_images or auto_class or rules == 1 else _freeze_towers(model)
     if lora_rank is not None:
         adapters = Adapters(lora_rank, lora_alpha, lora_dropout, lora_modules, towers, hub.new_tokens, rules)
-        model = with_adapters(model, origin, new | head, target_kind, adapters)
+        model = with_adapters(model, origin, new | head, target_kind, adapters, is_outline=loading == "outline")
+    if quantize:
+        model.base_weights["quantize"] = quantize
+        quantization.mark(model)
+    if quantize and loading == "whole":
+        quantization.quantize(model)
+        for parameter in model.parameters():
+            deferred.fill(parameter)
     model.hub = hub
+    if loading == "outline":
+        return model
     if hub.takes_images:
         model.preprocessing = preprocessing_of(hub.processor)
     else:
@@ -156,19 +181,14 @@ def _loading(origin: Origin) -> Iterator[None]:
         raise UserError(f"cannot load model.name={origin.name}: {first_line(error)[:300]}") from None
 
 
-def _open(
-    origin: Origin, folder: Path, config: Any, auto_class: str | None, target_kind: str, has_images: bool, rules: int
-) -> Pretrained:
+def _open_processor(hub: Pretrained, target_kind: str, rules: int) -> None:
     import transformers
 
-    maker, takes_images = heads.choose_class(config, auto_class, target_kind, has_images)
-    kind = transformers.AutoImageProcessor if takes_images else transformers.AutoTokenizer
-    processor = kind.from_pretrained(folder, trust_remote_code=origin.allows_code)
-    hub = Pretrained(origin, folder, config, maker, processor, takes_images)
-    if not takes_images:
-        hub.padding_side = processor.padding_side if target_kind == "text" else None
-        vocabulary.fit_tokenizer(processor, config, target_kind != "text", rules)
-    return hub
+    kind = transformers.AutoImageProcessor if hub.takes_images else transformers.AutoTokenizer
+    hub.processor = kind.from_pretrained(hub.folder, trust_remote_code=hub.origin.allows_code)
+    if not hub.takes_images:
+        hub.padding_side = hub.processor.padding_side if target_kind == "text" else None
+        vocabulary.fit_tokenizer(hub.processor, hub.config, target_kind != "text", rules)
 
 
 def _read_config(origin: Origin, folder: Path) -> Any:
@@ -192,7 +212,7 @@ def _change(node: Any, changes: dict[str, Any], prefix: str) -> None:
             setattr(node, key, value)
 
 
-def _make(hub: Pretrained, weights: Path | None, dtype: torch.dtype, rules: int) -> tuple[Any, set[str]]:
+def _make(hub: Pretrained, weights: Path | None, dtype: torch.dtype, rules: int, defers: bool) -> tuple[Any, set[str]]:
     """Return the model, and the names of the parameters that were not loaded from `weights`."""
     import transformers
 
@@ -207,12 +227,20 @@ def _make(hub: Pretrained, weights: Path | None, dtype: torch.dtype, rules: int)
         )
         if is_resized := bool(rules > 1 and size and published and size != published):
             options["config"] = vocabulary.with_size(hub.config, published)
-        model, report = hub.auto_class.from_pretrained(weights, **options)
+        generator_state = torch.get_rng_state()
+        # In the dtype of its file, a model is only mapped into memory.
+        model, report = hub.auto_class.from_pretrained(weights, **options | ({"dtype": "auto"} if defers else {}))
         new = {*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}
+        if defers:
+            defer_weights(model, new, dtype, generator_state)
         if is_resized:
             hub.new_tokens = vocabulary.resize_embeddings(model, hub.config)
+    elif defers:
+        model = without_weights(hub.auto_class, hub.config, **options)
     else:
         model = hub.auto_class.from_config(hub.config, **options)
+    if hub.processor is None:
+        return model, new
     if model.can_generate() and (hub.folder / "generation_config.json").exists():
         model.generation_config = hub.generation_config = transformers.GenerationConfig.from_pretrained(hub.folder)
     if (

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from trainer import deferred
 from trainer.data.tokens.tokenizer import added_around
 from trainer.errors import UserError
 
@@ -69,6 +70,8 @@ def resize_embeddings(model: Any, config: Any) -> list[int]:
     """Give the model the config's vocabulary, and return the new tokens. Each begins as the mean of the old ones."""
     own, wanted = model.config.get_text_config(), config.get_text_config()
     old, size, own.pad_token_id = own.vocab_size, wanted.vocab_size, getattr(wanted, "pad_token_id", None)
+    for layer in filter(None, (model.get_input_embeddings(), model.get_output_embeddings())):
+        deferred.fill(layer.weight)
     model.resize_token_embeddings(size, mean_resizing=False)
     for layer in filter(None, (model.get_input_embeddings(), model.get_output_embeddings())):
         for parameter in layer.parameters():

@@ -1,0 +1,53 @@
+"""Parameters that have a shape and take no memory, so that a model can be built without holding its weights.
+
+Such a placeholder may know where its values are, usually in a file that is mapped into memory.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+
+def _hollow(shape: torch.Size, dtype: torch.dtype) -> Tensor:
+    return torch.zeros((), dtype=dtype).expand(shape)
+
+
+def is_placeholder(parameter: Any) -> bool:
+    return hasattr(parameter, "deferred_values")
+
+
+def defer(parameter: Any, values: Tensor | None, dtype: torch.dtype | None = None) -> None:
+    parameter.data, parameter.deferred_values = _hollow(parameter.shape, dtype or parameter.dtype), values
+
+
+@contextmanager
+def placeholders() -> Iterator[None]:
+    """The matrices of modules that are built within the block are placeholders, and so must not be initialised."""
+
+    def hollow(_module: nn.Module, _name: str, parameter: nn.Parameter | None) -> None:
+        if parameter is not None and parameter.ndim > 1 and not is_placeholder(parameter):
+            defer(parameter, None)
+
+    with nn.modules.module.register_module_parameter_registration_hook(hollow):
+        yield
+
+
+def values_of(parameter: Any) -> Tensor:
+    """Return the parameter's values, and leave a placeholder as it is."""
+    return parameter.deferred_values.to(parameter.dtype) if is_placeholder(parameter) else parameter.detach()
+
+
+def take_values(parameter: Any) -> Tensor | None:
+    """Return where a placeholder's values are. The caller must give it memory, as it is no placeholder any more."""
+    return vars(parameter).pop("deferred_values")
+
+
+def fill(parameter: Any, room: Tensor | None = None) -> None:
+    """Give a placeholder its values, in `room` or in memory of its own."""
+    if is_placeholder(parameter):
+        room = torch.empty(parameter.shape, dtype=parameter.dtype) if room is None else room
+        parameter.data = room.copy_(values_of(parameter))
+        take_values(parameter)

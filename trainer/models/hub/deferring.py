@@ -1,0 +1,47 @@
+"""Builds a transformers model whose matrices are placeholders, so that no process holds all of its weights."""
+
+from typing import Any
+
+import torch
+
+from trainer import deferred
+
+
+def without_weights(auto_class: Any, config: Any, **options: Any) -> Any:
+    from transformers.initialization import no_init_weights
+
+    with no_init_weights(), deferred.placeholders():
+        model = auto_class.from_config(config, **options)
+    model.tie_weights()
+    return model
+
+
+@torch.no_grad()
+def defer_weights(model: Any, new: set[str], dtype: torch.dtype, generator_state: torch.Tensor) -> None:
+    """Turn a model that is mapped from its file, in the file's dtype, into one of `dtype`.
+
+    Its `new` parameters are drawn again, from the state that the generator had before loading. They are then the same
+    as if the model had been loaded in that dtype.
+    """
+    is_converted = model.dtype != dtype
+    kept_wide = [*(getattr(model, "_keep_in_fp32_modules_strict", None) or ())]
+    for name, parameter in model.named_parameters():
+        wanted = torch.float32 if any(part in name for part in kept_wide) else dtype
+        if parameter.ndim > 1 and name not in new:
+            deferred.defer(parameter, parameter.data, wanted)
+        else:
+            parameter.data = parameter.data.to(wanted, copy=True)
+    for buffer in model.buffers():
+        if buffer.is_floating_point() and buffer.element_size() < dtype.itemsize:
+            buffer.data = buffer.data.to(dtype)
+    for config in (model.config, *(getattr(model.config, key, None) for key in model.config.sub_configs)):
+        if config is not None:
+            config.dtype = dtype
+    if is_converted and new:
+        torch.set_rng_state(generator_state)
+        for name, parameter in model.named_parameters():
+            parameter._is_hf_initialized = name not in new
+        for path, module in model.named_modules():
+            if any(f"{path}.{name}" in new for name, _ in module.named_parameters(recurse=False)):
+                module._is_hf_initialized = False
+        model.initialize_weights()

@@ -1,0 +1,215 @@
+"""Cuts a model's matrices into rows with FSDP2, so that each rank holds a share and gathers one block at a time.
+
+Vectors, such as norms and biases, stay whole on every rank. They are tiny, and a block that is gathered in bf16 then
+computes as it does under DDP's autocast.
+"""
+
+import copy
+import functools
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from trainer import compat, deferred
+from trainer.config.schema import Config
+from trainer.device.choice import autocast
+from trainer.errors import UserError, some
+from trainer.parallel.blocks import find_blocks, forward_replaced
+from trainer.parallel.lockstep import Lockstep
+from trainer.parallel.rendezvous import NO_TIMEOUT
+from trainer.parallel.world import World
+from trainer.storage.shard_files import Pieces, span
+
+T = TypeVar("T")
+
+_GATHERED_AS = {"bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+@dataclass
+class Rows:
+    """A rank's rows of a tensor that has `total`."""
+
+    own: Tensor
+    total: int
+
+
+def is_sharded(parameter: Tensor) -> bool:
+    return parameter.ndim > 1
+
+
+def units_of(model: Any, classes: list[str]) -> list[nn.Module]:
+    """Return the modules that are gathered one at a time. The rest of the model is gathered for a whole pass."""
+    units = find_blocks(model, classes)
+    if hasattr(model, "hub") and not model.hub.takes_images and model.can_generate():
+        units += filter(None, (model.get_input_embeddings(), model.get_output_embeddings()))
+
+    def uses(module: nn.Module) -> Counter[nn.Parameter]:
+        return Counter(p for part in module.modules() for p in part.parameters(recurse=False) if is_sharded(p))
+
+    everywhere = uses(model)  # a tied weight cannot belong to two units
+    return [unit for unit in dict.fromkeys(units) if (own := uses(unit)) and all(everywhere[p] == own[p] for p in own)]
+
+
+class _Root(nn.Module):
+    """The outermost unit. A task runs within it, and so may call any part of the model."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, work: Callable[[], T]) -> T:
+        return work()
+
+
+class Sharding:
+    def __init__(self, model: nn.Module, config: Config, precision: str, shard_ranks: int, world: World) -> None:
+        """The model is on the host, and its matrices may be placeholders. `shard_ranks` ranks hold one copy of it."""
+        if lazy := [name for name, parameter in model.named_parameters() if nn.parameter.is_lazy(parameter)]:
+            raise UserError(f"{some(lazy, 2)} is lazy, and so has no shape to shard yet. Give its layer the sizes.")
+        self._model, self._precision, self._world, self._config = model, precision, world, config
+        self.count, self.number = shard_ranks, world.rank % shard_ranks
+        self.is_training_pass = self._is_inside = False
+        self.on_gathered: Callable[[nn.Parameter, nn.Parameter], object] = lambda _sharded, _whole: None
+        self._own: dict[Tensor, nn.Parameter] = {}
+        self._undo = ExitStack()
+
+    def apply(self, restores: bool) -> None:
+        """Shard the model and move it to the device. With `restores`, `close` gives it its former self back."""
+        model, world, device = self._model, self._world, self._world.device
+        if restores:
+            self._undo.callback(_restore, {module: (type(module), _attributes(module)) for module in model.modules()})
+        units, self.root = units_of(model, self._config.distributed.blocks), _Root(model)
+        names = {module: name for name, module in model.named_modules()}
+        places = [*(names[unit] for unit in units), "the start of a pass", "the end of a pass"]
+        with world.heartbeat.flag("waiting"):
+            self._lockstep, self._mesh = Lockstep(places), self._make_mesh()
+        self._undo.callback(dist.destroy_process_group, self._lockstep.group)
+        self._whole = {parameter for parameter in model.parameters() if not is_sharded(parameter)}
+        for tensor in (*self._whole, *model.buffers()):
+            tensor.data = tensor.data.to(device)
+        self._end = len(units) + 1
+        for place, unit in enumerate([*units, self.root]):
+            self._shard(unit, place, restores)
+            world.heartbeat.tick()
+        self.names = {name: p for name, p in model.named_parameters(remove_duplicate=False) if p in self._own}
+        self.can_skip_parameters = hasattr(self.root, "set_reduce_scatter_unused_params")
+        if self.can_skip_parameters:  # or ranks that use other parameters of a block would add up unrelated gradients
+            self.root.set_reduce_scatter_unused_params(True)  # type: ignore[operator]
+        self._undo.enter_context(forward_replaced(model, functools.partial(self._call, model.forward)))
+
+    def _make_mesh(self) -> Any:
+        from torch.distributed.device_mesh import DeviceMesh
+
+        kind, ranks = self._world.device.type, torch.arange(self._world.size, device="cpu").view(-1, self.count)
+        if len(ranks) == 1:
+            return DeviceMesh.from_group(dist.group.WORLD, kind)  # type: ignore[arg-type]
+        groups: Any = [dist.new_subgroups_by_enumeration(each.tolist(), NO_TIMEOUT)[0] for each in (ranks.T, ranks)]
+        return DeviceMesh.from_group(groups, kind, ranks, mesh_dim_names=("replicate", "shard"))
+
+    def _shard(self, unit: Any, place: int, keeps_values: bool) -> None:
+        from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
+        slots = [
+            (module, name, parameter)
+            for module in unit.modules()
+            for name, parameter in module.named_parameters(recurse=False)
+            if is_sharded(parameter) and parameter not in self._own
+        ]
+        on_host = {parameter: parameter.data for _, _, parameter in slots}
+        sources = {p: deferred.take_values(p) for p in on_host if deferred.is_placeholder(p)}
+        for parameter, values in on_host.items():
+            room = torch.empty(values.shape, dtype=values.dtype, device=self._world.device)
+            parameter.data = room if parameter in sources else room.copy_(values)
+        self._world.broadcast(parameter for parameter in on_host if parameter not in sources)
+        # Autocast would cast these weights anyway, and autograd would then keep a copy of every block on every rank.
+        is_cast = unit is not self.root and not any(isinstance(part, nn.Embedding) for part in unit.modules())
+        gathered_as = _GATHERED_AS.get(self._precision) if is_cast else None
+        policy = MixedPrecisionPolicy(gathered_as, gathered_as and torch.float32, cast_forward_inputs=False)
+        if unit is not self.root:
+            unit.register_forward_hook(_without_views)
+        unit.register_forward_pre_hook(lambda *_: self._lockstep.reach(place) if self._is_inside else None)
+        fully_shard(
+            unit,
+            mesh=self._mesh,
+            mp_policy=policy,
+            ignored_params=self._whole,
+            reshard_after_forward=unit is not self.root,
+        )
+        sharded = [(module, name, getattr(module, name)) for module, name, _ in slots]
+        unit.register_forward_pre_hook(lambda *_: self._announce(sharded))
+        for (_, _, before), (_, _, parameter) in zip(slots, sharded, strict=True):
+            own = self._own.setdefault(parameter, nn.Parameter(parameter.detach().to_local()))
+            if (source := sources.pop(before, None)) is not None:
+                self.copy_own_rows(source, own.data)
+            before.data = on_host[before] if keeps_values else before.data.new_empty(0)
+
+    def _announce(self, sharded: list[tuple[nn.Module, str, nn.Parameter]]) -> None:
+        if self.is_training_pass:
+            for module, name, parameter in sharded:
+                self.on_gathered(parameter, getattr(module, name))
+
+    def _call(self, forward: Any, /, *arguments: Any, **keywords: Any) -> Any:
+        return self.gathered(functools.partial(forward, *arguments, **keywords))
+
+    def gathered(self, work: Callable[[], T]) -> T:
+        """Do `work`, which may call the model or any part of it. All ranks must call the same blocks."""
+        if self._is_inside:
+            return work()
+        device, self._is_inside = self._world.device, True
+        try:
+            with nullcontext() if torch.is_autocast_enabled(device.type) else autocast(self._precision, device):
+                result = self.root(work)
+            self._lockstep.reach(self._end)
+        finally:
+            self._is_inside = False
+        if not self.is_training_pass:
+            self.root.reshard()  # type: ignore[operator]
+        return result
+
+    @contextmanager
+    def training_pass(self) -> Iterator[None]:
+        self.is_training_pass = True
+        try:
+            yield
+        finally:
+            self.is_training_pass = False
+
+    def own(self, tensor: Any) -> Any:
+        """Return this rank's rows of a sharded parameter, as a plain one that shares their memory."""
+        return self._own.get(tensor, tensor) if isinstance(tensor, nn.Parameter) else tensor
+
+    def copy_own_rows(self, whole: Tensor, target: Tensor | None = None) -> Tensor:
+        start, stop = span(len(whole), self.number, self.count)
+        if target is None and not isinstance(whole, Pieces):
+            return whole[start:stop]
+        target = torch.empty((stop - start, *whole.shape[1:]), dtype=whole.dtype) if target is None else target
+        return whole.copy_rows(target, start) if isinstance(whole, Pieces) else target.copy_(whole[start:stop])
+
+    def close(self) -> None:
+        self._undo.close()
+
+
+def _without_views(_module: nn.Module, _inputs: Any, output: Any) -> Any:
+    """FSDP hangs its backward hook on a block's output, and an in-place change to a view, as ReLU's, would drop it."""
+    return output.clone() if isinstance(output, Tensor) and output.requires_grad and compat.is_view(output) else output
+
+
+def _attributes(module: nn.Module) -> dict[str, Any]:
+    return {
+        name: copy.copy(value) if name.startswith("_") and isinstance(value, dict) else value
+        for name, value in vars(module).items()
+    }
+
+
+def _restore(former: dict[nn.Module, tuple[type[nn.Module], dict[str, Any]]]) -> None:
+    for module, (kind, attributes) in former.items():
+        compat.forget_sharding(module)
+        module.__class__ = kind
+        vars(module).clear()
+        vars(module).update(attributes)

@@ -121,6 +121,21 @@ def test_a_stored_run_keeps_its_tokens_and_says_so_once(capsys):
     assert summary("a")["val"]["loss"] == pytest.approx(total / count, abs=1e-5)
 
 
+def test_a_turn_that_ends_in_a_line_break_gets_no_second_end():
+    write_pairs([("fig then:", " nut</s>\n")])
+    sample = tokens_of(architectures.tokenizer("bytes"), train="t.jsonl", input="q", target="a")[0]
+    assert sample["input_ids"].tolist().count(2) == 1
+
+
+def test_prompt_tuning_has_pefts_loss():
+    import peft
+
+    model = peft.get_peft_model(saved()[0], peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3))
+    batch = {"input_ids": (tokens := torch.tensor([[1, 7, 8, 9]])), "labels": tokens}
+    outcome = CausalLM(DataInfo())(model, batch, None)
+    torch.testing.assert_close(outcome.loss / outcome.count, model(**batch).loss)
+
+
 def test_masks_and_positions_of_samples_count():
     model, tokenizer = saved()
     texts = [[1, 7, 8, 9], [1, 10, 11], [1, 12, 13, 14, 15]]

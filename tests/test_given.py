@@ -66,6 +66,24 @@ def test_a_used_folder_takes_only_a_continuation(capsys):
     assert ["data.train: factor" in line for line in warnings(capsys)] == [True]
 
 
+def test_a_finished_run_keeps_its_task_and_names_another(capsys):
+    def weighted(weight):
+        return lambda model, batch, state: (weight * model(batch[0]).square().sum(), len(batch[1]))
+
+    scores = fit(net(), val=points(9, 1), task=weighted(0.1)).summary["val"]
+    fit(net(), val=points(9, 1), task=weighted(0.5))
+    assert ["task: weight" in line for line in warnings(capsys)] == [True]
+    assert trainer.evaluate("a", points(9, 1), weights="last")["val"] == scores
+
+
+def test_tokens_that_nothing_pads_and_a_collate_fn_that_nothing_calls_are_named(capsys):
+    with pytest.raises(UserError, match="no tokenizer to pad them"):
+        fit(net(), train=[{"input_ids": [1, 2, 3, 4], "label": 0}] * 8)
+    (data := Scaled()).collate_fn = scaled
+    fit(net(), train=data, run="b")
+    assert ["collate_fn is not used" in line for line in warnings(capsys)] == [True]
+
+
 def test_keys_reach_a_forward_that_takes_any_and_the_unused_are_named(capsys):
     class Open(nn.Linear):
         def forward(self, x, names=None, **more):

@@ -172,6 +172,26 @@ def test_a_plain_tasks_network_with_gradients_is_refused_and_a_changing_number_i
     assert ["calls changes in training" in line for line in warnings(capsys)] == [True]
 
 
+def test_attributes_that_a_hook_sets_survive_a_stop_and_reach_evaluate():
+    class Weighted:
+        def __init__(self):
+            self.weight = 1.0
+
+        def __call__(self, *arguments):
+            loss, count = summed(*arguments)
+            return self.weight * loss, count
+
+        def after_step(self, run):
+            if run.step == 2:
+                self.weight, run.model[1].momentum = 0.1, 0.9
+
+    for run, steps in (("a", 3), ("a", 8), ("b", 8)):
+        task, model = Weighted(), net(nn.BatchNorm1d(8))
+        scores = fit(model, f"train.max_steps={steps}", val=points(9, 1), task=task, hooks=[task], run=run).summary
+    assert_same(trainer.load_model("a", "last"), model)
+    assert trainer.evaluate("a", points(9, 1), weights="last")["val"] == scores["val"]
+
+
 class Centred(nn.Module):
     def __init__(self, reads_it):
         super().__init__()

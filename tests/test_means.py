@@ -82,6 +82,22 @@ def test_a_mean_within_a_sum_is_warned_of_and_a_mean_metric_is_refused(capsys):
     assert ["loss is a mean" in line for line in warnings(capsys)] == [True]
 
 
+def test_a_sum_within_of_mean_is_refused():
+    def task(reduction, metric):
+        def call(model, batch, state):
+            output = model(batch[0])
+            loss = functional.cross_entropy(output, batch[1], reduction=reduction)
+            return Outcome.of_mean(loss, len(output), {"size": metric(output.detach().abs())})
+
+        return call
+
+    with pytest.raises(UserError, match=r"loss that the task gives Outcome\.of_mean is a sum"):
+        fit(net(), task=task("sum", torch.mean))
+    with pytest.raises(UserError, match=r"size that the task gives Outcome\.of_mean is a sum"):
+        fit(net(), task=task("mean", torch.sum), run="b")
+    assert fit(net(), task=task("mean", torch.mean), run="c").summary["status"] == "finished"
+
+
 def test_a_figure_of_some_batches_is_a_mean_over_those():
     def task(model, batch, state):
         loss, first = each(model(batch[0]), batch[1]).sum(), batch[0][0, 0]

@@ -79,7 +79,9 @@ def mean_in(loss: Tensor, count: float) -> str | None:
             findings.append("certain" if is_term and not is_mean else "likely")
         elif name.startswith(("Mean", "Div", "Var", "Std", "CompiledFunction")) or math.isclose(factor * count, 1):
             findings.append("possible")
-        elif factor == count or (node._input_metadata[0].shape and name != "StackBackward0"):
+        elif factor == count:  # this makes a sum of a mean, and a square of a sum
+            findings += ["possible" if _is_sum(before) else None for before, _ in node.next_functions if before]
+        elif node._input_metadata[0].shape and name != "StackBackward0":
             findings.append(None)
         else:
             adds = name in ("AddBackward0", "ToCopyBackward0", "CloneBackward0")
@@ -88,6 +90,12 @@ def mean_in(loss: Tensor, count: float) -> str | None:
     if set(findings) == {"certain"}:
         return "certain"
     return "likely" if {"certain", "likely"} & set(findings) else "possible" if "possible" in findings else None
+
+
+def _is_sum(node: Any) -> bool:
+    if node.name() == "AddBackward0":
+        return any(_is_sum(before) for before, _ in node.next_functions if before)
+    return node.name() == "SumBackward0" or getattr(node, "_saved_reduction", None) == 2
 
 
 def _constant_factor(node: Any) -> float:

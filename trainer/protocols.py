@@ -16,7 +16,7 @@ IGNORED_LABEL = -100
 
 
 class Sums(dict[str, Any]):
-    """The metrics that `Outcome.of_mean` has made. They and their loss need no check that they are sums."""
+    """The metrics that `Outcome.of_mean` has made. The class tells a message which mistake was made."""
 
 
 class Outcome(NamedTuple):

@@ -3,11 +3,13 @@
 They are made of attributes. Reading samples could disturb a dataset, and augmentation may change within a run.
 """
 
+import functools
 import hashlib
 import inspect
 import logging
 import os
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -32,6 +34,8 @@ class Identity:
 
     def _digests(self) -> dict[str, str]:
         found: dict[str, Any] = {}
+        if self._objects:
+            found["metrics/their names"] = sorted(key for key in self._objects if key.startswith("metrics."))
         for key, value in self._objects.items():
             if key == "model":
                 found["model/structure"] = [(name, _kind(module)) for name, module in _layers(value)]
@@ -122,7 +126,19 @@ def _sketch(value: Any, depth: int = 3) -> Any:
 def _settings(value: Any) -> dict[str, Any]:
     if inspect.isfunction(value):
         plain = [constant for constant in value.__code__.co_consts if isinstance(constant, int | float | str)]
-        return {"its code": (plain, value.__code__.co_names)}
-    members = getattr(value, "__dict__", {}).items()
-    settings = {name: item for name, item in members if isinstance(item, int | float | str | os.PathLike)}
-    return {"its class": type(value).__name__, **{name: item for name, item in settings.items() if name != "training"}}
+        return {"its code": (plain, value.__code__.co_names), **_settings_among(_variables(value))}
+    if isinstance(value, functools.partial):
+        return {**_settings(value.func), **_settings_among({**dict(enumerate(value.args)), **value.keywords})}
+    return {"its class": type(value).__name__, **_settings_among(getattr(value, "__dict__", {}))}
+
+
+def _variables(function: Any) -> dict[str, Any]:
+    with suppress(ValueError):  # a variable of the enclosing function has no value yet
+        used = inspect.getclosurevars(function)
+        return {**used.globals, **used.nonlocals}
+    return {}
+
+
+def _settings_among(members: dict[Any, Any]) -> dict[str, Any]:
+    kinds = int | float | str | os.PathLike
+    return {str(name): item for name, item in members.items() if isinstance(item, kinds) and name != "training"}

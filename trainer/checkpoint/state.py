@@ -5,6 +5,7 @@ from typing import Any, Protocol
 
 from torch import Tensor, nn
 
+from trainer.checkpoint.attributes import Attributes
 from trainer.checkpoint.freezing import Freezing
 from trainer.checkpoint.identity import Identity
 from trainer.checkpoint.progress import Progress
@@ -43,6 +44,7 @@ class TrainState:
     stream: StreamLoader | None
     hooks: Stateful
     freezing: Freezing
+    attributes: Attributes
     identity: Identity
     progress: Progress
     steps_per_epoch: int
@@ -61,6 +63,7 @@ class TrainState:
             "hooks": self.hooks,
             "stream": self.stream,
             "freezing": self.freezing,
+            "attributes": self.attributes,
             "identity": self.identity,
         }
 

@@ -81,6 +81,10 @@ class Datasets:
         if dataset is not None and split != "train":
             self._check_overlap(split, dataset)
         dataset = self._part_of_train(split) if self.val_fraction and split != "test" else self._unwrapped(split)
+        if split == "train" and not self.collate and list(owners(dataset, "collate_fn")):
+            log.warning(
+                "the dataset's collate_fn is not used. Pass it as the collate function, or name it collate_samples."
+            )
         has_own_way = any(hasattr(dataset, name) for name in ("collate_samples", "fetch_batch", "tensors"))
         collate = self.collate or (None if has_own_way or info.tokenizer is None else Padding(info.tokenizer))
         if (stream := as_stream(split, dataset, collate, self.rules > 1)) is not None:

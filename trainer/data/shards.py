@@ -128,7 +128,8 @@ class Shards(LabelledSource):
     def _array(self, records: Records, row: int) -> torch.Tensor:
         file = self._input_file(records, row)
         try:
-            values = torch.from_numpy(np.load(io.BytesIO(file.content)))
+            array = np.load(io.BytesIO(file.content))
+            values = torch.from_numpy(array.astype(array.dtype.newbyteorder("="), copy=False))
         except (ValueError, EOFError, TypeError) as error:
             raise UnreadableSample(f"{file}: it is not an array of numbers ({error})") from None
         return values.float() if values.is_floating_point() else values

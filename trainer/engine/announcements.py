@@ -2,7 +2,6 @@
 
 import logging
 import shlex
-from typing import Any
 
 from torch import nn
 from tqdm import tqdm
@@ -10,7 +9,6 @@ from tqdm import tqdm
 from trainer.checkpoint.state import TrainState
 from trainer.config.job import Job
 from trainer.engine.cuda_graph.graphed_step import OWN_CODE
-from trainer.errors import some
 from trainer.loader.sampler import BatchSampler, ceil_div
 from trainer.report.console import format_metrics
 from trainer.storage.files import read_json
@@ -94,15 +92,6 @@ def _name_optimizer(job: Job) -> None:
     if job.left_behind:
         lost = " ".join(f"{key}={value}" for key, value in job.left_behind.items())
         log.warning("another optimizer brings its own defaults. To keep what the recipe has, add %s", lost)
-
-
-def warn_of_unsaved_state(before: dict[str, Any], after: dict[str, Any]) -> None:
-    if changed := [name for name, value in before.items() if after.get(name) != value]:
-        log.warning(
-            "the task's %s changes in training, but is neither saved nor shared between the ranks. If the loss depends "
-            "on it, make it a buffer of a task that is an nn.Module.",
-            some(changed),
-        )
 
 
 def summarize(folder: RunFolder, ended_early: bool) -> None:

@@ -31,6 +31,7 @@ log = logging.getLogger(__name__)
 _LOSS = "loss"
 _TRIALS, _DEVIATIONS = 12, 5  # for a task that draws random numbers
 # A figure's value for each item, in the doubled batch over that in the single one, is 1 for a sum and 0.5 for a mean.
+# It is 2 for a sum that has been multiplied by its count.
 _MEAN, _SUM = (0.3, 0.7), 0.99
 
 
@@ -47,13 +48,14 @@ class MeanCheck:
 
     def before_backward(self, outcome: Outcome) -> None:
         self._count = float(outcome.weight or 0)
-        if self._count <= 1 or isinstance(outcome.metrics, Sums):
+        if self._count <= 1:
             return
+        self._is_scaled = isinstance(outcome.metrics, Sums)
         if outcome.loss is not None:
             evidence = compat.mean_in(outcome.loss, self._count) or ("possible" if self._is_new else None)
             self._doubts = {_LOSS: evidence} if evidence else {}
         for name, value in (outcome.metrics or {}).items():
-            if not name.startswith("_") and float(torch.as_tensor(value).detach()) % 1:
+            if not name.startswith("_") and (self._is_scaled or float(torch.as_tensor(value).detach()) % 1):
                 self._doubts.setdefault(name, "possible")
 
     def after_backward(self) -> None:
@@ -66,6 +68,11 @@ class MeanCheck:
             ratio, noise = (np.mean(found), np.std(found) / math.sqrt(len(found))) if found else (1.0, 0.0)
             if _MEAN[0] < ratio < min(_MEAN[1], 1 - _DEVIATIONS * noise):
                 self._report(name, "is a mean", self._refuses)
+            elif self._is_scaled and abs(ratio - 2) < 0.1 + noise and ratio > 1 + _DEVIATIONS * noise:
+                self._say(
+                    f"the {name} that the task gives Outcome.of_mean is a sum, and must be a mean. Write .mean().",
+                    self._refuses,
+                )
             elif ratio < _SUM - _DEVIATIONS * noise:
                 self._report(name, "seems to have a part that is a mean", False)
             elif evidence == "likely" and (not found or _MEAN[0] < ratio < _MEAN[1]):
@@ -73,10 +80,14 @@ class MeanCheck:
 
     def _report(self, name: str, finding: str, refuses: bool) -> None:
         remedy = 'Write reduction="sum"' if name == _LOSS else "Write .sum()"
-        text = (
+        self._say(
             f"the task's {name} {finding}, and must be the sum over its {self._count:g} items. {remedy}, or return "
-            "trainer.protocols.Outcome.of_mean(loss, count, metrics)."
+            "trainer.protocols.Outcome.of_mean(loss, count, metrics) with means for all.",
+            refuses,
         )
+
+    @staticmethod
+    def _say(text: str, refuses: bool) -> None:
         if refuses:
             raise UserError(text)
         log.warning("%s", text)

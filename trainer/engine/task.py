@@ -67,12 +67,9 @@ class BoundTask:
         members = getattr(self.source, "__dict__", {}) if self.is_users and hasattr(self.source, "summarize") else {}
         return {name: _sketch(value) for name, value in members.items()}
 
-    def unsaved_state(self) -> dict[str, Any]:
-        """Take a rough snapshot of the numbers and tensors of a user's task that no checkpoint holds."""
-        has_own_way = "_extra_state" in self.module.state_dict()
-        members = getattr(self.source, "__dict__", {}) if self.is_users and not has_own_way else {}
-        plain = {name: value for name, value in members.items() if type(value) in (int, float, Tensor)}
-        return {name: _sketch(value) for name, value in plain.items() if not name.startswith("_")}
+    @property
+    def saves_itself(self) -> bool:
+        return not self.is_users or "_extra_state" in self.module.state_dict()
 
     def __call__(self, model: Any, batch: Any, state: Any) -> Outcome:
         training = model.training

@@ -5,6 +5,7 @@ import functools
 import logging
 from typing import Any
 
+from trainer.checkpoint.attributes import Attributes
 from trainer.checkpoint.weights import Weights, read_on_all_ranks, read_weights
 from trainer.config.job import Job
 from trainer.config.schema import PREPROCESSING_KEYS, Config, is_hub_model
@@ -78,4 +79,5 @@ def load_trained(job: Job, weights: Weights | None, with_task: bool = True, worl
     info.tokenizer = tokenizer_of(model)
     task = build_task(job, info) if with_task else BoundTask.of(None)
     task.load(saved)
+    Attributes(model, task.source, warns=False).load_state_dict(saved.get("attributes") or {})
     return Trained(info, model.eval(), task, config, shard_ranks=need.shard_ranks if world else 1)

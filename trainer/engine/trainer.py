@@ -10,6 +10,7 @@ from collections import deque
 from collections.abc import Iterator
 from functools import partial
 
+from trainer.checkpoint.attributes import Attributes
 from trainer.checkpoint.freezing import Freezing
 from trainer.checkpoint.identity import Identity
 from trainer.checkpoint.progress import Progress
@@ -19,7 +20,7 @@ from trainer.checkpoint.weights import Weights, base_of, read_on_all_ranks
 from trainer.config.job import Job
 from trainer.config.schema import is_built_in
 from trainer.engine import run_start
-from trainer.engine.announcements import introduce, summarize, warn_of_unsaved_state
+from trainer.engine.announcements import introduce, summarize
 from trainer.engine.batch_size_finder import largest_micro_batch
 from trainer.engine.evaluator import Evaluator, refuse_too_many_unreadable
 from trainer.engine.hooks import Hooks
@@ -60,6 +61,8 @@ def train(job: Job, session: Session) -> str:
         pickles = job.given.pickles() if world.rank == 0 else {}
         resumed = read_on_all_ranks(partial(run_start.read_resume_point, folder), world, folder)
         trainer = Trainer(job, session, resumed)
+        if trainer.progress.step >= trainer.last_step:  # the run's scores stay those of the objects that it has
+            pickles = {name: content for name, content in pickles.items() if not (folder.path / name).exists()}
         begin = partial(run_start.begin, job, folder, resumed.files[0] if resumed else None, trainer.state, pickles)
         trainer.progress.load_state_dict(world.on_first(begin))
     del resumed, begin, pickles  # the checkpoint's file would stay mapped, and keep its room on the disk
@@ -144,6 +147,7 @@ class Trainer:
                 stream=loader if isinstance(loader, StreamLoader) else None,
                 hooks=self.hooks,
                 freezing=freezing,
+                attributes=Attributes(parts.model, parts.task.source, warns=not parts.task.saves_itself),
                 identity=identity,
                 progress=self.progress,
                 steps_per_epoch=epoch_steps,
@@ -151,7 +155,7 @@ class Trainer:
             )
 
         # 5. The step and the evaluator.
-        self.step, self._task, self._task_at_start = builder.step(state), parts.task, parts.task.unsaved_state()
+        self.step = builder.step(state)
         metrics = build_named(job, "metrics")
         self.evaluator = Evaluator(parts, metrics, checks[1], config, precision, world, strategy.equal_passes)
 
@@ -217,7 +221,8 @@ class Trainer:
     def _call_hooks(self, moment: str) -> None:
         if self.hooks.act_at(moment):
             self.hooks.call(moment)
-            # In a continued run, on_start must not freeze again what a later step has thawed.
+            if moment == "on_start":  # in a continued run, it must not undo what a later step has done
+                self.state.attributes.restore()
             self._follow_freezing(keep_saved=moment == "on_start")
 
     def _follow_freezing(self, keep_saved: bool = False) -> None:
@@ -244,7 +249,6 @@ class Trainer:
         if not self._has_prepared:
             self._has_prepared = True
             self.state.freezing.refuse_new_parameters()
-            warn_of_unsaved_state(self._task_at_start, self._task.unsaved_state())
             self.saver.prepare()
 
     def _batches(self) -> Iterator[Loaded]:

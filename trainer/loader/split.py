@@ -2,7 +2,7 @@
 
 import functools
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -54,7 +54,7 @@ class OpenSplit:
             fetch_batch,
             None if has_single_samples(dataset) else getattr(dataset, "__getitems__", None),
             dataset.as_tensors() if hasattr(dataset, "as_tensors") else _as_tensors(dataset),
-            getattr(dataset, "collate_samples", default_collate),
+            getattr(dataset, "collate_samples", _collate),
             getattr(dataset, "decode_on_device", None),
             getattr(dataset, "finish_on_device", unchanged),
             getattr(dataset, "sample_weights", None),
@@ -92,6 +92,17 @@ class OpenSplit:
         batch = self.finish_on_device(batch)
         is_relaid = self.plain_layout and self.finish_on_device is not unchanged
         return map_tensors(_in_plain_layout, batch) if is_relaid else batch
+
+
+def _collate(samples: list[Any]) -> Any:
+    if isinstance(samples[0], Mapping) and "input_ids" in samples[0]:
+        rows = [sample["input_ids"] for sample in samples]
+        if isinstance(rows[0], list) or len(set(map(np.shape, rows))) > 1:
+            raise UserError(
+                "the samples' input_ids are lists, or differ in length, and the model has no tokenizer to pad them "
+                "with. Give it one, as in model.tokenizer = tokenizer, or name a collate function."
+            )
+    return default_collate(samples)
 
 
 def _call_on_owners(dataset: Any, method: str) -> None:

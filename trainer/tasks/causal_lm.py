@@ -59,6 +59,9 @@ class CausalLM:
             mean = model(**inputs, labels=functional.pad(targets[:, :-1], (1, 0), value=IGNORED_LABEL)).loss
             return Outcome(torch.where(count > 0, mean, 0.0) * count, count)
         logits = model(**inputs).logits
+        if logits.shape[1] > tokens.shape[1]:  # prompt tuning puts tokens first, whose last predicts the text's first
+            logits, targets = logits[:, -tokens.shape[1] - 1 : -1], labels
+            count = (targets != IGNORED_LABEL).sum()
         return Outcome(
             functional.cross_entropy(logits.flatten(0, 1).float(), targets.flatten(), reduction="sum"), count
         )

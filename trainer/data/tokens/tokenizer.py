@@ -87,7 +87,9 @@ class Tokenizing:
         return tokens if self.rules > 1 and tokens[: len(self.opening)] == self.opening else self.opening + tokens
 
     def _closed(self, tokens: list[int]) -> list[int]:
-        return tokens if self.rules > 1 and tokens[-len(self.closing) :] == self.closing else tokens + self.closing
+        ends_in_blank = tokens[-2:-1] == self.closing and self.tokenizer.decode(tokens[-1:]).isspace()  # as ChatML does
+        is_closed = ends_in_blank or tokens[-len(self.closing) :] == self.closing
+        return tokens if self.rules > 1 and is_closed else tokens + self.closing
 
     def bare(self, texts: list[str]) -> list[list[int]]:
         return self.tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]

@@ -292,8 +292,10 @@ class StartSaver:
     """This hook saves the weights that a run starts from, as half of each adapter is drawn at random."""
 
     def on_start(self, run):
+        state = run.model.state_dict().items()
+        whole = {name: (value.full_tensor() if hasattr(value, "to_local") else value).cpu() for name, value in state}
         if run.step == 0 and run.rank == 0:
-            torch.save({name: value.cpu() for name, value in run.model.state_dict().items()}, "start.pt")
+            torch.save(whole, "start.pt")
 
 
 def bert_with_adapters():

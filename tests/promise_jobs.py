@@ -28,7 +28,7 @@ from planted import Net, Points, rank
 import trainer
 
 # Every call costs up to a second, so each promise is checked on one number of ranks. The second promise links the two.
-STAGES = {1: ("unbroken", "evaluated"), 3: ("unbroken", "continued")}
+STAGES = {1: ("unbroken", "evaluated"), 3: ("unbroken", "continued"), 4: ("unbroken", "continued")}
 STAGE_SECONDS, RELAUNCH_SECONDS = 90, 900
 
 SHARDS = "data=shards data.train=train-*.tar data.val=val-*.tar data.transform._target_=plain_pytorch.noting_transform"
@@ -56,6 +56,7 @@ class Job:
     files: Callable | None = None  # It writes the job's data into the current folder.
     fit: dict | None = None  # With these further arguments, the job is a call of `trainer.fit` and not a command.
     needs_gpu: bool = False
+    ranks: int = 3  # The job runs on one rank, and on this many.
     same_bytes_on_any_ranks: bool = False
     # A row that cannot keep the first or the second promise says why.
     no_plain_loop: str | None = None
@@ -131,7 +132,7 @@ class Launches:
 
     def _launch_all(self, folder, ranks):
         """A row that raises, crashes or hangs ends its launch, and the rows after it get a new one."""
-        rows = list(self._jobs)
+        rows = [row for row, job in self._jobs.items() if ranks in (1, job.ranks)]
         for row in rows:
             (folder / row).mkdir()
             with pytest.MonkeyPatch.context() as patch:

@@ -1,7 +1,7 @@
 """The trainer's four promises, checked for each feature on the CPU and on the GPU.
 
 1. A run gives the weights of a plain PyTorch loop in one process.
-2. It gives the same on 1 and on 3 ranks.
+2. It gives the same on 1 and on 3 ranks, or on the 4 that hsdp needs.
 3. A stop in mid-epoch and a continuation leave the whole checkpoint the same, byte for byte.
 4. `evaluate` gives the validation scores that the run logged.
 
@@ -22,6 +22,9 @@ from torch.optim import lr_scheduler as schedulers
 TORCH_SCHEDULE = "schedule=custom schedule._target_=torch.optim.lr_scheduler."
 # The loss falls, so a run that wants it high is on a plateau at each validation after the first.
 PLATEAUS = "train.monitor=val/loss train.monitor_mode=max train.validate_every_steps=3"
+
+ADAPTERS = f"{BERT} model.lora_rank=2 +hooks.start._target_=plain_pytorch.StartSaver"
+FSDP, HSDP = "distributed.strategy=fsdp", "distributed.strategy=hsdp distributed.shard_ranks=2"
 
 TABLE = {
     "sgd": Job(
@@ -153,10 +156,12 @@ TABLE = {
     ),
     "tar_shards": Job(SHARDS, Plain(batches=plain.noted_batches), files=write_shards),
     "table": Job(BERT, plain.bert_loop(plain.bert), files=write_table),
-    "adapters": Job(
-        f"{BERT} model.lora_rank=2 +hooks.start._target_=plain_pytorch.StartSaver",
-        plain.bert_loop(plain.bert_with_adapters),
-        files=write_table,
+    "adapters": Job(ADAPTERS, plain.bert_loop(plain.bert_with_adapters), files=write_table),
+    "fsdp": Job(f"{FSDP} distributed.blocks=[Linear] train.ema_decay=0.5", Plain(ema_decay=0.5)),
+    "fsdp_with_adapters": Job(f"{FSDP} {ADAPTERS}", plain.bert_loop(plain.bert_with_adapters), files=write_table),
+    "hsdp": Job(f"{HSDP} {BERT} train.micro_batch_size=3", plain.bert_loop(plain.bert), files=write_table, ranks=4),
+    "hsdp_with_adapters": Job(
+        f"{HSDP} {ADAPTERS}", plain.bert_loop(plain.bert_with_adapters), files=write_table, ranks=4
     ),
     "fit": Job("", Plain(), fit={}),
     "fit_with_collate": Job(
@@ -168,8 +173,8 @@ TABLE = {
 
 # This allows for rounding, as sums are taken in another order. The weights were seen to differ by up to 5e-7.
 TOLERANCE = 1e-5
-# These parts of a checkpoint name folders, and each launch has its own.
-NAMING_FOLDERS = ("config", "base")
+# These parts of a checkpoint name folders, and each launch has its own. Only several ranks write the sharded format.
+OF_THE_LAUNCH = ("config", "base", "format")
 
 
 def cases(promise=None, where=lambda job: True):
@@ -200,8 +205,12 @@ def launches(request, tmp_path_factory, device):
 def test_a_run_gives_the_weights_of_a_plain_loop(launches, row, monkeypatch):
     run = launches.folder(row, 1, "unbroken")
     monkeypatch.chdir(run.parent)
-    expected, saved = TABLE[row].plain.train(), checkpoint(run)
-    assert_same({part: saved[part] for part in expected}, expected, TOLERANCE)
+    expected, runs = TABLE[row].plain.train(), [run]
+    if "distributed.strategy" in TABLE[row].settings:  # One rank has nothing to shard.
+        runs.append(launches.folder(row, TABLE[row].ranks, "unbroken"))
+        assert f"strategy={summary(runs[1])['strategy']}" in TABLE[row].settings
+    for saved in map(checkpoint, runs):
+        assert_same({part: saved[part] for part in expected}, expected, TOLERANCE)
 
 
 @cases("evaluate")
@@ -214,7 +223,7 @@ def test_evaluate_gives_the_logged_scores(launches, row):
 
 @cases("ranks", lambda job: not job.depends_on_ranks)
 def test_one_rank_and_three_give_the_same(launches, row):
-    one, three = (state_after(launches, row, ranks) for ranks in (1, 3))
+    one, three = (state_after(launches, row, ranks) for ranks in (1, TABLE[row].ranks))
     assert_same(three, one, None if TABLE[row].same_bytes_on_any_ranks else TOLERANCE)
 
 
@@ -229,11 +238,11 @@ def test_a_run_that_depends_on_the_ranks_says_so_at_its_start(launches, row):
 
 @cases("stop")
 def test_a_stop_in_mid_epoch_changes_no_byte(launches, row):
-    unbroken, continued = (launches.folder(row, 3, stage) for stage in ("unbroken", "continued"))
+    unbroken, continued = (launches.folder(row, TABLE[row].ranks, stage) for stage in ("unbroken", "continued"))
     assert_same(checkpoint(continued), checkpoint(unbroken))
 
 
-@pytest.mark.parametrize("ranks", [1, 3])
+@pytest.mark.parametrize("ranks", [1, 3, 4])
 @pytest.mark.parametrize("device", ["cpu", pytest.param("gpu", marks=pytest.mark.gpu)], indirect=True)
 def test_the_launch_leaves_no_process_and_touches_no_other_gpu(launches, ranks):
     assert not launches.trouble(ranks)
@@ -242,7 +251,7 @@ def test_the_launch_leaves_no_process_and_touches_no_other_gpu(launches, ranks):
 def state_after(launches, row, ranks):
     run = launches.folder(row, ranks, "unbroken")
     assert summary(run)["world_size"] == ranks
-    return {part: value for part, value in checkpoint(run).items() if part not in NAMING_FOLDERS}
+    return {part: value for part, value in checkpoint(run).items() if part not in OF_THE_LAUNCH}
 
 
 def assert_same(actual, expected, tolerance=None):

@@ -3,12 +3,10 @@
 Such a placeholder may know where its values are, usually in a file that is mapped into memory.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 
 def _hollow(shape: torch.Size, dtype: torch.dtype) -> Tensor:
@@ -21,18 +19,6 @@ def is_placeholder(parameter: Any) -> bool:
 
 def defer(parameter: Any, values: Tensor | None, dtype: torch.dtype | None = None) -> None:
     parameter.data, parameter.deferred_values = _hollow(parameter.shape, dtype or parameter.dtype), values
-
-
-@contextmanager
-def placeholders() -> Iterator[None]:
-    """The matrices of modules that are built within the block are placeholders, and so must not be initialised."""
-
-    def hollow(_module: nn.Module, _name: str, parameter: nn.Parameter | None) -> None:
-        if parameter is not None and parameter.ndim > 1 and not is_placeholder(parameter):
-            defer(parameter, None)
-
-    with nn.modules.module.register_module_parameter_registration_hook(hollow):
-        yield
 
 
 def values_of(parameter: Any) -> Tensor:

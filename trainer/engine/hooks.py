@@ -50,6 +50,7 @@ class Hooks:
     def log_scalar(self, tag: str, value: float | Tensor) -> None:
         if tag == "step":
             raise UserError("a hook cannot log a scalar called step, which is the log's own. Give it another tag.")
+        value = value.full_tensor() if hasattr(value, "full_tensor") else value  # it comes from a sharded parameter
         self.recorder.scalars(self.step, {tag: float(value.detach() if isinstance(value, Tensor) else value)})
 
     def log_image(self, tag: str, image: Any) -> None:

@@ -45,21 +45,20 @@ def choose(job: Job, model: nn.Module, world: World) -> Need:
     obstacles += ["model.quantize"] * bool(config.model.get("quantize"))
     if asked in ("fsdp", "hsdp") and obstacles:
         raise UserError(f"distributed.strategy={asked} cannot work with {some(obstacles)}. Leave one of them out.")
-    if asked == "hsdp" and world.size > 1 and world.size % (config.distributed.shard_ranks or world.local_size):
-        raise UserError(
-            f"distributed.shard_ranks={config.distributed.shard_ranks} does not divide the {world.size} ranks."
-        )
+    shard_ranks = config.distributed.shard_ranks or world.local_size
+    if asked == "hsdp" and world.size > 1 and world.size % shard_ranks:
+        raise UserError(f"distributed.shard_ranks={shard_ranks} does not divide the {world.size} ranks.")
     if asked == "auto":
         allowed = found[:1] if obstacles else found
         need = next((need for need in allowed if need.total <= USABLE * room), min(allowed, key=lambda n: n.total))
     else:
-        is_one_copy = asked != "ddp" and (asked == "fsdp" or (config.distributed.shard_ranks or world.local_size) > 1)
-        need = by_name.get(asked) or (found[-1] if is_one_copy else found[0])
+        need = by_name.get(asked) or found[-1 if shard_ranks > 1 else 0]  # hsdp on one node is fsdp
     # A host can swap, and its free memory varies, so there only what is far too large is refused.
     if need.state > room * (1 if world.on_gpu else 2):
         raise UserError(
             f"the model's state takes {need.state / GB:.3g} GB a rank under {need.strategy}, and a rank has "
-            f"{room / GB:.3g} GB. {advice(job, model, world.size, world.local_size, room)}\n{table(found, USABLE * room)}"
+            f"{room / GB:.3g} GB. {advice(job, model, world.size, world.local_size, room)}\n"
+            + table(found, USABLE * room)
         )
     _announce(asked, need, found[0], room, world)
     if need.shard_ranks > 1 and is_training:

@@ -95,9 +95,6 @@ class Pieces(Tensor):
             self.files.release(stored)
         return target
 
-    def __repr__(self, *, tensor_contents: Any = None) -> Any:
-        return f"Pieces({self.key}, {list(self.shape)})"
-
     @classmethod
     def __torch_dispatch__(cls, operation: Any, _types: Any, arguments: Any = (), keywords: Any = None) -> Any:
         if operation is torch.ops.aten.copy_.default and arguments[0].shape == arguments[1].shape:

@@ -43,8 +43,8 @@ ADVICE = {
     "exception": "The traceback is printed above.",
     "out_of_memory": "Lower train.micro_batch_size, which keeps the global batch and takes more passes. A new run can "
     "find its size with train.micro_batch_size=auto, and then keeps it (see `settled` in summary.json). "
-    "loader.resident_share=0 keeps the data off the GPU. train.activation_checkpointing=true needs less for activations, "
-    "and distributed.strategy=fsdp for the model's state; command=estimate shows how much.",
+    "loader.resident_share=0 keeps the data off the GPU. train.activation_checkpointing=true needs less for "
+    "activations, and distributed.strategy=fsdp for the model's state; command=estimate shows how much.",
     "worker_died": "It crashed or was killed, often for memory. Try fewer data.workers; with "
     "data.workers=0 the fault shows in the rank itself.",
     "cuda_in_worker": "A forked loader worker cannot use the GPU. Keep the dataset's tensors on the CPU, as the "

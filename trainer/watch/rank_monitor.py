@@ -198,7 +198,9 @@ class RankMonitor:
             workers = [text for text in map(_read, files) if "Fatal" in text]
         else:
             dump = _read(self._folder.stack(self.rank)) if evidence.state == "running" or evidence.crash else ""
-            frames = stacks.from_dump(dump, any_thread=evidence.phase == "backward")
+            frames = stacks.from_dump(
+                dump, evidence.phase == "backward", evidence.phase == "checkpoint" and not evidence.waiting
+            )
             if not frames and evidence.state != "dead":
                 frames = stacks.from_spy(_read(self._native_file))
             idle = not stacks.awaits_loader(frames)

@@ -1,5 +1,6 @@
 """Reading stacks as faulthandler, Python's tracebacks and py-spy print them."""
 
+import os
 import re
 import sysconfig
 from pathlib import Path
@@ -26,7 +27,7 @@ class Frame(NamedTuple):
         return f"{self.file}:{self.line}"
 
 
-def from_dump(text: str, any_thread: bool = False) -> list[Frame]:
+def from_dump(text: str, any_thread: bool = False, saving: bool = False) -> list[Frame]:
     """The frames that matter in a faulthandler dump, innermost first: a crashed thread's, or the main one's."""
     threads = re.split(r"^(?=Current thread|Thread 0x|Stack \()", text, flags=re.MULTILINE)[1:]
     crashed = [t for t in threads if t.startswith("Current") and _frames(t)] if "Fatal" in text else []
@@ -34,6 +35,8 @@ def from_dump(text: str, any_thread: bool = False) -> list[Frame]:
     if any_thread:  # on a GPU, autograd runs users' backward code in a thread of its own
         # Python did not start it, so its frames do not begin in threading.py.
         chosen = [t for t in threads[:-1] if "/threading.py" not in t and t not in chosen] + chosen
+    if saving and not crashed:  # the main thread only waits for the one that writes
+        chosen = [t for t in threads[:-1] if f"{os.sep}checkpoint{os.sep}" in t][:1] or chosen
     return [frame for thread in chosen for frame in _frames(thread)]
 
 

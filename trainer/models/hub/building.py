@@ -111,8 +111,15 @@ def transformers_model(
         if labels and target_kind != "text":
             heads.name_outputs(hub.config, labels, target_kind)
         # A model that is built from nothing draws all its weights in one order, and so is built whole.
-        defers = (loading != "whole" or bool(quantize)) and (pretrained or not fetch_weights or loading == "outline")
-        model, new = _make(hub, published if loads_weights else None, getattr(torch, dtype), rules, defers)
+        defers = (loading == "deferred" or bool(quantize)) and (pretrained or not fetch_weights)
+        if loading == "outline":
+            with torch.device("meta"):
+                model, new = (
+                    maker.from_config(settings, dtype=getattr(torch, dtype), trust_remote_code=trust_remote_code),
+                    set[str](),
+                )
+        else:
+            model, new = _make(hub, published if loads_weights else None, getattr(torch, dtype), rules, defers)
     has_head = target_kind != "text" and (not auto_class or (rules > 1 and heads.has_own_head(model)))
     head = heads.parameter_names(model) if has_head else set()
     for key in head if loads_weights else ():
@@ -239,8 +246,6 @@ def _make(hub: Pretrained, weights: Path | None, dtype: torch.dtype, rules: int,
         model = without_weights(hub.auto_class, hub.config, **options)
     else:
         model = hub.auto_class.from_config(hub.config, **options)
-    if hub.processor is None:
-        return model, new
     if model.can_generate() and (hub.folder / "generation_config.json").exists():
         model.generation_config = hub.generation_config = transformers.GenerationConfig.from_pretrained(hub.folder)
     if (

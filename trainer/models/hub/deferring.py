@@ -10,9 +10,12 @@ from trainer import deferred
 def without_weights(auto_class: Any, config: Any, **options: Any) -> Any:
     from transformers.initialization import no_init_weights
 
-    with no_init_weights(), deferred.placeholders():
+    with no_init_weights():  # memory that is never written takes no room
         model = auto_class.from_config(config, **options)
     model.tie_weights()
+    for parameter in model.parameters():
+        if parameter.ndim > 1:
+            deferred.defer(parameter, None)
     return model
 
 

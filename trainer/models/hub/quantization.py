@@ -1,6 +1,7 @@
 """model.quantize=nf4: the frozen linear layers of the base are held in four bits, through bitsandbytes."""
 
 import importlib.util
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
@@ -26,12 +27,11 @@ def check_quantize(quantize: Any, lora_rank: int | None) -> None:
 
 def mark(model: Any) -> None:
     """Choose the layers, as transformers does: every linear one but the head."""
-    head, uses = model.get_output_embeddings(), [p for _, p in model.named_parameters(remove_duplicate=False)]
+    head, uses = model.get_output_embeddings(), Counter(p for _, p in model.named_parameters(remove_duplicate=False))
     spared = set(head.modules()) if head is not None else set()
     for layer in _linear_layers(model):
         weight: Any = layer.weight
-        is_own = sum(weight is other for other in uses) == 1
-        weight.to_be_quantized = is_own and not weight.requires_grad and layer not in spared
+        weight.to_be_quantized = uses[weight] == 1 and not weight.requires_grad and layer not in spared
     if not any(getattr(parameter, "to_be_quantized", False) for parameter in model.parameters()):
         raise UserError("model.quantize=nf4 finds no frozen linear layer in this model. Leave it out.")
 

@@ -116,7 +116,9 @@ def by_parts(model, batch, state):
 def hooks():
     def after_step(run):
         run.model.blocks[1].requires_grad_(run.step >= 3)
-        run.log_scalar("size", run.model.out.weight.square().sum())
+        run.log_scalar(
+            "size", run.model.scale.sum() if run.model.scale.is_cuda else run.model.out.weight.square().sum()
+        )
 
     def after_validation(run):
         run.log_scalar("answer", run.model(torch.ones(2, FEATURES, device=run.model.scale.device)).sum())

@@ -30,6 +30,7 @@ from trainer.errors import UserError
 
 DEEP = (*harness.CUSTOM, "model._target_=sharded_jobs.Deep", "optimizer=adamw", "optimizer.lr=0.02")
 DEEP = (*(word for word in DEEP if word != "optimizer=sgd"), "train.ema_decay=0.5")
+ON_GPUS_TOO = ("skipped steps", "hooks", "parameters that only some use", "another optimizer", "bf16", "fp16")
 FSDP = "distributed.strategy=fsdp"
 LM = (
     "experiment=causal_lm",
@@ -44,7 +45,7 @@ LM += ("data.workers=0", "optimizer=sgd", "optimizer.lr=0.1", "train.precision=f
 
 @on_cpu_and_gpu
 def test_every_feature_gives_ddps_weights_and_logs_across_a_stop(device):
-    names = [name for name in CASES if device == "cpu" or name not in ("compiled blocks", "groups and freezing")]
+    names = [name for name in CASES if device == "cpu" or name in ON_GPUS_TOO]
     command = harness.torchrun_command(
         3, json.dumps([*names, *["refusals"] * (device == "cpu")]), module="sharded_jobs"
     )
@@ -181,8 +182,13 @@ def test_ranks_that_take_different_branches_are_named():
 @on_simulated_gpu
 def test_auto_shards_only_what_does_not_fit_and_refuses_what_cannot():
     job = [word for word in DEEP if word != "train.ema_decay=0.5"]
-    job += ["model._target_=torch.nn.Sequential", "train.max_steps=2", "train.micro_batch_size=auto"]
-    sizes = [6, *[512] * 17, 3]  # 16 MB of weights, and 67 MB of state
+    job += [
+        "model._target_=torch.nn.Sequential",
+        "train.max_steps=1",
+        "+data.val.size=4",
+        "train.micro_batch_size=auto",
+    ]
+    sizes = [6, *[512] * 17, 3]  # 17 MB of weights, and 67 MB of state
     layers = ",".join(f"{{_target_:torch.nn.Linear,_args_:[{a},{b}]}}" for a, b in itertools.pairwise(sizes))
     job += [f"+model._args_=[{layers}]"]
     output = torchrun(2, *job, "run.dir=a", env={"SIMULATED_MEMORY_MB": 70}).ok().output

@@ -53,13 +53,19 @@ class Block:
         self._allocator.take(size, pool)
         self.counted = 0 if pool else size
 
+    def recount(self, size):
+        self._allocator.allocated, self.counted = self._allocator.allocated - self.counted, 0
+        self._allocator.take(size, None)
+        self.counted = size
+
     def __del__(self):
         self._allocator.allocated -= self.counted
 
 
 def storage_of(tensor):
-    """A sparse tensor has none, and carries its label itself."""
+    """A sparse tensor has none, and carries its label itself. A DTensor is where its shard is."""
     with plainly():
+        tensor = getattr(tensor, "_local_tensor", tensor)
         return tensor.untyped_storage() if tensor.layout == torch.strided else tensor
 
 
@@ -152,7 +158,15 @@ def _statistics(gpu):
     }
 
 
+def _resize(storage, size):
+    """FSDP frees and takes a gathered block's memory in this way."""
+    if (block := vars(storage).get("block")) and size != storage.nbytes():
+        block.recount(size)
+    return torch._C.StorageBase.resize_(storage, size)
+
+
 def install():
+    torch.UntypedStorage.resize_ = _resize
     replace(
         torch._C,
         _cuda_emptyCache=_empty_cache,

@@ -103,8 +103,9 @@ def _grow(take_pass: Callable[[int], None], sizes: list[int], parts: Parts, conf
     """Try ever larger sizes, each only if the smaller ones predict that it fits. Running out would block the others."""
     assert parts.sharding
     world.release_memory()
-    state = _state_copies(config) * sum(parts.sharding.own(p).nbytes for p in parts.trained().values())
-    room, measured = (1 - _HEADROOM) * world.free_memory_bytes() - state, [(0, 0)]
+    gradients = max(world.all_gather_object(sum(parts.sharding.own(p).nbytes for p in parts.trained().values())))
+    room = (1 - _HEADROOM) * world.free_memory_bytes() - _state_copies(config) * gradients
+    measured = [(0, gradients)]  # each size, and the memory that its pass has taken
     refuses_one = any(isinstance(module, torch.nn.BatchNorm1d) for module in parts.model.modules())
     size: int | None = sizes[min(refuses_one, len(sizes) - 1)]
     while size:

@@ -5,6 +5,7 @@ import hashlib
 import logging
 import re
 import warnings
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -74,7 +75,7 @@ def with_adapters(
             deferred.fill(parameter)
     model.name_or_path = origin.name  # exported adapters name their base by it
     try:
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), torch.device("meta") if is_outline else nullcontext():
             warnings.filterwarnings("ignore", "fan_in_fan_out")
             adapted = peft.get_peft_model(model, settings, revision=origin.revision)
     except ValueError as error:

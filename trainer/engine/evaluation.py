@@ -40,7 +40,7 @@ def evaluate(job: Job, session: Session, dataset: Any = None, collate: Any = Non
     splits = (
         _open_splits(job, parts, weights) if dataset is None else {"val": open_given(job, dataset, collate, parts.info)}
     )
-    session.tune(config)
+    session.tune(config, parts.shard_ranks > 1)
     loaders = list(build_loaders(splits, config, parts.info, session, parts.task.check).values())
     shard(parts, job, session)
     place(parts, loaders, first_in_evaluation(loaders[0].split, config, world.rank, world.size), config, world)

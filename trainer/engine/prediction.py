@@ -77,7 +77,7 @@ def predict(parts: Trained, session: Session, given: OpenSplit | None = None) ->
     inputs = _files(config, parts) if given is None else _samples(given, lambda _: {})
     if len(set(world.all_gather_object(inputs.count))) > 1:
         raise UserError(f"the ranks see different inputs in {config.input}. Use a place that is complete and shared.")
-    session.tune(config)
+    session.tune(config, parts.shard_ranks > 1)
     batch_size, precision = evaluation_batch_size(config.train), session.precision(config)
     loader = build_loaders({"input": inputs.split}, config, parts.info, session)["input"]
     first = MicroBatch(0, 0, next(inputs.batches(2)), 0)

@@ -83,7 +83,7 @@ class Trainer:
 
         # 1. The data, and the model and task that fit it.
         parts, splits, data_record = open_parts(job, resumed, world)
-        session.tune(config)
+        session.tune(config, parts.shard_ranks > 1)
         if (decode := config.data.get("decode")) and is_built_in(config.data):
             decode, cores = settled.get("decode", decode) if decode == "auto" else decode, session.own_cores()
             splits["train"], settled["decode"] = settle_decoding(splits["train"], decode, config, world, cores)

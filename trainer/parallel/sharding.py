@@ -94,6 +94,8 @@ class Sharding:
         for tensor in (*self._whole, *model.buffers()):
             tensor.data = tensor.data.to(device)
         self._end = len(units) + 1
+        # The backward pass begins with the last unit, and so would only gather it again at once.
+        self._kept: list[Any] = [self.root, *[unit for unit in units if not isinstance(unit, nn.Embedding)][-1:]]
         for place, unit in enumerate([*units, self.root]):
             self._shard(unit, place, restores)
             world.heartbeat.tick()
@@ -129,6 +131,7 @@ class Sharding:
         self._world.broadcast(parameter for parameter in on_host if parameter not in sources)
         # Autocast would cast these weights anyway, and autograd would then keep a copy of every block on every rank.
         is_cast = unit is not self.root and not any(isinstance(part, nn.Embedding) for part in unit.modules())
+        is_lookup = type(unit) is nn.Embedding
         gathered_as = _GATHERED_AS.get(self._precision) if is_cast else None
         policy = MixedPrecisionPolicy(gathered_as, gathered_as and torch.float32, cast_forward_inputs=False)
         if unit is not self.root:
@@ -139,8 +142,10 @@ class Sharding:
             mesh=self._mesh,
             mp_policy=policy,
             ignored_params=self._whole,
-            reshard_after_forward=unit is not self.root,
+            reshard_after_forward=unit not in self._kept,
         )
+        if is_lookup:  # its backward pass does not read the table
+            unit.set_unshard_in_backward(False)
         sharded = [(module, name, getattr(module, name)) for module, name, _ in slots]
         unit.register_forward_pre_hook(lambda *_: self._announce(sharded))
         for (_, _, before), (_, _, parameter) in zip(slots, sharded, strict=True):
@@ -168,8 +173,8 @@ class Sharding:
             self._lockstep.reach(self._end)
         finally:
             self._is_inside = False
-        if not self.is_training_pass:
-            self.root.reshard()  # type: ignore[operator]
+        for unit in () if self.is_training_pass else self._kept:
+            unit.reshard()
         return result
 
     @contextmanager

@@ -110,14 +110,14 @@ class Session:
         offers = set(self.world.all_gather_object(fastest_precision(self.world.device)))
         return offers.pop() if len(offers) == 1 else "fp32"
 
-    def tune(self, config: Config) -> None:
+    def tune(self, config: Config, is_sharded: bool = False) -> None:
         """Tune the device, threads and cores. Call this after preparing the data, which may use every core."""
         world, launch = self.world, self.rendezvous.launch
         world.begin_job(config.watch.gpu_marks and config.train.fast_paths)
         if world.on_gpu:
             cuda.tune(config.train)
         else:
-            if not launch.call:  # it cannot be undone
+            if not launch.call and not is_sharded:  # it cannot be undone, and a sharded model is short of memory
                 host.keep_freed_memory()
             # All ranks use the same number of threads. Sums depend on it, so the replicas would otherwise drift apart.
             torch.set_num_threads(1 if config.train.invariant else min(world.all_gather_object(self._thread_share())))

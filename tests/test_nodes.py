@@ -83,6 +83,19 @@ def test_a_run_that_only_the_first_node_has_continues_and_a_remote_hang_is_named
     assert (found["rank"], found["phase"]) == (1, "forward") and "planted.py" in found["where"]
 
 
+def test_a_sharded_run_is_refused_at_its_start_if_a_node_does_not_see_its_folder(namespaces):
+    def command(node):
+        flags = ("--nnodes=2", f"--node-rank={node}", f"--master-addr={ADDRESSES[0]}")
+        return torchrun_command(1, *CUSTOM, "distributed.strategy=fsdp", "run.dir=a", flags=flags)
+
+    Path("node0").mkdir()
+    hiding = ["unshare", "--mount", "sh", "-c", 'mount -t tmpfs none ../node0 && exec "$@"', "sh"]
+    with on_node(namespaces, 0, command(0)) as first, on_node(namespaces, 1, [*hiding, *command(1)]) as second:
+        results = first.finish(), second.finish()
+    assert all(result.code != 0 for result in results) and not Path("node0/a/checkpoints").exists()
+    assert "error: rank 1 does not see rank 0's run.dir" in results[0].output
+
+
 def test_a_lost_node_gets_a_verdict_and_rejoins_when_it_comes_back(namespaces):
     solo(*SETTINGS, "train.epochs=40", "run.dir=alone").ok()
     # The launch script is given an environment that is ready, so that it installs nothing.

@@ -135,6 +135,14 @@ def test_a_language_model_is_trained_scored_prompted_and_exported_as_under_ddp()
     assert whole_text_loss(exported, tokenizer).item() == pytest.approx(summary("fsdp")["val"]["loss"], abs=1e-5)
 
 
+def test_a_stored_format_3_run_opens_and_continues():
+    shutil.copytree(harness.TESTS / "stored/format-3", ".", dirs_exist_ok=True)
+    scores = trainer.evaluate("run", weights="last")["val"]
+    assert checkpoint("run")["format"] == 3 and scores == pytest.approx(summary("run")["val"], rel=1e-5)
+    here("run.dir=run", "train.max_steps=null")
+    torch.testing.assert_close(checkpoint("run")["model"], torch.load("finished.pt"), rtol=0, atol=1e-5)
+
+
 def test_many_architectures_take_ddps_step():
     write_pairs()
     kinds, jobs = ["gpt2", "qwen3", "qwen3_moe", "gemma3", "opt"], []

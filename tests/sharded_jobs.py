@@ -168,6 +168,36 @@ REFUSED = {
 }
 
 
+def _clamping():
+    def clamp(module, _):
+        with torch.no_grad():
+            module.weight.clamp_(-0.1, 0.1)
+
+    (model := Deep()).blocks[0].up.register_forward_pre_hook(clamp)
+    return model
+
+
+def _penalized(model, batch, state):
+    loss, count = by_parts(model, batch, state)
+    return loss + model.blocks[0].up.weight.full_tensor().square().sum(), count
+
+
+def _copying():
+    kept = {}
+    return [SimpleNamespace(after_step=lambda run: kept.update(run.model.state_dict()), state_dict=lambda: kept)]
+
+
+# By a part of the message: what the job is given.
+MISUSES = {
+    "is changed in the forward pass": lambda: {"model": _clamping()},
+    "outside a call of its block": lambda: {"task": _penalized},
+    "only this rank's rows": lambda: {
+        "hooks": [SimpleNamespace(on_start=lambda run: run.model.out.weight.norm().item())]
+    },
+    "holds sharded weights": lambda: {"hooks": _copying()},
+}
+
+
 def fit(model, words, run, **options):
     usual = ["train.batch_size=16", "train.epochs=2", "schedule=constant", *sys.argv[1:-1], f"run.dir={run}"]
     usual += ["optimizer=sgd", "optimizer.lr=0.1"] * ("optimizer=" not in words)
@@ -194,6 +224,11 @@ def _refusals():
             fit(Deep(), f"distributed.strategy=fsdp {words}", f"refused-{number}")
         except UserError as error:
             found[words] = str(error)
+    for number, (cause, given) in enumerate(MISUSES.items()):
+        try:
+            fit(**{"model": Deep(), **given()}, words="distributed.strategy=fsdp", run=f"misused-{number}")
+        except UserError as error:
+            found[cause] = str(error)
     return found
 
 

@@ -23,7 +23,7 @@ from harness import (
     torchrun,
 )
 from inprocess import here
-from sharded_jobs import CASES, REFUSED
+from sharded_jobs import CASES, MISUSES, REFUSED
 
 import trainer
 from trainer.errors import UserError
@@ -64,6 +64,7 @@ def test_every_feature_gives_ddps_weights_and_logs_across_a_stop(device):
                 assert last[1][tag] == pytest.approx(last[0][tag], rel=1e-4, abs=1e-5), (name, tag)
     refusals = json.loads(Path("outcomes.json").read_text()).get("refusals")
     assert device == "gpu" or all(cause in refusals[words] for words, cause in REFUSED.items())
+    assert device == "gpu" or all(cause in refusals[cause] for cause in MISUSES)
 
 
 @on_cpu_and_gpu
@@ -138,7 +139,7 @@ def test_a_language_model_is_trained_scored_prompted_and_exported_as_under_ddp()
 def test_a_stored_format_3_run_opens_and_continues():
     shutil.copytree(harness.TESTS / "stored/format-3", ".", dirs_exist_ok=True)
     scores = trainer.evaluate("run", weights="last")["val"]
-    assert checkpoint("run")["format"] == 3 and scores == pytest.approx(summary("run")["val"], rel=1e-5)
+    assert checkpoint("run", "step-5.pt")["format"] == 3 and scores == pytest.approx(summary("run")["val"], rel=1e-5)
     here("run.dir=run", "train.max_steps=null")
     torch.testing.assert_close(checkpoint("run")["model"], torch.load("finished.pt"), rtol=0, atol=1e-5)
 

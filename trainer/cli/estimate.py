@@ -2,11 +2,14 @@
 
 import logging
 
+from torch import nn
+
 from trainer.config.job import Job
 from trainer.config.schema import is_hub_model
 from trainer.engine.memory import GB, needs, table
 from trainer.engine.parts import build_outline, build_source
-from trainer.engine.strategy_choice import USABLE, advice, with_frozen
+from trainer.engine.strategy_choice import USABLE, advice, as_trained
+from trainer.parallel.world import World
 from trainer.protocols import DataInfo
 from trainer.runtime.session import Session
 
@@ -21,9 +24,13 @@ def run(job: Job, session: Session) -> int:
 
 
 def _report(job: Job, session: Session) -> None:
-    config, world = job.config, session.world
-    info = DataInfo() if is_hub_model(config.model) else build_source(job).describe({})
-    model = with_frozen(build_outline(job, info, is_known=job.saved is not None), config)
+    info = DataInfo() if is_hub_model(job.config.model) else build_source(job).describe({})
+    with as_trained(model := build_outline(job, info, is_known=job.saved is not None), job.config):
+        _show(job, model, session.world)
+
+
+def _show(job: Job, model: nn.Module, world: World) -> None:
+    config = job.config
     ranks = config.estimate.ranks or world.size
     node_ranks = min(ranks, _NODE_RANKS) if config.estimate.ranks else world.local_size
     room = config.estimate.gpu_gb * GB if config.estimate.gpu_gb else world.memory_bytes()

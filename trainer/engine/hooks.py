@@ -5,6 +5,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from trainer.checkpoint.progress import Progress
+from trainer.compat import tree_leaves
 from trainer.engine.modes import buffers_guarded, modes_guarded
 from trainer.errors import UserError
 from trainer.parallel.world import World
@@ -76,7 +77,14 @@ class Hooks:
         return self._has_any and not self._world.all_agree(not self.wants_stop)
 
     def state_dict(self) -> dict[str, Any] | None:
-        return {name: hook.state_dict() for name, hook in self._stateful.items()} or None
+        states = {name: hook.state_dict() for name, hook in self._stateful.items()}
+        for name, state in states.items():
+            if any(hasattr(leaf, "full_tensor") for leaf in tree_leaves(state)):
+                raise UserError(
+                    f"the state of hooks.{name} holds sharded weights. Keep their full_tensor(), or for an average of "
+                    "the weights, use train.ema_decay."
+                )
+        return states or None
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         for name in saved.keys() & self._stateful.keys():

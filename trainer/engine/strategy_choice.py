@@ -4,7 +4,7 @@ import logging
 import secrets
 import time
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 
 from torch import nn
@@ -38,9 +38,14 @@ def build_to_fit(
 
 
 def choose(job: Job, model: nn.Module, world: World) -> Need:
+    with as_trained(model, job.config):
+        return _choose(job, model, world)
+
+
+def _choose(job: Job, model: nn.Module, world: World) -> Need:
     config, asked = job.config, job.config.distributed.strategy
     is_training, room = config.command == "train", min(world.all_gather_object(world.memory_bytes()))
-    found = needs(with_frozen(model, config), config, world.size, world.local_size, is_training)
+    found = needs(model, config, world.size, world.local_size, is_training)
     by_name, obstacles = {need.strategy: need for need in found}, _obstacles(config) if is_training else []
     obstacles += ["model.quantize"] * bool(config.model.get("quantize"))
     if asked in ("fsdp", "hsdp") and obstacles:
@@ -66,10 +71,17 @@ def choose(job: Job, model: nn.Module, world: World) -> Need:
     return need
 
 
-def with_frozen(model: nn.Module, config: Config) -> nn.Module:
-    with suppress(UserError):  # the pattern may be for the task, and a wrong one is refused later
-        freeze(model, config.optimizer) if config.command in ("train", "estimate") else None
-    return model
+@contextmanager
+def as_trained(model: nn.Module, config: Config) -> Iterator[None]:
+    """Apply optimizer.freeze within the block. Freezing for good comes later, after the modes are set."""
+    before = {parameter: parameter.requires_grad for parameter in model.parameters()}
+    with suppress(UserError):  # a pattern may be for the task, and a wrong one is refused later
+        freeze(model, config.optimizer)
+    try:
+        yield
+    finally:
+        for parameter, trained in before.items():
+            parameter.requires_grad = trained
 
 
 def _obstacles(config: Config) -> list[str]:

@@ -12,6 +12,7 @@ from trainer import compat
 from trainer.errors import UserError, some
 from trainer.parallel.buffers import MovingBuffers, Snapshot
 from trainer.parallel.replicas import compare_replicas
+from trainer.parallel.shard_guards import refuse_direct_gradient
 from trainer.parallel.sharding import Rows, Sharding
 from trainer.parallel.strategy import ModelWithLoss, Strategy
 from trainer.parallel.world import World
@@ -40,6 +41,11 @@ class FSDPStrategy(Strategy):
         self._whole = [parameter for parameter in replica.trained if sharding.own(parameter) is parameter]
         self._used: set[Tensor] = set()  # what has had a gradient in this pass, or with find_unused in this step
         self._hooks = {p: p.register_hook(functools.partial(self._note, p)) for p in self._whole}
+        self._guards = [
+            parameter.register_hook(functools.partial(refuse_direct_gradient, name))
+            for name, parameter in named.items()
+            if sharding.own(parameter) is not parameter
+        ]
         sharding.on_gathered = self._watch
 
     def _watch(self, sharded: nn.Parameter, gathered: nn.Parameter) -> None:
@@ -136,6 +142,6 @@ class FSDPStrategy(Strategy):
         return {name: mapped(value, sharded[name]) if name in sharded else value for name, value in by_name.items()}
 
     def close(self) -> None:
-        for hook in self._hooks.values():
+        for hook in (*self._hooks.values(), *self._guards):
             hook.remove()
         self.zero_grad()

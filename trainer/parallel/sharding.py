@@ -23,6 +23,7 @@ from trainer.errors import UserError, some
 from trainer.parallel.blocks import find_blocks, forward_replaced
 from trainer.parallel.lockstep import Lockstep
 from trainer.parallel.rendezvous import NO_TIMEOUT
+from trainer.parallel.shard_guards import Slot, WriteWatch, no_partial_numbers
 from trainer.parallel.world import World
 from trainer.storage.shard_files import Pieces, span
 
@@ -103,6 +104,7 @@ class Sharding:
         self.can_skip_parameters = hasattr(self.root, "set_reduce_scatter_unused_params")
         if self.can_skip_parameters:  # or ranks that use other parameters of a block would add up unrelated gradients
             self.root.set_reduce_scatter_unused_params(True)  # type: ignore[operator]
+        self._undo.enter_context(no_partial_numbers())
         self._undo.enter_context(forward_replaced(model, functools.partial(self._call, model.forward)))
 
     def _make_mesh(self) -> Any:
@@ -148,13 +150,15 @@ class Sharding:
             unit.set_unshard_in_backward(False)
         sharded = [(module, name, getattr(module, name)) for module, name, _ in slots]
         unit.register_forward_pre_hook(lambda *_: self._announce(sharded))
+        unit.register_forward_pre_hook((writes := WriteWatch(sharded)).begin)
+        unit.register_forward_hook(writes.end, prepend=True)
         for (_, _, before), (_, _, parameter) in zip(slots, sharded, strict=True):
             own = self._own.setdefault(parameter, nn.Parameter(parameter.detach().to_local()))
             if (source := sources.pop(before, None)) is not None:
                 self.copy_own_rows(source, own.data)
             before.data = on_host[before] if keeps_values else before.data.new_empty(0)
 
-    def _announce(self, sharded: list[tuple[nn.Module, str, nn.Parameter]]) -> None:
+    def _announce(self, sharded: list[Slot]) -> None:
         if self.is_training_pass:
             for module, name, parameter in sharded:
                 self.on_gathered(parameter, getattr(module, name))

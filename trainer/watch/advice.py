@@ -54,7 +54,7 @@ ADVICE = {
     "use_reentrant=False.",
     "sharded_parameter": "A block's weights are whole only while the block itself is called. Call it as "
     "block(x), and not through its forward or its children, or name a class that encloses this code in "
-    "distributed.blocks.",
+    "distributed.blocks. For an L2 penalty, use optimizer.weight_decay.",
     "lone_sample": "BatchNorm got a micro-batch of one sample. Set train.drop_last=true, or raise the batch size.",
     "not_deterministic": "Replace that operation, or do without train.deterministic and train.invariant.",
     "memory_layout": "Write .reshape in place of .view, or set train.channels_last=false.",

@@ -269,8 +269,8 @@ def test_a_damaged_checkpoint_is_reported_and_the_one_before_is_used(damage):
 
 def test_a_run_with_only_damaged_or_newer_checkpoints_is_left_alone():
     solo(*CUSTOM, "run.dir=a").ok()
-    torch.save({**checkpoint("a"), "format": 3}, "a/checkpoints/step-99.pt")
-    solo("run.dir=a").refused("step-99.pt", "format 3")
+    torch.save({**checkpoint("a"), "format": 4}, "a/checkpoints/step-99.pt")
+    solo("run.dir=a").refused("step-99.pt", "format 4")
     for path in Path("a/checkpoints").iterdir():
         path.write_text("junk")
     before = contents("a")

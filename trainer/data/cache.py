@@ -26,6 +26,7 @@ from trainer.storage.files import open_large, replacing
 _FOOTER = struct.Struct("<Q")
 _LAYOUT = 3
 _ALWAYS_CHECKED_BYTES = _BLOCK_BYTES = 64 << 20
+_SEALED_SECONDS = 1024
 
 CacheDir = str | Path | None  # the value of data.cache_dir
 
@@ -92,7 +93,7 @@ class ArrayWriter:
                     report_progress()
             places[name] = [target.tell() - size, target.tell(), kind.str]
             target.write(bytes(-target.tell() % 8))
-        described = {"places": places, "checksums": self._checksums, "facts": self.facts, "written": int(time.time())}
+        described = {"places": places, "checksums": self._checksums, "facts": self.facts}
         target.write(json.dumps(described).encode() + _FOOTER.pack(target.tell()))
         target.flush()
 
@@ -106,7 +107,6 @@ class MappedArrays:
         (start,) = _FOOTER.unpack(self._content[-_FOOTER.size :].tobytes())
         described = json.loads(self._content[start : -_FOOTER.size].tobytes())
         self._places, self._checksums, self.facts = described["places"], described["checksums"], described["facts"]
-        self._written = described.get("written")
 
     def __contains__(self, name: str) -> bool:
         return name in self._places
@@ -130,18 +130,19 @@ class MappedArrays:
         return True
 
     def is_trusted(self) -> bool:
-        """Whether the file is intact. A large one is read through only if its time has changed since it was sealed."""
+        """Whether the file is intact. A large one is read through only if it has been written to since its `seal`."""
         assert self._path
-        if len(self._content) > _ALWAYS_CHECKED_BYTES and self._written in (None, self._path.stat().st_mtime):
+        if len(self._content) > _ALWAYS_CHECKED_BYTES and not self._path.stat().st_mtime % _SEALED_SECONDS:
             return True
         if is_intact := self.is_intact():
             self.seal()
         return is_intact
 
     def seal(self) -> None:
-        if self._path and self._written and len(self._content) > _ALWAYS_CHECKED_BYTES:
+        """Round a large file's modification time down, to a value that no later write will give it by chance."""
+        if self._path and len(self._content) > _ALWAYS_CHECKED_BYTES:
             with suppress(OSError):
-                os.utime(self._path, (time.time(), self._written))
+                os.utime(self._path, (now := time.time(), now // _SEALED_SECONDS * _SEALED_SECONDS))
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         """A spawned worker maps the file again instead of receiving a copy of the arrays."""

@@ -110,7 +110,8 @@ class Sharding:
     def _make_mesh(self) -> Any:
         from torch.distributed.device_mesh import DeviceMesh
 
-        kind, ranks = self._world.device.type, torch.arange(self._world.size, device="cpu").view(-1, self.count)
+        kind, size = self._world.device.type, self._world.size
+        ranks = torch.arange(size, device="cpu").view(-1, self.count)
         if len(ranks) == 1:
             return DeviceMesh.from_group(dist.group.WORLD, kind)  # type: ignore[arg-type]
         groups: Any = [dist.new_subgroups_by_enumeration(each.tolist(), NO_TIMEOUT)[0] for each in (ranks.T, ranks)]

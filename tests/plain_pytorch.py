@@ -306,3 +306,13 @@ def bert_with_adapters():
     drawn = {name: value for name, value in torch.load("start.pt").items() if "lora_A" in name}
     assert not model.load_state_dict(drawn, strict=False).unexpected_keys
     return model
+
+
+def bert_in_four_bits():
+    from bitsandbytes.functional import dequantize_4bit, quantize_4bit
+
+    model = bert_with_adapters()
+    for name, weight in model.named_parameters():
+        if name.endswith("base_layer.weight"):
+            weight.data = dequantize_4bit(*quantize_4bit(weight.data, blocksize=64, quant_type="nf4"))
+    return model

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 from harness import CUSTOM, ForkedJob, contents, step_reached, summary
+from inprocess import here
 from small_fits import as_stored_by_an_earlier_release, assert_same, fit, net, points, warnings
 from torch import nn
 from torch.utils.data import ChainDataset, ConcatDataset, Dataset, IterableDataset, Subset, default_collate
@@ -195,3 +196,9 @@ def test_a_state_dict_is_found_under_any_one_key():
     torch.save({"G": trained.state_dict(), "D": trained.state_dict()}, "two.pt")
     with pytest.raises(UserError, match="under each of G, D"):
         trainer.load_model("a", "two.pt")
+
+
+def test_a_run_says_that_its_test_images_are_its_validation_images(capsys):
+    here("train.max_steps=1", "run.dir=a")
+    assert "val and test are the same images" in capsys.readouterr().out
+    assert summary("a")["val"] == summary("a")["test"]

@@ -157,6 +157,8 @@ TABLE = {
     "tar_shards": Job(SHARDS, Plain(batches=plain.noted_batches), files=write_shards),
     "table": Job(BERT, plain.bert_loop(plain.bert), files=write_table),
     "adapters": Job(ADAPTERS, plain.bert_loop(plain.bert_with_adapters), files=write_table),
+    "four_bit_base": Job(f"{ADAPTERS} model.quantize=nf4", plain.bert_loop(plain.bert_in_four_bits), files=write_table),
+    "activation_checkpointing": Job("train.activation_checkpointing=true distributed.blocks=[Linear]", Plain()),
     "fsdp": Job(f"{FSDP} distributed.blocks=[Linear] train.ema_decay=0.5", Plain(ema_decay=0.5)),
     "fsdp_with_adapters": Job(f"{FSDP} {ADAPTERS}", plain.bert_loop(plain.bert_with_adapters), files=write_table),
     "hsdp": Job(f"{HSDP} {BERT} train.micro_batch_size=3", plain.bert_loop(plain.bert), files=write_table, ranks=4),

@@ -5,10 +5,14 @@ import shutil
 import planted
 import pytest
 import torch
+from architectures import saved
 from harness import TESTS, checkpoint, summary
 from hydra.utils import get_object
 
 import trainer
+from trainer.protocols import DataInfo
+from trainer.tasks.batches import BatchReader
+from trainer.tasks.causal_lm import CausalLM
 
 PATHS = {
     "trainer.data": "cifar10.Cifar10 custom.Datasets image_folder.ImageFolder linear.LinearData mnist.Mnist "
@@ -36,3 +40,13 @@ def test_a_run_that_an_earlier_fit_stored_opens_and_continues():
     )
     trainer.fit(planted.Net(norm=True), planted.Points(), val, overrides=["run.dir=a", "train.max_steps=null"])
     torch.testing.assert_close(checkpoint("a")["model"], torch.load(stored / "finished.pt"), rtol=0, atol=1e-5)
+
+
+def test_tasks_that_an_earlier_release_pickled_work_without_todays_attributes():
+    reader, task = BatchReader.__new__(BatchReader), CausalLM.__new__(CausalLM)
+    vars(reader).update(_input_key=None, _target_key=None, _targets=("label",))
+    vars(task).update(_info=DataInfo())
+    batch = {"x": torch.ones(2, 6), "label": torch.zeros(2), "unused": torch.ones(2)}
+    assert reader.inputs(batch, planted.Net()) == ((batch["x"],), {})
+    tokens = torch.tensor([[1, 7, 8]])
+    assert task(saved()[0], {"input_ids": tokens, "completion_mask": 0 * tokens}, None).count == 2

@@ -83,6 +83,11 @@ class OptimizerConfig:
     betas: list[float] = field(default_factory=lambda: [0.9, 0.999])  # AdamW's decays of its two moments
     eps: float = 1e-8  # what AdamW adds to its denominator
 
+    @property
+    def moments(self) -> int:
+        """How many tensors of a parameter's size the optimizer keeps. A custom one is assumed to be like AdamW."""
+        return int(bool(self.momentum)) if self.name == "sgd" else 2
+
 
 @dataclass
 class ScheduleConfig:

@@ -125,8 +125,7 @@ def _grow(take_pass: Callable[[int], None], sizes: list[int], parts: Parts, conf
 
 def _state_copies(config: Config) -> int:
     """How many copies of the trained parameters the optimizer and the EMA hold."""
-    moments = {"sgd": int(bool(config.optimizer.momentum))}.get(config.optimizer.name, 2)
-    return moments + 2 * bool(config.train.ema_decay)
+    return config.optimizer.moments + 2 * bool(config.train.ema_decay)
 
 
 def _attempt(work: Callable[[], None]) -> tuple[bool, str | None]:

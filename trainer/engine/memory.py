@@ -44,7 +44,7 @@ def needs(model: nn.Module, config: Config, ranks: int, node_ranks: int, is_trai
 def _need(
     name: str, count: int, model: nn.Module, config: Config, ranks: int, node_ranks: int, is_training: bool
 ) -> Need:
-    moments = {"sgd": int(bool(config.optimizer.momentum))}.get(config.optimizer.name, 2)
+    moments = config.optimizer.moments
     is_zero = name == "ddp" and config.distributed.zero and config.optimizer.name != "custom"
     weights = trained = 0.0
     for parameter in model.parameters():

@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import logging
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,17 +9,15 @@ from torch import Tensor
 
 from trainer.compat import uncompiled
 from trainer.errors import UserError, some
-
-log = logging.getLogger(__name__)
+from trainer.tasks.notices import WarnsOnce
 
 _TARGET_KEYS = ("label", "labels", "target", "targets", "y")
 _INPUT_KEYS = ("input", "inputs", "image", "images", "img", "x", "features", "data")
 
 
-class BatchReader:
+class BatchReader(WarnsOnce):
     def __init__(self, input_key: str | None, target_key: str | None, more_targets: tuple[str, ...] = ()) -> None:
         self._input_key, self._target_key, self._targets = input_key, target_key, (*_TARGET_KEYS, *more_targets)
-        self._warnings: set[str] = set()
 
     def target(self, batch: Any) -> Tensor:
         if isinstance(batch, Mapping):
@@ -74,11 +71,6 @@ class BatchReader:
                 "To train on it, use task=custom."
             )
         return split_output(output)
-
-    def warn_once(self, text: str) -> None:
-        if text not in self._warnings:
-            self._warnings.add(text)
-            log.warning("%s", text)
 
     @staticmethod
     def _find(batch: Mapping[str, Any], chosen: str | None, usual: tuple[str, ...], setting: str) -> str:

@@ -1,7 +1,6 @@
 """Next-token prediction for a transformers model."""
 
 import inspect
-import logging
 from collections.abc import Mapping
 from typing import Any
 
@@ -15,9 +14,8 @@ from trainer.data.tokens.collation import LOSS_MASKS
 from trainer.data.tokens.tokenizer import Tokenizing
 from trainer.errors import UserError, some
 from trainer.protocols import IGNORED_LABEL, DataInfo, Outcome, report_progress
+from trainer.tasks.notices import WarnsOnce
 from trainer.tasks.scores import perplexity
-
-log = logging.getLogger(__name__)
 
 _USUAL_KEYS = {"input_ids", "attention_mask", "labels"}
 _PACKING_KEYS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx", "shift_labels")
@@ -29,13 +27,14 @@ def has_extra_loss(model: Any) -> bool:
     return bool(getattr(config, "output_router_logits", False) or getattr(config, "z_loss_coefficient", 0))
 
 
-class CausalLM:
+class CausalLM(WarnsOnce):
     """As in transformers, a batch's `labels` are aligned with its `input_ids`, and the task shifts them by one."""
 
     built_in, target_kind = True, "text"
+    _rules = 1  # a task that an earlier release pickled has none of its own
 
     def __init__(self, info: DataInfo, rules: int = RULES) -> None:
-        self._info, self._rules, self._warnings = info, rules, set[str]()
+        self._info, self._rules = info, rules
 
     def __call__(self, model: nn.Module, batch: Any, state: Any) -> Outcome:
         if not isinstance(batch, Mapping) or "input_ids" not in batch:
@@ -74,9 +73,9 @@ class CausalLM:
         bare = bare.get_base_model() if hasattr(bare, "get_base_model") else bare
         known = others & {*inspect.signature(bare.forward).parameters, *LOSS_MASKS, *_PACKING_KEYS}
         if known and self._rules == 1:
-            self._warn_once(f"this run goes on without the samples' {some(sorted(known))}. New runs use it.")
+            self.warn_once(f"this run goes on without the samples' {some(sorted(known))}. New runs use it.")
         if unused := sorted(key for key in others - known - {"token_type_ids"} if torch.is_tensor(batch[key])):
-            self._warn_once(f"the samples' {some(unused)} is not used. If the loss needs it, use task=custom.")
+            self.warn_once(f"the samples' {some(unused)} is not used. If the loss needs it, use task=custom.")
         return {key: value for key, value in batch.items() if key in _USUAL_KEYS or (key in known and self._rules > 1)}
 
     def _has_own_terms(self, model: Any) -> bool:
@@ -84,13 +83,8 @@ class CausalLM:
         if not has_extra_loss(model):
             return False
         if self._rules == 1:
-            self._warn_once("this run goes on without the router's loss. New runs add it, as the model's config says.")
+            self.warn_once("this run goes on without the router's loss. New runs add it, as the model's config says.")
         return self._rules > 1
-
-    def _warn_once(self, text: str) -> None:
-        if text not in self._warnings:
-            self._warnings.add(text)
-            log.warning("%s", text)
 
     def summarize(self, means: dict[str, float]) -> dict[str, float]:
         return {"perplexity": perplexity(means["loss"])}

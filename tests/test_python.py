@@ -67,3 +67,27 @@ def test_a_hook_that_fails_gets_a_verdict_with_its_line(fault, kind):
 def test_hooks_that_are_no_list_are_refused(hooks):
     with pytest.raises(UserError, match="must be a list"):
         trainer.fit(planted.Net(), planted.Points(), hooks=hooks)
+
+
+LATE_RANKS = """
+import pathlib, time, types, planted, trainer
+from trainer.errors import UserError
+
+def after_step(run):
+    time.sleep(60 * (run.rank == 1))
+    try:
+        raise UserError(f"the mistake of rank {run.rank}")
+    finally:
+        time.sleep(3 * (run.rank == 2))
+
+try:
+    trainer.fit(planted.Net(), planted.Points(), hooks=[types.SimpleNamespace(after_step=after_step)])
+except UserError as error:
+    pathlib.Path(f"{planted.rank()}.txt").write_text(str(error))
+"""
+
+
+def test_a_mistake_is_raised_as_one_on_a_rank_that_is_late_or_still_cleaning_up():
+    Path("late.py").write_text(LATE_RANKS)
+    torchrun(3, module="late").ok()
+    assert [Path(f"{rank}.txt").read_text()[-6:] for rank in range(3)] == ["rank 0", "rank 0", "rank 2"]

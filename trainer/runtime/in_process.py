@@ -1,8 +1,10 @@
 """A session for a Python call. It runs in the caller's process, and restores that process afterwards."""
 
+import functools
 import itertools
 import os
 import signal
+import sys
 import threading
 import time
 from collections.abc import Iterator
@@ -21,6 +23,7 @@ from trainer.report.logs import RankLog
 from trainer.runtime.process_state import borrowed_process
 from trainer.runtime.session import Session
 from trainer.runtime.startup import open_session
+from trainer.storage.files import read_json
 from trainer.watch.client import Watch
 
 _calls = itertools.count(1)
@@ -42,7 +45,7 @@ def session_in_process(overrides: list[str], given: Given) -> Iterator[tuple[Job
         watch = Watch(launch, start.limits, start.failure_dir, embedded=True)
         undo.callback(watch.close)
         if threading.current_thread() is threading.main_thread():
-            signal.signal(signal.SIGURG, _raise_hang)
+            signal.signal(signal.SIGURG, functools.partial(_raise_verdict, watch))
         session = None
         try:
             (job,), session = open_session(arguments, launch, watch, start, logs)
@@ -52,6 +55,7 @@ def session_in_process(overrides: list[str], given: Given) -> Iterator[tuple[Job
             yield job, session
             session.close()
         except BaseException as error:
+            watch.has_failed = True
             if isinstance(error, Exception):
                 watch.report(error)
             if session:
@@ -60,5 +64,12 @@ def session_in_process(overrides: list[str], given: Given) -> Iterator[tuple[Job
             raise
 
 
-def _raise_hang(_number: int, _frame: FrameType | None) -> None:
-    raise JobError("hang", "the job made no progress; the verdict is in the run's failure.json", "")
+def _raise_verdict(watch: Watch, _number: int, _frame: FrameType | None) -> None:
+    """The monitor interrupts each rank that has not reported a failure. One that is about to must keep its own."""
+    if watch.has_failed or isinstance(sys.exc_info()[1], UserError | JobError):
+        return
+    verdict = read_json(watch.folder.concluded)
+    if verdict.get("kind") == "input":
+        raise UserError(verdict["message"])
+    cause = verdict.get("message", "the job made no progress")
+    raise JobError(verdict.get("kind", "hang"), f"{cause}; the verdict is in the run's failure.json", "")

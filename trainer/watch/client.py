@@ -85,6 +85,7 @@ class Watch:
             **dataclasses.asdict(limits),
         }
         self._note: dict[str, Any] = {}
+        self.has_failed = False
         self.dump_flight_record: Callable[[], bytes] | None = None
         self.first_unfinished_step: Callable[[], int] | None = None
         self.worker_setup = WorkerSetup(self.folder, launch.rank)

@@ -15,7 +15,7 @@ from typing import Any
 import psutil
 
 from trainer.errors import UserError
-from trainer.storage.files import read_json
+from trainer.storage.files import read_json, write_json
 from trainer.storage.run_folder import RunFolder
 from trainer.watch.announcement import render, say, write_failure
 from trainer.watch.evidence import Evidence, Verdict
@@ -232,7 +232,8 @@ class Monitor:
         if self.peers:  # the others must hear the verdict before they see these ranks go
             _wait(lambda: all(report["verdict"] for report in self._fresh_reports()), 2.0)
             time.sleep(2 * PERIOD_SECONDS)
-        self.folder.concluded.touch()
+        with suppress(OSError):
+            write_json(self.folder.concluded, {"kind": verdict.kind, "message": verdict.message})
         self._end_ranks(grace_seconds=2.0)
         self._set_status("failed")  # rank 0 may have written once more
 

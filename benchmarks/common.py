@@ -7,9 +7,13 @@ import re
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
+from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
+
+import psutil
 
 HERE = Path(__file__).resolve().parent
 
@@ -27,6 +31,37 @@ def run(command, **options):
     if done.returncode:
         sys.exit(f"{' '.join(command)} failed:\n{done.stdout}{done.stderr}")
     return time.time() - started
+
+
+class Clock:
+    """A hook of ours, and the Hugging Face Trainer's callback. It writes the speed that `measure` reads."""
+
+    def __init__(self, batch, untimed_steps):
+        self.batch, self.untimed_steps, self.times = batch, untimed_steps, []
+
+    def after_step(self, run=None):
+        self.times.append(time.perf_counter())
+        if os.environ["RANK"] == "0" and len(timed := self.times[self.untimed_steps - 1 :]) > 1:
+            Path("speed.json").write_text(json.dumps(self.batch * (len(timed) - 1) / (timed[-1] - timed[0])))
+
+
+def measure(command, watch_memory):
+    """Samples a second, or the most MB that the job's processes held at once, shared pages counted once.
+
+    Looking at a process's memory slows it, so one run gives only one of the two.
+    """
+    paths = os.pathsep.join([str(Path(__file__).resolve().parent), os.environ.get("PYTHONPATH", "")])
+    with tempfile.TemporaryDirectory() as scratch, open(Path(scratch, "log"), "w") as log:
+        job = subprocess.Popen(command, cwd=scratch, env={**os.environ, "PYTHONPATH": paths}, stdout=log, stderr=log)
+        peak = 0
+        while watch_memory and job.poll() is None:
+            with suppress(psutil.Error):
+                family = psutil.Process(job.pid).children(recursive=True)
+                peak = max(peak, sum(process.memory_full_info().pss for process in family))
+            time.sleep(0.1)
+        if job.wait():
+            sys.exit(Path(log.name).read_text())
+        return peak / 2**20 if watch_memory else json.loads(Path(scratch, "speed.json").read_text())
 
 
 def train(ranks, folder, *overrides):

@@ -7,32 +7,17 @@ DATA holds banking77/. Both train on batches of 32 with AdamW, clipping and a li
 
 import argparse
 import csv
-import json
-import os
 import statistics
-import subprocess
 import sys
-import tempfile
-import time
-from contextlib import suppress
 from pathlib import Path
 
-import psutil
-from common import hardware, spread, torchrun
+from common import Clock, hardware, measure, spread, torchrun
 
 MODEL, BATCH, RATE, UNTIMED_STEPS = "sentence-transformers/all-MiniLM-L6-v2", 32, 2e-4, 10
 
 
-class Clock:
-    """A hook of ours, and the Trainer's callback."""
-
-    def __init__(self):
-        self.times = []
-
-    def after_step(self, run=None):
-        self.times.append(time.perf_counter())
-        if os.environ["RANK"] == "0" and len(timed := self.times[UNTIMED_STEPS - 1 :]) > 1:
-            Path("speed.json").write_text(json.dumps(BATCH * (len(timed) - 1) / (timed[-1] - timed[0])))
+def clock():
+    return Clock(BATCH, UNTIMED_STEPS)
 
 
 def their_trainer(options):
@@ -43,8 +28,8 @@ def their_trainer(options):
         rows = list(csv.DictReader(file))
     classes, tokenizer = sorted({row["category"] for row in rows}), transformers.AutoTokenizer.from_pretrained(MODEL)
     samples = [{**tokenizer(row["text"], truncation=True), "label": classes.index(row["category"])} for row in rows]
-    clock, callback = Clock(), transformers.TrainerCallback()
-    callback.on_step_end = lambda *_, **__: clock.after_step()
+    timer, callback = clock(), transformers.TrainerCallback()
+    callback.on_step_end = lambda *_, **__: timer.after_step()
     arguments = transformers.TrainingArguments(
         "run",
         per_device_train_batch_size=BATCH // options.ranks,
@@ -72,7 +57,7 @@ def commands(options):
     ours = (
         *("experiment=text_classifier", f"model.name={MODEL}", f"data.train={options.data}/banking77/train.csv"),
         *("data.input=text", "data.target=category", "data.val_fraction=0", f"optimizer.lr={RATE}", "run.dir=run"),
-        *(f"train.steps={options.steps}", f"train.precision={options.precision}", "+hooks.clock._target_=text.Clock"),
+        *(f"train.steps={options.steps}", f"train.precision={options.precision}", "+hooks.clock._target_=text.clock"),
     )
     return {
         "ours": torchrun(options.ranks, "-m", "trainer", *ours),
@@ -80,25 +65,6 @@ def commands(options):
             options.ranks, Path(__file__).resolve(), options.data, *sys.argv[2:], "--peer"
         ),
     }
-
-
-def measure(command, watch_memory):
-    """Samples a second, or the most MB that the job's processes held at once, shared pages counted once.
-
-    Looking at a process's memory slows it, so one run gives only one of the two.
-    """
-    paths = os.pathsep.join([str(Path(__file__).resolve().parent), os.environ.get("PYTHONPATH", "")])
-    with tempfile.TemporaryDirectory() as scratch, open(Path(scratch, "log"), "w") as log:
-        job = subprocess.Popen(command, cwd=scratch, env={**os.environ, "PYTHONPATH": paths}, stdout=log, stderr=log)
-        peak = 0
-        while watch_memory and job.poll() is None:
-            with suppress(psutil.Error):
-                family = psutil.Process(job.pid).children(recursive=True)
-                peak = max(peak, sum(process.memory_full_info().pss for process in family))
-            time.sleep(0.1)
-        if job.wait():
-            sys.exit(Path(log.name).read_text())
-        return peak / 2**20 if watch_memory else json.loads(Path(scratch, "speed.json").read_text())
 
 
 def main():

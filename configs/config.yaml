@@ -24,7 +24,7 @@ hydra:
         model=custom model._target_=my.Net +model.width=64
         devices=[2,3]                               local rank i takes the i-th GPU
         run.dir=runs/a                              start a run there, or continue it
-        run.dir=runs/a command=evaluate             also: predict, export, estimate, doctor
+        run.dir=runs/a command=evaluate             also: predict, export, preview, estimate, doctor
         --multirun optimizer.lr=0.1,0.01            a sweep
         --config-dir my_configs experiment=mine     your own my_configs/experiment/mine.yaml
         data=shards --help                          the keys of that option

@@ -55,14 +55,14 @@ def _saved(folder, make, processor, seed):
     return Path(folder)
 
 
-def bert(folder="bert", labels=None, seed=0):
+def bert(folder="bert", labels=None, seed=0, vocab_size=18):
     """With `labels` it has a head."""
     import transformers
 
     sizes = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
     named = {"id2label": dict(enumerate(labels))} if labels else {}
     config = transformers.BertConfig(
-        vocab_size=18, max_position_embeddings=40, initializer_range=0.3, **sizes, **NO_DROPOUT, **named
+        vocab_size=vocab_size, max_position_embeddings=40, initializer_range=0.3, **sizes, **NO_DROPOUT, **named
     )
     kind = transformers.BertForSequenceClassification if labels else transformers.BertModel
     return _saved(folder, lambda: kind(config), tokenizer(), seed)
@@ -95,6 +95,25 @@ def llama(folder="llama"):
         vocab_size=18, max_position_embeddings=24, bos_token_id=3, eos_token_id=3, **sizes
     )
     return _saved(folder, lambda: transformers.LlamaForCausalLM(config), tokenizer(template=False), 0)
+
+
+def encoder_decoder(kind="t5", folder="base"):
+    import transformers
+
+    ids = {"vocab_size": 18, "pad_token_id": 0, "eos_token_id": 3, "decoder_start_token_id": 0, "d_model": 16}
+    sizes = {"d_ff": 32, "d_kv": 8, "num_layers": 1, "num_heads": 2, "dropout_rate": 0.0}
+    if kind == "bart":
+        each = {"layers": 1, "attention_heads": 2, "ffn_dim": 32}
+        sizes = {f"{side}_{key}": value for side in ("encoder", "decoder") for key, value in each.items()}
+        sizes |= {"dropout": 0.0, "bos_token_id": 2, "forced_eos_token_id": None}
+    config, own = transformers.AutoConfig.for_model(kind, **ids, **sizes), tokenizer()
+    own.add_special_tokens({"eos_token": "[SEP]", "bos_token": "[CLS]"})
+    own.model_input_names = ["input_ids", "attention_mask"]
+    return _saved(folder, lambda: transformers.AutoModelForSeq2SeqLM.from_config(config), own, 0)
+
+
+def text_pairs(count, seed=0):
+    return [(text, " ".join(TOPICS[label][: 1 + len(text) % 3])) for text, label in rows(count, seed)]
 
 
 def vit(folder="vit"):

@@ -16,6 +16,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import chat_models
 import harness
 import hub_models
 import inprocess
@@ -35,6 +36,10 @@ SHARDS = "data=shards data.train=train-*.tar data.val=val-*.tar data.transform._
 SHARDS += " data.target=cls data.interleave=2 data.workers=0"
 BERT = "model=transformers model.name=bert data=table data.train=train.csv data.val=val.csv"
 BERT += " data.input=text data.target=label data.workers=0 optimizer.lr=0.02"
+
+_FILES = "model=transformers model.name=base data.train=train.jsonl data.val=val.jsonl predict.tokens=3"
+CHATS = f"{_FILES} data=chats optimizer.lr=0.01"
+TEXTS = f"{_FILES} data.input=x data.target=y optimizer.lr=0.01"
 
 _EVERY_JOB = f"train.batch_size={BATCH} train.epochs={EPOCHS} distributed.probe_timeout=0"
 # A job gets these settings for each group whose option its row does not choose.
@@ -98,6 +103,17 @@ def write_table():
     hub_models.bert(labels=sorted(hub_models.TOPICS))
     hub_models.write_csv("train.csv", hub_models.rows(SIZE))
     hub_models.write_csv("val.csv", hub_models.rows(VAL_SIZE, seed=1))
+
+
+def writer(model, rows):
+    """Return a function that writes the model to `base`, and its training and validation rows."""
+
+    def write():
+        model()
+        for name, size, seed in (("train", SIZE, 0), ("val", VAL_SIZE, 1)):
+            chat_models.write(f"{name}.jsonl", rows(size, seed))
+
+    return write
 
 
 class Launches:

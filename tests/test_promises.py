@@ -9,13 +9,16 @@ Unless its row says otherwise, a job trains `planted.Net` on 70 samples in batch
 SGD at a rate of 0.1 and a momentum of 0.9. `Job` and `Plain` describe a row's fields. `-k NAME` runs just that row.
 """
 
+import chat_models
+import hub_models
+import plain_language as language
 import plain_pytorch as plain
 import pytest
 import torch
 from harness import checkpoint, metrics, summary
 from plain_pytorch import Plain
 from planted import Net, Points
-from promise_jobs import BERT, SHARDS, Job, Launches, write_shards, write_table
+from promise_jobs import BERT, CHATS, SHARDS, TEXTS, Job, Launches, write_shards, write_table, writer
 from torch.optim import SGD, AdamW, RMSprop
 from torch.optim import lr_scheduler as schedulers
 
@@ -23,7 +26,12 @@ TORCH_SCHEDULE = "schedule=custom schedule._target_=torch.optim.lr_scheduler."
 # The loss falls, so a run that wants it high is on a plateau at each validation after the first.
 PLATEAUS = "train.monitor=val/loss train.monitor_mode=max train.validate_every_steps=3"
 
-ADAPTERS = f"{BERT} model.lora_rank=2 +hooks.start._target_=plain_pytorch.StartSaver"
+LORA = "model.lora_rank=2 +hooks.start._target_=plain_pytorch.StartSaver"
+ADAPTERS = f"{BERT} {LORA}"
+SFT, DPO = f"{CHATS} task=causal_lm", f"{CHATS} task=dpo"
+SEQ2SEQ, TAGS = f"{TEXTS} data=text_pairs task=seq2seq", f"{TEXTS} data=tagged_words task=token_classification"
+chats, pairs = writer(chat_models.saved, chat_models.chats), writer(chat_models.saved, chat_models.pairs)
+text_pairs, tagged = writer(hub_models.encoder_decoder, language.text_pairs), writer(language.tagger, language.tagged)
 FSDP, HSDP = "distributed.strategy=fsdp", "distributed.strategy=hsdp distributed.shard_ranks=2"
 
 TABLE = {
@@ -165,6 +173,12 @@ TABLE = {
     "hsdp_with_adapters": Job(
         f"{HSDP} {ADAPTERS}", plain.bert_loop(plain.bert_with_adapters), files=write_table, ranks=4
     ),
+    "sft": Job(f"{SFT} train.micro_batch_size=3", language.sft(), files=chats),
+    "sft_under_fsdp_with_adapters": Job(f"{SFT} {FSDP} {LORA}", language.sft("CAUSAL_LM"), files=chats),
+    "dpo_under_fsdp": Job(f"{DPO} {FSDP}", language.dpo(), files=pairs),
+    "dpo_with_adapters": Job(f"{DPO} {LORA}", language.dpo("CAUSAL_LM"), files=pairs),
+    "seq2seq_under_fsdp": Job(f"{SEQ2SEQ} {FSDP}", language.seq2seq(), files=text_pairs),
+    "token_classifier_with_adapters": Job(f"{TAGS} {LORA}", language.token_classifier("TOKEN_CLS"), files=tagged),
     "fit": Job("", Plain(), fit={}),
     "fit_with_collate": Job(
         "",

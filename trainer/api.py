@@ -11,7 +11,7 @@ from torch import nn
 from trainer.checkpoint.weights import load_weights, read_weights
 from trainer.config.jobs import local_jobs, named_folder, new_folder
 from trainer.config.overrides import parse
-from trainer.engine import evaluation, prediction
+from trainer.engine import answering, evaluation, prediction
 from trainer.engine.parts import open_given
 from trainer.engine.task import BoundTask
 from trainer.engine.task_state import state_of
@@ -133,11 +133,13 @@ def predict(
         if is_named:  # as an override, its quotes and its ${...} would be read as Hydra's
             job.config.input = os.fspath(inputs)
         parts = prediction.load_for_prediction(job, session)
-        if is_named and prediction.continues_text(parts):
+        if collate is None and answering.can_answer(parts, None if is_named else inputs):
+            rows = list(answering.answer(parts, session, None if is_named else inputs))
+        elif is_named and prediction.continues_text(parts):
             return [{"text": prediction.continue_prompt(parts, session.world)}]
-        rows = list(
-            prediction.predict(parts, session, None if is_named else open_given(job, inputs, collate, parts.info))
-        )
+        else:
+            split = None if is_named else open_given(job, inputs, collate, parts.info)
+            rows = list(prediction.predict(parts, session, split))
         return session.world.on_first(lambda: rows)
 
 

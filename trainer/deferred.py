@@ -3,10 +3,14 @@
 Such a placeholder may know where its values are, usually in a file that is mapped into memory.
 """
 
+import hashlib
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from trainer.protocols import report_progress
 
 
 def _hollow(shape: torch.Size, dtype: torch.dtype) -> Tensor:
@@ -37,3 +41,12 @@ def fill(parameter: Any, room: Tensor | None = None) -> None:
         room = torch.empty(parameter.shape, dtype=parameter.dtype) if room is None else room
         parameter.data = room.copy_(values_of(parameter))
         take_values(parameter)
+
+
+def fingerprint(tensors: Iterable[Any]) -> str:
+    """Hash weights or their placeholders. Names and order are left out, as releases of transformers change them."""
+    digests = []
+    for tensor in tensors:
+        digests.append(hashlib.sha256(values_of(tensor).cpu().reshape(-1).view(torch.uint8).numpy().data).digest())
+        report_progress()
+    return hashlib.sha256(b"".join(sorted(digests))).hexdigest()

@@ -6,13 +6,15 @@ import json
 from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, TypeVar
 
 if TYPE_CHECKING:
     import torch
     from torch import Tensor, nn
 
 IGNORED_LABEL = -100
+
+M = TypeVar("M", bound="nn.Module")
 
 
 class Sums(dict[str, Any]):
@@ -198,3 +200,13 @@ def draw_on_host(draw: Draw, device: torch.device) -> Tensor:
     if draw_handlers:
         return draw_handlers[-1](draw)
     return torch.tensor(draw(), dtype=torch.float64, pin_memory=device.type == "cuda").to(device, non_blocking=True)
+
+
+def frozen(module: M) -> M:
+    """Mark a teacher or a reference model that a task holds, and return it.
+
+    It goes to the device, stays in eval mode and is sharded with the model. Checkpoints hold only its fingerprint.
+    """
+    module.requires_grad_(False).eval()
+    vars(module)["_is_frozen"] = True
+    return module

@@ -8,6 +8,7 @@ dtype: float32  # the dtype in which the weights are held
 gradient_checkpointing: false  # recompute activations in the backward pass, to save memory
 trust_remote_code: false  # allow the model to run code from its repository
 use_kernels: false  # on a GPU, download kernels from the hub and run them
+attention: null  # transformers' attn_implementation, such as flash_attention_2; null: its own choice
 quantize: null  # nf4: hold the frozen base of adapters in four bits
 lora_rank: null  # train LoRA adapters of this rank; null: train all weights
 lora_alpha: null  # the adapters' scale is this over the rank; null: twice the rank

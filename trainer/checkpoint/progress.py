@@ -13,7 +13,7 @@ log = logging.getLogger(__name__)
 
 _LOWER_IS_BETTER = re.compile(r"loss|perplexity|error|mae|mse|(?<![a-z])(wer|cer|ppl|nll|fid)(?![a-z])")
 _HIGHER_IS_BETTER = re.compile(
-    r"accuracy|precision|recall|(?<![a-z])(acc|top_?\d+|f1|auc|auroc|map|ap|m?iou|dice|bleu|rouge|r2|psnr|ssim)(?![a-z])"
+    r"accuracy|precision|recall|(?<![a-z])(acc|top_?\d+|f1|auc|auroc|map|ap|m?iou|dice|bleu|chrf|rouge|r2|psnr|ssim)(?![a-z])"
 )
 
 Scores = dict[str, dict[str, float]]

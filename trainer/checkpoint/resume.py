@@ -28,6 +28,7 @@ _FIXED = {
     "data.split_seed": "it would move validation samples into training",
     "data.val_fraction": "it would move samples between validation and training",
     "data.held_out_fraction": "it would move text between validation and training",
+    "data.chat_template": "the model has learned the old one",
     "weights": _ONLY_AT_START,
     "model.pretrained": _ONLY_AT_START,
     "model.init_range": _ONLY_AT_START,

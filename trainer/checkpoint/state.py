@@ -32,7 +32,7 @@ class Stateful(Protocol):
 @dataclass
 class TrainState:
     model: nn.Module
-    task: nn.Module | None  # the state of a user's task
+    task: Any  # the state of a user's task
     trained: dict[str, nn.Parameter]  # the trained parameters of the model and of the task, or this rank's rows
     buffers: Buffers  # the buffers of both
     strategy: Strategy

@@ -8,6 +8,8 @@ from pathlib import Path
 
 from trainer.cli.output import check_output, writing
 from trainer.config.job import Job
+from trainer.data.records.questions import names_file
+from trainer.engine.answering import answer, can_answer
 from trainer.engine.prediction import Row, continue_prompt, continues_text, load_for_prediction, predict
 from trainer.report.tables import csv_rows
 from trainer.runtime.session import Session
@@ -18,13 +20,19 @@ log = logging.getLogger(__name__)
 
 def run(job: Job, session: Session) -> int:
     world, parts = session.world, load_for_prediction(job, session)
-    if continues_text(parts):
+    answers = can_answer(parts)
+    if continues_text(parts) and not answers:
         named = world.on_first(lambda: check_output(job, None, (".txt",)) if job.config.output else None)
         text = continue_prompt(parts, world)
         world.on_first(lambda: _write_continuation(text, named))
         return 0
+    if answers and not job.config.output and not names_file(job.config.input or ""):
+        for row in answer(parts, session):
+            shown = row.get("entities", row.get("output", row.get("vector", row.get("error"))))
+            log.info("%s", shown if isinstance(shown, str) else json.dumps(shown, ensure_ascii=False))
+        return 0
     output = world.on_first(lambda: check_output(job, "predictions.csv", (".csv", ".jsonl")))
-    rows, done, failed = predict(parts, session), 0, 0
+    rows, done, failed = (answer if answers else predict)(parts, session), 0, 0
     if world.rank:
         list(rows)
         return 0
@@ -32,7 +40,7 @@ def run(job: Job, session: Session) -> int:
         output.parent.mkdir(parents=True, exist_ok=True)
         for row in (_into_json_lines if output.suffix.lower() == ".jsonl" else _into_csv)(rows, output):
             done, failed = done + ("error" not in row), failed + ("error" in row)
-    log.info("%d labelled%s: %s", done, f", {failed} unreadable" if failed else "", output)
+    log.info("%d %s%s: %s", done, "done" if answers else "labelled", f", {failed} unreadable" if failed else "", output)
     return 0
 
 

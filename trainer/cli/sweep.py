@@ -10,6 +10,7 @@ from typing import Any
 from trainer.config.job import Job
 from trainer.engine.trainer import train
 from trainer.errors import Diverged
+from trainer.export.base import merge_base
 from trainer.report.tables import aligned, write_csv
 from trainer.runtime.session import Session
 from trainer.runtime.stop_request import STOP_SIGNALS
@@ -47,7 +48,7 @@ def _is_finished(job: Job, folder: RunFolder) -> bool:
 def _train(job: Job, folder: RunFolder, session: Session) -> str:
     handlers = {number: signal.getsignal(number) for number in STOP_SIGNALS}
     try:
-        status = train(job, session)
+        status = train(job, session, merge_base)
     except Diverged as error:
         for number, handler in handlers.items() if session.stop_signal is None else ():
             signal.signal(number, handler)  # a job that fails leaves its own, which nothing would listen to

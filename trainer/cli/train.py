@@ -2,9 +2,10 @@
 
 from trainer.config.job import Job
 from trainer.engine.trainer import train
+from trainer.export.base import merge_base
 from trainer.runtime.session import Session
 
 
 def run(job: Job, session: Session) -> int:
-    train(job, session)
+    train(job, session, merge_base)
     return int(session.wants_restart)

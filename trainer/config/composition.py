@@ -90,6 +90,7 @@ def _recall(saved: Tree, experiment: str | None, settings: list[Setting]) -> Tre
         }
     if isinstance(model := tree.get("model"), dict) and is_hub_model(model):
         model.setdefault("quantize", None)
+        model.setdefault("attention", None)
     for section, defaults in _DEFAULTS.items():
         if isinstance(defaults, dict) and isinstance(tree[section], dict):
             tree[section] = {**copy.deepcopy(defaults), **_BEFORE_THE_KEY.get(section, {}), **saved.get(section, {})}

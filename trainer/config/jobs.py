@@ -104,7 +104,7 @@ def _refuse_settings_of_objects(flat: dict[str, Any], overrides: dict[str, Any],
         group = part.partition(".")[0]
         stray = [key for key in overrides if key.startswith(f"{part}.") and key[len(part) + 1 :] not in _RECORDED]
         if part in given.objects:
-            stray += [group] * (group in GROUPS and overrides.get(group) != "custom")
+            stray += [group] * (group in GROUPS and overrides.get(group) not in ("custom", "chats"))
             stray += [f"{part}._target_"] * (flat.get(f"{part}._target_") != TARGET)
         if stray:
             raise UserError(f"{stray[0]} has no effect, since {part} is an object of a Python call. Leave it out.")

@@ -80,7 +80,10 @@ def parse(argv: list[str], given: Given | None = None) -> Arguments:
         if not Path(folder).expanduser().is_dir():
             raise UserError(f"the config folder {folder} does not exist. Check --config-dir.")
     return Arguments(
-        overrides=(*([setting] for setting in _recording(given)), *map(_parse_override, flags.overrides)),
+        overrides=(
+            *([setting] for setting in _recording(given, flags.overrides)),
+            *map(_parse_override, flags.overrides),
+        ),
         config_dirs=tuple(str(Path(folder).expanduser().resolve()) for folder in flags.config_dir),
         config_path=flags.config_path and str(Path(flags.config_path).expanduser().resolve()),
         config_name=flags.config_name,
@@ -93,11 +96,12 @@ def parse(argv: list[str], given: Given | None = None) -> Arguments:
     )
 
 
-def _recording(given: Given) -> Iterator[Setting]:
+def _recording(given: Given, words: list[str]) -> Iterator[Setting]:
     """Yield the settings that record in the config which parts were passed as Python objects."""
     for group in ("model", "data", "task"):
         if any(key.split(".")[0] == group for key in given.objects):
-            yield Setting("", group, "custom")
+            reads_chats = group == "data" and not {"experiment=sft", "experiment=dpo", "data=chats"}.isdisjoint(words)
+            yield Setting("", group, "chats" if reads_chats else "custom")
     for key in given.objects:
         node, (section, _, name) = {"_target_": TARGET, "name": key, "run_dir": None}, key.partition(".")
         if section == "metrics":  # a metric's name may hold a dot, as f0.5 does

@@ -6,11 +6,13 @@ from typing import Any
 
 from trainer.errors import UserError
 
-COMMANDS = ("train", "evaluate", "predict", "export", "estimate", "doctor")
+COMMANDS = ("train", "evaluate", "predict", "export", "preview", "estimate", "doctor")
 GROUPS = ("model", "data", "task", "optimizer", "schedule")
 PREPROCESSING_KEYS = ("data.size", "data.resize", "data.interpolation", "data.mean", "data.std", "data.range")
 SPLITS = ("train", "val", "test")
 TARGET_KINDS = ("class", "labels", "number", "text")
+# Other kinds of target, each with the option of `data` that reads it.
+DATA_OF_KINDS = {"preference": "chats", "sequence": "text_pairs", "tags": "tagged_words"}
 UNSTATED = "unstated"  # the kind of target that a task of the user's own has, unless it or the data says otherwise
 RULES = 2  # docs/runs.md says how those of 1 differ
 
@@ -160,8 +162,13 @@ class EvaluateConfig:
 @dataclass
 class PredictConfig:
     top_k: int = 5  # how many of the likeliest classes are listed
-    tokens: int = 50  # by how many tokens a language model continues its prompt
+    tokens: int = 50  # the most tokens that a model generates for one input
     temperature: float = 1.0  # the temperature of its sampling; 0: always the likeliest token
+
+
+@dataclass
+class PreviewConfig:
+    samples: int = 3  # how many training samples are shown
 
 
 @dataclass
@@ -177,7 +184,7 @@ class EstimateConfig:
 
 @dataclass
 class Config:
-    command: str = "train"  # train, evaluate, predict, export, estimate or doctor
+    command: str = "train"  # train, evaluate, predict, export, preview, estimate or doctor
     seed: int = 0  # decides the initial weights, the order of the data, augmentation and dropout
     devices: Any = "auto"  # auto, cpu, or GPU indices such as [2,3], of which local rank i takes the i-th
     weights: str | None = None  # a file to start from; after training also best, last or averaged
@@ -197,6 +204,7 @@ class Config:
     log: LogConfig = field(default_factory=LogConfig)
     evaluate: EvaluateConfig = field(default_factory=EvaluateConfig)
     predict: PredictConfig = field(default_factory=PredictConfig)
+    preview: PreviewConfig = field(default_factory=PreviewConfig)
     export: ExportConfig = field(default_factory=ExportConfig)
     estimate: EstimateConfig = field(default_factory=EstimateConfig)
     metrics: dict[str, Any] = field(default_factory=dict)  # torchmetrics metrics by name, each with a _target_

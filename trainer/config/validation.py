@@ -26,7 +26,7 @@ def resolve(tree: Tree) -> Tree:
     if isinstance(data, dict) and data.get("root") is not None:
         data["root"] = _absolute(data["root"])
     if isinstance(data, dict) and is_built_in(data):
-        data.update({split: _absolute(data[split]) for split in SPLITS if data.get(split) is not None})
+        data.update({key: _absolute(data[key]) for key in (*SPLITS, "chat_template") if data.get(key) is not None})
     model = resolved.get("model")
     if isinstance(model, dict) and is_hub_model(model) and os.path.isdir(os.path.expanduser(str(model.get("name")))):
         model["name"] = _absolute(model["name"])
@@ -34,6 +34,8 @@ def resolve(tree: Tree) -> Tree:
 
 
 def _absolute(value: Any) -> Any:
+    if isinstance(value, dict):
+        return value if "_target_" in value else {name: _absolute(item) for name, item in value.items()}
     if isinstance(value, list):
         return [_absolute(item) for item in value]
     return value if value == "???" or is_url(value) else os.path.abspath(os.path.expanduser(str(value)))

@@ -1,5 +1,6 @@
 """What the splits of image folders, tables and shards have in common: chosen rows, and their targets."""
 
+import functools
 import logging
 import re
 from collections import Counter
@@ -27,6 +28,18 @@ class Selection:
     targets: Any  # indexing it with a row, or with an array of rows, gives NumPy values
     name: Callable[[int], str]  # names a row in messages and reports
     interleave: int | None = None
+
+
+def parts_of_rows(rows: Selection, owners: np.ndarray) -> Selection:
+    """Select the samples that these rows were cut into. `owners` has each sample's row, in ascending order."""
+    starts = np.searchsorted(owners, rows.rows)
+    counts = np.searchsorted(owners, rows.rows, "right") - starts
+    chosen = np.repeat(starts - (counts.cumsum() - counts), counts) + np.arange(counts.sum())
+    return Selection(chosen, None, functools.partial(_name_of_row, rows.name, owners))
+
+
+def _name_of_row(name: Callable[[int], str], owners: np.ndarray, sample: int) -> str:
+    return name(int(owners[sample]))
 
 
 class Samples:

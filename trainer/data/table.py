@@ -68,7 +68,7 @@ class Table(LabelledSource):
         for number, path in enumerate(files):
             rows = read_rows(path, wanted, dialect, notes) if columns.rules > 1 else read_guessed(path, wanted, dialect)
             for row, *cells in rows:
-                yield Record(_row_name(path, row), (number, row, 0), cells[:count], cells[count:], cells[:count])
+                yield Record(row_name(path, row), (number, row, 0), cells[:count], cells[count:], cells[:count])
 
     def review_rules(self, records: Records) -> None:
         try:
@@ -90,7 +90,7 @@ class Table(LabelledSource):
             )
 
     def sample_name(self, records: Records, row: int) -> str:
-        return f"{_row_name(*records.place(row)[:2])}: {' | '.join(records.texts(row))[:200]}"
+        return f"{row_name(*records.place(row)[:2])}: {' | '.join(records.texts(row))[:200]}"
 
     def image_files(self, records: Records) -> ImageFiles:
         locate, count = functools.partial(self._image_path, records), len(records)
@@ -105,5 +105,5 @@ def image_path(root: str | None, cell: str) -> str:
     return os.path.join(root or "", cell.strip())
 
 
-def _row_name(path: Path, row: int) -> str:
+def row_name(path: Path, row: int) -> str:
     return f"{path.name}, row {row}"

@@ -13,7 +13,7 @@ from trainer.loader.sampler import BatchSampler, ceil_div
 from trainer.report.console import format_metrics
 from trainer.storage.files import read_json
 from trainer.storage.run_folder import RunFolder
-from trainer.tasks.causal_lm import has_extra_loss
+from trainer.tasks.language.head import has_extra_loss
 
 log = logging.getLogger(__name__)
 

@@ -14,7 +14,6 @@ from trainer.config.schema import Config
 from trainer.device.choice import autocast
 from trainer.engine.modes import evaluation_mode
 from trainer.engine.parts import Parts
-from trainer.engine.task import BoundTask
 from trainer.errors import UserError, headline, is_out_of_memory
 from trainer.loader.base import Loader, seed_micro_batch
 from trainer.loader.sampler import ceil_div, training_sampler
@@ -68,8 +67,7 @@ def _search(parts: Parts, loader: Loader, config: Config, precision: str, world:
         ballast = None if parts.sharding else _ballast(parts, config, world, accumulates=size < share)
         if (batch := loader.peek(micro_batch)) is not None:
             seed_micro_batch(micro_batch, world)
-            task, batch = BoundTask.of(copy.deepcopy(parts.task.source)), copy.deepcopy(world.upload(batch))
-            task.around = parts.task.around
+            task, batch = parts.task.copied(), copy.deepcopy(world.upload(parts.arranger()(batch)))
             with parts.sharding.training_pass() if parts.sharding else nullcontext():
                 with autocast(precision, world.device):
                     loss = task(parts.model, loader.finish(batch), None).loss

@@ -8,10 +8,11 @@ from typing import Any
 from trainer.checkpoint.weights import Weights
 from trainer.config.job import Job
 from trainer.engine.evaluator import Evaluator, Metrics, first_in_evaluation
+from trainer.engine.frozen import add_reference, copy_given_model, review_frozen
 from trainer.engine.loaders import build_loaders
 from trainer.engine.mean_check import MeanCheck
 from trainer.engine.parts import Parts, build_named, build_source, call_optional, open_given, open_split
-from trainer.engine.placement import place, shard
+from trainer.engine.placement import place, prepare_task, shard
 from trainer.engine.trained import find_weights, load_trained
 from trainer.errors import UserError
 from trainer.loader.base import Loaded, Loader
@@ -35,8 +36,11 @@ class Evaluation:
 def evaluate(job: Job, session: Session, dataset: Any = None, collate: Any = None) -> Evaluation:
     """Evaluate on `dataset`, or on the configured splits."""
     weights = find_weights(job, session)
+    copied = copy_given_model(job)
     parts = load_trained(job, weights, world=session.world)
     config, world, saved = parts.config, session.world, weights.checkpoint if weights else {}
+    add_reference(parts, job, world, copied)
+    review_frozen(parts, {} if "task" in job.given.objects else saved, world)
     splits = (
         _open_splits(job, parts, weights) if dataset is None else {"val": open_given(job, dataset, collate, parts.info)}
     )
@@ -44,6 +48,7 @@ def evaluate(job: Job, session: Session, dataset: Any = None, collate: Any = Non
     loaders = list(build_loaders(splits, config, parts.info, session, parts.task.check).values())
     shard(parts, job, session)
     place(parts, loaders, first_in_evaluation(loaders[0].split, config, world.rank, world.size), config, world)
+    prepare_task(parts, config, session)
     precision = session.precision(config)
     mean_check = MeanCheck(parts, precision, world.device, refuses=False, is_new="task" in job.given.objects)
     evaluator = Evaluator(parts, build_named(job, "metrics"), mean_check, config, precision, world)

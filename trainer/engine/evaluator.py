@@ -73,6 +73,7 @@ class Evaluator:
         self.precision, self.world, self._pads = precision, world, pads or parts.equal_passes
         self._stateful = StatefulMetrics(metrics, parts.task.source, world.device)
         self._mean_check, self._buffers = mean_check, Buffers(parts.model)
+        self._arrange = parts.arranger()
         self.fingerprint = 0  # of the split that was scored last
         self._has_begun = self._has_warned = False
 
@@ -149,7 +150,7 @@ class Evaluator:
             share.fingerprint += _fingerprint(loader, loaded)
             world.marks.record("evaluation")
             seed_micro_batch(loaded.micro_batch, world)
-            batch = loader.finish(world.upload(loaded.batch))
+            batch = loader.finish(world.upload(self._arrange(loaded.batch)))
             if is_checked := self._mean_check.is_due:
                 self._mean_check.before_forward(batch, len(loaded.samples))
             with autocast(self.precision, world.device), nullcontext() if self._has_begun else world.slow_start():

@@ -50,13 +50,14 @@ def _need(
     for parameter in model.parameters():
         size = _bytes(parameter) / (count if is_sharded(parameter) else 1)
         weights, trained = weights + size, trained + size * (parameter.requires_grad and is_training)
+    has_reference = config.choices.get("task") == "dpo" and not config.model.get("lora_rank")
     saved = trained if config.model.get("lora_rank") else weights * is_training
     averaged = saved * bool(config.train.ema_decay)
     gradients = trained * (3 if config.train.invariant else 1)
     optimizer = moments * trained / (ranks if is_zero else 1) + averaged
     host = (saved + moments * trained + averaged) * min(count, node_ranks)
     gathered = _gathered(model, config, is_training) if count > 1 else 0
-    return Need(name, count, weights, gradients, optimizer, gathered, host)
+    return Need(name, count, weights * (1 + has_reference), gradients, optimizer, gathered, host)
 
 
 def _bytes(parameter: nn.Parameter) -> float:

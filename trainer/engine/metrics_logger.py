@@ -15,9 +15,12 @@ from trainer.report.recorder import Recorder, RunDescription
 from trainer.storage.run_folder import RunFolder
 
 _ALWAYS_COMPARED = ("seed", "optimizer.name", "optimizer.lr", "schedule.name", "train.batch_size", "train.epochs")
+_TOKENS = "_tokens"
 
 
 class MetricsLogger:
+    tokens_at_peak: float | None = None
+
     def __init__(
         self, job: Job, state: TrainState, recorder: Recorder, latest: dict[str, float], last_step: int, world: World
     ) -> None:
@@ -52,11 +55,13 @@ class MetricsLogger:
         self._recorder.advance(self._progress.step)
         self._profiler.before_step(self._progress.step + 1)
 
-    def record_step(self, pending: PendingStep, result: StepResult) -> None:
+    def record_step(self, pending: PendingStep, result: StepResult, samples: int) -> None:
         step = pending.number
         self.latest["train/lr"] = pending.lr
         self._own_work += pending.own_work
         progress, every = self._progress, self._config.every_steps
+        if pending.own_tokens:  # the count is the samples of the whole step, and so is added once
+            _add_to(self._own_metrics, {_TOKENS: (pending.own_tokens, 0 if self._world.rank else samples)})
         if not result.skipped:
             progress.unlogged_loss += result.loss_sum
             progress.unlogged_weight += result.weight
@@ -71,8 +76,12 @@ class MetricsLogger:
         tags: dict[str, Any] = {
             f"train/{name}": total / count for name, (total, count) in progress.unlogged_metrics.items() if count
         }
+        tokens_per_sample, speed = tags.pop(f"train/{_TOKENS}", None), self.throughput.recent()
         self.latest.update(tags)
-        tags.update({"train/lr": pending.lr, "train/samples_per_second": self.throughput.recent()})
+        tags.update({"train/lr": pending.lr, "train/samples_per_second": speed})
+        if tokens_per_sample and speed:
+            tags["train/tokens_per_second"] = rate = speed * tokens_per_sample
+            tags["train/share_of_peak"] = self.tokens_at_peak and rate / self.tokens_at_peak
         progress.unlogged_metrics = {}
         if progress.unlogged_weight:
             tags["train/loss"] = progress.unlogged_loss / progress.unlogged_weight

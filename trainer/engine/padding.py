@@ -25,6 +25,7 @@ class Padding:
         self._modules, self._world, self._batch = parts.modules, world, loader.peek(micro_batch)
         if self._batch is None:
             raise UserError("none of the first samples can be read, and the ranks need some as padding. Repair them.")
+        self._batch = parts.arranger()(self._batch)
         # A synchronised norm must keep what it learns from the other ranks in such a pass.
         self._buffers = Buffers(parts.modules, without=lambda module: isinstance(module, nn.SyncBatchNorm))
 

@@ -1,7 +1,9 @@
 """The data source, model and task of a config, built to fit each other."""
 
+import functools
 import inspect
 import logging
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,14 +14,23 @@ from torch.utils.data import IterableDataset
 
 from trainer.checkpoint.weights import Weights, load_weights
 from trainer.config.job import Job
-from trainer.config.schema import RULES, TARGET_KINDS, UNSTATED, Config, is_built_in, is_hub_model
+from trainer.config.schema import (
+    DATA_OF_KINDS,
+    RULES,
+    SPLITS,
+    TARGET_KINDS,
+    UNSTATED,
+    Config,
+    is_built_in,
+    is_hub_model,
+)
 from trainer.config.targets import build, locate
 from trainer.data.custom import Datasets
 from trainer.engine.task import BoundTask
 from trainer.errors import UserError, headline
 from trainer.given import TARGET
 from trainer.loader.seeds import derive, seed_host
-from trainer.loader.split import OpenSplit, has_single_samples
+from trainer.loader.split import OpenSplit, has_single_samples, unchanged
 from trainer.optim.groups import named_parameters
 from trainer.parallel.sharding import Sharding
 from trainer.protocols import DataInfo, DataSource
@@ -37,7 +48,8 @@ class Parts:
     sharding: Sharding | None = field(default=None, kw_only=True)
 
     def parameters(self) -> dict[str, nn.Parameter]:
-        return named_parameters(self.model, self.task.source)
+        fixed = {parameter for module in self.task.frozen.values() for parameter in module.parameters()}
+        return {name: p for name, p in named_parameters(self.model, self.task.source).items() if p not in fixed}
 
     def trained(self) -> dict[str, nn.Parameter]:
         return {name: value for name, value in self.parameters().items() if value.requires_grad}
@@ -50,7 +62,12 @@ class Parts:
     @property
     def modules(self) -> nn.Module:
         """The model, and the task if it has parameters or buffers."""
-        return nn.ModuleList(module for module in (self.model, self.task.saved) if module is not None)
+        return nn.ModuleList([self.model, *([self.task.module] if self.task.saved else [])])
+
+    def arranger(self) -> Callable[[Any], Any]:
+        """Return what turns a batch on the host into the form that the task wants. A subclass gets it as it is."""
+        arrange = None if self.task.is_users else self.task.built_in_member("arrange")
+        return functools.partial(arrange, model=self.model) if arrange else unchanged
 
     @property
     def equal_passes(self) -> bool:
@@ -63,11 +80,15 @@ def target_kind(config: Config, if_unstated: str = "class") -> str:
     """Return the kind of a table's target column, which also decides the head of a Hugging Face model."""
     named = config.data.get("target_kind") if is_built_in(config.data) else None
     task = locate("task", config.task["_target_"])
-    if kind := named or (task.target_kind if getattr(task, "target_kind", None) in TARGET_KINDS else None):
+    if kind := named or (
+        task.target_kind if getattr(task, "target_kind", None) in (*TARGET_KINDS, *DATA_OF_KINDS) else None
+    ):
         return kind
     if config.run.rules == 1 or getattr(task, "built_in", False) or not is_hub_model(config.model):
         return "class"
     is_text_alone = config.choices.get("data") == "table" and not (config.data.get("target") or config.data.get("root"))
+    if own := {"chats": "text", "text_pairs": "sequence", "tagged_words": "tags"}.get(config.choices.get("data", "")):
+        return own
     return "text" if config.choices.get("experiment") == "causal_lm" or is_text_alone else if_unstated
 
 
@@ -84,10 +105,11 @@ def _with_rules(group: str, config: Config) -> dict[str, Any]:
     return {**node, "rules": config.run.rules} if takes_rules else node
 
 
-def build_source(job: Job) -> DataSource:
+def build_source(job: Job, with_splits: bool = True) -> DataSource:
     config = job.config
     seed_host(derive(config.seed, "data"))  # a dataset that draws its content draws the same on every rank
     node = {key: value for key, value in _with_rules("data", config).items() if key != "workers"}
+    node |= {} if with_splits else dict.fromkeys(SPLITS)
     source = build("data", node, job.given, batch_size=config.train.batch_size, target_kind=target_kind(config))
     if not (hasattr(source, "describe") and hasattr(source, "open")):
         raise UserError(
@@ -95,6 +117,11 @@ def build_source(job: Job) -> DataSource:
             f"For a Dataset, write data=custom data.train._target_={node['_target_']}."
         )
     return source
+
+
+def source_says(config: Config, name: str) -> bool:
+    """Whether the data source is a built-in one that has this member."""
+    return is_built_in(config.data) and hasattr(locate("data", config.data["_target_"]), name)
 
 
 def call_optional(source: DataSource, method: str, *arguments: Any) -> Any:
@@ -126,6 +153,10 @@ def open_split(source: DataSource, name: str, info: DataInfo) -> OpenSplit | Non
 
 def open_given(job: Job, dataset: Any, collate: Any, info: DataInfo) -> OpenSplit:
     """Open a dataset of the caller's. Without a `collate`, its samples are collated as the run's were."""
+    if collate is None and source_says(job.config, "takes_datasets"):
+        source: Any = build_source(job, with_splits=False)
+        source.val = dataset
+        return OpenSplit.of(source.open("val", info))
     node = job.config.data.get("collate")
     if collate is None and isinstance(node, dict) and node.get("_target_"):
         collate = RunsCollate(build("data.collate", node, job.given, run_dir=job.config.run.dir))
@@ -161,14 +192,14 @@ def build_model(
     return model
 
 
-def build_outline(job: Job, info: DataInfo, is_known: bool) -> nn.Module:
+def build_outline(job: Job, info: DataInfo, is_known: bool, with_tokenizer: bool = False) -> nn.Module:
     """Build a model that has only shapes, without a word. `is_known` says that the run's folder has its config."""
     logger = logging.getLogger("trainer")
     with ExitStack() as undo:
         undo.callback(logger.setLevel, logger.level)
         logger.setLevel(logging.ERROR)
         if is_hub_model(job.config.model):
-            return _construct(job, info, not is_known, "outline")
+            return _construct(job, info, not is_known, "tokenizer" if with_tokenizer else "outline")
         with suppress(RuntimeError, NotImplementedError), torch.device("meta"):
             return _construct(job, info, False, None)
         return _construct(job, info, False, None)  # its constructor looks at values
@@ -177,9 +208,12 @@ def build_outline(job: Job, info: DataInfo, is_known: bool) -> nn.Module:
 def _construct(job: Job, info: DataInfo, fetch_weights: bool, loading: str | None) -> nn.Module:
     config = job.config
     seed_host(derive(config.seed, "model"))
+    node = {**_with_rules("model", config), **({"loading": loading} if loading else {})}
+    if is_hub_model(config.model) and "chat_template" in info.preprocessing:
+        node["chat_template"] = info.preprocessing["chat_template"]
     model = build(
         "model",
-        {**_with_rules("model", config), **({"loading": loading} if loading else {})},
+        node,
         job.given,
         num_classes=info.classes and len(info.classes),
         class_names=info.classes,

@@ -1,8 +1,8 @@
 """Moving a model to the rank's device, in the fastest layout that it can take."""
 
-import copy
 import logging
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -17,11 +17,13 @@ from trainer.engine.parts import Parts
 from trainer.loader.base import Loader
 from trainer.loader.sampler import MicroBatch
 from trainer.loader.seeds import derive, seed_host
-from trainer.parallel.blocks import find_blocks, forward_replaced, recompute
+from trainer.parallel.blocks import find_blocks, recompute
 from trainer.parallel.sharding import Sharding
 from trainer.parallel.strategy import compiled
 from trainer.parallel.world import World
+from trainer.patching import forward_replaced
 from trainer.runtime.session import Session
+from trainer.tasks.setup import Setup
 
 log = logging.getLogger(__name__)
 
@@ -39,6 +41,25 @@ def shard(parts: Parts, job: Job, session: Session) -> None:
     with world.slow_start():
         sharding.apply(restores="model" in job.given.objects and not job.given.parcel)
     parts.task.around = sharding.gathered
+    for module in parts.task.frozen.values():  # each is gathered by itself, when the task calls it
+        present = {type(part).__name__ for part in module.modules()}
+        blocks = [name for name in config.distributed.blocks if name in present]
+        own = replace(config, distributed=replace(config.distributed, blocks=blocks))
+        sharding = Sharding(module, own, session.precision(config), parts.shard_ranks, world)
+        session.cleanup.callback(sharding.close)
+        with world.slow_start():
+            sharding.apply(restores="task" in job.given.objects and not job.given.parcel)
+
+
+def prepare_task(parts: Parts, config: Config, session: Session, first_batch: Any = None) -> None:
+    """Let a built-in task try the model out, and set its modes."""
+    world = session.world
+    if prepare := parts.task.built_in_member("prepare"):
+        setup = Setup(config, world.device, bool(parts.sharding), world.all_agree, session.cleanup, first_batch)
+        with world.slow_start(), evaluation_mode(parts.model), torch.no_grad():
+            prepare(parts.model, setup)
+    if config.command == "train" and (set_modes := parts.task.built_in_member("set_modes")):
+        set_modes(parts.model)
 
 
 def prepare_blocks(parts: Parts, config: Config, world: World, undo: ExitStack) -> None:
@@ -50,7 +71,12 @@ def prepare_blocks(parts: Parts, config: Config, world: World, undo: ExitStack) 
 
 
 def move(parts: Parts, world: World) -> None:
-    parts.task.module.to(world.device)
+    if parts.sharding and parts.task.frozen:  # those are on the device already
+        for tensor in (*parts.task.module.parameters(), *parts.task.module.buffers()):
+            if tensor.device != world.device:
+                tensor.data = tensor.data.to(world.device)
+    else:
+        parts.task.module.to(world.device)
     if parts.sharding:
         return
     parts.model.to(world.device)
@@ -78,7 +104,7 @@ def place(parts: Parts, loaders: list[Loader], first: MicroBatch, config: Config
         if _is_lazy(model):
             seed_host(derive(config.seed, "lazy"))
             if _try_model(parts, batch(True)):  # only the task knows how the model is called
-                copy.deepcopy(parts.task.source)(model, batch(True), None)
+                parts.task.copied().source(model, batch(True), None)
         if tries_layout:
             _lay_out(convolutions, torch.channels_last)
             error = _try_model(parts, batch(False)) if sent is not None else None

@@ -57,7 +57,7 @@ def _generate(parts: Trained, world: World) -> str:
     config = parts.config
     assert parts.task.continue_text
     if config.input and is_table(Path(config.input)) and os.path.isfile(config.input):
-        raise UserError(f"input={config.input} is a table, and a language model takes one prompt: input='Some text'.")
+        raise UserError(f"input={config.input} is a table, and this model takes one prompt: input='Some text'.")
     move(parts, world)
     settings = config.input or "", config.predict.tokens, config.predict.temperature, config.seed
     return parts.task.around(functools.partial(parts.task.continue_text, parts.model, *settings))

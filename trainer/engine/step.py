@@ -20,6 +20,7 @@ from trainer.device.host_values import HostValues
 from trainer.engine.first_gradients import FirstGradients
 from trainer.engine.mean_check import MeanCheck
 from trainer.engine.padding import Padding
+from trainer.engine.tokens import tokens_in
 from trainer.errors import UserError
 from trainer.loader.base import Loaded, seed_micro_batch
 from trainer.loader.sampler import BatchSampler
@@ -68,6 +69,7 @@ class PendingStep(NamedTuple):
     number: int  # counted from 1
     lr: float
     own_work: int  # this rank's samples, or their padded tokens
+    own_tokens: int
     result: Callable[[], StepResult]  # on a GPU this waits for its own step, and for no later one
 
 
@@ -80,6 +82,7 @@ class TrainStep:
     schedule: Schedule
     padding: Padding | None
     world: World
+    arrange: Callable[[Any], Any]
 
     def __call__(self, step: int, batches: Iterator[Loaded], stop: bool = False, save: bool = False) -> PendingStep:
         """`stop` and `save` are this rank's requests. The result tells every rank whether any rank made them."""
@@ -105,7 +108,8 @@ class TrainStep:
                 seed_micro_batch(loaded.micro_batch, world)
                 if loaded.batch is not None:
                     size = len(loaded.micro_batch.samples) - len(loaded.unreadable)
-                    return Staged(world.upload(loaded.batch), state.recurrent.before(loaded.micro_batch), None, size)
+                    batch = world.upload(self.arrange(loaded.batch))
+                    return Staged(batch, state.recurrent.before(loaded.micro_batch), None, size)
             return Staged(padding.batch(), None, padding) if padding else Staged()
 
         if self.graphed.given_up or not self._is_usual(step):
@@ -118,7 +122,10 @@ class TrainStep:
         for loaded, recurrent in zip(taken, executed.states, strict=False):
             state.recurrent.after(loaded.micro_batch, recurrent)
         figures, own_work = world.download(executed.figures), sum(sampler.work(each.micro_batch) for each in taken)
-        return PendingStep(step + 1, lr, own_work, lambda: self.device_half.result(figures(), executed.metric_names))
+        tokens = sum(tokens_in(each.batch) for each in taken)
+        return PendingStep(
+            step + 1, lr, own_work, tokens, lambda: self.device_half.result(figures(), executed.metric_names)
+        )
 
     def _is_usual(self, step: int) -> bool:
         """Whether the step has the first step's size, and a recurrent state to carry if the job has one."""

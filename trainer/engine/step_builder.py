@@ -75,7 +75,7 @@ class StepBuilder:
         if world.size > 1 and (state.strategy.equal_passes or parts.equal_passes or sync_norms(parts.modules)):
             self._padding = self._padding or Padding(parts, self.loader, self.first, world)
         schedule = Schedule(config.schedule, state.steps_per_epoch, config.train.total_steps(state.steps_per_epoch))
-        return TrainStep(state, device_half, graphed, self.sampler, schedule, self._padding, world)
+        return TrainStep(state, device_half, graphed, self.sampler, schedule, self._padding, world, parts.arranger())
 
     def rebuild(self, state: TrainState, old: TrainStep) -> TrainStep:
         """Bring the state in line with the parameters that are trained now. All ranks must call it."""

@@ -1,16 +1,17 @@
 """Wraps a task: looks up its optional members once, and checks its results against `trainer.protocols.Task`."""
 
+import copy
 import functools
 import inspect
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import Tensor, nn
 
 from trainer.compat import tree_leaves
 from trainer.engine.modes import enter_training_mode
-from trainer.engine.task_state import state_of
+from trainer.engine.task_state import SavedState, frozen_in, state_of
 from trainer.errors import UserError, first_line
 from trainer.protocols import Outcome
 
@@ -43,12 +44,27 @@ class BoundTask:
     @functools.cached_property
     def module(self) -> nn.Module:
         """The task if it is a module, and otherwise one that holds the networks that it refers to."""
-        return state_of(self.source) if self.is_users or isinstance(self.source, nn.Module) else nn.Module()
+        holds = self.is_users or isinstance(self.source, nn.Module) or getattr(self.source, "reference", None)
+        return state_of(self.source) if holds else nn.Module()
 
     @property
-    def saved(self) -> nn.Module | None:
-        """The task's module, if the task is the user's own and has a state, which is saved with the model."""
-        return self.module if self.is_users and self.module.state_dict() else None
+    def frozen(self) -> dict[str, nn.Module]:
+        return frozen_in(self.module)
+
+    @property
+    def saved(self) -> SavedState | None:
+        """The task's state, if the task is the user's own and has one. It is saved with the model."""
+        state = SavedState(self.module)
+        return state if self.is_users and state.state_dict() else None
+
+    def built_in_member(self, name: str) -> Any:
+        """Return a member that only built-in tasks and their subclasses have, or None."""
+        return getattr(self.source, name, None) if getattr(self.source, "built_in", False) else None
+
+    def copied(self) -> "BoundTask":
+        """Return a copy for trial passes, which shares the frozen modules."""
+        shared = {id(module): module for module in self.frozen.values()}
+        return replace(BoundTask.of(copy.deepcopy(self.source, shared)), around=self.around)
 
     @property
     def is_users(self) -> bool:

@@ -3,11 +3,13 @@
 import functools
 import inspect
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
+
+from trainer.errors import some
 
 _DEPTH = 3  # how far lists, dicts and wrappers are searched
 
@@ -20,6 +22,37 @@ def state_of(task: Any) -> nn.Module:
     for name, value in _networks("", task, _DEPTH):
         setattr(holder, name.replace(".", "_") + "_" * hasattr(holder, name), value)
     return holder
+
+
+def frozen_in(holder: nn.Module) -> dict[str, nn.Module]:
+    """Return the outermost modules that `trainer.protocols.frozen` has marked, by their paths."""
+    marked = {name: module for name, module in holder.named_modules() if name and vars(module).get("_is_frozen")}
+    return {name: module for name, module in marked.items() if not name.startswith(tuple(f"{n}." for n in marked))}
+
+
+class SavedState:
+    """The part of a task's state that goes into checkpoints, which is all but its frozen modules."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self.module, self._frozen = module, tuple(f"{name}." for name in frozen_in(module))
+
+    def buffers(self) -> list[Tensor]:
+        return [buffer for name, buffer in self.module.named_buffers() if not name.startswith(self._frozen)]
+
+    def state_dict(self) -> dict[str, Any]:
+        state = self.module.state_dict()
+        for name in [name for name in state if name.startswith(self._frozen)]:
+            del state[name]
+        return state
+
+    def load_state_dict(self, saved: Mapping[str, Any]) -> None:
+        if not self._frozen:
+            self.module.load_state_dict(saved)
+            return
+        own = {name: value for name, value in saved.items() if not name.startswith(self._frozen)}
+        missing, unexpected = self.module.load_state_dict(own, strict=False)
+        if odd := [name for name in (*missing, *unexpected) if not name.startswith(self._frozen)]:
+            raise RuntimeError(f"{some(odd)} is on one side only")
 
 
 class _WithOwnState(nn.Module):

@@ -10,7 +10,7 @@ from trainer.checkpoint.weights import Weights, read_on_all_ranks, read_weights
 from trainer.config.job import Job
 from trainer.config.schema import PREPROCESSING_KEYS, Config, is_hub_model
 from trainer.data.image.decoder import sides
-from trainer.engine.parts import Parts, build_model, build_source, build_task, tokenizer_of
+from trainer.engine.parts import Parts, build_model, build_source, build_task, call_optional, source_says, tokenizer_of
 from trainer.engine.strategy_choice import build_to_fit
 from trainer.engine.task import BoundTask
 from trainer.errors import UserError
@@ -53,6 +53,8 @@ def load_trained(job: Job, weights: Weights | None, with_task: bool = True, worl
     saved = weights.checkpoint if weights else {}
     config = job.config.with_micro_batch_size(saved.get("settled", {}).get("micro_batch_size"))
     info = weights.info if weights else DataInfo()
+    if not weights and source_says(config, "describe_alone"):
+        info = call_optional(build_source(job), "describe_alone", {})
     if info is None and config.data.get("root") == "???":
         raise UserError(
             f"{config.weights} does not say what its classes are. Name the data that it was trained on: data.root=..."
@@ -68,7 +70,7 @@ def load_trained(job: Job, weights: Weights | None, with_task: bool = True, worl
             job, info, weights, deferring=is_large and config.command == "export" and is_hub_model(config.model)
         )
     if weights is None:
-        steps = getattr(model, "preprocessing", {})
+        steps = getattr(model, "preprocessing", info.preprocessing)
         shape = [len(steps["mean"]), *sides(steps["size"])] if "mean" in steps else None
         info = DataInfo(getattr(model, "classes", None), getattr(model, "class_ids", None), None, shape, steps)
     else:

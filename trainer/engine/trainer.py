@@ -7,8 +7,10 @@ import logging
 import math
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
+
+from torch import nn
 
 from trainer.checkpoint.attributes import Attributes
 from trainer.checkpoint.freezing import Freezing
@@ -23,15 +25,19 @@ from trainer.engine import run_start
 from trainer.engine.announcements import introduce, summarize
 from trainer.engine.batch_size_finder import largest_micro_batch
 from trainer.engine.evaluator import Evaluator, refuse_too_many_unreadable
+from trainer.engine.frozen import needs_reference, review_frozen
 from trainer.engine.hooks import Hooks
 from trainer.engine.loaders import build_loaders
 from trainer.engine.mean_check import MeanCheck
 from trainer.engine.metrics_logger import MetricsLogger
 from trainer.engine.optimizer_setup import build_optimizer, build_scheduler, dense_gradients
-from trainer.engine.parts import build_named
-from trainer.engine.placement import place, prepare_blocks, shard
+from trainer.engine.parts import build_named, target_kind
+from trainer.engine.placement import place, prepare_blocks, prepare_task, shard
+from trainer.engine.preview import first_batch, preview
 from trainer.engine.step import PendingStep, StepResult
 from trainer.engine.step_builder import StepBuilder
+from trainer.engine.task_state import SavedState
+from trainer.engine.tokens import tokens_at_peak
 from trainer.engine.training_parts import open_parts
 from trainer.errors import Diverged
 from trainer.loader.base import Loaded
@@ -53,11 +59,16 @@ from trainer.storage.torch_files import refuse_unloadable
 log = logging.getLogger(__name__)
 
 
-def train(job: Job, session: Session) -> str:
-    """Start a run, or continue the one that run.dir holds. Return its status."""
+def train(job: Job, session: Session, fetch_base: Callable[[Job], None] | None = None) -> str:
+    """Start a run, or continue the one that run.dir holds. Return its status.
+
+    Rank 0 calls `fetch_base` once the folder is locked.
+    """
     world, folder = session.world, job.folder
     assert folder
     with run_start.claiming(job, folder, session):
+        if fetch_base:
+            world.on_first(partial(fetch_base, job))
         pickles = job.given.pickles() if world.rank == 0 else {}
         resumed = read_on_all_ranks(partial(run_start.read_resume_point, folder), world, folder)
         trainer = Trainer(job, session, resumed)
@@ -83,6 +94,7 @@ class Trainer:
 
         # 1. The data, and the model and task that fit it.
         parts, splits, data_record = open_parts(job, resumed, world)
+        fingerprints = review_frozen(parts, checkpoint, world)
         session.tune(config, parts.shard_ranks > 1)
         if (decode := config.data.get("decode")) and is_built_in(config.data):
             decode, cores = settled.get("decode", decode) if decode == "auto" else decode, session.own_cores()
@@ -97,16 +109,19 @@ class Trainer:
         with world.slow_start():
             shard(parts, job, session)
             place(parts, list(self.loaders.values()), first, config, world)
+            shown = self.loaders.get("val", loader)
+            prepare_task(parts, config, session, partial(first_batch, shown))
+            loader.split.is_packed = bool(parts.task.built_in_member("packs"))
             freeze(parts.model, config.optimizer, parts.task.source)
             freezing = Freezing(parts.model, parts.parameters(), world)
             if checkpoint.get("freezing"):
                 freezing.load_state_dict(checkpoint["freezing"])
             sharded = parts.sharding.names if parts.sharding else {}
             refuse_unloadable({k: v for k, v in parts.model.state_dict().items() if k not in sharded}, "the model")
-            refuse_unloadable(parts.task.module.state_dict(), "the task")
+            refuse_unloadable(SavedState(parts.task.module).state_dict(), "the task")
             parts.task.load(checkpoint)
-            cut = set(sharded.values())
-            world.broadcast([*(p for p in parts.modules.parameters() if p not in cut), *parts.modules.buffers()])
+            shared = nn.ModuleList([parts.modules, *parts.task.frozen.values()])
+            world.broadcast([*(p for p in shared.parameters() if not hasattr(p, "to_local")), *shared.buffers()])
         prepare_blocks(parts, config, world, session.cleanup)
         sparse = session.cleanup.enter_context(dense_gradients(parts.model))
         if config.train.micro_batch_size == "auto":
@@ -131,6 +146,7 @@ class Trainer:
         self.hooks = Hooks(build_named(job, "hooks"), parts.model, self.progress, epoch_steps, self.recorder, world)
         facts = {"info": parts.info.as_plain_values(), "train_size": len(loader.split), "config": job.tree}
         facts |= {"data": data_record, "settled": settled, **({"base": base} if (base := base_of(parts.model)) else {})}
+        facts |= {"frozen": fingerprints} if fingerprints else {}
         with world.slow_start():
             optimizer = build_optimizer(parts, freezing.optimized(), config, world, sparse)
             self.state = state = TrainState(
@@ -159,6 +175,12 @@ class Trainer:
         metrics = build_named(job, "metrics")
         self.evaluator = Evaluator(parts, metrics, checks[1], config, precision, world, strategy.equal_passes)
 
+        is_new_text = not step and parts.info.tokenizer is not None and is_built_in(config.data)
+        self._preview = is_new_text and preview(
+            first_batch(loader, config.preview.samples), parts.info, target_kind(config)
+        )
+        self._tokens_at_peak = tokens_at_peak(parts.model, needs_reference(job), precision, world.device, world.size)
+
         # 6. The rest of the checkpoint.
         state.load_state_dict(checkpoint)
 
@@ -169,6 +191,9 @@ class Trainer:
         status, started = "failed", time.monotonic()
         self.logger = MetricsLogger(self.job, self.state, self.recorder, self.hooks.metrics, self.last_step, world)
         self.logger.open(folder, "test" in self.loaders)
+        self.logger.tokens_at_peak = self._tokens_at_peak
+        if self._preview:
+            self.recorder.text(1, "train/inputs", self._preview)
         self.saver = Saver(self.state, folder, config.checkpoint, world, self.logger.flush)
         trackers = Trackers(config.log.to if world.rank == 0 else [], folder, self.job.tree)
         restart_after = session.restart_after.get(str(folder.path), math.inf)
@@ -282,7 +307,7 @@ class Trainer:
             self.stopping |= result.stop
             self.save_wanted |= result.save
             self._count_faults(pending.number, result)
-            self.logger.record_step(pending, result)
+            self.logger.record_step(pending, result, self.sampler.span(pending.number - 1)[1])
 
     def _count_faults(self, step: int, result: StepResult) -> None:
         progress, limit = self.progress, self.config.loader.max_unreadable

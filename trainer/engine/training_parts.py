@@ -11,6 +11,7 @@ from trainer.checkpoint.resume import review_classes, review_config, review_size
 from trainer.checkpoint.weights import RUN_WEIGHTS, Weights, read_on_all_ranks, read_weights
 from trainer.config.job import Job
 from trainer.config.schema import SPLITS, Config
+from trainer.engine.frozen import add_reference, copy_given_model
 from trainer.engine.modes import enter_training_mode
 from trainer.engine.parts import Parts, build_source, build_task, call_optional, open_split, tokenizer_of
 from trainer.engine.strategy_choice import build_to_fit
@@ -43,6 +44,7 @@ def open_parts(job: Job, resumed: Weights | None, world: World) -> tuple[Parts, 
     info = source.describe(known.preprocessing)
     if checkpoint:
         review_classes(info, checkpoint)
+    copied = copy_given_model(job)
     model, need = build_to_fit(job, info, weights, resumed is not None, world)
     if not known.preprocessing and getattr(model, "preprocessing", None):
         info = source.describe(model.preprocessing)  # type: ignore[arg-type]
@@ -64,6 +66,7 @@ def open_parts(job: Job, resumed: Weights | None, world: World) -> tuple[Parts, 
         model = with_sync_batchnorm(model)
     _check_same_everywhere(world, splits)
     parts = Parts(info, model, build_task(job, info), shard_ranks=need.shard_ranks)
+    add_reference(parts, job, world, copied)
     return parts, splits, call_optional(source, "remember")
 
 

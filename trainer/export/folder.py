@@ -64,7 +64,7 @@ def export_folder(config: Config, parts: Parts, output: Path) -> None:
         if alone:
             model.save_pretrained(aside, save_embedding_layers=False)  # or peft would ask the hub about them
         else:
-            (_merged(model) if has_adapters else model).save_pretrained(aside, max_shard_size=_SHARD_SIZE)
+            (merged(model) if has_adapters else model).save_pretrained(aside, max_shard_size=_SHARD_SIZE)
         hub.processor_to_save().save_pretrained(aside)
         write_json(aside / DESCRIPTION, {**parts.info.as_plain_values(), "files": sorted(os.listdir(aside))})
         for file in aside.glob("*.safetensors"):  # safetensors makes them unreadable for other users, such as a server
@@ -109,7 +109,7 @@ def _difference(found: torch.Tensor, expected: torch.Tensor) -> float:
     return float((found - expected).abs().max() / expected.abs().max().clamp(min=1e-12))
 
 
-def _merged(model: Any) -> Any:
+def merged(model: Any) -> Any:
     """Merge the adapters. If one is on a tied embedding, the two uses of that weight need a copy each."""
     layers = [model.get_input_embeddings(), model.get_output_embeddings()]
     if layers[1] is not None and any(hasattr(layer, "lora_A") for layer in layers):

@@ -6,6 +6,8 @@ knows the shape of every step without asking.
 
 import bisect
 import functools
+import heapq
+import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -54,6 +56,7 @@ class BatchSampler:
     # With these, a step's samples are sorted by length, and cut into micro-batches of like padded sizes.
     lengths: np.ndarray | None = None
     most_samples: int | None = None  # in such a micro-batch
+    packs: bool = False  # samples are laid end to end, so the micro-batches get like sums of lengths
 
     @property
     def steps_per_epoch(self) -> int:
@@ -81,7 +84,12 @@ class BatchSampler:
         if self.lengths is not None:
             chosen = self._take(position, position + samples)
             chosen = chosen[np.argsort(-self.lengths[chosen], kind="stable")]
-            cuts = _balanced_cuts(self.lengths[chosen].tolist(), count, self.most_samples or samples)
+            lengths, most = self.lengths[chosen].tolist(), self.most_samples or samples
+            if self.packs:
+                groups = _balanced_groups(lengths, count, most)
+                chosen, cuts = chosen[np.concatenate(groups)], [0, *itertools.accumulate(map(len, groups))]
+            else:
+                cuts = _balanced_cuts(lengths, count, most)
             dealt = self.dealt(step, rank, ranks)
             return [
                 MicroBatch(index, cuts[index], chosen[cuts[index] : cuts[index + 1]], step_seed, epoch)
@@ -98,6 +106,8 @@ class BatchSampler:
 
     def work(self, micro_batch: MicroBatch) -> int:
         """Return the micro-batch's samples or padded tokens, to which its time should be proportional."""
+        if self.packs and self.lengths is not None:
+            return int(self.lengths[micro_batch.samples].sum())
         return len(micro_batch.samples) * (1 if self.lengths is None else int(self.lengths[micro_batch.samples].max()))
 
     def _take(self, start: int, stop: int) -> np.ndarray:
@@ -129,6 +139,18 @@ def _balanced_cuts(lengths: list[int], count: int, most_samples: int) -> list[in
     return cuts(limits[bisect.bisect_left(limits, len(lengths), key=lambda limit: cuts(limit)[-1])])
 
 
+def _balanced_groups(lengths: list[int], count: int, most_samples: int) -> list[list[int]]:
+    """Give each of the descending lengths to the micro-batch that has the fewest tokens, and still has room."""
+    groups, loads = [list[int]() for _ in range(count)], [(0, number) for number in range(count)]
+    for place, length in enumerate(lengths):
+        load, number = heapq.heappop(loads)
+        groups[number].append(place)
+        if len(groups[number]) < most_samples:
+            heapq.heappush(loads, (load + length, number))
+    # Micro-batches are dealt in turn, so the lightest should go to the ranks that get one more than the others.
+    return sorted(groups, key=lambda group: sum(lengths[place] for place in group))
+
+
 def training_sampler(split: OpenSplit, config: TrainConfig, seed: int, ranks: int) -> BatchSampler:
     size, batch = len(split), config.batch_size
     if split.is_stream and not config.steps_per_epoch:
@@ -151,7 +173,7 @@ def training_sampler(split: OpenSplit, config: TrainConfig, seed: int, ranks: in
         raise UserError(f"the training data has {streams} streams. Set train.batch_size={streams}.")
     if split.is_stream:
         return BatchSampler(batch, batch, micro_batch_size, seed, fixed_epoch_steps=config.steps_per_epoch)
-    order = split.sample_weights, split.interleave, split.sample_lengths, config.micro_batch_size
+    order = split.sample_weights, split.interleave, split.sample_lengths, config.micro_batch_size, split.is_packed
     return BatchSampler(
         size, batch, micro_batch_size, seed, not streams, config.drop_last, config.steps_per_epoch, *order
     )

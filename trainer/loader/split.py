@@ -43,6 +43,7 @@ class OpenSplit:
     sample_lengths: np.ndarray | None  # in tokens, for samples that are padded
     sample_keys: Callable[[np.ndarray], np.ndarray] | None  # hashes of the samples, which no padding changes
     interleave: int | None  # shuffle so that this many places are read forward at a time
+    is_packed: bool = False  # the task lays its samples end to end
     plain_layout: bool = False  # built-in images arrive as channels_last, which activations would inherit
 
     @classmethod

@@ -11,6 +11,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from trainer.errors import UserError, suggest
+from trainer.patching import forward_replaced
 
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
 
@@ -47,19 +48,6 @@ def _holds_blocks(module: nn.Module) -> bool:
     """Whether it is only a stage: a container with no forward, or of one class alone."""
     kinds = set(map(type, module.children()))
     return isinstance(module, _CONTAINERS) and (not isinstance(module, nn.Sequential) or len(kinds) == 1)
-
-
-@contextmanager
-def forward_replaced(module: nn.Module, forward: Any) -> Iterator[None]:
-    """Unlike a wrapper module, this leaves the names of the parameters as they are."""
-    before = vars(module).get("forward")
-    module.forward = forward
-    try:
-        yield
-    finally:
-        vars(module).pop("forward", None)
-        if before is not None:
-            module.forward = before
 
 
 def recompute(model: nn.Module, classes: list[str], undo: ExitStack) -> None:

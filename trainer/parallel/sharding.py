@@ -20,11 +20,12 @@ from trainer import compat, deferred
 from trainer.config.schema import Config
 from trainer.device.choice import autocast
 from trainer.errors import UserError, some
-from trainer.parallel.blocks import find_blocks, forward_replaced
+from trainer.parallel.blocks import find_blocks
 from trainer.parallel.lockstep import Lockstep
 from trainer.parallel.rendezvous import NO_TIMEOUT
 from trainer.parallel.shard_guards import Slot, WriteWatch, no_partial_numbers
 from trainer.parallel.world import World
+from trainer.patching import forward_replaced
 from trainer.storage.shard_files import Pieces, span
 
 T = TypeVar("T")

@@ -46,6 +46,10 @@ class Console:
         figures = f"loss {tags['train/loss']:.4f}, lr {tags['train/lr']:.3g}"
         if speed := tags.get("train/samples_per_second"):
             figures += f", {speed:,.0f} samples/s"
+        if speed := tags.get("train/tokens_per_second"):
+            figures += f", {speed:,.0f} tokens/s"
+        if share := tags.get("train/share_of_peak"):
+            figures += f", {share:.0%} of the GPUs' peak"
         if self._bar is not None:
             self._bar.set_description(self._epoch(step), refresh=False)
             self._bar.set_postfix_str(figures, refresh=False)

@@ -24,6 +24,7 @@ class RunFolder:
         self.tensorboard = self.path / "tensorboard"
         self.checkpoints = self.path / "checkpoints"
         self.logs = self.path / "logs"
+        self.base = self.path / "base"  # the model of another run, or of adapters, that this run began from
         self.damaged: set[Path] = set()  # the checkpoints that have failed their verification
         self._lock_file = self.path / ".lock"
         self._lock: int | None = None
@@ -66,7 +67,11 @@ class RunFolder:
 
     def _refuse_foreign_content(self) -> None:
         # A job that failed while starting leaves these behind.
-        ours = {self._lock_file.name, self.failure.name, self.logs.name} if self._lock_file.exists() else set()
+        ours = (
+            {self._lock_file.name, self.failure.name, self.logs.name, self.base.name}
+            if self._lock_file.exists()
+            else set()
+        )
         harmless = ours | {".DS_Store", "lost+found"}
         names = sorted(n for n in os.listdir(self.path) if n not in harmless and not n.endswith(PARTIAL))
         if names:

@@ -2,41 +2,68 @@
 
 import inspect
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.nn import functional
 
-from trainer.compat import uncompiled
 from trainer.config.schema import RULES
+from trainer.data.chat.messages import BadSample
+from trainer.data.records.source import names_in
 from trainer.data.tokens.collation import LOSS_MASKS
 from trainer.data.tokens.tokenizer import Tokenizing
 from trainer.errors import UserError, some
-from trainer.protocols import IGNORED_LABEL, DataInfo, Outcome, report_progress
+from trainer.protocols import IGNORED_LABEL, DataInfo, Outcome
+from trainer.tasks.language.answers import Answers, prompts_in
+from trainer.tasks.language.generation import Generation
+from trainer.tasks.language.head import Head, has_extra_loss, measure_head
+from trainer.tasks.language.packing import Packing, Rows, bare_model, choose_packing
 from trainer.tasks.notices import WarnsOnce
 from trainer.tasks.scores import perplexity
+from trainer.tasks.setup import Setup
 
 _USUAL_KEYS = {"input_ids", "attention_mask", "labels"}
 _PACKING_KEYS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx", "shift_labels")
-
-
-def has_extra_loss(model: Any) -> bool:
-    config: Any = getattr(model, "config", None)
-    config = config.get_text_config() if hasattr(config, "get_text_config") else config
-    return bool(getattr(config, "output_router_logits", False) or getattr(config, "z_loss_coefficient", 0))
+_SHOWN_PROMPTS = 3
 
 
 class CausalLM(WarnsOnce):
     """As in transformers, a batch's `labels` are aligned with its `input_ids`, and the task shifts them by one."""
 
-    built_in, target_kind = True, "text"
+    built_in, reads_texts, target_kind = True, True, "text"
     _rules = 1  # a task that an earlier release pickled has none of its own
+    _head: Head | None = None
+    _packing: Packing | None = None
+    _answers: Answers | None = None
+    _prompts: tuple[list[int], ...] = ()
 
     def __init__(self, info: DataInfo, rules: int = RULES) -> None:
         self._info, self._rules = info, rules
 
-    def __call__(self, model: nn.Module, batch: Any, state: Any) -> Outcome:
+    def prepare(self, model: nn.Module, setup: Setup) -> None:
+        data = setup.config.data
+        if self._info.tokenizer is not None:
+            self._answers = replace(self.answers, generation=Generation.of(setup), columns=names_in(data.get("input")))
+        if setup.config.command == "predict":
+            return
+        self._head = measure_head(model, setup)
+        if data.get("packing") and self._head:
+            self._packing = choose_packing(self._models(model), setup)
+        if setup.first_batch and "train_on" in data and hasattr(model, "generate"):
+            self._prompts = tuple(prompts_in(setup.first_batch(_SHOWN_PROMPTS)))
+
+    @property
+    def packs(self) -> bool:
+        return self._packing is not None
+
+    def _models(self, model: nn.Module) -> list[nn.Module]:
+        return [model]
+
+    def arrange(self, batch: Any, model: nn.Module) -> Rows:
+        if isinstance(batch, Rows):
+            return batch
         if not isinstance(batch, Mapping) or "input_ids" not in batch:
             raise UserError("task=causal_lm needs samples with input_ids. Start from experiment=causal_lm.")
         batch = self._usable(batch, model)
@@ -48,30 +75,32 @@ class CausalLM(WarnsOnce):
                 labels = labels.masked_fill(scored == 0, IGNORED_LABEL)
         if mask is not None and mask.shape == tokens.shape:  # the pad token may have no embedding
             tokens = tokens.masked_fill(mask == 0, 0)
-        # Shifting the labels and not the logits avoids a copy of the largest tensor of the step.
         targets = batch.pop("shift_labels", functional.pad(labels[:, 1:], (0, 1), value=IGNORED_LABEL))
-        inputs, count = (
-            {**batch, "input_ids": tokens, "attention_mask": mask, "use_cache": False},
-            (targets != IGNORED_LABEL).sum(),
-        )
-        if model.training and self._has_own_terms(model):
-            mean = model(**inputs, labels=functional.pad(targets[:, :-1], (1, 0), value=IGNORED_LABEL)).loss
-            return Outcome(torch.where(count > 0, mean, 0.0) * count, count)
-        logits = model(**inputs).logits
-        if logits.shape[1] > tokens.shape[1]:  # prompt tuning puts tokens first, whose last predicts the text's first
-            logits, targets = logits[:, -tokens.shape[1] - 1 : -1], labels
-            count = (targets != IGNORED_LABEL).sum()
-        return Outcome(
-            functional.cross_entropy(logits.flatten(0, 1).float(), targets.flatten(), reduction="sum"), count
-        )
+        return Rows.of({**batch, "input_ids": tokens, "attention_mask": mask}, labels, targets, self._packing)
+
+    def __call__(self, model: nn.Module, batch: Any, state: Any) -> Outcome:
+        rows = self.arrange(batch, model)
+        count, with_terms = torch.ones_like(rows.targets).sum(), model.training and self._has_own_terms(model)
+        if self._head:
+            found, terms = self._head.score(model, rows, with_terms)
+            return Outcome(terms * count - found.sum() if with_terms else -found.sum(), count)
+        if with_terms:
+            targets = rows.labels.new_full((rows.labels.numel(),), IGNORED_LABEL).index_copy(
+                0, rows.slots, rows.targets
+            )
+            labels = functional.pad(targets.view(rows.labels.shape)[:, :-1], (1, 0), value=IGNORED_LABEL)
+            return Outcome(torch.where(count > 0, rows.run(model, labels=labels).loss, 0.0) * count, count)
+        logits, width = rows.run(model).logits, rows.labels.shape[1]
+        if logits.shape[1] > width:  # prompt tuning puts tokens first, whose last predicts the text's first
+            logits, labels = logits[:, -width - 1 : -1].flatten(0, 1).float(), rows.labels.flatten()
+            return Outcome(functional.cross_entropy(logits, labels, reduction="sum"), (labels != IGNORED_LABEL).sum())
+        return Outcome(-scored_in(logits, rows).sum(), count)
 
     def _usable(self, batch: Mapping[str, Any], model: Any) -> dict[str, Any]:
         """Keep the keys that the task or the model reads. A model takes any other without a word, so warn of those."""
         if not (others := batch.keys() - _USUAL_KEYS):
             return dict(batch)
-        bare = uncompiled(model)
-        bare = bare.get_base_model() if hasattr(bare, "get_base_model") else bare
-        known = others & {*inspect.signature(bare.forward).parameters, *LOSS_MASKS, *_PACKING_KEYS}
+        known = others & {*inspect.signature(type(bare_model(model)).forward).parameters, *LOSS_MASKS, *_PACKING_KEYS}
         if known and self._rules == 1:
             self.warn_once(f"this run goes on without the samples' {some(sorted(known))}. New runs use it.")
         if unused := sorted(key for key in others - known - {"token_type_ids"} if torch.is_tensor(batch[key])):
@@ -89,27 +118,25 @@ class CausalLM(WarnsOnce):
     def summarize(self, means: dict[str, float]) -> dict[str, float]:
         return {"perplexity": perplexity(means["loss"])}
 
+    @property
+    def answers(self) -> Answers:
+        is_chat = "chat_template" in self._info.preprocessing
+        return self._answers or Answers(Tokenizing.of(self._info, None, self._rules), is_chat, Generation())
+
+    def show(self, model: nn.Module) -> str | None:
+        return self.answers.show(model, list(self._prompts)) if self._prompts else None
+
     def continue_text(self, model: Any, prompt: str, count: int, temperature: float, seed: int) -> str:
-        """Return the prompt followed by up to `count` generated tokens."""
-        tokenizing = Tokenizing.of(self._info, None, self._rules)
-        tokenizer, given = tokenizing.tokenizer, tokenizing.opened(tokenizing.bare([prompt])[0]) or tokenizing.closing
-        if not 0 < len(given) < (limit := tokenizer.model_max_length):
-            raise UserError(f"input has {len(given)} tokens, and a prompt for this model must have 1 to {limit - 1}.")
-        tokens = torch.tensor([given], device=next(model.parameters()).device)
+        """Return a chat model's answer, or else the prompt followed by up to `count` generated tokens."""
+        answers = replace(self.answers, generation=Generation(count, temperature))
+        try:
+            tokens = answers.ask(prompt)
+        except BadSample as error:
+            raise UserError(f"input{str(error).removeprefix('it')}") from None
         torch.manual_seed(seed)
-        (tokens,) = model.generate(
-            input_ids=tokens,
-            attention_mask=torch.ones_like(tokens),
-            max_new_tokens=min(count, limit - len(given)),
-            pad_token_id=tokenizer.eos_token_id,
-            logits_processor=[_as_progress],
-            **({"do_sample": True, "temperature": temperature} if temperature else {"do_sample": False}),
-        )
-        # Decoded alone, the first new word could lose the space before it.
-        before, after = (tokenizer.decode(part, skip_special_tokens=True) for part in (given, tokens))
-        return prompt + after[len(before) :]
+        return ("" if answers.is_chat else prompt) + answers.answer(model, [tokens])[0]["output"]
 
 
-def _as_progress(_tokens: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
-    report_progress()
-    return scores
+def scored_in(logits: Tensor, rows: Rows) -> Tensor:
+    """Return each scored token's log-probability, given the logits of all tokens."""
+    return -functional.cross_entropy(logits.flatten(0, 1)[rows.places].float(), rows.targets, reduction="none")

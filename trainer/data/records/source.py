@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from trainer.config.schema import RULES, SPLITS, TARGET_KINDS, require
+from trainer.config.schema import DATA_OF_KINDS, RULES, SPLITS, TARGET_KINDS, require
 from trainer.data.cache import ArrayWriter, cached_arrays, stamps
 from trainer.data.holdout import ContentHoldout, Items, require_val_fraction
 from trainer.data.image.cache import ImageFiles
@@ -53,6 +53,8 @@ class LabelledSource(ImageSettings, ABC):
     def __post_init__(self) -> None:
         super().__post_init__()
         kind, inputs, targets = self.target_kind, names_in(self.input), names_in(self.target)
+        if kind in DATA_OF_KINDS:
+            raise UserError(f"this task needs data={DATA_OF_KINDS[kind]}. Start from its experiment; see --help.")
         require(kind in TARGET_KINDS, "data.target_kind", kind, f"null or one of {', '.join(TARGET_KINDS)}")
         if len(targets) > 1 and kind not in ("labels", "number"):
             raise UserError("data.target takes several columns only with task=multilabel or task=regression. Name one.")
@@ -105,10 +107,13 @@ class LabelledSource(ImageSettings, ABC):
             files, columns, cached_arrays(self.cache_dir, (files, columns, columns.rules), version, write), version
         )
 
+    def read_records(self, split: str) -> Records:
+        return self.index(find_files(f"data.{split}", getattr(self, split)), self.columns())
+
     def records(self, split: str) -> Records:
         if split in self._opened:
             return self._opened[split]
-        records = self.index(find_files(f"data.{split}", getattr(self, split)), self.columns())
+        records = self.read_records(split)
         files, arrays = records.files, records.arrays
         skipped, reasons = arrays.facts["skipped"], arrays.facts["reasons"]
         if not len(records):

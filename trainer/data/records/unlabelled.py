@@ -4,7 +4,7 @@ import functools
 import json
 import logging
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +26,14 @@ from trainer.protocols import DataInfo, UnreadableSample
 log = logging.getLogger(__name__)
 
 _TAKEN = re.compile(r"(input_)*(error|labels|top_k|(class|value|output)(_\d+)?|probability(_.*)?)")
+
+
+def beside_predictions(cells: Mapping[str, Any], taken: Collection[str] = ()) -> dict[str, Any]:
+    """A column whose name clashes with a prediction's, or with one that is `taken`, gets the prefix `input_`."""
+    return {
+        "input_" * bool(_TAKEN.fullmatch(name) or re.sub("^(input_)*", "", name) in taken) + name: value
+        for name, value in cells.items()
+    }
 
 
 class UnlabelledRows:
@@ -66,9 +74,7 @@ class UnlabelledRows:
         return len(self._arrays["rows ends"])
 
     def row(self, index: int) -> dict[str, Any]:
-        """Return the row's cells. A column whose name clashes with a prediction's gets the prefix `input_`."""
-        cells = json.loads(self._arrays.ragged("rows").text(index))
-        return {"input_" * bool(_TAKEN.fullmatch(name)) + name: value for name, value in cells.items()}
+        return beside_predictions(json.loads(self._arrays.ragged("rows").text(index)))
 
     def __getitem__(self, index: int) -> Any:
         cells = [self._arrays.ragged(str(number)).text(index) for number in range(len(self._columns))]

@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 _USUAL_LENGTH = 512
 _AT_ONCE = 256
 _CHARACTERS_AT_ONCE = 1 << 20  # a tokenizer needs up to 200 bytes for each
-_CHARACTERS_OF_A_TOKEN, _CONTEXT = 100, 200
+CHARACTERS_OF_A_TOKEN, _CONTEXT = 100, 200
 OUTDATED = (
     "this run goes on with the tokens that it began with, which are not those that the tokenizer gives for the whole "
     "text. A new run gets the right ones."
@@ -38,6 +38,11 @@ def added_around(tokenizer: Any) -> tuple[list[int], list[int]]:
     return whole[:start], whole[start + len(bare) :]
 
 
+def shared_length(first: Iterable[Any], second: Iterable[Any]) -> int:
+    """Return how many items the two have in common at their start."""
+    return sum(itertools.takewhile(bool, map(operator.eq, first, second)))
+
+
 @dataclass
 class Tokenizing:
     tokenizer: Any
@@ -45,7 +50,7 @@ class Tokenizing:
     rules: int = RULES
 
     @classmethod
-    def of(cls, info: DataInfo, max_length: int | None, rules: int = RULES) -> "Tokenizing":
+    def of(cls, info: DataInfo, max_length: int | None, rules: int = RULES, usual: int = _USUAL_LENGTH) -> "Tokenizing":
         if info.tokenizer is None:
             raise UserError(
                 "the input is text, and the model has no tokenizer. Choose model=transformers; if the column holds "
@@ -56,7 +61,7 @@ class Tokenizing:
             require_int("data.max_length", max_length, 4)
             if max_length > limit:
                 raise UserError(f"data.max_length={max_length} is more than the model's {limit} tokens. Lower it.")
-        return cls(info.tokenizer, max_length or min(limit, _USUAL_LENGTH), rules)
+        return cls(info.tokenizer, max_length or min(limit, usual), rules)
 
     @functools.cached_property
     def identity(self) -> str:
@@ -86,7 +91,7 @@ class Tokenizing:
         """Add the opening, unless the text has its own, as one from a chat template does."""
         return tokens if self.rules > 1 and tokens[: len(self.opening)] == self.opening else self.opening + tokens
 
-    def _closed(self, tokens: list[int]) -> list[int]:
+    def closed(self, tokens: list[int]) -> list[int]:
         ends_in_blank = tokens[-2:-1] == self.closing and self.tokenizer.decode(tokens[-1:]).isspace()  # as ChatML does
         is_closed = ends_in_blank or tokens[-len(self.closing) :] == self.closing
         return tokens if self.rules > 1 and is_closed else tokens + self.closing
@@ -115,12 +120,12 @@ class Tokenizing:
     def for_classifier(self, *texts: list[str]) -> dict[str, list[list[int]]]:
         """Tokenise one list of texts, or two lists as pairs."""
         from_start = self.tokenizer.truncation_side == "right"
-        needed = ([self._enough_of(text, from_start) for text in column] for column in texts)
+        needed = ([self.enough_of(text, from_start) for text in column] for column in texts)
         return dict(self.tokenizer(*needed, truncation=True, max_length=self.max_length, return_attention_mask=False))
 
-    def _enough_of(self, text: str, from_start: bool) -> str:
+    def enough_of(self, text: str, from_start: bool) -> str:
         """Shorten a text that is far longer than `max_length`, since all of it would be tokenised only to be cut."""
-        size = self.max_length * _CHARACTERS_OF_A_TOKEN
+        size = self.max_length * CHARACTERS_OF_A_TOKEN
         while size < len(text):
             if len(self.bare([part := text[:size] if from_start else text[-size:]])[0]) > 2 * self.max_length:
                 return part
@@ -164,9 +169,9 @@ class Tokenizing:
             rows: Any = self.bare([*column[:-1], "" if is_long else column[-1]])
             if is_long:
                 rows[-1] = [token for part in self.in_passages(in_words(column[-1])) for token in part]
-            return {"input_ids": [self._closed(self.opened(row)) for row in rows]}
-        prompts = [self._enough_of(text, from_start=False) for text in texts[0]]
-        completions = [self._enough_of(text, from_start=True) for text in texts[1]]
+            return {"input_ids": [self.closed(self.opened(row)) for row in rows]}
+        prompts = [self.enough_of(text, from_start=False) for text in texts[0]]
+        completions = [self.enough_of(text, from_start=True) for text in texts[1]]
         seconds = completions if self.rules == 1 else list(map(operator.add, prompts, completions))
         rows, lengths = zip(*map(self._completed, self.bare(prompts), self.bare(seconds)), strict=True)
         return {"input_ids": list(rows), "prompt lengths": lengths}
@@ -179,8 +184,8 @@ class Tokenizing:
         if self.rules == 1:  # `whole` is the completion alone
             whole = prompt + whole
         # A token that spans the boundary, as " blue" does after "Answer: ", belongs to the completion.
-        shared = len(list(itertools.takewhile(bool, map(operator.eq, prompt, whole))))
-        prompt, completion = self.opened(whole[:shared])[len(self.opening) :], self._closed(whole[shared:])
+        shared = shared_length(prompt, whole)
+        prompt, completion = self.opened(whole[:shared])[len(self.opening) :], self.closed(whole[shared:])
         room = self.max_length - len(self.opening)
         prompt = self.opening + prompt[-max(room - len(completion), room // 2) :]
         return (prompt + completion)[: self.max_length], len(prompt)

@@ -1,7 +1,6 @@
 """LoRA through peft. The model's state dict leaves out the base weights, and a fingerprint identifies them."""
 
 import functools
-import hashlib
 import logging
 import re
 import warnings
@@ -16,7 +15,6 @@ from trainer import deferred
 from trainer.config.schema import require, require_fraction
 from trainer.errors import UserError, first_line, some, suggest
 from trainer.models.hub.files import Origin
-from trainer.protocols import report_progress
 
 log = logging.getLogger(__name__)
 
@@ -50,7 +48,9 @@ def with_adapters(
     base = {
         "name": origin.name,
         "revision": origin.revision,
-        "fingerprint": None if is_outline else _fingerprint(model, trained),
+        "fingerprint": None
+        if is_outline
+        else deferred.fingerprint(p for name, p in model.named_parameters() if name not in trained),
         "alpha": alpha,
     }
     # peft copies a head as one module, and a copy within that copy would never be called.
@@ -58,6 +58,8 @@ def with_adapters(
     whole = sorted({name.rpartition(".")[0] if name.startswith(body) else name.partition(".")[0] for name in trained})
     if target_kind == "text":
         kind = "CAUSAL_LM" if model.can_generate() else None
+    elif target_kind in ("sequence", "tags"):
+        kind = "SEQ_2_SEQ_LM" if target_kind == "sequence" else "TOKEN_CLS"
     else:
         kind = "SEQ_CLS" if type(model).__name__.endswith("ForSequenceClassification") else None
     settings = peft.LoraConfig(
@@ -73,7 +75,7 @@ def with_adapters(
     for name in whole if not is_outline else ():  # peft copies these
         for parameter in model.get_submodule(name).parameters():
             deferred.fill(parameter)
-    model.name_or_path = origin.name  # exported adapters name their base by it
+    model.name_or_path = str(origin.merged or origin.name)  # exported adapters name their base by it
     try:
         with warnings.catch_warnings(), torch.device("meta") if is_outline else nullcontext():
             warnings.filterwarnings("ignore", "fan_in_fan_out")
@@ -150,15 +152,3 @@ def _in_float32(_module: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
 def _leave_out(frozen: set[str], _module: nn.Module, state: dict[str, Any], prefix: str, _metadata: Any) -> None:
     for name in frozen:
         state.pop(prefix + name, None)
-
-
-def _fingerprint(model: nn.Module, trained: set[str]) -> str:
-    """Hash the base weights without their names, as transformers renames parameters between its releases."""
-    digests = []
-    for name, parameter in model.named_parameters():
-        if name not in trained:
-            digests.append(
-                hashlib.sha256(deferred.values_of(parameter).reshape(-1).view(torch.uint8).numpy().data).digest()
-            )
-            report_progress()
-    return hashlib.sha256(b"".join(sorted(digests))).hexdigest()

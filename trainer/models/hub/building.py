@@ -16,7 +16,7 @@ from torch import nn
 from trainer import deferred
 from trainer.config.schema import RULES, UNSTATED, require, require_int
 from trainer.errors import UserError, first_line, some, suggest
-from trainer.models.hub import heads, quantization, vocabulary
+from trainer.models.hub import chat, heads, quantization, vocabulary
 from trainer.models.hub.adapters import Adapters, with_adapters
 from trainer.models.hub.deferring import defer_weights, without_weights
 from trainer.models.hub.files import Origin, quietly
@@ -25,6 +25,7 @@ from trainer.models.hub.quantization import check_quantize
 
 log = logging.getLogger(__name__)
 
+_GENERATED = ("text", "sequence")  # the kinds of target that need no new head
 _REPLACED = ("id2label", "label2id")
 _TOWER = re.compile(r"(\w+\.)?(vision_\w+|visual|audio_tower|multi_modal_projector|embed_vision|embed_audio)")
 
@@ -42,6 +43,9 @@ class Pretrained:
     generation_config: Any = None
     padding_side: str | None = None  # as published, for a model that generates
     new_tokens: list[int] = field(default_factory=list)  # those that the published embeddings have no rows for
+    template_tokens: list[int] = field(default_factory=list)  # those of a chat template that the model has not learned
+    stop_tokens: list[int] = field(default_factory=list)  # those that end a turn
+    options: dict[str, Any] = field(default_factory=dict)  # further arguments for building the model
 
     def keep(self, run_dir: Path) -> None:
         parts = [part for part in (self.config, self.processor_to_save(), self.generation_config) if part is not None]
@@ -80,8 +84,18 @@ def transformers_model(
     quantize: str | None = None,
     rules: int = RULES,
     loading: str = "whole",
+    attention: str | None = None,
+    chat_template: str | None = None,
 ) -> nn.Module:
-    """With the `loading` deferred, the matrices are placeholders that know their values. An outline has no values."""
+    """With the `loading` deferred, the matrices are placeholders that know their values.
+
+    An outline has no values, and has its tokenizer only if `loading` is tokenizer. A `chat_template` says that the data
+    has conversations: it is the user's own, or empty for the model's.
+    """
+    is_outline, target_kind = (
+        loading in ("outline", "tokenizer"),
+        "text" if target_kind == "preference" else target_kind,
+    )
     check_quantize(quantize, lora_rank)
     _check_settings(
         dtype,
@@ -93,9 +107,9 @@ def transformers_model(
     )
     if vocabulary_size:
         raise UserError("data=text has a vocabulary of its own, and this model has a tokenizer. Use data=table.")
-    origin = Origin(str(name), revision and str(revision), trust_remote_code)
+    origin = Origin(str(name), revision and str(revision), trust_remote_code, run_dir)
     kept = None if fetch_weights else origin.kept_in(run_dir)
-    loads_weights = loading != "outline" and pretrained and (fetch_weights or lora_rank is not None)
+    loads_weights = not is_outline and pretrained and (fetch_weights or lora_rank is not None)
     published = kept if kept and not loads_weights else origin.fetch(loads_weights, is_known=kept is not None)
     labels = class_names or (heads.unnamed(num_classes) if num_classes else None)
     with _loading(origin):
@@ -106,13 +120,17 @@ def transformers_model(
         maker, takes_images = heads.choose_class(settings, auto_class, target_kind, bool(input_shape))
         hub = Pretrained(origin, kept or published, settings, maker, None, takes_images)
         if loading != "outline":
-            _open_processor(hub, target_kind, rules)
+            _open_processor(hub, target_kind, rules, chat_template)
+        if chat_template is not None and lora_rank is not None and loading != "outline":
+            hub.template_tokens = chat.untrained_tokens(hub.processor, _read_processor(hub, published))
+        if attention:
+            hub.options["attn_implementation"] = str(attention)
         own_labels = heads.labels_of(hub.config)
-        if labels and target_kind != "text":
+        if labels and target_kind not in _GENERATED:
             heads.name_outputs(hub.config, labels, target_kind)
         # A model that is built from nothing draws all its weights in one order, and so is built whole.
         defers = (loading == "deferred" or bool(quantize)) and (pretrained or not fetch_weights)
-        if loading == "outline":
+        if is_outline:
             with torch.device("meta"):
                 model, new = (
                     maker.from_config(settings, dtype=getattr(torch, dtype), trust_remote_code=trust_remote_code),
@@ -120,7 +138,7 @@ def transformers_model(
                 )
         else:
             model, new = _make(hub, published if loads_weights else None, getattr(torch, dtype), rules, defers)
-    has_head = target_kind != "text" and (not auto_class or (rules > 1 and heads.has_own_head(model)))
+    has_head = target_kind not in _GENERATED and (not auto_class or (rules > 1 and heads.has_own_head(model)))
     head = heads.parameter_names(model) if has_head else set()
     for key in head if loads_weights else ():
         deferred.fill(model.get_parameter(key))
@@ -135,12 +153,13 @@ def transformers_model(
         usable = positions.num_embeddings - positions.padding_idx - 1
         hub.processor.model_max_length = min(hub.processor.model_max_length, usable)
     _prepare_for_training(model, gradient_checkpointing)
-    if use_kernels and loading != "outline":
+    if use_kernels and not is_outline:
         _use_hub_kernels(model, origin)
     towers = [] if hub.takes_images or auto_class or rules == 1 else _freeze_towers(model)
     if lora_rank is not None:
-        adapters = Adapters(lora_rank, lora_alpha, lora_dropout, lora_modules, towers, hub.new_tokens, rules)
-        model = with_adapters(model, origin, new | head, target_kind, adapters, is_outline=loading == "outline")
+        rows = sorted({*hub.new_tokens, *hub.template_tokens})
+        adapters = Adapters(lora_rank, lora_alpha, lora_dropout, lora_modules, towers, rows, rules)
+        model = with_adapters(model, origin, new | head, target_kind, adapters, is_outline)
     if quantize:
         model.base_weights["quantize"] = quantize
         quantization.mark(model)
@@ -188,14 +207,21 @@ def _loading(origin: Origin) -> Iterator[None]:
         raise UserError(f"cannot load model.name={origin.name}: {first_line(error)[:300]}") from None
 
 
-def _open_processor(hub: Pretrained, target_kind: str, rules: int) -> None:
+def _read_processor(hub: Pretrained, folder: Path) -> Any:
     import transformers
 
     kind = transformers.AutoImageProcessor if hub.takes_images else transformers.AutoTokenizer
-    hub.processor = kind.from_pretrained(hub.folder, trust_remote_code=hub.origin.allows_code)
-    if not hub.takes_images:
-        hub.padding_side = hub.processor.padding_side if target_kind == "text" else None
-        vocabulary.fit_tokenizer(hub.processor, hub.config, target_kind != "text", rules)
+    return kind.from_pretrained(hub.origin.with_tokenizer(folder), trust_remote_code=hub.origin.allows_code)
+
+
+def _open_processor(hub: Pretrained, target_kind: str, rules: int, chat_template: str | None) -> None:
+    hub.processor = _read_processor(hub, hub.folder)
+    if hub.takes_images:
+        return
+    hub.padding_side = hub.processor.padding_side if target_kind == "text" else None
+    if chat_template is not None:
+        hub.padding_side, hub.stop_tokens = "left", chat.install_template(hub.processor, chat_template)
+    vocabulary.fit_tokenizer(hub.processor, hub.config, target_kind not in _GENERATED, rules)
 
 
 def _read_config(origin: Origin, folder: Path) -> Any:
@@ -223,7 +249,7 @@ def _make(hub: Pretrained, weights: Path | None, dtype: torch.dtype, rules: int,
     """Return the model, and the names of the parameters that were not loaded from `weights`."""
     import transformers
 
-    options: dict[str, Any] = {"dtype": dtype, "trust_remote_code": hub.origin.allows_code}
+    options: dict[str, Any] = {"dtype": dtype, "trust_remote_code": hub.origin.allows_code, **hub.options}
     new = set()
     if weights:
         # By default, the model's first eval() on a GPU would download kernels from the hub and run them.
@@ -251,7 +277,7 @@ def _make(hub: Pretrained, weights: Path | None, dtype: torch.dtype, rules: int,
     if (
         model.can_generate()
         and not hub.takes_images
-        and vocabulary.stop_at_end_of_text(model.generation_config, hub.processor)
+        and vocabulary.stop_at_end_of_text(model.generation_config, hub.processor, hub.stop_tokens)
     ):
         hub.generation_config = model.generation_config
     return model, new

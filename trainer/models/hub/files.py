@@ -13,6 +13,7 @@ from typing import Any
 from trainer.data.downloads import exclusively
 from trainer.errors import UserError, first_line
 from trainer.storage.files import read_json, replacing_folder, write_json
+from trainer.storage.run_folder import RunFolder
 
 _KEPT, _ORIGIN = "transformers", "origin.json"
 _SETTINGS = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.codes", "*.spm"]
@@ -24,6 +25,29 @@ class Origin:
     name: str
     revision: str | None
     allows_code: bool
+    run_dir: str | None = None
+
+    @property
+    def is_run(self) -> bool:
+        return Path(self.name, _KEPT, _ORIGIN).exists()
+
+    @property
+    def adapted(self) -> "Origin | None":
+        """If the name is a folder of adapters, their base."""
+        settings = {} if Path(self.name, "config.json").exists() else read_json(Path(self.name, "adapter_config.json"))
+        name = settings.get("base_model_name_or_path")
+        return Origin(name, settings.get("revision"), self.allows_code) if name else None
+
+    @property
+    def merged(self) -> Path | None:
+        """A run that starts from another run or from adapters keeps that model, merged, in its own folder."""
+        folder = self.run_dir and RunFolder(self.run_dir).base
+        return folder if folder and folder.is_dir() and not Path(self.name, "config.json").exists() else None
+
+    def with_tokenizer(self, folder: Path) -> Path:
+        """Return where the tokenizer is for the config in `folder`. Adapters may come with one of their own."""
+        is_own = self.adapted and not self.merged and Path(self.name, "tokenizer_config.json").exists()
+        return Path(self.name) if is_own else folder
 
     def kept_in(self, run_dir: str | None) -> Path | None:
         """Return the run's copy of the config and the tokenizer, if it has one, and adopt that copy's revision."""
@@ -35,6 +59,15 @@ class Origin:
 
     def fetch(self, with_weights: bool, is_known: bool) -> Path:
         """Return the model's folder. If the run has used it before (`is_known`), a cached copy needs no network."""
+        if self.merged:
+            return self.merged
+        if (self.is_run or self.adapted) and with_weights:
+            raise UserError(
+                f"model.name={self.name} is a run or a folder of adapters, which only training can start from. "
+                "To use a run, name it in run.dir."
+            )
+        if self.is_run or self.adapted:
+            return self.adapted.fetch(False, is_known) if self.adapted else Path(self.name, _KEPT)
         if os.path.isdir(self.name):
             if not Path(self.name, "config.json").exists():
                 raise UserError(f"model.name={self.name} has no config.json. Name a folder that save_pretrained wrote.")

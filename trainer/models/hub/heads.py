@@ -34,6 +34,12 @@ def choose_class(config: Any, named: str | None, target_kind: str, has_images: b
         sees_ahead = config.is_encoder_decoder or (is_masked and not getattr(config, "is_decoder", False))
         can = fits("CausalLM", transformers.MODEL_FOR_CAUSAL_LM_MAPPING) and not sees_ahead
         maker, what = "CausalLM", "continue text"
+    elif target_kind == "sequence":
+        maker, what = "Seq2SeqLM", "turn one text into another (for a model with no encoder, use experiment=sft)"
+        can = fits(maker, transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING)
+    elif target_kind == "tags":
+        maker, what = "TokenClassification", "tag words"
+        can = fits(maker, transformers.MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING)
     elif takes_images:
         can, maker, what = for_images, "ImageClassification", "classify images (in a table, data.root means images)"
     else:
@@ -66,7 +72,7 @@ def labels_of(config: Any) -> list[str]:
 def name_outputs(config: Any, labels: list[str], target_kind: str) -> None:
     """A pipeline reads these fields to name the outputs, and to decide whether to apply a softmax."""
     config.id2label, config.label2id = dict(enumerate(labels)), {label: number for number, label in enumerate(labels)}
-    config.problem_type = _PROBLEMS[target_kind]
+    config.problem_type = _PROBLEMS.get(target_kind)
 
 
 def parameter_names(model: Any) -> set[str]:

@@ -79,10 +79,10 @@ def resize_embeddings(model: Any, config: Any) -> list[int]:
     return list(range(old, size))
 
 
-def stop_at_end_of_text(generation: Any, tokenizer: Any) -> bool:
-    """Make generation stop at the token that training ends a text with. Return whether that is a change."""
+def stop_at_end_of_text(generation: Any, tokenizer: Any, of_turns: list[int]) -> bool:
+    """Make generation stop at the tokens that training ends a text or a turn with. Return whether that is a change."""
     known = generation.eos_token_id
     known = known if isinstance(known, list) else [] if known is None else [known]
-    if is_new := tokenizer.eos_token_id not in (None, *known):
-        generation.eos_token_id = [tokenizer.eos_token_id, *known]
-    return is_new
+    if new := [token for token in dict.fromkeys([*of_turns, tokenizer.eos_token_id]) if token not in (None, *known)]:
+        generation.eos_token_id = [*new, *known]
+    return bool(new)

@@ -1,0 +1,16 @@
+_target_: trainer.data.chats.Chats
+train: null  # a JSON Lines, JSON, Parquet or CSV file to train on, or the _target_ of a dataset or a stream
+val: null  # the validation file
+test: null  # the test file
+input: null  # the column of the question or the conversation; null: found by its name
+target: null  # the column of the answer; null: found by its name
+train_on: assistant  # what is scored: assistant (all of its turns), last (its last turn) or all (every token)
+chat_template: null  # a Jinja file to use in place of the model's template
+packing: true  # lay samples end to end, if the model keeps them apart
+max_length: null  # in tokens; null: the model's own, and at most 4096
+val_fraction: 0.05
+split_seed: 0
+separator: null  # what separates the cells of a CSV file; null: found from the file
+quote: '"'  # the character that quotes a cell
+workers: 0
+cache_dir: null

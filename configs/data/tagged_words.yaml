@@ -1,0 +1,14 @@
+_target_: trainer.data.tagged_words.TaggedWords
+train: null  # a JSON Lines, JSON, Parquet or CSV file to train on
+val: null  # the validation file
+test: null  # the test file
+input: null  # the column of the words
+target: null  # the column of their tags
+labels: null  # the names of the tags in the order of their numbers; null: the tags are names
+max_length: null  # in tokens; null: the model's own, and at most 512
+val_fraction: 0.1
+split_seed: 0
+separator: null  # what separates the cells of a CSV file; null: found from the file
+quote: '"'  # the character that quotes a cell
+workers: 0
+cache_dir: null

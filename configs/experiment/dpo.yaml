@@ -1,0 +1,22 @@
+defaults:
+  - override /model: transformers
+  - override /data: chats
+  - override /task: dpo
+  - override /optimizer: adamw
+  - override /schedule: cosine
+
+optimizer:
+  lr: 1.0e-6  # adapters want about ten times as much
+  weight_decay: 0.0
+schedule:
+  warmup_fraction: 0.1
+train:
+  batch_size: 16
+  micro_batch_size: 4
+  epochs: 1
+  clip_norm: 1.0
+  precision: auto
+  monitor: val/loss
+predict:
+  tokens: 512
+  temperature: 0.0

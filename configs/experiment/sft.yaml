@@ -1,0 +1,21 @@
+defaults:
+  - override /model: transformers
+  - override /data: chats
+  - override /task: causal_lm
+  - override /optimizer: adamw
+  - override /schedule: cosine
+
+optimizer:
+  lr: 2.0e-5  # adapters want about ten times as much
+  weight_decay: 0.0
+schedule:
+  warmup_fraction: 0.03
+train:
+  batch_size: 16
+  micro_batch_size: 8
+  epochs: 1
+  clip_norm: 1.0
+  precision: auto
+predict:
+  tokens: 512
+  temperature: 0.0

@@ -1,0 +1,1 @@
+_target_: trainer.tasks.token_classification.TokenClassification

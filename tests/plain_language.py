@@ -1,0 +1,112 @@
+"""Plain loops for the rows of test_promises.py that train on text. Each pads its batch, and has a table of logits."""
+
+import chat_models
+import hub_models
+import torch
+from plain_pytorch import SIZE, Plain, shuffled_batches
+from torch.nn import functional
+
+TAGS = ["B-X", "I-X", "O"]
+
+
+def _loop(model, task, rows, collate):
+    return Plain(
+        model, task, lambda: shuffled_batches(rows(), collate), lambda net: torch.optim.SGD(net.parameters(), 0.01, 0.9)
+    )
+
+
+def _padded(sequences):
+    def joined(rows, filler):
+        return torch.nn.utils.rnn.pad_sequence(list(map(torch.tensor, rows)), True, filler)
+
+    tokens, labels = zip(*sequences, strict=True)
+    masks = [[1] * len(row) for row in tokens]
+    return {"input_ids": joined(tokens, 0), "attention_mask": joined(masks, 0), "labels": joined(labels, -100)}
+
+
+def _own_loss(model, batch, state):
+    count = (batch["labels"] >= 0).sum()
+    return model(**batch).loss * count, count
+
+
+def _loaded(kind, adapters=None):
+    import peft
+    import transformers
+
+    model = getattr(transformers, f"AutoModelFor{kind}").from_pretrained("base")
+    if adapters:
+        model = peft.get_peft_model(
+            model, peft.LoraConfig(r=2, lora_alpha=4, target_modules="all-linear", task_type=adapters)
+        )
+        drawn = {name: value for name, value in torch.load("start.pt").items() if "lora_A" in name}
+        assert not model.load_state_dict(drawn, strict=False).unexpected_keys
+    return model
+
+
+def sft(adapters=None):
+    def collate(chats):
+        return _padded([chat_models.by_hand(chat_models.tokenizer(), chat) for chat in chats])
+
+    return _loop(lambda: _loaded("CausalLM", adapters), lambda: _own_loss, lambda: chat_models.chats(SIZE), collate)
+
+
+def dpo(adapters=None):
+    def collate(pairs):
+        own, sequences = chat_models.tokenizer(), []
+        for pair, side in ((pair, side) for pair in pairs for side in ("chosen", "rejected")):
+            tokens, _ = chat_models.by_hand(own, pair["prompt"] + pair[side], "\n")
+            answer = len(pair[side][0]["content"]) + 2
+            sequences.append((tokens, [-100] * (len(tokens) - answer) + tokens[-answer:]))
+        return _padded(sequences)
+
+    def summed(model, batch):
+        logits = model(batch["input_ids"], batch["attention_mask"]).logits[:, :-1].transpose(1, 2)
+        return -functional.cross_entropy(logits.double(), batch["labels"][:, 1:], reduction="none").sum(1)
+
+    def task():
+        reference = _loaded("CausalLM").requires_grad_(False)
+
+        def loss(model, batch, state):
+            gains = summed(model, batch) - summed(reference, batch)
+            return -functional.logsigmoid(0.1 * (gains[::2] - gains[1::2])).sum(), len(gains) // 2
+
+        return loss
+
+    return _loop(lambda: _loaded("CausalLM", adapters), task, lambda: chat_models.pairs(SIZE), collate)
+
+
+def text_pairs(count, seed=0):
+    return [{"x": text, "y": target} for text, target in hub_models.text_pairs(count, seed)]
+
+
+def seq2seq(adapters=None):
+    def collate(rows):
+        own = hub_models.tokenizer()
+        return _padded([(own(row["x"])["input_ids"], own(row["y"])["input_ids"]) for row in rows])
+
+    return _loop(lambda: _loaded("Seq2SeqLM", adapters), lambda: _own_loss, lambda: text_pairs(SIZE), collate)
+
+
+def tagged(count, seed=0):
+    return [
+        {"x": text.split(), "y": [TAGS[len(word) % 3] for word in text.split()]}
+        for text, _ in hub_models.rows(count, seed)
+    ]
+
+
+def tagger():
+    import transformers
+
+    hub_models.bert("base", labels=TAGS)
+    torch.manual_seed(0)
+    transformers.AutoModelForTokenClassification.from_pretrained("base").save_pretrained("base")
+
+
+def token_classifier(adapters=None):
+    def collate(rows):
+        own = hub_models.tokenizer()
+        return _padded(
+            [(own(" ".join(row["x"]))["input_ids"], [-100, *map(TAGS.index, row["y"]), -100]) for row in rows]
+        )
+
+    return _loop(lambda: _loaded("TokenClassification", adapters), lambda: _own_loss, lambda: tagged(SIZE), collate)

@@ -1,0 +1,156 @@
+"""The scored text under every template that TRL bundles, against the copies in which TRL has marked it."""
+
+import functools
+import re
+from collections import Counter
+from pathlib import Path
+
+import chat_models
+import pytest
+import trl
+from chat_models import says
+
+from trainer.data.chat.encoding import Encoder
+from trainer.data.chat.layouts import Row, read_example
+from trainer.data.chat.messages import BadSample
+from trainer.data.tokens.tokenizer import Tokenizing
+from trainer.errors import UserError
+
+FOLDER = Path(trl.__file__).with_name("chat_templates")
+NAMES = sorted(path.stem for path in FOLDER.glob("*.jinja") if not path.stem.endswith("_training"))
+MUST_WORK = ("llama3", "qwen2_5", "qwen3", "gemma", "mistral", "phi", "smollm2")
+TURNS = says("Where is it?", "In the café.", "And now?", "Gone.\n\nSorry!", "Thanks", "Bye")
+CHATS = {
+    "turns": {"messages": TURNS},
+    "system prompt": {"messages": [{"role": "system", "content": "Be brief."}, *TURNS[:4]]},
+    "names of roles": {"messages": says("assistant", "user", "assistant\n", "assistant")},
+    "tool calls": {"messages": chat_models.CALLING, "tools": chat_models.TOOLS},
+}
+# Templates add these by themselves, and a prompt for an answer may or may not hold them.
+OWN_BLOCKS = re.compile(r"</?think>|<\|channel>thought\s*<channel\|>|\s")
+
+
+# TRL's copies of these also score the prompt for an answer, or an end-of-text token after the end of the last turn.
+ALSO_OWN = {"laguna": "<assistant>", "muse_spark": "<|start|>assistant", "phi": "</s>", "diffusion": "<|turn>model"}
+
+
+def essence(name, text):
+    for family, block in ALSO_OWN.items():
+        text = text.replace(block, "") if name.startswith(family) else text
+    # TRL's copy ends the last turn with another token than OLMo's own template does.
+    return OWN_BLOCKS.sub("", text.replace("</s>", "<|im_end|>") if name.startswith("olmo3_instruct") else text)
+
+
+def tokenizer_for(name):
+    """Each tag that the template writes is a token, as it is in the model's real tokenizer."""
+    source = (FOLDER / f"{name}.jinja").read_text()
+    tags = re.findall(r"<\|[^<>\s'\"]+>|<[^<>\s'\"]+\|>|<｜[^<>]+｜>|<\w+_of_\w+>|</?think>|\[/?[A-Z_]+\]", source)  # noqa: RUF001
+    return chat_models.tokenizer(source, tags)
+
+
+def runs(tokenizer, tokens, marks):
+    found = [[]]
+    for token, is_scored in zip(tokens, marks, strict=True):
+        found[-1].append(token) if is_scored else found.append([])
+    return [tokenizer.decode(run) for run in found if run]
+
+
+def ours(tokenizer, chat):
+    encoder = Encoder(Tokenizing(tokenizer, 10**6), "assistant")
+    ((sample,),) = encoder(read_example(Row(chat), (), None, False))
+    return runs(tokenizer, sample["input_ids"].tolist(), sample["labels"] != -100), sample["input_ids"].tolist()
+
+
+def marked_copy(tokenizer):
+    if re.search(r"\{%-?\s*generation", tokenizer.chat_template):
+        return tokenizer.chat_template
+    try:
+        return trl.chat_template_utils.get_training_chat_template(tokenizer)
+    except ValueError:
+        return None
+
+
+def theirs(tokenizer, copy, chat):
+    options = {"tools": chat.get("tools"), "chat_template": copy, "return_assistant_tokens_mask": True}
+    as_parts = [{**each, "content": [{"type": "text", "text": each["content"]}]} for each in chat["messages"]]
+    for messages in (chat["messages"], as_parts):
+        try:
+            encoded = tokenizer.apply_chat_template(messages, **options)
+        except Exception:
+            continue
+        if chat["messages"][-1]["content"] in "".join(
+            found := runs(tokenizer, encoded["input_ids"], encoded["assistant_masks"])
+        ):
+            return found
+    return None
+
+
+@functools.cache
+def outcomes(name):
+    tokenizer, found = tokenizer_for(name), {}
+    copy = marked_copy(tokenizer)
+    for kind, chat in CHATS.items():
+        try:
+            scored, _ = ours(tokenizer, chat)
+        except (BadSample, UserError) as error:
+            found[kind] = "refused", str(error)
+            continue
+        expected = copy and theirs(tokenizer, copy, chat)
+        if not expected:
+            answers = [each["content"].strip() for each in chat["messages"] if each["role"] == "assistant"]
+            is_right = len(scored) == len(answers) and all(a in s for a, s in zip(answers, scored, strict=True))
+            found[kind] = "has no marked copy" if is_right else "differs", scored
+        else:
+            is_same = [essence(name, text) for text in scored] == [essence(name, text) for text in expected]
+            found[kind] = "agrees" if is_same else "differs", (scored, expected)
+    return found
+
+
+def test_no_template_is_silently_wrong():
+    assert len(NAMES) > 100
+    print({kind: Counter(outcomes(name)[kind][0] for name in NAMES) for kind in CHATS})
+    assert {(n, kind): detail for n in NAMES for kind, (how, detail) in outcomes(n).items() if how == "differs"} == {}
+
+
+@pytest.mark.parametrize("family", MUST_WORK)
+def test_the_common_templates_work(family):
+    for name in (name for name in NAMES if name.startswith(family)):
+        assert outcomes(name)["turns"][0] == outcomes(name)["names of roles"][0] == "agrees", name
+
+
+def test_tool_calls_work_where_the_template_has_them_and_are_refused_where_it_drops_them():
+    for name in ("llama3_1", "llama3_2", "qwen2_5", "qwen3", "gptoss", "gemma4"):
+        assert outcomes(name)["tool calls"][0] == "agrees", name
+    with pytest.raises(BadSample, match="drops the tool call of message 2"):
+        ours(tokenizer_for("smollm2"), {"messages": chat_models.CALLING})
+
+
+@pytest.mark.parametrize("name", ["qwen3", "phi3", "llama3_2", "mistral"])
+def test_the_tokens_are_those_of_the_models_own_template(name):
+    tokenizer = tokenizer_for(name)
+    _, tokens = ours(tokenizer, CHATS["turns"])
+    whole = tokenizer.apply_chat_template(TURNS)["input_ids"]
+    assert tokens == whole[: len(tokens)] and tokenizer.decode(whole[len(tokens) :]).strip() in ("", "</s>")
+
+
+def test_reasoning_that_the_template_drops_is_refused_only_where_it_would_be_scored():
+    tokenizer, chat = tokenizer_for("qwen3"), says("a", "<think>\nhm\n</think>\n\nb", "c", "<think>\nso\n</think>\n\nd")
+    with pytest.raises(BadSample, match=r"drops the reasoning of message 2.*train_on=last"):
+        ours(tokenizer, {"messages": chat})
+    chat[1]["weight"] = 0
+    assert ours(tokenizer, {"messages": chat})[0] == ["<think>\nso\n</think>\n\nd<|im_end|>"]
+
+
+def test_a_template_that_cuts_a_text_or_has_no_end_token_is_refused():
+    cutting = chat_models.CHATML.replace("m.content", "m.content.split('|')[-1]")
+    with pytest.raises(BadSample, match="drops the content of message 2"):
+        ours(chat_models.tokenizer(cutting), {"messages": says("a", "b|c")})
+    with pytest.raises(UserError, match="could not learn to stop"):
+        ours(
+            chat_models.tokenizer("{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}"), CHATS["turns"]
+        )
+
+
+def test_a_greeting_and_two_answers_in_a_row_are_scored():
+    chat = [{"role": "assistant", "content": "Hi"}, *says("a", "b"), {"role": "assistant", "content": "c"}]
+    assert ours(chat_models.tokenizer(), {"messages": chat})[0] == ["Hi<|im_end|>", "b<|im_end|>", "c<|im_end|>"]

@@ -1,0 +1,91 @@
+"""experiment=dpo against TRL, and runs that start from another run or from adapters."""
+
+import math
+import shutil
+
+import chat_models
+import pytest
+import torch
+import transformers
+from harness import checkpoint, metrics, summary
+from inprocess import here
+
+import trainer
+from trainer.errors import UserError
+
+DPO = ("experiment=dpo", "data.train=t.jsonl", "data.val=t.jsonl", "train.precision=fp32", "predict.tokens=2")
+FAST = ("optimizer.lr=0.01", "schedule=constant", "train.batch_size=4")
+TEXTS = [{"prompt": f"{n} is", "chosen": " so" * n, "rejected": " not"} for n in range(1, 9)]
+
+
+def trls_scores(model, reference, own, rows):
+    import datasets
+    import trl
+
+    own.pad_token, data = "<unk>", datasets.Dataset.from_list(rows)
+    settings = trl.DPOConfig("trl", use_cpu=True, bf16=False, report_to=[], per_device_eval_batch_size=len(rows))
+    return trl.DPOTrainer(
+        model, reference, settings, train_dataset=data, eval_dataset=data, processing_class=own
+    ).evaluate()
+
+
+@pytest.mark.parametrize(
+    ("rows", "more"), [(chat_models.pairs(8), ()), (TEXTS, ("model.lora_rank=2", "model.lora_dropout=0.5"))]
+)
+def test_the_loss_begins_at_ln_2_and_is_trls_after_training(rows, more):
+    base, own = chat_models.saved(attention_dropout=0.5)
+    chat_models.write("t.jsonl", rows)
+    here(*DPO, *FAST, *more, "model.name=base", "run.dir=a")
+    first = metrics("a")[0]
+    assert first["train/loss"] == pytest.approx(math.log(2), abs=1e-6) and first["train/margin"] == 0
+    here("run.dir=a", "command=export", "output=out/")
+    theirs = trls_scores(transformers.AutoModelForCausalLM.from_pretrained("out"), base, own, rows)
+    names = {
+        "loss": "loss",
+        "margin": "rewards/margins",
+        "accuracy": "rewards/accuracies",
+        "reward_chosen": "rewards/chosen",
+    }
+    ours = summary("a")["val"]
+    assert ours["loss"] < 0.68
+    assert {name: ours[name] for name in names} == pytest.approx(
+        {n: theirs[f"eval_{t}"] for n, t in names.items()}, abs=1e-5
+    )
+    saved = checkpoint("a")
+    assert saved["task"] is None and ("frozen" in saved) == (not more)
+
+
+def test_another_reference_is_refused():
+    chat_models.saved()
+    chat_models.write("t.jsonl", chat_models.pairs(8))
+    here(*DPO, *FAST, "model.name=base", "train.max_steps=1", "run.dir=a")
+    chat_models.saved(initializer_range=0.1)
+    with pytest.raises(UserError, match="frozen reference has other weights"):
+        here("run.dir=a", "train.max_steps=2")
+
+
+@pytest.mark.parametrize("start", ["sft", "adapters"])
+def test_a_run_starts_from_a_run_or_from_adapters_and_outlives_them(start):
+    chat_models.saved(own=chat_models.tokenizer(None, ()))
+    chat_models.write("chats.jsonl", chat_models.chats(8))
+    chat_models.write("t.jsonl", chat_models.pairs(8))
+    here(
+        "experiment=sft",
+        *DPO[3:],
+        *FAST,
+        "model.name=base",
+        "data.train=chats.jsonl",
+        "model.lora_rank=2",
+        "run.dir=sft",
+    )
+    here("run.dir=sft", "command=export", "export.adapters=alone", "output=adapters/")
+    tokens = torch.tensor([[259, 40, 50, 260]])
+    expected = trainer.load_model("sft")(tokens).logits
+    here(*DPO, f"model.name={start}", "command=preview")
+    here(*DPO, *FAST, f"model.name={start}", "model.lora_rank=2", "train.max_steps=1", "run.dir=a")
+    for folder in ("sft", "adapters", "base"):
+        shutil.rmtree(folder)
+    here("run.dir=a", "train.max_steps=2")
+    with (model := trainer.load_model("a")).disable_adapter():
+        torch.testing.assert_close(model(tokens).logits, expected, atol=1e-4, rtol=0)
+    assert summary("a")["val"]["loss"] < math.log(2)

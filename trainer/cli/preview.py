@@ -1,0 +1,30 @@
+"""command=preview: the first training samples as the model gets them. It loads no weights."""
+
+import logging
+from dataclasses import replace
+
+from trainer.config.job import Job
+from trainer.config.schema import require_int
+from trainer.engine.loaders import build_loaders
+from trainer.engine.parts import build_outline, build_source, open_split, target_kind, tokenizer_of
+from trainer.engine.preview import first_batch, preview
+from trainer.errors import UserError
+from trainer.runtime.session import Session
+
+log = logging.getLogger(__name__)
+
+
+def run(job: Job, session: Session) -> int:
+    config = job.config
+    whole = {**config.data, "val_fraction": 0} if "val_fraction" in config.data else config.data  # begin with row 1
+    source = build_source(replace(job, config=replace(config, data=whole)))
+    require_int("preview.samples", config.preview.samples, 1)
+    info = source.describe({})
+    info.tokenizer = tokenizer_of(build_outline(job, info, is_known=job.saved is not None, with_tokenizer=True))
+    if info.tokenizer is None or not (split := open_split(source, "train", info)):
+        raise UserError("command=preview needs data.train, and a model that has a tokenizer.")
+    batch = first_batch(build_loaders({"train": split}, config, info, session)["train"], config.preview.samples)
+    if (text := preview(batch, info, target_kind(config))) is None:
+        raise UserError("command=preview shows tokens, and these samples have no input_ids.")
+    log.info("%s", text)
+    return 0

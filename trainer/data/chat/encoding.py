@@ -1,0 +1,122 @@
+"""Turns examples into tokens and labels."""
+
+import bisect
+import functools
+import itertools
+import re
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from trainer.data.chat.layouts import Example, scored_turns
+from trainer.data.chat.messages import BadSample
+from trainer.data.chat.spans import find_spans
+from trainer.data.chat.template import ChatTemplate
+from trainer.data.tokens.tokenizer import CHARACTERS_OF_A_TOKEN, Tokenizing, in_words, shared_length
+from trainer.errors import UserError
+from trainer.protocols import IGNORED_LABEL
+
+Sequence = dict[str, np.ndarray]  # input_ids, and labels that are aligned with them
+
+SHORTENED, LEFT_OUT, WITH_CONTROL_TOKENS = "shortened", "left out", "with control tokens"
+
+
+@dataclass
+class Encoder:
+    tokenizing: Tokenizing
+    train_on: str
+    date: str | None = None
+    counts: Counter[str] = field(default_factory=Counter)
+
+    @functools.cached_property
+    def template(self) -> ChatTemplate:
+        if not getattr(self.tokenizing.tokenizer, "is_fast", False):
+            raise UserError("the model's tokenizer cannot tell where in a text a token is. Convert it to a fast one.")
+        return ChatTemplate(self.tokenizing.tokenizer, self.date)
+
+    def __call__(self, example: Example) -> list[list[Sequence]]:
+        """Return the example's samples. Each is one sequence, or a chosen and a rejected one."""
+        if "text" in example:
+            return [[window] for window in self._windows(example["text"])]
+        is_pair = "chosen" in example
+        sides = [example["chosen"], example["rejected"]] if is_pair else [example]
+        sequences = [sequence for side in sides if (sequence := self._sequence(side, is_pair))]
+        self.counts[LEFT_OUT] += len(sequences) < len(sides)
+        return [sequences] if len(sequences) == len(sides) else []
+
+    def _sequence(self, example: Example, is_side: bool) -> Sequence | None:
+        if "messages" in example:
+            return self._conversation(example, is_side)
+        tokens, labels = self._ready(example) if "input_ids" in example else self._completion(example)
+        return _as_sequence(tokens, labels) if 0 < len(tokens) <= self.tokenizing.max_length else None
+
+    def _ready(self, example: Example) -> tuple[list[int], list[int]]:
+        tokens, labels, size = example["input_ids"], example["labels"], len(self.tokenizing.tokenizer)
+        if odd := [t for t in (*tokens, *(label for label in labels if label != IGNORED_LABEL)) if not 0 <= t < size]:
+            raise BadSample(f"it has the token {odd[0]}, and the model's tokenizer has only {size}.")
+        return tokens, labels
+
+    def _completion(self, example: Example) -> tuple[list[int], list[int]]:
+        tokenizing, text = self.tokenizing, example["prompt"] + example["completion"]
+        if len(text) > CHARACTERS_OF_A_TOKEN * tokenizing.max_length:
+            return [], []
+        prompt, whole = map(tokenizing.opened, tokenizing.bare([example["prompt"], text]))
+        # A token that spans the boundary belongs to the completion.
+        shared = shared_length(prompt, whole) * (self.train_on != "all")
+        tokens = tokenizing.closed(whole)
+        return tokens, [IGNORED_LABEL] * shared + tokens[shared:]
+
+    def _windows(self, text: str) -> list[Sequence]:
+        """The windows overlap by one token, so every token but the first is scored once."""
+        tokenizing, width = self.tokenizing, self.tokenizing.max_length
+        tokens = tokenizing.closed(tokenizing.opened([*itertools.chain(*tokenizing.in_passages(in_words(text)))]))
+        windows = (tokens[start : start + width] for start in range(0, len(tokens) - 1, width - 1))
+        return [_as_sequence(window, window) for window in windows]
+
+    def _conversation(self, chat: Example, is_side: bool) -> Sequence | None:
+        turns, limit = scored_turns(chat, self.train_on), self.tokenizing.max_length
+        messages = chat["messages"][: turns[-1] + 1]
+        text, spans = find_spans(self.template, messages, chat["options"], turns)
+        self.counts[WITH_CONTROL_TOKENS] += any(self._controls.search(message["content"]) for message in messages)
+        if is_side:  # DPO's usual sum runs to the end of the text, over the blanks after the end token
+            spans[-1] = spans[-1][0], len(text)
+        spans = [span for span in spans if span[1] <= CHARACTERS_OF_A_TOKEN * limit]
+        if not spans:
+            return None
+        encoded = self.tokenizing.tokenizer(
+            text[: spans[-1][1]], add_special_tokens=False, return_offsets_mapping=True, verbose=False
+        )
+        tokens, (starts, stops) = encoded["input_ids"], zip(*encoded["offset_mapping"], strict=True)
+        labels, ends = [IGNORED_LABEL] * len(tokens), []
+        for start, stop in spans:
+            first, end = bisect.bisect_right(stops, start), bisect.bisect_left(starts, stop)
+            first += starts[first] < start and tokens[first] in self._added  # a header that swallows blanks
+            labels[first:end] = tokens[first:end]
+            ends += [end] * (end <= limit)
+        if not ends or (is_side and len(ends) < len(turns)):
+            return None
+        self.counts[SHORTENED] += len(ends) < len(turns)
+        return _as_sequence(tokens[: ends[-1]], (tokens if self.train_on == "all" else labels)[: ends[-1]])
+
+    @functools.cached_property
+    def _added(self) -> set[int]:
+        return {number for text, number in self.tokenizing.tokenizer.added_tokens_encoder.items() if text.strip()}
+
+    @functools.cached_property
+    def _controls(self) -> re.Pattern[str]:
+        return re.compile("|".join(map(re.escape, self.template.ends)))
+
+
+def _as_sequence(tokens: Any, labels: Any) -> Sequence:
+    return {"input_ids": np.array(tokens, np.int32), "labels": np.array([IGNORED_LABEL, *labels[1:]], np.int32)}
+
+
+def describe_counts(counts: dict[str, int], max_length: int) -> list[str]:
+    texts = {
+        SHORTENED: f"have more than data.max_length={max_length} tokens, and lose their last turns",
+        LEFT_OUT: f"are left out, since no whole answer of theirs fits in data.max_length={max_length} tokens",
+        WITH_CONTROL_TOKENS: "have the template's end token within a message, where the model takes it for an end",
+    }
+    return [f"{counts[key]} samples {text}" for key, text in texts.items() if counts.get(key)]

@@ -1,0 +1,227 @@
+"""Recognises the layout of a row by its columns, and turns it into an example.
+
+An example is a dict of plain values, of one of these forms:
+  messages, first, options      a conversation; the assistant's turns from the message `first` on may be scored
+  prompt, completion            two texts, to which no template is applied
+  text                          one text, all of which is scored
+  input_ids, labels             tokens
+  chosen, rejected              two examples of the first or the second form
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from trainer.data.chat.messages import BadSample, Message, parsed, read_messages, read_tools
+from trainer.data.records.cells import folded
+from trainer.data.tokens.collation import LOSS_MASKS
+from trainer.data.tokens.tokenizer import shared_length
+from trainer.errors import some
+from trainer.protocols import IGNORED_LABEL
+
+Example = dict[str, Any]
+
+_CONVERSATIONS = ("messages", "conversations", "conversation")
+_QUESTIONS, _CONTEXTS = ("instruction", "question", "query", "prompt", "input"), ("input", "context")
+_ANSWERS = ("output", "response", "answer", "completion")
+_MEDIA = ("image", "images", "video", "videos", "audio", "audios")
+
+
+class Row:
+    """Finds cells by their column's name in any letter case, and notes which columns were read."""
+
+    def __init__(self, cells: Any) -> None:
+        if not isinstance(cells, Mapping):
+            raise BadSample(f"it is a {type(cells).__name__}, and must be a dict with a key such as messages.")
+        self.cells = {folded(str(name)): _plain(cell) for name, cell in cells.items()}
+        self.read: set[str] = set()
+
+    def has(self, *names: str) -> str | None:
+        """Return the first of these columns that the row has and that is not yet read, preferring a filled one."""
+        present = [name for name in names if name in self.cells and name not in self.read]
+        return next((name for name in present if self.cells[name] is not None), next(iter(present), None))
+
+    def filled(self, *names: str) -> str | None:
+        return next((name for name in names if self.cells.get(name) is not None and name not in self.read), None)
+
+    def take(self, name: str | None) -> Any:
+        self.read.add(name := folded(name or ""))
+        return self.cells.get(name)
+
+    def text(self, name: str | None) -> str:
+        if isinstance(value := self.take(name), list | Mapping):
+            raise BadSample(f"its {name} is {str(value)[:40]}, and must be text.")
+        return "" if value is None or value != value else str(value)
+
+    def unread(self) -> list[str]:
+        return [name for name, cell in self.cells.items() if name not in self.read and cell not in (None, "", [])]
+
+
+def _plain(cell: Any) -> Any:
+    return cell.tolist() if hasattr(cell, "tolist") else cell
+
+
+def _is_chat(value: Any) -> bool:
+    starts = ('[{"role"', '[{"content"', '[{"from"')
+    return isinstance(value, list | Mapping) or (isinstance(value, str) and value.replace(" ", "").startswith(starts))
+
+
+def read_example(row: Row, inputs: Sequence[str], target: str | None, wants_pairs: bool) -> Example:
+    """`inputs` and `target` are the columns that the user has named, if any."""
+    if media := next((name for name in _MEDIA if row.cells.get(name)), None):
+        raise BadSample(f"it has {media}, and only text can be trained on. Remove that column.")
+    if missing := [name for name in (*inputs, *filter(None, [target])) if folded(name) not in row.cells]:
+        raise BadSample(f"it has no column {missing[0]}. Its columns are {some(row.cells, 8)}.")
+    if wants_pairs:
+        return _pair(row, inputs)
+    if target:
+        return _answered(row, _question(row, inputs), target)
+    if inputs:
+        is_chat = _is_chat(row.cells[folded(inputs[0])])
+        return chat_of(row, _question(row, inputs)) if is_chat else {"text": "\n\n".join(map(row.text, inputs))}
+    if row.filled("input_ids"):
+        return _tokens(row)
+    if name := row.filled(*_CONVERSATIONS):
+        return chat_of(row, read_messages(name, row.take(name)))
+    if row.filled("chosen", "rejected"):
+        raise BadSample("it is a preference pair. Use experiment=dpo, or name the columns to learn from in data.input.")
+    if row.filled("label") and row.has("completion"):
+        raise BadSample("it has a label, which would be ignored. Keep the rows to learn from, and remove that column.")
+    if row.has("prompt") and row.has("completion") and row.filled("prompt", "completion"):
+        if not any(_is_chat(row.cells[name]) for name in ("prompt", "completion")):
+            return {"prompt": row.text("prompt"), "completion": row.text("completion")}
+        return _answered(row, _question(row, ["prompt"]), "completion")
+    if row.has(*_QUESTIONS) and row.has(*_ANSWERS) and row.filled(*_QUESTIONS, *_ANSWERS):
+        return _answered(row, _question(row, ()), row.has(*_ANSWERS))
+    if row.has("text"):
+        return {"text": row.text("text")}
+    if name := row.has(*_CONVERSATIONS):
+        raise BadSample(f"it has {some(row.unread()) or 'only empty cells'}, and no {name}.")
+    raise BadSample(
+        f"its columns ({some(row.cells, 8)}) are no known layout, such as messages, or prompt and completion. "
+        "Name the question's column in data.input and the answer's in data.target."
+    )
+
+
+def read_question(row: Row, inputs: Sequence[str], as_chat: bool) -> Example:
+    """Return the row's conversation without its last answer, or its text under `prompt`."""
+    name = row.filled(*map(folded, inputs), *_CONVERSATIONS, *_QUESTIONS, "text") or row.has(*_QUESTIONS, "text")
+    if name is None and not row.has(*map(folded, inputs), *_CONVERSATIONS):
+        raise LookupError(f"has no column of prompts; its columns are {some(row.cells, 8)}. Name it in data.input.")
+    if not as_chat:
+        return {"prompt": row.text(name)}
+    messages = _question(
+        row, inputs if name in list(map(folded, inputs)) else () if name in _QUESTIONS else [name or ""]
+    )
+    while messages and messages[-1]["role"] == "assistant":
+        messages.pop()
+    return chat_of(row, messages)
+
+
+def _question(row: Row, names: Sequence[str]) -> list[Message]:
+    """Return the messages before the answer. Alpaca's instruction and input become one, after its history."""
+    names = names or [name for name in dict.fromkeys([row.has(*_QUESTIONS), row.filled(*_CONTEXTS)]) if name]
+    if names and (_is_chat(row.cells.get(folded(names[0]))) or folded(names[0]) in _CONVERSATIONS):
+        return read_messages(names[0], row.take(names[0]) or [])
+    history = parsed("history", row.take("history") or [])
+    if not isinstance(history, list) or not all(isinstance(turn, list) and len(turn) == 2 for turn in history):
+        raise BadSample("its history must be a list of pairs, each a question and its answer.")
+    earlier = [
+        {"role": role, "content": text}
+        for turn in history
+        for role, text in zip(("user", "assistant"), turn, strict=True)
+    ]
+    question = "\n\n".join(text for text in map(row.text, names) if text.strip())
+    return read_messages("history", earlier) + [{"role": "user", "content": question}] * bool(question)
+
+
+def _answer(row: Row, name: str | None) -> list[Message]:
+    if _is_chat(row.cells.get(folded(name or ""))):
+        return read_messages(str(name), row.take(name))
+    return [{"role": "assistant", "content": row.text(name)}]
+
+
+def _answered(row: Row, question: list[Message], target: str | None) -> Example:
+    has_history = bool(row.cells.get("history"))
+    return chat_of(row, question + _answer(row, target), 0 if has_history else len(question))
+
+
+def chat_of(row: Row, messages: list[Message], first: int = 0) -> Example:
+    """Add the row's system prompt, its tools and its arguments for the template."""
+    system = row.text("system_prompt" if row.cells.get("system_prompt") else "system")
+    if system.strip() and messages and messages[0]["role"] != "system":
+        messages, first = [{"role": "system", "content": system}, *messages], first + 1
+    elif system.strip() and messages and messages[0]["content"] != system:
+        raise BadSample("it has one system prompt in a column and another in its messages. Keep one.")
+    options = parsed("chat_template_kwargs", row.take("chat_template_kwargs") or {})
+    if not isinstance(options, Mapping):
+        raise BadSample("its chat_template_kwargs is not an object.")
+    tools = read_tools(row.take("tools") or row.take("functions") or [])
+    return {"messages": messages, "first": first, "options": {**options, **({"tools": tools} if tools else {})}}
+
+
+def _pair(row: Row, inputs: Sequence[str]) -> Example:
+    if not (row.has("chosen") and row.has("rejected")):
+        raise BadSample(f"its columns are {some(row.cells, 8)}, and a preference pair needs chosen and rejected.")
+    sides = ("chosen", "rejected")
+    name = row.filled(*_QUESTIONS) or row.filled(*_CONVERSATIONS)
+    is_chat = any(_is_chat(row.cells.get(each)) for each in (name, *sides) if each)
+    if not (is_chat or inputs or name not in ("prompt", None) or row.cells.get("system")):
+        texts = [row.text(side) for side in sides]
+        prompt = row.text(name) if name else texts[0][: shared_length(*texts)].removesuffix(" ")
+        cut = 0 if name else len(prompt)
+        return {side: {"prompt": prompt, "completion": text[cut:]} for side, text in zip(sides, texts, strict=True)}
+    chosen, rejected = (_answer(row, side) for side in sides)
+    if chosen and chosen[0]["role"] != "assistant":  # each side is a whole conversation, whatever else the row has
+        row.read.update((*_QUESTIONS, *_CONVERSATIONS))
+        question, first = [], min(shared_length(chosen, rejected), len(chosen) - 1)
+        if chosen[first]["role"] != "assistant" and chosen != rejected:
+            raise BadSample(f"its chosen and rejected first differ in message {first + 1}, which is not an answer.")
+    else:
+        question = _question(row, inputs or ([name] if name in _CONVERSATIONS else ()))
+        first = len(question)
+    return {side: chat_of(row, question + each, first) for side, each in zip(sides, (chosen, rejected), strict=True)}
+
+
+def _tokens(row: Row) -> Example:
+    lists = {}
+    for name in filter(row.filled, ("input_ids", "labels", "attention_mask", *LOSS_MASKS)):
+        values = lists[name] = parsed(name, row.take(name))
+        if not isinstance(values, list) or not all(isinstance(value, int) for value in values):
+            raise BadSample(f"its {name} is not a list of whole numbers.")
+        if len(values) != len(lists["input_ids"]):
+            raise BadSample(f"it has {len(lists['input_ids'])} input_ids and {len(values)} {name}.")
+    if packed := row.filled("position_ids", "seq_lengths"):
+        raise BadSample(f"it has {packed}, so it may hold several texts. Give each text a row: the run packs them.")
+    tokens, labels = lists["input_ids"], lists.get("labels", lists["input_ids"])
+    for mask in filter(None, map(lists.get, LOSS_MASKS)):
+        labels = [label if is_scored else IGNORED_LABEL for label, is_scored in zip(labels, mask, strict=True)]
+    kept = [place for place, is_real in enumerate(lists.get("attention_mask", [1] * len(tokens))) if is_real]
+    return {"input_ids": [tokens[place] for place in kept], "labels": [labels[place] for place in kept]}
+
+
+def scored_turns(chat: Example, train_on: str) -> list[int]:
+    turns = [n for n, message in enumerate(chat["messages"]) if message["role"] == "assistant" and n >= chat["first"]]
+    return [n for n in turns[-1 if train_on == "last" else 0 :] if chat["messages"][n].get("weight", 1)]
+
+
+def lack_of(example: Example, train_on: str) -> str | None:
+    """Say why there is nothing to learn from the example, or return None."""
+    if "chosen" in example:
+        is_same = example["chosen"] == example["rejected"]
+        lacks = (lack_of(example[side], train_on) for side in ("chosen", "rejected"))
+        return "its chosen and its rejected are the same" if is_same else next(filter(None, lacks), None)
+    if "input_ids" in example:
+        return None if set(example["labels"][1:]) - {IGNORED_LABEL} else "none of its tokens is scored"
+    if "messages" not in example:
+        return None if example["text" if "text" in example else "completion"].strip() else "its text is empty"
+    messages = example["messages"]
+    turns = [messages[number] for number in scored_turns(example, train_on)]
+    if not turns:
+        return "it has no turn of the assistant's to score"
+    if not all(turn["content"].strip() or turn.get("tool_calls") for turn in turns):
+        return "an answer in it is empty"
+    return None if any(message["role"] != "assistant" for message in messages) else "its question is empty"
+
+
+def is_conversation(example: Example) -> bool:
+    return "messages" in example.get("chosen", example)

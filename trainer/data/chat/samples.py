@@ -1,0 +1,89 @@
+"""The datasets of data=chats."""
+
+import copy
+import logging
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+from torch.utils.data import IterableDataset
+
+from trainer.data.cache import ArrayWriter, MappedArrays
+from trainer.data.chat.encoding import Encoder, Sequence, describe_counts
+from trainer.data.chat.layouts import Example, lack_of
+from trainer.data.chat.messages import BadSample
+from trainer.data.records.index import Records
+from trainer.data.samples import Samples, Selection, parts_of_rows
+from trainer.data.tokens.collation import Padding
+from trainer.errors import UserError
+
+log = logging.getLogger(__name__)
+
+
+class SequencePadding(Padding):
+    """A batch of pairs has a row for each side: the first pair's chosen, then its rejected, and so on."""
+
+    def __call__(self, samples: list[list[Sequence]]) -> Any:
+        return super().__call__([sequence for sample in samples for sequence in sample])
+
+
+def write_samples(row: int, samples: list[list[Sequence]], writer: ArrayWriter) -> None:
+    for sample in samples:
+        writer.add("rows", [row], np.int64)
+        writer.add("lengths", [sum(len(sequence["input_ids"]) for sequence in sample)], np.int32)
+        for name in ("input_ids", "labels"):
+            writer.add_rows(name, [sequence[name].tolist() for sequence in sample], np.int32)
+
+
+class ChatSamples(Samples):
+    """A row may have no sample, as when it is too long, or several, as a long text has."""
+
+    def __init__(self, rows: Selection, records: Records, tokens: MappedArrays, tokenizer: Any) -> None:
+        super().__init__(parts_of_rows(rows, tokens["rows"]))
+        self._records, self._tokens = records, tokens
+        self._width = len(tokens["input_ids ends"]) // len(tokens["rows"])
+        self.collate_samples, self.sample_lengths = SequencePadding(tokenizer), tokens["lengths"][self.selection.rows]
+
+    def sample_keys(self, indices: np.ndarray) -> np.ndarray:
+        return self._records.keys[self._tokens["rows"][self.selection.rows[indices]], 1]
+
+    def __getitem__(self, index: int) -> list[Sequence]:
+        first = self.row(index) * self._width
+        columns = {name: self._tokens.ragged(name) for name in ("input_ids", "labels")}
+        return [{name: column[n] for name, column in columns.items()} for n in range(first, first + self._width)]
+
+
+class ChatStream(IterableDataset):
+    def __init__(self, key: str, rows: Any, read: Callable[[Any], Example], encoder: Encoder) -> None:
+        self._key, self._rows, self._read, self._encoder = key, rows, read, encoder
+        self.collate_samples = SequencePadding(encoder.tokenizing.tokenizer)
+
+    def __iter__(self) -> Iterator[list[Sequence]]:
+        encoder, skipped, reported = self._encoder, 0, 0
+        encoder.counts.clear()
+        for number, row in enumerate(self._rows, start=1):
+            try:
+                lack = lack_of(example := self._read(row), encoder.train_on)
+                samples = [] if lack else encoder(example)
+            except BadSample as error:
+                raise UserError(f"{self._key}, sample {number}: {error}") from None
+            skipped += bool(lack)
+            if (affected := skipped + encoder.counts.total()) >= max(10 * reported, 1):  # a stream may never end
+                self._report(number, skipped)
+                reported = affected
+            yield from samples
+        if skipped + encoder.counts.total() > reported:
+            self._report(number, skipped)
+
+    def _report(self, read: int, skipped: int) -> None:
+        findings = describe_counts(self._encoder.counts, self._encoder.tokenizing.max_length)
+        findings += [f"{skipped} samples have nothing to learn from, and are skipped"] * bool(skipped)
+        log.warning("of the first %d of %s, %s", read, self._key, "; ".join(findings))
+
+    def __copy__(self) -> "ChatStream":
+        return ChatStream(self._key, copy.copy(self._rows), self._read, self._encoder)
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("set_epoch", "state_dict", "load_state_dict"):
+            return getattr(self._rows, name)
+        raise AttributeError(name)

@@ -1,0 +1,206 @@
+"""data=chats: conversations, texts or preference pairs, from files, datasets or streams."""
+
+import datetime
+import functools
+import json
+import logging
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from trainer.config.schema import require
+from trainer.data.cache import ArrayWriter, private_arrays
+from trainer.data.chat.encoding import Encoder, describe_counts
+from trainer.data.chat.layouts import Example, Row, is_conversation, lack_of, read_example
+from trainer.data.chat.messages import BadSample, without_nulls
+from trainer.data.chat.samples import ChatSamples, ChatStream, write_samples
+from trainer.data.records.cells import Dialect, Notes
+from trainer.data.records.index import Columns, Record, Records, write_records
+from trainer.data.records.source import names_in
+from trainer.data.records.table_file import PARQUET, extension, is_table, read_rows
+from trainer.data.samples import Selection
+from trainer.data.streams import as_stream
+from trainer.data.table import Table, row_name
+from trainer.data.tokens.tokenizer import Tokenizing
+from trainer.errors import UserError, some
+from trainer.protocols import DataInfo, Purpose
+from trainer.storage.files import open_text
+
+log = logging.getLogger(__name__)
+
+_USUAL_LENGTH = 4096
+
+
+@dataclass(kw_only=True)
+class Chats(Table):
+    """Each row is kept in the index as an example in JSON, and tokenised once the model's tokenizer is known."""
+
+    train_on: str = "assistant"
+    chat_template: str | None = None
+    packing: bool = True
+
+    takes_datasets = True
+
+    def __post_init__(self) -> None:
+        self._wants_pairs, self.target_kind = self.target_kind == "preference", "text"
+        self._inputs, self.input = names_in(self.input), None
+        super().__post_init__()
+        choices = ("assistant", "last") if self._wants_pairs else ("assistant", "last", "all")
+        require(self.train_on in choices, "data.train_on", self.train_on, f"one of {', '.join(choices)}")
+        require(isinstance(self.packing, bool), "data.packing", self.packing, "true or false")
+        require(not (self._wants_pairs and self.target), "data.target", self.target, "null for preference pairs")
+        self._date, self._is_dated, self._keeps_template = datetime.date.today().isoformat(), False, False
+        self.recall = self._recall  # type: ignore[method-assign]
+
+    def _recall(self, record: dict[str, Any], purpose: Purpose) -> None:
+        self._holdout.recall(record, purpose)
+        if purpose != "start":
+            self._date, self._keeps_template = record.get("date", self._date), True
+
+    def remember(self) -> dict[str, Any] | None:
+        return {**(super().remember() or {}), **({"date": self._date} if self._is_dated else {})}
+
+    def columns(self) -> Columns:
+        return Columns(("example",), (), "text", "", self.rules)
+
+    def scan_options(self) -> Any:
+        return *super().scan_options(), self._inputs, self.target, self._wants_pairs, self.train_on
+
+    def _example(self, cells: Any, is_typed: bool, unread: dict[str, None] | None = None) -> Example:
+        """Rows from Parquet and from the datasets package are `typed`, and have nulls that their author never wrote."""
+        row = Row(cells)
+        if is_typed:
+            row.cells = {name: without_nulls(cell) for name, cell in row.cells.items()}
+        example = read_example(row, self._inputs, next(iter(names_in(self.target)), None), self._wants_pairs)
+        if unread is not None:
+            unread.update(dict.fromkeys(row.unread()))
+        return example
+
+    def scan(self, files: list[Path], columns: Columns, notes: Notes) -> Iterator[Record]:
+        for number, path in enumerate(files):
+            if not is_table(path):
+                raise UserError(f"{path} is not a JSON, Parquet or CSV file. For plain text, use experiment=causal_lm.")
+            wanted = [("data.input", name) for name in self._inputs]
+            rows = read_rows(path, wanted, Dialect(self.quote, self.separator), notes, whole=True)
+            cells = ((row, json.loads(whole)) for row, *_, whole in rows)
+            yield from self._records(path, number, cells, extension(path) in PARQUET, notes)
+
+    def _records(self, path: Path, file: int, rows: Iterable[Any], is_typed: bool, notes: Notes) -> Iterator[Record]:
+        unread: dict[str, None] = {}
+        for row, cells in rows:
+            try:
+                example = self._example(cells, is_typed, unread)
+                text = json.dumps(example)
+            except (BadSample, TypeError) as error:
+                raise UserError(f"{row_name(path, row)}: {error}") from None
+            place = file, row, is_conversation(example)  # a table has no use for the third number
+            yield Record(row_name(path, row), place, [text], [], [text], lack_of(example, self.train_on))
+        if unread:
+            notes.remarks.append(f"these columns of {path.name} are not used: {some(unread, 8)}")
+
+    def read_records(self, split: str) -> Records:
+        dataset, path = getattr(self, split), Path(f"data.{split}")
+        if _names_files(dataset):
+            return super().read_records(split)
+        if not hasattr(dataset, "__len__"):
+            raise UserError(f"{path} is a {type(dataset).__name__}. Give it a file, a dataset or a stream.")
+
+        def write(writer: ArrayWriter) -> None:
+            rows, is_typed = ((n + 1, dataset[n]) for n in range(len(dataset))), hasattr(dataset, "features")
+            write_records(self._records(path, 0, rows, is_typed, notes := Notes()), self.columns(), writer, notes)
+
+        return Records([path], self.columns(), private_arrays(write), None)
+
+    def _stream(self, split: str) -> Any:
+        rows = getattr(self, split)
+        return None if rows is None or _names_files(rows) else as_stream(split, rows, None)
+
+    def describe(self, preferred: Mapping[str, Any]) -> DataInfo:
+        """If the data has conversations, `chat_template` holds the user's template, or is empty for the model's."""
+        has_data = any(getattr(self, split) is not None for split in ("train", "val", "test"))
+        is_indexed = has_data and self._stream(self.first_split()) is None
+        if is_indexed and not self.records(self.first_split()).arrays["places"][2::3].any():
+            return self._without_conversations()
+        if self._keeps_template and "chat_template" in preferred:
+            return DataInfo(preprocessing={"chat_template": preferred["chat_template"]})
+        return DataInfo(preprocessing={"chat_template": self._template_text()})
+
+    describe_alone = describe
+
+    def _without_conversations(self) -> DataInfo:
+        if self.chat_template:
+            raise UserError("data.chat_template has no effect, since the data has no conversations. Leave it out.")
+        log.info(
+            "the data has no conversations, so no chat template is applied. To make questions and answers of two "
+            "columns, name them in data.input and data.target."
+        )
+        return DataInfo()
+
+    def _template_text(self) -> str:
+        if self.chat_template is None:
+            return ""
+        try:
+            with open_text(Path(str(self.chat_template))) as file:
+                return file.read().replace("\r\n", "\n")
+        except (OSError, UnicodeDecodeError) as error:
+            cause = getattr(error, "strerror", "it is not UTF-8")
+            raise UserError(f"cannot read data.chat_template={self.chat_template}: {cause}. Name a file.") from None
+
+    def _encoder(self, info: DataInfo) -> Encoder:
+        if info.tokenizer is None:
+            raise UserError(
+                "data=chats needs a model with a tokenizer. Choose model=transformers, or set model.tokenizer."
+            )
+        template = info.preprocessing.get("chat_template")
+        if template and template != info.tokenizer.chat_template:
+            raise UserError("data.chat_template needs model=transformers. Set the tokenizer's chat_template instead.")
+        self._is_dated = "strftime_now" in str(info.tokenizer.chat_template)
+        tokenizing = Tokenizing.of(info, self.max_length, usual=_USUAL_LENGTH)
+        return Encoder(tokenizing, self.train_on, self._date if self._is_dated else None)
+
+    def open(self, split: str, info: DataInfo) -> Any:
+        if split == "train" and self.train is None:
+            raise UserError("data.train has no value. Give it one: data.train=FILE")
+        if self._holdout.divides("val") and self._stream("train") is not None:
+            log.info("nothing can be held out of a stream, so the run validates only if you name a data.val")
+            self._holdout.lacks_val = False
+        if (stream := self._stream(split)) is not None:
+            read = functools.partial(self._example, is_typed=hasattr(getattr(self, split), "features"))
+            return ChatStream(f"data.{split}", stream, read, self._encoder(info))
+        return super().open(split, info)
+
+    def sample_name(self, records: Records, row: int) -> str:
+        return row_name(*records.place(row)[:2])
+
+    def samples(self, records: Records, selection: Selection, split: str, info: DataInfo) -> Any:
+        encoder = self._encoder(info)
+        tokenizing, write = encoder.tokenizing, functools.partial(self._write, records, encoder)
+        if records.version is None:
+            tokens = private_arrays(write)
+        else:
+            version = records.version, info.tokenizer.chat_template, info.tokenizer.special_tokens_map, encoder.date
+            tokens = tokenizing.cached(self.cache_dir, (records.files, "chats"), version, write)
+        if split == "train" or not self._holdout.divides(split):
+            for finding in describe_counts(tokens.facts["counts"], tokenizing.max_length):
+                log.warning("%s has %d samples. Of those, %s.", records.files[0].name, len(records), finding)
+        samples = ChatSamples(selection, records, tokens, info.tokenizer) if "rows" in tokens else None
+        if not samples and (split == "train" or not self._holdout.divides(split)):
+            raise UserError(f"no sample of data.{split} fits in {tokenizing.max_length} tokens. Raise data.max_length.")
+        return samples or None
+
+    def _write(self, records: Records, encoder: Encoder, writer: ArrayWriter) -> None:
+        for row in range(len(records)):
+            try:
+                write_samples(row, encoder(json.loads(records.texts(row)[0])), writer)
+            except BadSample as error:
+                raise UserError(f"{self.sample_name(records, row)}: {error}") from None
+        writer.add("counted", [len(records)], np.int64)  # a cache needs one array, even if every row is left out
+        writer.facts["counts"] = dict(encoder.counts)
+
+
+def _names_files(value: Any) -> bool:
+    return all(isinstance(item, str | os.PathLike) for item in (value[:1] if isinstance(value, list) else [value]))

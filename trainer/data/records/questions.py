@@ -1,0 +1,69 @@
+"""The texts or rows that command=predict gives to a task that reads them itself, such as a chat model's."""
+
+import functools
+import json
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from trainer.data.cache import ArrayWriter, private_arrays
+from trainer.data.chat.messages import BadSample, without_nulls
+from trainer.data.patterns import find_files
+from trainer.data.records.cells import Dialect, Notes, folded, report
+from trainer.data.records.index import in_batches
+from trainer.data.records.source import names_in
+from trainer.data.records.table_file import PARQUET, extension, is_table, read_rows
+from trainer.data.tokens.corpus import decoded_lines
+from trainer.errors import UserError, some
+
+
+def names_file(text: str) -> bool:
+    """Whether input= is a file and not a prompt. One word with a file's extension is, even if it is misspelt."""
+    has_extension = is_table(Path(text)) or text.lower().endswith(".txt")
+    is_one_word = len(text.split()) == 1 and "://" not in text
+    return has_extension and (is_one_word or os.path.isfile(os.path.expanduser(text)))
+
+
+def cell_of(question: str | Mapping[str, Any], column: Any) -> Any:
+    if isinstance(question, Mapping):
+        cells, name = {folded(str(key)): cell for key, cell in question.items()}, next(iter(names_in(column)), "")
+        if folded(name) not in cells:
+            raise LookupError(f"has no column {name}; its columns are {some(question, 8)}. Name one in data.input.")
+        question = cells[folded(name)]
+    if question in (None, []) or not str(question).strip():
+        raise BadSample("it is empty.")
+    return question
+
+
+class Questions:
+    """The lines of a text file, or the rows of a table."""
+
+    def __init__(self, wanted: str, settings: Mapping[str, Any]) -> None:
+        """`settings` are the config's data keys."""
+        dialect = Dialect(settings.get("quote", '"'), settings.get("separator"))
+        self._arrays = private_arrays(functools.partial(_write, find_files("input", wanted), dialect, settings))
+        if "rows" not in self._arrays:
+            raise UserError(f"input={wanted} has no rows. Check the file.")
+
+    def __len__(self) -> int:
+        return len(self._arrays["rows ends"])
+
+    def __getitem__(self, index: int) -> Any:
+        return json.loads(self._arrays.ragged("rows").text(index))
+
+
+def _write(files: list[Path], dialect: Dialect, settings: Mapping[str, Any], writer: ArrayWriter) -> None:
+    # The rows of a chat model may have another layout than those that it was trained on.
+    wanted = [] if "train_on" in settings else [("data.input", name) for name in names_in(settings.get("input"))]
+    notes = Notes()
+    for path in files:
+        if not is_table(path):
+            rows = (json.dumps(line.strip()) for line in decoded_lines(path) if line.strip())
+        else:
+            rows = (row[-1] for row in read_rows(path, wanted, dialect, notes, whole=True))
+        if extension(path) in PARQUET:
+            rows = (json.dumps({key: without_nulls(cell) for key, cell in json.loads(row).items()}) for row in rows)
+        for batch in in_batches(rows, lambda row: [row]):
+            writer.add_texts("rows", batch)
+    report(notes)

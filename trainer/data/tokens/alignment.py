@@ -1,0 +1,55 @@
+"""Aligns the words of a sentence with its tokens."""
+
+import bisect
+import itertools
+import json
+from typing import Any, NamedTuple
+
+from trainer.data.chat.messages import BadSample
+from trainer.data.tokens.tokenizer import Tokenizing, added_around
+from trainer.errors import UserError
+
+
+class Window(NamedTuple):
+    tokens: list[int]
+    firsts: list[int]  # the place of each word's first token
+
+
+def listed(name: str, cell: Any) -> list[str]:
+    """A cell has a list, a list as JSON, or entries with blanks between them."""
+    if isinstance(cell, str) and cell.startswith(("['", '["')) and cell.endswith("]"):
+        try:
+            cell = json.loads(cell)
+        except ValueError:
+            raise BadSample(f"its {name} is {cell[:40]}, which is not a JSON list. Use double quotes.") from None
+    entries = cell.split() if isinstance(cell, str) else cell
+    if not isinstance(entries, list) or not all(isinstance(entry, str | int) for entry in entries):
+        raise BadSample(f"its {name} is {str(cell)[:40]}, and must be a list of texts.")
+    return list(map(str, entries))
+
+
+class Aligner:
+    def __init__(self, tokenizing: Tokenizing) -> None:
+        if not getattr(tokenizing.tokenizer, "is_fast", False):
+            raise UserError("the model's tokenizer cannot tell where in a text a token is. Convert it to a fast one.")
+        self._tokenizer, (self._before, self._after) = tokenizing.tokenizer, added_around(tokenizing.tokenizer)
+        self._room = tokenizing.max_length - len(self._before) - len(self._after)
+
+    def __call__(self, words: list[str]) -> list[Window]:
+        """A sentence that is too long is cut between words, so that each word is in exactly one window."""
+        windows = [Window(list(self._before), [])]
+        for tokens in self._by_word(words):
+            if len(windows[-1].tokens) - len(self._before) + len(tokens := tokens[: self._room]) > self._room:
+                windows.append(Window(list(self._before), []))
+            windows[-1].firsts.append(len(windows[-1].tokens))
+            windows[-1].tokens.extend(tokens)
+        return [Window(tokens + self._after, firsts) for tokens, firsts in windows]
+
+    def _by_word(self, words: list[str]) -> list[list[int]]:
+        """The words are tokenised as running text, which is what the model gets after its export."""
+        encoded = self._tokenizer(" ".join(words), add_special_tokens=False, return_offsets_mapping=True, verbose=False)
+        ends, found = list(itertools.accumulate(len(word) + 1 for word in words)), [list[int]() for _ in words]
+        for token, (_, stop) in zip(encoded["input_ids"], encoded["offset_mapping"], strict=True):
+            found[min(bisect.bisect_right(ends, stop), len(words) - 1)].append(token)
+        # A tokenizer drops some characters, such as a soft hyphen, and each word needs a token for its tag.
+        return [tokens or [self._tokenizer.unk_token_id or 0] for tokens in found]

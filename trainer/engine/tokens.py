@@ -1,0 +1,62 @@
+"""Counts tokens, and estimates which share of the GPUs' peak a rate of them is."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+# The makers' figures for dense products in 16 bits with float32 sums, in TFLOPS. The first name that matches counts.
+_PEAKS = {
+    "H100 PCIe": 756,
+    "H100 NVL": 835,
+    "H200 NVL": 835,
+    "H100": 989,
+    "H200": 989,
+    "B200": 2250,
+    "A100": 312,
+    "L40S": 362,
+    "NVIDIA L40": 181,
+    "NVIDIA L4": 121,
+    "NVIDIA A40": 150,
+    "RTX A6000": 155,
+    "V100-SXM": 125,
+    "Tesla T4": 65,
+}
+
+
+def tokens_in(batch: Any) -> int:
+    """Return the tokens of a batch on the host without its padding, or 0 if it has none."""
+    if not isinstance(batch, Mapping) or not isinstance(tokens := batch.get("input_ids"), Tensor):
+        return 0
+    mask = batch.get("attention_mask")
+    return int(mask.count_nonzero()) if isinstance(mask, Tensor) and mask.shape == tokens.shape else tokens.numel()
+
+
+def peak_of(name: str) -> float | None:
+    """Return the GPU's operations a second. A MIG instance has only a part of them."""
+    return next((1e12 * peak for known, peak in _PEAKS.items() if known in name and "MIG" not in name), None)
+
+
+def operations_per_token(model: Any, has_reference: bool) -> float | None:
+    """Count a weight twice each for the forward pass, the backward pass, its gradient and a reference's pass.
+
+    Attention, embeddings and the head are left out. Return None if not every token passes every other weight.
+    """
+    config = getattr(model, "config", None)
+    if not hasattr(config, "get_text_config") or getattr(config, "is_encoder_decoder", False):
+        return None
+    outer = [model.get_output_embeddings(), *(part for part in model.modules() if isinstance(part, nn.Embedding))]
+    left_out = {parameter for part in outer if part is not None for parameter in part.parameters()}
+    weights = [parameter for parameter in model.parameters() if parameter.ndim > 1 and parameter not in left_out]
+    if any(weight.ndim > 2 or not weight.is_floating_point() for weight in weights):  # experts, images or four bits
+        return None
+    return sum(2 * weight.numel() * (2 + weight.requires_grad + has_reference) for weight in weights)
+
+
+def tokens_at_peak(model: Any, has_reference: bool, precision: str, device: torch.device, ranks: int) -> float | None:
+    """Return the tokens a second that the job's GPUs would train on at their peak, if that is known."""
+    if device.type != "cuda" or precision == "fp32" or not (peak := peak_of(torch.cuda.get_device_name(device))):
+        return None
+    operations = operations_per_token(model, has_reference)
+    return ranks * peak / operations if operations else None

@@ -1,0 +1,88 @@
+"""Direct preference optimisation (Rafailov and others, 2023)."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from trainer.config.schema import RULES, require
+from trainer.errors import UserError
+from trainer.protocols import DataInfo, Outcome
+from trainer.tasks.causal_lm import CausalLM, scored_in
+from trainer.tasks.language.head import has_extra_loss
+from trainer.tasks.language.packing import Rows
+from trainer.tasks.setup import Setup
+
+log = logging.getLogger(__name__)
+
+
+class DPO(CausalLM):
+    """A batch has two rows for each pair, the chosen and then the rejected."""
+
+    built_in, target_kind = True, "preference"
+    # Unless the model has adapters, the trainer puts a frozen copy of the model as it was at the start here.
+    reference: nn.Module | None = None
+    needs_reference = True
+
+    def __init__(self, info: DataInfo, beta: float = 0.1) -> None:
+        require(isinstance(beta, int | float) and beta > 0, "task.beta", beta, "a number above 0")
+        super().__init__(info, RULES)
+        self.beta = beta
+
+    def prepare(self, model: nn.Module, setup: Setup) -> None:
+        if "train_on" not in setup.config.data:
+            raise UserError("task=dpo needs the pairs of data=chats. Start from experiment=dpo.")
+        if has_extra_loss(model):
+            log.warning("DPO does not add the router's loss that the model's config asks for")
+        super().prepare(model, setup)
+
+    def _models(self, model: nn.Module) -> list[nn.Module]:
+        return [model] if self.reference is None else [model, self.reference]
+
+    def set_modes(self, model: nn.Module) -> None:
+        """Turn dropout off, as the model and its reference would otherwise differ by chance."""
+        for module in model.modules():
+            # transformers recomputes a block only in training mode.
+            module.training = module is model or getattr(module, "gradient_checkpointing", False) is True
+            for name in ("dropout", "layerdrop", "hidden_dropout", "activation_dropout"):
+                if module.training and isinstance(rate := getattr(module, name, None), float) and rate:
+                    raise UserError(
+                        "DPO cannot turn this model's dropout off under model.gradient_checkpointing. "
+                        "Use train.activation_checkpointing=true."
+                    )
+
+    def __call__(self, model: nn.Module, batch: Any, state: Any) -> Outcome:
+        rows = self.arrange(batch, model)
+        with torch.no_grad(), _without_adapters(model if self.reference is None else nn.Module()):
+            before = self._per_token(model if self.reference is None else self.reference, rows)
+        # Subtracting token by token keeps the digits that two long sums would lose.
+        chosen, rejected = (self.beta * rows.sums(self._per_token(model, rows) - before)).view(-1, 2).unbind(1)
+        margins = chosen - rejected
+        figures = {"accuracy": margins > 0, "margin": margins, "reward_chosen": chosen, "reward_rejected": rejected}
+        metrics = {name: values.detach().sum() for name, values in figures.items()}
+        return Outcome(-functional.logsigmoid(margins).sum(), len(margins), metrics)
+
+    def _per_token(self, model: nn.Module, rows: Rows) -> Tensor:
+        return self._head.score(model, rows)[0] if self._head else scored_in(rows.run(model).logits, rows)
+
+    def summarize(self, means: dict[str, float]) -> dict[str, float]:
+        return {}
+
+
+@contextmanager
+def _without_adapters(model: nn.Module) -> Iterator[None]:
+    """peft's own switch also sets each adapter's requires_grad, which would undo optimizer.freeze."""
+    layers: list[Any] = [module for module in model.modules() if hasattr(module, "_disable_adapters")]
+    if hasattr(model, "peft_config") and not layers:
+        raise UserError("DPO can turn off only adapters that are layers, such as LoRA's. Use model.lora_rank.")
+    for layer in layers:
+        layer._disable_adapters = True
+    try:
+        yield
+    finally:
+        for layer in layers:
+            layer._disable_adapters = False

@@ -1,0 +1,1 @@
+"""What the tasks of transformers' language models share: packing, the head, and generation."""

@@ -1,0 +1,80 @@
+"""A language model's answers to conversations, and its continuations of texts."""
+
+import functools
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from trainer.data.chat.layouts import Row, read_question
+from trainer.data.chat.messages import BadSample
+from trainer.data.chat.spans import check_nothing_is_dropped
+from trainer.data.chat.template import ChatTemplate
+from trainer.data.tokens.tokenizer import CHARACTERS_OF_A_TOKEN, Tokenizing
+from trainer.protocols import IGNORED_LABEL
+from trainer.tasks.language.generation import Generation, padded, stop_tokens_of, until_stop
+
+_SHOWN_TOKENS, _OPENING_TOKENS = 64, 8
+
+
+@dataclass
+class Answers:
+    tokenizing: Tokenizing
+    is_chat: bool
+    generation: Generation
+    columns: tuple[str, ...] = ()
+
+    @functools.cached_property
+    def _template(self) -> ChatTemplate:
+        return ChatTemplate(self.tokenizing.tokenizer)
+
+    def ask(self, question: str | Mapping[str, Any]) -> list[int]:
+        """Return the tokens of the prompt for a text, or for a row of a table."""
+        tokenizing, limit = self.tokenizing, self.tokenizing.tokenizer.model_max_length
+        is_row = not isinstance(question, str)
+        example = read_question(Row(question if is_row else {"prompt": question}), self.columns * is_row, self.is_chat)
+        if not (text := example.get("prompt") or example.get("messages")) and (is_row or self.is_chat):
+            raise BadSample("it has no prompt.")
+        if self.is_chat:
+            check_nothing_is_dropped(self._template, example["messages"], example["options"])
+            text = self._template.render(example["messages"], example["options"], opens_answer=True)
+        tokens = tokenizing.bare([(text or "")[: CHARACTERS_OF_A_TOKEN * limit]])[0]
+        tokens = tokens if self.is_chat else tokenizing.opened(tokens) or tokenizing.closing
+        if not 0 < len(tokens) < limit:
+            raise BadSample(f"it has {len(tokens)} tokens, and a prompt for this model must have 1 to {limit - 1}.")
+        return tokens
+
+    def answer(self, model: Any, prompts: list[list[int]]) -> list[dict[str, Any]]:
+        tokenizer, width = self.tokenizing.tokenizer, max(map(len, prompts))
+        stops = [*(self._template.stop_tokens() if self.is_chat else ()), *stop_tokens_of(model)]
+        # A pad token may have no embedding, and an end token always has one.
+        filler = stops[0] if stops else 0
+        generation = self.generation.at_most(tokenizer.model_max_length - width)
+        rows = generation.generate(
+            model, padded(prompts, filler, "left"), pad_token_id=filler, eos_token_id=stops or None
+        )
+        return [self._row(prompt, *until_stop(row[width:], stops)) for prompt, row in zip(prompts, rows, strict=True)]
+
+    def _row(self, prompt: list[int], new: list[int], is_finished: bool) -> dict[str, Any]:
+        decode = self.tokenizing.tokenizer.decode
+        if self.is_chat:  # special tokens stay, as they may enclose a tool call or the reasoning
+            text, *rest = re.split("|".join(map(re.escape, self._template.ends)), decode(new), maxsplit=1)
+            return {"output": text.strip(), "finished": is_finished or bool(rest)}
+        # Decoded alone, the first new word could lose the space before it.
+        before, after = (decode(part, skip_special_tokens=True) for part in (prompt, prompt + new))
+        return {"output": after[len(before) :], "finished": is_finished}
+
+    def show(self, model: Any, prompts: list[list[int]]) -> str:
+        greedy = replace(self, generation=replace(self.generation.at_most(_SHOWN_TOKENS), temperature=0.0))
+        answers = zip(prompts, greedy.answer(model, prompts), strict=True)
+        return "\n\n".join(f"{self.tokenizing.tokenizer.decode(asked)}⟦{row['output']}⟧" for asked, row in answers)
+
+
+def prompts_in(batch: Mapping[str, torch.Tensor]) -> list[list[int]]:
+    """Return what comes before each sequence's first scored token, or a few tokens if all of it is scored."""
+    firsts = (batch["labels"] != IGNORED_LABEL).int().argmax(1)
+    counts = torch.where(firsts > 1, firsts, batch["attention_mask"].sum(1).sub(1).clamp(1, _OPENING_TOKENS))
+    prompts = (tuple(row[:count]) for row, count in zip(batch["input_ids"].tolist(), counts.tolist(), strict=True))
+    return list(map(list, dict.fromkeys(prompts)))

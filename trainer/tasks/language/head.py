@@ -1,0 +1,103 @@
+"""Runs a language model with its head on the scored tokens only.
+
+The model's own forward still runs, so all that comes before the head is its own. What it does after the head is
+measured at the start, by passing known logits through it.
+"""
+
+import functools
+import logging
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from trainer.patching import forward_replaced
+from trainer.protocols import IGNORED_LABEL
+from trainer.tasks.language.log_probabilities import Transform, log_probabilities
+from trainer.tasks.language.packing import Rows, bare_model, trial_rows
+from trainer.tasks.setup import Setup
+
+log = logging.getLogger(__name__)
+
+_TINY, _HUGE = 2.0**-12, 2.0**40  # the first shows the scale, and the second the cap
+_TRIAL = [[1, 2, 3, 4, 5]]
+
+
+def has_extra_loss(model: Any) -> bool:
+    config: Any = getattr(model, "config", None)
+    config = config.get_text_config() if hasattr(config, "get_text_config") else config
+    return bool(getattr(config, "output_router_logits", False) or getattr(config, "z_loss_coefficient", 0))
+
+
+class Head(NamedTuple):
+    size: int  # of the vocabulary
+    transform: Transform
+
+    def score(self, model: Any, rows: Rows, with_terms: bool = False) -> tuple[Tensor, Any]:
+        """Return each scored token's log-probability, and if asked the terms that the model adds to its mean loss."""
+        head = bare_model(model).get_output_embeddings()
+        scoring = functools.partial(_scored, head, head.forward, self, rows)
+        blank = rows.slots.new_zeros((1, 2, self.size), dtype=torch.float32)
+        # Given no token to score, a model's loss consists of its other terms alone.
+        labels = {"labels": rows.slots.new_full((1, 2), IGNORED_LABEL), "num_items_in_batch": 1} if with_terms else {}
+        output, (found,) = _run(model, rows, scoring, blank, **labels)
+        return found, output.loss if with_terms else None
+
+
+@torch.compiler.disable
+def _scored(module: Any, forward: Any, head: Head, rows: Rows, hidden: Tensor) -> Tensor:
+    chosen = hidden.flatten(0, 1).index_select(0, rows.places)
+    return log_probabilities(module, forward, head.size, head.transform, chosen, rows.targets)
+
+
+def _run(model: Any, rows: Rows, forward: Callable[..., Any], logits: Tensor, **more: Any) -> tuple[Any, list[Any]]:
+    """Run the model with `forward` as its head's, and hand it `logits`. Return its output, and what `forward` gave."""
+    head, found = bare_model(model).get_output_embeddings(), list[Any]()
+    # A hook takes the result, because that must first pass the hooks by which a sharded head gathers its weight.
+    with forward_replaced(head, forward), head.register_forward_hook(functools.partial(_exchange, found, logits)):
+        return rows.run(model, **more), found
+
+
+@torch.compiler.disable
+def _exchange(found: list[Any], logits: Tensor, _module: nn.Module, _inputs: Any, output: Any) -> Tensor:
+    found.append(output)
+    return logits
+
+
+def measure_head(model: Any, setup: Setup) -> Head | None:
+    """Return None if the model's loss cannot be had from its head alone."""
+    bare = bare_model(model)
+    if not hasattr(getattr(bare, "config", None), "get_text_config") or bare.get_output_embeddings() is None:
+        return None
+    rows = trial_rows(_TRIAL, None, setup.device)
+    head = _fitted(model, rows)
+    if (
+        setup.agree(head is not None)
+        and head
+        and (not has_extra_loss(model) or setup.agree(_adds_up(model, head, rows)))
+    ):
+        return head
+    log.info("this model's loss needs the logits of all tokens, which takes more memory")
+    return None
+
+
+def _fitted(model: Any, rows: Rows) -> Head | None:
+    module = bare_model(model).get_output_embeddings()
+    size = len(getattr(module, "weight", ()))
+    ramp = torch.linspace(-40, 40, max(size, 2), device=rows.slots.device)
+    ramp[:2] = torch.tensor([_TINY, _HUGE])
+    output, found = _run(model, rows, lambda hidden: hidden, ramp[None, None].clone())
+    if [each.shape[:-1] for each in found] != [rows.labels.shape] or output.logits.shape != (1, 1, size):
+        return None
+    given = output.logits[0, 0].float()
+    scale, top = float(given[0]) / _TINY, float(given[1])
+    transform = Transform(scale, top if top < scale * _HUGE / 2 else None)
+    return Head(size, transform) if torch.allclose(transform(ramp), given, rtol=1e-5, atol=1e-6) else None
+
+
+def _adds_up(model: Any, head: Head, rows: Rows) -> bool:
+    if getattr(bare_model(model).config.get_text_config(), "z_loss_coefficient", 0):  # it is a function of the logits
+        return False
+    found, terms = head.score(model, rows, with_terms=True)
+    return bool(torch.isclose(terms - found.mean(), rows.run(model, labels=rows.labels).loss.float(), rtol=2e-3))

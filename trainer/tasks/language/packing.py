@@ -1,0 +1,118 @@
+"""Lays a micro-batch's sequences end to end, and proves on the model that they do not see each other."""
+
+import inspect
+import logging
+from contextlib import ExitStack
+from typing import Any, Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+from trainer.compat import uncompiled
+from trainer.errors import UserError, headline, is_out_of_memory
+from trainer.protocols import IGNORED_LABEL
+from trainer.tasks.language.attention import Buckets, in_buckets, use_buckets
+from trainer.tasks.setup import Setup
+
+log = logging.getLogger(__name__)
+
+# Under `positions` and `flash`, transformers keeps the sequences apart where their position_ids begin again.
+Packing = Literal["buckets", "positions", "flash"]
+
+_LONGEST_MASKED_ROW = 2048  # beyond it, a mask over the whole row costs more than padding does
+_LEAK, _ROUNDING, _COARSE_ROUNDING = 1e-5, 1e-3, 0.05
+
+
+class Rows(NamedTuple):
+    """A micro-batch as the model gets it. It is made on the host, where finding the scored tokens waits for nothing."""
+
+    inputs: dict[str, Any]
+    labels: Tensor  # in the padded layout, and aligned with the tokens
+    slots: Tensor  # in the padded layout, the flat place of each token whose next one is scored
+    places: Tensor  # the same places in the model's input
+    targets: Tensor  # those next tokens
+    buckets: Buckets | None = None
+
+    @classmethod
+    def of(cls, inputs: dict[str, Any], labels: Tensor, targets: Tensor, packing: Packing | None) -> "Rows":
+        slots = (targets.flatten() != IGNORED_LABEL).nonzero()[:, 0]
+        padded = cls(inputs, labels, slots, slots, targets.flatten()[slots])
+        is_plain = inputs.keys() == {"input_ids", "attention_mask"} and inputs["attention_mask"] is not None
+        if not packing or not is_plain or len(labels) == 1:
+            return padded
+        is_real = inputs["attention_mask"].bool()
+        if packing == "positions" and is_real.sum() > _LONGEST_MASKED_ROW:
+            return padded
+        tokens = inputs["input_ids"][is_real][None]
+        inputs = {"input_ids": tokens, "position_ids": (is_real.cumsum(1) - 1)[is_real][None]}
+        places = (is_real.flatten().cumsum(0) - 1)[slots]
+        if packing != "buckets":
+            return padded._replace(inputs=inputs, places=places)
+        inputs["attention_mask"] = torch.ones_like(tokens)  # with none, transformers would search the positions
+        return padded._replace(inputs=inputs, places=places, buckets=Buckets.of(is_real.sum(1)))
+
+    def run(self, model: Any, **more: Any) -> Any:
+        with in_buckets(self.buckets):
+            return model(**self.inputs, **{"use_cache": False, **more})
+
+    def sums(self, values: Tensor) -> Tensor:
+        """Add up a value of each scored token for each sequence, in an order that is the same in every run."""
+        return values.new_zeros(self.labels.numel()).index_copy(0, self.slots, values).view(self.labels.shape).sum(1)
+
+
+def bare_model(model: Any) -> Any:
+    model = uncompiled(model)
+    return model.get_base_model() if hasattr(model, "get_base_model") else model
+
+
+def trial_rows(sequences: list[list[int]], packing: Packing | None, device: torch.device) -> Rows:
+    width = max(map(len, sequences))
+    labels = torch.tensor([row + [IGNORED_LABEL] * (width - len(row)) for row in sequences], device=device)
+    inputs = {"input_ids": labels.clamp(min=0), "attention_mask": (labels >= 0).long()}
+    return Rows.of(inputs, labels, torch.nn.functional.pad(labels[:, 1:], (0, 1), value=IGNORED_LABEL), packing)
+
+
+def choose_packing(models: list[Any], setup: Setup) -> Packing | None:
+    """Return the fastest way that passes the proof on all ranks. `models` are the model and any reference."""
+    bare = bare_model(models[0])
+    takes_positions = "position_ids" in inspect.signature(type(bare).forward).parameters
+    if takes_positions and hasattr(getattr(bare, "config", None), "get_text_config"):
+        with ExitStack() as undo:
+            # The buckets' shapes are Python values, for each of which torch.compile would compile anew.
+            can = not setup.config.train.compile and all(use_buckets(bare_model(model), undo) for model in models)
+            if can and setup.agree(_is_isolated(models[0], "buckets", setup)):
+                setup.undo.enter_context(undo.pop_all())
+                return _announced("buckets")
+        packing: Packing = "flash" if "flash" in str(bare.config._attn_implementation) else "positions"
+        if setup.agree(_is_isolated(models[0], packing, setup)):
+            return _announced(packing)
+    log.info("samples are padded and not packed, since this model would let those of one row see each other")
+    return None
+
+
+def _announced(packing: Packing) -> Packing:
+    log.info("samples are packed, as a trial on this model has shown that they do not see each other")
+    return packing
+
+
+def _is_isolated(model: Any, packing: Packing, setup: Setup) -> bool:
+    """A sequence's logits must not change with the one before it, and must be those that it has alone."""
+    size = min(bare_model(model).config.get_text_config().vocab_size, 1000)
+    first, other, second = ([(start + 7 * n) % size for n in range(count)] for start, count in ((3, 7), (5, 7), (8, 6)))
+    try:
+        after_first, after_other, alone = (
+            trial_rows(rows, packing, setup.device).run(model).logits[0, -len(second) :]
+            for rows in ([first, second], [other, second], [second])
+        )
+    except (TypeError, ValueError, AttributeError, RuntimeError, IndexError) as error:
+        if is_out_of_memory(error):
+            raise
+        if setup.is_sharded:  # its pass has stopped halfway, and no other can follow
+            raise UserError(f"the model fails on packed samples ({headline(error)}). Set data.packing=false.") from None
+        return False
+    is_exact = alone.dtype == torch.float32 and setup.device.type == "cpu" and not setup.is_sharded
+    after_first, after_other, alone = (
+        logits.float().nan_to_num(neginf=0) for logits in (after_first, after_other, alone)
+    )
+    leak, shift, scale = ((after_first - after_other).abs().max(), (after_first - alone).abs().max(), alone.abs().max())
+    return bool(leak <= _LEAK * scale and shift <= (_ROUNDING if is_exact else _COARSE_ROUNDING) * scale)

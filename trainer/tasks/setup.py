@@ -1,0 +1,20 @@
+"""What a built-in task's `prepare` is told, once the model is on its device."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from trainer.config.schema import Config
+
+
+@dataclass
+class Setup:
+    config: Config
+    device: torch.device
+    is_sharded: bool
+    agree: Callable[[bool], bool]  # whether it holds on all ranks; this is a collective
+    undo: ExitStack  # for changes to the model that must not outlast the job
+    first_batch: Callable[[int], Any] | None = None  # given a number, returns so many validation samples as a batch

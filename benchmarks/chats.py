@@ -19,14 +19,12 @@ from common import Clock, hardware, measure, run, spread, torchrun
 
 MODEL, BATCH, RATE, UNTIMED_STEPS = "HuggingFaceTB/SmolLM2-135M-Instruct", 16, 2e-4, 2
 SYSTEM = {"role": "system", "content": "Name the topic."}
+PLAIN = {"gradient_checkpointing": False}
 PEERS = {
     "SFTTrainer's defaults": {},
-    "SFTTrainer, no recomputing": {"gradient_checkpointing": False},
-    "SFTTrainer, no recomputing, padding-free": {
-        "gradient_checkpointing": False,
-        "padding_free": True,
-        "max_length": None,
-    },
+    "SFTTrainer, no recomputing": PLAIN,
+    "SFTTrainer, no recomputing, padding-free": {**PLAIN, "padding_free": True, "max_length": None},
+    "SFTTrainer, no recomputing, grouped by length": {**PLAIN, "train_sampling_strategy": "group_by_length"},
 }
 
 
@@ -79,6 +77,7 @@ def their_trainer(options):
         **PEERS[options.peer],
     )
     peer = trl.SFTTrainer(MODEL, arguments, train_dataset=datasets.Dataset.from_list(chats(options, options.turns)))
+    peer.add_callback(callback)
     peer.train()
     assert peer.args.world_size == options.ranks and peer.state.global_step == options.steps
 

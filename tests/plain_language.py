@@ -35,8 +35,9 @@ def _loaded(kind, adapters=None):
 
     model = getattr(transformers, f"AutoModelFor{kind}").from_pretrained("base")
     if adapters:
+        layers = ["query", "key", "value", "dense"] if adapters == "TOKEN_CLS" else "all-linear"
         model = peft.get_peft_model(
-            model, peft.LoraConfig(r=2, lora_alpha=4, target_modules="all-linear", task_type=adapters)
+            model, peft.LoraConfig(r=2, lora_alpha=4, target_modules=layers, task_type=adapters)
         )
         drawn = {name: value for name, value in torch.load("start.pt").items() if "lora_A" in name}
         assert not model.load_state_dict(drawn, strict=False).unexpected_keys

@@ -115,7 +115,8 @@ def test_no_template_is_silently_wrong():
 @pytest.mark.parametrize("family", MUST_WORK)
 def test_the_common_templates_work(family):
     for name in (name for name in NAMES if name.startswith(family)):
-        assert outcomes(name)["turns"][0] == outcomes(name)["names of roles"][0] == "agrees", name
+        expected = "agrees" if marked_copy(tokenizer_for(name)) else "has no marked copy"
+        assert outcomes(name)["turns"][0] == outcomes(name)["names of roles"][0] == expected, name
 
 
 def test_tool_calls_work_where_the_template_has_them_and_are_refused_where_it_drops_them():

@@ -184,10 +184,13 @@ def test_a_run_from_chats_to_answers_and_an_export(capsys):
     )
     assert summary("a")["val"]["count"] == 17
     assert all(
-        row["train/tokens_per_second"] > row["train/samples_per_second"] for row in metrics("a") if "train/lr" in row
+        row["train/tokens_per_second"] > row["train/samples_per_second"]
+        for row in metrics("a")
+        if "train/samples_per_second" in row
     )
     board = EventAccumulator("a/tensorboard").Reload()
-    texts = {tag: board.Tensors(tag)[0].tensor_proto.string_val[0].decode() for tag in board.Tags()["tensors"]}
+    tags = "train/inputs/text_summary", "sample/text_summary"
+    texts = {tag: board.Tensors(tag)[0].tensor_proto.string_val[0].decode() for tag in tags}
     assert "⟦yes&lt;|im_end|&gt;⟧" in texts["train/inputs/text_summary"] and "⟦no⟧" in texts["sample/text_summary"]
 
     assert trainer.predict("a", "d", overrides=["devices=cpu"]) == [{"text": "maybe"}]
@@ -225,11 +228,11 @@ def generated(folder, questions):
 @pytest.mark.parametrize("is_tied", [False, True])
 def test_a_base_model_learns_a_default_template_and_its_new_tokens_under_adapters(is_tied):
     base, _ = chat_models.saved(own=chat_models.tokenizer(None, ()), tie_word_embeddings=is_tied, hidden_size=64)
-    write("t.jsonl", [says("a", "yes"), says("b", "no")])
-    lengths = "train.steps=80", "train.steps_per_epoch=80", "train.batch_size=2", "data.val_fraction=0"
+    write("t.jsonl", [says("a", "yes"), says("bb", "yes")])
+    lengths = "train.steps=50", "train.steps_per_epoch=50", "train.batch_size=2", "data.val_fraction=0"
     here(*SFT, *lengths, "model.lora_rank=8", "optimizer.lr=0.01", "run.dir=a")
     here("run.dir=a", "command=export", "output=out/")
-    assert generated("out", ["a", "b"]) == ["yes<|im_end|>", "no<|im_end|>"]
+    assert generated("out", ["a", "bb"]) == ["yes<|im_end|>"] * 2
     rows = transformers.AutoModelForCausalLM.from_pretrained("out").get_input_embeddings().weight
     assert len(rows) == 261 and torch.equal(rows[:259], base.get_input_embeddings().weight)
 

@@ -9,6 +9,8 @@ Unless its row says otherwise, a job trains `planted.Net` on 70 samples in batch
 SGD at a rate of 0.1 and a momentum of 0.9. `Job` and `Plain` describe a row's fields. `-k NAME` runs just that row.
 """
 
+import math
+
 import chat_models
 import hub_models
 import plain_language as language
@@ -290,6 +292,8 @@ def differences(actual, expected, tolerance=None, place=""):
         gap = (actual.double() - expected.double()).abs()
         same = bytes_of(actual) == bytes_of(expected) if tolerance is None else (gap <= tolerance).all()
         return [] if same else [f"{place} differs by up to {gap.max():.3g}"]
+    if tolerance and place.endswith("/perplexity"):  # it is the exponential of a loss, which the tolerance is for
+        actual, expected = math.log(actual), math.log(expected)
     if tolerance and isinstance(actual, float) and isinstance(expected, float):
         same = actual == pytest.approx(expected, abs=tolerance)
     else:

@@ -12,6 +12,7 @@ from trainer.config.job import Job
 from trainer.config.schema import is_hub_model
 from trainer.config.targets import locate
 from trainer.engine.parts import Parts, build_model
+from trainer.engine.task import BoundTask
 from trainer.errors import UserError, some
 from trainer.parallel.world import World
 from trainer.protocols import frozen
@@ -52,6 +53,7 @@ def add_reference(parts: Parts, job: Job, world: World, copied: nn.Module | None
     if weights:
         load_weights(copied, weights, whole=False)
     parts.task.source.reference = frozen(copied)
+    parts.task = BoundTask.of(parts.task.source)  # it looks for the task's modules only once
 
 
 def review_frozen(parts: Parts, checkpoint: dict[str, Any], world: World) -> dict[str, str]:

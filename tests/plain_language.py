@@ -33,9 +33,10 @@ def _loaded(kind, adapters=None):
     import peft
     import transformers
 
-    model = getattr(transformers, f"AutoModelFor{kind}").from_pretrained("base")
+    model = getattr(transformers, f"AutoModelFor{kind}".removesuffix("For")).from_pretrained("base")
     if adapters:
         layers = ["query", "key", "value", "dense"] if adapters == "TOKEN_CLS" else "all-linear"
+        layers, adapters = (r".*encoder.*(query|key|value|dense)", None) if not kind else (layers, adapters)
         model = peft.get_peft_model(
             model, peft.LoraConfig(r=2, lora_alpha=4, target_modules=layers, task_type=adapters)
         )
@@ -111,3 +112,15 @@ def token_classifier(adapters=None):
         )
 
     return _loop(lambda: _loaded("TokenClassification", adapters), lambda: _own_loss, lambda: tagged(SIZE), collate)
+
+
+def embeddings():
+    def collate(rows):
+        return [hub_models.tokenizer()([row[key] for row in rows], padding=True, return_tensors="pt") for key in "xy"]
+
+    def loss(model, batch, state):
+        queries, matches = ((model(**each)[0] * each["attention_mask"][..., None]).sum(1) for each in batch)
+        scores = 20 * functional.cosine_similarity(queries[:, None], matches, dim=2)
+        return functional.cross_entropy(scores, torch.arange(len(scores)), reduction="sum"), len(scores)
+
+    return _loop(lambda: _loaded("", adapters=True), lambda: loss, lambda: text_pairs(SIZE), collate)

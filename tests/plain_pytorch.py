@@ -25,9 +25,9 @@ def classification_task(model, batch, state):
     return functional.cross_entropy(model(inputs), labels, reduction="sum"), len(labels)
 
 
-def batches_in(orders, dataset, collate=default_collate):
+def batches_in(orders, dataset, collate=default_collate, size=BATCH):
     return [
-        [collate([dataset[index] for index in order[start : start + BATCH]]) for start in range(0, len(order), BATCH)]
+        [collate([dataset[index] for index in order[start : start + size]]) for start in range(0, len(order), size)]
         for order in orders
     ]
 

@@ -85,7 +85,13 @@ class Job:
         for weights, prefix in (("last", "val"), ("averaged", "val_averaged")):
             if weights == "last" or harness.checkpoint("unbroken")["averaged"]:
                 found = trainer.evaluate("unbroken", dataset, weights=weights, overrides=more)["val"]
-                scores.update({f"{prefix}/{name}": value for name, value in found.items()})
+                for name, value in found.items():  # It is a metric, or a named set with its metrics.
+                    own = (
+                        {f"{name}/{key}": each for key, each in value.items()}
+                        if isinstance(value, dict)
+                        else {name: value}
+                    )
+                    scores.update({f"{prefix}/{key}": each for key, each in own.items()})
         return scores
 
 

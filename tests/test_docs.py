@@ -1,10 +1,13 @@
 """The docs' examples, run as they are written."""
 
+import json
 import os
 import re
+import shlex
 import sys
 from pathlib import Path
 
+import chat_models
 import generated
 import hub_models
 import pytest
@@ -68,8 +71,13 @@ def test_the_readmes_python_example():
     assert summary(folder)["world_size"] == 2 and summary(folder)["val"]["accuracy"] > 0.8
 
 
-def test_detection():
-    Path("boxes.py").write_text(blocks("python.md", "python")[-1])
-    shell(*blocks("python.md", "sh"))
-    val = summary("runs/boxes")["val"]
-    assert val["count"] == 5 and 0 <= val["map"] <= val["map_50"] <= 1 and "loss" not in val
+def test_from_chats_to_an_exported_model():
+    chat_models.saved()
+    chat_models.write("chats.jsonl", chat_models.chats(30)), chat_models.write("liked.jsonl", chat_models.pairs(8))
+    Path("questions.txt").write_text("Where is my card?\n")
+    for line in "".join(blocks("chat-tutorial.md", "sh")).replace("\\\n", "").splitlines():
+        words = shlex.split(line.partition("-m trainer")[2])
+        here(*(re.sub("HuggingFaceTB/.*", "base", word) for word in words), "predict.tokens=3")
+    (example,), printed = blocks("chat-tutorial.md", "python"), []
+    exec(example.replace("200", "3"), {"print": printed.append})
+    assert printed[0].strip() == json.loads(Path("answers.jsonl").read_text())["output"]

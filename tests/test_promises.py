@@ -16,6 +16,7 @@ import hub_models
 import plain_language as language
 import plain_pytorch as plain
 import pytest
+import research
 import torch
 from harness import checkpoint, metrics, summary
 from plain_pytorch import Plain
@@ -34,6 +35,10 @@ SFT, DPO = f"{CHATS} task=causal_lm", f"{CHATS} task=dpo"
 SEQ2SEQ, TAGS = f"{TEXTS} data=text_pairs task=seq2seq", f"{TEXTS} data=tagged_words task=token_classification"
 chats, pairs = writer(chat_models.saved, chat_models.chats), writer(chat_models.saved, chat_models.pairs)
 text_pairs, tagged = writer(hub_models.encoder_decoder, language.text_pairs), writer(language.tagger, language.tagged)
+text_tuples = writer(lambda: hub_models.bert("base"), language.text_pairs)
+# There are 82 samples, so an epoch's last batch has two, and leaves a rank idle.
+TWENTIES, THREES = "train.batch_size=20 +data.train.size=82", "train.micro_batch_size=3 train.even_shares=false"
+TASK, POINTS = "task=custom task._target_=research.", "_target_:planted.Points"
 FSDP, HSDP = "distributed.strategy=fsdp", "distributed.strategy=hsdp distributed.shard_ranks=2"
 
 TABLE = {
@@ -181,6 +186,30 @@ TABLE = {
     "dpo_with_adapters": Job(f"{DPO} {LORA}", language.dpo("CAUSAL_LM"), files=pairs),
     "seq2seq_under_fsdp": Job(f"{SEQ2SEQ} {FSDP}", language.seq2seq(), files=text_pairs),
     "token_classifier_with_adapters": Job(f"{TAGS} {LORA}", language.token_classifier("TOKEN_CLS"), files=tagged),
+    "whole_batch": Job(f"{TWENTIES} {THREES} {TASK}whole_batch", research.CONTRAST),
+    "whole_batch_in_one_pass_under_fsdp": Job(
+        f"{TWENTIES} {TASK}whole_batch {FSDP} distributed.blocks=[Linear]", research.CONTRAST
+    ),
+    "phases": Job(f"{TWENTIES} {THREES} {TASK}phases", research.PlainPhases()),
+    "frozen_teacher_under_fsdp_and_unfreezing": Job(
+        f"{TWENTIES} {THREES} {TASK}Distillation {FSDP} distributed.blocks=[Linear] "
+        "optimizer.unfreeze=[{match:hidden.*,after_steps:3}]",
+        Plain(plain.half_frozen_net, research.plain_distillation, research.in_twenties, hook=plain.Unfreezer),
+    ),
+    "mixture_with_two_validation_sets": Job(
+        f"train.batch_size=20 {THREES} data=custom data.mix={{large:3,small:1}} "
+        f"data.train={{large:{{{POINTS},size:75}},small:{{{POINTS},size:7,seed:2}}}} "
+        f"data.val={{first:{{{POINTS},size:9,seed:1}},second:{{{POINTS},size:5,seed:3}}}}",
+        Plain(batches=research.mixed_batches),
+    ),
+    "epoch_order_and_momentum_teacher": Job(
+        "data.train._target_=research.Curriculum model._target_=research.MomentumTeacher "
+        "+hooks.own._target_=research.Momentum",
+        Plain(research.MomentumTeacher, batches=research.curriculum_batches, hook=research.Momentum),
+    ),
+    "embeddings_with_adapters": Job(
+        f"{TEXTS} data=text_tuples task=embeddings {LORA} {THREES}", language.embeddings(), files=text_tuples
+    ),
     "fit": Job("", Plain(), fit={}),
     "fit_with_collate": Job(
         "",
@@ -235,7 +264,7 @@ def test_a_run_gives_the_weights_of_a_plain_loop(launches, row, monkeypatch):
 def test_evaluate_gives_the_logged_scores(launches, row):
     run = launches.folder(row, 1, "unbroken")
     logged = {tag: value for tag, value in metrics(run)[-1].items() if tag.startswith("val")}
-    assert "val/loss" in logged
+    assert {"val/loss", "val/second/loss"} & logged.keys()
     assert_same(torch.load(launches.folder(row, 1, "evaluated") / "scores.pt"), logged)
 
 

@@ -1,6 +1,7 @@
 """The public functions. Mistakes raise `trainer.errors.UserError`, and a job that fails raises its own exception."""
 
 import os
+import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,8 +19,9 @@ from trainer.engine.task_state import state_of
 from trainer.engine.trained import load_trained, read_run_weights
 from trainer.engine.trainer import train
 from trainer.errors import UserError
-from trainer.given import Given
+from trainer.given import Given, are_named
 from trainer.launcher import Launch
+from trainer.protocols import Phase
 from trainer.runtime.in_process import session_in_process
 from trainer.runtime.process_state import borrowed_model, borrowed_process, unchanged
 from trainer.runtime.spawn import launch
@@ -41,7 +43,7 @@ def fit(
     val_set: Any = None,
     test_set: Any = None,
     *,
-    task: Callable[..., Any] | None = None,
+    task: Callable[..., Any] | Sequence[Phase] | None = None,
     collate: Callable[[list[Any]], Any] | None = None,
     metrics: Mapping[str, Any] | None = None,
     hooks: Sequence[Any] = (),
@@ -57,7 +59,12 @@ def fit(
     if isinstance(hooks, Mapping) or not isinstance(hooks, Iterable):
         raise UserError(f"hooks is a {type(hooks).__name__}, and must be a list, as in hooks=[my_hook].")
     named = {f"{type(hook).__name__}_{number}": hook for number, hook in enumerate(hooks)}
-    objects = {"model": model, "task": task, "data.train": train_set, "data.val": val_set, "data.test": test_set}
+    objects: dict[str, Any] = {"model": model, "task": task}
+    for key, given_set in (("data.train", train_set), ("data.val", val_set), ("data.test", test_set)):
+        sets = given_set if are_named(given_set) else {}
+        if odd := [name for name in sets if not re.fullmatch(r"[\w-]+", name)]:
+            raise UserError(f"a set of {key} is called {odd[0]!r}. Use only letters, digits, _ and -.")
+        objects |= {f"{key}.{name}": each for name, each in sets.items()} or {key: given_set}
     objects |= {"data.collate": collate, **{f"hooks.{name}": hook for name, hook in named.items()}}
     given, words = _given(objects, metrics), _listed(overrides)
     if type(ranks) is not int or ranks < 1 or (ranks > 1 and Launch.from_environment().distributed):
@@ -99,7 +106,7 @@ def evaluate(
     *,
     weights: Location = "best",
     model: nn.Module | None = None,
-    task: Callable[..., Any] | None = None,
+    task: Callable[..., Any] | Sequence[Phase] | None = None,
     collate: Callable[[list[Any]], Any] | None = None,
     metrics: Mapping[str, Any] | None = None,
     overrides: Sequence[str] = (),
@@ -119,7 +126,7 @@ def predict(
     *,
     weights: Location = "best",
     model: nn.Module | None = None,
-    task: Callable[..., Any] | None = None,
+    task: Callable[..., Any] | Sequence[Phase] | None = None,
     collate: Callable[[list[Any]], Any] | None = None,
     overrides: Sequence[str] = (),
 ) -> list[dict[str, Any]]:

@@ -64,6 +64,16 @@ def generator_position() -> list[int]:
         return torch.get_rng_state()[:64].tolist()
 
 
+def leaves_of(result: Tensor) -> list[Tensor]:
+    """Return the tensors to which a backward pass from `result` would give a gradient."""
+    nodes, seen = [result.grad_fn], dict[Any, None]()
+    while nodes:
+        if (node := nodes.pop()) is not None and node not in seen:
+            seen[node] = None
+            nodes += [following for following, _ in node.next_functions]
+    return [node.variable for node in seen if hasattr(node, "variable")]
+
+
 def mean_in(loss: Tensor, count: float) -> str | None:
     """Tell from its graph if the loss is a mean: `certain` for torch's reduction="mean", `likely` or `possible`."""
     findings: list[str | None] = []

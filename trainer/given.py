@@ -6,6 +6,7 @@ and the collate function as pickles, so that later commands can build them again
 
 import io
 import logging
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -55,6 +56,11 @@ class Given:
             except Exception as error:
                 log.warning("the %s cannot be pickled (%s), so later calls must be given it", name, first_line(error))
         return files
+
+
+def are_named(datasets: Any) -> bool:
+    """Whether this is a dict of datasets by name. One whose keys are numbers is a dataset itself."""
+    return isinstance(datasets, Mapping) and bool(datasets) and all(isinstance(name, str) for name in datasets)
 
 
 def passed(name: str, run_dir: str | None, device: str = "cpu") -> Any:

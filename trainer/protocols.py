@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, TypeVar
@@ -62,6 +63,37 @@ class Task(Protocol):
     def __call__(self, model: nn.Module, batch: Any, state: Any) -> Outcome | tuple[Any, ...]: ...
 
 
+@dataclass
+class WholeBatch:
+    """A task whose loss needs the whole global batch at once, as a contrastive loss does.
+
+    `embed(model, batch)` returns a tuple of tensors with a row for each sample. `loss` is given those of all ranks
+    and micro-batches, in order, and returns an Outcome.
+    """
+
+    embed: Callable[[Any, Any], Any]
+    loss: Callable[..., Outcome | tuple[Any, ...]]
+
+    def embeddings(self, model: nn.Module, batch: Any) -> tuple[Any, ...]:
+        found = self.embed(model, batch)
+        return tuple(found) if isinstance(found, tuple | list) else (found,)
+
+    def __call__(self, model: nn.Module, batch: Any, state: Any) -> Outcome | tuple[Any, ...]:
+        return self.loss(*self.embeddings(model, batch))
+
+
+@dataclass
+class Phase:
+    """One of several updates in a step, with an optimizer of its own. A list of phases is a task."""
+
+    name: str
+    loss: Task
+    parameters: str | Sequence[str] = "*"  # shell patterns over the parameters' names
+    optimizer: Mapping[str, Any] = field(default_factory=dict)  # changes to the `optimizer` keys
+    every: int = 1  # it acts in the first step, and then once in so many
+    clip_norm: float | None = None  # None: train.clip_norm
+
+
 def take_rows(tensors: Sequence[Tensor], indices: Tensor, seeds: Tensor) -> Any:
     return [tensor.index_select(0, indices) for tensor in tensors]
 
@@ -88,6 +120,7 @@ class Split(Protocol):
       decode_on_device(batch, device)   runs on a side stream; returns the batch, and unreadable samples by index
       finish_on_device(batch)       finishes a batch after its copy to the device
       sample_weights                draw training samples with replacement, in these proportions
+      epoch_order(epoch)            returns the indices of an epoch's samples, in place of a shuffle
       stream_count                  sample i continues sample i - stream_count: keep the order, carry state
       without_augmentation()        called before the training split is scored
       sample_name(index)            names a sample in reports
@@ -107,6 +140,7 @@ class RunView(Protocol):
     """
 
     model: nn.Module
+    device: torch.device
     rank: int
     metrics: dict[str, float]  # the latest of each, by tag, such as train/loss and val/accuracy
 
@@ -119,7 +153,13 @@ class RunView(Protocol):
     def log_scalar(self, tag: str, value: float | Tensor) -> None: ...
 
     def log_image(self, tag: str, image: Any) -> None:
-        """Log a Pillow image, or a (channel, row, column) tensor of bytes or of floats from 0 to 1."""
+        """Log a Pillow image, or a (channel, row, column) tensor of bytes or of floats from 0 to 1.
+
+        A batch of such tensors becomes a grid.
+        """
+
+    def evaluating(self, averaged: bool = False) -> AbstractContextManager[nn.Module]:
+        """Within this block the model is in eval mode, with no gradients, and if asked has the EMA's weights."""
 
     def log_text(self, tag: str, text: str) -> None: ...
 

@@ -8,6 +8,7 @@ train_on: assistant  # what is scored: assistant (all of its turns), last (its l
 chat_template: null  # a Jinja file to use in place of the model's template
 packing: true  # lay samples end to end, if the model keeps them apart
 max_length: null  # in tokens; null: the model's own, and at most 4096
+mix: null  # if train is several named sets: the share of each, as in {web:3,code:1}; null: by their sizes
 val_fraction: 0.05
 split_seed: 0
 separator: null  # what separates the cells of a CSV file; null: found from the file

@@ -9,6 +9,7 @@ label_separator: ;
 transform:  # a function that makes a sample from the bytes of its files
   _target_: null
 interleave: 32  # how many blocks of samples are read at a time
+mix: null  # if train is several named sets: the share of each, as in {web:3,code:1}; null: by their sizes
 val_fraction: 0.0
 split_seed: 0
 workers: auto

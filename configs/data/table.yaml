@@ -8,6 +8,7 @@ target_kind: null  # class, labels, number or text; null: as the task needs
 label_separator: ;  # what separates several labels in one cell
 separator: null  # what separates the cells; null: found from the file
 quote: '"'  # the character that quotes a cell
+mix: null  # if train is several named sets: the share of each, as in {web:3,code:1}; null: by their sizes
 val_fraction: 0.2
 split_seed: 0
 workers: auto

@@ -6,6 +6,7 @@ input: null  # the column of the words
 target: null  # the column of their tags
 labels: null  # the names of the tags in the order of their numbers; null: the tags are names
 max_length: null  # in tokens; null: the model's own, and at most 512
+mix: null  # if train is several named sets: the share of each, as in {web:3,code:1}; null: by their sizes
 val_fraction: 0.1
 split_seed: 0
 separator: null  # what separates the cells of a CSV file; null: found from the file

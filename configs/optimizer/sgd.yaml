@@ -9,3 +9,4 @@ decay_norms_and_biases: false
 decay_epochs: null
 groups: []
 freeze: []
+unfreeze: []

@@ -72,6 +72,9 @@ class Freezing:
                 "Make it in the model's constructor. A hook may freeze it until it is needed."
             )
 
+    def changed(self) -> set[nn.Parameter]:
+        return {p for name, p in self._owners["requires_grad"].items() if name in self._changes["requires_grad"]}
+
     def optimized(self) -> dict[str, nn.Parameter]:
         """Return the optimizer's parameters. As in a plain loop, one that is frozen for a while keeps its momentum."""
         named, changed = self._owners["requires_grad"], self._changes["requires_grad"]

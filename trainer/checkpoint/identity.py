@@ -40,8 +40,8 @@ class Identity:
             if key == "model":
                 found["model/structure"] = [(name, _kind(module)) for name, module in _layers(value)]
                 found["model/settings"] = [module.extra_repr() for _, module in _layers(value) if _is_settled(module)]
-            elif key in _NAMES:
-                found |= {f"{key}/rows/{name}": rows for name, rows in _rows(value).items()}
+            elif (split := ".".join(key.split(".")[:2])) in _NAMES:  # the key may go on with the name of a set
+                found |= {f"{split}/rows/{name}{key[len(split) :]}": rows for name, rows in _rows(value).items()}
             if key in (*_NAMES, "task", "data.collate"):
                 found |= {f"{key}/{name}": setting for name, setting in _settings(value).items()}
         return {key: hashlib.blake2b(repr(value).encode(), digest_size=8).hexdigest() for key, value in found.items()}

@@ -13,7 +13,7 @@ log = logging.getLogger(__name__)
 
 _LOWER_IS_BETTER = re.compile(r"loss|perplexity|error|mae|mse|(?<![a-z])(wer|cer|ppl|nll|fid)(?![a-z])")
 _HIGHER_IS_BETTER = re.compile(
-    r"accuracy|precision|recall|(?<![a-z])(acc|top_?\d+|f1|auc|auroc|map|ap|m?iou|dice|bleu|chrf|rouge|r2|psnr|ssim)(?![a-z])"
+    r"accuracy|precision|recall|(?<![a-z])(acc|top_?\d+|f1|auc|auroc|map|mrr|ap|m?iou|dice|bleu|chrf|rouge|r2|psnr|ssim)(?![a-z])"
 )
 
 Scores = dict[str, dict[str, float]]
@@ -23,23 +23,38 @@ def tags_of(scores: Scores) -> dict[str, float]:
     return {f"{split}/{name}": value for split, metrics in scores.items() for name, value in metrics.items()}
 
 
+def nested(scores: Scores) -> dict[str, Any]:
+    """Put the scores of a named set, such as val/news, under ["val"]["news"]."""
+    tree: dict[str, Any] = {}
+    for key, metrics in scores.items():
+        split, _, name = key.partition("/")
+        tree[split] = {**tree.get(split, {}), name: metrics} if name else metrics
+    return tree
+
+
+def find_tag(name: str, tags: dict[str, float]) -> str | None:
+    """A metric that is named without its set is that of the first validation set."""
+    first = next((tag.removesuffix("count") for tag in tags if tag.endswith("/count")), "val/")
+    return next((tag for tag in (name, f"val/{name}", first + name.removeprefix("val/")) if tag in tags), None)
+
+
 def monitored_tag(config: Config, tags: dict[str, float]) -> str:
     name = config.train.monitor
-    if name == "auto":
-        name = next((f"val/{known}" for known in ("accuracy", "loss", "map") if f"val/{known}" in tags), "val/loss")
-    name = name if "/" in name else f"val/{name}"
-    if name not in tags:
-        raise UserError(f"train.monitor={config.train.monitor} is not a metric. {suggest(name, tags)}")
-    return name
+    names = ("accuracy", "loss", "map") if name == "auto" else (name,)
+    if not (tag := next(filter(None, (find_tag(each, tags) for each in names)), None)):
+        wanted = "val/loss" if name == "auto" else name if "/" in name else f"val/{name}"
+        raise UserError(f"train.monitor={name} is not a metric. {suggest(wanted, tags)}")
+    return tag
 
 
 def direction(config: Config, name: str, so_far: str | None = None) -> str:
     """Return which is better, `lowest` or `highest`. If the name does not tell, a run keeps its earlier choice."""
     if config.train.monitor_mode != "auto":
         return "lowest" if config.train.monitor_mode == "min" else "highest"
-    lower, higher = (bool(pattern.search(name.lower())) for pattern in (_LOWER_IS_BETTER, _HIGHER_IS_BETTER))
-    if lower != higher:
-        return "lowest" if lower else "highest"
+    for words in (name.rpartition("/")[2].lower(), name.lower()):  # the name of a set says nothing about it
+        lower, higher = (bool(pattern.search(words)) for pattern in (_LOWER_IS_BETTER, _HIGHER_IS_BETTER))
+        if lower != higher:
+            return "lowest" if lower else "highest"
     if so_far and so_far.partition(" ")[2] == name:
         return so_far.partition(" ")[0]
     hint = suggest(name, ("val/accuracy", "val/loss", "val/perplexity"))

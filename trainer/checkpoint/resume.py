@@ -6,7 +6,7 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from trainer.checkpoint.files import kept_checkpoints, peek
-from trainer.checkpoint.progress import Progress, beats, direction, monitored_tag, tags_of
+from trainer.checkpoint.progress import Progress, beats, direction, find_tag, monitored_tag, tags_of
 from trainer.config.job import Job
 from trainer.config.schema import PREPROCESSING_KEYS, Config, flatten
 from trainer.errors import UserError, some
@@ -61,6 +61,8 @@ def review_config(job: Job, checkpoint: dict[str, Any]) -> None:
     }
     for key, (old, new) in changed.items():
         is_moved_base = key == "model.name" and "base" in checkpoint  # its fingerprint decides
+        if key.startswith("data.mix") and {old, new} - {None, _ABSENT}:
+            raise UserError(f"data.mix cannot change in a run that has begun: {_POSITION}. Start a new run.dir.")
         if key in _FIXED and old != _ABSENT and not is_moved_base:
             raise UserError(
                 f"{key} cannot change from {old} to {new} in a run that has begun: {_FIXED[key]}. Keep it, or "
@@ -102,9 +104,7 @@ def review_size(train_size: int, checkpoint: dict[str, Any]) -> None:
 def review_monitor(config: Config, folder: RunFolder, progress: Progress) -> Progress:
     """If train.monitor has changed, choose the best anew among the checkpoints that remain."""
     tags = tags_of(progress.scores)
-    if not progress.monitored or (
-        config.train.monitor != "auto" and not {config.train.monitor, f"val/{config.train.monitor}"} & tags.keys()
-    ):
+    if not progress.monitored or (config.train.monitor != "auto" and not find_tag(config.train.monitor, tags)):
         return progress
     name = monitored_tag(config, tags)
     monitored = f"{direction(config, name, progress.monitored)} {name}"

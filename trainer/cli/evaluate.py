@@ -46,7 +46,7 @@ def _write(output: Path, evaluation: Evaluation) -> None:
             split, samples = evaluation.splits[name], [mistake.sample for mistake in tally.mistakes]
             sample_names = [split.sample_name(sample) for sample in samples]
             images = _pictures_of(split, samples[: pictures.MOST_IMAGES], info)
-            table = write_report(tally, name, info.classes or [], sample_names, images, folder, board)
+            table = write_report(tally, name.replace("/", "-"), info.classes or [], sample_names, images, folder, board)
             log.info("%s, weakest classes first:\n%s", name, table)
         board.file.close()
     log.info("report: %s\n  tensorboard --logdir %s", folder, shlex.quote(str(folder)))

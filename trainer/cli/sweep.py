@@ -5,6 +5,7 @@ import gc
 import logging
 import shlex
 import signal
+from collections.abc import Iterator
 from typing import Any
 
 from trainer.config.job import Job
@@ -67,6 +68,13 @@ def _train(job: Job, folder: RunFolder, session: Session) -> str:
     return status
 
 
+def _scores_in(summary: dict[str, Any]) -> Iterator[tuple[str, Any]]:
+    for split in ("val", "test"):
+        for name, value in (summary.get(split) or {}).items():
+            sets = {f"{name}/{key}": each for key, each in value.items()} if isinstance(value, dict) else {name: value}
+            yield from ((f"{split}/{key}", each) for key, each in sets.items())
+
+
 def _rank(jobs: list[Job]) -> None:
     entries = []
     for job in jobs:
@@ -74,7 +82,7 @@ def _rank(jobs: list[Job]) -> None:
         summary = read_json(job.folder.summary)
         status = read_json(job.folder.failure).get("kind") or summary.get("status", "not started")
         best = summary.get("best") or {}
-        scores = {f"{s}/{k}": v for s in ("val", "test") for k, v in (summary.get(s) or {}).items() if k != "count"}
+        scores = {tag: value for tag, value in _scores_in(summary) if not tag.endswith("/count")}
         row: dict[str, Any] = {key: job.overrides[key] for key in job.swept}
         row.update(status=status, step=summary.get("step"))
         goodness = None

@@ -96,6 +96,7 @@ def _recall(saved: Tree, experiment: str | None, settings: list[Setting]) -> Tre
             tree[section] = {**copy.deepcopy(defaults), **_BEFORE_THE_KEY.get(section, {}), **saved.get(section, {})}
     if isinstance(optimizer := tree.get("optimizer"), dict):
         optimizer.setdefault("layer_decay", None)
+        optimizer.setdefault("unfreeze", [])
     was = tree["choices"].get("experiment") or "null"
     if experiment not in (None, was):
         raise UserError(

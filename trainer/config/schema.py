@@ -12,7 +12,7 @@ PREPROCESSING_KEYS = ("data.size", "data.resize", "data.interpolation", "data.me
 SPLITS = ("train", "val", "test")
 TARGET_KINDS = ("class", "labels", "number", "text")
 # Other kinds of target, each with the option of `data` that reads it.
-DATA_OF_KINDS = {"preference": "chats", "sequence": "text_pairs", "tags": "tagged_words"}
+DATA_OF_KINDS = {"preference": "chats", "sequence": "text_pairs", "tags": "tagged_words", "vector": "text_tuples"}
 UNSTATED = "unstated"  # the kind of target that a task of the user's own has, unless it or the data says otherwise
 RULES = 2  # docs/runs.md says how those of 1 differ
 
@@ -70,6 +70,13 @@ class ParameterGroup:
 
 
 @dataclass
+class Unfreezing:
+    match: str = "???"  # a shell pattern over parameter names
+    after_epochs: int | None = None
+    after_steps: int | None = None
+
+
+@dataclass
 class OptimizerConfig:
     name: str = "sgd"  # the option that optimizer=NAME chose
     lr: float = 0.01  # the learning rate
@@ -80,6 +87,7 @@ class OptimizerConfig:
     decay_epochs: int | None = None  # the weight decay is 0 after this many epochs
     groups: list[ParameterGroup] = field(default_factory=list)  # by name pattern: [{match:a.*,lr:0.1}]
     freeze: list[str] = field(default_factory=list)  # name patterns of parameters that are not trained
+    unfreeze: list[Unfreezing] = field(default_factory=list)  # frozen until then: [{match:a.*,after_epochs:2}]
     momentum: float = 0.0  # SGD's momentum
     nesterov: bool = False  # use Nesterov's momentum
     betas: list[float] = field(default_factory=lambda: [0.9, 0.999])  # AdamW's decays of its two moments
@@ -244,6 +252,16 @@ def require_fraction(key: str, value: object) -> None:
 
 def is_built_in(data: dict[str, Any]) -> bool:
     return bool(re.match(r"trainer\.data\.(?!custom)", str(data.get("_target_"))))
+
+
+def named_sets(data: dict[str, Any], split: str) -> dict[str, Any]:
+    """Return the split's sets by name, as in data.val={news:a.csv,mail:b.csv}, or nothing if it is a single one."""
+    value = data.get(split)
+    if not isinstance(value, dict) or not str(data.get("_target_")).startswith("trainer.data."):
+        return {}
+    sets = {str(name): each for name, each in value.items() if name != "_target_"}
+    are_targets = all(isinstance(each, dict) and "_target_" in each for each in sets.values())
+    return sets if "_target_" not in value or (value["_target_"] in (None, "???") and are_targets) else {}
 
 
 def is_hub_model(model: dict[str, Any]) -> bool:

@@ -11,7 +11,7 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from trainer.config.composition import CONFIG_DIR, Tree
-from trainer.config.schema import SPLITS, Config, flatten, is_built_in, is_hub_model, is_url
+from trainer.config.schema import SPLITS, Config, flatten, is_built_in, is_hub_model, is_url, named_sets
 from trainer.config.value_checks import check
 from trainer.errors import UserError, first_line, suggest
 
@@ -25,6 +25,8 @@ def resolve(tree: Tree) -> Tree:
     data = resolved.get("data")
     if isinstance(data, dict) and data.get("root") is not None:
         data["root"] = _absolute(data["root"])
+    for split in SPLITS if isinstance(data, dict) else ():
+        data.update({split: sets} if (sets := named_sets(data, split)) else {})
     if isinstance(data, dict) and is_built_in(data):
         data.update({key: _absolute(data[key]) for key in (*SPLITS, "chat_template") if data.get(key) is not None})
     model = resolved.get("model")

@@ -43,7 +43,15 @@ _BELOW = {
 }
 
 
+def _check_unfreezing(config: Config) -> None:
+    for rule in config.optimizer.unfreeze:
+        times = [time for time in (rule.after_epochs, rule.after_steps) if time is not None]
+        wanted = "given either after_epochs or after_steps, of at least 1"
+        require(len(times) == 1 and times[0] >= 1, "optimizer.unfreeze", rule.match, wanted)
+
+
 def check(config: Config) -> None:
+    _check_unfreezing(config)
     for key, value in _leaves(config, ""):
         if key in _CHOICES and value not in _CHOICES[key]:
             raise UserError(f"{key}={value} is not known. {suggest(value, _CHOICES[key])}")

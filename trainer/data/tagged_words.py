@@ -31,7 +31,7 @@ class TaggedWords(Table):
     labels: list[str] | None = None
 
     def __post_init__(self) -> None:
-        is_wanted = self.target_kind in ("tags", "class")  # a task of the user's own may state no kind
+        is_wanted = self.target_kind == "tags"
         require(is_wanted, "data", "tagged_words", "used with task=token_classification or a task of your own")
         self.target_kind = "text"
         super().__post_init__()

@@ -25,7 +25,7 @@ class TextPairs(Table):
     prefix: str = ""
 
     def __post_init__(self) -> None:
-        is_wanted = self.target_kind in ("sequence", "class")  # a task of the user's own may state no kind
+        is_wanted = self.target_kind == "sequence"
         require(is_wanted, "data", "text_pairs", "used with task=seq2seq or a task of your own")
         self.target_kind = "text"
         super().__post_init__()

@@ -10,7 +10,7 @@ from trainer.errors import UserError
 
 # These change what is trained on, unlike those that only make loading faster.
 _TREATING_BATCHES = ("collate_samples", "finish_on_device", "decode_on_device")
-_DECISIVE = (*_TREATING_BATCHES, "sample_weights", "stream_count")
+_DECISIVE = (*_TREATING_BATCHES, "sample_weights", "stream_count", "epoch_order")
 
 
 def wrapped(dataset: Any) -> list[Any]:
@@ -38,7 +38,11 @@ def with_members(key: str, dataset: Any) -> Any:
     """Return the dataset, or a view of it that has the members which its wrappers hide."""
     if not (hidden := hidden_members(dataset)):
         return dataset
-    if isinstance(dataset, Subset) and type(dataset).__getitem__ is Subset.__getitem__ and "stream_count" not in hidden:
+    if (
+        isinstance(dataset, Subset)
+        and type(dataset).__getitem__ is Subset.__getitem__
+        and {"stream_count", "epoch_order"}.isdisjoint(hidden)
+    ):
         return View(with_members(key, dataset.dataset), dataset.indices)
     parts = [with_members(key, part) for part in wrapped(dataset)]
     joined: Any = ChainDataset(parts) if isinstance(dataset, ChainDataset) else View(dataset, range(len(dataset)))
@@ -66,6 +70,12 @@ class View(Subset):
             self.collate_samples = collate
         if (weights := getattr(dataset, "sample_weights", None)) is not None:
             self.sample_weights = np.asarray(weights)[indices]
+        if hasattr(dataset, "epoch_order"):
+            if not isinstance(indices, range):
+                raise UserError(
+                    "a dataset that has epoch_order cannot be divided by data.val_fraction. Name a data.val."
+                )
+            self.epoch_order = dataset.epoch_order
         if hasattr(dataset, "sample_name"):
             self.sample_name = self._name
         if hasattr(dataset, "fetch_batch") and not collate:

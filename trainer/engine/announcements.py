@@ -9,6 +9,7 @@ from tqdm import tqdm
 from trainer.checkpoint.state import TrainState
 from trainer.config.job import Job
 from trainer.engine.cuda_graph.graphed_step import OWN_CODE
+from trainer.loader.order import MixedOrder
 from trainer.loader.sampler import BatchSampler, ceil_div
 from trainer.report.console import format_metrics
 from trainer.storage.files import read_json
@@ -29,7 +30,8 @@ _REMEDIES = {
 def introduce(job: Job, state: TrainState, sampler: BatchSampler, precision: str, ranks: int, last_step: int) -> None:
     step, micro_batches = state.progress.step, ceil_div(sampler.batch_size, sampler.micro_batch_size)
     parameters = sum(parameter.numel() for parameter in state.model.parameters())
-    trained = sum(parameter.numel() for parameter in state.strategy.replica.trained)
+    is_sharded = state.strategy.shard_count > 1
+    trained = sum(p.numel() for p in (state.strategy.replica.trained if is_sharded else state.trained.values()))
     some_frozen = f" ({trained:,} trained)" * (trained < parameters)
     samples = "a stream of" if state.stream else f"{sampler.size:,}"
     log.info("run folder: %s", job.config.run.dir)
@@ -56,6 +58,8 @@ def introduce(job: Job, state: TrainState, sampler: BatchSampler, precision: str
         log.info("train.micro_batch_size=auto keeps the %d that the run found. Lower it if memory is short.", size)
     if state.stream:
         log.info("%s", state.stream.promises())
+    if isinstance(sampler.order, MixedOrder):
+        log.info("%s", sampler.order.describe(sum(sampler.span(last_step - 1))))
     if micro_batches < ranks:
         remedy = "Raise train.batch_size or lower train.micro_batch_size."
         log.warning("only %d of %d ranks get samples. %s", micro_batches, ranks, remedy)
@@ -105,7 +109,9 @@ def summarize(folder: RunFolder, ended_early: bool) -> None:
         + (", stopped early by train.patience or a hook" if ended_early else "")
     ]
     splits = ("val", "val_averaged", "test", "test_averaged")
-    lines += [f"  {name}: {format_metrics(summary[name])}" for name in splits if summary.get(name)]
+    for split in filter(summary.get, splits):
+        sets = {f"{split}/{name}": each for name, each in summary[split].items() if isinstance(each, dict)}
+        lines += [f"  {name}: {format_metrics(each)}" for name, each in (sets or {split: summary[split]}).items()]
     if best.get("value") is not None:
         lines.append(f"  best.pt: step {best['step']}, with the {best['of']}, {best['value']:.5g}")
     if summary.get("skipped_steps"):

@@ -5,16 +5,27 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
+from trainer.checkpoint.progress import nested
 from trainer.checkpoint.weights import Weights
 from trainer.config.job import Job
 from trainer.engine.evaluator import Evaluator, Metrics, first_in_evaluation
 from trainer.engine.frozen import add_reference, copy_given_model, review_frozen
 from trainer.engine.loaders import build_loaders
 from trainer.engine.mean_check import MeanCheck
-from trainer.engine.parts import Parts, build_named, build_source, call_optional, open_given, open_split
+from trainer.engine.parts import (
+    Parts,
+    build_named,
+    build_source,
+    call_optional,
+    names_of,
+    open_given,
+    open_split,
+    split_names,
+)
 from trainer.engine.placement import place, prepare_task, shard
 from trainer.engine.trained import find_weights, load_trained
 from trainer.errors import UserError
+from trainer.given import are_named
 from trainer.loader.base import Loaded, Loader
 from trainer.loader.split import OpenSplit
 from trainer.protocols import DataInfo, DataSource, Outcome
@@ -41,9 +52,11 @@ def evaluate(job: Job, session: Session, dataset: Any = None, collate: Any = Non
     config, world, saved = parts.config, session.world, weights.checkpoint if weights else {}
     add_reference(parts, job, world, copied)
     review_frozen(parts, {} if "task" in job.given.objects else saved, world)
-    splits = (
-        _open_splits(job, parts, weights) if dataset is None else {"val": open_given(job, dataset, collate, parts.info)}
-    )
+    if dataset is None:
+        splits = _open_splits(job, parts, weights)
+    else:
+        sets = {f"val/{name}": each for name, each in dataset.items()} if are_named(dataset) else {"val": dataset}
+        splits = {name: open_given(job, each, collate, parts.info) for name, each in sets.items()}
     session.tune(config, parts.shard_ranks > 1)
     loaders = list(build_loaders(splits, config, parts.info, session, parts.task.check).values())
     shard(parts, job, session)
@@ -53,11 +66,11 @@ def evaluate(job: Job, session: Session, dataset: Any = None, collate: Any = Non
     mean_check = MeanCheck(parts, precision, world.device, refuses=False, is_new="task" in job.given.objects)
     evaluator = Evaluator(parts, build_named(job, "metrics"), mean_check, config, precision, world)
     results: dict[str, Any] = {"weights": weights and weights.source, "step": saved.get("step")}
-    tallies = {}
+    scores, tallies = dict[str, Any](), {}
     for name, loader in zip(splits, loaders, strict=True):
-        results[name], tallies[name] = _score(evaluator, loader)
-        log.info("%s: %s", name, format_metrics(results[name]))
-    return Evaluation(results, tallies, splits, parts.info)
+        scores[name], tallies[name] = _score(evaluator, loader)
+        log.info("%s: %s", name, format_metrics(scores[name]))
+    return Evaluation(results | nested(scores), tallies, splits, parts.info)
 
 
 def _open_splits(job: Job, parts: Parts, weights: Weights | None) -> dict[str, OpenSplit]:
@@ -72,7 +85,8 @@ def _open_splits(job: Job, parts: Parts, weights: Weights | None) -> dict[str, O
         log.info("this is not the run's own data, so all of it that was never trained on is scored as val")
         return {"val": OpenSplit.of(whole)}
     names = ("val", "test") if chosen == "auto" else (chosen,)
-    splits = {name: split for name in names if (split := open_split(source, name, parts.info)) is not None}
+    present = [name for kind in names for name in names_of(kind, split_names(source))]
+    splits = {name: split for name in present if (split := open_split(source, name, parts.info)) is not None}
     if not splits:
         raise UserError(f"the data has no {' or '.join(names)} split. Check data.root and evaluate.split.")
     for split in splits.values():

@@ -23,6 +23,7 @@ from trainer.engine.modes import evaluation_mode
 from trainer.engine.padding import Padding
 from trainer.engine.parts import Parts
 from trainer.engine.stateful_metrics import StatefulMetrics
+from trainer.engine.whole_batch import Groups
 from trainer.errors import UserError, some
 from trainer.loader.base import Loaded, Loader, load, seed_micro_batch
 from trainer.loader.recurrent_state import RecurrentState
@@ -31,7 +32,7 @@ from trainer.loader.split import OpenSplit
 from trainer.loader.stream import StreamLoader
 from trainer.parallel.buffers import Buffers
 from trainer.parallel.world import World
-from trainer.protocols import Outcome
+from trainer.protocols import Outcome, WholeBatch
 
 log = logging.getLogger(__name__)
 
@@ -73,6 +74,8 @@ class Evaluator:
         self.precision, self.world, self._pads = precision, world, pads or parts.equal_passes
         self._stateful = StatefulMetrics(metrics, parts.task.source, world.device)
         self._mean_check, self._buffers = mean_check, Buffers(parts.model)
+        size = config.train.eval_batch_size or config.train.batch_size
+        self._groups = Groups(parts, size, world) if isinstance(parts.task.source, WholeBatch) else None
         self._arrange = parts.arranger()
         self.fingerprint = 0  # of the split that was scored last
         self._has_begun = self._has_warned = False
@@ -86,6 +89,8 @@ class Evaluator:
         """Return the same metrics on every rank, or None on all of them if any rank gave up."""
         self.world.heartbeat.enter("evaluation")
         self._stateful.reset()
+        if self._groups:
+            self._groups.clear()
         before, buffers = self._task.own_state(), self._buffers.snapshot()
         try:
             with evaluation_mode(self._task.module), evaluation_mode(self._model):
@@ -145,23 +150,12 @@ class Evaluator:
         for loaded in self._in_lockstep(batches, loader) if self._pads else batches:
             world.heartbeat.tick()
             share.unreadable += loaded.unreadable.values()
-            if loaded.batch is None:
-                continue
-            share.fingerprint += _fingerprint(loader, loaded)
-            world.marks.record("evaluation")
-            seed_micro_batch(loaded.micro_batch, world)
-            batch = loader.finish(world.upload(self._arrange(loaded.batch)))
-            if is_checked := self._mean_check.is_due:
-                self._mean_check.before_forward(batch, len(loaded.samples))
-            with autocast(self.precision, world.device), nullcontext() if self._has_begun else world.slow_start():
-                outcome = self._task(self._model, batch, recurrent.before(loaded.micro_batch))
-            self._has_begun = True
-            if is_checked:
-                self._mean_check.before_backward(outcome)
-                self._mean_check.after_backward()
-            recurrent.after(loaded.micro_batch, recurrent.cleaned(outcome.state))
-            self._add(share, int(loaded.micro_batch.samples[0]), outcome)
-            if observe:
+            outcome = None if loaded.batch is None else self._pass(loaded, loader, share, recurrent)
+            if self._groups and self._ends_group(loaded, loader):
+                outcome = self._groups.outcome()
+            if outcome is not None:
+                self._add(share, int(loaded.micro_batch.samples[0]), outcome)
+            if observe and outcome is not None:
                 observe(loaded, outcome)
         world.marks.record("data")
         if give_up():
@@ -173,12 +167,36 @@ class Evaluator:
         share.states = self._stateful.own_states()
         return share
 
+    def _pass(self, loaded: Loaded, loader: Loader, share: _Share, recurrent: RecurrentState) -> Outcome | None:
+        world, is_first, self._has_begun = self.world, not self._has_begun, True
+        share.fingerprint += _fingerprint(loader, loaded)
+        world.marks.record("evaluation")
+        seed_micro_batch(loaded.micro_batch, world)
+        batch = loader.finish(world.upload(self._arrange(loaded.batch)))
+        if is_checked := self._mean_check.is_due:
+            self._mean_check.before_forward(batch, len(loaded.samples))
+        with autocast(self.precision, world.device), world.slow_start() if is_first else nullcontext():
+            if self._groups:
+                return self._groups.add(batch, len(loaded.samples))  # type: ignore[func-returns-value]
+            outcome = self._task(self._model, batch, recurrent.before(loaded.micro_batch))
+        if is_checked:
+            self._mean_check.before_backward(outcome)
+            self._mean_check.after_backward()
+        recurrent.after(loaded.micro_batch, recurrent.cleaned(outcome.state))
+        return outcome
+
+    def _ends_group(self, loaded: Loaded, loader: Loader) -> bool:
+        if loader.split.is_stream:
+            return True
+        stop = int(loaded.micro_batch.samples[-1]) + 1
+        return stop == len(loader.split) or stop % self._groups.size == 0  # type: ignore[union-attr]
+
     def _batches(self, loader: Loader, give_up: Callable[[], bool], config: Config) -> Iterator[Loaded]:
-        world, shape = self.world, self._parts.info.input_shape
+        world, shape, group = self.world, self._parts.info.input_shape, self._groups.size if self._groups else None
         if isinstance(loader, StreamLoader):
-            return loader.read_through(evaluation_batch_size(config.train, shape, world.on_gpu), give_up)
+            return loader.read_through(group or evaluation_batch_size(config.train, shape, world.on_gpu), give_up)
         micro_batches = evaluation_micro_batches(
-            loader.split, config.train, config.seed, world.rank, world.size, shape, world.on_gpu
+            loader.split, config.train, config.seed, world.rank, world.size, shape, world.on_gpu, group
         )
         return itertools.takewhile(lambda _: not give_up(), loader.read(micro_batches))
 
@@ -192,7 +210,8 @@ class Evaluator:
                 yield loaded
             if not loaded or loaded.batch is None:
                 with padding.applied(), self._stateful.unchanged(), autocast(self.precision, world.device):
-                    self._task(self._model, loader.finish(padding.batch()), None)
+                    batch = loader.finish(padding.batch())
+                    self._groups.add(batch, None) if self._groups else self._task(self._model, batch, None)
 
     def _add(self, share: _Share, place: int, outcome: Outcome) -> None:
         figures = {**(outcome.metrics or {}), **({} if outcome.loss is None else {"loss": outcome.loss})}

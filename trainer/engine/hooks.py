@@ -1,13 +1,17 @@
 """Users' hooks, and the view of the run that they are given."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from trainer.checkpoint.progress import Progress
 from trainer.compat import tree_leaves
-from trainer.engine.modes import buffers_guarded, modes_guarded
+from trainer.engine.modes import buffers_guarded, evaluation_mode, modes_guarded
 from trainer.errors import UserError
+from trainer.optim.ema import EMA
 from trainer.parallel.world import World
 from trainer.report import pictures
 from trainer.report.recorder import Recorder
@@ -36,6 +40,8 @@ class Hooks:
         self._stateful = {name: hook for name, hook in hooks.items() if hasattr(hook, "state_dict")}
         self._progress, self._epoch_steps, self._world, self._has_any = progress, epoch_steps, world, bool(hooks)
         self.model, self.rank, self.recorder, self.wants_stop = model, world.rank, recorder, False
+        self.device = world.device
+        self.ema: EMA | None = None
         self._modules = list(model.modules())
         self.metrics: dict[str, float] = {}  # the MetricsLogger keeps this up to date
         refuse_unloadable(self.state_dict() or {}, "the hooks")
@@ -56,6 +62,17 @@ class Hooks:
 
     def log_image(self, tag: str, image: Any) -> None:
         self.recorder.picture(self.step, tag, pictures.as_picture(image))
+
+    @contextmanager
+    def evaluating(self, averaged: bool = False) -> Iterator[nn.Module]:
+        if averaged and not self.ema:
+            raise UserError("a hook asks for the averaged weights, and the run keeps none. Set train.ema_decay.")
+        with (
+            evaluation_mode(self.model),
+            torch.no_grad(),
+            self.ema.applied() if averaged and self.ema else nullcontext(),
+        ):
+            yield self.model
 
     def log_text(self, tag: str, text: str) -> None:
         self.recorder.text(self.step, tag, text)

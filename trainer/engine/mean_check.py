@@ -39,9 +39,9 @@ class MeanCheck:
     """Looks at the first batch that it is shown. With `refuses` a mean is an error, and otherwise a warning."""
 
     def __init__(self, parts: Parts, precision: str, device: torch.device, refuses: bool, is_new: bool = False) -> None:
-        self._parts, self._precision, self._device, self._refuses = parts, precision, device, refuses
+        self._parts, self._precision, self._device, self.refuses = parts, precision, device, refuses
         self._is_new = is_new  # the task is scored without having been trained with, so there is no graph to go by
-        self.is_due, self._doubts = parts.task.is_users, dict[str, str]()
+        self.is_due, self._doubts = parts.task.is_users and not parts.task.is_composite, dict[str, str]()
 
     def before_forward(self, batch: Any, samples: int) -> None:
         self._batch, self._samples = map_tensors(lambda tensor: tensor, batch), samples  # the task may pop a key
@@ -61,17 +61,17 @@ class MeanCheck:
     def after_backward(self) -> None:
         batch, self._batch, self.is_due = self._batch, None, False
         if self._doubts.get(_LOSS) == "certain":
-            return self._report(_LOSS, "is a mean", self._refuses)
+            return self._report(_LOSS, "is a mean", self.refuses)
         ratios = self._ratios(batch) if self._doubts else {}
         for name, evidence in self._doubts.items():
             found = ratios.get(name, [])
             ratio, noise = (np.mean(found), np.std(found) / math.sqrt(len(found))) if found else (1.0, 0.0)
             if _MEAN[0] < ratio < min(_MEAN[1], 1 - _DEVIATIONS * noise):
-                self._report(name, "is a mean", self._refuses)
+                self._report(name, "is a mean", self.refuses)
             elif self._is_scaled and abs(ratio - 2) < 0.1 + noise and ratio > 1 + _DEVIATIONS * noise:
                 self._say(
                     f"the {name} that the task gives Outcome.of_mean is a sum, and must be a mean. Write .mean().",
-                    self._refuses,
+                    self.refuses,
                 )
             elif ratio < _SUM - _DEVIATIONS * noise:
                 self._report(name, "seems to have a part that is a mean", False)

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from trainer.checkpoint.progress import Scores, tags_of
+from trainer.checkpoint.progress import Scores, nested, tags_of
 from trainer.checkpoint.state import TrainState
 from trainer.config.job import Job
 from trainer.config.schema import flatten
@@ -41,7 +41,7 @@ class MetricsLogger:
             compared = {key.removeprefix("choices."): flat[key] for key in keys if key in flat and key != "run.dir"}
             lengths = step, self._last_step, self._epoch_steps
             run = RunDescription(job.config_text, compared, facts["info"]["preprocessing"], *lengths, has_test)
-            standing = {"step": step, "epoch": step // self._epoch_steps, **self._progress.scores}
+            standing = {"step": step, "epoch": step // self._epoch_steps, **nested(self._progress.scores)}
             count = self._state.strategy.shard_count
             standing["strategy"] = "ddp" if count == 1 else "fsdp" if count == world.size else "hsdp"
             self._recorder.open(
@@ -111,7 +111,7 @@ class MetricsLogger:
         self.latest.update(tags_of(scores))
         self._recorder.scalars(self._progress.step, tags_of(scores))
         self._recorder.scores(self._progress.step, scores)
-        self._recorder.summary({**self._standing(), **scores})
+        self._recorder.summary({**self._standing(), **nested(scores)})
 
     def record_validation(self, sample_text: str | None) -> None:
         self.record_scores(self._progress.scores)

@@ -34,7 +34,7 @@ def build_optimizer(
     parts: Parts, members: dict[str, nn.Parameter], config: Config, world: World, sparse: set[nn.Parameter]
 ) -> Optimizer:
     names = {parameter: name for name, parameter in members.items()}
-    groups = parameter_groups(parts.model, config.optimizer, parts.task.source, names)
+    groups = parameter_groups(parts.model, config.optimizer, parts.task.trainable, names)
     if sharding := parts.sharding:  # the optimizer sees this rank's rows as parameters of their own
         names = {sharding.own(parameter): name for parameter, name in names.items()}
         groups = [{**group, "params": list(map(sharding.own, group["params"]))} for group in groups]

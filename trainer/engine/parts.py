@@ -3,7 +3,7 @@
 import functools
 import inspect
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -23,9 +23,11 @@ from trainer.config.schema import (
     Config,
     is_built_in,
     is_hub_model,
+    named_sets,
 )
 from trainer.config.targets import build, locate
 from trainer.data.custom import Datasets
+from trainer.data.sets import Sets
 from trainer.engine.task import BoundTask
 from trainer.errors import UserError, headline
 from trainer.given import TARGET
@@ -34,6 +36,7 @@ from trainer.loader.split import OpenSplit, has_single_samples, unchanged
 from trainer.optim.groups import named_parameters
 from trainer.parallel.sharding import Sharding
 from trainer.protocols import DataInfo, DataSource
+from trainer.tasks.phases import as_task
 
 log = logging.getLogger(__name__)
 
@@ -49,7 +52,7 @@ class Parts:
 
     def parameters(self) -> dict[str, nn.Parameter]:
         fixed = {parameter for module in self.task.frozen.values() for parameter in module.parameters()}
-        return {name: p for name, p in named_parameters(self.model, self.task.source).items() if p not in fixed}
+        return {name: p for name, p in named_parameters(self.model, self.task.trainable).items() if p not in fixed}
 
     def trained(self) -> dict[str, nn.Parameter]:
         return {name: value for name, value in self.parameters().items() if value.requires_grad}
@@ -87,7 +90,9 @@ def target_kind(config: Config, if_unstated: str = "class") -> str:
     if config.run.rules == 1 or getattr(task, "built_in", False) or not is_hub_model(config.model):
         return "class"
     is_text_alone = config.choices.get("data") == "table" and not (config.data.get("target") or config.data.get("root"))
-    if own := {"chats": "text", "text_pairs": "sequence", "tagged_words": "tags"}.get(config.choices.get("data", "")):
+    if own := {**{data: kind for kind, data in DATA_OF_KINDS.items()}, "chats": "text"}.get(
+        config.choices.get("data", "")
+    ):
         return own
     return "text" if config.choices.get("experiment") == "causal_lm" or is_text_alone else if_unstated
 
@@ -108,8 +113,26 @@ def _with_rules(group: str, config: Config) -> dict[str, Any]:
 def build_source(job: Job, with_splits: bool = True) -> DataSource:
     config = job.config
     seed_host(derive(config.seed, "data"))  # a dataset that draws its content draws the same on every rank
+    is_ours = str(config.data["_target_"]).startswith("trainer.data.")
     node = {key: value for key, value in _with_rules("data", config).items() if key != "workers"}
     node |= {} if with_splits else dict.fromkeys(SPLITS)
+    mix, make = node.pop("mix", None) if is_ours else None, functools.partial(_one_source, job)
+    if mix is not None and with_splits and not named_sets(node, "train"):
+        raise UserError("data.mix needs several training sets, as in 'data.train={web:a.jsonl,code:b.jsonl}'.")
+    return Sets(node, mix, make) if any(named_sets(node, split) for split in SPLITS) else make(node)
+
+
+def split_names(source: DataSource) -> Sequence[str]:
+    return source.split_names if isinstance(source, Sets) else SPLITS
+
+
+def names_of(kind: str, names: Iterable[str]) -> list[str]:
+    """Return `val` or `test` if it is among the names, or the names of its sets, such as val/news."""
+    return [name for name in names if name.partition("/")[0] == kind]
+
+
+def _one_source(job: Job, node: dict[str, Any]) -> DataSource:
+    config = job.config
     source = build("data", node, job.given, batch_size=config.train.batch_size, target_kind=target_kind(config))
     if not (hasattr(source, "describe") and hasattr(source, "open")):
         raise UserError(
@@ -232,7 +255,7 @@ def _construct(job: Job, info: DataInfo, fetch_weights: bool, loading: str | Non
 
 def build_task(job: Job, info: DataInfo) -> BoundTask:
     task = build("task", _with_rules("task", job.config), job.given, info=info, run_dir=job.config.run.dir)
-    if not callable(task):
+    if not callable(task := as_task(task)):
         raise UserError(f"task._target_={job.config.task['_target_']} cannot be called as task(model, batch, state).")
     return BoundTask.of(task)
 

@@ -28,9 +28,10 @@ from trainer.loader.base import Loaded, Loader
 from trainer.loader.sampler import MicroBatch, ceil_div, evaluation_batch_size
 from trainer.loader.split import OpenSplit
 from trainer.parallel.world import World
+from trainer.protocols import WholeBatch
 from trainer.report.console import progress_bar
 from trainer.runtime.session import Session
-from trainer.tasks.batches import split_output, value_rows
+from trainer.tasks.batches import required_arguments, split_output, value_rows
 
 log = logging.getLogger(__name__)
 
@@ -158,6 +159,9 @@ def _rows(loaded: Loaded, loader: Loader, inputs: Inputs, parts: Parts, top_k: i
 def _output(parts: Parts, batch: Any) -> Any:
     # Samples may come with a target or without one.
     batch = [batch] if isinstance(batch, torch.Tensor) else batch
-    batch = [*batch, None] if isinstance(batch, list) and len(batch) == 1 else batch
+    if isinstance(parts.task.source, WholeBatch):
+        return parts.task.around(functools.partial(parts.task.source.embeddings, parts.model, batch))
+    has_no_target = isinstance(batch, list) and len(batch) <= max(len(required_arguments(parts.model)), 1)
+    batch = [*batch, None] if has_no_target else batch
     arguments, keywords = parts.task.model_inputs(batch, parts.model)
     return parts.model(*arguments, **keywords)

@@ -24,6 +24,7 @@ from trainer.engine.tokens import tokens_in
 from trainer.errors import UserError
 from trainer.loader.base import Loaded, seed_micro_batch
 from trainer.loader.sampler import BatchSampler
+from trainer.loader.seeds import derive
 from trainer.optim.loss_scale import LOWEST_SCALE
 from trainer.optim.schedule import Schedule
 from trainer.parallel.buffers import Snapshot
@@ -33,6 +34,7 @@ from trainer.protocols import Outcome
 
 if TYPE_CHECKING:
     from trainer.engine.cuda_graph.graphed_step import GraphedStep
+    from trainer.engine.whole_batch import Coupling
 
 
 class Staged(NamedTuple):
@@ -83,6 +85,7 @@ class TrainStep:
     padding: Padding | None
     world: World
     arrange: Callable[[Any], Any]
+    coupling: "Coupling | None" = None
 
     def __call__(self, step: int, batches: Iterator[Loaded], stop: bool = False, save: bool = False) -> PendingStep:
         """`stop` and `save` are this rank's requests. The result tells every rank whether any rank made them."""
@@ -98,6 +101,11 @@ class TrainStep:
         if state.stream:
             world.heartbeat.enter("data", step + 1)
             state.stream.deal(sampler.micro_batches(step))
+        shares: list[Any] = []
+        if self.coupling:
+            world.heartbeat.enter("data", step + 1)
+            batches = iter(held := [next(batches) for _ in range(own)])
+            shares = self.coupling.begin(held, passes, derive(sampler.seed, step), padding, state.strategy.replica)
 
         def stage() -> Staged:
             world.heartbeat.enter("data", step + 1)
@@ -109,7 +117,8 @@ class TrainStep:
                 if loaded.batch is not None:
                     size = len(loaded.micro_batch.samples) - len(loaded.unreadable)
                     batch = world.upload(self.arrange(loaded.batch))
-                    return Staged(batch, state.recurrent.before(loaded.micro_batch), None, size)
+                    carried = shares[len(taken) - 1] if shares else state.recurrent.before(loaded.micro_batch)
+                    return Staged(batch, carried, None, size)
             return Staged(padding.batch(), None, padding) if padding else Staged()
 
         if self.graphed.given_up or not self._is_usual(step):

@@ -4,7 +4,7 @@ import logging
 import math
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from torch import nn
@@ -18,6 +18,9 @@ from trainer.engine.optimizer_setup import build_optimizer, build_scheduler
 from trainer.engine.padding import Padding
 from trainer.engine.parts import Parts
 from trainer.engine.step import DeviceHalf, TrainStep
+from trainer.engine.task import BoundTask
+from trainer.engine.whole_batch import Coupling
+from trainer.errors import UserError
 from trainer.loader.base import Loader
 from trainer.loader.sampler import BatchSampler, MicroBatch
 from trainer.optim.schedule import Schedule
@@ -27,6 +30,7 @@ from trainer.parallel.invariant import InvariantStrategy
 from trainer.parallel.strategy import ModelWithLoss, Strategy
 from trainer.parallel.sync_batchnorm import sync_norms
 from trainer.parallel.world import World
+from trainer.protocols import WholeBatch
 
 log = logging.getLogger(__name__)
 
@@ -46,12 +50,18 @@ class StepBuilder:
     _built: ExitStack = field(default_factory=ExitStack)
     _padding: Padding | None = None
     _has_rebuilt: bool = False
+    _coupling: Coupling | None = None
 
-    def strategy(self) -> Strategy:
+    def strategy(self, task: BoundTask | None = None) -> Strategy:
+        """`task` is a phase's, if the job has phases."""
         parts, config, world = self.parts, self.config, self.world
-        replica = ModelWithLoss(
-            parts.model, list(parts.trained().values()), parts.task, config, world, bool(parts.sharding)
-        )
+        if isinstance(parts.task.source, WholeBatch):
+            if self.loader.split.stream_count:
+                raise UserError("a WholeBatch carries no recurrent state. Give it a dataset with no stream_count.")
+            self._coupling = Coupling(parts, self.finish_batch, self.precision, world)
+            task = replace(parts.task, source=self._coupling)
+        trained = list(parts.trained().values())
+        replica = ModelWithLoss(parts.model, trained, task or parts.task, config, world, bool(parts.sharding))
         strategy: Strategy
         if parts.sharding:
             strategy = FSDPStrategy(replica, parts.trained(), parts.modules, parts.sharding, world)
@@ -63,7 +73,10 @@ class StepBuilder:
         self._built.callback(strategy.close)
         return strategy
 
-    def step(self, state: TrainState) -> TrainStep:
+    def optimizer(self, members: dict[str, nn.Parameter]) -> Any:
+        return build_optimizer(self.parts, members, self.config, self.world, self.sparse)
+
+    def step(self, state: TrainState) -> Any:
         parts, config, world = self.parts, self.config, self.world
         held = parts.held() if config.run.rules > 1 else {}
         watched = {} if state.strategy.checks_gradients else state.trained
@@ -72,29 +85,34 @@ class StepBuilder:
         device_half = DeviceHalf(state, self.finish_batch, first, self.mean_check, config, self.precision, world)
         graphed = GraphedStep(device_half, state, parts.task, self.sampler, self.loader, config, world)
         self._built.callback(graphed.release)
-        if world.size > 1 and (state.strategy.equal_passes or parts.equal_passes or sync_norms(parts.modules)):
+        if world.size > 1 and (
+            self._coupling or state.strategy.equal_passes or parts.equal_passes or sync_norms(parts.modules)
+        ):
             self._padding = self._padding or Padding(parts, self.loader, self.first, world)
         schedule = Schedule(config.schedule, state.steps_per_epoch, config.train.total_steps(state.steps_per_epoch))
-        return TrainStep(state, device_half, graphed, self.sampler, schedule, self._padding, world, parts.arranger())
+        return TrainStep(
+            state, device_half, graphed, self.sampler, schedule, self._padding, world, parts.arranger(), self._coupling
+        )
 
-    def rebuild(self, state: TrainState, old: TrainStep) -> TrainStep:
+    def rebuild(self, state: TrainState, old: Any) -> Any:
         """Bring the state in line with the parameters that are trained now. All ranks must call it."""
         self.close()
         with self.world.slow_start():
             state.strategy = self.strategy()
             state.trained = {name: state.strategy.own(parameter) for name, parameter in self.parts.trained().items()}
-            if len(members := state.freezing.optimized()) > state.optimizer.size:
-                self._enlarge_optimizer(state, members)
+            self._renew_optimizer(state, state.freezing.optimized())
         step = self.step(state)
         step.graphed.replayed_steps = old.graphed.replayed_steps
-        size = sum(parameter.numel() for parameter in state.strategy.replica.trained)
+        size = sum(parameter.numel() for parameter in self.parts.trained().values())
         message = f"from step {state.progress.step + 1} on, {size:,} parameters are trained"
         log.info(message, extra={"file_only": self._has_rebuilt})  # a hook may do this in every step
         self._has_rebuilt = True
         return step
 
-    def _enlarge_optimizer(self, state: TrainState, members: dict[str, nn.Parameter]) -> None:
-        optimizer = build_optimizer(self.parts, members, self.config, self.world, self.sparse)
+    def _renew_optimizer(self, state: TrainState, members: dict[str, nn.Parameter]) -> None:
+        if len(members) <= state.optimizer.size:
+            return
+        optimizer = self.optimizer(members)
         optimizer.take_over(state.optimizer)
         scheduler = build_scheduler(self.config, optimizer, state.steps_per_epoch, has_val=True)
         if scheduler and state.scheduler:

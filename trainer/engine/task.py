@@ -13,7 +13,9 @@ from trainer.compat import tree_leaves
 from trainer.engine.modes import enter_training_mode
 from trainer.engine.task_state import SavedState, frozen_in, state_of
 from trainer.errors import UserError, first_line
-from trainer.protocols import Outcome
+from trainer.protocols import Outcome, WholeBatch
+from trainer.tasks.batches import required_arguments
+from trainer.tasks.phases import Phases, as_task, trainable_part
 
 
 @dataclass
@@ -29,6 +31,7 @@ class BoundTask:
 
     @classmethod
     def of(cls, task: Any) -> "BoundTask":
+        task = as_task(task)
         summarize: Any = getattr(task, "summarize", lambda means: {})
         takes_samples = len(inspect.signature(summarize).parameters) > 1
         return cls(
@@ -37,7 +40,7 @@ class BoundTask:
             summarize if takes_samples else lambda means, _: summarize(means),
             getattr(task, "show", None),
             getattr(task, "continue_text", None),
-            task.reader.inputs if hasattr(task, "reader") else _first_tensor,
+            task.reader.inputs if hasattr(task, "reader") else _inputs_by_signature,
             getattr(task, "predict", None),
         )
 
@@ -46,6 +49,14 @@ class BoundTask:
         """The task if it is a module, and otherwise one that holds the networks that it refers to."""
         holds = self.is_users or isinstance(self.source, nn.Module) or getattr(self.source, "reference", None)
         return state_of(self.source) if holds else nn.Module()
+
+    @property
+    def trainable(self) -> Any:
+        return trainable_part(self.source)
+
+    @property
+    def is_composite(self) -> bool:
+        return isinstance(self.source, WholeBatch | Phases)
 
     @property
     def frozen(self) -> dict[str, nn.Module]:
@@ -92,18 +103,22 @@ class BoundTask:
         result = self.around(functools.partial(self.source, model, batch, state))
         if model.training != training:  # the next batch must find the mode that this one found
             enter_training_mode(model) if training else model.eval()
-        return _checked(result, training)
+        return checked(result, training)
 
 
 def _sketch(value: Any) -> list[Any]:
     return [repr(leaf) if isinstance(leaf, int | float | Tensor) else id(leaf) for leaf in tree_leaves(value)]
 
 
-def _first_tensor(batch: Any, _model: nn.Module) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    return (next(leaf for leaf in tree_leaves(batch) if isinstance(leaf, Tensor)),), {}
+def _inputs_by_signature(batch: Any, model: nn.Module) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """Give the model a tensor for each argument that its forward requires, by name if the batch has those names."""
+    names = required_arguments(model)
+    if len(names) > 1 and isinstance(batch, Mapping) and batch.keys() >= set(names):
+        return (), {name: batch[name] for name in names}
+    return tuple(leaf for leaf in tree_leaves(batch) if isinstance(leaf, Tensor))[: max(len(names), 1)], {}
 
 
-def _checked(result: Any, training: bool) -> Outcome:
+def checked(result: Any, training: bool) -> Outcome:
     if not isinstance(result, tuple) or len(result) < 2:
         raise UserError(
             f"the task returned a {type(result).__name__}. It must return (loss_sum, count), "

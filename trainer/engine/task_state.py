@@ -10,6 +10,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from trainer.errors import some
+from trainer.tasks.phases import as_task, functions_of
 
 _DEPTH = 3  # how far lists, dicts and wrappers are searched
 
@@ -18,8 +19,14 @@ def state_of(task: Any) -> nn.Module:
     """Return a module that holds the task's state, so that it can be moved, synchronised and saved as one."""
     if isinstance(task, nn.Module):
         return task
+    task = as_task(task)
     holder = _WithOwnState(task) if hasattr(task, "state_dict") and hasattr(task, "load_state_dict") else nn.Module()
-    for name, value in _networks("", task, _DEPTH):
+    found = list(_networks("", task, _DEPTH))
+    for name, function in functions_of(task).items():
+        found += [(f"{name}_{path}", value) for path, value in _networks("", function, _DEPTH)]
+    for name, value in (
+        {value: (name, value) for name, value in reversed(found)}.values() if functions_of(task) else found
+    ):
         setattr(holder, name.replace(".", "_") + "_" * hasattr(holder, name), value)
     return holder
 

@@ -30,8 +30,9 @@ from trainer.engine.hooks import Hooks
 from trainer.engine.loaders import build_loaders
 from trainer.engine.mean_check import MeanCheck
 from trainer.engine.metrics_logger import MetricsLogger
-from trainer.engine.optimizer_setup import build_optimizer, build_scheduler, dense_gradients
-from trainer.engine.parts import build_named, target_kind
+from trainer.engine.optimizer_setup import build_scheduler, dense_gradients
+from trainer.engine.parts import build_named, names_of, target_kind
+from trainer.engine.phased_step import PhasedStepBuilder
 from trainer.engine.placement import place, prepare_blocks, prepare_task, shard
 from trainer.engine.preview import first_batch, preview
 from trainer.engine.step import PendingStep, StepResult
@@ -39,6 +40,7 @@ from trainer.engine.step_builder import StepBuilder
 from trainer.engine.task_state import SavedState
 from trainer.engine.tokens import tokens_at_peak
 from trainer.engine.training_parts import open_parts
+from trainer.engine.validation import Validation
 from trainer.errors import Diverged
 from trainer.loader.base import Loaded
 from trainer.loader.choice import settle_decoding
@@ -46,7 +48,7 @@ from trainer.loader.recurrent_state import RecurrentState
 from trainer.loader.sampler import training_sampler
 from trainer.loader.stream import StreamLoader
 from trainer.optim.ema import EMA
-from trainer.optim.groups import freeze
+from trainer.optim.groups import Thawing, freeze
 from trainer.optim.loss_scale import LossScale
 from trainer.parallel.buffers import Buffers
 from trainer.report.recorder import Recorder
@@ -55,6 +57,7 @@ from trainer.runtime.session import Session
 from trainer.runtime.stop_request import StopRequest
 from trainer.storage.run_folder import RunFolder
 from trainer.storage.torch_files import refuse_unloadable
+from trainer.tasks.phases import Phases
 
 log = logging.getLogger(__name__)
 
@@ -109,10 +112,11 @@ class Trainer:
         with world.slow_start():
             shard(parts, job, session)
             place(parts, list(self.loaders.values()), first, config, world)
-            shown = self.loaders.get("val", loader)
+            shown = self.loaders[[*names_of("val", self.loaders), "train"][0]]
             prepare_task(parts, config, session, partial(first_batch, shown))
             loader.split.is_packed = bool(parts.task.built_in_member("packs"))
-            freeze(parts.model, config.optimizer, parts.task.source)
+            self._thawing = Thawing(parts.model, config.optimizer, parts.task.trainable)
+            freeze(parts.model, config.optimizer, parts.task.trainable)
             freezing = Freezing(parts.model, parts.parameters(), world)
             if checkpoint.get("freezing"):
                 freezing.load_state_dict(checkpoint["freezing"])
@@ -137,7 +141,8 @@ class Trainer:
         # A run that has begun goes on as it began, so there a mean is only warned of.
         checks = [MeanCheck(parts, precision, world.device, refuses=not step) for _ in ("training", "evaluation")]
         feed = loader, self.sampler, first, lambda batch: self.recorder.inputs(loader.finish(batch))
-        self._builder = builder = StepBuilder(parts, *feed, checks[0], sparse, config, precision, world)
+        kind = PhasedStepBuilder if isinstance(parts.task.source, Phases) else StepBuilder
+        self._builder = builder = kind(parts, *feed, checks[0], sparse, config, precision, world)
         session.cleanup.callback(builder.close)
         with world.slow_start():
             strategy = builder.strategy()
@@ -148,7 +153,7 @@ class Trainer:
         facts |= {"data": data_record, "settled": settled, **({"base": base} if (base := base_of(parts.model)) else {})}
         facts |= {"frozen": fingerprints} if fingerprints else {}
         with world.slow_start():
-            optimizer = build_optimizer(parts, freezing.optimized(), config, world, sparse)
+            optimizer = builder.optimizer(freezing.optimized())
             self.state = state = TrainState(
                 model=parts.model,
                 task=parts.task.saved,
@@ -156,7 +161,7 @@ class Trainer:
                 buffers=Buffers(parts.modules),
                 strategy=strategy,
                 optimizer=optimizer,
-                scheduler=build_scheduler(config, optimizer, epoch_steps, "val" in splits),
+                scheduler=build_scheduler(config, optimizer, epoch_steps, bool(names_of("val", splits))),
                 ema=EMA(parts.model, config.train.ema_decay, strategy.own) if config.train.ema_decay else None,
                 loss_scale=LossScale(world.device) if precision == "fp16" else None,
                 recurrent=RecurrentState(loader.split.stream_count, world),
@@ -170,10 +175,13 @@ class Trainer:
                 facts=facts,
             )
 
+        self.hooks.ema = state.ema
+
         # 5. The step and the evaluator.
         self.step = builder.step(state)
         metrics = build_named(job, "metrics")
         self.evaluator = Evaluator(parts, metrics, checks[1], config, precision, world, strategy.equal_passes)
+        self.validation = Validation(self.evaluator, self.loaders, state)
 
         is_new_text = not step and parts.info.tokenizer is not None and is_built_in(config.data)
         self._preview = is_new_text and preview(
@@ -221,6 +229,8 @@ class Trainer:
         self.stopping = self.save_wanted = self.has_validated = self.ended_by_hook = self._has_prepared = False
         self.pending: deque[PendingStep] = deque()
         self._call_hooks("on_start")
+        if self._thawing.thaw(progress.step, self.sampler.steps_per_epoch, self.state.freezing.changed()):
+            self._follow_freezing()
         if self._at_boundary() and progress.scored_step < progress.step:  # it was stopped while scoring
             self._validate_and_save()
         batches = self._batches()
@@ -230,6 +240,8 @@ class Trainer:
                 self._take_first_step(batches)
             else:
                 self._take_step(batches)
+            if self._thawing.thaw(progress.step, self.sampler.steps_per_epoch):
+                self._follow_freezing()
             self._call_hooks("after_step")
             pause = self.stopping or self.save_wanted or self._at_boundary() or self.saver.is_due(progress.step)
             if pause:
@@ -341,13 +353,13 @@ class Trainer:
 
     def _validate(self, is_first: bool) -> None:
         progress, counts = self.progress, self._counts_for_patience()
-        scores = self._score("val")
+        scores = self.validation.score("val", self._wants_stop)
         if scores is None:
             self.stopping = True
             return
         progress.scores, progress.scored_step = scores, progress.step
         if scores:
-            self._notice_other_data(is_first)
+            self.validation.notice_other_data(is_first)
             value = progress.judge(self.config, counts)
             if self.state.scheduler and counts:
                 self.state.scheduler.judge(value, str(progress.monitored).startswith("lowest"))
@@ -356,29 +368,7 @@ class Trainer:
         self.ended_by_hook = self.hooks.agree_to_stop()
         self.step.graphed.review()
 
-    def _notice_other_data(self, is_first: bool) -> None:
-        progress, evaluator = self.progress, self.evaluator
-        size, known = progress.val_batch_size, progress.val_fingerprint
-        is_in_doubt = size and size != evaluator.batch_size and known != evaluator.fingerprint
-        if is_in_doubt and known == evaluator.fingerprint_at(self.loaders["val"], size or 0):
-            progress.val_fingerprint = evaluator.fingerprint
-        progress.notice_other_data(evaluator.fingerprint, first_of_job=is_first)
-        progress.val_batch_size = evaluator.batch_size
-
     def _score_test(self) -> bool:
-        scores = self._score("test")
+        scores = self.validation.score("test", self._wants_stop)
         self.logger.record_scores(scores or {})
         return scores is not None
-
-    def _score(self, split: str) -> dict[str, dict[str, float]] | None:
-        """Score the weights, and the EMA's. Return None if a stop came first."""
-        if split not in self.loaders:
-            return {}
-        self.world.heartbeat.enter("evaluation")
-        ema = self.state.ema
-        self.state.synchronize()
-        scores = {split: self.evaluator.score(self.loaders[split], give_up=self._wants_stop)}
-        if ema and scores[split]:
-            with ema.applied():
-                scores[f"{split}_averaged"] = self.evaluator.score(self.loaders[split], give_up=self._wants_stop)
-        return {name: metrics for name, metrics in scores.items() if metrics} if all(scores.values()) else None

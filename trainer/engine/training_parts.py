@@ -10,12 +10,22 @@ from trainer.checkpoint.progress import direction
 from trainer.checkpoint.resume import review_classes, review_config, review_size
 from trainer.checkpoint.weights import RUN_WEIGHTS, Weights, read_on_all_ranks, read_weights
 from trainer.config.job import Job
-from trainer.config.schema import SPLITS, Config
+from trainer.config.schema import Config
 from trainer.engine.frozen import add_reference, copy_given_model
 from trainer.engine.modes import enter_training_mode
-from trainer.engine.parts import Parts, build_source, build_task, call_optional, open_split, tokenizer_of
+from trainer.engine.parts import (
+    Parts,
+    build_source,
+    build_task,
+    call_optional,
+    names_of,
+    open_split,
+    split_names,
+    tokenizer_of,
+)
 from trainer.engine.strategy_choice import build_to_fit
 from trainer.errors import UserError, some
+from trainer.loader.order import OwnOrder
 from trainer.loader.split import OpenSplit
 from trainer.parallel.sync_batchnorm import with_sync_batchnorm
 from trainer.parallel.world import World
@@ -51,7 +61,7 @@ def open_parts(job: Job, resumed: Weights | None, world: World) -> tuple[Parts, 
     if weights and known.vocabulary and known.vocabulary != info.vocabulary:
         log.warning("%s was trained with another vocabulary, so its embeddings mean other words here", weights.source)
     info.tokenizer = tokenizer_of(model)
-    splits = {name: split for name in SPLITS if (split := open_split(source, name, info))}
+    splits = {name: split for name in split_names(source) if (split := open_split(source, name, info))}
     _check_splits(config, splits)
     if config.run.rules == 1 and splits["train"].epoch_listeners:
         log.warning("this run goes on without calling the dataset's set_epoch. New runs call it.")
@@ -64,7 +74,7 @@ def open_parts(job: Job, resumed: Weights | None, world: World) -> tuple[Parts, 
         if not world.on_gpu:
             raise UserError("distributed.sync_batchnorm needs GPUs. Turn it off to run on the CPU.")
         model = with_sync_batchnorm(model)
-    _check_same_everywhere(world, splits)
+    _check_same_everywhere(world, splits, config.seed)
     parts = Parts(info, model, build_task(job, info), shard_ranks=need.shard_ranks)
     add_reference(parts, job, world, copied)
     return parts, splits, call_optional(source, "remember")
@@ -93,11 +103,14 @@ def _has_modes(module: nn.Module) -> bool:
 def _check_splits(config: Config, splits: dict[str, OpenSplit]) -> None:
     if "train" not in splits:
         raise UserError("the data has no training split. Check data.root or data.train.")
-    if "val" not in splits and (config.train.patience or config.schedule.name == "plateau"):
+    if not names_of("val", splits) and (config.train.patience or config.schedule.name == "plateau"):
         raise UserError("train.patience and schedule=plateau need a validation split. Add one, or do without them.")
 
 
-def _check_same_everywhere(world: World, splits: dict[str, OpenSplit]) -> None:
+def _check_same_everywhere(world: World, splits: dict[str, OpenSplit], seed: int) -> None:
+    is_own = isinstance(order := splits["train"].order(seed), OwnOrder)
+    if is_own and len(set(world.all_gather_object(hash(tuple(order.table.tolist()))))) > 1:  # type: ignore[union-attr]
+        raise UserError("the dataset's epoch_order differs between the ranks. Let it depend on the epoch alone.")
     subsets = [split.dataset for split in splits.values() if isinstance(split.dataset, Subset)]
     if len(set(world.all_gather_object(tuple(hash(tuple(map(int, part.indices[:1000]))) for part in subsets)))) > 1:
         raise UserError("the ranks have drawn different subsets of the data. Seed the split, or use data.val_fraction.")

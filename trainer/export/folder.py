@@ -18,16 +18,18 @@ from trainer import deferred
 from trainer.checkpoint.weights import base_of
 from trainer.config.schema import Config
 from trainer.data.tokens.tokenizer import Tokenizing
-from trainer.engine.parts import Parts
+from trainer.engine.parts import Parts, target_kind
 from trainer.errors import UserError, first_line
 from trainer.export.formats import TOLERANCE
 from trainer.models.hub.deferring import defer_weights
 from trainer.models.hub.files import quietly
 from trainer.models.hub.pictures import warn_if_different
+from trainer.models.hub.pooling import write_pooling
 from trainer.models.hub.quantization import as_quantized
 from trainer.models.hub.vocabulary import resize_embeddings, with_size
 from trainer.protocols import report_progress
 from trainer.storage.files import replacing_folder, write_json
+from trainer.tasks.embeddings import pooling_of
 
 log = logging.getLogger(__name__)
 
@@ -66,6 +68,9 @@ def export_folder(config: Config, parts: Parts, output: Path) -> None:
         else:
             (merged(model) if has_adapters else model).save_pretrained(aside, max_shard_size=_SHARD_SIZE)
         hub.processor_to_save().save_pretrained(aside)
+        if target_kind(config) == "vector":
+            pooling, width = pooling_of(model, config.task.get("pooling")), model.config.get_text_config().hidden_size
+            write_pooling(aside, pooling, width, hub.processor.model_max_length)
         write_json(aside / DESCRIPTION, {**parts.info.as_plain_values(), "files": sorted(os.listdir(aside))})
         for file in aside.glob("*.safetensors"):  # safetensors makes them unreadable for other users, such as a server
             shutil.copymode(aside / DESCRIPTION, file)

@@ -17,7 +17,7 @@ import numpy as np
 
 from trainer.config.schema import TrainConfig
 from trainer.errors import UserError
-from trainer.loader.order import InterleavedOrder, Order
+from trainer.loader.order import InterleavedOrder, MixedOrder, Order, OwnOrder, across_passes
 from trainer.loader.seeds import derive
 from trainer.loader.split import OpenSplit
 
@@ -57,6 +57,7 @@ class BatchSampler:
     lengths: np.ndarray | None = None
     most_samples: int | None = None  # in such a micro-batch
     packs: bool = False  # samples are laid end to end, so the micro-batches get like sums of lengths
+    order: MixedOrder | OwnOrder | None = None
 
     @property
     def steps_per_epoch(self) -> int:
@@ -111,14 +112,13 @@ class BatchSampler:
         return len(micro_batch.samples) * (1 if self.lengths is None else int(self.lengths[micro_batch.samples].max()))
 
     def _take(self, start: int, stop: int) -> np.ndarray:
-        number, offset = divmod(start, self.size)
-        end = min(self.size, offset + stop - start)
-        part = self._order.part(number, offset, end) if self.shuffle else np.arange(offset, end)
-        rest = start + len(part)
-        return part if rest == stop else np.concatenate([part, self._take(rest, stop)])
+        part = self._order.part if self.shuffle else lambda _, start, stop: np.arange(start, stop)
+        return across_passes(part, self.size, start, stop)
 
     @functools.cached_property
-    def _order(self) -> Order | InterleavedOrder:
+    def _order(self) -> Any:
+        if self.order:
+            return self.order
         if self.interleave:
             return InterleavedOrder(self.size, self.seed, self.interleave)
         return Order(self.size, self.seed, self.weights)
@@ -152,7 +152,8 @@ def _balanced_groups(lengths: list[int], count: int, most_samples: int) -> list[
 
 
 def training_sampler(split: OpenSplit, config: TrainConfig, seed: int, ranks: int) -> BatchSampler:
-    size, batch = len(split), config.batch_size
+    own = split.order(seed)
+    size, batch = own.size if isinstance(own, OwnOrder) else len(split), config.batch_size
     if split.is_stream and not config.steps_per_epoch:
         raise UserError("data.train is a stream, so an epoch has no length of its own. Set train.steps_per_epoch.")
     if config.drop_last and size < batch and not config.steps_per_epoch:
@@ -175,7 +176,7 @@ def training_sampler(split: OpenSplit, config: TrainConfig, seed: int, ranks: in
         return BatchSampler(batch, batch, micro_batch_size, seed, fixed_epoch_steps=config.steps_per_epoch)
     order = split.sample_weights, split.interleave, split.sample_lengths, config.micro_batch_size, split.is_packed
     return BatchSampler(
-        size, batch, micro_batch_size, seed, not streams, config.drop_last, config.steps_per_epoch, *order
+        size, batch, micro_batch_size, seed, not streams, config.drop_last, config.steps_per_epoch, *order, own
     )
 
 
@@ -200,8 +201,12 @@ def evaluation_micro_batches(
     ranks: int,
     input_shape: list[int] | None = None,
     on_gpu: bool = False,
+    group: int | None = None,
 ) -> Iterator[MicroBatch]:
-    """Put each sample on exactly one rank, unpadded, in batches that are the same on any number of ranks."""
+    """Put each sample on exactly one rank, unpadded, in batches that are the same on any number of ranks.
+
+    The samples of a `group` go to one rank, in as many micro-batches as it takes.
+    """
     if streams := split.stream_count:
         roomy = (config.micro_batch_size or config.batch_size) if on_gpu else 0
         micro_batch_size = config.eval_batch_size or max(ceil_div(streams, _STREAM_GROUPS), roomy)
@@ -210,6 +215,8 @@ def evaluation_micro_batches(
             yield from sampler.micro_batches(step, rank, ranks)
     else:
         batch = evaluation_batch_size(config, input_shape, on_gpu)
-        sampler = BatchSampler(len(split), batch, batch, seed)
+        sampler = BatchSampler(
+            len(split), group or batch, min(batch, config.micro_batch_size or batch) if group else batch, seed
+        )
         for step in range(rank, sampler.steps_per_epoch, ranks):
             yield from sampler.micro_batches(step)

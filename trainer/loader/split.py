@@ -11,10 +11,12 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset, IterableDataset, Subset, TensorDataset, default_collate
 
+from trainer.data.mixture import Mixture
 from trainer.data.samples import Samples
 from trainer.data.wrappers import owners
 from trainer.device.cuda import map_tensors
 from trainer.errors import UserError
+from trainer.loader.order import MixedOrder, OwnOrder
 from trainer.protocols import Resident, take_rows
 
 _last_told: list[tuple[Any, int]] = []  # the split whose datasets were last given an epoch, and that epoch
@@ -68,6 +70,17 @@ class OpenSplit:
             getattr(built_in, "sample_keys", None),
             getattr(built_in, "interleave", None),
         )
+
+    def order(self, seed: int) -> MixedOrder | OwnOrder | None:
+        """Return the order of the training samples, if it is not a plain shuffle."""
+        dataset = self.dataset
+        if isinstance(dataset, Mixture):
+            return MixedOrder(dataset.sizes, dataset.shares, seed, dataset.widths)
+        if self.is_stream or not hasattr(dataset, "epoch_order"):
+            return None
+        if self.sample_weights is not None or self.stream_count:
+            raise UserError("the dataset has epoch_order, and also sample_weights or stream_count. Keep one.")
+        return OwnOrder(dataset.epoch_order, len(self), seed)
 
     def __len__(self) -> int:
         """Return the number of samples, or 0 for a stream."""

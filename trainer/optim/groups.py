@@ -23,13 +23,45 @@ def named_parameters(model: nn.Module, task: Any = None, remove_duplicate: bool 
 
 def freeze(model: nn.Module, config: OptimizerConfig, task: Any = None) -> None:
     for pattern in config.freeze:
-        for parameter in _matching(model, task, pattern, "optimizer.freeze"):
+        for parameter in matching(model, task, pattern, "optimizer.freeze"):
             parameter.requires_grad_(False)
     if not any(parameter.requires_grad for parameter in named_parameters(model, task).values()):
         raise UserError("the model has no parameter to train. Check optimizer.freeze and the model.")
 
 
-def _matching(model: nn.Module, task: Any, pattern: str, key: str) -> set[nn.Parameter]:
+class Thawing:
+    """Freezes what optimizer.unfreeze names, and thaws each part when its time has come."""
+
+    def __init__(self, model: nn.Module, config: OptimizerConfig, task: Any) -> None:
+        """Call this before `freeze`. What the model itself has frozen, such as the base of adapters, stays so."""
+        self._rules = []
+        for rule in config.unfreeze:
+            if not (own := [p for p in matching(model, task, rule.match, "optimizer.unfreeze") if p.requires_grad]):
+                raise UserError(
+                    f"optimizer.unfreeze: the model has frozen all that {rule.match} matches. Leave it thawed."
+                )
+            self._rules.append((rule, own))
+        for _, own in self._rules:
+            for parameter in own:
+                parameter.requires_grad = False
+
+    def thaw(self, step: int, epoch_steps: int, keep: Container[nn.Parameter] | None = None) -> bool:
+        """Thaw what is due after this step, and return whether anything is.
+
+        At the start of a job, `keep` has the parameters that the run has changed before. All others that are overdue
+        are thawed too.
+        """
+        due = []
+        for rule, own in self._rules:
+            after = rule.after_steps if rule.after_epochs is None else rule.after_epochs * epoch_steps
+            if after == step or (keep is not None and (after or 0) < step):
+                due += [parameter for parameter in own if parameter not in (keep or ())]
+        for parameter in due:
+            parameter.requires_grad = True
+        return bool(due)
+
+
+def matching(model: nn.Module, task: Any, pattern: str, key: str) -> set[nn.Parameter]:
     named = named_parameters(model, task, remove_duplicate=False).items()
     found = {parameter for name, parameter in named if fnmatchcase(name, pattern)}
     if not found:
@@ -56,7 +88,7 @@ def parameter_groups(
     model: nn.Module, config: OptimizerConfig, task: Any = None, frozen_too: Container[nn.Parameter] = ()
 ) -> list[dict[str, Any]]:
     """One group for each pair of lr and decay. The group at optimizer.lr comes first."""
-    rules = [(rule, _matching(model, task, rule.match, "optimizer.groups")) for rule in config.groups]
+    rules = [(rule, matching(model, task, rule.match, "optimizer.groups")) for rule in config.groups]
     head = _head(model) if config.head_lr is not None else set()
     groups: dict[tuple[Any, float], list[nn.Parameter]] = {}
     layers = _layers_from_the_top(model) if config.layer_decay else {}

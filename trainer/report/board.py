@@ -20,8 +20,8 @@ _EDGES = 1e-12 * 1.1 ** np.arange(774)  # up to 1e20, as TensorFlow has them
 _BINS = np.concatenate([-_EDGES[::-1], [0], _EDGES])
 _LAYOUT = {
     "Learning": {
-        "loss: training and validation": ["Multiline", ["^train/loss$", "^val(_averaged)?/loss$"]],
-        "validation accuracy": ["Multiline", ["^val(_averaged)?/accuracy$"]],
+        "loss: training and validation": ["Multiline", ["^train/loss$", "^val(_averaged)?/(.*/)?loss$"]],
+        "validation accuracy": ["Multiline", ["^val(_averaged)?/(.*/)?accuracy$"]],
     },
     "Speed": {"ms per step: data, compute, waiting": ["Multiline", ["^time/(data|compute|waiting)_ms$"]]},
 }

@@ -50,6 +50,10 @@ def as_picture(image: Any) -> Image.Image:
     if isinstance(image, Image.Image):
         return image
     planes = torch.as_tensor(image).detach().cpu()
+    if planes.ndim == 4:
+        from torchvision.utils import make_grid
+
+        planes = make_grid(planes, nrow=math.isqrt(len(planes) - 1) + 1)
     planes = planes.float().nan_to_num().mul(255).round().clamp(0, 255) if planes.is_floating_point() else planes
     return Image.fromarray(planes.byte().expand(3, -1, -1).permute(1, 2, 0).contiguous().numpy())
 

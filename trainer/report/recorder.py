@@ -87,7 +87,8 @@ class Recorder:
         self._console.scores(step, scores)
         if not self._has_hyperparameters:  # only now are the metrics' names known
             self._has_hyperparameters = True
-            splits = ("val", "test") if self._run.has_test else ("val",)
+            splits = [name for name in scores if name.startswith("val/")] or ["val"]
+            splits += ["test"] * self._run.has_test
             names = [name for name in next(iter(scores.values()), {}) if name != "count"]
             tags = [f"{split}/{name}" for split in splits for name in names]
             self._board.hyperparameters(self._run.hyperparameters, [*tags, "train/loss"])

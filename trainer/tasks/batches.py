@@ -87,6 +87,11 @@ def _parameters_of(forward: Any) -> tuple[list[str], bool]:
     return [each.name for each in parameters], any(each.kind is each.VAR_KEYWORD for each in parameters)
 
 
+def required_arguments(model: Any) -> list[str]:
+    parameters = list(inspect.signature(type(uncompiled(model)).forward).parameters.values())[1:]
+    return [each.name for each in parameters if each.default is each.empty and each.kind <= each.POSITIONAL_OR_KEYWORD]
+
+
 def split_output(output: Any) -> tuple[Tensor, list[Tensor]]:
     """Return the main prediction, and those of auxiliary heads such as Inception's."""
     if isinstance(output, Tensor):

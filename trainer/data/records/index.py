@@ -105,7 +105,7 @@ def write_records(records: Iterable[Record], columns: Columns, writer: ArrayWrit
     label_counts: set[int] = set()
     for batch in in_batches(_usable(records, columns, writer.facts, notes), lambda r: [*r.texts, *r.targets]):
         writer.add("places", [record.place for record in batch], np.int64)
-        writer.add("keys", [(_hash(r.identity), _hash([*r.identity, None, *r.targets])) for r in batch], np.int64)
+        writer.add("keys", [(hash_of(r.identity), hash_of([*r.identity, None, *r.targets])) for r in batch], np.int64)
         for number in range(len(columns.texts)):
             writer.add_texts(f"text {number}", (str(record.texts[number]) for record in batch))
         if not columns.targets:
@@ -172,7 +172,7 @@ def _usable(records: Iterable[Record], columns: Columns, facts: dict[str, Any], 
             facts["reasons"].append(f"{record.name}: {problem}")
 
 
-def _hash(values: Sequence[Any]) -> int:
+def hash_of(values: Sequence[Any]) -> int:
     return int.from_bytes(hashlib.blake2b(ascii(list(values)).encode(), digest_size=8).digest(), "little", signed=True)
 
 

@@ -87,7 +87,8 @@ class GraphedStep:
         self._layout: Layout | None = None
         self._warm_steps = self.replayed_steps = 0
         sharded = "a sharded step cannot be captured" if state.strategy.shard_count > 1 else None
-        self.given_up = obstacle(config, sampler, world) or sharded or state.optimizer.graph_obstacle
+        composite = "a step with a WholeBatch or with phases cannot be captured" if task.is_composite else None
+        self.given_up = obstacle(config, sampler, world) or sharded or composite or state.optimizer.graph_obstacle
         if self.given_up and config.train.graph is True:
             log.warning("train.graph=true has no effect: %s", self.given_up)
 

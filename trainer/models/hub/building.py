@@ -21,6 +21,7 @@ from trainer.models.hub.adapters import Adapters, with_adapters
 from trainer.models.hub.deferring import defer_weights, without_weights
 from trainer.models.hub.files import Origin, quietly
 from trainer.models.hub.pictures import preprocessing_of
+from trainer.models.hub.pooling import published_pooling
 from trainer.models.hub.quantization import check_quantize
 
 log = logging.getLogger(__name__)
@@ -57,6 +58,7 @@ class Pretrained:
             return self.processor
         processor = copy.deepcopy(self.processor)
         processor.padding_side = self.padding_side
+        processor.init_kwargs["padding_side"] = self.padding_side  # transformers saves only the settings named there
         return processor
 
 
@@ -123,6 +125,8 @@ def transformers_model(
             _open_processor(hub, target_kind, rules, chat_template)
         if chat_template is not None and lora_rank is not None and loading != "outline":
             hub.template_tokens = chat.untrained_tokens(hub.processor, _read_processor(hub, published))
+        if target_kind == "vector" and (pooling := published_pooling(origin, hub.folder)):
+            hub.config.pooling_mode = pooling
         if attention:
             hub.options["attn_implementation"] = str(attention)
         own_labels = heads.labels_of(hub.config)
@@ -138,7 +142,9 @@ def transformers_model(
                 )
         else:
             model, new = _make(hub, published if loads_weights else None, getattr(torch, dtype), rules, defers)
-    has_head = target_kind not in _GENERATED and (not auto_class or (rules > 1 and heads.has_own_head(model)))
+    has_head = target_kind not in (*_GENERATED, "vector") and (
+        not auto_class or (rules > 1 and heads.has_own_head(model))
+    )
     head = heads.parameter_names(model) if has_head else set()
     for key in head if loads_weights else ():
         deferred.fill(model.get_parameter(key))
@@ -156,6 +162,9 @@ def transformers_model(
     if use_kernels and not is_outline:
         _use_hub_kernels(model, origin)
     towers = [] if hub.takes_images or auto_class or rules == 1 else _freeze_towers(model)
+    if target_kind == "vector" and getattr(model, "pooler", None) is not None:  # the vectors do not pass through it
+        model.pooler.requires_grad_(False)
+        towers, new = [*towers, "pooler"], {name for name in new if not name.startswith("pooler.")}
     if lora_rank is not None:
         rows = sorted({*hub.new_tokens, *hub.template_tokens})
         adapters = Adapters(lora_rank, lora_alpha, lora_dropout, lora_modules, towers, rows, rules)

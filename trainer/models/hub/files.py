@@ -94,6 +94,13 @@ class Origin:
         self.revision = folder.name
         return folder
 
+    def file(self, folder: Path, name: str) -> Path:
+        """Return a file in a subfolder of the model's `folder`, which `fetch` leaves out."""
+        from huggingface_hub import hf_hub_download
+
+        is_there = (folder / name).exists() or os.path.isdir(self.name)
+        return folder / name if is_there else Path(hf_hub_download(self.name, name, revision=self.revision))
+
     def _cached(self) -> Path | None:
         from huggingface_hub import try_to_load_from_cache
 

@@ -37,6 +37,8 @@ def choose_class(config: Any, named: str | None, target_kind: str, has_images: b
     elif target_kind == "sequence":
         maker, what = "Seq2SeqLM", "turn one text into another (for a model with no encoder, use experiment=sft)"
         can = fits(maker, transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING)
+    elif target_kind == "vector":
+        can, maker, what = not config.is_encoder_decoder, "", "embed text"
     elif target_kind == "tags":
         maker, what = "TokenClassification", "tag words"
         can = fits(maker, transformers.MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING)
@@ -48,7 +50,7 @@ def choose_class(config: Any, named: str | None, target_kind: str, has_images: b
         raise UserError(
             f"a {config.model_type} model cannot {what}. Choose another model.name, or set model.auto_class."
         )
-    return getattr(transformers, f"AutoModelFor{maker}"), takes_images
+    return getattr(transformers, f"AutoModelFor{maker}".removesuffix("For")), takes_images
 
 
 def is_language_model(config: Any) -> bool:

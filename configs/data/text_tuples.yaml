@@ -1,0 +1,14 @@
+_target_: trainer.data.text_tuples.TextTuples
+train: null  # a JSON Lines, JSON, Parquet or CSV file to train on
+val: null  # the validation file
+test: null  # the test file
+input: null  # the column of the queries
+target: null  # the column of their matches, or a list of it and columns of hard negatives
+max_length: null  # in tokens, for each text; null: the model's own, and at most 512
+mix: null  # if train is several named sets: the share of each, as in {web:3,code:1}; null: by their sizes
+val_fraction: 0.05
+split_seed: 0
+separator: null  # what separates the cells of a CSV file; null: found from the file
+quote: '"'  # the character that quotes a cell
+workers: 0
+cache_dir: null

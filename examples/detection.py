@@ -1,0 +1,38 @@
+"""Faster R-CNN on squares: torchrun --nproc_per_node=2 examples/detection.py [overrides]
+
+torchvision's detectors give losses in training and boxes in evaluation, which then has no loss. This needs the metrics
+extra and pycocotools.
+"""
+
+import sys
+
+import torch
+from torchmetrics.detection import MeanAveragePrecision
+from torchvision.models.detection import fasterrcnn_mobilenet_v3_large_fpn
+
+import trainer
+from trainer.protocols import Outcome
+
+
+def square(number):
+    image, left, top = torch.zeros(3, 64, 64), number * 7 % 32, number * 11 % 32
+    image[:, top : top + 32, left : left + 32] = 1
+    return image, {"boxes": torch.tensor([[left, top, left + 32.0, top + 32]]), "labels": torch.tensor([1])}
+
+
+def detect(model, batch, state):
+    images, targets = batch
+    if model.training:
+        return Outcome.of_mean(sum(model(images, targets).values()), len(images))
+    return Outcome(None, len(images), scored=(model(images), targets))
+
+
+trainer.fit(
+    fasterrcnn_mobilenet_v3_large_fpn(weights_backbone=None, num_classes=2, min_size=64, max_size=64),
+    [square(number) for number in range(8)],
+    [square(number) for number in range(8, 13)],
+    task=detect,
+    collate=lambda samples: [list(part) for part in zip(*samples, strict=True)],
+    metrics={"map": MeanAveragePrecision()},
+    overrides=["train.batch_size=4", "train.epochs=1", "train.monitor=val/map", "run.dir=runs/boxes", *sys.argv[1:]],
+)

@@ -1,0 +1,31 @@
+"""The scripts in examples/, shortened, one after another on two ranks."""
+
+from pathlib import Path
+
+from harness import ROOT, metrics, summary, torchrun
+
+SHORT = ["train.steps_per_epoch=10", "train.epochs=2"]
+RUNNER = f"""
+import runpy, sys
+sys.path.insert(0, {str(ROOT / "examples")!r})
+for name in ("gan", "diffusion", "simclr", "distillation", "k_fold", "detection"):
+    short = [*{SHORT}, "run.dir=runs/" + name] * (name != "detection")
+    sys.argv = [name, *short, "devices=cpu"]
+    runpy.run_module(name)
+"""
+
+
+def test_every_example_runs():
+    Path("runner.py").write_text(RUNNER)
+    assert "accuracy: 0." in torchrun(2, module="runner").ok().output
+    assert {path.stem for path in (ROOT / "examples").glob("*.py")} - {"digits"} <= set(RUNNER.split('"'))
+    for name in ("gan", "diffusion"):
+        (events,) = Path("runs", name, "tensorboard").glob("events.*")
+        assert b"samples" in events.read_bytes() and b"\x89PNG" in events.read_bytes()
+    assert {"train/d/loss", "train/g/loss"} <= metrics("runs/gan")[0].keys()
+    for name in ("diffusion", "simclr"):
+        losses = [row["train/loss"] for row in metrics(f"runs/{name}") if "train/loss" in row]
+        assert losses[-1] < losses[0]
+    assert summary("runs/student")["val"]["accuracy"] > 0.2 and summary("runs/fold-2")["status"] == "finished"
+    val = summary("runs/boxes")["val"]
+    assert val["count"] == 5 and 0 <= val["map"] <= val["map_50"] <= 1 and "loss" not in val

@@ -11,7 +11,7 @@ import pytest
 import torch
 import transformers
 from chat_models import by_hand, says, write
-from harness import checkpoint, metrics, summary
+from harness import checkpoint, metrics, solo, summary
 from inprocess import here
 
 import trainer
@@ -89,6 +89,8 @@ def test_each_layout_is_read_alike_from_every_kind_of_file(layout):
 def test_named_columns_and_train_on():
     hub_models.write_csv("t.csv", [("q", "a")], ("Frage", "Antwort"), delimiter=";")
     assert shown(None, "t.csv", input="frage", target="Antwort") == [ONE]
+    hub_models.write_csv("t.csv", [("q", "", "a")], ("Instruction", "Input", "Output"), delimiter=";")
+    assert shown(None, "t.csv") == [ONE]
     assert shown([says("q", "a", "r", "b")], train_on="last") == [TWO.replace("[a>]", "a>")]
     assert shown([says("q", "a")], train_on="all") == ["<[user\nq>\n<assistant\na>]"]
 
@@ -121,6 +123,7 @@ def test_parquet_adds_no_null_to_a_tool_call_and_arguments_in_json_are_not_quote
         ({"messages": says("q", "a"), "images": ["x.png"]}, "only text"),
         ({"messages": chat_models.CALLING}, "drops the tool call of message 2"),
         ({"messages": says("q", "a"), "tools": chat_models.TOOLS}, "drops its tools"),
+        ({"instruction": "q", "output": {"a": True}}, "Write it as text"),
         ({"chosen": "a", "rejected": "b"}, "experiment=dpo"),
         ({"prompt": "a", "completion": "b", "label": False}, "label"),
         ({"input_ids": [1, 2], "labels": [1]}, "2 input_ids and 1 labels"),
@@ -138,7 +141,7 @@ def test_rows_with_nothing_to_learn_and_long_ones_are_counted(caplog):
     with caplog.at_level(logging.INFO, "trainer"):
         assert shown(rows, max_length=40) == [ONE, ONE]
     assert "skipped 2 of 5" in caplog.text and "row 3: it has no turn" in caplog.text
-    assert "1 samples have more than data.max_length=40" in caplog.text and "1 samples are left out" in caplog.text
+    assert "1 cut after a whole turn to fit data.max_length=40" in caplog.text and "1 left out" in caplog.text
     assert shown([{"text": "abcdefg"}], max_length=4) == ["a[bcd]", "d[efg]", "g[</s>]"]
     with pytest.raises(UserError, match=r"no sample of data.train fits"):
         shown([says("q", "a" * 5_000_000)], max_length=40)
@@ -282,3 +285,27 @@ def test_a_file_a_stream_and_a_python_call_train_alike():
             torch.testing.assert_close(checkpoint(run)["model"][name], value - 0.1 * value.grad, atol=1e-6, rtol=0)
     scores = trainer.evaluate("file", list(stream()), overrides=["devices=cpu"])["val"]
     assert scores["count"] == sum(counts)
+
+
+class OnAKnownGPU:
+    """This hook makes the job's GPU a known one, and has even a tiny vocabulary go in parts."""
+
+    def __init__(self):
+        from trainer.engine import tokens
+        from trainer.tasks.language import log_probabilities
+
+        tokens._PEAKS[""], log_probabilities.BLOCK_ENTRIES = 1, 4000
+
+    def on_start(self, run):
+        assert run.model.config._attn_implementation == "eager"
+
+
+@pytest.mark.gpu(simulated=True)
+def test_the_share_of_the_peak_is_logged_on_a_known_gpu():
+    chat_models.saved()
+    write("t.jsonl", chat_models.chats(32))
+    more = "train.precision=bf16", "model.attention=eager", "+hooks.own._target_=test_chats.OnAKnownGPU"
+    solo(*SFT, *more, "data.val_fraction=0", "run.dir=a").ok()
+    row = next(row for row in metrics("a") if "train/tokens_per_second" in row)
+    assert row["train/share_of_peak"] == pytest.approx(row["train/tokens_per_second"] * 6 * 2560 / 1e12)
+    assert 5 < row["train/loss"] < 8

@@ -23,9 +23,9 @@ def test_every_example_runs():
         (events,) = Path("runs", name, "tensorboard").glob("events.*")
         assert b"samples" in events.read_bytes() and b"\x89PNG" in events.read_bytes()
     assert {"train/d/loss", "train/g/loss"} <= metrics("runs/gan")[0].keys()
-    for name in ("diffusion", "simclr"):
+    for name in ("diffusion", "simclr", "student"):
         losses = [row["train/loss"] for row in metrics(f"runs/{name}") if "train/loss" in row]
         assert losses[-1] < losses[0]
-    assert summary("runs/student")["val"]["accuracy"] > 0.2 and summary("runs/fold-2")["status"] == "finished"
+    assert summary("runs/fold-2")["status"] == "finished"
     val = summary("runs/boxes")["val"]
     assert val["count"] == 5 and 0 <= val["map"] <= val["map_50"] <= 1 and "loss" not in val

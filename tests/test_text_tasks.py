@@ -65,6 +65,13 @@ def test_seq2seq_scores_what_its_export_generates(kind, metric):
     assert trainer.predict("a", pairs[0][0], **CPU)[0]["output"] == outputs[0]
 
 
+def test_targets_that_the_tokenizer_cannot_write_are_counted(capsys):
+    hub_models.encoder_decoder()
+    hub_models.write_csv("t.csv", [("cat", "Кошка"), ("dog", "dog")], ("x", "y"))
+    here("experiment=seq2seq", *COLUMNS, "data.train=t.csv", "command=preview")
+    assert "1 of the targets in t.csv have characters" in "".join(capsys.readouterr())
+
+
 def test_entities_are_those_that_seqeval_finds():
     from seqeval.metrics.sequence_labeling import get_entities
 

@@ -40,7 +40,13 @@ def run(job: Job, session: Session) -> int:
         output.parent.mkdir(parents=True, exist_ok=True)
         for row in (_into_json_lines if output.suffix.lower() == ".jsonl" else _into_csv)(rows, output):
             done, failed = done + ("error" not in row), failed + ("error" in row)
-    log.info("%d %s%s: %s", done, "done" if answers else "labelled", f", {failed} unreadable" if failed else "", output)
+    log.info(
+        "%d %s%s: %s",
+        done,
+        "done" if answers else "labelled",
+        f", {failed} {'with an error' if answers else 'unreadable'}" if failed else "",
+        output,
+    )
     return 0
 
 

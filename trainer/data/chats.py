@@ -186,7 +186,7 @@ class Chats(Table):
             tokens = tokenizing.cached(self.cache_dir, (records.files, "chats"), version, write)
         if split == "train" or not self._holdout.divides(split):
             for finding in describe_counts(tokens.facts["counts"], tokenizing.max_length):
-                log.warning("%s has %d samples. Of those, %s.", records.files[0].name, len(records), finding)
+                log.warning("of the %d samples in %s, there are %s", len(records), records.files[0].name, finding)
         samples = ChatSamples(selection, records, tokens, info.tokenizer) if "rows" in tokens else None
         if not samples and (split == "train" or not self._holdout.divides(split)):
             raise UserError(f"no sample of data.{split} fits in {tokenizing.max_length} tokens. Raise data.max_length.")

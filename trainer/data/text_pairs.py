@@ -45,18 +45,26 @@ class TextPairs(Table):
                 "in %s, %d inputs and %d targets are cut at data.max_length=%d. Such a target loses its end token too.",
                 *(records.files[0].name, *cut, tokenizing.max_length),
             )
+        if (unknown := tokens.facts["unknown"]) and (split == "train" or not self._holdout.divides(split)):
+            log.warning(
+                "%d of the targets in %s have characters that the tokenizer lacks, so the model can never write them",
+                *(unknown, records.files[0].name),
+            )
         return PairSamples(selection, records, tokens, info.tokenizer)
 
     def _write(self, records: Records, tokenizing: Tokenizing, writer: ArrayWriter) -> None:
         limit, cut, completions = tokenizing.max_length, [0, 0], records.arrays.ragged("completions")
+        tokenizer, writer.facts["unknown"] = tokenizing.tokenizer, 0
+        unknown = None if tokenizer.unk_token_id == tokenizer.eos_token_id else tokenizer.unk_token_id
         pairs = ((self.prefix + records.texts(row)[0], completions.text(row)) for row in range(len(records)))
         for batch in in_batches(pairs, tuple):
             inputs = tokenizing.for_classifier([text for text, _ in batch])["input_ids"]
             texts = [tokenizing.enough_of(text, from_start=True) for _, text in batch]
-            targets = tokenizing.tokenizer(text_target=texts, verbose=False)["input_ids"]
+            targets = tokenizer(text_target=texts, verbose=False)["input_ids"]
             writer.add_rows("input_ids", inputs, np.int32)
             writer.add_rows("labels", [row[:limit] for row in targets], np.int32)
             cut = [cut[0] + sum(len(row) >= limit for row in inputs), cut[1] + sum(len(row) > limit for row in targets)]
+            writer.facts["unknown"] += sum(unknown in row for row in targets)
         writer.facts["cut"] = cut
 
 

@@ -115,8 +115,8 @@ def _as_sequence(tokens: Any, labels: Any) -> Sequence:
 
 def describe_counts(counts: dict[str, int], max_length: int) -> list[str]:
     texts = {
-        SHORTENED: f"have more than data.max_length={max_length} tokens, and lose their last turns",
-        LEFT_OUT: f"are left out, since no whole answer of theirs fits in data.max_length={max_length} tokens",
-        WITH_CONTROL_TOKENS: "have the template's end token within a message, where the model takes it for an end",
+        SHORTENED: f"cut after a whole turn to fit data.max_length={max_length}",
+        LEFT_OUT: f"left out, since no whole answer fits in data.max_length={max_length}",
+        WITH_CONTROL_TOKENS: "with the template's end token within a message, where the model takes it for an end",
     }
-    return [f"{counts[key]} samples {text}" for key, text in texts.items() if counts.get(key)]
+    return [f"{counts[key]} {text}" for key, text in texts.items() if counts.get(key)]

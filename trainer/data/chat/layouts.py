@@ -8,6 +8,7 @@ An example is a dict of plain values, of one of these forms:
   chosen, rejected              two examples of the first or the second form
 """
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -135,7 +136,9 @@ def _question(row: Row, names: Sequence[str]) -> list[Message]:
 
 
 def _answer(row: Row, name: str | None) -> list[Message]:
-    if _is_chat(row.cells.get(folded(name or ""))):
+    if _is_chat(value := row.cells.get(folded(name or ""))):
+        if not re.search(r"""(?i)['"](role|from)['"]""", str(value)) and value != []:
+            raise BadSample(f"its {name} is {str(value)[:40]}, which is no message. Write it as text.")
         return read_messages(str(name), row.take(name))
     return [{"role": "assistant", "content": row.text(name)}]
 

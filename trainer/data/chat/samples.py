@@ -77,8 +77,8 @@ class ChatStream(IterableDataset):
 
     def _report(self, read: int, skipped: int) -> None:
         findings = describe_counts(self._encoder.counts, self._encoder.tokenizing.max_length)
-        findings += [f"{skipped} samples have nothing to learn from, and are skipped"] * bool(skipped)
-        log.warning("of the first %d of %s, %s", read, self._key, "; ".join(findings))
+        findings += [f"{skipped} skipped, with nothing to learn from"] * bool(skipped)
+        log.warning("of the first %d samples in %s, there are %s", read, self._key, "; ".join(findings))
 
     def __copy__(self) -> "ChatStream":
         return ChatStream(self._key, copy.copy(self._rows), self._read, self._encoder)

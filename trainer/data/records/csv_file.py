@@ -38,7 +38,8 @@ def read_csv(path: Path, wanted: Wanted, dialect: Dialect, whole: bool, notes: N
         places = [find_column(path, key, name, header.names, _TITLE_ADVICE) for key, name in wanted]
         _report_title(path, header, notes)
         names = _distinct(path, header.names, notes) if whole else []
-        for number, cells in _rows(path, itertools.chain(head[header.lines :], lines), header, places, dialect, notes):
+        read = places or list(range(len(header.names)))  # a source that names no column reads them all
+        for number, cells in _rows(path, itertools.chain(head[header.lines :], lines), header, read, dialect, notes):
             entire = [json.dumps({n: cell or None for n, cell in zip(names, cells, strict=True)})] if whole else []
             yield number, *(cells[place] or None for place in places), *entire
 

@@ -1,13 +1,7 @@
-"""The Trainer: its setup in reading order, and then its loop.
+"""The Trainer: all that a run needs, set up in reading order."""
 
-Every branch of the loop depends only on values that all ranks share.
-"""
-
-import logging
 import math
-import time
-from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 
 from torch import nn
@@ -16,33 +10,28 @@ from trainer.checkpoint.attributes import Attributes
 from trainer.checkpoint.freezing import Freezing
 from trainer.checkpoint.identity import Identity
 from trainer.checkpoint.progress import Progress
-from trainer.checkpoint.saver import Saver
 from trainer.checkpoint.state import TrainState
 from trainer.checkpoint.weights import Weights, base_of, read_on_all_ranks
 from trainer.config.job import Job
 from trainer.config.schema import is_built_in
 from trainer.engine import run_start
-from trainer.engine.announcements import introduce, summarize
 from trainer.engine.batch_size_finder import largest_micro_batch
-from trainer.engine.evaluator import Evaluator, refuse_too_many_unreadable
+from trainer.engine.evaluator import Evaluator
 from trainer.engine.frozen import needs_reference, review_frozen
 from trainer.engine.hooks import Hooks
 from trainer.engine.loaders import build_loaders
+from trainer.engine.loop import Loop
 from trainer.engine.mean_check import MeanCheck
-from trainer.engine.metrics_logger import MetricsLogger
 from trainer.engine.optimizer_setup import build_scheduler, dense_gradients
 from trainer.engine.parts import build_named, names_of, target_kind
 from trainer.engine.phased_step import PhasedStepBuilder
 from trainer.engine.placement import place, prepare_blocks, prepare_task, shard
 from trainer.engine.preview import first_batch, preview
-from trainer.engine.step import PendingStep, StepResult
 from trainer.engine.step_builder import StepBuilder
 from trainer.engine.task_state import SavedState
 from trainer.engine.tokens import tokens_at_peak
 from trainer.engine.training_parts import open_parts
 from trainer.engine.validation import Validation
-from trainer.errors import Diverged
-from trainer.loader.base import Loaded
 from trainer.loader.choice import settle_decoding
 from trainer.loader.recurrent_state import RecurrentState
 from trainer.loader.sampler import training_sampler
@@ -52,14 +41,9 @@ from trainer.optim.groups import Thawing, freeze
 from trainer.optim.loss_scale import LossScale
 from trainer.parallel.buffers import Buffers
 from trainer.report.recorder import Recorder
-from trainer.report.trackers import Trackers
 from trainer.runtime.session import Session
-from trainer.runtime.stop_request import StopRequest
-from trainer.storage.run_folder import RunFolder
 from trainer.storage.torch_files import refuse_unloadable
 from trainer.tasks.phases import Phases
-
-log = logging.getLogger(__name__)
 
 
 def train(job: Job, session: Session, fetch_base: Callable[[Job], None] | None = None) -> str:
@@ -80,7 +64,7 @@ def train(job: Job, session: Session, fetch_base: Callable[[Job], None] | None =
         begin = partial(run_start.begin, job, folder, resumed.files[0] if resumed else None, trainer.state, pickles)
         trainer.progress.load_state_dict(world.on_first(begin))
     del resumed, begin, pickles  # the checkpoint's file would stay mapped, and keep its room on the disk
-    return trainer.train(folder)
+    return Loop(trainer).train(folder)
 
 
 class Trainer:
@@ -115,7 +99,7 @@ class Trainer:
             shown = self.loaders[[*names_of("val", self.loaders), "train"][0]]
             prepare_task(parts, config, session, partial(first_batch, shown))
             loader.split.is_packed = bool(parts.task.built_in_member("packs"))
-            self._thawing = Thawing(parts.model, config.optimizer, parts.task.trainable)
+            self.thawing = Thawing(parts.model, config.optimizer, parts.task.trainable)
             freeze(parts.model, config.optimizer, parts.task.trainable)
             freezing = Freezing(parts.model, parts.parameters(), world)
             if checkpoint.get("freezing"):
@@ -142,7 +126,7 @@ class Trainer:
         checks = [MeanCheck(parts, precision, world.device, refuses=not step) for _ in ("training", "evaluation")]
         feed = loader, self.sampler, first, lambda batch: self.recorder.inputs(loader.finish(batch))
         kind = PhasedStepBuilder if isinstance(parts.task.source, Phases) else StepBuilder
-        self._builder = builder = kind(parts, *feed, checks[0], sparse, config, precision, world)
+        self.builder = builder = kind(parts, *feed, checks[0], sparse, config, precision, world)
         session.cleanup.callback(builder.close)
         with world.slow_start():
             strategy = builder.strategy()
@@ -184,191 +168,10 @@ class Trainer:
         self.validation = Validation(self.evaluator, self.loaders, state)
 
         is_new_text = not step and parts.info.tokenizer is not None and is_built_in(config.data)
-        self._preview = is_new_text and preview(
+        self.preview = is_new_text and preview(
             first_batch(loader, config.preview.samples), parts.info, target_kind(config)
         )
-        self._tokens_at_peak = tokens_at_peak(parts.model, needs_reference(job), precision, world.device, world.size)
+        self.tokens_at_peak = tokens_at_peak(parts.model, needs_reference(job), precision, world.device, world.size)
 
         # 6. The rest of the checkpoint.
         state.load_state_dict(checkpoint)
-
-    def train(self, folder: RunFolder) -> str:
-        """Train to the end or to an agreed stop, with the run's logs open. Return the run's status."""
-        config, session, world, progress = self.config, self.session, self.world, self.progress
-        introduce(self.job, self.state, self.sampler, self.evaluator.precision, world.size, self.last_step)
-        status, started = "failed", time.monotonic()
-        self.logger = MetricsLogger(self.job, self.state, self.recorder, self.hooks.metrics, self.last_step, world)
-        self.logger.open(folder, "test" in self.loaders)
-        self.logger.tokens_at_peak = self._tokens_at_peak
-        if self._preview:
-            self.recorder.text(1, "train/inputs", self._preview)
-        self.saver = Saver(self.state, folder, config.checkpoint, world, self.logger.flush)
-        trackers = Trackers(config.log.to if world.rank == 0 else [], folder, self.job.tree)
-        restart_after = session.restart_after.get(str(folder.path), math.inf)
-        with StopRequest(config.train.max_minutes, world.heartbeat, session.embedded_since) as request:
-            self._wants_stop = lambda: request() or restart_after < progress.step < self.last_step
-            try:
-                status = self._loop()
-            except Exception:
-                log.info("failed in step %d", progress.step + 1, exc_info=True, extra={"file_only": True})
-                raise
-            finally:
-                self.saver.writer.abandon()
-                self.logger.close(status=status, seconds=time.monotonic() - started, graph=self.step.graphed.summary())
-                trackers.finish(world.heartbeat.tick)
-                session.stop_signal = request.signal_number
-        if status == "interrupted" and progress.step > restart_after and world.all_agree(not request()):
-            session.wants_restart = True
-            log.info("step %d has passed this time, so the job restarts without CUDA_LAUNCH_BLOCKING", restart_after)
-        if world.rank == 0:
-            summarize(folder, ended_early=status == "finished" and progress.step < self.last_step)
-        return status
-
-    def _loop(self) -> str:
-        progress, self._is_fresh = self.progress, True
-        self.stopping = self.save_wanted = self.has_validated = self.ended_by_hook = self._has_prepared = False
-        self.pending: deque[PendingStep] = deque()
-        self._call_hooks("on_start")
-        if self._thawing.thaw(progress.step, self.sampler.steps_per_epoch, self.state.freezing.changed()):
-            self._follow_freezing()
-        if self._at_boundary() and progress.scored_step < progress.step:  # it was stopped while scoring
-            self._validate_and_save()
-        batches = self._batches()
-        while not self.stopping and not self._done():
-            started, step = time.perf_counter(), progress.step
-            if self._is_fresh:
-                self._take_first_step(batches)
-            else:
-                self._take_step(batches)
-            if self._thawing.thaw(progress.step, self.sampler.steps_per_epoch):
-                self._follow_freezing()
-            self._call_hooks("after_step")
-            pause = self.stopping or self.save_wanted or self._at_boundary() or self.saver.is_due(progress.step)
-            if pause:
-                self._absorb_results()
-            self.logger.count_step(self.sampler.span(step)[1], time.perf_counter() - started)
-            if pause:
-                self._validate_and_save()
-                batches = self._batches() if self._at_boundary() else batches
-        self.saver.wait()
-        if self._done() and progress.scored_step == progress.step and self._score_test():
-            return "finished"
-        return "interrupted"
-
-    def _call_hooks(self, moment: str) -> None:
-        if self.hooks.act_at(moment):
-            self.hooks.call(moment)
-            if moment == "on_start":  # in a continued run, it must not undo what a later step has done
-                self.state.attributes.restore()
-            self._follow_freezing(keep_saved=moment == "on_start")
-
-    def _follow_freezing(self, keep_saved: bool = False) -> None:
-        changes = self.state.freezing.settle(keep_saved)
-        if changes and changes["requires_grad"]:
-            self._absorb_results()
-            self.step, self._is_fresh = self._builder.rebuild(self.state, self.step), True
-        elif changes:
-            self.step.graphed.review()
-
-    def _take_step(self, batches: Iterator[Loaded]) -> None:
-        # A hook's request, or a task that thaws a parameter, makes all ranks pause, and they then agree on what it was.
-        pause = self.saver.is_overdue() or self.hooks.wants_stop or self.state.freezing.is_unsettled()
-        self.pending.append(self.step(self.progress.step, batches, self._wants_stop(), pause))
-        self.progress.step += 1
-        self._absorb_results(leave=self.world.steps_ahead)
-
-    def _take_first_step(self, batches: Iterator[Loaded]) -> None:
-        with self.world.slow_start():
-            self._take_step(batches)
-            self._absorb_results()
-            self.state.strategy.check_replicas(self.state.trained)
-        self._is_fresh = False
-        if not self._has_prepared:
-            self._has_prepared = True
-            self.state.freezing.refuse_new_parameters()
-            self.saver.prepare()
-
-    def _batches(self) -> Iterator[Loaded]:
-        """Read this rank's training batches, but only up to the next validation, which needs the same workers."""
-        step, world = self.progress.step, self.world
-        periods = filter(None, (self.sampler.steps_per_epoch, self.config.train.validate_every_steps))
-        steps = range(step, min(self.last_step, *(step + period - step % period for period in periods)))
-        return self.loaders["train"].read(
-            micro_batch for step in steps for micro_batch in self.sampler.micro_batches(step, world.rank, world.size)
-        )
-
-    def _done(self) -> bool:
-        progress, patience = self.progress, self.config.train.patience
-        return (
-            progress.step >= self.last_step
-            or self.ended_by_hook
-            or bool(patience and progress.stale_epochs >= patience)
-        )
-
-    def _at_boundary(self) -> bool:
-        return self._done() or self._counts_for_patience() or self.progress.step % self.sampler.steps_per_epoch == 0
-
-    def _counts_for_patience(self) -> bool:
-        return self.progress.step % (self.config.train.validate_every_steps or self.sampler.steps_per_epoch) == 0
-
-    def _absorb_results(self, leave: int = 0) -> None:
-        while len(self.pending) > leave:
-            pending = self.pending.popleft()
-            self.world.heartbeat.enter("reduce")
-            result = pending.result()
-            self.stopping |= result.stop
-            self.save_wanted |= result.save
-            self._count_faults(pending.number, result)
-            self.logger.record_step(pending, result, self.sampler.span(pending.number - 1)[1])
-
-    def _count_faults(self, step: int, result: StepResult) -> None:
-        progress, limit = self.progress, self.config.loader.max_unreadable
-        if (step - 1) % self.sampler.steps_per_epoch == 0:
-            progress.unreadable_in_epoch = 0
-        progress.unreadable_in_epoch += result.unreadable
-        if progress.unreadable_in_epoch > limit:
-            parts = self.world.all_gather_object(list(self.loaders["train"].unreadable))
-            reasons = [reason for part in parts for reason in part]
-            refuse_too_many_unreadable(progress.unreadable_in_epoch, reasons, limit)
-        progress.skipped_steps += result.skipped
-        if result.non_finite:
-            log.warning("step %d was skipped on all ranks: its loss or gradient is not finite", step)
-        if result.non_finite or not result.skipped:
-            progress.non_finite_in_a_row = progress.non_finite_in_a_row + 1 if result.skipped else 0
-        # A run too short to reach the limit must not pass for a success either.
-        if progress.non_finite_in_a_row >= min(self.config.train.max_skipped_steps, max(self.last_step, 2)):
-            self.saver.wait()
-            raise Diverged(f"the loss or gradient was not finite in {progress.non_finite_in_a_row} steps in a row")
-
-    def _validate_and_save(self) -> None:
-        self.save_wanted, self.ended_by_hook = False, self.hooks.agree_to_stop()
-        self._follow_freezing()
-        if self._at_boundary() and not self.stopping:
-            is_first, self.has_validated = not self.has_validated, True
-            if len(self.loaders) > 1 and is_first:  # save first, since a bug in evaluation shows the first time
-                self.saver.save()
-            self._validate(is_first)
-        self.saver.save()
-        self.state.freezing.refuse_new_parameters()
-
-    def _validate(self, is_first: bool) -> None:
-        progress, counts = self.progress, self._counts_for_patience()
-        scores = self.validation.score("val", self._wants_stop)
-        if scores is None:
-            self.stopping = True
-            return
-        progress.scores, progress.scored_step = scores, progress.step
-        if scores:
-            self.validation.notice_other_data(is_first)
-            value = progress.judge(self.config, counts)
-            if self.state.scheduler and counts:
-                self.state.scheduler.judge(value, str(progress.monitored).startswith("lowest"))
-        self.logger.record_validation(self.evaluator.sample_text())
-        self._call_hooks("after_validation")
-        self.ended_by_hook = self.hooks.agree_to_stop()
-        self.step.graphed.review()
-
-    def _score_test(self) -> bool:
-        scores = self.validation.score("test", self._wants_stop)
-        self.logger.record_scores(scores or {})
-        return scores is not None

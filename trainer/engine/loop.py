@@ -1,0 +1,218 @@
+"""The training loop. Each of its branches depends only on values that all ranks share."""
+
+import logging
+import math
+import time
+from collections import deque
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from trainer.checkpoint.saver import Saver
+from trainer.engine.announcements import introduce, summarize
+from trainer.engine.evaluator import refuse_too_many_unreadable
+from trainer.engine.metrics_logger import MetricsLogger
+from trainer.engine.step import PendingStep, StepResult
+from trainer.errors import Diverged
+from trainer.loader.base import Loaded
+from trainer.report.trackers import Trackers
+from trainer.runtime.stop_request import StopRequest
+from trainer.storage.run_folder import RunFolder
+
+if TYPE_CHECKING:
+    from trainer.engine.trainer import Trainer
+
+log = logging.getLogger(__name__)
+
+
+class Loop:
+    def __init__(self, trainer: "Trainer") -> None:
+        self.trainer, self.config, self.world, self.state = trainer, trainer.config, trainer.world, trainer.state
+        self.progress, self.hooks, self.sampler = trainer.progress, trainer.hooks, trainer.sampler
+        self.last_step = trainer.last_step
+
+    def train(self, folder: RunFolder) -> str:
+        """Train to the end or to an agreed stop, with the run's logs open. Return the run's status."""
+        config, session, world, progress = self.config, self.trainer.session, self.world, self.progress
+        introduce(
+            self.trainer.job, self.state, self.sampler, self.trainer.evaluator.precision, world.size, self.last_step
+        )
+        status, started = "failed", time.monotonic()
+        self.logger = MetricsLogger(
+            self.trainer.job, self.state, self.trainer.recorder, self.hooks.metrics, self.last_step, world
+        )
+        self.logger.open(folder, "test" in self.trainer.loaders)
+        self.logger.tokens_at_peak = self.trainer.tokens_at_peak
+        if self.trainer.preview:
+            self.trainer.recorder.text(1, "train/inputs", self.trainer.preview)
+        self.saver = Saver(self.state, folder, config.checkpoint, world, self.logger.flush)
+        trackers = Trackers(config.log.to if world.rank == 0 else [], folder, self.trainer.job.tree)
+        restart_after = session.restart_after.get(str(folder.path), math.inf)
+        with StopRequest(config.train.max_minutes, world.heartbeat, session.embedded_since) as request:
+            self._wants_stop = lambda: request() or restart_after < progress.step < self.last_step
+            try:
+                status = self._loop()
+            except Exception:
+                log.info("failed in step %d", progress.step + 1, exc_info=True, extra={"file_only": True})
+                raise
+            finally:
+                self.saver.writer.abandon()
+                self.logger.close(
+                    status=status, seconds=time.monotonic() - started, graph=self.trainer.step.graphed.summary()
+                )
+                trackers.finish(world.heartbeat.tick)
+                session.stop_signal = request.signal_number
+        if status == "interrupted" and progress.step > restart_after and world.all_agree(not request()):
+            session.wants_restart = True
+            log.info("step %d has passed this time, so the job restarts without CUDA_LAUNCH_BLOCKING", restart_after)
+        if world.rank == 0:
+            summarize(folder, ended_early=status == "finished" and progress.step < self.last_step)
+        return status
+
+    def _loop(self) -> str:
+        progress, self._is_fresh = self.progress, True
+        self.stopping = self.save_wanted = self.has_validated = self.ended_by_hook = self._has_prepared = False
+        self.pending: deque[PendingStep] = deque()
+        self._call_hooks("on_start")
+        if self.trainer.thawing.thaw(progress.step, self.sampler.steps_per_epoch, self.state.freezing.changed()):
+            self._follow_freezing()
+        if self._at_boundary() and progress.scored_step < progress.step:  # it was stopped while scoring
+            self._validate_and_save()
+        batches = self._batches()
+        while not self.stopping and not self._done():
+            started, step = time.perf_counter(), progress.step
+            if self._is_fresh:
+                self._take_first_step(batches)
+            else:
+                self._take_step(batches)
+            if self.trainer.thawing.thaw(progress.step, self.sampler.steps_per_epoch):
+                self._follow_freezing()
+            self._call_hooks("after_step")
+            pause = self.stopping or self.save_wanted or self._at_boundary() or self.saver.is_due(progress.step)
+            if pause:
+                self._absorb_results()
+            self.logger.count_step(self.sampler.span(step)[1], time.perf_counter() - started)
+            if pause:
+                self._validate_and_save()
+                batches = self._batches() if self._at_boundary() else batches
+        self.saver.wait()
+        if self._done() and progress.scored_step == progress.step and self._score_test():
+            return "finished"
+        return "interrupted"
+
+    def _call_hooks(self, moment: str) -> None:
+        if self.hooks.act_at(moment):
+            self.hooks.call(moment)
+            if moment == "on_start":  # in a continued run, it must not undo what a later step has done
+                self.state.attributes.restore()
+            self._follow_freezing(keep_saved=moment == "on_start")
+
+    def _follow_freezing(self, keep_saved: bool = False) -> None:
+        changes = self.state.freezing.settle(keep_saved)
+        if changes and changes["requires_grad"]:
+            self._absorb_results()
+            self.trainer.step, self._is_fresh = self.trainer.builder.rebuild(self.state, self.trainer.step), True
+        elif changes:
+            self.trainer.step.graphed.review()
+
+    def _take_step(self, batches: Iterator[Loaded]) -> None:
+        # A hook's request, or a task that thaws a parameter, makes all ranks pause, and they then agree on what it was.
+        pause = self.saver.is_overdue() or self.hooks.wants_stop or self.state.freezing.is_unsettled()
+        self.pending.append(self.trainer.step(self.progress.step, batches, self._wants_stop(), pause))
+        self.progress.step += 1
+        self._absorb_results(leave=self.world.steps_ahead)
+
+    def _take_first_step(self, batches: Iterator[Loaded]) -> None:
+        with self.world.slow_start():
+            self._take_step(batches)
+            self._absorb_results()
+            self.state.strategy.check_replicas(self.state.trained)
+        self._is_fresh = False
+        if not self._has_prepared:
+            self._has_prepared = True
+            self.state.freezing.refuse_new_parameters()
+            self.saver.prepare()
+
+    def _batches(self) -> Iterator[Loaded]:
+        """Read this rank's training batches, but only up to the next validation, which needs the same workers."""
+        step, world = self.progress.step, self.world
+        periods = filter(None, (self.sampler.steps_per_epoch, self.config.train.validate_every_steps))
+        steps = range(step, min(self.last_step, *(step + period - step % period for period in periods)))
+        return self.trainer.loaders["train"].read(
+            micro_batch for step in steps for micro_batch in self.sampler.micro_batches(step, world.rank, world.size)
+        )
+
+    def _done(self) -> bool:
+        progress, patience = self.progress, self.config.train.patience
+        return (
+            progress.step >= self.last_step
+            or self.ended_by_hook
+            or bool(patience and progress.stale_epochs >= patience)
+        )
+
+    def _at_boundary(self) -> bool:
+        return self._done() or self._counts_for_patience() or self.progress.step % self.sampler.steps_per_epoch == 0
+
+    def _counts_for_patience(self) -> bool:
+        return self.progress.step % (self.config.train.validate_every_steps or self.sampler.steps_per_epoch) == 0
+
+    def _absorb_results(self, leave: int = 0) -> None:
+        while len(self.pending) > leave:
+            pending = self.pending.popleft()
+            self.world.heartbeat.enter("reduce")
+            result = pending.result()
+            self.stopping |= result.stop
+            self.save_wanted |= result.save
+            self._count_faults(pending.number, result)
+            self.logger.record_step(pending, result, self.sampler.span(pending.number - 1)[1])
+
+    def _count_faults(self, step: int, result: StepResult) -> None:
+        progress, limit = self.progress, self.config.loader.max_unreadable
+        if (step - 1) % self.sampler.steps_per_epoch == 0:
+            progress.unreadable_in_epoch = 0
+        progress.unreadable_in_epoch += result.unreadable
+        if progress.unreadable_in_epoch > limit:
+            parts = self.world.all_gather_object(list(self.trainer.loaders["train"].unreadable))
+            reasons = [reason for part in parts for reason in part]
+            refuse_too_many_unreadable(progress.unreadable_in_epoch, reasons, limit)
+        progress.skipped_steps += result.skipped
+        if result.non_finite:
+            log.warning("step %d was skipped on all ranks: its loss or gradient is not finite", step)
+        if result.non_finite or not result.skipped:
+            progress.non_finite_in_a_row = progress.non_finite_in_a_row + 1 if result.skipped else 0
+        # A run too short to reach the limit must not pass for a success either.
+        if progress.non_finite_in_a_row >= min(self.config.train.max_skipped_steps, max(self.last_step, 2)):
+            self.saver.wait()
+            raise Diverged(f"the loss or gradient was not finite in {progress.non_finite_in_a_row} steps in a row")
+
+    def _validate_and_save(self) -> None:
+        self.save_wanted, self.ended_by_hook = False, self.hooks.agree_to_stop()
+        self._follow_freezing()
+        if self._at_boundary() and not self.stopping:
+            is_first, self.has_validated = not self.has_validated, True
+            if len(self.trainer.loaders) > 1 and is_first:  # save first, since a bug in evaluation shows the first time
+                self.saver.save()
+            self._validate(is_first)
+        self.saver.save()
+        self.state.freezing.refuse_new_parameters()
+
+    def _validate(self, is_first: bool) -> None:
+        progress, counts = self.progress, self._counts_for_patience()
+        scores = self.trainer.validation.score("val", self._wants_stop)
+        if scores is None:
+            self.stopping = True
+            return
+        progress.scores, progress.scored_step = scores, progress.step
+        if scores:
+            self.trainer.validation.notice_other_data(is_first)
+            value = progress.judge(self.config, counts)
+            if self.state.scheduler and counts:
+                self.state.scheduler.judge(value, str(progress.monitored).startswith("lowest"))
+        self.logger.record_validation(self.trainer.evaluator.sample_text())
+        self._call_hooks("after_validation")
+        self.ended_by_hook = self.hooks.agree_to_stop()
+        self.trainer.step.graphed.review()
+
+    def _score_test(self) -> bool:
+        scores = self.trainer.validation.score("test", self._wants_stop)
+        self.logger.record_scores(scores or {})
+        return scores is not None

@@ -90,7 +90,7 @@ def mean_in(loss: Tensor, count: float) -> str | None:
         elif name.startswith(("Mean", "Div", "Var", "Std", "CompiledFunction")) or math.isclose(factor * count, 1):
             findings.append("possible")
         elif factor == count:  # this makes a sum of a mean, and a square of a sum
-            findings += ["possible" if _is_sum(before) else None for before, _ in node.next_functions if before]
+            findings += ["possible" if _is_sum(before, count) else None for before, _ in node.next_functions if before]
         elif node._input_metadata[0].shape and name != "StackBackward0":
             findings.append(None)
         else:
@@ -102,9 +102,11 @@ def mean_in(loss: Tensor, count: float) -> str | None:
     return "likely" if {"certain", "likely"} & set(findings) else "possible" if "possible" in findings else None
 
 
-def _is_sum(node: Any) -> bool:
-    if node.name() == "AddBackward0":
-        return any(_is_sum(before) for before, _ in node.next_functions if before)
+def _is_sum(node: Any, count: float) -> bool:
+    divisor = getattr(node, "_saved_other", None) if node.name() == "DivBackward0" else None
+    divides_by_few = divisor is not None and torch.as_tensor(divisor).numel() == 1 and 2 * divisor <= count
+    if node.name() in ("AddBackward0", "NegBackward0") or divides_by_few or _constant_factor(node) * count >= 2:
+        return any(_is_sum(before, count) for before, _ in node.next_functions if before)
     return node.name() == "SumBackward0" or getattr(node, "_saved_reduction", None) == 2
 
 

@@ -4,7 +4,7 @@ val: null  # the validation file
 test: null  # the test file
 input: null  # the column of the queries
 target: null  # the column of their matches, or a list of it and columns of hard negatives
-max_length: null  # in tokens, for each text; null: the model's own, and at most 512
+max_length: null  # in tokens, for each text; null: as in sentence-transformers, or else the model's own and at most 512
 mix: null  # if train is several named sets: the share of each, as in {web:3,code:1}; null: by their sizes
 val_fraction: 0.05
 split_seed: 0

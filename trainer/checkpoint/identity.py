@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from torch.utils.data import ConcatDataset, Subset, TensorDataset
 
 from trainer.errors import UserError, some
+from trainer.protocols import Phase, WholeBatch
 
 log = logging.getLogger(__name__)
 
@@ -127,6 +128,10 @@ def _settings(value: Any) -> dict[str, Any]:
     if inspect.isfunction(value):
         plain = [constant for constant in value.__code__.co_consts if isinstance(constant, int | float | str)]
         return {"its code": (plain, value.__code__.co_names), **_settings_among(_variables(value))}
+    if isinstance(value, list | tuple) and value and isinstance(value[0], Phase):
+        return {f"phase {each.name}": [{**vars(each), "loss": _settings(each.loss)}] for each in value}
+    if isinstance(value, WholeBatch) and type(value) is WholeBatch:
+        return {"embed": _settings(value.embed), "loss": _settings(value.loss)}
     if isinstance(value, functools.partial):
         return {**_settings(value.func), **_settings_among({**dict(enumerate(value.args)), **value.keywords})}
     return {"its class": type(value).__name__, **_settings_among(getattr(value, "__dict__", {}))}

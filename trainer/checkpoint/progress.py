@@ -85,6 +85,7 @@ class Progress:
     plateau_drops: int = 0
     skipped_steps: int = 0
     non_finite_in_a_row: int = 0
+    non_finite_by_phase: dict[str, int] = field(default_factory=dict)  # in a row, if the task has phases
     unreadable_in_epoch: int = 0
     unlogged_loss: float = 0.0
     unlogged_weight: float = 0.0

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import ConcatDataset, IterableDataset, Subset
+from torch.utils.data import ConcatDataset, DataLoader, Dataset, IterableDataset, Subset
 
 from trainer.config.schema import RULES, require_int
 from trainer.data.holdout import random_rows, report_leak, require_val_fraction
@@ -79,7 +79,9 @@ class Datasets:
         for part in self._parts(dataset):
             _check_classes(split, part, info)
         if dataset is not None and split != "train":
-            self._check_overlap(split, dataset)
+            self.review_overlap(split, self, split)
+        if not self.collate and _holds_datasets(dataset):
+            raise UserError(f'data.{split} holds datasets, not samples. Give each a name: {{"news": a, "mail": b}}.')
         dataset = self._part_of_train(split) if self.val_fraction and split != "test" else self._unwrapped(split)
         if split == "train" and not self.collate and list(owners(dataset, "collate_fn")):
             log.warning(
@@ -101,8 +103,9 @@ class Datasets:
             dataset = _without_augmentation(dataset)
         return View(dataset, array.array("q", random_rows(len(dataset), self.val_fraction, self.split_seed, split)))
 
-    def _check_overlap(self, split: str, dataset: Any) -> None:
-        (trained, trained_rows), (scored, scored_rows) = _origin(self.train), _origin(dataset)
+    def review_overlap(self, split: str, other: "Datasets", key: str) -> None:
+        """Compare the training data with the `other` source's split `key`, which messages call `split`."""
+        (trained, trained_rows), (scored, scored_rows) = _origin(self.train), _origin(getattr(other, key))
         if trained_rows is None or scored_rows is None or not _are_alike(trained, scored):
             return
         if shared := int(np.isin(scored_rows, trained_rows).sum()):
@@ -113,6 +116,11 @@ class Datasets:
                     "data.train with data.val_fraction=0.2, or set data.allow_overlap=true."
                 )
             log.warning("%s, which inflates its scores", problem)
+
+
+def _holds_datasets(given: Any) -> bool:
+    items = given.values() if isinstance(given, dict) else given if isinstance(given, list | tuple) else ()
+    return isinstance(next(iter(items), None), Dataset | DataLoader)
 
 
 def _without_augmentation(dataset: Any) -> Any:

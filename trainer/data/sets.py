@@ -40,7 +40,7 @@ class Sets:
         }
         self._first = next(iter(self._trained.values()))
         # With no validation data of its own, each set of a mixture holds out a part.
-        holds_out = bool(named["train"] and rest["val"] is None and rest["val_fraction"])
+        holds_out = bool(named["train"] and self._first.val is None and rest["val_fraction"])
         held = [f"val/{name}" for name in named["train"]] if holds_out else ["val"]
         self.split_names = ["train", *(f"val/{name}" for name in named["val"]), *([] if named["val"] else held)]
         self.split_names += [f"test/{name}" for name in named["test"]] or ["test"]
@@ -60,14 +60,20 @@ class Sets:
     describe_alone = describe
 
     def open(self, split: str, info: DataInfo) -> Any:
+        if split == "train" and "" not in self._trained:
+            return Mixture({name: source.open(split, info) for name, source in self._trained.items()}, self._shares)
         if source := self._sets.get(split):
-            whole = None if self._has_keys else source.open_whole(info)
-            return source.open("val", info) if whole is None else whole
-        if "/" in split:
+            key, whole = "val", None if self._has_keys else source.open_whole(info)
+        elif "/" in split:
             return self._trained[split.partition("/")[2]].open("val", info)
-        if split != "train" or "" in self._trained:
-            return self._first.open(split, info)
-        return Mixture({name: source.open(split, info) for name, source in self._trained.items()}, self._shares)
+        else:
+            source, key, whole = self._first, split, None
+        opened = source.open(key, info) if whole is None else whole
+        if split != "train" and opened is not None:
+            for other in self._trained.values():  # a source compares its own splits by itself
+                if other is not source and hasattr(other, "review_overlap"):
+                    other.review_overlap(split.replace("/", "."), source, key)
+        return opened
 
     def remember(self) -> dict[str, Any] | None:
         records: dict[str, Any] = {name: getattr(source, "remember", dict)() for name, source in self._trained.items()}

@@ -1,8 +1,12 @@
 """data=text_tuples: a table of queries, each with a text that matches it and any that do not."""
 
 import functools
+import itertools
+import json
 import logging
+from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,27 +14,57 @@ import torch
 
 from trainer.config.schema import require
 from trainer.data.cache import ArrayWriter, MappedArrays
-from trainer.data.records.index import Columns, Records, hash_of, in_batches
+from trainer.data.records.cells import Dialect, Nested, Notes, folded
+from trainer.data.records.index import Columns, Record, Records, hash_of, in_batches
 from trainer.data.records.source import names_in
+from trainer.data.records.table_file import read_rows
 from trainer.data.samples import Samples, Selection
 from trainer.data.table import Table
 from trainer.data.tokens.collation import Padding
 from trainer.data.tokens.tokenizer import Tokenizing
+from trainer.errors import UserError
 from trainer.protocols import DataInfo
 
 log = logging.getLogger(__name__)
+
+_VERDICTS = {"label", "labels", "score", "similarity", "relevance", "is_duplicate"}
 
 
 @dataclass(kw_only=True)
 class TextTuples(Table):
     def __post_init__(self) -> None:
         require(self.target_kind == "vector", "data", "text_tuples", "used with task=embeddings or a task of your own")
+        if len(names_in(self.input)) > 1:
+            raise UserError(
+                "data.input takes the one column of the queries, and data.target that of their matches. Labelled or "
+                "scored pairs are not supported: keep only the rows that match."
+            )
         self.target_kind, self._matches, self.target = "text", names_in(self.target), None
         super().__post_init__()
 
     def columns(self) -> Columns:
         require(bool(self._matches), "data.target", "null", "the name of a column")
         return Columns((*super().columns().texts, *self._matches), (), "text", "", self.rules)
+
+    def scan(self, files: list[Path], columns: Columns, notes: Notes) -> Iterator[Record]:
+        wanted, dialect = [("data.input", columns.texts[0])], Dialect(self.quote, self.separator)
+        for path in files:
+            for *_, row in itertools.islice(read_rows(path, wanted, dialect, Notes(), whole=True), 1):
+                if unused := [
+                    name for name in json.loads(row) if folded(name) in _VERDICTS - set(map(folded, columns.texts))
+                ]:
+                    notes.warnings.append(
+                        f"the column {unused[0]} of {path.name} is not used, so every row counts as a match. Remove "
+                        "the rows that are none."
+                    )
+        for record in super().scan(files, columns, notes):
+            for name, cell in zip(columns.texts, record.texts, strict=True):
+                if isinstance(cell, Nested):
+                    raise UserError(
+                        f"{record.name}: its {name} is {cell[:40]}, and must be one text. Give each match a row of "
+                        "its own, and each negative a column."
+                    )
+            yield record
 
     def samples(self, records: Records, selection: Selection, split: str, info: DataInfo) -> Any:
         tokenizing = Tokenizing.of(info, self.max_length)

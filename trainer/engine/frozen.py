@@ -4,7 +4,8 @@ import copy
 from dataclasses import replace
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from trainer import deferred
 from trainer.checkpoint.weights import load_weights, read_on_all_ranks, read_weights
@@ -16,6 +17,8 @@ from trainer.engine.task import BoundTask
 from trainer.errors import UserError, some
 from trainer.parallel.world import World
 from trainer.protocols import frozen
+
+_SAMPLED = 256  # values of each tensor
 
 
 def needs_reference(job: Job) -> bool:
@@ -70,6 +73,33 @@ def review_frozen(parts: Parts, checkpoint: dict[str, Any], world: World) -> dic
             "them. Give it the weights that it had."
         )
     return now
+
+
+class FrozenGuard:
+    """Notices a change to a frozen module, which no checkpoint would hold. A write to `.data` shows only in values."""
+
+    def __init__(self, modules: dict[str, nn.Module], world: World) -> None:
+        self._tensors = {name: [*module.parameters(), *_saved_buffers(module)] for name, module in modules.items()}
+        self._world, self._at_start = world, self._samples()
+
+    @torch.no_grad()
+    def _samples(self) -> dict[str, list[Tensor]]:
+        def sample(tensor: Any) -> Tensor:
+            values = (tensor.to_local() if hasattr(tensor, "to_local") else tensor).data.flatten()
+            return values[:: len(values) // _SAMPLED + 1].double().nan_to_num()
+
+        return {name: list(map(sample, tensors)) for name, tensors in self._tensors.items()}
+
+    def refuse_changes(self) -> None:
+        """All ranks must call it."""
+        if not self._tensors:
+            return
+        own = [name for name, now in self._samples().items() if not all(map(torch.equal, now, self._at_start[name]))]
+        if changed := sorted(set().union(*self._world.all_gather_object(own))):
+            raise UserError(
+                f"the task's frozen {some(changed)} has changed in training, and checkpoints do not hold it. Make a "
+                "teacher that changes a part of the model, with requires_grad_(False) in place of frozen."
+            )
 
 
 def _saved_buffers(module: nn.Module) -> list[Any]:

@@ -14,6 +14,7 @@ from trainer.engine.metrics_logger import MetricsLogger
 from trainer.engine.step import PendingStep, StepResult
 from trainer.errors import Diverged
 from trainer.loader.base import Loaded
+from trainer.protocols import Phase
 from trainer.report.trackers import Trackers
 from trainer.runtime.stop_request import StopRequest
 from trainer.storage.run_folder import RunFolder
@@ -80,13 +81,15 @@ class Loop:
         batches = self._batches()
         while not self.stopping and not self._done():
             started, step = time.perf_counter(), progress.step
-            if self._is_fresh:
+            if is_fresh := self._is_fresh:
                 self._take_first_step(batches)
             else:
                 self._take_step(batches)
             if self.trainer.thawing.thaw(progress.step, self.sampler.steps_per_epoch):
                 self._follow_freezing()
             self._call_hooks("after_step")
+            if is_fresh:
+                self.trainer.frozen_guard.refuse_changes()
             pause = self.stopping or self.save_wanted or self._at_boundary() or self.saver.is_due(progress.step)
             if pause:
                 self._absorb_results()
@@ -174,15 +177,26 @@ class Loop:
             parts = self.world.all_gather_object(list(self.trainer.loaders["train"].unreadable))
             reasons = [reason for part in parts for reason in part]
             refuse_too_many_unreadable(progress.unreadable_in_epoch, reasons, limit)
-        progress.skipped_steps += result.skipped
+        progress.skipped_steps += result.skipped or any(own.skipped for _, own in result.phases)
+        if not result.phases:
+            progress.non_finite_in_a_row = self._in_a_row(progress.non_finite_in_a_row, step, result)
+        for phase, own in result.phases:
+            counts = progress.non_finite_by_phase
+            counts[phase.name] = self._in_a_row(counts.get(phase.name, 0), step, own, phase)
+
+    def _in_a_row(self, so_far: int, step: int, result: StepResult, phase: Phase | None = None) -> int:
+        """Return how many updates in a row were not finite, and end the job if they are too many."""
+        of_phase, updates = (
+            (f" of phase {phase.name}", math.ceil(self.last_step / phase.every)) if phase else ("", self.last_step)
+        )
         if result.non_finite:
-            log.warning("step %d was skipped on all ranks: its loss or gradient is not finite", step)
-        if result.non_finite or not result.skipped:
-            progress.non_finite_in_a_row = progress.non_finite_in_a_row + 1 if result.skipped else 0
+            log.warning("step %d%s was skipped on all ranks: its loss or gradient is not finite", step, of_phase)
+        count = so_far + result.non_finite if result.skipped else 0
         # A run too short to reach the limit must not pass for a success either.
-        if progress.non_finite_in_a_row >= min(self.config.train.max_skipped_steps, max(self.last_step, 2)):
+        if count >= min(self.config.train.max_skipped_steps, max(updates, 2)):
             self.saver.wait()
-            raise Diverged(f"the loss or gradient was not finite in {progress.non_finite_in_a_row} steps in a row")
+            raise Diverged(f"the loss or gradient{of_phase} was not finite in {count} steps in a row")
+        return count
 
     def _validate_and_save(self) -> None:
         self.save_wanted, self.ended_by_hook = False, self.hooks.agree_to_stop()
@@ -194,6 +208,7 @@ class Loop:
             self._validate(is_first)
         self.saver.save()
         self.state.freezing.refuse_new_parameters()
+        self.trainer.frozen_guard.refuse_changes()
 
     def _validate(self, is_first: bool) -> None:
         progress, counts = self.progress, self._counts_for_patience()

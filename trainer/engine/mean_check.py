@@ -33,6 +33,7 @@ _TRIALS, _DEVIATIONS = 12, 5  # for a task that draws random numbers
 # A figure's value for each item, in the doubled batch over that in the single one, is 1 for a sum and 0.5 for a mean.
 # It is 2 for a sum that has been multiplied by its count.
 _MEAN, _SUM = (0.3, 0.7), 0.99
+_WHOLE_ROWS, _WHOLE_COPIES = 16, 4
 
 
 class MeanCheck:
@@ -42,12 +43,13 @@ class MeanCheck:
         self._parts, self._precision, self._device, self.refuses = parts, precision, device, refuses
         self._is_new = is_new  # the task is scored without having been trained with, so there is no graph to go by
         self.is_due, self._doubts = parts.task.is_users and not parts.task.is_composite, dict[str, str]()
+        self.is_whole_due = parts.task.is_users  # a WholeBatch shows its loss to `of_whole_batch`
 
     def before_forward(self, batch: Any, samples: int) -> None:
         self._batch, self._samples = map_tensors(lambda tensor: tensor, batch), samples  # the task may pop a key
 
     def before_backward(self, outcome: Outcome) -> None:
-        self._count = float(outcome.weight or 0)
+        self._count, self._doubts = float(outcome.weight or 0), {}
         if self._count <= 1:
             return
         self._is_scaled = isinstance(outcome.metrics, Sums)
@@ -69,14 +71,53 @@ class MeanCheck:
             if _MEAN[0] < ratio < min(_MEAN[1], 1 - _DEVIATIONS * noise):
                 self._report(name, "is a mean", self.refuses)
             elif self._is_scaled and abs(ratio - 2) < 0.1 + noise and ratio > 1 + _DEVIATIONS * noise:
-                self._say(
-                    f"the {name} that the task gives Outcome.of_mean is a sum, and must be a mean. Write .mean().",
-                    self.refuses,
-                )
+                self._report_sum(name)
             elif ratio < _SUM - _DEVIATIONS * noise:
                 self._report(name, "seems to have a part that is a mean", False)
             elif evidence == "likely" and (not found or _MEAN[0] < ratio < _MEAN[1]):
                 self._report(name, "seems to be a mean", False)
+
+    def of_whole_batch(self, outcome: Outcome, embeddings: list[Tensor], score: Callable[..., Outcome]) -> None:
+        """`score(loss, embeddings)` calls a WholeBatch's loss.
+
+        Copies of a sample add a constant to a contrastive loss, so here the gradient stands in for the loss. They also
+        act as negatives, so a batch that has copies already is compared with one that has twice as many.
+        """
+        self.is_whole_due = False
+        self.before_backward(outcome)
+        if (evidence := self._doubts.get(_LOSS)) == "certain":
+            return self._report(_LOSS, "is a mean", self.refuses)
+        ratios = self._whole_ratios(embeddings, score) if self._doubts else {}
+        if evidence and not self._is_scaled and abs(ratios.get(_LOSS, 1) - 0.5) < 0.1:
+            self._report(_LOSS, "is a mean", self.refuses)
+        elif evidence and self._is_scaled and abs(ratios.get(_LOSS, 1) - 2) < 0.4:
+            self._report_sum(_LOSS)
+        elif evidence == "likely" and _LOSS not in ratios:
+            self._report(_LOSS, "seems to be a mean", False)
+        for name in self._doubts.keys() - {_LOSS}:
+            if not self._is_scaled and ratios.get(name, 1) < _MEAN[1]:
+                self._report(name, "seems to be a mean", False)
+
+    def _whole_ratios(self, embeddings: list[Tensor], score: Callable[..., Outcome]) -> dict[str, float]:
+        def figures(times: int) -> dict[str, float]:
+            rows = [each[:_WHOLE_ROWS].detach().requires_grad_(each.requires_grad) for each in embeddings]
+            with HostGenerators().applied():
+                outcome = score(fresh_loss(), [torch.cat([each] * times) for each in rows])
+            gradients = torch.autograd.grad(outcome.loss, [r for r in rows if r.requires_grad], materialize_grads=True)
+            found = {name: value for name, value in (outcome.metrics or {}).items() if name in self._doubts}
+            found[_LOSS] = torch.stack([each.norm() for each in gradients]).norm()
+            return {name: torch.as_tensor(value).item() / float(outcome.count) for name, value in found.items()}
+
+        try:
+            fresh_loss = _copier(self._parts.task.source.loss, None)
+            once, twice = figures(_WHOLE_COPIES), figures(2 * _WHOLE_COPIES)
+        except Exception:  # the loss takes batches of one size only, or cannot be copied
+            return {}
+        return {name: twice[name] / once[name] for name in once.keys() & twice.keys() if once[name]}
+
+    def _report_sum(self, name: str) -> None:
+        text = f"the {name} that the task gives Outcome.of_mean is a sum, and must be a mean. Write .mean()."
+        self._say(text, self.refuses)
 
     def _report(self, name: str, finding: str, refuses: bool) -> None:
         remedy = 'Write reduction="sum"' if name == _LOSS else "Write .sum()"
@@ -143,7 +184,7 @@ def _repeated(batch: Any, samples: int, rows: int, times: int, is_top: bool = Tr
     return type(batch)(*items) if hasattr(batch, "_fields") else type(batch)(items)
 
 
-def _copier(task: Any, model: nn.Module) -> Callable[[], Any]:
+def _copier(task: Any, model: nn.Module | None) -> Callable[[], Any]:
     """Return a maker of copies that share only parameters with the task. deepcopy would share a function's closure."""
     import cloudpickle
 

@@ -164,28 +164,30 @@ class PhasedStep:
             if step % lane.phase.every == 0:
                 with _frozen(lane.others):
                     own = (_for_phase(loaded, lane.phase.name) for loaded in held)
-                    pending[lane.phase.name] = lane.step(step, own, stop, save)
+                    try:
+                        pending[lane.phase.name] = lane.step(step, own, stop, save)
+                    except UserError as error:
+                        raise UserError(f"in phase {lane.phase.name}, {error}") from None
         if state.ema:
             state.ema.set_decay(step)
             state.ema.update()
         return next(iter(pending.values()))._replace(result=lambda: self._merged(pending))
 
     def _merged(self, pending: dict[str, PendingStep]) -> StepResult:
-        """The step's loss is the sum of its phases' means."""
+        """The step's loss is the sum of the means of the phases that were not skipped."""
         results, metrics = {name: each.result() for name, each in pending.items()}, dict[str, Any]()
-        for name, result in results.items():
+        taken = {name: result for name, result in results.items() if not result.skipped}
+        for name, result in taken.items():
             metrics |= {f"{name}/{key}": pair for key, pair in result.own_metrics.items()}
             if self._world.rank == 0:  # these are the same on all ranks
                 metrics[f"{name}/loss"] = result.loss_sum, result.weight
                 metrics |= {f"{name}/lr": (pending[name].lr, 1), f"{name}/grad_norm": (result.gradient_norm, 1)}
-        each = list(results.values())
         return replace(
-            each[0],
-            loss_sum=sum(result.loss_sum / result.weight for result in each if result.weight),
+            next(iter((taken or results).values())),
+            loss_sum=sum(result.loss_sum / result.weight for result in taken.values()),
             weight=1.0,
-            skipped=any(result.skipped for result in each),
-            non_finite=any(result.non_finite for result in each),
             own_metrics=metrics,
+            phases=tuple((lane.phase, results[lane.phase.name]) for lane in self._lanes if lane.phase.name in results),
         )
 
 

@@ -31,7 +31,8 @@ from trainer.parallel.world import World
 from trainer.protocols import WholeBatch
 from trainer.report.console import progress_bar
 from trainer.runtime.session import Session
-from trainer.tasks.batches import required_arguments, split_output, value_rows
+from trainer.tasks.batches import argument_names, named_inputs, required_arguments, split_output, value_rows
+from trainer.tasks.notices import WarnsOnce
 
 log = logging.getLogger(__name__)
 
@@ -91,15 +92,16 @@ def predict(parts: Trained, session: Session, given: OpenSplit | None = None) ->
     batches = loader.read(
         MicroBatch(0, 0, keys, 0) for keys in itertools.islice(inputs.batches(batch_size), world.rank, None, world.size)
     )
+    notices = WarnsOnce()
     with progress_bar(inputs.count, "input", shown=world.rank == 0) as bar:
         for _ in range(ceil_div(inputs.count, batch_size * world.size)):
             world.heartbeat.enter("evaluation")
             loaded = next(batches, None)
             with torch.no_grad(), autocast(precision, world.device):
-                rows = _rows(loaded, loader, inputs, parts, config.predict.top_k, world) if loaded else []
+                rows = _rows(loaded, loader, inputs, parts, config.predict.top_k, world, notices) if loaded else []
                 if padding and (loaded is None or loaded.batch is None):
                     with padding.applied():
-                        _output(parts, loader.finish(padding.batch()))
+                        _output(parts, loader.finish(padding.batch()), notices)
             # Batches are dealt in turn, so the order of the ranks is the order of the inputs.
             for row in itertools.chain.from_iterable(world.gather_object(rows)):
                 yield row
@@ -144,10 +146,12 @@ def _files(config: Config, parts: Parts) -> Inputs:
     )
 
 
-def _rows(loaded: Loaded, loader: Loader, inputs: Inputs, parts: Parts, top_k: int, world: World) -> list[Row]:
+def _rows(
+    loaded: Loaded, loader: Loader, inputs: Inputs, parts: Parts, top_k: int, world: World, notices: WarnsOnce
+) -> list[Row]:
     predictions: Iterator[Row] = iter(())
     if loaded.batch is not None:
-        output, predict = _output(parts, loader.finish(world.upload(loaded.batch))), parts.task.predict
+        output, predict = _output(parts, loader.finish(world.upload(loaded.batch)), notices), parts.task.predict
         predictions = iter(predict(output, top_k) if predict else value_rows(split_output(output)[0], "output"))
     errors = (loaded.unreadable.get(place) for place in range(len(loaded.micro_batch.samples)))
     return [
@@ -156,12 +160,25 @@ def _rows(loaded: Loaded, loader: Loader, inputs: Inputs, parts: Parts, top_k: i
     ]
 
 
-def _output(parts: Parts, batch: Any) -> Any:
+def _output(parts: Parts, batch: Any, notices: WarnsOnce) -> Any:
     # Samples may come with a target or without one.
     batch = [batch] if isinstance(batch, torch.Tensor) else batch
     if isinstance(parts.task.source, WholeBatch):
         return parts.task.around(functools.partial(parts.task.source.embeddings, parts.model, batch))
+    if not hasattr(parts.task.source, "reader") and (named := named_inputs(batch, parts.model)):
+        return parts.model(**named)
     has_no_target = isinstance(batch, list) and len(batch) <= max(len(required_arguments(parts.model)), 1)
     batch = [*batch, None] if has_no_target else batch
     arguments, keywords = parts.task.model_inputs(batch, parts.model)
+    unset = argument_names(parts.model)[len(arguments) :]
+    if (
+        unset
+        and isinstance(batch, list)
+        and len(batch) > len(arguments)
+        and isinstance(batch[len(arguments)], torch.Tensor)
+    ):
+        notices.warn_once(
+            f"part {len(arguments) + 1} of a sample is taken for its target, so the model's {unset[0]} keeps its "
+            "default. If it is an input, make the samples dicts with the names of the model's arguments."
+        )
     return parts.model(*arguments, **keywords)

@@ -30,7 +30,7 @@ from trainer.optim.schedule import Schedule
 from trainer.parallel.buffers import Snapshot
 from trainer.parallel.strategy import StepStats
 from trainer.parallel.world import World
-from trainer.protocols import Outcome
+from trainer.protocols import Outcome, Phase
 
 if TYPE_CHECKING:
     from trainer.engine.cuda_graph.graphed_step import GraphedStep
@@ -65,6 +65,7 @@ class StepResult:
     stop: bool
     save: bool
     own_metrics: dict[str, tuple[float, float]]  # the exception: this rank's sums and counts, for the log alone
+    phases: tuple[tuple[Phase, "StepResult"], ...] = ()  # those that acted, with their own results
 
 
 class PendingStep(NamedTuple):

@@ -58,7 +58,7 @@ class StepBuilder:
         if isinstance(parts.task.source, WholeBatch):
             if self.loader.split.stream_count:
                 raise UserError("a WholeBatch carries no recurrent state. Give it a dataset with no stream_count.")
-            self._coupling = Coupling(parts, self.finish_batch, self.precision, world)
+            self._coupling = Coupling(parts, self.finish_batch, self.mean_check, self.precision, world)
             task = replace(parts.task, source=self._coupling)
         trained = list(parts.trained().values())
         replica = ModelWithLoss(parts.model, trained, task or parts.task, config, world, bool(parts.sharding))

@@ -72,7 +72,7 @@ class Breakdown:
         # What the others wait for is the slowest rank's work; only the shortest wait is communication.
         data, compute, _, _, launch_bound = table[(table[:, 0] + table[:, 1]).argmax()].tolist()
         parts = {"loading": data, "launching" if launch_bound else "computing": compute}
-        parts["communication"] = float(table[:, 2].min())
+        parts["communication"] = float(table[:, 2].min()) if world.size > 1 else 0.0
         self._bounds[max(parts, key=parts.__getitem__)] += int(steps)
         if world.size > 1:
             own_work = table[:, 0] + table[:, 1]

@@ -17,7 +17,7 @@ from trainer.config.schema import is_built_in
 from trainer.engine import run_start
 from trainer.engine.batch_size_finder import largest_micro_batch
 from trainer.engine.evaluator import Evaluator
-from trainer.engine.frozen import needs_reference, review_frozen
+from trainer.engine.frozen import FrozenGuard, needs_reference, review_frozen
 from trainer.engine.hooks import Hooks
 from trainer.engine.loaders import build_loaders
 from trainer.engine.loop import Loop
@@ -119,6 +119,7 @@ class Trainer:
         epoch_steps = self.sampler.steps_per_epoch
         total_steps = config.train.total_steps(epoch_steps)
         self.last_step = min(total_steps, config.train.max_steps or total_steps)
+        self.thawing.warn_if_too_late(total_steps, epoch_steps)
 
         # 3. The strategy. It comes before the optimizer and the EMA, which work on the part that this rank holds.
         self.progress, self.recorder = Progress(), Recorder()
@@ -159,7 +160,7 @@ class Trainer:
                 facts=facts,
             )
 
-        self.hooks.ema = state.ema
+        self.hooks.ema, self.frozen_guard = state.ema, FrozenGuard(parts.task.frozen, world)
 
         # 5. The step and the evaluator.
         self.step = builder.step(state)

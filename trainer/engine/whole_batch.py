@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from trainer import compat
 from trainer.device.choice import autocast
 from trainer.device.cuda import map_tensors
+from trainer.engine.mean_check import MeanCheck
 from trainer.engine.padding import Padding
 from trainer.engine.parts import Parts
 from trainer.engine.task import checked
@@ -47,7 +48,10 @@ class Share:
 def embedded(task: WholeBatch, model: nn.Module, batch: Any, samples: int | None) -> Embeddings:
     found = task.embeddings(model, batch)
     if not found or not all(isinstance(each, Tensor) and each.ndim for each in found):
-        raise UserError("WholeBatch's embed must return a tuple of tensors, each with a row for each sample.")
+        raise UserError(
+            "WholeBatch's embed must return a tuple of tensors, each with a row for each sample. Anything else, such "
+            "as a temperature, belongs in its loss."
+        )
     if odd := [list(each.shape) for each in found if len(each) != (samples or len(found[0]))]:
         raise UserError(
             f"WholeBatch's embed returned a tensor of the shape {odd[0]} for {samples or len(found[0])} samples. Give "
@@ -56,22 +60,57 @@ def embedded(task: WholeBatch, model: nn.Module, batch: Any, samples: int | None
     return found
 
 
-def whole_loss(task: WholeBatch, embeddings: Iterable[Tensor], device: torch.device, training: bool) -> Outcome:
+def whole_loss(loss: Callable[..., Any], embeddings: Iterable[Tensor], device: torch.device, training: bool) -> Outcome:
     """The loss is taken in float32, where a temperature cannot magnify the rounding of 16 bits."""
     with torch.autocast(device.type, enabled=False):
-        return checked(task.loss(*map(_widened, embeddings)), training)
+        return checked(loss(*map(_widened, embeddings)), training)
 
 
 def _widened(tensor: Tensor) -> Tensor:
     return tensor.float() if tensor.is_floating_point() and tensor.element_size() < 4 else tensor
 
 
+class _Store:
+    """Copies micro-batches' embeddings into tensors that are allocated once.
+
+    A view would keep the whole activation that it was cut from. Separate copies would lie between the freed
+    activations on the host's heap, and so keep them from being used again.
+    """
+
+    def __init__(self, rows: int) -> None:
+        self._rows, self._used = rows, 0
+        self._tensors: Embeddings = ()
+
+    def keep(self, found: Embeddings) -> Embeddings:
+        self._tensors = self._tensors or tuple(each.new_empty((self._rows, *each.shape[1:])) for each in found)
+        _require_one_form([_form(self._tensors), _form(found)])
+        start, self._used = self._used, self._used + len(found[0])
+        return tuple(room[start : self._used].copy_(each) for room, each in zip(self._tensors, found, strict=True))
+
+    def kept(self) -> Embeddings:
+        return tuple(each[: self._used] for each in self._tensors)
+
+
+def _form(found: Embeddings) -> list[tuple[torch.Size, torch.dtype]]:
+    return [(each.shape[1:], each.dtype) for each in found]
+
+
+def _require_one_form(forms: Iterable[Any]) -> None:
+    if len(known := set(map(repr, forms))) > 1:
+        raise UserError(
+            "WholeBatch's embed returns rows of other shapes for different micro-batches, so they cannot be "
+            f"joined: {' and '.join(sorted(known)[:2])}. Pool them, or pad them to a fixed size."
+        )
+
+
 class Coupling:
     """Stands in for the task in training passes. `begin` must be called before those of each step."""
 
-    def __init__(self, parts: Parts, finish_batch: Callable[[Any], Any], precision: str, world: World) -> None:
+    def __init__(
+        self, parts: Parts, finish_batch: Callable[[Any], Any], mean_check: MeanCheck, precision: str, world: World
+    ) -> None:
         self._task, self._finish, self._precision, self._world = parts.task.source, finish_batch, precision, world
-        self._buffers, self._is_first = Buffers(parts.modules), True
+        self._buffers, self._is_first, self._mean_check = Buffers(parts.modules), True, mean_check
         self._passes, self._samples, self._seed, self._direct = 1, 0, 0, list[tuple[Tensor, Tensor]]()
 
     def begin(self, taken: list[Loaded], passes: int, seed: int, padding: Padding | None, replica: Any) -> list[Any]:
@@ -80,15 +119,17 @@ class Coupling:
         if passes == 1:
             return [len(loaded.samples) for loaded in taken]
         world, before, own = self._world, self._buffers.snapshot(), []
+        store = _Store(sum(len(loaded.samples) for loaded in taken))
         for loaded in [*taken, *[None] * (passes - len(taken))]:
             world.heartbeat.enter("forward")
             found: Embeddings = ()
             if loaded and loaded.batch is not None:
                 seed_micro_batch(loaded.micro_batch, world)
                 self._samples = len(loaded.samples)
-                found = self._embed(replica, world.upload(map_tensors(Tensor.clone, loaded.batch)), nullcontext())
+                batch = world.upload(map_tensors(Tensor.clone, loaded.batch))
+                found = store.keep(self._embed(replica, batch, nullcontext()))
             elif padding:
-                found = tuple(each[:0] for each in self._embed(replica, padding.batch(), padding.applied()))
+                found = tuple(each[:0].clone() for each in self._embed(replica, padding.batch(), padding.applied()))
             own.append(found)
         self._buffers.restore(before)
         shares = self._shares(own)
@@ -100,8 +141,7 @@ class Coupling:
     @torch.no_grad()
     def _embed(self, replica: Any, batch: Any, context: Any) -> Embeddings:
         with context, autocast(self._precision, self._world.device):
-            # A view would keep the whole activation that it was cut from.
-            return tuple(map(Tensor.clone, replica(self._finish(batch), _ONLY_EMBED)[1].state))
+            return replica(self._finish(batch), _ONLY_EMBED)[1].state
 
     def __call__(self, model: nn.Module, batch: Any, state: Any) -> Outcome:
         if state is _ONLY_EMBED:
@@ -127,13 +167,9 @@ class Coupling:
         )
 
     def _shares(self, own: list[Embeddings]) -> list[Share]:
-        world, forms = self._world, [[(each.shape[1:], each.dtype) for each in found] for found in own if found]
+        world, forms = self._world, [_form(found) for found in own if found][:1]
         gathered = world.all_gather_object(([len(found[0]) if found else 0 for found in own], forms))
-        if len(known := {repr(form) for _, forms in gathered for form in forms}) > 1:
-            raise UserError(
-                "WholeBatch's embed returns rows of other shapes for different micro-batches, so they cannot be "
-                f"joined: {' and '.join(sorted(known)[:2])}. Pool them, or pad them to a fixed size."
-            )
+        _require_one_form(form for _, forms in gathered for form in forms)
         # Micro-batches are dealt in turn, so this is their order in the batch.
         ends = [0, *itertools.accumulate(rows[number] for number in range(len(own)) for rows, _ in gathered)]
         places = list(itertools.starmap(slice, itertools.pairwise(ends)))[world.rank :: world.size]
@@ -145,7 +181,10 @@ class Coupling:
         ]
         seed_micro_batch(MicroBatch(-1, 0, None, self._seed), world)  # a loss that draws must draw alike on all ranks
         with torch.enable_grad():
-            outcome = whole_loss(self._task, whole, world.device, training=True)
+            score = functools.partial(whole_loss, device=world.device, training=True)
+            outcome = score(self._task.loss, whole)
+            if self._mean_check.is_whole_due:
+                self._mean_check.of_whole_batch(outcome, whole, score)
             gradients = self._gradients(outcome, whole)
         outcome = compat.tree_map_only(Tensor, Tensor.detach, outcome._replace(metrics=dict(outcome.metrics or {})))
         return [
@@ -172,13 +211,6 @@ class Coupling:
     def _gradients(self, outcome: Outcome, whole: list[Tensor]) -> list[Tensor | None]:
         if not outcome.loss.requires_grad:
             raise UserError("the loss does not depend on any embedding. Look for detach or no_grad.")
-        if (
-            self._is_first
-            and (count := float(outcome.weight or 0)) > 1
-            and compat.mean_in(outcome.loss, count) == "certain"
-        ):
-            raise UserError("WholeBatch's loss is a mean, and must be a sum. Return Outcome.of_mean(loss, count).")
-        self._is_first &= self._passes > 1
         leaves = compat.leaves_of(outcome.loss)
         found = dict(zip(leaves, torch.autograd.grad(outcome.loss, leaves, materialize_grads=True), strict=True))
         gradients = [found.pop(each, None) for each in whole]
@@ -201,17 +233,18 @@ class Groups:
 
     def __init__(self, parts: Parts, size: int, world: World) -> None:
         self._parts, self.size, self._world = parts, size, world
-        self._held: list[Embeddings] = []
+        self.clear()
 
     def add(self, batch: Any, samples: int | None) -> None:
         task = self._parts.task
         found = task.around(functools.partial(embedded, task.source, self._parts.model, batch, samples))
-        self._held += [] if is_padding() else [tuple(map(Tensor.clone, found))]
+        if not is_padding():
+            self._store.keep(found)
 
     def clear(self) -> None:
-        self._held = []
+        self._store = _Store(self.size)
 
     def outcome(self) -> Outcome | None:
-        held, self._held = self._held, []
-        joined = map(torch.cat, zip(*held, strict=True))
-        return whole_loss(self._parts.task.source, joined, self._world.device, training=False) if held else None
+        held = self._store.kept()
+        self.clear()
+        return whole_loss(self._parts.task.source.loss, held, self._world.device, training=False) if held else None

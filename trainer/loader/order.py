@@ -1,7 +1,7 @@
 """The order of the samples in each pass over the data. Stored runs depend on it, so it may never change."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -140,7 +140,7 @@ class OwnOrder:
     def _read(self, number: int) -> np.ndarray:
         with HostGenerators.seeded(derive(self._seed, "order", number)).applied():
             given = self._give(number)
-            table = np.asarray(given if hasattr(given, "shape") else list(given))
+            table = np.asarray(list(given) if isinstance(given, Iterable) and not hasattr(given, "shape") else given)
         if table.ndim != 1 or table.dtype.kind not in "iu" or table.min() < 0 or table.max() >= self._samples:
             raise UserError(f"epoch_order({number}) must give a flat list of indices from 0 to {self._samples - 1}.")
         return table.astype(np.int64)

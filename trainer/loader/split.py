@@ -116,7 +116,14 @@ def _collate(samples: list[Any]) -> Any:
                 "the samples' input_ids are lists, or differ in length, and the model has no tokenizer to pad them "
                 "with. Give it one, as in model.tokenizer = tokenizer, or name a collate function."
             )
-    return default_collate(samples)
+    try:
+        return default_collate(samples)
+    except RuntimeError as error:
+        if "equal size" not in str(error):
+            raise
+        raise UserError(
+            f"the samples of a batch differ in size ({error}). Make them alike, or name a collate function."
+        ) from None
 
 
 def _call_on_owners(dataset: Any, method: str) -> None:

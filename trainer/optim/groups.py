@@ -1,5 +1,6 @@
 """Which parameters are trained, and at which rate and decay."""
 
+import logging
 import re
 from collections.abc import Container
 from fnmatch import fnmatchcase
@@ -10,6 +11,8 @@ from torch import nn
 from trainer import compat
 from trainer.config.schema import OptimizerConfig
 from trainer.errors import UserError, some
+
+log = logging.getLogger(__name__)
 
 
 def named_parameters(model: nn.Module, task: Any = None, remove_duplicate: bool = True) -> dict[str, nn.Parameter]:
@@ -45,6 +48,13 @@ class Thawing:
             for parameter in own:
                 parameter.requires_grad = False
 
+    def warn_if_too_late(self, total_steps: int, epoch_steps: int) -> None:
+        for rule, _ in self._rules:
+            if _thawed_after(rule, epoch_steps) >= total_steps:
+                log.warning(
+                    "optimizer.unfreeze: the run ends after %d steps, before %s is trained", total_steps, rule.match
+                )
+
     def thaw(self, step: int, epoch_steps: int, keep: Container[nn.Parameter] | None = None) -> bool:
         """Thaw what is due after this step, and return whether anything is.
 
@@ -53,12 +63,16 @@ class Thawing:
         """
         due = []
         for rule, own in self._rules:
-            after = rule.after_steps if rule.after_epochs is None else rule.after_epochs * epoch_steps
-            if after == step or (keep is not None and (after or 0) < step):
+            after = _thawed_after(rule, epoch_steps)
+            if after == step or (keep is not None and after < step):
                 due += [parameter for parameter in own if parameter not in (keep or ())]
         for parameter in due:
             parameter.requires_grad = True
         return bool(due)
+
+
+def _thawed_after(rule: Any, epoch_steps: int) -> int:
+    return rule.after_steps if rule.after_epochs is None else rule.after_epochs * epoch_steps
 
 
 def matching(model: nn.Module, task: Any, pattern: str, key: str) -> set[nn.Parameter]:

@@ -10,6 +10,8 @@ import torch
 from PIL import Image, ImageDraw, ImageFont
 from torch import Tensor
 
+from trainer.errors import UserError
+
 MOST_IMAGES = 32
 _COLUMNS, _TILE, _LINE, _MARGIN = 8, 144, 15, 6
 _MOST_CLASSES, _CELL, _LABEL = 25, 38, 150
@@ -49,7 +51,14 @@ def images_in(batch: Any, preprocessing: Mapping[str, Any]) -> list[Image.Image]
 def as_picture(image: Any) -> Image.Image:
     if isinstance(image, Image.Image):
         return image
-    planes = torch.as_tensor(image).detach().cpu()
+    is_list = isinstance(image, list | tuple) and bool(image) and hasattr(image[0], "shape")
+    planes = (torch.stack(list(map(torch.as_tensor, image))) if is_list else torch.as_tensor(image)).detach().cpu()
+    if planes.ndim in (3, 4) and planes.shape[-3] not in (1, 3) and planes.shape[-1] in (1, 3):
+        planes = planes.movedim(-1, -3)
+    if planes.ndim == 3 and len(planes) not in (1, 3):  # a batch of grey images
+        planes = planes[:, None]
+    if not (planes.ndim == 2 or (planes.ndim in (3, 4) and planes.shape[-3] in (1, 3))):
+        raise UserError(f"log_image got the shape {list(planes.shape)}. Give it images with 1 or 3 channels.")
     if planes.ndim == 4:
         from torchvision.utils import make_grid
 

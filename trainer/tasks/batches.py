@@ -92,6 +92,23 @@ def required_arguments(model: Any) -> list[str]:
     return [each.name for each in parameters if each.default is each.empty and each.kind <= each.POSITIONAL_OR_KEYWORD]
 
 
+def argument_names(model: Any) -> list[str]:
+    parameters = list(inspect.signature(type(uncompiled(model)).forward).parameters.values())[1:]
+    return [each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD]
+
+
+def named_inputs(batch: Any, model: Any) -> dict[str, Any]:
+    """Return what a dict has for the model's arguments, if it has the first and all that are required."""
+    names = argument_names(model)
+    if not (isinstance(batch, Mapping) and names and batch.keys() >= {names[0], *required_arguments(model)}):
+        return {}
+    return {
+        name: batch[name]
+        for name in names
+        if name in batch and (name not in _TARGET_KEYS or name in required_arguments(model))
+    }
+
+
 def split_output(output: Any) -> tuple[Tensor, list[Tensor]]:
     """Return the main prediction, and those of auxiliary heads such as Inception's."""
     if isinstance(output, Tensor):

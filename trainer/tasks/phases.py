@@ -25,6 +25,11 @@ class Phases:
         for phase in self.phases:
             if type(phase.every) is not int or phase.every < 1:
                 raise UserError(f"phase {phase.name} has every={phase.every}, which must be a whole number above 0.")
+            patterns = phase.parameters if isinstance(phase.parameters, list | tuple) else [phase.parameters]
+            if not all(isinstance(pattern, str) for pattern in patterns):
+                raise UserError(
+                    f'phase {phase.name} takes patterns over the names of its parameters, as in "critic.*".'
+                )
             if phase.clip_norm is not None and not phase.clip_norm > 0:
                 raise UserError(f"phase {phase.name} has clip_norm={phase.clip_norm}, which must be above 0.")
             if isinstance(phase.loss, WholeBatch) or not callable(phase.loss):

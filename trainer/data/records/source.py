@@ -161,11 +161,16 @@ class LabelledSource(ImageSettings, ABC):
         records = self.records(key)
         if split == "train":
             _review_labels(records)
-        elif key != "train" and "train" in self._opened:
-            _warn_of_twins(split, records, self._opened["train"])
+        elif key != "train":
+            self.review_overlap(split, self, key)
         rows = self._holdout.rows(split, len(records))
         selection = Selection(rows, records.targets(info), functools.partial(self.sample_name, records))
         return self.samples(records, selection, split, info) if len(rows) else None
+
+    def review_overlap(self, split: str, other: "LabelledSource", key: str) -> None:
+        """Compare the training data with the `other` source's split `key`, which messages call `split`."""
+        if "train" in self._opened and key in other._opened:
+            _warn_of_twins(split, other._opened[key], self._opened["train"])
 
     def samples(self, records: Records, selection: Selection, split: str, info: DataInfo) -> Any:
         if self.has_images:

@@ -61,7 +61,7 @@ class Tokenizing:
             require_int("data.max_length", max_length, 4)
             if max_length > limit:
                 raise UserError(f"data.max_length={max_length} is more than the model's {limit} tokens. Lower it.")
-        return cls(info.tokenizer, max_length or min(limit, usual), rules)
+        return cls(info.tokenizer, max_length or min(limit, getattr(info.tokenizer, "usual_length", usual)), rules)
 
     @functools.cached_property
     def identity(self) -> str:

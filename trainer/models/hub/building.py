@@ -21,7 +21,7 @@ from trainer.models.hub.adapters import Adapters, with_adapters
 from trainer.models.hub.deferring import defer_weights, without_weights
 from trainer.models.hub.files import Origin, quietly
 from trainer.models.hub.pictures import preprocessing_of
-from trainer.models.hub.pooling import published_pooling
+from trainer.models.hub.pooling import published_length, published_pooling
 from trainer.models.hub.quantization import check_quantize
 
 log = logging.getLogger(__name__)
@@ -125,8 +125,8 @@ def transformers_model(
             _open_processor(hub, target_kind, rules, chat_template)
         if chat_template is not None and lora_rank is not None and loading != "outline":
             hub.template_tokens = chat.untrained_tokens(hub.processor, _read_processor(hub, published))
-        if target_kind == "vector" and (pooling := published_pooling(origin, hub.folder)):
-            hub.config.pooling_mode = pooling
+        if target_kind == "vector":
+            _read_sentence_settings(hub)
         if attention:
             hub.options["attn_implementation"] = str(attention)
         own_labels = heads.labels_of(hub.config)
@@ -231,6 +231,15 @@ def _open_processor(hub: Pretrained, target_kind: str, rules: int, chat_template
     if chat_template is not None:
         hub.padding_side, hub.stop_tokens = "left", chat.install_template(hub.processor, chat_template)
     vocabulary.fit_tokenizer(hub.processor, hub.config, target_kind not in _GENERATED, rules)
+
+
+def _read_sentence_settings(hub: Pretrained) -> None:
+    """The config takes them, since the run keeps that and not sentence-transformers' files."""
+    if pooling := published_pooling(hub.origin, hub.folder):
+        hub.config.pooling_mode = pooling
+        hub.config.max_seq_length = published_length(hub.origin, hub.folder, hub.processor)
+    if hub.processor and (length := getattr(hub.config, "max_seq_length", None)):
+        hub.processor.usual_length = length
 
 
 def _read_config(origin: Origin, folder: Path) -> Any:

@@ -2,6 +2,7 @@
 
 import json
 from pathlib import Path
+from typing import Any
 
 from trainer.errors import UserError
 from trainer.models.hub.files import Origin
@@ -25,6 +26,14 @@ def published_pooling(origin: Origin, folder: Path) -> str | None:
     if not (known := [name for name, long in _MODES.items() if chosen in ([name], [long])]):
         raise UserError(f"{origin.name} pools by {chosen}, and only {', '.join(_MODES)} are supported.")
     return known[0]
+
+
+def published_length(origin: Origin, folder: Path, tokenizer: Any) -> int | None:
+    """Return the length at which sentence-transformers cuts this model's texts."""
+    settings = read_json(folder / "sentence_bert_config.json")
+    if settings.get("do_lower_case") and tokenizer and tokenizer.tokenize("Ab") != tokenizer.tokenize("ab"):
+        raise UserError(f"{origin.name} turns its texts to lower case outside its tokenizer, which is not supported.")
+    return settings.get("max_seq_length")
 
 
 def write_pooling(folder: Path, pooling: str, width: int, max_length: int) -> None:

@@ -6,8 +6,10 @@ import struct
 import tarfile
 from pathlib import Path
 
+import chat_models
 import hub_models
 import numpy as np
+import plain_language
 from PIL import Image
 
 COLOURS = {"blue": (30, 30, 220), "green": (30, 220, 30), "red": (220, 30, 30)}
@@ -75,10 +77,24 @@ RECIPES = {
     "text_classifier": (None, ("model.name=bert", "data.train=t.csv", "data.input=text", "data.target=label")),
     "causal_lm": (text, ("model.name=gpt",)),
 }
+COLUMNS = ("data.input=x", "data.target=y")
+# Each has a function that writes a model to `base`, one that returns rows, and overrides.
+FINE_TUNES = {
+    "sft": (chat_models.saved, chat_models.chats, ("predict.tokens=3",)),
+    "dpo": (chat_models.saved, chat_models.pairs, ("predict.tokens=3",)),
+    "seq2seq": (hub_models.encoder_decoder, plain_language.text_pairs, (*COLUMNS, "predict.tokens=3")),
+    "token_classifier": (plain_language.tagger, plain_language.tagged, COLUMNS),
+    "embeddings": (lambda: hub_models.bert("base"), plain_language.text_pairs, (*COLUMNS, "train.batch_size=8")),
+}
 
 
 def recipe(name):
     """Makes small data for a built-in recipe, and returns the overrides that train on it."""
+    if name in FINE_TUNES:
+        save, rows, overrides = FINE_TUNES[name]
+        save()
+        model, table = Path("base").rename(f"{name}-base"), chat_models.write(f"{name}.jsonl", rows(80))
+        return (f"experiment={name}", f"model.name={model}", f"data.train={table}", *overrides)
     make, overrides = RECIPES[name]
     if name in ("text_classifier", "causal_lm"):
         hub_models.bert(), hub_models.gpt(), hub_models.write_csv("t.csv", hub_models.rows(60))

@@ -144,7 +144,8 @@ def test_every_recipe_takes_real_steps(recipe):
     solo(*generated.recipe(recipe), "train.max_steps=2", "checkpoint.every_steps=1", "run.dir=a").ok()
     first, second = checkpoint("a", "step-1.pt")["model"], checkpoint("a", "step-2.pt")["model"]
     assert summary("a")["skipped_steps"] == 0 and summary("a")["val"]["count"] > 0
-    assert not torch.equal(*(state[list(first)[-1]] for state in (first, second)))
+    last = [name for name in first if "pooler" not in name][-1]  # embeddings do not use BERT's pooler
+    assert not torch.equal(first[last], second[last])
 
 
 def test_fashion_mnist_has_its_own_classes():

@@ -14,7 +14,7 @@ BUDGET = ["cuda.py:tolist: an event"]
 # On the side stream, and so not for the step that is queued.
 WITH_DECODING = ["device_decoder.py:_decode_jpegs: a stream", *BUDGET]
 # transformers looks at the attention mask, to see whether it can do without one.
-IN_TRANSFORMERS = {"text_classifier": 1, "causal_lm": 2}
+IN_TRANSFORMERS = {"text_classifier": 1, "causal_lm": 2, "seq2seq": 2, "token_classifier": 1, "embeddings": 2}
 LARGE = ("imagenet_resnet50", "imagenet_alexnet", "ptb_medium")
 
 
@@ -30,7 +30,7 @@ def waits(name, step=3):
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_every_recipe_trains_within_the_budget(ranks):
     """The large models run on one rank, and all others on two."""
-    recipes = [recipe for recipe in generated.RECIPES if (recipe in LARGE) == (ranks == 1)]
+    recipes = [recipe for recipe in (*generated.RECIPES, *generated.FINE_TUNES) if (recipe in LARGE) == (ranks == 1)]
     smaller = {name: ["train.batch_size=8"] for name in recipes if name not in LARGE} | {
         "finetune": ["data.decode=gpu"]
     }

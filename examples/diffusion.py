@@ -51,5 +51,5 @@ class Samples:
 
 torch.manual_seed(0)
 recipe = "optimizer=adamw optimizer.lr=3e-3 schedule=cosine schedule.warmup_steps=30 train.ema_decay=0.99"
-recipe += " train.batch_size=32 train.epochs=10"
+recipe += " train.batch_size=32 train.epochs=35"
 trainer.fit(UNet(), digits(), task=velocity_loss, hooks=[Samples()], overrides=[*recipe.split(), *sys.argv[1:]])

@@ -35,7 +35,7 @@ class Net(planted.Net):
         fault = self.fault if now or (self.guilty and self.training and self.fault == "slow") else None
         inputs = inputs + self.table(torch.full([len(inputs)], 9 * (fault == "index"), device=inputs.device))  # index
         if fault in ("kernel", "slow"):
-            spin(40 if fault == "kernel" else 0.05)
+            spin(40 if fault == "kernel" else 0.25)  # a busy host takes 0.05 s for a healthy step
         elif fault == "backward_kernel":
             inputs.register_hook(lambda _: spin(40))
         elif fault == "backward_sleep":

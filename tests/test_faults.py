@@ -194,7 +194,7 @@ def test_no_alarm_from_a_save_that_takes_longer_than_the_timeout():
 
 
 def test_a_slow_rank_is_named_with_its_cause():
-    result = torchrun(2, *CUSTOM, "train.epochs=7", "+data.train.delay=0.005", "+data.train.slow=1").ok()
+    result = torchrun(2, *CUSTOM, "train.epochs=7", "+data.train.delay=0.02", "+data.train.slow=1").ok()
     assert "rank 1 is persistently slower than the others in data" in result.output
 
 

@@ -28,6 +28,7 @@ from harness import (
     torchrun,
     torchrun_command,
 )
+from stored_runs import NOTING_THE_START, assert_continued
 
 from trainer.storage.files import write_json
 from trainer.storage.run_folder import RunFolder
@@ -309,6 +310,5 @@ def test_a_stored_format_1_run_opens_and_continues():
     stored = summary("a")["val"]
     solo("run.dir=a", "command=evaluate", "weights=last", "output=summary.json").ok()
     assert summary(".")["val"] == pytest.approx(stored)
-    solo("run.dir=a", "train.max_steps=null").ok()
-    expected = torch.load(TESTS / "stored/format-1-finished.pt", weights_only=True)
-    torch.testing.assert_close(checkpoint("a")["model"], expected, rtol=0, atol=1e-5)
+    solo("run.dir=a", "train.max_steps=null", NOTING_THE_START).ok()
+    assert_continued("a", TESTS / "stored/format-1", TESTS / "stored/format-1-finished.pt")

@@ -8,6 +8,7 @@ import torch
 from architectures import saved
 from harness import TESTS, checkpoint, summary
 from hydra.utils import get_object
+from stored_runs import NOTING_THE_START, assert_continued
 
 import trainer
 from trainer.protocols import DataInfo
@@ -38,8 +39,9 @@ def test_a_run_that_an_earlier_fit_stored_opens_and_continues():
     torch.testing.assert_close(
         trainer.load_model("a", "last").state_dict(), checkpoint("a", "step-7.pt")["model"], rtol=0, atol=0
     )
-    trainer.fit(planted.Net(norm=True), planted.Points(), val, overrides=["run.dir=a", "train.max_steps=null"])
-    torch.testing.assert_close(checkpoint("a")["model"], torch.load(stored / "finished.pt"), rtol=0, atol=1e-5)
+    overrides = ["run.dir=a", "train.max_steps=null", NOTING_THE_START]
+    trainer.fit(planted.Net(norm=True), planted.Points(), val, overrides=overrides)
+    assert_continued("a", stored / "run", stored / "finished.pt")
 
 
 def test_tasks_that_an_earlier_release_pickled_work_without_todays_attributes():

@@ -1,4 +1,4 @@
-"""Image folders as people really have them, their cache, and the image models."""
+"""Image folders as people really have them, their cache and their augmentation."""
 
 import os
 import random
@@ -13,10 +13,9 @@ from pathlib import Path
 import generated
 import numpy as np
 import pytest
-import safetensors.torch
 import torch
 import torchvision
-from harness import assert_same_weights, checkpoint, solo, summary, torchrun
+from harness import assert_same_weights, solo, summary, torchrun
 from PIL import Image
 
 from trainer.data.cache import cached_arrays
@@ -25,7 +24,6 @@ from trainer.data.image.decoder import decode
 from trainer.data.image_folder import ImageFolder
 from trainer.data.samples import match_labels
 from trainer.errors import UserError
-from trainer.models import classic, zoo
 from trainer.protocols import DataInfo, UnreadableSample
 from trainer.tasks.classification import Classification
 
@@ -298,76 +296,3 @@ def test_mixed_labels_have_the_share_that_the_pixels_have(option):
     torch.testing.assert_close(
         loss, torch.nn.functional.cross_entropy(logits, soft, reduction="sum", label_smoothing=0.1)
     )
-
-
-@pytest.mark.parametrize(
-    "name",
-    [
-        "alexnet",
-        "vgg11",
-        "googlenet",
-        "inception_v3",
-        "squeezenet1_1",
-        "resnet18",
-        "vit_b_32",
-        "AlexNet",
-        "OverFeat",
-    ],
-)
-def test_models_have_the_datas_head_and_every_parameter_learns(name):
-    # On the meta device, shapes and the graph are real and the arithmetic costs nothing.
-    with torch.device("meta"):
-        options = {"init_weights": False} if name in ("googlenet", "inception_v3") else {}
-        shape = [3, 224, 224]
-        model = (
-            getattr(classic, name)(7, shape)
-            if name[0].isupper()
-            else zoo.torchvision_model(name, 7, shape, True, **options)
-        )
-        side = getattr(model, "preprocessing", {}).get("size", 224)
-        batch, task = (
-            (torch.zeros(2, 3, side, side), torch.zeros(2, dtype=torch.long)),
-            Classification(DataInfo()),
-        )
-    task._classes.append(7)
-    task(model, batch, None).loss.backward()
-    assert all(parameter.grad is not None for parameter in model.parameters())
-    assert model.eval()(batch[0]).shape == (2, 7)
-
-
-def test_pretrained_torchvision_weights_keep_their_body_and_bring_their_preprocessing(monkeypatch):
-    published = torchvision.models.squeezenet1_1().state_dict()
-    monkeypatch.setattr("torchvision.models._api.load_state_dict_from_url", lambda *_, **__: published)
-    model = zoo.torchvision_model("squeezenet1_1", 3, None, True, pretrained=True)
-    assert (
-        torch.equal(model.features[0].weight, published["features.0.weight"]) and model.classifier[1].out_channels == 3
-    )
-    assert (model.preprocessing["size"], model.preprocessing["resize"]) == (224, 256)
-
-
-def test_weights_from_any_file_load_and_the_rest_is_named():
-    generated.photos("photos")
-    solo(*SMALL, "train.epochs=1", "run.dir=a").ok()
-    state = checkpoint("a")["model"]
-    wrapped = {f"module._orig_mod.{name}": value for name, value in state.items()}
-    torch.save(
-        {"state_dict": {**wrapped, "module._orig_mod.fc2.bias": torch.zeros(9), "extra": torch.zeros(1)}},
-        "plain.pt",
-    )
-    safetensors.torch.save_file(wrapped, "safe.safetensors")
-    for file in ("a/checkpoints/last.pt", "safe.safetensors", "plain.pt"):
-        output = (
-            solo(
-                *SMALL,
-                f"weights={file}",
-                "seed=1",
-                "optimizer.lr=0",
-                "train.max_steps=1",
-                f"run.dir=from-{file[:4]}",
-            )
-            .ok()
-            .output
-        )
-        assert torch.equal(checkpoint(f"from-{file[:4]}")["model"]["conv2.weight"], state["conv2.weight"])
-        assert ("fc2.bias is [9]" in output and "not in the model: extra" in output) == (file == "plain.pt")
-    solo("experiment=linear", "weights=plain.pt").refused("do not fit")

@@ -25,6 +25,7 @@ TESTS = Path(__file__).parent
 ROOT = TESTS.parent
 DEADLINE = 150
 MARK = "TRAINER_TEST_JOB"
+NO_PROBE = ("distributed.probe_timeout=0",)  # only the tests of the start spend time on the link probe
 
 # Set by the `device` fixture: None, "real" or "simulated".
 gpus = None
@@ -65,8 +66,8 @@ def gpu_overrides():
     import torch
 
     exact = ("train.deterministic=true", "train.tf32=false")
-    if gpus == "simulated":  # the probe imports torch anew, so only the tests of the start spend time on it
-        return ("devices=[2,1,4,3]", "distributed.probe_timeout=0", *exact)
+    if gpus == "simulated":
+        return ("devices=[2,1,4,3]", *exact)
     last_first = ",".join(map(str, reversed(range(torch.cuda.device_count()))))
     return (f"devices=[{last_first}]", "distributed.share_gpus=true", *exact) if gpus else ()
 
@@ -142,9 +143,13 @@ class Job:
         self._contexts.close()
 
 
-def torchrun_command(ranks, *overrides, flags=("--standalone", "--local-addr=127.0.0.1"), module="trainer"):
+def torchrun_command(
+    ranks, *overrides, flags=("--standalone", "--local-addr=127.0.0.1"), module="trainer", probe=False
+):
     launcher = [sys.executable, "-m", "torch.distributed.run", f"--nproc_per_node={ranks}", *flags]
-    return [*launcher, "-m", module, *gpu_overrides(), *overrides]
+    takes_overrides = module in ("trainer", "inprocess") or gpus
+    unprobed = NO_PROBE if takes_overrides and not probe else ()
+    return [*launcher, "-m", module, *unprobed, *gpu_overrides(), *overrides]
 
 
 def run(command, **options):
@@ -156,7 +161,8 @@ _forks = multiprocessing.get_context("forkserver")
 _forks.set_forkserver_preload(
     ["torch", "torch._dynamo", "torchvision", "torch.utils.tensorboard", "torch.distributed.run", "hydra", "harness"]
     + [f"trainer.{name}" for name in ("__main__", "runtime.startup", "cli.sweep", "cli.evaluate", "report.board")]
-    + ["timm"]
+    + ["timm", "peft", "transformers.models.auto.tokenization_auto"]
+    + [f"transformers.models.{name}.modeling_{name}" for name in ("bert", "gpt2", "llama", "t5")]
 )
 
 
@@ -201,7 +207,8 @@ def _finish(command, **options):
 
 
 def solo(*overrides, module="trainer", env=None, cwd=None):
-    return _finish(["-m", module, *gpu_overrides(), *overrides], env=env, cwd=cwd)
+    unprobed = NO_PROBE if gpus else ()
+    return _finish(["-m", module, *unprobed, *gpu_overrides(), *overrides], env=env, cwd=cwd)
 
 
 def in_own_process(test):

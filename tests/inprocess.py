@@ -2,9 +2,11 @@
 
 import importlib
 import json
+import shutil
 import sys
 from contextlib import contextmanager
 from pathlib import Path
+from unittest import mock
 
 import torch
 
@@ -12,6 +14,7 @@ from trainer.engine.trainer import Trainer
 from trainer.given import Given
 from trainer.parallel.world import World
 from trainer.runtime.in_process import session_in_process
+from trainer.watch.client import Watch
 from trainer.watch.heartbeat import Heartbeat
 
 
@@ -20,9 +23,24 @@ def alone(device="cpu"):
 
 
 @contextmanager
+def unwatched():
+    """Start no monitor, which is a fresh interpreter for each job. A failure then raises, and leaves no verdict."""
+    folders = set()
+    with (
+        mock.patch.object(Watch, "_ensure_monitor", lambda watch: folders.add(watch.folder.path)),
+        mock.patch.object(Watch, "report"),
+    ):
+        try:
+            yield
+        finally:
+            for folder in folders:
+                shutil.rmtree(folder)
+
+
+@contextmanager
 def trainer_of(objects, *overrides):
     """A Trainer that is set up, and has no folder. `objects` are by config key, such as model or data."""
-    with session_in_process(["devices=cpu", *overrides], Given(objects)) as (job, session):
+    with unwatched(), session_in_process(["devices=cpu", *overrides], Given(objects)) as (job, session):
         yield Trainer(job, session)
 
 
@@ -36,7 +54,8 @@ def here(*overrides):
     threads = torch.get_num_threads()
     torch.set_num_threads(1)  # on tiny models, more would only spin, and slow the test that runs beside
     try:
-        command([*overrides, "devices=cpu"])
+        with unwatched():
+            command([*overrides, "devices=cpu"])
     finally:
         torch.set_num_threads(threads)
 

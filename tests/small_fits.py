@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import torch
+from inprocess import unwatched
 from torch import nn
 
 import trainer
@@ -23,7 +24,8 @@ def fit(model, *words, train=None, val=None, run="a", **options):
     chosen = {word.partition("=")[0] for word in words}
     usual = ["optimizer=sgd", "optimizer.lr=0.1"] * ("optimizer" not in chosen) + ["schedule=constant"]
     usual += ["devices=cpu", "train.batch_size=8", "train.epochs=2", f"run.dir={run}"]
-    return trainer.fit(model, points() if train is None else train, val, overrides=[*usual, *words], **options)
+    with unwatched():
+        return trainer.fit(model, points() if train is None else train, val, overrides=[*usual, *words], **options)
 
 
 def warnings(capsys):

@@ -320,7 +320,7 @@ def checks():
 
 
 def test_the_doctor_passes_a_healthy_job_and_leaves_nothing():
-    output = torchrun(3, "command=doctor", "output=doctor.json").ok().output
+    output = torchrun(3, "command=doctor", "output=doctor.json", probe=True).ok().output
     machine = ("versions", "devices", "link probe", "link 0-1", "link 0-2", "link 1-2", "IOMMU", "PCIe ACS")
     job = ("fast paths", "data", "one step", "/dev/shm", "disk space", "save and reload")
     assert checks() == dict.fromkeys((*machine, *job), "pass")

@@ -224,13 +224,20 @@ TOLERANCE = 1e-5
 OF_THE_LAUNCH = ("config", "base", "format")
 
 
+def marks_of(device):
+    """One worker takes all cases of a device. Another would only wait for the launches that they share."""
+    yield pytest.mark.xdist_group(f"promises-{device}")
+    if device == "gpu":
+        yield pytest.mark.gpu
+
+
 def cases(promise=None, where=lambda job: True):
     """Parametrize a test by device and row. A row's fault under this promise makes it a strict expected failure."""
     found = []
     for device in ("cpu", "gpu"):
         for name, job in TABLE.items():
             if where(job) and (device == "gpu" or not job.needs_gpu):
-                marks = [pytest.mark.gpu] if device == "gpu" else []
+                marks = [*marks_of(device)]
                 if reason := job.faults.get(promise):
                     marks.append(pytest.mark.xfail(reason=reason, raises=AssertionError, strict=True))
                 found.append(pytest.param(device, name, marks=marks, id=f"{device}-{name}"))
@@ -290,7 +297,9 @@ def test_a_stop_in_mid_epoch_changes_no_byte(launches, row):
 
 
 @pytest.mark.parametrize("ranks", [1, 3, 4])
-@pytest.mark.parametrize("device", ["cpu", pytest.param("gpu", marks=pytest.mark.gpu)], indirect=True)
+@pytest.mark.parametrize(
+    "device", [pytest.param(name, marks=[*marks_of(name)]) for name in ("cpu", "gpu")], indirect=True
+)
 def test_the_launch_leaves_no_process_and_touches_no_other_gpu(launches, ranks):
     assert not launches.trouble(ranks)
 

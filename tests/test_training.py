@@ -220,7 +220,7 @@ def test_a_model_that_cannot_take_channels_last_still_trains():
 
 
 def test_the_default_recipe_makes_one_complete_run_folder():
-    result = torchrun(2, env={"FRESH_RANKS": 1}).ok()
+    result = torchrun(2, env={"FRESH_RANKS": 1}, probe=True).ok()
     (folder,) = Path("runs").iterdir()
     assert summary(folder)["test"]["accuracy"] >= 0.96 and summary(folder)["test"]["count"] == 1000
     assert (summary(folder)["status"], summary(folder)["world_size"], summary(folder)["epoch"]) == (

@@ -28,6 +28,6 @@ class Job:
     def folder(self) -> RunFolder | None:
         return RunFolder(self.config.run.dir) if self.config.run.dir else None
 
-    @property
+    @functools.cached_property
     def config_text(self) -> str:
         return OmegaConf.to_yaml(self.tree)

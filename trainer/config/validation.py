@@ -1,7 +1,9 @@
 """Turns a composed tree of plain values into the typed Config."""
 
+import copy
 import dataclasses
 import functools
+import json
 import os
 from pathlib import Path
 from typing import Any
@@ -18,10 +20,7 @@ from trainer.errors import UserError, first_line, suggest
 
 def resolve(tree: Tree) -> Tree:
     """Fill in interpolations, and make paths absolute."""
-    try:
-        resolved: Any = OmegaConf.to_container(OmegaConf.create(tree), resolve=True)
-    except OmegaConfBaseException as error:
-        raise UserError(f"cannot resolve {error.full_key}: {first_line(error)}. Check its ${{...}}.") from None
+    resolved = _interpolated(tree) if "${" in repr(tree) else copy.deepcopy(tree)  # OmegaConf is slow
     data = resolved.get("data")
     if isinstance(data, dict) and data.get("root") is not None:
         data["root"] = _absolute(data["root"])
@@ -33,6 +32,13 @@ def resolve(tree: Tree) -> Tree:
     if isinstance(model, dict) and is_hub_model(model) and os.path.isdir(os.path.expanduser(str(model.get("name")))):
         model["name"] = _absolute(model["name"])
     return resolved
+
+
+def _interpolated(tree: Tree) -> Any:
+    try:
+        return OmegaConf.to_container(OmegaConf.create(tree), resolve=True)
+    except OmegaConfBaseException as error:
+        raise UserError(f"cannot resolve {error.full_key}: {first_line(error)}. Check its ${{...}}.") from None
 
 
 def _absolute(value: Any) -> Any:
@@ -51,11 +57,7 @@ def to_config(tree: Tree) -> Config:
         if value == "???" and not (key == "data.root" and tree["command"] in ("predict", "export", "estimate")):
             raise UserError(f"{key} has no value. Give it one: {key}=...")
     typed = {key: value for key, value in tree.items() if key not in ("model", "data", "task", "metrics", "hooks")}
-    try:
-        config = OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(Config), typed))
-    except OmegaConfBaseException as error:
-        raise UserError(f"{error.full_key or 'a key'} has a bad value: {first_line(error)}.") from None
-    assert isinstance(config, Config)
+    config = copy.deepcopy(_typed(json.dumps(typed, default=str)))
     for group in ("model", "data", "task"):
         if not isinstance(tree.get(group), dict) or "_target_" not in tree[group]:
             raise UserError(f"{group}._target_ is missing. Choose an option with {group}=NAME; see --help.")
@@ -70,6 +72,21 @@ def to_config(tree: Tree) -> Config:
     _check_keys_apply(tree, "optimizer", config.optimizer.name)
     _check_keys_apply(tree, "schedule", config.schedule.name)
     return config
+
+
+@functools.lru_cache(8)  # a job's config is checked before the ranks meet, and again after they have
+def _typed(as_json: str) -> Config:
+    try:
+        config = OmegaConf.to_object(OmegaConf.merge(_schema(), json.loads(as_json)))
+    except OmegaConfBaseException as error:
+        raise UserError(f"{error.full_key or 'a key'} has a bad value: {first_line(error)}.") from None
+    assert isinstance(config, Config)
+    return config
+
+
+@functools.cache
+def _schema() -> Any:
+    return OmegaConf.structured(Config)
 
 
 def _without_targets(tree: Tree) -> tuple[Tree, Tree]:

@@ -9,10 +9,10 @@ from collections import Counter
 from typing import Any
 
 import torch
-from omegaconf import OmegaConf
+import yaml
 
 from trainer import compat
-from trainer.config.jobs import FolderMemory, Job, Start, job_folder, job_tree, make_job, parse_yaml, read_saved_config
+from trainer.config.jobs import FolderMemory, Job, Start, job_folder, job_tree, make_job, read_saved_config
 from trainer.config.overrides import Arguments
 from trainer.config.schema import flatten
 from trainer.config.validation import resolve
@@ -79,8 +79,9 @@ def _agree_on_jobs(arguments: Arguments, rendezvous: Rendezvous, root: str | Non
             raise UserError(f"--multirun is for training. Run command={tree['command']} on each run.dir in turn.")
         _refuse_differences(rendezvous, {f"config key {k}": v for k, v in flatten(tree).items() if k != "run.dir"})
         # It travels as YAML, since JSON would turn a mapping's numeric keys into strings.
-        text = rendezvous.decide(OmegaConf.to_yaml(resolve(tree)) if first else None, lambda texts: texts[0])
-        jobs.append(make_job(name, settings, parse_yaml(text), saved, arguments))
+        text = yaml.safe_dump(resolve(tree), sort_keys=False) if first else None
+        agreed = yaml.safe_load(rendezvous.decide(text, lambda texts: texts[0]))
+        jobs.append(make_job(name, settings, agreed, saved, arguments))
     if len({json.dumps(job.config.devices) for job in jobs}) > 1:
         raise UserError("devices cannot change within a sweep, as each rank keeps its GPU. Give it one value.")
     return jobs

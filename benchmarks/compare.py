@@ -100,6 +100,11 @@ def paired_ratio(ours, theirs):
     return f"{statistics.median(ratios):.2f} ({ratios[low]:.2f} to {ratios[-1 - low]:.2f})"
 
 
+def medians(contender, ours):
+    ratios = [mine / other for mine, other in zip(ours.speeds, contender.speeds, strict=True)]
+    return {"samples_per_second": statistics.median(contender.speeds), "ours_over_this": statistics.median(ratios)}
+
+
 def report(workload, contenders):
     print(f"\n{workload}\n\n| contender | samples/s (range) | ours / this (95%) | peak MB | first step, s |")
     print("|---|---|---|---|---|")
@@ -116,8 +121,10 @@ def main():
     parser.add_argument("--against", nargs="+", default=CONTENDERS, choices=[*CONTENDERS, "ours-cached"])
     parser.add_argument("--rounds", type=int, help="by default, each workload has its own number")
     parser.add_argument("--ranks", type=int, default=torch.cuda.device_count() or 2)
+    parser.add_argument("--json", type=Path, help="a file to write the medians to")
     options = parser.parse_args()
     print(hardware())
+    results = {}
     for workload in options.workloads:
         with tempfile.TemporaryDirectory() as scratch, ExitStack() as jobs:
             lay_out(options.data, Path(scratch), workload)
@@ -129,6 +136,9 @@ def main():
                 for name in list(contenders)[:: -1 if number % 2 else 1]:  # so that a steady drift cancels
                     contenders[name].take_turn()
             report(workload, contenders)
+            results[workload] = {name: medians(each, contenders["ours"]) for name, each in contenders.items()}
+        if options.json:
+            options.json.write_text(json.dumps(results))
 
 
 if __name__ == "__main__":

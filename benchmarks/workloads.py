@@ -1,5 +1,6 @@
 """The benchmark's three jobs as the peers get them: the recipes' models, batches and optimizers."""
 
+import os
 from pathlib import Path
 
 import torch
@@ -93,3 +94,9 @@ class ResNet18(Workload):
 
 
 WORKLOADS = {"mnist": Mnist, "ptb": Ptb, "resnet18": ResNet18}
+
+if os.environ.get("BENCHMARK_TINY"):  # only to show that the contenders run
+    for workload in WORKLOADS.values():
+        workload.warm_up_steps = workload.untimed_steps = workload.timed_steps = 1
+    ResNet18.batch_size = 2
+    ResNet18.recipe += ["train.batch_size=2", "data.decode=cpu"]

@@ -60,6 +60,10 @@ def chats(count, seed=0):
     return [says(f"{n} {text(6)}", text(4), *[text(3), text(3)][: n % 3 // 2 * 2]) for n in range(count)]
 
 
+def chat_stream():
+    yield from ({"messages": chat} for chat in chats(48))
+
+
 def pairs(count, seed=0):
     return [
         {"prompt": chat[:-1], "chosen": chat[-1:], "rejected": [{"role": "assistant", "content": f"no {n % 7 * 'o'}"}]}

@@ -226,10 +226,11 @@ def torchrun(ranks, *overrides, env=None, cwd=None, **how):
     return _finish(torchrun_command(ranks, *overrides, **how), env=env, cwd=cwd)
 
 
-def in_turn(ranks, *jobs, env=None):
+def in_turn(ranks, *jobs, env=None, seconds=DEADLINE):
     """Several commands, each a list of overrides, in one launch."""
     Path("jobs.json").write_text(json.dumps([list(map(str, job)) for job in jobs]))
-    return torchrun(ranks, module="inprocess", env=env)
+    with ForkedJob(torchrun_command(ranks, module="inprocess"), env=env) as job:
+        return job.finish(seconds)
 
 
 def summary(folder):

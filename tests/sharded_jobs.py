@@ -7,15 +7,18 @@ import time
 import traceback
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import planted
 import torch
 from planted import CLASSES, FEATURES, Points, rank
+from planted_on_gpu import spin
 from torch import nn
 from torch.nn import functional
 
 import trainer
 from trainer.errors import UserError
+from trainer.parallel import lockstep
 from trainer.protocols import is_padding
 
 
@@ -67,6 +70,58 @@ class Branching(Deep):
         for block in self.blocks if rank() != 1 else reversed(self.blocks):  # branch
             hidden = block(hidden)
         return self.scale * self.out(hidden)
+
+
+class UnlikeBranches(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.blocks = nn.ModuleList(nn.Linear(FEATURES, width) for width in (CLASSES, 64))
+
+    def forward(self, inputs):
+        return self.blocks[rank()](inputs)[:, :CLASSES]
+
+
+class OnGpus(Deep):
+    """Rank 1's GPU sticks or takes another branch in the fourth step, or is always slow."""
+
+    def __init__(self, fault):
+        super().__init__()
+        self.fault, self.checks = fault, []
+        lockstep.CHECKED_AT_ONCE = 6
+        self._compare = mock.patch.object(
+            lockstep.Lockstep, "_compare", autospec=True, side_effect=lockstep.Lockstep._compare
+        ).start()
+        self.blocks[1].up.register_forward_hook(self._strike)
+
+    def _strike(self, _module, _inputs, output):
+        if rank() != 1 or not self.training:
+            return
+        if self.fault == "slow":
+            spin(0.4) if output.is_cuda else time.sleep(0.4)
+        elif len(self.checks) == 4 and self.fault in ("forward", "backward"):
+            spin(40) if self.fault == "forward" else output.register_hook(lambda _: spin(40))
+
+    def forward(self, inputs):
+        self.checks += [self._compare.call_count] * self.training
+        if rank() == 0:
+            Path("checks.json").write_text(json.dumps(self.checks))
+        branches = self.fault == "branch" and rank() == 1 and len(self.checks) == 4
+        hidden = self.first(inputs)
+        for block in reversed(self.blocks) if branches else self.blocks:
+            hidden = block(hidden)
+        return self.scale * self.out(hidden)
+
+
+class ShardFolders:
+    """Notes the folder of each file of shards that rank 0 writes."""
+
+    def on_start(self, run):
+        def note(event, arguments):
+            if event == "os.rename" and str(arguments[1]).endswith("rank-0.pt"):
+                with open("written.txt", "a") as file:
+                    print(Path(arguments[1]).parent.name, file=file)
+
+        sys.addaudithook(note)
 
 
 class Struck(Deep):

@@ -88,7 +88,8 @@ def theirs(tokenizer, copy, chat):
 @functools.cache
 def outcomes(name):
     tokenizer, found = tokenizer_for(name), {}
-    copy = marked_copy(tokenizer)
+    # SmolLM3's own marks also score the prompt for an answer, which TRL's copy for training puts right.
+    copy = marked_copy(tokenizer_for("smollm3_training") if name == "smollm3" else tokenizer)
     for kind, chat in CHATS.items():
         try:
             scored, _ = ours(tokenizer, chat)

@@ -35,7 +35,6 @@ from trainer.tasks.language_model import LanguageModel
 from trainer.tasks.regression import Regression
 
 GPU = torch.device("cuda", 1)
-fake_gpus = pytest.mark.skipif(torch.__version__ < "2.10", reason="fake CUDA tensors need a driver in torch 2.9")
 
 
 @pytest.fixture
@@ -143,7 +142,6 @@ def gru_cell_shapes(input_gates, hidden_gates, hidden, *biases):
     return torch.empty_like(hidden), torch.empty_like(input_gates)
 
 
-@fake_gpus
 @pytest.mark.parametrize("case", CASES)
 def test_everything_lands_on_the_second_gpu(case):
     """A fake tensor refuses any operand that was left on the CPU or on GPU 0."""
@@ -158,7 +156,6 @@ def test_everything_lands_on_the_second_gpu(case):
             assert {leaf.device for leaf in tree_leaves(outcome) if isinstance(leaf, torch.Tensor)} == {GPU}
 
 
-@fake_gpus
 def test_a_loaded_checkpoint_lands_on_the_second_gpu():
     with FakeTensorMode():
         model, task, _ = built_on(GPU, "linear")

@@ -37,6 +37,7 @@ from trainer.loader.split import OpenSplit
 from trainer.watch.heartbeat import Heartbeat
 
 FAST_PATHS = ["CUDA graph", "data on the GPU", "marks", "micro-batch search", "decoding on the GPU"]
+LANGUAGE_PATHS = ["packing and the head", "tuned step", "sharding", "four bits"]
 PHOTOS = ("data=image_folder", "data.root=photos", "data.size=24", "train.batch_size=8", "data.workers=0")
 GPU = torch.device("cuda", 1)
 
@@ -51,12 +52,14 @@ def test_the_doctor_finds_that_each_fast_path_agrees_and_says_which_is_faster():
     assert "link 0-1" in torchrun(2, "command=doctor", "output=doctor.json").ok().output
     rows = doctors_rows()
     assert all(rows[name]["status"] == "pass" and "as fast" in rows[name]["detail"] for name in FAST_PATHS), rows
-    assert rows["one step"]["status"] == "pass"
+    assert all(rows[name]["status"] == "pass" for name in ("one step", *LANGUAGE_PATHS)), rows
 
 
 @on_simulated_gpu
 def test_the_doctor_tells_a_path_that_gives_way_from_one_that_goes_wrong():
-    result = solo("command=doctor", "output=doctor.json", env={"SIMULATED_FAULT": "late-replay,decoder,events"})
+    result = solo(
+        "command=doctor", "output=doctor.json", env={"SIMULATED_FAULT": "late-replay,decoder,events,fused-norm"}
+    )
     rows = doctors_rows()
     assert result.code == 1 and [rows[name]["status"] for name in FAST_PATHS] == [
         "fail",
@@ -65,6 +68,7 @@ def test_the_doctor_tells_a_path_that_gives_way_from_one_that_goes_wrong():
         "pass",
         "warn",
     ]
+    assert rows["tuned step"]["status"] == "warn" and "without RMSNorm" in rows["tuned step"]["detail"]
     assert "train.fast_paths=false" in rows["CUDA graph"]["remedy"] and "Pillow" in rows[FAST_PATHS[-1]]["detail"]
 
 
@@ -207,7 +211,7 @@ def test_each_job_of_a_sweep_finds_the_gpus_memory_free():
 
 
 @on_simulated_gpu
-@pytest.mark.parametrize("version", ["2.9.1", "2.13.0", "2.14.1"])
+@pytest.mark.parametrize("version", ["2.11.0", "2.13.0", "2.14.1"])
 @in_own_process
 def test_a_capture_that_cannot_end_leaves_the_memory_and_the_generator_as_they_were(version):
     torch.__version__ = torch.torch_version.TorchVersion(version)  # the simulation fails as that version does

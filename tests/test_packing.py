@@ -15,6 +15,7 @@ from trainer.config.schema import Config
 from trainer.data.tokens.collation import Padding
 from trainer.engine.tokens import operations_per_token, peak_of
 from trainer.loader.sampler import BatchSampler
+from trainer.models.hub import quantization
 from trainer.protocols import DataInfo
 from trainer.tasks.causal_lm import CausalLM
 from trainer.tasks.language import log_probabilities
@@ -62,6 +63,7 @@ def gradients(loss, model):
 @pytest.mark.parametrize("kind", [*architectures.LANGUAGE_MODELS, *OTHERS])
 def test_the_loss_and_its_gradient_are_the_models_own_and_a_model_that_leaks_is_padded(kind, monkeypatch):
     monkeypatch.setattr(log_probabilities, "BLOCK_ENTRIES", 2000)
+    monkeypatch.setattr(log_probabilities, "LEAST_WIDTH", 64)
     model, expected = model_of(kind), 0
     for sample in samples():
         tokens, labels = (torch.tensor(values)[None] for values in sample.values())
@@ -91,6 +93,7 @@ def test_a_head_with_adapters_and_one_in_bf16_give_the_models_loss(monkeypatch):
     import peft
 
     monkeypatch.setattr(log_probabilities, "BLOCK_ENTRIES", 2000)
+    monkeypatch.setattr(log_probabilities, "LEAST_WIDTH", 64)
     batch = Padding(chat_models.tokenizer())(samples())
     settings = peft.LoraConfig(target_modules=["lm_head", "q_proj"], init_lora_weights=False)
     for model, precision, error in (
@@ -142,6 +145,10 @@ def test_packed_micro_batches_hold_the_steps_samples_in_like_sums():
 
 def test_the_share_of_the_peak_counts_six_operations_for_each_weight_of_the_blocks():
     assert operations_per_token(model_of("llama"), False) == 6 * (4 * 16 * 16 + 3 * 16 * 32)
+    packed = model_of("llama").requires_grad_(False)
+    quantization.mark(packed)
+    quantization.quantize(packed)
+    assert operations_per_token(packed, False) == 4 * (4 * 16 * 16 + 3 * 16 * 32)
     assert operations_per_token(model_of("mixtral"), False) is None
     names = "NVIDIA H100 80GB HBM3", "NVIDIA H100 PCIe", "NVIDIA L40S", "NVIDIA L4", "NVIDIA A100-SXM4-40GB MIG 1g.5gb"
     assert list(map(peak_of, names)) == [989e12, 756e12, 362e12, 121e12, None]

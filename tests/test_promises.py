@@ -182,6 +182,16 @@ TABLE = {
     ),
     "sft": Job(f"{SFT} train.micro_batch_size=3", language.sft(), files=chats),
     "sft_under_fsdp_with_adapters": Job(f"{SFT} {FSDP} {LORA}", language.sft("CAUSAL_LM"), files=chats),
+    "sft_cut_by_tokens_and_recomputed": Job(
+        f"{SFT} {FSDP} train.micro_batch_tokens=100 train.activation_checkpointing=true", language.sft(), files=chats
+    ),
+    "tuned_step_in_bf16": Job(
+        f"{SFT} {LORA} train.precision=bf16 train.invariant=true",
+        no_plain_loop="bf16 rounds far more than the tolerance. test_tuned_step.py compares its gradient.",
+        files=chats,
+        needs_gpu=True,
+        same_bytes_on_any_ranks=True,
+    ),
     "dpo_under_fsdp": Job(f"{DPO} {FSDP}", language.dpo(), files=pairs),
     "dpo_with_adapters": Job(f"{DPO} {LORA}", language.dpo("CAUSAL_LM"), files=pairs),
     "seq2seq_under_fsdp": Job(f"{SEQ2SEQ} {FSDP}", language.seq2seq(), files=text_pairs),

@@ -143,7 +143,7 @@ def predict(
         if collate is None and answering.can_answer(parts, None if is_named else inputs):
             rows = list(answering.answer(parts, session, None if is_named else inputs))
         elif is_named and prediction.continues_text(parts):
-            return [{"text": prediction.continue_prompt(parts, session.world)}]
+            return [{"text": prediction.continue_prompt(parts, session)}]
         else:
             split = None if is_named else open_given(job, inputs, collate, parts.info)
             rows = list(prediction.predict(parts, session, split))

@@ -1,5 +1,6 @@
 """Every private or version-dependent call into torch. tests/test_compat.py fails when torch moves one."""
 
+import functools
 import inspect
 import io
 import math
@@ -7,11 +8,12 @@ import pickle
 import sys
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.attention.varlen import varlen_attn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 from torch.utils._python_dispatch import _disable_current_modes
@@ -23,6 +25,8 @@ from torch.utils._pytree import tree_unflatten as tree_unflatten
 from torch.utils.data import DataLoader
 
 _SUBCLASS = "(tensor subclass)"
+# torch 2.11 takes grouped heads without being told.
+_GROUPED_HEADS = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
 
 
 def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
@@ -144,6 +148,19 @@ def from_plain_tensors(value: Any) -> Any:
     return kind.__tensor_unflatten__(value["inner"], value["context"], value["shape"], value["stride"])
 
 
+def varlen_attention(
+    query: Tensor, key: Tensor, value: Tensor, bounds: Tensor, longest: int, scale: float | None, window: int
+) -> Any:
+    """Causal attention within each sequence. A causal call takes the flash kernel, and never cuDNN's."""
+    options: dict[str, Any] = {"scale": scale, "window_size": (window, 0), **_GROUPED_HEADS}
+    return varlen_attn(query, key, value, bounds, bounds, longest, longest, **options)
+
+
+def compiling_recomputed_blocks() -> AbstractContextManager[Any]:
+    """Let the compiler into a recomputed block that has a side effect, such as setting a context variable."""
+    return torch._dynamo.config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=True)
+
+
 def uncompiled(model: Any) -> Any:
     return getattr(model, "_orig_mod", model)
 
@@ -256,3 +273,78 @@ def forget_sharding(module: nn.Module) -> None:
     from torch.distributed._composable_state import _module_state_mapping
 
     _module_state_mapping.pop(module, None)
+
+
+def _parameter_groups(unit: Any) -> list[Any]:
+    state = unit._get_fsdp_state()
+    return getattr(state, "_fsdp_param_groups", None) or list(filter(None, [state._fsdp_param_group]))
+
+
+def around_exchanges(unit: nn.Module, context: Callable[[], AbstractContextManager[Any]]) -> None:
+    """Enter `context` wherever FSDP gathers the unit's weights or scatters its gradients, and so waits for others."""
+
+    def within(method: Callable[..., Any], *arguments: Any) -> Any:
+        with context():
+            return method(*arguments)
+
+    for group in _parameter_groups(unit):
+        for name in ("pre_forward", "pre_backward", "post_backward", "finalize_backward"):
+            setattr(group, name, functools.partial(within, getattr(group, name)))
+
+
+def abandon_sharded_pass(root: Any) -> None:
+    """Put FSDP back where it is between two passes. This calls no collective."""
+    state = root._get_fsdp_state()
+    if not state._is_root:  # no pass has begun yet
+        return
+    if hasattr(root, "reset_iter_state"):
+        root.reset_iter_state()
+        return
+    if state._device.type == "cuda":  # these may still use the buffers that are freed below
+        for stream in ("all_gather_stream", "reduce_scatter_stream", "all_reduce_stream"):
+            torch.cuda.current_stream().wait_stream(getattr(state._comm_ctx, stream))
+    state._comm_ctx.all_gather_state = state._comm_ctx.reduce_scatter_state = None
+    state._comm_ctx.post_forward_order.clear()
+    state._state_ctx.iter_forward_root, state._state_ctx.post_backward_final_callback_queued = None, False
+    for each in state._state_ctx.all_states:
+        each._training_state = idle = type(each._training_state).IDLE
+        for group in _parameter_groups(each._modules[0]):
+            group._all_gather_result = group._partial_reduce_output = None
+            group._post_forward_indices.clear()
+            group._training_state = idle
+            group.reshard()
+
+
+class SkippedCollectives(TorchDispatchMode):
+    """Leaves out each group's first so many collectives. Their outputs keep whatever they held."""
+
+    def __init__(self, counts: dict[Any, int]) -> None:
+        super().__init__()
+        self._left = {group.group_name: count for group, count in counts.items()}
+
+    def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        names = [argument.name for argument in operator._schema.arguments] if operator.namespace == "c10d" else []
+        if "process_group" in names:
+            group = torch.distributed.ProcessGroup.unbox(args[names.index("process_group")]).group_name
+            if self._left.get(group):
+                self._left[group] -= 1
+                done: Any = torch.futures.Future()
+                done.set_result(None)
+                return args[0], torch._C._distributed_c10d._create_work_from_future(done).boxed()
+        return operator(*args, **kwargs or {})
+
+
+def fake_tensors() -> Any:
+    """Return a mode in which new tensors have a shape and a dtype, and no memory."""
+    from torch._subclasses.fake_tensor import FakeTensorMode
+
+    return FakeTensorMode(allow_non_fake_inputs=True)
+
+
+def storage_key(tensor: Tensor) -> int:
+    """Identify a tensor's memory. A fake tensor has no address."""
+    return tensor.untyped_storage()._cdata
+
+
+def set_allocator(settings: str) -> None:
+    torch._C._accelerator_setAllocatorSettings(settings)

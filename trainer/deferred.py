@@ -5,7 +5,7 @@ Such a placeholder may know where its values are, usually in a file that is mapp
 
 import hashlib
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -43,10 +43,23 @@ def fill(parameter: Any, room: Tensor | None = None) -> None:
         take_values(parameter)
 
 
-def fingerprint(tensors: Iterable[Any]) -> str:
+class Ranks(Protocol):
+    """The processes that share the work on a model's weights, so that none has to read them all."""
+
+    rank: int
+    size: int
+
+    def all_gather_object(self, mine: Any) -> list[Any]: ...
+
+    def broadcast(self, tensors: Iterable[Tensor], source: int) -> None: ...
+
+
+def fingerprint(tensors: Iterable[Any], ranks: Ranks | None = None) -> str:
     """Hash weights or their placeholders. Names and order are left out, as releases of transformers change them."""
-    digests = []
-    for tensor in tensors:
+    by_size, digests = sorted(tensors, key=Tensor.numel), []
+    for tensor in by_size[ranks.rank :: ranks.size] if ranks else by_size:
         digests.append(hashlib.sha256(values_of(tensor).cpu().reshape(-1).view(torch.uint8).numpy().data).digest())
         report_progress()
+    if ranks:
+        digests = [digest for share in ranks.all_gather_object(digests) for digest in share]
     return hashlib.sha256(b"".join(sorted(digests))).hexdigest()

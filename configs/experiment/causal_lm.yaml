@@ -13,7 +13,8 @@ schedule:
   warmup_fraction: 0.03
 train:
   batch_size: 16
-  micro_batch_size: 2  # a window's logits take 100 MB with GPT-2's vocabulary
+  eval_batch_size: 2
+  activation_checkpointing: auto
   epochs: 1
   clip_norm: 1.0
   precision: auto

@@ -11,8 +11,9 @@ optimizer:
 schedule:
   warmup_fraction: 0.1
 train:
-  batch_size: 16
-  micro_batch_size: 4
+  batch_size: auto
+  eval_batch_size: 4
+  activation_checkpointing: auto
   epochs: 1
   clip_norm: 1.0
   precision: auto

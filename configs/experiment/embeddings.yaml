@@ -13,6 +13,7 @@ train:
   batch_size: 64  # each query is told apart from the matches of all others in its batch
   micro_batch_size: 64
   epochs: 1
+  activation_checkpointing: auto
   clip_norm: 1.0
   precision: auto
   monitor: mrr

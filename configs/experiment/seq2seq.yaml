@@ -12,6 +12,7 @@ schedule:
 train:
   batch_size: 16
   epochs: 3
+  activation_checkpointing: auto
   clip_norm: 1.0
   precision: fp32  # T5 overflows in fp16, which auto would choose on older GPUs
 predict:

@@ -11,5 +11,6 @@ schedule:
 train:
   batch_size: 32
   epochs: 3
+  activation_checkpointing: auto
   clip_norm: 1.0
   precision: auto

@@ -4,7 +4,7 @@ revision: null  # a branch, tag or commit on the hub
 pretrained: true
 auto_class: null  # the AutoModel class to load it with; null: as the task and the data need
 config: {}  # changes to the model's own config
-dtype: float32  # the dtype in which the weights are held
+dtype: auto  # float32, or bfloat16 for the base of adapters; auto: bfloat16 for that base if the precision is bf16
 gradient_checkpointing: false  # recompute activations in the backward pass, to save memory
 trust_remote_code: false  # allow the model to run code from its repository
 use_kernels: false  # on a GPU, download kernels from the hub and run them

@@ -31,5 +31,5 @@ def install():
 
     if str(BOOT) not in os.environ["PATH"]:
         os.environ["PATH"] = f"{BOOT}{os.pathsep}{os.environ['PATH']}"
-    for part in ("driver", "streams", "memory", "graphs", "kernels", "batch_norm", "nccl", "calls"):
+    for part in ("driver", "streams", "memory", "graphs", "kernels", "batch_norm", "flash", "liger", "nccl", "calls"):
         importlib.import_module(f"{__name__}.{part}").install()

@@ -212,7 +212,7 @@ def _surround_dispatch_modes():
         stack.enter_context(running_on(ambient_gpu()))
         enter(mode)
         presenter = _Presenter(mode)
-        stack.callback(lambda: presenter)  # torch 2.9 crashes when it pops a mode that nothing else holds
+        stack.callback(lambda: presenter)  # torch may crash when it pops a mode that nothing else holds
         _swap_top_mode(presenter)
         return mode
 

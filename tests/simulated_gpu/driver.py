@@ -87,7 +87,8 @@ def _properties(gpu):
     number = _visible()[gpu]
     place = {"pci_domain_id": 0, "pci_bus_id": number + 1, "pci_device_id": 0, "uuid": f"simulated-{number}"}
     sizes = {"total_memory": memory_bytes(), "multi_processor_count": 1, "L2_cache_size": 40 << 20, "warp_size": 32}
-    return types.SimpleNamespace(name="Simulated GPU", major=8, minor=0, **place, **sizes)
+    rates = {"memory_clock_rate": 1_215_000, "memory_bus_width": 5120, "clock_rate": 1_410_000}
+    return types.SimpleNamespace(name="Simulated GPU", major=8, minor=0, **place, **sizes, **rates)
 
 
 class _AnyGenerator(type(_Generator)):

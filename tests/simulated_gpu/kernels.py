@@ -16,6 +16,7 @@ from simulated_gpu.patching import plainly, replace, tensors_in
 
 _thread = threading.local()
 _CPU = torch.device("cpu")
+_PRODUCTS = ("mm", "addmm", "bmm")
 _FILTER_SIZES = {"_upsample_bilinear2d_aa": 2, "_upsample_bicubic2d_aa": 4}
 
 
@@ -157,6 +158,9 @@ def _launch(operator, arguments, options, inputs, target, stream):
             if traits.is_random and not any(isinstance(a, torch.Generator) for a in (*arguments, *options.values())):
                 with _drawing_on(stream.device.index):
                     return operator(*arguments, **options)
+            if traits.name in _PRODUCTS and arguments[0].dtype == torch.bfloat16 and not options:
+                # As on tensor cores. A CPU without bf16 would take many times as long for the same.
+                return operator(*tree_map_only(torch.Tensor, torch.Tensor.float, arguments)).bfloat16()
             return operator(*arguments, **options)
         except (IndexError, RuntimeError) as error:
             if not ("out of range in self" in str(error) or "is out of bounds" in str(error)):

@@ -50,6 +50,8 @@ def review_config(job: Job, checkpoint: dict[str, Any]) -> None:
     """Refuse each changed key with its reason, or else log it. No change passes in silence."""
     # Compare with the config in the checkpoint, so that an edited config.yaml is noticed too.
     before, now = flatten(checkpoint["config"]), flatten(job.tree)
+    if before["train.batch_size"] == "auto" != now["train.batch_size"]:
+        before["train.batch_size"] = checkpoint["settled"]["batch_size"]
     given = job.overrides.keys() | flatten(job.saved or {}).keys()
     changed = {
         key: (before.get(key, _ABSENT), now.get(key, _ABSENT))

@@ -28,6 +28,7 @@ class Saver:
         self._shard_count = count = state.strategy.shard_count
         self.writer = ShardWriter(world.rank, count, *arguments) if count > 1 else CheckpointWriter(*arguments)
         self._last_time = time.monotonic()
+        self._shards = ""  # the folder of the last save's shards
 
     def is_due(self, step: int) -> bool:
         return bool(self._config.every_steps and step % self._config.every_steps == 0)
@@ -46,8 +47,11 @@ class Saver:
         content = self._state.state_dict()
         self._on_writers(lambda: self.writer.prepare(content))
 
-    def save(self) -> None:
-        """Training waits for the copy in memory, and for the save before this one if it is still going."""
+    def save(self, same_weights: bool = False) -> None:
+        """Training waits for the copy in memory, and for the save before this one if it is still going.
+
+        With the `same_weights` and optimizer as in that save, a sharded run writes only a new index.
+        """
         progress = self._state.progress
         self._world.heartbeat.enter("checkpoint")
         self._state.strategy.check_replicas(self._state.trained)
@@ -56,8 +60,9 @@ class Saver:
         # With no validation score, the newest weights count as the best.
         is_best = progress.best_step in (None, progress.step)
         if self._shard_count > 1:  # a step may be saved twice, and the first must stay whole until the second is
-            name = self._world.on_first(lambda: f"shards-{progress.step}-{secrets.token_hex(4)}")
-            content |= {"format": SHARDED_FORMAT, "shards": {"folder": name, "count": self._shard_count}}
+            if not same_weights:
+                self._shards = self._world.on_first(lambda: f"shards-{progress.step}-{secrets.token_hex(4)}")
+            content |= {"format": SHARDED_FORMAT, "shards": {"folder": self._shards, "count": self._shard_count}}
         self._on_writers(lambda: self.writer.start(content, is_best, progress.former_best_step))
         self._last_time = time.monotonic()
 

@@ -57,7 +57,7 @@ class ShardWriter(CheckpointWriter):
         self._thread.start()
 
     def _write_own(self, tensors: dict[str, Tensor], folder: Path, step: int) -> None:
-        if self._rank < self._count:
+        if self._rank < self._count and not (folder / file_name(self._rank)).exists():  # two saves may share shards
             self._refuse_non_finite(tensors, step)
             folder.mkdir(exist_ok=True)
             with replacing(folder / file_name(self._rank), durable=True) as aside, open_large(aside) as file:

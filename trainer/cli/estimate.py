@@ -1,15 +1,25 @@
-"""command=estimate: the memory that each strategy needs, from the model's config alone."""
+"""command=estimate: the memory and the disk that a job needs, without reading any weights."""
 
 import logging
+from dataclasses import replace
 
 from torch import nn
 
 from trainer.config.job import Job
-from trainer.config.schema import is_hub_model
-from trainer.engine.memory import GB, needs, table
-from trainer.engine.parts import build_outline, build_source
-from trainer.engine.strategy_choice import USABLE, advice, as_trained
-from trainer.parallel.world import World
+from trainer.config.schema import LEAST_AUTO_BATCH, is_hub_model
+from trainer.engine.frozen import needs_reference
+from trainer.engine.memory import GB, USABLE, Need, checkpoint_bytes, describe, host_bytes, needs, table
+from trainer.engine.parts import build_outline, build_source, build_task, open_split, tokenizer_of, with_base_dtype
+from trainer.engine.strategy_choice import advice, as_trained, best_of
+from trainer.engine.workload import (
+    Hardware,
+    Workload,
+    expected_style,
+    frozen_companions,
+    longest_allowed,
+    longest_sample,
+)
+from trainer.loader.sampler import batch_size_for
 from trainer.protocols import DataInfo
 from trainer.runtime.session import Session
 
@@ -19,30 +29,73 @@ _NODE_RANKS = 8
 
 
 def run(job: Job, session: Session) -> int:
-    session.world.on_first(lambda: _report(job, session))
+    hardware, precision = Hardware.of(session.world), session.precision(job.config)
+    asked = job.config.estimate
+    if asked.ranks:
+        hardware = replace(hardware, ranks=asked.ranks, node_ranks=min(asked.ranks, _NODE_RANKS))
+    if asked.gpu_gb:
+        precision = "bf16" if job.config.train.precision == "auto" and not hardware.on_gpu else precision
+        hardware = replace(hardware, room=asked.gpu_gb * GB, on_gpu=True)
+    session.world.on_first(lambda: _report(job, precision, hardware))
     return 0
 
 
-def _report(job: Job, session: Session) -> None:
-    info = DataInfo() if is_hub_model(job.config.model) else build_source(job).describe({})
-    with as_trained(model := build_outline(job, info, is_known=job.saved is not None), job.config):
-        _show(job, model, session.world)
-
-
-def _show(job: Job, model: nn.Module, world: World) -> None:
-    config = job.config
-    ranks = config.estimate.ranks or world.size
-    node_ranks = min(ranks, _NODE_RANKS) if config.estimate.ranks else world.local_size
-    room = config.estimate.gpu_gb * GB if config.estimate.gpu_gb else world.memory_bytes()
-    found = needs(model, config, ranks, node_ranks)[: 1 if config.model.get("quantize") else None]
-    sizes = [(parameter.numel(), parameter.requires_grad) for parameter in model.parameters()]
-    log.info(
-        f"{sum(size for size, _ in sizes):,} parameters ({sum(size for size, trained in sizes if trained):,} trained) "
-        f"on {ranks} rank{'s' * (ranks > 1)} with {room / GB:.3g} GB each"
+def workload_of(job: Job, precision: str, hardware: Hardware) -> Workload:
+    """Without training data, assume the longest sample that the settings allow, and the smallest automatic batch."""
+    job = with_base_dtype(job, None, precision)
+    config, is_hub = job.config, is_hub_model(job.config.model)
+    has_data = not is_hub or config.data.get("train") is not None
+    source = build_source(job) if has_data else None
+    info = source.describe({}) if source else DataInfo()
+    model = build_outline(job, info, is_known=job.saved is not None, with_tokenizer=has_data)
+    info.tokenizer = tokenizer_of(model)
+    split = open_split(source, "train", info) if source and info.tokenizer is not None else None
+    return Workload(
+        model,
+        config.with_settled({"batch_size": batch_size_for(len(split)) if split else LEAST_AUTO_BATCH}),
+        expected_style(config, precision, hardware.on_gpu),
+        hardware,
+        frozen=frozen_companions(model, needs_reference(job), _teachers(job, info)),
+        longest=longest_sample(config, model, split) if split else longest_allowed(config, model),
+        input_shape=info.input_shape,
     )
-    log.info("%s", table(found, USABLE * room))
-    log.info(f"Activations come on top, so the state fits if it takes at most {USABLE:.0%} of a rank's memory.")
-    if fitting := next((need for need in found if need.total <= USABLE * room), None):
-        log.info("distributed.strategy=auto would choose %s.", fitting.strategy)
-    else:
-        log.info("%s", advice(job, model, ranks, node_ranks, room))
+
+
+def _teachers(job: Job, info: DataInfo) -> list[nn.Module]:
+    is_built_in = str(job.config.task["_target_"]).startswith("trainer.tasks.")
+    return [] if is_built_in else list(build_task(job, info).frozen.values())
+
+
+def _report(job: Job, precision: str, hardware: Hardware) -> None:
+    workload = workload_of(job, precision, hardware)
+    with as_trained(workload.model, job.config):
+        workload.measure_activations()
+        sizes = [(parameter.numel(), parameter.requires_grad) for parameter in workload.model.parameters()]
+        log.info(
+            f"{sum(size for size, _ in sizes):,} parameters ({sum(size for size, trained in sizes if trained):,} "
+            f"trained) in {precision}, on {hardware.ranks} rank{'s' * (hardware.ranks > 1)} with "
+            f"{hardware.room / GB:.3g} GB each, in batches of {workload.config.train.batch_size}"
+        )
+        log.info("%s", table(needs(workload)[: 1 if job.config.model.get("quantize") else None], hardware.room))
+        _conclude(job, workload, best_of(workload))
+
+
+def _conclude(job: Job, workload: Workload, need: Need) -> None:
+    if workload.activations is None:
+        log.info("Activations come on top: they are known only for texts, and for models that take one tensor.")
+    elif not workload.activations.is_measured:
+        log.info("The activations are a generous guess, since this model does not run on fake tensors.")
+    if need.total > workload.hardware.room:
+        log.info("It does not fit. %s", advice(job, workload))
+        return
+    if not need.fits(workload.hardware.room):
+        log.info(f"It takes more than {USABLE:.0%} of the memory, and so may run out. {advice(job, workload)}")
+    passes = f": {describe(need.passes)}" if workload.longest else ""
+    log.info("distributed.strategy=%s would choose %s%s.", job.config.distributed.strategy, need.strategy, passes)
+    at_start, saving = host_bytes(workload, need)
+    log.info(f"A node's host needs {at_start / GB:.3g} GB more at the start, and {saving / GB:.3g} GB while it saves.")
+    size, keep = checkpoint_bytes(workload), job.config.checkpoint.keep
+    log.info(  # best.pt may be an older one, and one more is being written
+        f"A checkpoint takes {size / GB:.3g} GB of the disk, and with checkpoint.keep={keep} the run takes up to "
+        f"{(keep + 2) * size / GB:.3g} GB."
+    )

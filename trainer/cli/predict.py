@@ -23,7 +23,7 @@ def run(job: Job, session: Session) -> int:
     answers = can_answer(parts)
     if continues_text(parts) and not answers:
         named = world.on_first(lambda: check_output(job, None, (".txt",)) if job.config.output else None)
-        text = continue_prompt(parts, world)
+        text = continue_prompt(parts, session)
         world.on_first(lambda: _write_continuation(text, named))
         return 0
     if answers and not job.config.output and not names_file(job.config.input or ""):

@@ -15,7 +15,7 @@ log = logging.getLogger(__name__)
 
 
 def run(job: Job, session: Session) -> int:
-    config = job.config
+    config = job.config.for_inference({})
     whole = {**config.data, "val_fraction": 0} if "val_fraction" in config.data else config.data  # begin with row 1
     source = build_source(replace(job, config=replace(config, data=whole)))
     require_int("preview.samples", config.preview.samples, 1)

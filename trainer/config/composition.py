@@ -32,7 +32,7 @@ _DEFAULTS = {k: v for k, v in dataclasses.asdict(Config()).items() if k not in (
 # Values for keys that a stored run lacks, by section or target. With them the run continues as it began.
 _BEFORE_THE_KEY: dict[str, Tree] = {
     "run": {"rules": 1},
-    "train": {"even_shares": False},
+    "train": {"even_shares": False, "micro_batch_tokens": None},
     "trainer.data.image_folder.ImageFolder": {"layout": "splits_if_any", "range": "by_image", "decode": "pillow"},
     "trainer.data.custom.Datasets": {"allow_overlap": True},
     "trainer.data.text.Text": {"cache_dir": None},

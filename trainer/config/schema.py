@@ -1,6 +1,7 @@
 """The typed schema of the config. --help shows the comment of each key, and docs/configuration.md says more."""
 
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -14,6 +15,7 @@ TARGET_KINDS = ("class", "labels", "number", "text")
 # Other kinds of target, each with the option of `data` that reads it.
 DATA_OF_KINDS = {"preference": "chats", "sequence": "text_pairs", "tags": "tagged_words", "vector": "text_tuples"}
 UNSTATED = "unstated"  # the kind of target that a task of the user's own has, unless it or the data says otherwise
+LEAST_AUTO_BATCH = 16
 RULES = 2  # docs/runs.md says how those of 1 differ
 
 
@@ -25,8 +27,9 @@ class RunConfig:
 
 @dataclass
 class TrainConfig:
-    batch_size: int = 64  # samples in one optimizer step, over all ranks
+    batch_size: Any = 64  # samples in one optimizer step, over all ranks; auto: 16 to 128, by the size of the data
     micro_batch_size: Any = None  # the most samples in one forward pass; auto: as many as fit; null: a rank's share
+    micro_batch_tokens: Any = "auto"  # the most tokens in one forward pass; auto: as many as fit; null: no limit
     even_shares: bool = True  # use smaller micro-batches where that evens out the ranks' work
     eval_batch_size: int | None = None  # samples in one forward pass of evaluation; null: as in training, up to 64
     epochs: int = 10  # how many epochs the run has
@@ -37,11 +40,12 @@ class TrainConfig:
     steps_per_epoch: int | None = None  # a fixed length for an epoch; null: one pass over the data
     drop_last: bool = False  # leave out an epoch's short last batch
     precision: str = "fp32"  # fp32, bf16, fp16, or auto for the fastest that the device has
-    activation_checkpointing: bool = False  # recompute each block in the backward pass, to save memory
+    activation_checkpointing: Any = False  # recompute blocks in the backward pass; auto: where memory needs it
     compile: bool = False  # run the training passes through torch.compile
     compile_mode: str = "default"  # torch.compile's mode
     graph: Any = "auto"  # replay the step as a CUDA graph: auto, true or false
-    fast_paths: bool = True  # false turns off graphs, marks, the micro-batch search, and data and decoding on the GPU
+    tuned_step: bool = True  # on a GPU, give a language model varlen attention, fused kernels and bf16 residuals
+    fast_paths: bool = True  # false turns off graphs, marks, the tuned step, the search, and data kept on the GPU
     channels_last: bool = True  # use the channels_last format for 2-D convolutions, if the model can take it
     invariant: bool = False  # give the same bits on any number of ranks
     deterministic: bool = False  # use deterministic GPU kernels
@@ -220,10 +224,16 @@ class Config:
     targets: dict[str, Any] = field(default_factory=dict)  # a custom optimizer's and schedule's targets; not a setting
     choices: dict[str, Any] = field(default_factory=dict)  # the option chosen for each group; not a setting
 
-    def with_micro_batch_size(self, size: int | str | None) -> "Config":
-        """Return a copy with train.micro_batch_size=auto replaced by `size`. An explicit size is kept."""
-        is_auto = self.train.micro_batch_size == "auto"
-        return replace(self, train=replace(self.train, micro_batch_size=size)) if is_auto else self
+    def with_settled(self, settled: Mapping[str, Any]) -> "Config":
+        """Return a copy in which each of these values replaces an `auto` of `train`. An explicit value is kept."""
+        found = {key: value for key, value in settled.items() if getattr(self.train, key, None) == "auto"}
+        return replace(self, train=replace(self.train, **found))
+
+    def for_inference(self, settled: Mapping[str, Any]) -> "Config":
+        """Return a copy with no size left at `auto`: each is the run's, or else one that needs no search."""
+        return self.with_settled(
+            {"batch_size": LEAST_AUTO_BATCH, "micro_batch_size": None, "micro_batch_tokens": None, **settled}
+        )
 
 
 def flatten(node: dict[str, Any], prefix: str = "") -> dict[str, Any]:

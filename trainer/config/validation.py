@@ -5,11 +5,12 @@ import dataclasses
 import functools
 import json
 import os
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import yaml
-from omegaconf import OmegaConf
+from omegaconf import BooleanNode, IntegerNode, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from trainer.config.composition import CONFIG_DIR, Tree
@@ -17,10 +18,13 @@ from trainer.config.schema import SPLITS, Config, flatten, is_built_in, is_hub_m
 from trainer.config.value_checks import check
 from trainer.errors import UserError, first_line, suggest
 
+# The schema cannot type these, as they may be auto. A value from the environment is a text, and must be converted.
+_AUTO_OR = {"batch_size": IntegerNode, "micro_batch_tokens": IntegerNode, "activation_checkpointing": BooleanNode}
+
 
 def resolve(tree: Tree) -> Tree:
     """Fill in interpolations, and make paths absolute."""
-    resolved = _interpolated(tree) if "${" in repr(tree) else copy.deepcopy(tree)  # OmegaConf is slow
+    resolved: Any = _interpolated(tree) if "${" in repr(tree) else copy.deepcopy(tree)  # OmegaConf is slow
     data = resolved.get("data")
     if isinstance(data, dict) and data.get("root") is not None:
         data["root"] = _absolute(data["root"])
@@ -81,6 +85,9 @@ def _typed(as_json: str) -> Config:
     except OmegaConfBaseException as error:
         raise UserError(f"{error.full_key or 'a key'} has a bad value: {first_line(error)}.") from None
     assert isinstance(config, Config)
+    for name, node in _AUTO_OR.items():
+        with suppress(OmegaConfBaseException):  # the checks refuse what is neither auto nor of this type
+            setattr(config.train, name, OmegaConf.create({name: node(getattr(config.train, name))})[name])
     return config
 
 

@@ -60,17 +60,20 @@ def check(config: Config) -> None:
             require(value > 0 or key not in _POSITIVE, key, value, "greater than 0")
             require(value >= 0, key, value, "0 or more")
             require(value < _BELOW.get(key, math.inf), key, value, f"less than {_BELOW.get(key)}")
-    for key, value, least in (
-        ("data.workers", config.data.get("workers", 0), 0),
-        ("train.micro_batch_size", config.train.micro_batch_size, 1),
+    for key, value, least, may_be_null in (
+        ("data.workers", config.data.get("workers", 0), 0, False),
+        ("train.batch_size", config.train.batch_size, 1, False),
+        ("train.micro_batch_size", config.train.micro_batch_size, 1, True),
+        ("train.micro_batch_tokens", config.train.micro_batch_tokens, 1, True),
     ):
-        usable = value == "auto" or (value is None and least) or (type(value) is int and value >= least)
-        require(bool(usable), key, value, f"auto, or a whole number of at least {least}")
+        usable = value == "auto" or (value is None and may_be_null) or (type(value) is int and value >= least)
+        require(usable, key, value, f"auto, or a whole number of at least {least}")
     require(1 <= config.run.rules <= RULES, "run.rules", config.run.rules, f"at most {RULES} in this release")
     decode = config.data.get("decode", "auto") if is_built_in(config.data) else "auto"
     require(decode in ("auto", "cpu", "gpu", "pillow"), "data.decode", decode, "auto, cpu, gpu or pillow")
-    graph = config.train.graph
-    require(graph == "auto" or type(graph) is bool, "train.graph", graph, "auto, true or false")
+    for name in ("graph", "activation_checkpointing"):
+        switch = getattr(config.train, name)
+        require(switch == "auto" or type(switch) is bool, f"train.{name}", switch, "auto, true or false")
     for key in ("weights", "output"):
         require_local(key, getattr(config, key))
     if is_built_in(config.data):

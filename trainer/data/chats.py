@@ -32,7 +32,7 @@ from trainer.storage.files import open_text
 
 log = logging.getLogger(__name__)
 
-_USUAL_LENGTH = 4096
+USUAL_LENGTH = 4096
 
 
 @dataclass(kw_only=True)
@@ -159,7 +159,7 @@ class Chats(Table):
         if template and template != info.tokenizer.chat_template:
             raise UserError("data.chat_template needs model=transformers. Set the tokenizer's chat_template instead.")
         self._is_dated = "strftime_now" in str(info.tokenizer.chat_template)
-        tokenizing = Tokenizing.of(info, self.max_length, usual=_USUAL_LENGTH)
+        tokenizing = Tokenizing.of(info, self.max_length, usual=USUAL_LENGTH)
         return Encoder(tokenizing, self.train_on, self._date if self._is_dated else None)
 
     def open(self, split: str, info: DataInfo) -> Any:

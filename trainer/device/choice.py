@@ -10,7 +10,7 @@ from trainer.compat import cpu_has_bf16
 from trainer.errors import UserError
 from trainer.launcher import Launch
 
-_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 def choose_device(devices: Any, launch: Launch, share: bool = False) -> torch.device:
@@ -61,4 +61,4 @@ def fastest_precision(device: torch.device) -> str:
 
 
 def autocast(precision: str, device: torch.device) -> AbstractContextManager[Any]:
-    return nullcontext() if precision == "fp32" else torch.autocast(device.type, _DTYPES[precision])
+    return nullcontext() if precision == "fp32" else torch.autocast(device.type, DTYPES[precision])

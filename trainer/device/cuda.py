@@ -12,17 +12,16 @@ from typing import Any
 import torch
 from torch.nn.utils.rnn import PackedSequence
 
+from trainer import compat
 from trainer.config.schema import TrainConfig
 from trainer.launcher import Launch
 
 
 def prepare_environment() -> None:
     """Set the variables of NCCL and cuBLAS, which read them once at their start. The user's own values are kept."""
-    # torch 2.9 keeps no flight record by default and reads the older name in places; later ones warn of that name.
+    # torch warns of the older of the two names.
     size = os.environ.get("TORCH_FR_BUFFER_SIZE") or os.environ.get("TORCH_NCCL_TRACE_BUFFER_SIZE") or "2000"
     os.environ["TORCH_FR_BUFFER_SIZE"] = size
-    if torch.__version__ < "2.10":
-        os.environ["TORCH_NCCL_TRACE_BUFFER_SIZE"] = size
     # NCCL's watchdog would abort the rank for a fault of its GPU before the rank could say what it was.
     os.environ.setdefault("TORCH_NCCL_RETHROW_CUDA_ERRORS", "0")
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # allows deterministic matrix products
@@ -62,6 +61,30 @@ def tune(config: TrainConfig) -> None:
     torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = config.tf32
 
 
+@contextmanager
+def without_cudnn_attention() -> Iterator[None]:
+    """On an H100, torch prefers cuDNN's attention, which builds and keeps a plan for each new shape."""
+    was_enabled = torch.backends.cuda.cudnn_sdp_enabled()
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    try:
+        yield
+    finally:
+        torch.backends.cuda.enable_cudnn_sdp(was_enabled)
+
+
+@contextmanager
+def growing_segments() -> Iterator[None]:
+    """Passes of ever new sizes would leave the allocator's fixed segments in pieces. The user's settings are kept."""
+    is_ours = not {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"} & os.environ.keys()
+    if is_ours:
+        compat.set_allocator("expandable_segments:True")
+    try:
+        yield
+    finally:
+        if is_ours:
+            compat.set_allocator("expandable_segments:False")
+
+
 def seed(device: torch.device, value: int) -> None:
     torch.cuda.default_generators[device.index].manual_seed(value)
 
@@ -84,8 +107,9 @@ def free_memory_bytes(device: torch.device) -> int:
     return torch.cuda.mem_get_info(device)[0]
 
 
-def total_memory_bytes(device: torch.device) -> int:
-    return torch.cuda.mem_get_info(device)[1]
+def available_memory_bytes(device: torch.device) -> int:
+    """Return what is free or already this process's."""
+    return free_memory_bytes(device) + torch.cuda.memory_reserved(device)
 
 
 def identity(device: torch.device) -> tuple[str, str]:

@@ -19,8 +19,8 @@ from trainer.watch.heartbeat import PHASES, Heartbeat, milliseconds
 log = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.2
-_KEPT = 1024
-_TIMED = 128
+_KEPT = 8192  # a sharded pass has eight for each block
+_TIMED_STEPS = 24
 
 
 class Mark(NamedTuple):
@@ -124,12 +124,12 @@ class Marks:
 
     def seconds(self) -> dict[str, float] | None:
         """Return the GPU's mean time in each phase over recent steps. This may wait for the step that is queued."""
-        marks = list(self._recent)[-_TIMED:]
+        marks = list(self._recent)
         if not self._queue:
             return None
         try:
             ends = [place for place, mark in enumerate(marks) if mark.phase == "data" and mark.step > self._timed_step]
-            steps = [marks[start : end + 1] for start, end in itertools.pairwise(ends)]
+            steps = [marks[start : end + 1] for start, end in itertools.pairwise(ends[-_TIMED_STEPS:])]
             steps = [step for step in steps if step[1].phase == "forward" and step[-1].event.query()]
             if not steps:
                 return None

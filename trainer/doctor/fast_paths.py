@@ -24,6 +24,7 @@ from trainer.data.image.dataset import Images
 from trainer.data.image.device_decoder import EncodedImages
 from trainer.data.image_folder import ImageFolder
 from trainer.doctor.check import Check
+from trainer.doctor.language_paths import language_trials
 from trainer.engine.parts import build_source, open_split
 from trainer.engine.trainer import Trainer
 from trainer.errors import UserError, headline
@@ -77,6 +78,8 @@ def check_fast_paths(job: Job, session: Session, checks: list[Check]) -> None:
         "micro-batch search": lambda name: _search(name, job, session),
         "decoding on the GPU": lambda name: _decoding(name, job, session),
     }
+    with _trying("plain language model", checks):
+        trials |= language_trials(session)
     for name, trial in trials.items():
         with _trying(name, checks):
             everyones = session.world.all_gather_object(trial(name))

@@ -28,7 +28,8 @@ _REMEDIES = {
 
 
 def introduce(job: Job, state: TrainState, sampler: BatchSampler, precision: str, ranks: int, last_step: int) -> None:
-    step, micro_batches = state.progress.step, ceil_div(sampler.batch_size, sampler.micro_batch_size)
+    step = state.progress.step
+    micro_batches = max(ceil_div(sampler.batch_size, sampler.micro_batch_size), len(sampler.dealt(step, 0, 1)))
     parameters = sum(parameter.numel() for parameter in state.model.parameters())
     is_sharded = state.strategy.shard_count > 1
     trained = sum(p.numel() for p in (state.strategy.replica.trained if is_sharded else state.trained.values()))

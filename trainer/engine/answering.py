@@ -55,7 +55,7 @@ def answer(parts: Trained, session: Session, given: Any = None) -> Iterator[Row]
         given = Questions(os.path.expanduser(str(config.input)), config.data) if is_file else [config.input]
     if len(set(world.all_gather_object(len(given)))) > 1:
         raise UserError(f"the ranks see different inputs in {config.input}. Use a place that is complete and shared.")
-    session.tune(config, parts.shard_ranks > 1)
+    session.tune(config, parts.info, parts.shard_ranks > 1)
     move(parts, world)
     prepare_task(parts, config, session)
     answers, size = parts.task.source.answers, evaluation_batch_size(config.train)

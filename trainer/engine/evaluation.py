@@ -57,7 +57,7 @@ def evaluate(job: Job, session: Session, dataset: Any = None, collate: Any = Non
     else:
         sets = {f"val/{name}": each for name, each in dataset.items()} if are_named(dataset) else {"val": dataset}
         splits = {name: open_given(job, each, collate, parts.info) for name, each in sets.items()}
-    session.tune(config, parts.shard_ranks > 1)
+    session.tune(config, parts.info, parts.shard_ranks > 1)
     loaders = list(build_loaders(splits, config, parts.info, session, parts.task.check).values())
     shard(parts, job, session)
     place(parts, loaders, first_in_evaluation(loaders[0].split, config, world.rank, world.size), config, world)

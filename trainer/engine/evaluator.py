@@ -137,7 +137,7 @@ class Evaluator:
         """Return the text from the task's `show`, such as a language model's sample."""
         if not self._task.show or (self.world.rank and not self._pads):
             return None
-        with evaluation_mode(self._model):
+        with evaluation_mode(self._model), autocast(self.precision, self.world.device):
             return self._task.around(functools.partial(self._task.show, self._model))
 
     @torch.no_grad()

@@ -12,7 +12,7 @@ from trainer.checkpoint.weights import load_weights, read_on_all_ranks, read_wei
 from trainer.config.job import Job
 from trainer.config.schema import is_hub_model
 from trainer.config.targets import locate
-from trainer.engine.parts import Parts, build_model
+from trainer.engine.parts import Parts, build_model, defers_weights
 from trainer.engine.task import BoundTask
 from trainer.errors import UserError, some
 from trainer.parallel.world import World
@@ -52,7 +52,9 @@ def add_reference(parts: Parts, job: Job, world: World, copied: nn.Module | None
         model: Any = parts.model
         revision = {"revision": model.hub.origin.revision} if is_hub_model(job.config.model) else {}
         pinned = replace(job, config=replace(job.config, model={**job.config.model, **revision}))
-        copied = build_model(pinned, parts.info, None, deferring=parts.shard_ranks > 1)
+        copied = build_model(
+            pinned, parts.info, None, deferring=is_hub_model(job.config.model) and defers_weights(world)
+        )
     if weights:
         load_weights(copied, weights, whole=False)
     parts.task.source.reference = frozen(copied)

@@ -5,15 +5,18 @@ import math
 import time
 from collections import deque
 from collections.abc import Iterator
+from dataclasses import asdict
 from typing import TYPE_CHECKING
 
 from trainer.checkpoint.saver import Saver
 from trainer.engine.announcements import introduce, summarize
 from trainer.engine.evaluator import refuse_too_many_unreadable
+from trainer.engine.memory_guard import PassTooLarge
 from trainer.engine.metrics_logger import MetricsLogger
 from trainer.engine.step import PendingStep, StepResult
 from trainer.errors import Diverged
 from trainer.loader.base import Loaded
+from trainer.loader.sampler import BatchSampler
 from trainer.protocols import Phase
 from trainer.report.trackers import Trackers
 from trainer.runtime.stop_request import StopRequest
@@ -28,8 +31,12 @@ log = logging.getLogger(__name__)
 class Loop:
     def __init__(self, trainer: "Trainer") -> None:
         self.trainer, self.config, self.world, self.state = trainer, trainer.config, trainer.world, trainer.state
-        self.progress, self.hooks, self.sampler = trainer.progress, trainer.hooks, trainer.sampler
+        self.progress, self.hooks = trainer.progress, trainer.hooks
         self.last_step = trainer.last_step
+
+    @property
+    def sampler(self) -> BatchSampler:
+        return self.trainer.sampler
 
     def train(self, folder: RunFolder) -> str:
         """Train to the end or to an agreed stop, with the run's logs open. Return the run's status."""
@@ -37,6 +44,8 @@ class Loop:
         introduce(
             self.trainer.job, self.state, self.sampler, self.trainer.evaluator.precision, world.size, self.last_step
         )
+        if self.trainer.limits.tokens:
+            log.info("%s", self.trainer.limits.describe())
         status, started = "failed", time.monotonic()
         self.logger = MetricsLogger(
             self.trainer.job, self.state, self.trainer.recorder, self.hooks.metrics, self.last_step, world
@@ -57,9 +66,9 @@ class Loop:
                 raise
             finally:
                 self.saver.writer.abandon()
-                self.logger.close(
-                    status=status, seconds=time.monotonic() - started, graph=self.trainer.step.graphed.summary()
-                )
+                tuning = {"tuned_step": asdict(self.trainer.tuning)} if self.trainer.tuning else {}
+                graph = self.trainer.step.graphed.summary()
+                self.logger.close(status=status, seconds=time.monotonic() - started, graph=graph, **tuning)
                 trackers.finish(world.heartbeat.tick)
                 session.stop_signal = request.signal_number
         if status == "interrupted" and progress.step > restart_after and world.all_agree(not request()):
@@ -81,10 +90,15 @@ class Loop:
         batches = self._batches()
         while not self.stopping and not self._done():
             started, step = time.perf_counter(), progress.step
-            if is_fresh := self._is_fresh:
-                self._take_first_step(batches)
-            else:
-                self._take_step(batches)
+            try:
+                if is_fresh := self._is_fresh:
+                    self._take_first_step(batches)
+                else:
+                    self._take_step(batches)
+            except PassTooLarge as error:
+                self._shrink_passes(error)
+                batches = self._batches()
+                continue
             if self.trainer.thawing.thaw(progress.step, self.sampler.steps_per_epoch):
                 self._follow_freezing()
             self._call_hooks("after_step")
@@ -102,6 +116,14 @@ class Loop:
             return "finished"
         return "interrupted"
 
+    def _shrink_passes(self, error: PassTooLarge) -> None:
+        self._absorb_results()
+        self.trainer.shrink_passes(error.tokens)
+        self._is_fresh = True
+        self.logger.record_settled()
+        text = "%s. Nothing is lost: step %d is taken again, and from now on %s"
+        log.warning(text, error.message, self.progress.step + 1, self.trainer.limits.describe())
+
     def _call_hooks(self, moment: str) -> None:
         if self.hooks.act_at(moment):
             self.hooks.call(moment)
@@ -114,6 +136,7 @@ class Loop:
         if changes and changes["requires_grad"]:
             self._absorb_results()
             self.trainer.step, self._is_fresh = self.trainer.builder.rebuild(self.state, self.trainer.step), True
+            self.trainer.builder.announce_trained(self.state)
         elif changes:
             self.trainer.step.graphed.review()
 
@@ -201,12 +224,13 @@ class Loop:
     def _validate_and_save(self) -> None:
         self.save_wanted, self.ended_by_hook = False, self.hooks.agree_to_stop()
         self._follow_freezing()
+        is_saved = False
         if self._at_boundary() and not self.stopping:
             is_first, self.has_validated = not self.has_validated, True
-            if len(self.trainer.loaders) > 1 and is_first:  # save first, since a bug in evaluation shows the first time
+            if is_saved := len(self.trainer.loaders) > 1 and is_first:  # a bug in evaluation shows the first time
                 self.saver.save()
             self._validate(is_first)
-        self.saver.save()
+        self.saver.save(same_weights=is_saved and not self.hooks.act_at("after_validation"))
         self.state.freezing.refuse_new_parameters()
         self.trainer.frozen_guard.refuse_changes()
 

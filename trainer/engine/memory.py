@@ -1,28 +1,51 @@
-"""How much memory a model's state takes under each strategy. Activations are not counted."""
+"""How much memory a job takes under each strategy, and how large its passes can then be."""
 
+import math
 from dataclasses import dataclass
 
 from torch import nn
 
-from trainer.config.schema import Config
+from trainer.config.schema import is_hub_model
+from trainer.engine.workload import Workload
+from trainer.loader.sampler import ceil_div
+from trainer.parallel.blocks import find_blocks
 from trainer.parallel.sharding import is_sharded, units_of
 from trainer.report.tables import aligned
 
 GB = 10**9
+USABLE = 0.8  # of a device's memory; the rest is for the allocator's gaps, NCCL, and the estimate's error
+_USABLE_BY_THE_STATE = 0.75  # where the activations are not known
 _NF4_BYTES = 0.5 + 4 / 64  # four bits, and a float32 for each block of 64
+_LEAST_USEFUL_TOKENS = 2048  # smaller passes lose more time than recomputing takes
+_STEADY_TOKENS = 4096  # a CPU gains nothing from larger passes, and an invariant run's may not depend on its hardware
+_TOKEN_STEP = 256
+
+
+@dataclass(frozen=True)
+class Passes:
+    """How large a job's passes are, in tokens, or in samples if those have no lengths."""
+
+    tokens: int | None = None  # the budget, if there is one
+    largest: int = 0  # a sample that is longer than the budget goes alone
+    recompute_above: float = math.inf  # a larger pass recomputes its blocks
+    memory: float | None = None  # in bytes, if the activations are known
+
+    @property
+    def recomputes(self) -> bool:
+        return self.largest > self.recompute_above
 
 
 @dataclass
 class Need:
-    """Bytes under one strategy. All but `host` are for one rank."""
+    """Bytes on one rank's device under one strategy."""
 
     strategy: str
     shard_ranks: int
-    weights: float
+    weights: float  # with a reference's and the teachers'
     gradients: float
     optimizer: float  # with the EMA
-    gathered: float  # the blocks that a sharded model has whole at one time
-    host: float  # the copy that a node holds while a checkpoint is written
+    copies: float  # DDP's buckets and autocast's weights, or the blocks that a sharded model has gathered
+    passes: Passes = Passes()
 
     @property
     def state(self) -> float:
@@ -30,34 +53,42 @@ class Need:
 
     @property
     def total(self) -> float:
-        return self.state + self.gathered
+        return self.state + self.copies + (self.passes.memory or 0)
+
+    def fits(self, room: float) -> bool:
+        return self.total <= room * (_USABLE_BY_THE_STATE if self.passes.memory is None else USABLE)
 
 
-def needs(model: nn.Module, config: Config, ranks: int, node_ranks: int, is_training: bool = True) -> list[Need]:
+def needs(workload: Workload) -> list[Need]:
     """Return the need of each strategy that this many ranks allow, with the least communication first."""
-    shard_ranks = config.distributed.shard_ranks or node_ranks
+    ranks = workload.hardware.ranks
+    shard_ranks = workload.config.distributed.shard_ranks or workload.hardware.node_ranks
     options = {"ddp": 1, **({"hsdp": shard_ranks} if 1 < shard_ranks < ranks and not ranks % shard_ranks else {})}
     options |= {"fsdp": ranks} if ranks > 1 else {}
-    return [_need(name, count, model, config, ranks, node_ranks, is_training) for name, count in options.items()]
+    return [need_of(workload, name, count) for name, count in options.items()]
 
 
-def _need(
-    name: str, count: int, model: nn.Module, config: Config, ranks: int, node_ranks: int, is_training: bool
-) -> Need:
-    moments = config.optimizer.moments
-    is_zero = name == "ddp" and config.distributed.zero and config.optimizer.name != "custom"
-    weights = trained = 0.0
-    for parameter in model.parameters():
-        size = _bytes(parameter) / (count if is_sharded(parameter) else 1)
-        weights, trained = weights + size, trained + size * (parameter.requires_grad and is_training)
-    has_reference = config.choices.get("task") == "dpo" and not config.model.get("lora_rank")
-    saved = trained if config.model.get("lora_rank") else weights * is_training
-    averaged = saved * bool(config.train.ema_decay)
-    gradients = trained * (3 if config.train.invariant else 1)
-    optimizer = moments * trained / (ranks if is_zero else 1) + averaged
-    host = (saved + moments * trained + averaged) * min(count, node_ranks)
-    gathered = _gathered(model, config, is_training) if count > 1 else 0
-    return Need(name, count, weights * (1 + has_reference), gradients, optimizer, gathered, host)
+def need_of(workload: Workload, strategy: str, shard_ranks: int) -> Need:
+    config = workload.config
+    weights = sum(_share(p, shard_ranks) for module in (workload.model, *workload.frozen) for p in module.parameters())
+    trained = sum(_share(parameter, shard_ranks) for parameter in _trained(workload))
+    is_zero = strategy == "ddp" and config.distributed.zero and config.optimizer.name != "custom"
+    averaged = _saved_weights(workload) / shard_ranks if config.train.ema_decay else 0
+    need = Need(
+        strategy,
+        shard_ranks,
+        weights,
+        gradients=trained * (3 if config.train.invariant else 1),
+        optimizer=config.optimizer.moments * trained / (workload.hardware.ranks if is_zero else 1) + averaged,
+        copies=_gathered(workload) if shard_ranks > 1 else _copies_under_ddp(workload, trained),
+    )
+    if workload.is_training:
+        need.passes = _plan_passes(workload, USABLE * workload.hardware.room - need.total)
+    return need
+
+
+def _trained(workload: Workload) -> list[nn.Parameter]:
+    return [parameter for parameter in workload.model.parameters() if parameter.requires_grad and workload.is_training]
 
 
 def _bytes(parameter: nn.Parameter) -> float:
@@ -68,29 +99,126 @@ def _bytes(parameter: nn.Parameter) -> float:
     )
 
 
-def _gathered(model: nn.Module, config: Config, is_training: bool) -> float:
+def _share(parameter: nn.Parameter, shard_ranks: int) -> float:
+    return _bytes(parameter) / (shard_ranks if is_sharded(parameter) else 1)
+
+
+def _saved_weights(workload: Workload) -> float:
+    """A checkpoint of adapters leaves their base out."""
+    saved = _trained(workload) if workload.config.model.get("lora_rank") else workload.model.parameters()
+    return sum(map(_bytes, saved)) if workload.is_training else 0
+
+
+def _copies_under_ddp(workload: Workload, trained: float) -> float:
+    train, model, ranks = workload.config.train, workload.model, workload.hardware.ranks
+    if not workload.is_training:
+        return 0
+    # Until a step's last pass, the gradients add up beside the buckets. A step of one pass has them in the buckets.
+    accumulates = workload.longest or _samples_in_a_pass(workload) < ceil_div(train.batch_size, ranks)
+    buckets = trained if ranks > 1 and accumulates and not train.invariant else 0
+    tables = {module.weight for module in model.modules() if isinstance(module, nn.Embedding)}
+    is_cast = workload.style.precision != "fp32"
+    matrices = [p for p in model.parameters() if is_cast and _bytes(p) and p.ndim > 1 and p not in tables]
+    casts = sum(2 * p.numel() for p in matrices if _bytes(p) == 4 * p.numel())
+    return buckets + casts + max(map(_bytes, _trained(workload)), default=0)  # a gradient is whole before it is added
+
+
+def _gathered(workload: Workload) -> float:
     """The rest of the model with its gradients, two units, and one unit's gradients on their way to the others."""
+    model, is_trained = workload.model, set(_trained(workload))
 
     def size(module: nn.Module) -> float:
         return sum(_bytes(p) for p in module.parameters() if is_sharded(p))
 
     def trained(module: nn.Module) -> float:
-        return sum(_bytes(p) for p in module.parameters() if is_sharded(p) and p.requires_grad and is_training)
+        return sum(_bytes(p) for p in module.parameters() if is_sharded(p) and p in is_trained)
 
-    units = sorted(units_of(model, config.distributed.blocks), key=size, reverse=True)
+    units = sorted(units_of(model, workload.config.distributed.blocks), key=size, reverse=True)
     rest = size(model) + trained(model) - sum(size(unit) + trained(unit) for unit in units)
     return rest + sum(map(size, units[:2])) + max(map(trained, units), default=0)
 
 
+def _samples_in_a_pass(workload: Workload) -> int:
+    train = workload.config.train
+    share = ceil_div(train.batch_size, workload.hardware.ranks)
+    if train.micro_batch_size == "auto":  # the search takes what fits
+        return share if workload.longest and train.micro_batch_tokens else 1
+    return min(train.micro_batch_size or share, share)
+
+
+def _plan_passes(workload: Workload, spare: float) -> Passes:
+    """Fit the passes into `spare` bytes, with as little recomputing as the settings allow."""
+    config, activations, longest = workload.config, workload.activations, workload.longest or 1
+    recomputes = config.train.activation_checkpointing or False
+    if config.model.get("gradient_checkpointing"):
+        recomputes = True
+    elif recomputes == "auto" and not find_blocks(workload.model, config.distributed.blocks):
+        recomputes = False
+    largest = _samples_in_a_pass(workload) * longest
+    if activations is None:
+        return Passes(None, largest, 0 if recomputes is True else math.inf)
+    fitting = max(int(spare / activations.kept), 0)
+    above: float = fitting if recomputes else math.inf
+    if recomputes is True or (recomputes and fitting < min(longest, _LEAST_USEFUL_TOKENS)):
+        above, fitting = 0, max(int(spare / activations.recomputed), 0)
+    tokens = config.train.micro_batch_tokens if workload.longest else None
+    if tokens == "auto":
+        tokens = _budget(workload, fitting, longest)
+    if tokens:
+        largest = max(min(tokens, largest), longest)
+    memory = activations.kept * min(largest, above)
+    if largest > above:
+        memory = max(memory, activations.recomputed * largest)
+    return Passes(tokens, largest, above, memory)
+
+
+def _budget(workload: Workload, fitting: int, longest: int) -> int:
+    """Round down coarsely, so that a little more or less free memory gives the same passes."""
+    if workload.config.train.invariant:
+        return useful_tokens(workload)
+    unit = longest if fitting >= longest else min(_TOKEN_STEP, longest)
+    return min(max(fitting // unit, 1) * unit, useful_tokens(workload))
+
+
+def useful_tokens(workload: Workload) -> int:
+    """Return the budget that ample memory gives. It is the same on any number of ranks."""
+    train = workload.config.train
+    whole_batch = train.batch_size * (workload.longest or 1)
+    return whole_batch if workload.hardware.on_gpu and not train.invariant else min(whole_batch, _STEADY_TOKENS)
+
+
+def checkpoint_bytes(workload: Workload) -> float:
+    config = workload.config
+    trained = sum(map(_bytes, _trained(workload)))
+    return _saved_weights(workload) * (2 if config.train.ema_decay else 1) + config.optimizer.moments * trained
+
+
+def host_bytes(workload: Workload, need: Need) -> tuple[float, float]:
+    """Return what a node's host holds beside the ranks' state: while the job starts, and while it saves."""
+    model, node_ranks = workload.config.model, workload.hardware.node_ranks
+    sizes = [4 * p.numel() for module in (workload.model, *workload.frozen) for p in module.parameters() if _bytes(p)]
+    # Pretrained weights go from their mapped file to the device, one tensor at a time.
+    at_start = max(sizes, default=0) if is_hub_model(model) and model.get("pretrained") else sum(sizes)
+    return at_start * node_ranks, checkpoint_bytes(workload) * min(need.shard_ranks, node_ranks) / need.shard_ranks
+
+
 def table(found: list[Need], room: float) -> str:
-    head = ["strategy", "weights", "gradients", "optimizer", "gathered", "GB a rank", "fits", "GB of a host"]
-    rows = [
-        [
-            need.strategy,
-            *(f"{part / GB:.3g}" for part in (need.weights, need.gradients, need.optimizer, need.gathered, need.total)),
-            "yes" if need.total <= room else "no",
-            f"{need.host / GB:.3g}",
-        ]
-        for need in found
-    ]
+    head = ["strategy", "weights", "gradients", "optimizer", "copies", "activations", "GB a rank", "fits"]
+    rows = []
+    for need in found:
+        parts = need.weights, need.gradients, need.optimizer, need.copies, need.passes.memory, need.total
+        sizes = ("?" if part is None else f"{part / GB:.3g}" for part in parts)
+        rows.append([need.strategy, *sizes, "yes" if need.fits(room) else "barely" if need.total <= room else "no"])
     return aligned([head, *rows])
+
+
+def describe(passes: Passes) -> str:
+    """Say how passes are cut by tokens, and which of them recompute their blocks."""
+    text = f"a pass takes up to {passes.tokens or passes.largest:,} tokens"
+    if passes.tokens and passes.largest > passes.tokens:
+        text += f", or one sample of up to {passes.largest:,}"
+    if not passes.recompute_above:
+        return f"{text}, and recomputes its blocks"
+    if passes.recomputes:
+        return f"{text}, and recomputes its blocks if it has more than {passes.recompute_above:,}"
+    return text

@@ -107,6 +107,9 @@ class MetricsLogger:
         self._pool_metrics()
         self._recorder.flush()
 
+    def record_settled(self) -> None:
+        self._recorder.summary({"settled": self._state.facts["settled"]})
+
     def record_scores(self, scores: Scores) -> None:
         self.latest.update(tags_of(scores))
         self._recorder.scalars(self._progress.step, tags_of(scores))

@@ -5,7 +5,7 @@ import inspect
 import logging
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -28,6 +28,7 @@ from trainer.config.schema import (
 from trainer.config.targets import build, locate
 from trainer.data.custom import Datasets
 from trainer.data.sets import Sets
+from trainer.deferred import Ranks
 from trainer.engine.task import BoundTask
 from trainer.errors import UserError, headline
 from trainer.given import TARGET
@@ -35,6 +36,7 @@ from trainer.loader.seeds import derive, seed_host
 from trainer.loader.split import OpenSplit, has_single_samples, unchanged
 from trainer.optim.groups import named_parameters
 from trainer.parallel.sharding import Sharding
+from trainer.parallel.world import World
 from trainer.protocols import DataInfo, DataSource
 from trainer.tasks.phases import as_task
 
@@ -73,10 +75,13 @@ class Parts:
         return functools.partial(arrange, model=self.model) if arrange else unchanged
 
     @property
+    def calls_collectives(self) -> bool:
+        """Whether the task or a module says that it does."""
+        return any(getattr(member, "equal_passes", False) for member in (self.task.source, *self.model.modules()))
+
+    @property
     def equal_passes(self) -> bool:
-        """Whether the model is sharded, or the task or a module says that it calls collectives."""
-        members = (self.task.source, *self.model.modules())
-        return self.shard_ranks > 1 or any(getattr(member, "equal_passes", False) for member in members)
+        return self.shard_ranks > 1 or self.calls_collectives
 
 
 def target_kind(config: Config, if_unstated: str = "class") -> str:
@@ -133,7 +138,8 @@ def names_of(kind: str, names: Iterable[str]) -> list[str]:
 
 def _one_source(job: Job, node: dict[str, Any]) -> DataSource:
     config = job.config
-    source = build("data", node, job.given, batch_size=config.train.batch_size, target_kind=target_kind(config))
+    batch_size = config.for_inference({}).train.batch_size
+    source = build("data", node, job.given, batch_size=batch_size, target_kind=target_kind(config))
     if not (hasattr(source, "describe") and hasattr(source, "open")):
         raise UserError(
             f"data._target_={node['_target_']} is not a data source. "
@@ -202,14 +208,36 @@ class RunsCollate:
             ) from None
 
 
+def with_base_dtype(job: Job, weights: Weights | None, precision: str) -> Job:
+    """Settle model.dtype=auto. Adapters that are loaded again get the base that they were trained on."""
+    model, saved = job.config.model, weights.checkpoint if weights else {}
+    if not (is_hub_model(model) and model.get("lora_rank") and model.get("dtype") == "auto"):
+        return job
+    dtype = "bfloat16" if precision == "bf16" else "float32"
+    if "base" in saved:
+        dtype = saved["base"].get("dtype") or saved["config"]["model"]["dtype"]
+    return replace(job, config=replace(job.config, model={**model, "dtype": dtype}))
+
+
+def defers_weights(world: World) -> bool:
+    """Whether a hub model's weights go from their file straight to their place, with no whole copy on the way."""
+    return world.on_gpu or world.size > 1
+
+
 def build_model(
-    job: Job, info: DataInfo, weights: Weights | None, whole: bool = True, deferring: bool = False
+    job: Job,
+    info: DataInfo,
+    weights: Weights | None,
+    whole: bool = True,
+    deferring: bool = False,
+    ranks: Ranks | None = None,
 ) -> nn.Module:
     """Build the model and load the weights. With `whole` they must all fit, so no pretrained ones are fetched.
 
-    With `deferring`, the matrices of a hub model are placeholders that know where their values are.
+    With `deferring`, the matrices of a hub model are placeholders that know where their values are. `ranks` all make
+    this call, and share its work.
     """
-    model = _construct(job, info, not (weights and whole), "deferred" if deferring else None)
+    model = _construct(job, info, not (weights and whole), "deferred" if deferring else None, ranks)
     if weights:
         load_weights(model, weights, whole)
     return model
@@ -228,10 +256,14 @@ def build_outline(job: Job, info: DataInfo, is_known: bool, with_tokenizer: bool
         return _construct(job, info, False, None)  # its constructor looks at values
 
 
-def _construct(job: Job, info: DataInfo, fetch_weights: bool, loading: str | None) -> nn.Module:
+def _construct(
+    job: Job, info: DataInfo, fetch_weights: bool, loading: str | None, ranks: Ranks | None = None
+) -> nn.Module:
     config = job.config
     seed_host(derive(config.seed, "model"))
     node = {**_with_rules("model", config), **({"loading": loading} if loading else {})}
+    if ranks:
+        node["ranks"] = ranks
     if is_hub_model(config.model) and "chat_template" in info.preprocessing:
         node["chat_template"] = info.preprocessing["chat_template"]
     model = build(

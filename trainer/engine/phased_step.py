@@ -92,7 +92,7 @@ class PhasedStepBuilder(StepBuilder):
                 replace(parts, task=task), self.precision, self.world.device, self.mean_check.refuses
             )
             feed = parts, self.loader, self.sampler, self.first, self.finish_batch, mean_check, self.sparse
-            builder = StepBuilder(*feed, _config_of(phase, self.config), self.precision, self.world)
+            builder = StepBuilder(*feed, _config_of(phase, self.config), self.precision, self.world, self.limits)
             lanes.append(_Lane(phase, builder, task, [p for p in parts.parameters().values() if p not in own]))
         return tuple(lanes)
 

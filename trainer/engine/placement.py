@@ -1,5 +1,6 @@
 """Moving a model to the rank's device, in the fastest layout that it can take."""
 
+import functools
 import logging
 from contextlib import ExitStack
 from dataclasses import replace
@@ -8,16 +9,21 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from trainer import compat
+from trainer import compat, deferred
 from trainer.config.job import Job
 from trainer.config.schema import Config
+from trainer.device import host
+from trainer.device.choice import DTYPES, autocast
 from trainer.device.cuda import map_tensors
+from trainer.engine.activations import text_config
 from trainer.engine.modes import evaluation_mode
 from trainer.engine.parts import Parts
 from trainer.loader.base import Loader
 from trainer.loader.sampler import MicroBatch
 from trainer.loader.seeds import derive, seed_host
-from trainer.parallel.blocks import find_blocks, recompute
+from trainer.models.hub.adapters import spare_casts
+from trainer.models.hub.quantization import quantize
+from trainer.parallel.blocks import Recomputing, find_blocks
 from trainer.parallel.sharding import Sharding
 from trainer.parallel.strategy import compiled
 from trainer.parallel.world import World
@@ -45,32 +51,80 @@ def shard(parts: Parts, job: Job, session: Session) -> None:
         present = {type(part).__name__ for part in module.modules()}
         blocks = [name for name in config.distributed.blocks if name in present]
         own = replace(config, distributed=replace(config.distributed, blocks=blocks))
-        sharding = Sharding(module, own, session.precision(config), parts.shard_ranks, world)
-        session.cleanup.callback(sharding.close)
+        companion = Sharding(module, own, session.precision(config), parts.shard_ranks, world)
+        session.cleanup.callback(companion.close)
+        sharding.companions.append(companion)
         with world.slow_start():
-            sharding.apply(restores="task" in job.given.objects and not job.given.parcel)
+            companion.apply(restores="task" in job.given.objects and not job.given.parcel)
 
 
 def prepare_task(parts: Parts, config: Config, session: Session, first_batch: Any = None) -> None:
     """Let a built-in task try the model out, and set its modes."""
-    world = session.world
+    world, precision = session.world, session.precision(config)
+    spare_casts(parts.model, world.device, session.cleanup)
     if prepare := parts.task.built_in_member("prepare"):
         setup = Setup(config, world.device, bool(parts.sharding), world.all_agree, session.cleanup, first_batch)
-        with world.slow_start(), evaluation_mode(parts.model), torch.no_grad():
+        setup.dtype = DTYPES.get(precision, torch.float32)
+        if parts.sharding:
+            setup.abandon_pass = parts.sharding.abandon_pass
+        with world.slow_start(), evaluation_mode(parts.model), torch.no_grad(), autocast(precision, world.device):
             prepare(parts.model, setup)
     if config.command == "train" and (set_modes := parts.task.built_in_member("set_modes")):
         set_modes(parts.model)
 
 
-def prepare_blocks(parts: Parts, config: Config, world: World, undo: ExitStack) -> None:
-    """Set up recomputing, and the compiling of a sharded model, which goes block by block."""
-    if config.train.activation_checkpointing and not config.model.get("gradient_checkpointing"):
-        recompute(parts.model, config.distributed.blocks, undo)
-    for block in find_blocks(parts.model, config.distributed.blocks) if parts.sharding and config.train.compile else ():
-        undo.enter_context(forward_replaced(block, compiled(block.forward, config, world)))
+def compiles_blocks(parts: Parts, config: Config) -> bool:
+    """Whether train.compile takes the model block by block, and not as a whole.
+
+    All blocks of a language model then share one graph, and its packing and its head stay outside.
+    """
+    is_language_model = text_config(parts.model) is not None and not config.train.compiles_graphs
+    has_blocks = config.train.compile and bool(find_blocks(parts.model, config.distributed.blocks))
+    return bool(parts.sharding) or (is_language_model and has_blocks)
+
+
+def prepare_blocks(
+    parts: Parts, config: Config, recomputing: Recomputing | None, world: World, undo: ExitStack
+) -> None:
+    """Compile the blocks, and have them recomputed. The compiler never has to look into the recomputing."""
+    if config.train.compile and compiles_blocks(parts, config):
+        # A reference must round as the model does, or the two would differ before any training.
+        models = filter(None, (parts.model, parts.task.built_in_member("reference")))
+        dynamic = True if text_config(parts.model) else None
+        for block in (block for model in models for block in find_blocks(model, config.distributed.blocks)):
+            fast = compiled(block.forward, config, world, dynamic)
+            undo.enter_context(
+                forward_replaced(block, functools.partial(_in_training, parts.model, fast, block.forward))
+            )
+    elif config.train.compile:
+        undo.enter_context(compat.compiling_recomputed_blocks())
+    if recomputing:
+        recomputing.install(parts.model, config.distributed.blocks, undo)
+
+
+def _in_training(model: nn.Module, fast: Any, plain: Any, /, *arguments: Any, **keywords: Any) -> Any:
+    """Generating would make a graph for each layer's cache, until torch compiles nothing any more."""
+    return (fast if model.training else plain)(*arguments, **keywords)
+
+
+def _fill(module: nn.Module, world: World) -> None:
+    """Give the placeholders their values on the device, one tensor at a time. All ranks must call it."""
+    if not any(map(deferred.is_placeholder, module.parameters())):
+        return
+    with ExitStack() as undo:
+        if world.on_gpu:  # torchrun has left each rank one thread
+            undo.callback(torch.set_num_threads, torch.get_num_threads())
+            torch.set_num_threads(max(int(host.usable_cores(host.allowed_cores()) / world.local_size), 1))
+        quantize(module, world.device, world)
+        for parameter in filter(deferred.is_placeholder, module.parameters()):
+            deferred.fill(parameter, torch.empty(parameter.shape, dtype=parameter.dtype, device=world.device))
+            world.heartbeat.tick()
 
 
 def move(parts: Parts, world: World) -> None:
+    """All ranks must call it."""
+    for module in (parts.model, parts.task.module):
+        _fill(module, world)
     if parts.sharding and parts.task.frozen:  # those are on the device already
         for tensor in (*parts.task.module.parameters(), *parts.task.module.buffers()):
             if tensor.device != world.device:

@@ -18,6 +18,7 @@ from trainer.data.image.unlabelled import Listing, UnlabelledImages
 from trainer.data.records.table_file import is_table
 from trainer.data.records.unlabelled import UnlabelledRows
 from trainer.device.choice import autocast
+from trainer.device.cuda import without_cudnn_attention
 from trainer.engine.loaders import build_loaders
 from trainer.engine.padding import Padding
 from trainer.engine.parts import Parts
@@ -49,18 +50,21 @@ def load_for_prediction(job: Job, session: Session) -> Trained:
     return parts
 
 
-def continue_prompt(parts: Trained, world: World) -> str:
+def continue_prompt(parts: Trained, session: Session) -> str:
     """Return rank 0's text on all ranks. The ranks of a sharded model all generate it, from the same seed."""
-    text = _generate(parts, world) if parts.sharding else None
-    return world.on_first(lambda: _generate(parts, world) if text is None else text)
-
-
-def _generate(parts: Trained, world: World) -> str:
-    config = parts.config
-    assert parts.task.continue_text
+    config, world = parts.config, session.world
     if config.input and is_table(Path(config.input)) and os.path.isfile(config.input):
         raise UserError(f"input={config.input} is a table, and this model takes one prompt: input='Some text'.")
     move(parts, world)
+    precision = "fp32" if parts.info.tokenizer is None else session.precision(config)
+    with autocast(precision, world.device), without_cudnn_attention():
+        text = _generate(parts) if parts.sharding else None
+        return world.on_first(lambda: _generate(parts) if text is None else text)
+
+
+def _generate(parts: Trained) -> str:
+    config = parts.config
+    assert parts.task.continue_text
     settings = config.input or "", config.predict.tokens, config.predict.temperature, config.seed
     return parts.task.around(functools.partial(parts.task.continue_text, parts.model, *settings))
 
@@ -79,7 +83,7 @@ def predict(parts: Trained, session: Session, given: OpenSplit | None = None) ->
     inputs = _files(config, parts) if given is None else _samples(given, lambda _: {})
     if len(set(world.all_gather_object(inputs.count))) > 1:
         raise UserError(f"the ranks see different inputs in {config.input}. Use a place that is complete and shared.")
-    session.tune(config, parts.shard_ranks > 1)
+    session.tune(config, parts.info, parts.shard_ranks > 1)
     batch_size, precision = evaluation_batch_size(config.train), session.precision(config)
     loader = build_loaders({"input": inputs.split}, config, parts.info, session)["input"]
     first = MicroBatch(0, 0, next(inputs.batches(2)), 0)

@@ -4,6 +4,7 @@ The host half, TrainStep, picks the samples, seeds the generators and writes wha
 works on tensors alone and never waits for the GPU, so that a CUDA graph can replay it.
 """
 
+import functools
 import math
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import nullcontext
@@ -19,6 +20,7 @@ from trainer.device.choice import autocast
 from trainer.device.host_values import HostValues
 from trainer.engine.first_gradients import FirstGradients
 from trainer.engine.mean_check import MeanCheck
+from trainer.engine.memory_guard import MemoryGuard
 from trainer.engine.padding import Padding
 from trainer.engine.tokens import tokens_in
 from trainer.errors import UserError
@@ -27,6 +29,7 @@ from trainer.loader.sampler import BatchSampler
 from trainer.loader.seeds import derive
 from trainer.optim.loss_scale import LOWEST_SCALE
 from trainer.optim.schedule import Schedule
+from trainer.parallel.blocks import Recomputing
 from trainer.parallel.buffers import Snapshot
 from trainer.parallel.strategy import StepStats
 from trainer.parallel.world import World
@@ -44,6 +47,7 @@ class Staged(NamedTuple):
     state: Any = None
     padding: Padding | None = None
     samples: int = 0
+    size: int = 0  # its tokens, or its samples if they have no lengths
 
 
 class Executed(NamedTuple):
@@ -87,6 +91,8 @@ class TrainStep:
     world: World
     arrange: Callable[[Any], Any]
     coupling: "Coupling | None" = None
+    recomputing: Recomputing | None = None
+    guard: MemoryGuard | None = None
 
     def __call__(self, step: int, batches: Iterator[Loaded], stop: bool = False, save: bool = False) -> PendingStep:
         """`stop` and `save` are this rank's requests. The result tells every rank whether any rank made them."""
@@ -116,14 +122,16 @@ class TrainStep:
                 taken.append(loaded)
                 seed_micro_batch(loaded.micro_batch, world)
                 if loaded.batch is not None:
-                    size = len(loaded.micro_batch.samples) - len(loaded.unreadable)
-                    batch = world.upload(self.arrange(loaded.batch))
+                    batch, size = world.upload(self.arrange(loaded.batch)), sampler.work(loaded.micro_batch)
+                    if self.recomputing:
+                        self.recomputing.before_pass(size)
                     carried = shares[len(taken) - 1] if shares else state.recurrent.before(loaded.micro_batch)
-                    return Staged(batch, carried, None, size)
-            return Staged(padding.batch(), None, padding) if padding else Staged()
+                    return Staged(batch, carried, None, len(loaded.micro_batch.samples) - len(loaded.unreadable), size)
+            return self._nothing()
 
         if self.graphed.given_up or not self._is_usual(step):
-            executed = self.device_half.run((stage() for _ in range(passes)), passes)
+            guard = self.guard if self.graphed.given_up else None
+            executed = self.device_half.run((stage() for _ in range(passes)), passes, guard, self._nothing)
         else:
             staged, (first,) = stage(), taken
             executed = self.graphed.run(
@@ -136,6 +144,11 @@ class TrainStep:
         return PendingStep(
             step + 1, lr, own_work, tokens, lambda: self.device_half.result(figures(), executed.metric_names)
         )
+
+    def _nothing(self) -> Staged:
+        if self.recomputing:  # padding is short, and must fit where another pass has not
+            self.recomputing.before_pass(math.inf)
+        return Staged(self.padding.batch(), None, self.padding) if self.padding else Staged()
 
     def _is_usual(self, step: int) -> bool:
         """Whether the step has the first step's size, and a recurrent state to carry if the job has one."""
@@ -170,19 +183,32 @@ class DeviceHalf:
         # Dividing by the samples at once keeps gradients in fp16's range. The true count is known only later.
         self._controls.write([self._config.loss_multiplier / samples, samples, unreadable, stop, save])
 
-    def run(self, micro_batches: Iterable[Staged], count: int = 1) -> Executed:
+    def run(
+        self,
+        micro_batches: Iterable[Staged],
+        count: int = 1,
+        guard: MemoryGuard | None = None,
+        nothing: Callable[[], Staged] = Staged,
+    ) -> Executed:
+        """With a `guard`, a pass that runs out of memory raises PassTooLarge on all ranks, and changes nothing."""
         state, strategy = self._state, self._strategy
         scale = state.loss_scale.scale.clone() if state.loss_scale else None
         strategy.zero_grad()
         buffers_before, states, metrics = state.buffers.snapshot(), [], dict[str, Tensor]()
         for number, staged in enumerate(micro_batches):
-            outcome = self._forward_and_backward(staged, scale, last=number == count - 1)
+            last = number == count - 1
+            take = functools.partial(self._forward_and_backward, scale=scale, last=last)
+            outcome = guard.run(take, staged, nothing, last) if guard else take(staged)
+            if outcome is None:
+                continue
             states.append(state.recurrent.cleaned(outcome.state))
             for name, value in (outcome.metrics or {}).items():
                 if not name.startswith("_"):
                     pair = torch.stack([self._entry(value), self._entry(outcome.count)])
                     metrics[name] = metrics[name] + pair if name in metrics else pair
             strategy.accumulate(number, count, buffers_before, scale)
+        if guard:
+            guard.end_passes(undo=functools.partial(state.buffers.restore, buffers_before))
         strategy.reduce(scale)
         self._world.enter("optimizer")
         figures = self._update(scale, buffers_before)

@@ -14,9 +14,12 @@ from trainer.config.schema import Config
 from trainer.engine.cuda_graph.graphed_step import GraphedStep
 from trainer.engine.first_gradients import FirstGradients
 from trainer.engine.mean_check import MeanCheck
+from trainer.engine.memory_guard import MemoryGuard
 from trainer.engine.optimizer_setup import build_optimizer, build_scheduler
 from trainer.engine.padding import Padding
 from trainer.engine.parts import Parts
+from trainer.engine.pass_limits import PassLimits
+from trainer.engine.placement import compiles_blocks
 from trainer.engine.step import DeviceHalf, TrainStep
 from trainer.engine.task import BoundTask
 from trainer.engine.whole_batch import Coupling
@@ -31,6 +34,7 @@ from trainer.parallel.strategy import ModelWithLoss, Strategy
 from trainer.parallel.sync_batchnorm import sync_norms
 from trainer.parallel.world import World
 from trainer.protocols import WholeBatch
+from trainer.tasks.phases import Phases
 
 log = logging.getLogger(__name__)
 
@@ -47,6 +51,7 @@ class StepBuilder:
     config: Config
     precision: str
     world: World
+    limits: PassLimits
     _built: ExitStack = field(default_factory=ExitStack)
     _padding: Padding | None = None
     _has_rebuilt: bool = False
@@ -61,7 +66,7 @@ class StepBuilder:
             self._coupling = Coupling(parts, self.finish_batch, self.mean_check, self.precision, world)
             task = replace(parts.task, source=self._coupling)
         trained = list(parts.trained().values())
-        replica = ModelWithLoss(parts.model, trained, task or parts.task, config, world, bool(parts.sharding))
+        replica = ModelWithLoss(parts.model, trained, task or parts.task, config, world, compiles_blocks(parts, config))
         strategy: Strategy
         if parts.sharding:
             strategy = FSDPStrategy(replica, parts.trained(), parts.modules, parts.sharding, world)
@@ -91,11 +96,30 @@ class StepBuilder:
             self._padding = self._padding or Padding(parts, self.loader, self.first, world)
         schedule = Schedule(config.schedule, state.steps_per_epoch, config.train.total_steps(state.steps_per_epoch))
         return TrainStep(
-            state, device_half, graphed, self.sampler, schedule, self._padding, world, parts.arranger(), self._coupling
+            state,
+            device_half,
+            graphed,
+            self.sampler,
+            schedule,
+            self._padding,
+            world,
+            parts.arranger(),
+            self._coupling,
+            self.limits.recomputing,
+            MemoryGuard(self.limits, state.strategy, world) if self._can_repeat_steps(state) else None,
         )
 
+    def _can_repeat_steps(self, state: TrainState) -> bool:
+        """Whether a step that ran out of memory can be taken again. Otherwise the job ends, and restarts smaller."""
+        parts, config = self.parts, self.config
+        if not self.limits.tokens or config.train.invariant or state.stream or isinstance(parts.task.source, Phases):
+            return False
+        # Only the trainer's own collectives can be completed for a pass that has failed.
+        has_others = self._coupling or parts.calls_collectives or sync_norms(parts.modules)
+        return self.world.size == 1 or not (has_others or config.distributed.find_unused_parameters)
+
     def rebuild(self, state: TrainState, old: Any) -> Any:
-        """Bring the state in line with the parameters that are trained now. All ranks must call it."""
+        """Bring the state in line with the sampler and the parameters trained now. All ranks must call it."""
         self.close()
         with self.world.slow_start():
             state.strategy = self.strategy()
@@ -103,11 +127,13 @@ class StepBuilder:
             self._renew_optimizer(state, state.freezing.optimized())
         step = self.step(state)
         step.graphed.replayed_steps = old.graphed.replayed_steps
+        return step
+
+    def announce_trained(self, state: TrainState) -> None:
         size = sum(parameter.numel() for parameter in self.parts.trained().values())
         message = f"from step {state.progress.step + 1} on, {size:,} parameters are trained"
         log.info(message, extra={"file_only": self._has_rebuilt})  # a hook may do this in every step
         self._has_rebuilt = True
-        return step
 
     def _renew_optimizer(self, state: TrainState, members: dict[str, nn.Parameter]) -> None:
         if len(members) <= state.optimizer.size:

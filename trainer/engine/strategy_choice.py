@@ -1,19 +1,23 @@
-"""Chooses between DDP and sharding by the model's size, and refuses a job that cannot fit."""
+"""Chooses between DDP and sharding by the job's memory, and refuses a job that cannot fit."""
 
 import logging
+import math
 import secrets
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from typing import Any
 
 from torch import nn
 
 from trainer.checkpoint.weights import Weights
 from trainer.config.job import Job
-from trainer.config.schema import Config, is_hub_model
-from trainer.engine.memory import GB, Need, needs, table
-from trainer.engine.parts import build_model, build_outline
+from trainer.config.schema import LEAST_AUTO_BATCH, Config, is_hub_model
+from trainer.engine.frozen import needs_reference
+from trainer.engine.memory import GB, Need, needs, table, useful_tokens
+from trainer.engine.parts import build_model, build_outline, defers_weights, with_base_dtype
+from trainer.engine.workload import Hardware, Workload, expected_style, frozen_companions, texts_in_a_sample
 from trainer.errors import UserError, some
 from trainer.optim.groups import freeze
 from trainer.parallel.world import World
@@ -22,53 +26,82 @@ from trainer.storage.files import PARTIAL
 
 log = logging.getLogger(__name__)
 
-USABLE = 0.75  # the share of a device's memory that the state may take; the rest is for activations
 _SHARING_SECONDS = 10  # a network file system may take a while to show a new file
+_WORTH_MEASURING = 0.1  # the share of the memory from which a model's activations could change its strategy
 
 
 def build_to_fit(
-    job: Job, info: DataInfo, weights: Weights | None, whole: bool, world: World
-) -> tuple[nn.Module, Need]:
-    """Build the model and choose its strategy. A hub model is measured before its weights are loaded."""
-    if not is_hub_model(job.config.model):
+    job: Job, info: DataInfo, weights: Weights | None, whole: bool, precision: str, world: World
+) -> tuple[nn.Module, Workload]:
+    """Build the model. A hub model is measured before its weights are fetched, and gets them when it is placed."""
+    hardware, is_training = Hardware.of(world), job.config.command in ("train", "doctor")
+    config = job.config.with_settled({"batch_size": LEAST_AUTO_BATCH})
+    style = expected_style(config, precision, world.on_gpu)
+    if not is_hub_model(config.model):
         model = build_model(job, info, weights, whole)
-        return model, choose(job, model, world)
-    need = choose(job, build_outline(job, info, is_known=bool(weights and whole)), world)
-    return build_model(job, info, weights, whole, deferring=need.shard_ranks > 1), need
+        return model, Workload(model, config, style, hardware, is_training)
+    job = with_base_dtype(job, weights, precision)
+    outline = build_outline(job, info, is_known=bool(weights and whole))
+    workload = Workload(outline, config, style, hardware, is_training)
+    workload.frozen = frozen_companions(outline, is_training and needs_reference(job), [])
+    with as_trained(outline, config):
+        _refuse_if_too_large(job, workload, best_of(workload))
+    return build_model(job, info, weights, whole, deferring=defers_weights(world), ranks=world), workload
 
 
-def choose(job: Job, model: nn.Module, world: World) -> Need:
-    with as_trained(model, job.config):
-        return _choose(job, model, world)
+def choose(job: Job, workload: Workload, world: World) -> Need:
+    """Choose the strategy, or refuse the job. All ranks must call it."""
+    with as_trained(workload.model, job.config):
+        workload.guess_activations()
+        if workload.is_training and not _has_room_to_spare(workload):
+            workload.measure_activations()
+        need = best_of(workload)
+        _refuse_if_too_large(job, workload, need)
+        _announce(job.config.distributed.strategy, need, needs(workload)[0], workload.hardware.room)
+    if need.shard_ranks > 1 and job.config.command == "train":
+        _require_shared_folder(job, world)
+    return need
 
 
-def _choose(job: Job, model: nn.Module, world: World) -> Need:
-    config, asked = job.config, job.config.distributed.strategy
-    is_training, room = config.command == "train", min(world.all_gather_object(world.memory_bytes()))
-    found = needs(model, config, world.size, world.local_size, is_training)
-    by_name, obstacles = {need.strategy: need for need in found}, _obstacles(config) if is_training else []
+def _has_room_to_spare(workload: Workload) -> bool:
+    """Whether even a generous guess changes nothing, so that the seconds of a measurement can be spared."""
+    ddp, room = needs(workload)[0], workload.hardware.room
+    if not workload.longest:
+        return ddp.total < _WORTH_MEASURING * room and workload.config.train.activation_checkpointing != "auto"
+    is_limited = workload.config.train.micro_batch_tokens == "auto" and ddp.passes.tokens != useful_tokens(workload)
+    return ddp.fits(room) and not is_limited and ddp.passes.largest <= (ddp.passes.recompute_above or math.inf)
+
+
+def best_of(workload: Workload) -> Need:
+    """Return the need of the strategy that distributed.strategy names or would choose."""
+    config, hardware = workload.config, workload.hardware
+    asked, found = config.distributed.strategy, needs(workload)
+    obstacles = _obstacles(config) if workload.is_training else []
     obstacles += ["model.quantize"] * bool(config.model.get("quantize"))
     if asked in ("fsdp", "hsdp") and obstacles:
         raise UserError(f"distributed.strategy={asked} cannot work with {some(obstacles)}. Leave one of them out.")
-    shard_ranks = config.distributed.shard_ranks or world.local_size
-    if asked == "hsdp" and world.size > 1 and world.size % shard_ranks:
-        raise UserError(f"distributed.shard_ranks={shard_ranks} does not divide the {world.size} ranks.")
-    if asked == "auto":
-        allowed = found[:1] if obstacles else found
-        need = next((need for need in allowed if need.total <= USABLE * room), min(allowed, key=lambda n: n.total))
-    else:
-        need = by_name.get(asked) or found[-1 if shard_ranks > 1 else 0]  # hsdp on one node is fsdp
+    shard_ranks = config.distributed.shard_ranks or hardware.node_ranks
+    if asked == "hsdp" and hardware.ranks > 1 and hardware.ranks % shard_ranks:
+        raise UserError(f"distributed.shard_ranks={shard_ranks} does not divide the {hardware.ranks} ranks.")
+    if asked != "auto":  # hsdp on one node is fsdp
+        return next((need for need in found if need.strategy == asked), found[-1 if shard_ranks > 1 else 0])
+    allowed = found[:1] if obstacles else found
+    fitting = [need for need in allowed if need.fits(hardware.room)]
+    # Sharding costs less time than recomputing in every pass does.
+    preferred = [need for need in fitting if need.passes.recompute_above]
+    return next(iter(preferred or fitting), min(allowed, key=lambda need: need.total))
+
+
+def _refuse_if_too_large(job: Job, workload: Workload, need: Need) -> None:
+    hardware = workload.hardware
+    is_sure = workload.longest and workload.activations and workload.activations.is_measured and hardware.on_gpu
+    size, what = (need.total, "the job") if is_sure else (need.state, "the model's state")
     # A host can swap, and its free memory varies, so there only what is far too large is refused.
-    if need.state > room * (1 if world.on_gpu else 2):
+    if size > hardware.room * (1 if hardware.on_gpu else 2):
         raise UserError(
-            f"the model's state takes {need.state / GB:.3g} GB a rank under {need.strategy}, and a rank has "
-            f"{room / GB:.3g} GB. {advice(job, model, world.size, world.local_size, room)}\n"
-            + table(found, USABLE * room)
+            f"{what} takes {size / GB:.3g} GB a rank under {need.strategy}, and a rank has "
+            f"{hardware.room / GB:.3g} GB. {advice(job, workload)}\n{table(needs(workload), hardware.room)}"
         )
-    _announce(asked, need, found[0], room, world)
-    if need.shard_ranks > 1 and is_training:
-        _require_shared_folder(job, world)
-    return need
 
 
 @contextmanager
@@ -95,7 +128,7 @@ def _obstacles(config: Config) -> list[str]:
     return [key for key, is_set in present.items() if is_set]
 
 
-def _announce(asked: str, need: Need, ddp: Need, room: float, world: World) -> None:
+def _announce(asked: str, need: Need, ddp: Need, room: float) -> None:
     if need.shard_ranks > 1:
         why = f", since DDP would take {ddp.total / GB:.3g} of a rank's {room / GB:.3g} GB" * (asked == "auto")
         log.info(
@@ -109,33 +142,59 @@ def _announce(asked: str, need: Need, ddp: Need, room: float, world: World) -> N
         log.info("distributed.strategy=%s has only one rank to shard over, so each holds the whole model", asked)
 
 
-def advice(job: Job, model: nn.Module, ranks: int, node_ranks: int, room: float) -> str:
-    """Name the keys, or the number of ranks, with which the state would fit."""
-    config, is_training = job.config, job.config.command in ("train", "estimate")
+def advice(job: Job, workload: Workload) -> str:
+    """Name the keys, or the number of ranks, with which the job would fit."""
+    config, hardware = workload.config, workload.hardware
 
-    def fits(model: nn.Module, config: Config, ranks: int) -> bool:
-        options = needs(model, config, ranks, min(node_ranks, ranks), is_training)
-        return any(need.total <= USABLE * room for need in (options[:1] if config.model.get("quantize") else options))
+    def fits(changed: Workload) -> bool:
+        options = needs(changed)[: 1 if changed.config.model.get("quantize") else None]
+        return any(need.fits(hardware.room) for need in options)
 
-    def ways() -> Iterator[str]:
-        blocking = [*_obstacles(config), *["distributed.strategy=ddp"] * (config.distributed.strategy == "ddp")]
-        if blocking and fits(model, config, ranks):
-            yield f"without {' and '.join(blocking)}"
-        if enough := next((ranks << more for more in range(1, 11) if fits(model, config, ranks << more)), None):
-            yield f"on {enough} ranks"
-        settings = {}
-        for key, value in (
-            (("lora_rank", 16), ("dtype", "bfloat16"), ("quantize", "nf4")) if is_hub_model(config.model) else ()
-        ):
-            if config.model.get(key) in (None, "float32") and config.model.get("pretrained") and is_training:
-                settings[key] = value
-                changed = replace(config, model={**config.model, **settings})
-                if fits(build_outline(replace(job, config=changed), DataInfo(), is_known=False), changed, ranks):
-                    yield "with " + " ".join(f"model.{key}={value}" for key, value in settings.items())
-                    return
+    def on(ranks: int) -> Workload:
+        return replace(workload, hardware=replace(hardware, ranks=ranks))
 
-    found = list(ways())
-    return f"It would fit {', or '.join(found)}." if found else "Name smaller blocks in distributed.blocks."
+    ways = []
+    blocking = [*_obstacles(config), *["distributed.strategy=ddp"] * (config.distributed.strategy == "ddp")]
+    if blocking and fits(workload):
+        ways.append(f"without {' and '.join(blocking)}")
+    for options in (_with_smaller_passes(workload), _with_a_smaller_model(job, workload)):
+        ways += [f"with {keys}" for keys, changed in options if fits(changed)][:1]
+    ways += [f"on {hardware.ranks << more} ranks" for more in range(1, 11) if fits(on(hardware.ranks << more))][:1]
+    return f"It would fit {', or '.join(ways)}." if ways else "Name smaller blocks in distributed.blocks."
+
+
+def _with_smaller_passes(workload: Workload) -> Iterator[tuple[str, Workload]]:
+    if not (workload.longest and workload.activations):
+        return
+    train = workload.config.train
+    keys = [
+        key for key in ("activation_checkpointing", "micro_batch_tokens") if getattr(train, key) not in ("auto", True)
+    ]
+    automatic: dict[str, Any] = dict.fromkeys(keys, "auto")
+    changed = replace(workload, config=replace(workload.config, train=replace(train, **automatic)))
+    words = [f"train.{key}=auto" for key in keys]
+    if words:
+        yield " ".join(words), changed
+    texts = texts_in_a_sample(workload.config)
+    for length in (length for length in (16384, 8192, 4096, 2048, 1024, 512) if length * texts < workload.longest):
+        yield " ".join([*words, f"data.max_length={length}"]), replace(changed, longest=length * texts)
+
+
+def _with_a_smaller_model(job: Job, workload: Workload) -> Iterator[tuple[str, Workload]]:
+    config, settings = workload.config, dict[str, Any]()
+    if not (is_hub_model(config.model) and config.model.get("pretrained") and workload.is_training):
+        return
+    is_narrowed = config.model.get("dtype") == "auto" and workload.style.precision == "bf16"
+    for key, value in (("lora_rank", 16), ("dtype", "bfloat16"), ("quantize", "nf4")):
+        if config.model.get(key) in (None, "auto", "float32") and not (key == "dtype" and is_narrowed):
+            settings[key] = value
+            changed = replace(job, config=replace(config, model={**config.model, **settings}))
+            outline = build_outline(
+                with_base_dtype(changed, None, workload.style.precision), DataInfo(), is_known=False
+            )
+            teachers = [module for module in workload.frozen if module is not workload.model]
+            words = " ".join(f"model.{key}={value}" for key, value in settings.items())
+            yield words, replace(workload, model=outline, config=changed.config, frozen=teachers)
 
 
 def _require_shared_folder(job: Job, world: World) -> None:

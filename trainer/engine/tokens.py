@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from trainer.models.hub.quantization import Packed
+
 # The makers' figures for dense products in 16 bits with float32 sums, in TFLOPS. The first name that matches counts.
 _PEAKS = {
     "H100 PCIe": 756,
@@ -49,9 +51,11 @@ def operations_per_token(model: Any, has_reference: bool) -> float | None:
     outer = [model.get_output_embeddings(), *(part for part in model.modules() if isinstance(part, nn.Embedding))]
     left_out = {parameter for part in outer if part is not None for parameter in part.parameters()}
     weights = [parameter for parameter in model.parameters() if parameter.ndim > 1 and parameter not in left_out]
-    if any(weight.ndim > 2 or not weight.is_floating_point() for weight in weights):  # experts, images or four bits
+    if any(weight.ndim > 2 or not weight.is_floating_point() for weight in weights):  # experts, images or others' codes
         return None
-    return sum(2 * weight.numel() * (2 + weight.requires_grad + has_reference) for weight in weights)
+    packed = sum(module.shape.numel() for module in model.modules() if isinstance(module, Packed))
+    every = packed + sum(weight.numel() for weight in weights)
+    return 2 * every * (2 + has_reference) + 2 * sum(weight.numel() for weight in weights if weight.requires_grad)
 
 
 def tokens_at_peak(model: Any, has_reference: bool, precision: str, device: torch.device, ranks: int) -> float | None:

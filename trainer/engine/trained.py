@@ -10,9 +10,20 @@ from trainer.checkpoint.weights import Weights, read_on_all_ranks, read_weights
 from trainer.config.job import Job
 from trainer.config.schema import PREPROCESSING_KEYS, Config, is_hub_model
 from trainer.data.image.decoder import sides
-from trainer.engine.parts import Parts, build_model, build_source, build_task, call_optional, source_says, tokenizer_of
-from trainer.engine.strategy_choice import build_to_fit
+from trainer.engine.frozen import needs_reference
+from trainer.engine.parts import (
+    Parts,
+    build_model,
+    build_source,
+    build_task,
+    call_optional,
+    source_says,
+    tokenizer_of,
+    with_base_dtype,
+)
+from trainer.engine.strategy_choice import build_to_fit, choose
 from trainer.engine.task import BoundTask
+from trainer.engine.workload import frozen_companions
 from trainer.errors import UserError
 from trainer.parallel.world import World
 from trainer.protocols import DataInfo
@@ -24,7 +35,7 @@ log = logging.getLogger(__name__)
 
 @dataclasses.dataclass
 class Trained(Parts):
-    config: Config  # the job's, with the micro-batch size that the run had found
+    config: Config  # the job's, with the sizes that the run had found
 
 
 def find_weights(job: Job, session: Session) -> Weights | None:
@@ -51,7 +62,7 @@ def read_run_weights(job: Job, verify: bool = True) -> Weights | None:
 def load_trained(job: Job, weights: Weights | None, with_task: bool = True, world: World | None = None) -> Trained:
     """With a `world`, the model is sharded over it if need be. An export's weights may stay in their files."""
     saved = weights.checkpoint if weights else {}
-    config = job.config.with_micro_batch_size(saved.get("settled", {}).get("micro_batch_size"))
+    config = job.config.for_inference(saved.get("settled", {}))
     info = weights.info if weights else DataInfo()
     if not weights and source_says(config, "describe_alone"):
         info = call_optional(build_source(job), "describe_alone", {})
@@ -63,12 +74,13 @@ def load_trained(job: Job, weights: Weights | None, with_task: bool = True, worl
     info = info or build_source(job).describe({})
     model: Any
     if world:
-        model, need = build_to_fit(job, info, weights, True, world)
+        model, workload = build_to_fit(job, info, weights, True, "fp32", world)
+        workload.frozen = frozen_companions(workload.model, with_task and needs_reference(job), [])
+        need = choose(job, workload, world)
     else:
         is_large = saved.get("format") == SHARDED_FORMAT or bool(config.model.get("quantize"))
-        model = build_model(
-            job, info, weights, deferring=is_large and config.command == "export" and is_hub_model(config.model)
-        )
+        deferring = is_large and config.command == "export" and is_hub_model(config.model)
+        model = build_model(with_base_dtype(job, weights, "fp32"), info, weights, deferring=deferring)
     if weights is None:
         steps = getattr(model, "preprocessing", info.preprocessing)
         shape = [len(steps["mean"]), *sides(steps["size"])] if "mean" in steps else None

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 from torch import nn
@@ -15,6 +16,7 @@ from trainer.checkpoint.weights import Weights, base_of, read_on_all_ranks
 from trainer.config.job import Job
 from trainer.config.schema import is_built_in
 from trainer.engine import run_start
+from trainer.engine.activations import text_config
 from trainer.engine.batch_size_finder import largest_micro_batch
 from trainer.engine.evaluator import Evaluator
 from trainer.engine.frozen import FrozenGuard, needs_reference, review_frozen
@@ -24,6 +26,7 @@ from trainer.engine.loop import Loop
 from trainer.engine.mean_check import MeanCheck
 from trainer.engine.optimizer_setup import build_scheduler, dense_gradients
 from trainer.engine.parts import build_named, names_of, target_kind
+from trainer.engine.pass_limits import last_failure, limit_passes
 from trainer.engine.phased_step import PhasedStepBuilder
 from trainer.engine.placement import place, prepare_blocks, prepare_task, shard
 from trainer.engine.preview import first_batch, preview
@@ -32,14 +35,17 @@ from trainer.engine.task_state import SavedState
 from trainer.engine.tokens import tokens_at_peak
 from trainer.engine.training_parts import open_parts
 from trainer.engine.validation import Validation
+from trainer.engine.workload import Workload
 from trainer.loader.choice import settle_decoding
 from trainer.loader.recurrent_state import RecurrentState
-from trainer.loader.sampler import training_sampler
+from trainer.loader.sampler import MicroBatch, training_sampler
+from trainer.loader.split import OpenSplit
 from trainer.loader.stream import StreamLoader
 from trainer.optim.ema import EMA
 from trainer.optim.groups import Thawing, freeze
 from trainer.optim.loss_scale import LossScale
 from trainer.parallel.buffers import Buffers
+from trainer.parallel.world import World
 from trainer.report.recorder import Recorder
 from trainer.runtime.session import Session
 from trainer.storage.torch_files import refuse_unloadable
@@ -72,7 +78,7 @@ class Trainer:
         self.job, self.session, self.world, world = job, session, session.world, session.world
         checkpoint = resumed.checkpoint if resumed else {}
         settled = dict(checkpoint.get("settled", {}))  # what `auto` chose at the run's start is kept for the whole run
-        config = job.config.with_micro_batch_size(settled.get("micro_batch_size", "auto"))
+        config, precision = job.config, session.precision(job.config)
 
         identity = Identity(job.given.objects)
         if known := checkpoint.get("identity"):
@@ -80,19 +86,21 @@ class Trainer:
             world.on_first(lambda: identity.review(known, str(config.run.dir), checkpoint["step"] >= steps))
 
         # 1. The data, and the model and task that fit it.
-        parts, splits, data_record = open_parts(job, resumed, world)
+        parts, splits, data_record, workload = open_parts(job, resumed, precision, world)
+        config = workload.config
+        if job.config.train.batch_size == "auto":
+            settled["batch_size"] = config.train.batch_size
         fingerprints = review_frozen(parts, checkpoint, world)
-        session.tune(config, parts.shard_ranks > 1)
+        session.tune(config, parts.info, parts.shard_ranks > 1)
         if (decode := config.data.get("decode")) and is_built_in(config.data):
             decode, cores = settled.get("decode", decode) if decode == "auto" else decode, session.own_cores()
             splits["train"], settled["decode"] = settle_decoding(splits["train"], decode, config, world, cores)
         self.loaders = build_loaders(splits, config, parts.info, session, parts.task.check)
-        loader, precision = self.loaders["train"], session.precision(config)
+        loader = self.loaders["train"]
 
         # 2. The model on its device, and the size of a micro-batch.
-        trial = training_sampler(loader.split, config.with_micro_batch_size(2).train, config.seed, world.size)
         step = checkpoint.get("step", 0)
-        first = (trial.micro_batches(step, world.rank, world.size) or trial.micro_batches(step))[0]
+        first = _first_micro_batch(loader.split, workload, step, world)
         with world.slow_start():
             shard(parts, job, session)
             place(parts, list(self.loaders.values()), first, config, world)
@@ -110,12 +118,17 @@ class Trainer:
             parts.task.load(checkpoint)
             shared = nn.ModuleList([parts.modules, *parts.task.frozen.values()])
             world.broadcast([*(p for p in shared.parameters() if not hasattr(p, "to_local")), *shared.buffers()])
-        prepare_blocks(parts, config, world, session.cleanup)
+        self.limits = limits = limit_passes(parts, workload, settled)
+        prepare_blocks(parts, config, limits.recomputing, world, session.cleanup)
         sparse = session.cleanup.enter_context(dense_gradients(parts.model))
         if config.train.micro_batch_size == "auto":
-            size = largest_micro_batch(parts, loader, config, precision, world)
-            config, settled = config.with_micro_batch_size(size), settled | ({"micro_batch_size": size} if size else {})
-        self.config, self.sampler = config, training_sampler(loader.split, config.train, config.seed, world.size)
+            size = None if limits.tokens else largest_micro_batch(parts, loader, config, precision, world)
+            config = config.with_settled({"micro_batch_size": size})
+            settled |= {"micro_batch_size": size} if size else {}
+        if limits.tokens and job.folder and not config.train.invariant:
+            limits.shrink_after(world.on_first(partial(last_failure, job.folder)), loader.split, config)
+        self.config = config = limits.applied_to(config)
+        self.sampler = limits.sampler(loader.split, config)
         epoch_steps = self.sampler.steps_per_epoch
         total_steps = config.train.total_steps(epoch_steps)
         self.last_step = min(total_steps, config.train.max_steps or total_steps)
@@ -127,7 +140,7 @@ class Trainer:
         checks = [MeanCheck(parts, precision, world.device, refuses=not step) for _ in ("training", "evaluation")]
         feed = loader, self.sampler, first, lambda batch: self.recorder.inputs(loader.finish(batch))
         kind = PhasedStepBuilder if isinstance(parts.task.source, Phases) else StepBuilder
-        self.builder = builder = kind(parts, *feed, checks[0], sparse, config, precision, world)
+        self.builder = builder = kind(parts, *feed, checks[0], sparse, config, precision, world, limits)
         session.cleanup.callback(builder.close)
         with world.slow_start():
             strategy = builder.strategy()
@@ -176,3 +189,21 @@ class Trainer:
 
         # 6. The rest of the checkpoint.
         state.load_state_dict(checkpoint)
+        self.tuning = parts.task.built_in_member("tuning")
+
+    def shrink_passes(self, tokens: int) -> None:
+        """Go on in smaller passes after one of so many tokens has run out of memory. All ranks must call it."""
+        self.limits.shrink(tokens)
+        self.sampler = self.builder.sampler = self.limits.sampler(self.loaders["train"].split, self.config)
+        self.step = self.builder.rebuild(self.state, self.step)
+        self.world.release_memory()
+
+
+def _first_micro_batch(split: OpenSplit, workload: Workload, step: int, world: World) -> MicroBatch:
+    """Samples of the next step, for trials and as padding. A text goes alone, as its budget is not known yet."""
+    config = workload.config.with_settled({"micro_batch_size": 2})
+    is_text = workload.longest and text_config(workload.model)
+    train = replace(config.train, micro_batch_size=1) if is_text else config.train
+    trial = training_sampler(split, train, config.seed, world.size)
+    own = trial.micro_batches(step, world.rank, world.size) or trial.micro_batches(step)
+    return own[-1 if is_text and trial.lengths is not None else 0]  # the last is the shortest

@@ -11,7 +11,7 @@ from trainer.checkpoint.resume import review_classes, review_config, review_size
 from trainer.checkpoint.weights import RUN_WEIGHTS, Weights, read_on_all_ranks, read_weights
 from trainer.config.job import Job
 from trainer.config.schema import Config
-from trainer.engine.frozen import add_reference, copy_given_model
+from trainer.engine.frozen import add_reference, copy_given_model, needs_reference
 from trainer.engine.modes import enter_training_mode
 from trainer.engine.parts import (
     Parts,
@@ -23,9 +23,11 @@ from trainer.engine.parts import (
     split_names,
     tokenizer_of,
 )
-from trainer.engine.strategy_choice import build_to_fit
+from trainer.engine.strategy_choice import build_to_fit, choose
+from trainer.engine.workload import Workload, frozen_companions, longest_sample
 from trainer.errors import UserError, some
 from trainer.loader.order import OwnOrder
+from trainer.loader.sampler import batch_size_for
 from trainer.loader.split import OpenSplit
 from trainer.parallel.sync_batchnorm import with_sync_batchnorm
 from trainer.parallel.world import World
@@ -34,8 +36,10 @@ from trainer.protocols import DataInfo
 log = logging.getLogger(__name__)
 
 
-def open_parts(job: Job, resumed: Weights | None, world: World) -> tuple[Parts, dict[str, OpenSplit], Any]:
-    """Return the parts, the splits by name, and the data source's record of what it has held out."""
+def open_parts(
+    job: Job, resumed: Weights | None, precision: str, world: World
+) -> tuple[Parts, dict[str, OpenSplit], Any, Workload]:
+    """Return the parts, the splits by name, the source's record of what it has held out, and what memory depends on."""
     config, checkpoint = job.config, resumed.checkpoint if resumed else None
     if checkpoint:
         review_config(job, checkpoint)
@@ -55,7 +59,7 @@ def open_parts(job: Job, resumed: Weights | None, world: World) -> tuple[Parts, 
     if checkpoint:
         review_classes(info, checkpoint)
     copied = copy_given_model(job)
-    model, need = build_to_fit(job, info, weights, resumed is not None, world)
+    model, workload = build_to_fit(job, info, weights, resumed is not None, precision, world)
     if not known.preprocessing and getattr(model, "preprocessing", None):
         info = source.describe(model.preprocessing)  # type: ignore[arg-type]
     if weights and known.vocabulary and known.vocabulary != info.vocabulary:
@@ -75,9 +79,19 @@ def open_parts(job: Job, resumed: Weights | None, world: World) -> tuple[Parts, 
             raise UserError("distributed.sync_batchnorm needs GPUs. Turn it off to run on the CPU.")
         model = with_sync_batchnorm(model)
     _check_same_everywhere(world, splits, config.seed)
-    parts = Parts(info, model, build_task(job, info), shard_ranks=need.shard_ranks)
+    parts = Parts(info, model, build_task(job, info))
+    settled = {"batch_size": batch_size_for(len(splits["train"])), **(checkpoint or {}).get("settled", {})}
+    workload.config = config.with_settled({key: value for key, value in settled.items() if key != "micro_batch_tokens"})
+    workload.frozen = frozen_companions(workload.model, needs_reference(job), parts.task.frozen.values())
+    workload.longest, workload.input_shape = longest_sample(config, model, splits["train"]), info.input_shape
+    if type(tokens := config.train.micro_batch_tokens) is int and not workload.longest:
+        raise UserError(
+            f"train.micro_batch_tokens={tokens} has no effect, since these samples have no lengths in tokens. "
+            "Set train.micro_batch_size instead."
+        )
+    parts.shard_ranks = choose(job, workload, world).shard_ranks
     add_reference(parts, job, world, copied)
-    return parts, splits, call_optional(source, "remember")
+    return parts, splits, call_optional(source, "remember"), workload
 
 
 def _enter_training_mode(model: nn.Module, config: Config) -> None:

@@ -10,12 +10,12 @@ import heapq
 import itertools
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
-from trainer.config.schema import TrainConfig
+from trainer.config.schema import LEAST_AUTO_BATCH, TrainConfig
 from trainer.errors import UserError
 from trainer.loader.order import InterleavedOrder, MixedOrder, Order, OwnOrder, across_passes
 from trainer.loader.seeds import derive
@@ -24,6 +24,8 @@ from trainer.loader.split import OpenSplit
 # An invariant run's micro-batches may not depend on the number of ranks.
 _INVARIANT_MICRO_BATCHES = 4
 _STREAM_GROUPS = 4
+_AUTO_BATCHES, _LEAST_AUTO_STEPS = (32, 64, 128), 500
+_KEPT_CUTS = 64
 _MOST_EVALUATION_SAMPLES, _MOST_ON_A_GPU = 64, 1024
 _GPU_EVALUATION_VALUES = 1 << 20  # as many as seven ImageNet inputs have
 
@@ -35,6 +37,15 @@ class MicroBatch:
     samples: Any  # indices into the split
     step_seed: int
     epoch: int = 0
+
+
+@dataclass(frozen=True)
+class TokenBudget:
+    """The limit on the tokens of a micro-batch. A longer sample goes alone."""
+
+    tokens: int
+    longest: int  # no sample has more tokens
+    ranks: int = 1  # further micro-batches come in multiples of this, so that no rank waits for the others
 
 
 def ceil_div(dividend: int, divisor: int) -> int:
@@ -58,6 +69,8 @@ class BatchSampler:
     most_samples: int | None = None  # in such a micro-batch
     packs: bool = False  # samples are laid end to end, so the micro-batches get like sums of lengths
     order: MixedOrder | OwnOrder | None = None
+    budget: "TokenBudget | None" = None
+    _recent_cuts: dict[int, list[np.ndarray]] = field(default_factory=dict, repr=False)
 
     @property
     def steps_per_epoch(self) -> int:
@@ -75,6 +88,8 @@ class BatchSampler:
 
     def dealt(self, step: int, rank: int, ranks: int) -> range:
         """The indices of the rank's micro-batches."""
+        if self.budget and self.lengths is not None:
+            return range(rank, len(self._cut_by_lengths(step)), ranks)
         return range(rank, ceil_div(self.span(step)[1], self.micro_batch_size), ranks)
 
     def micro_batches(self, step: int, rank: int = 0, ranks: int = 1) -> list[MicroBatch]:
@@ -83,19 +98,10 @@ class BatchSampler:
         step_seed = derive(self.seed, step, self.shuffle)
         epoch = step // self.steps_per_epoch
         if self.lengths is not None:
-            chosen = self._take(position, position + samples)
-            chosen = chosen[np.argsort(-self.lengths[chosen], kind="stable")]
-            lengths, most = self.lengths[chosen].tolist(), self.most_samples or samples
-            if self.packs:
-                groups = _balanced_groups(lengths, count, most)
-                chosen, cuts = chosen[np.concatenate(groups)], [0, *itertools.accumulate(map(len, groups))]
-            else:
-                cuts = _balanced_cuts(lengths, count, most)
+            parts = self._cut_by_lengths(step)
+            starts = [0, *itertools.accumulate(map(len, parts))]
             dealt = self.dealt(step, rank, ranks)
-            return [
-                MicroBatch(index, cuts[index], chosen[cuts[index] : cuts[index + 1]], step_seed, epoch)
-                for index in dealt
-            ]
+            return [MicroBatch(index, starts[index], parts[index], step_seed, epoch) for index in dealt]
         micro_batches = []
         for index in self.dealt(step, rank, ranks):
             # Even cuts: 33 samples become 16 and 17, not 32 and a lone one, which BatchNorm would refuse.
@@ -105,11 +111,26 @@ class BatchSampler:
             )
         return micro_batches
 
+    def _cut_by_lengths(self, step: int) -> list[np.ndarray]:
+        """Return the samples of each of the step's micro-batches. The loader asks first, and then the step."""
+        if step not in self._recent_cuts:
+            assert self.lengths is not None
+            position, samples = self.span(step)
+            chosen = self._take(position, position + samples)
+            chosen = chosen[np.argsort(-self.lengths[chosen], kind="stable")]
+            cutter = _Cutter(self.lengths[chosen].tolist(), self.most_samples or samples, self.packs)
+            count = ceil_div(samples, self.micro_batch_size)
+            groups = cutter.within(self.budget, count) if self.budget else cutter.into(count)
+            if len(self._recent_cuts) == _KEPT_CUTS:
+                del self._recent_cuts[next(iter(self._recent_cuts))]
+            self._recent_cuts[step] = [chosen[group] for group in groups]
+        return self._recent_cuts[step]
+
     def work(self, micro_batch: MicroBatch) -> int:
-        """Return the micro-batch's samples or padded tokens, to which its time should be proportional."""
-        if self.packs and self.lengths is not None:
-            return int(self.lengths[micro_batch.samples].sum())
-        return len(micro_batch.samples) * (1 if self.lengths is None else int(self.lengths[micro_batch.samples].max()))
+        """Return the micro-batch's tokens, padding included, or its samples if they have no lengths."""
+        if self.lengths is not None:
+            return _tokens(self.lengths[micro_batch.samples].tolist(), self.packs)
+        return len(micro_batch.samples) * (self.budget.longest if self.budget else 1)
 
     def _take(self, start: int, stop: int) -> np.ndarray:
         part = self._order.part if self.shuffle else lambda _, start, stop: np.arange(start, stop)
@@ -122,6 +143,47 @@ class BatchSampler:
         if self.interleave:
             return InterleavedOrder(self.size, self.seed, self.interleave)
         return Order(self.size, self.seed, self.weights)
+
+
+def _tokens(lengths: list[int], packs: bool) -> int:
+    return sum(lengths) if packs else len(lengths) * max(lengths)
+
+
+@dataclass
+class _Cutter:
+    """Groups a step's samples, given their descending lengths. A group is a list of places among those."""
+
+    lengths: list[int]
+    most_samples: int
+    packs: bool
+
+    def into(self, count: int) -> list[list[int]]:
+        if self.packs:
+            return _balanced_groups(self.lengths, count, self.most_samples)
+        cuts = _balanced_cuts(self.lengths, count, self.most_samples)
+        return [list(range(start, stop)) for start, stop in itertools.pairwise(cuts)]
+
+    def within(self, budget: TokenBudget, least: int) -> list[list[int]]:
+        """Return at least `least` groups, and no more than the budget makes necessary."""
+        if self._keeps(budget, groups := self.into(least)):
+            return groups
+        lone = sum(length > budget.tokens for length in self.lengths)
+        rest = _Cutter(self.lengths[lone:], self.most_samples, self.packs)
+        needed = lone + max(ceil_div(sum(rest.lengths), budget.tokens), ceil_div(len(rest.lengths), self.most_samples))
+        first = ceil_div(max(needed, least), budget.ranks) * budget.ranks
+        groups = [[place] for place in range(len(self.lengths))]
+        for count in range(first, len(self.lengths), budget.ranks):
+            if rest._keeps(budget, others := rest.into(count - lone)):
+                groups = [*groups[:lone], *([lone + place for place in group] for group in others)]
+                break
+        # The ranks of a sharded model take each round of passes together, so a round should hold like sizes.
+        return sorted(groups, key=self._tokens)
+
+    def _tokens(self, group: list[int]) -> int:
+        return _tokens([self.lengths[place] for place in group], self.packs)
+
+    def _keeps(self, budget: TokenBudget, groups: list[list[int]]) -> bool:
+        return all(len(group) == 1 or self._tokens(group) <= budget.tokens for group in groups)
 
 
 def _balanced_cuts(lengths: list[int], count: int, most_samples: int) -> list[int]:
@@ -151,7 +213,10 @@ def _balanced_groups(lengths: list[int], count: int, most_samples: int) -> list[
     return sorted(groups, key=lambda group: sum(lengths[place] for place in group))
 
 
-def training_sampler(split: OpenSplit, config: TrainConfig, seed: int, ranks: int) -> BatchSampler:
+def training_sampler(
+    split: OpenSplit, config: TrainConfig, seed: int, ranks: int, longest: int | None = None
+) -> BatchSampler:
+    """With the tokens of the `longest` sample, the micro-batches keep to train.micro_batch_tokens."""
     own = split.order(seed)
     size, batch = own.size if isinstance(own, OwnOrder) else len(split), config.batch_size
     if split.is_stream and not config.steps_per_epoch:
@@ -160,10 +225,15 @@ def training_sampler(split: OpenSplit, config: TrainConfig, seed: int, ranks: in
         raise UserError(
             f"train.drop_last leaves nothing of {size} samples at train.batch_size={batch}. Lower the batch size."
         )
+    budget = TokenBudget(config.micro_batch_tokens, longest, ranks) if longest and config.micro_batch_tokens else None
+    most_samples = config.micro_batch_size
+    if budget and (split.sample_lengths is None or config.invariant):  # all steps are cut alike, for the worst case
+        usual = ceil_div(batch, _INVARIANT_MICRO_BATCHES) if config.invariant else batch
+        most_samples = min(most_samples or usual, max(budget.tokens // budget.longest, 1))
     if config.invariant:
-        micro_batch_size = config.micro_batch_size or ceil_div(batch, _INVARIANT_MICRO_BATCHES)
+        micro_batch_size = most_samples or ceil_div(batch, _INVARIANT_MICRO_BATCHES)
     else:
-        micro_batch_size = config.micro_batch_size or batch
+        micro_batch_size = most_samples or batch
         if ceil_div(batch, micro_batch_size) < ranks:
             micro_batch_size = ceil_div(batch, ranks)
         elif config.even_shares:
@@ -173,11 +243,30 @@ def training_sampler(split: OpenSplit, config: TrainConfig, seed: int, ranks: in
     if streams and streams != batch:
         raise UserError(f"the training data has {streams} streams. Set train.batch_size={streams}.")
     if split.is_stream:
-        return BatchSampler(batch, batch, micro_batch_size, seed, fixed_epoch_steps=config.steps_per_epoch)
-    order = split.sample_weights, split.interleave, split.sample_lengths, config.micro_batch_size, split.is_packed
+        return BatchSampler(
+            batch, batch, micro_batch_size, seed, fixed_epoch_steps=config.steps_per_epoch, budget=budget
+        )
     return BatchSampler(
-        size, batch, micro_batch_size, seed, not streams, config.drop_last, config.steps_per_epoch, *order, own
+        size,
+        batch,
+        micro_batch_size,
+        seed,
+        shuffle=not streams,
+        drop_last=config.drop_last,
+        fixed_epoch_steps=config.steps_per_epoch,
+        weights=split.sample_weights,
+        interleave=split.interleave,
+        lengths=split.sample_lengths,
+        most_samples=most_samples,
+        packs=split.is_packed,
+        order=own,
+        budget=budget,
     )
+
+
+def batch_size_for(samples: int) -> int:
+    """train.batch_size=auto: large enough to keep many ranks busy, and small enough to leave an epoch its steps."""
+    return max((size for size in _AUTO_BATCHES if samples >= _LEAST_AUTO_STEPS * size), default=LEAST_AUTO_BATCH)
 
 
 def _largest_share(batch: int, micro_batch_size: int, ranks: int) -> int:
@@ -219,4 +308,16 @@ def evaluation_micro_batches(
             len(split), group or batch, min(batch, config.micro_batch_size or batch) if group else batch, seed
         )
         for step in range(rank, sampler.steps_per_epoch, ranks):
-            yield from sampler.micro_batches(step)
+            for micro_batch in sampler.micro_batches(step):
+                yield from _runs_within(micro_batch, split.sample_lengths, config.micro_batch_tokens)
+
+
+def _runs_within(micro_batch: MicroBatch, lengths: np.ndarray | None, tokens: Any) -> Iterator[MicroBatch]:
+    """Cut the micro-batch, in its order, so that no part has more padded tokens."""
+    start, widest, samples = 0, 0, micro_batch.samples
+    for place, length in enumerate(lengths[samples].tolist() if lengths is not None and type(tokens) is int else ()):
+        widest = max(widest, length)
+        if place > start and (place + 1 - start) * widest > tokens:
+            yield replace(micro_batch, start=micro_batch.start + start, samples=samples[start:place])
+            start, widest = place, length
+    yield replace(micro_batch, start=micro_batch.start + start, samples=samples[start:]) if start else micro_batch

@@ -50,32 +50,44 @@ def _holds_blocks(module: nn.Module) -> bool:
     return isinstance(module, _CONTAINERS) and (not isinstance(module, nn.Sequential) or len(kinds) == 1)
 
 
-def recompute(model: nn.Module, classes: list[str], undo: ExitStack) -> None:
-    """Have each block keep only its inputs, and run it again in the backward pass."""
-    if not (blocks := find_blocks(model, classes)):
-        raise UserError("train.activation_checkpointing finds no repeated block. Name its class in distributed.blocks.")
-    for block in blocks:
-        undo.enter_context(forward_replaced(block, functools.partial(_recomputed, block, block.forward)))
+class Recomputing:
+    """Has each block keep only its inputs, and run again in the backward pass, in the passes that are too large."""
 
+    def __init__(self, above: float) -> None:
+        self.above = above  # the most tokens, or samples, of a pass that keeps all its activations
+        self._is_on = not above
 
-def _recomputed(block: nn.Module, forward: Any, /, *arguments: Any, **keywords: Any) -> Any:
-    if not torch.is_grad_enabled():
-        return forward(*arguments, **keywords)
-    # A cache of keys and values would get this block's a second time.
-    keywords |= {key: None for key in ("past_key_values", "layer_past", "cache") if key in keywords}
-    arguments = tuple(None if hasattr(value, "get_seq_length") else value for value in arguments)
-    options: dict[str, Any] = {}
-    if not torch.compiler.is_compiling() and any(True for _ in block.buffers()):
-        options["context_fn"] = lambda: (nullcontext(), _buffers_kept(block))
-    return checkpoint(functools.partial(forward, **keywords), *arguments, use_reentrant=False, **options)
+    def install(self, model: nn.Module, classes: list[str], undo: ExitStack) -> None:
+        if not (blocks := find_blocks(model, classes)):
+            raise UserError(
+                "train.activation_checkpointing finds no repeated block. Name its class in distributed.blocks."
+            )
+        for block in blocks:
+            saved = block.state_dict().keys()  # the codes of a base in four bits are not among them
+            moving = [name for name, _ in block.named_buffers() if name in saved]
+            undo.enter_context(forward_replaced(block, functools.partial(self._forward, block, moving, block.forward)))
+
+    def before_pass(self, size: float) -> None:
+        self._is_on = size > self.above
+
+    def _forward(self, block: nn.Module, moving: list[str], forward: Any, /, *arguments: Any, **keywords: Any) -> Any:
+        if not (self._is_on and torch.is_grad_enabled()):
+            return forward(*arguments, **keywords)
+        # A cache of keys and values would get this block's a second time.
+        keywords |= {key: None for key in ("past_key_values", "layer_past", "cache") if key in keywords}
+        arguments = tuple(None if hasattr(value, "get_seq_length") else value for value in arguments)
+        options: dict[str, Any] = {}
+        if moving and not torch.compiler.is_compiling():
+            options["context_fn"] = lambda: (nullcontext(), _buffers_kept(block, moving))
+        return checkpoint(functools.partial(forward, **keywords), *arguments, use_reentrant=False, **options)
 
 
 @contextmanager
-def _buffers_kept(block: nn.Module) -> Iterator[None]:
+def _buffers_kept(block: nn.Module, names: list[str]) -> Iterator[None]:
     """The second pass must not count a batch into BatchNorm's statistics again."""
-    before = [buffer.clone() for buffer in block.buffers()]
+    before = {name: block.get_buffer(name).clone() for name in names}
     try:
         yield
     finally:
-        for buffer, values in zip(block.buffers(), before, strict=True):
-            buffer.data.copy_(values)
+        for name, values in before.items():
+            block.get_buffer(name).data.copy_(values)

@@ -25,6 +25,8 @@ class DDPStrategy(Strategy):
         # A lone rank has nothing to add up, but compression rounds its gradients all the same.
         self._wrapped = world.size > 1 or (world.gradient_group is not None and self._config.compress != "none")
         self._buffers = MovingBuffers(modules, world)
+        self._reached: set[Tensor] = set()  # by the backward pass since the bookmark
+        self._hooks: list[Any] = []
         self.reset()
 
     def micro_batch(self, last: bool) -> AbstractContextManager[Any]:
@@ -38,7 +40,25 @@ class DDPStrategy(Strategy):
     def reduce(self, loss_scale: Tensor | None) -> None:
         self._buffers.follow_first_rank()
 
+    def bookmark(self, last: bool) -> Callable[[Callable[[], object]], object]:
+        if not (self._wrapped and last):
+            return super().bookmark(last)
+        members = [*self.replica.trained, self.replica.stats]
+        self._hooks = self._hooks or [each.register_post_accumulate_grad_hook(self._reached.add) for each in members]
+        self._reached.clear()
+
+        def finish(empty_pass: Callable[[], object]) -> None:
+            if not self._reached:
+                empty_pass()
+            elif left := [parameter for parameter in members if parameter not in self._reached]:
+                # Some buckets may be on their way, and DDP sends each of the others once it is full.
+                torch.autograd.backward(left, [parameter.new_zeros(()).expand_as(parameter) for parameter in left])
+
+        return finish
+
     def close(self) -> None:
+        while self._hooks:
+            self._hooks.pop().remove()
         if self.module is not self.replica:
             compat.unhook(self.module)
             self.module = self.replica

@@ -1,7 +1,7 @@
 """The strategies fsdp and hsdp. Every backward pass leaves a rank with the gradients of its own rows."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -114,6 +114,15 @@ class FSDPStrategy(Strategy):
     def gradient_norm(self, gradients: list[Tensor]) -> Tensor:
         of_vectors = [parameter.grad for parameter in self._whole if parameter.grad is not None]
         return compat.total_norm([self._shards_norm, *of_vectors])
+
+    def bookmark(self, last: bool) -> Callable[[Callable[[], object]], object]:
+        taking_its_place = self._sharding.bookmark()
+
+        def finish(empty_pass: Callable[[], object]) -> None:
+            with taking_its_place():
+                empty_pass()
+
+        return finish
 
     def reset(self) -> None:
         """Only a failed capture of a graph calls for this, and a sharded step is never captured."""

@@ -8,7 +8,7 @@ import copy
 import functools
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -18,7 +18,7 @@ from torch import Tensor, nn
 
 from trainer import compat, deferred
 from trainer.config.schema import Config
-from trainer.device.choice import autocast
+from trainer.device.choice import DTYPES, autocast
 from trainer.errors import UserError, some
 from trainer.parallel.blocks import find_blocks
 from trainer.parallel.lockstep import Lockstep
@@ -29,8 +29,6 @@ from trainer.patching import forward_replaced
 from trainer.storage.shard_files import Pieces, span
 
 T = TypeVar("T")
-
-_GATHERED_AS = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 @dataclass
@@ -70,6 +68,8 @@ class _Root(nn.Module):
 
 
 class Sharding:
+    """Holds a model in shards, and gathers its weights for the calls that are made within `gathered`."""
+
     def __init__(self, model: nn.Module, config: Config, precision: str, shard_ranks: int, world: World) -> None:
         """The model is on the host, and its matrices may be placeholders. `shard_ranks` ranks hold one copy of it."""
         if lazy := [name for name, parameter in model.named_parameters() if nn.parameter.is_lazy(parameter)]:
@@ -78,6 +78,7 @@ class Sharding:
         self.count, self.number = shard_ranks, world.rank % shard_ranks
         self.is_training_pass = self._is_inside = False
         self.on_gathered: Callable[[nn.Parameter, nn.Parameter], object] = lambda _sharded, _whole: None
+        self.companions: list[Sharding] = []  # those of the frozen modules that a pass also calls
         self._own: dict[Tensor, nn.Parameter] = {}
         self._undo = ExitStack()
 
@@ -88,14 +89,15 @@ class Sharding:
             self._undo.callback(_restore, {module: (type(module), _attributes(module)) for module in model.modules()})
         units, self.root = units_of(model, self._config.distributed.blocks), _Root(model)
         names = {module: name for name, module in model.named_modules()}
-        places = [*(names[unit] for unit in units), "the start of a pass", "the end of a pass"]
+        places = [*(names[unit] for unit in units), "the start of a pass"]
         with world.heartbeat.flag("waiting"):
-            self._lockstep, self._mesh = Lockstep(places), self._make_mesh()
+            self._lockstep, self._mesh = Lockstep(places, world), self._make_mesh()
         self._undo.callback(dist.destroy_process_group, self._lockstep.group)
+        world.heartbeat.signal.sharded = 1
+        self._undo.callback(setattr, world.heartbeat.signal, "sharded", 0)
         self._whole = {parameter for parameter in model.parameters() if not is_sharded(parameter)}
         for tensor in (*self._whole, *model.buffers()):
             tensor.data = tensor.data.to(device)
-        self._end = len(units) + 1
         # The backward pass begins with the last unit, and so would only gather it again at once.
         self._kept: list[Any] = [self.root, *[unit for unit in units if not isinstance(unit, nn.Embedding)][-1:]]
         for place, unit in enumerate([*units, self.root]):
@@ -136,11 +138,10 @@ class Sharding:
         # Autocast would cast these weights anyway, and autograd would then keep a copy of every block on every rank.
         is_cast = unit is not self.root and not any(isinstance(part, nn.Embedding) for part in unit.modules())
         is_lookup = type(unit) is nn.Embedding
-        gathered_as = _GATHERED_AS.get(self._precision) if is_cast else None
+        gathered_as = DTYPES.get(self._precision) if is_cast else None
         policy = MixedPrecisionPolicy(gathered_as, gathered_as and torch.float32, cast_forward_inputs=False)
         if unit is not self.root:
             unit.register_forward_hook(_without_views)
-        unit.register_forward_pre_hook(lambda *_: self._lockstep.reach(place) if self._is_inside else None)
         fully_shard(
             unit,
             mesh=self._mesh,
@@ -148,6 +149,11 @@ class Sharding:
             ignored_params=self._whole,
             reshard_after_forward=unit not in self._kept,
         )
+        # It must come before FSDP's own hook, which starts the all-gather.
+        unit.register_forward_pre_hook(
+            lambda *_: self._lockstep.reach(place) if self._is_inside else None, prepend=True
+        )
+        compat.around_exchanges(unit, self._world.exchanging)
         if is_lookup:  # its backward pass does not read the table
             unit.set_unshard_in_backward(False)
         sharded = [(module, name, getattr(module, name)) for module, name, _ in slots]
@@ -173,15 +179,40 @@ class Sharding:
         if self._is_inside:
             return work()
         device, self._is_inside = self._world.device, True
+        self._lockstep.begin_pass()
         try:
             with nullcontext() if torch.is_autocast_enabled(device.type) else autocast(self._precision, device):
                 result = self.root(work)
-            self._lockstep.reach(self._end)
+            self._lockstep.end_pass()
         finally:
             self._is_inside = False
         for unit in () if self.is_training_pass else self._kept:
             unit.reshard()
         return result
+
+    def abandon_pass(self) -> None:
+        """Forget a pass that an error has ended halfway. This calls no collective."""
+        for sharding in (self, *self.companions):
+            compat.abandon_sharded_pass(sharding.root)
+
+    def bookmark(self) -> Callable[[], AbstractContextManager[Any]]:
+        """Call this before a pass. If the pass fails, the result gives a context in which another takes its place.
+
+        That one leaves out the collectives which the failed one has called. The other ranks then get just the calls
+        that they wait for, though with values that mean nothing.
+        """
+        shardings = [self, *self.companions]
+        groups = [group for each in shardings for group in (each._lockstep.group, *each._mesh.get_all_groups())]
+        before = {group: compat.collectives_so_far(group) for group in groups}
+        calls = [each._lockstep.calls for each in shardings]
+
+        def taking_its_place() -> AbstractContextManager[Any]:
+            self.abandon_pass()
+            for each, count in zip(shardings, calls, strict=True):
+                each._lockstep.calls = count
+            return compat.SkippedCollectives({g: compat.collectives_so_far(g) - count for g, count in before.items()})
+
+        return taking_its_place
 
     @contextmanager
     def training_pass(self) -> Iterator[None]:

@@ -40,7 +40,7 @@ class ModelWithLoss(nn.Module):
         task: Callable[..., Outcome],
         config: Config,
         world: World,
-        is_sharded: bool = False,
+        compiles_blocks: bool = False,
     ) -> None:
         super().__init__()
         # With a dtype of its own it gets a DDP bucket of its own, which compression leaves alone.
@@ -49,7 +49,7 @@ class ModelWithLoss(nn.Module):
         self.model, self.trained = model, trained
         own = set(model.parameters())
         self.of_the_task = nn.ParameterList([parameter for parameter in trained if parameter not in own])
-        self._run = functools.partial(task, model if is_sharded else compiled(model, config, world))
+        self._run = functools.partial(task, model if compiles_blocks else compiled(model, config, world))
         self.may_skip_parameters = config.distributed.find_unused_parameters
 
     def forward(self, batch: Any, state: Any) -> tuple[Tensor, Outcome]:
@@ -107,6 +107,13 @@ class Strategy(ABC):
     def reset(self) -> None:
         """Start afresh after a pass that some rank may have left half done. All ranks must call it."""
 
+    def bookmark(self, last: bool) -> Callable[[Callable[[], object]], object]:
+        """Call this before a pass. If the pass then fails on this rank, the result frees the ranks that wait for it.
+
+        It takes a function that makes a pass over no samples. The step's gradients are of no use afterwards.
+        """
+        return lambda _empty_pass: None
+
     def stats(self) -> StepStats:
         return StepStats(*self.replica.stats.grad.unbind())  # type: ignore[union-attr]
 
@@ -125,7 +132,7 @@ class Strategy(ABC):
         self.replica.zero_grad()
 
 
-def compiled(model: Any, config: Config, world: World) -> Any:
+def compiled(model: Any, config: Config, world: World, dynamic: bool | None = None) -> Any:
     if not config.train.compile:
         return model
     # Compiling shows no progress for minutes, so the watchdog is told to go by CPU use meanwhile.
@@ -133,4 +140,4 @@ def compiled(model: Any, config: Config, world: World) -> Any:
     compat.on_compilation(
         lambda: setattr(signal, "patient", signal.patient + 1), lambda: setattr(signal, "patient", signal.patient - 1)
     )
-    return torch.compile(model, mode=config.train.compile_mode)
+    return torch.compile(model, mode=config.train.compile_mode, dynamic=dynamic)

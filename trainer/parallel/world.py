@@ -3,10 +3,11 @@
 import functools
 import itertools
 import resource
+import socket
 import sys
-from collections import defaultdict, deque
-from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager, ExitStack
+from collections import Counter, defaultdict, deque
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any, TypeVar
 
 import torch
@@ -77,6 +78,15 @@ class World:
         """Enter a phase on the host, and mark it in the queue of the GPU, which gets there later."""
         self.heartbeat.enter(phase)
         self.marks.record(phase, replayed)
+
+    @contextmanager
+    def exchanging(self) -> Iterator[None]:
+        """Book this part of a sharded pass as waiting. A GPU that stands here is held up by another, or by a link."""
+        phase = self.heartbeat.phase
+        enter = self.enter if phase in ("forward", "backward") else self.marks.record
+        enter("reduce")
+        yield
+        enter(phase)
 
     def _start_groups(self, rendezvous: Rendezvous) -> None:
         self.rank, self.size = rendezvous.launch.rank, rendezvous.launch.world_size
@@ -173,8 +183,8 @@ class World:
         return next(named, None)
 
     @torch.no_grad()
-    def broadcast(self, tensors: Iterable[torch.Tensor]) -> None:
-        """Overwrite the tensors on all ranks with rank 0's."""
+    def broadcast(self, tensors: Iterable[torch.Tensor], source: int = 0) -> None:
+        """Overwrite the tensors on all ranks with those of rank `source`."""
         tensors = list(tensors) if self.size > 1 else []
         pieces: defaultdict[Any, list[torch.Tensor]] = defaultdict(list)
         for tensor, end in zip(tensors, itertools.accumulate(tensor.nbytes for tensor in tensors), strict=True):
@@ -182,7 +192,7 @@ class World:
         for alike in pieces.values():
             flat = torch.cat([tensor.reshape(-1) for tensor in alike])
             with self.heartbeat.flag("waiting"):
-                dist.broadcast(flat.view(torch.uint8), 0, self.gradient_group)
+                dist.broadcast(flat.view(torch.uint8), source, self.gradient_group)
             for tensor, part in zip(alike, flat.split([tensor.numel() for tensor in alike]), strict=True):
                 tensor.copy_(part.view(tensor.shape))
 
@@ -220,8 +230,12 @@ class World:
         return cuda.free_memory_bytes(self.device) if self.on_gpu else host.free_memory_bytes()
 
     def memory_bytes(self) -> float:
-        """Return what this rank may fill: its GPU's memory, or its share of what the host has free."""
-        return cuda.total_memory_bytes(self.device) if self.on_gpu else host.free_memory_bytes() / self.local_size
+        """Return what each rank may fill: its share of what other programs leave of its device. A collective."""
+        own = cuda.available_memory_bytes(self.device) if self.on_gpu else host.free_memory_bytes()
+        place = socket.gethostname(), cuda.identity(self.device)[1] if self.on_gpu else "cpu"
+        found = self.all_gather_object((place, own))
+        sharers = Counter(place for place, _ in found)
+        return min(size / sharers[place] for place, size in found)
 
     def peak_memory_bytes(self) -> int:
         if self.on_gpu:

@@ -16,6 +16,7 @@ from trainer.errors import UserError, some
 from trainer.parallel.probe import verify_links
 from trainer.parallel.rendezvous import Rendezvous
 from trainer.parallel.world import World
+from trainer.protocols import DataInfo
 from trainer.report.logs import RankLog
 from trainer.watch.client import Watch
 
@@ -110,12 +111,16 @@ class Session:
         offers = set(self.world.all_gather_object(fastest_precision(self.world.device)))
         return offers.pop() if len(offers) == 1 else "fp32"
 
-    def tune(self, config: Config, is_sharded: bool = False) -> None:
+    def tune(self, config: Config, info: DataInfo, is_sharded: bool = False) -> None:
         """Tune the device, threads and cores. Call this after preparing the data, which may use every core."""
         world, launch = self.world, self.rendezvous.launch
         world.begin_job(config.watch.gpu_marks and config.train.fast_paths)
         if world.on_gpu:
             cuda.tune(config.train)
+            if info.tokenizer is not None or not info.input_shape:  # the shapes may change with each batch
+                self.cleanup.enter_context(cuda.without_cudnn_attention())
+            if info.tokenizer is not None and config.train.fast_paths:
+                self.cleanup.enter_context(cuda.growing_segments())
         else:
             if not launch.call and not is_sharded:  # it cannot be undone, and a sharded model is short of memory
                 host.keep_freed_memory()

@@ -20,6 +20,7 @@ from trainer.tasks.language.answers import Answers, prompts_in
 from trainer.tasks.language.generation import Generation
 from trainer.tasks.language.head import Head, has_extra_loss, measure_head
 from trainer.tasks.language.packing import Packing, Rows, bare_model, choose_packing
+from trainer.tasks.language.tuning import Tuning, tune
 from trainer.tasks.notices import WarnsOnce
 from trainer.tasks.scores import perplexity
 from trainer.tasks.setup import Setup
@@ -36,6 +37,7 @@ class CausalLM(WarnsOnce):
     _rules = 1  # a task that an earlier release pickled has none of its own
     _head: Head | None = None
     _packing: Packing | None = None
+    tuning: Tuning | None = None
     _answers: Answers | None = None
     _prompts: tuple[list[int], ...] = ()
 
@@ -51,12 +53,19 @@ class CausalLM(WarnsOnce):
         self._head = measure_head(model, setup)
         if data.get("packing") and self._head:
             self._packing = choose_packing(self._models(model), setup)
+        # Liger's kernels overwrite what a second backward pass would need, and a subclass may make one.
+        if setup.tunes and self._head and vars(type(self)).get("built_in"):
+            self.tuning = tune(self._models(model), self._packing, setup)
         if setup.first_batch and "train_on" in data and hasattr(model, "generate"):
             self._prompts = tuple(prompts_in(setup.first_batch(_SHOWN_PROMPTS)))
 
     @property
     def packs(self) -> bool:
         return self._packing is not None
+
+    @property
+    def chunks_logits(self) -> bool:
+        return self._head is not None
 
     def _models(self, model: nn.Module) -> list[nn.Module]:
         return [model]

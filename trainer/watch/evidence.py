@@ -31,6 +31,7 @@ class Evidence:
     gpu_phase: str | None = None
     gpu_busy: bool = False
     gpu_collectives: list[int] = field(default_factory=list)  # called in that step's forward and backward pass
+    is_sharded: bool = False  # its GPU then stands at `reduce` whenever it waits for weights or gradients
     gpu_silent: bool = False  # a query to the GPU has not returned
     gpu_uuid: str | None = None
     gpu_health: str | None = None  # nvidia-smi's complaint

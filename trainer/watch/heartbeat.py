@@ -37,6 +37,7 @@ class Signal(ctypes.Structure):
             "gpu_answered_at",
             "forward_collectives",  # called in those phases of gpu_step
             "backward_collectives",
+            "sharded",  # the passes exchange weights, and the marks tell those waits from the GPU's own work
             "fast_path",  # the bit of the fast path that the host is in
             "fast_paths_in_use",  # the bits of those that may have work in the GPU's queue
             "reads_marks",  # the marks' thread is querying the GPU

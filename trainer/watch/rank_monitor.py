@@ -182,6 +182,7 @@ class RankMonitor:
             evidence.gpu_step, evidence.gpu_phase = signal.gpu_step, PHASES[signal.gpu_phase]
             evidence.gpu_busy = bool(signal.gpu_busy)
             evidence.gpu_collectives = [signal.forward_collectives, signal.backward_collectives]
+            evidence.is_sharded = bool(signal.sharded)
 
     def _read_fast_paths(self, evidence: Evidence) -> None:
         evidence.fast_paths_in_use = [name for name, bit in FAST_PATHS.items() if self.signal.fast_paths_in_use & bit]

@@ -86,7 +86,11 @@ def _find_cause(ranks: list[Evidence]) -> Verdict:
 def _explain_gpus(running: list[Evidence], ranks: list[Evidence]) -> Verdict | None:
     """Return a verdict from the GPUs' evidence, or None if the hosts' evidence must decide."""
     working = [e for e in running if e.gpu_busy and e.gpu_phase in ("forward", "backward", "optimizer", "evaluation")]
-    if strays := _with_extra_collectives(working, running):
+    # The hosts of a sharded job run ahead until their queues are full, so their counts of collectives tell nothing.
+    is_sharded = any(evidence.is_sharded for evidence in running)
+    if not is_sharded and len(running) > 1 and all(map(_may_wait_within_its_pass, running)):
+        return None
+    if not is_sharded and (strays := _with_extra_collectives(working, running)):
         return _blame_gpus(strays, ranks, "collective_mismatch", "is in a collective that the others did not call")
     hung = [e for e in running if not (e.gpu_busy or e.gpu_silent or e.waiting or e.in_collective)]
     # A GPU within a pass that has collectives, as SyncBatchNorm's, may only be waiting for a hung host.
@@ -98,6 +102,15 @@ def _explain_gpus(running: list[Evidence], ranks: list[Evidence]) -> Verdict | N
     if not hung and (silent := [evidence for evidence in running if evidence.gpu_silent]):
         return _blame_gpus(silent, ranks, "gpu_unresponsive", "gets no answer from its GPU")
     return None
+
+
+def _may_wait_within_its_pass(evidence: Evidence) -> bool:
+    """Whether the GPU stands in a pass that has collectives, of which its host has not yet called all."""
+    in_one_place = (evidence.step, evidence.phase) == (evidence.gpu_step, evidence.gpu_phase)
+    called = dict(zip(("forward", "backward"), evidence.gpu_collectives, strict=False))
+    return (
+        evidence.gpu_busy and in_one_place and called.get(str(evidence.gpu_phase), 0) > 0 and not evidence.in_collective
+    )
 
 
 def _with_extra_collectives(working: list[Evidence], running: list[Evidence]) -> list[Evidence]:

@@ -21,7 +21,7 @@ from trainer.protocols import DataInfo
 
 log = logging.getLogger(__name__)
 
-_USUAL_LENGTH = 512
+USUAL_LENGTH = 512
 _AT_ONCE = 256
 _CHARACTERS_AT_ONCE = 1 << 20  # a tokenizer needs up to 200 bytes for each
 CHARACTERS_OF_A_TOKEN, _CONTEXT = 100, 200
@@ -50,7 +50,7 @@ class Tokenizing:
     rules: int = RULES
 
     @classmethod
-    def of(cls, info: DataInfo, max_length: int | None, rules: int = RULES, usual: int = _USUAL_LENGTH) -> "Tokenizing":
+    def of(cls, info: DataInfo, max_length: int | None, rules: int = RULES, usual: int = USUAL_LENGTH) -> "Tokenizing":
         if info.tokenizer is None:
             raise UserError(
                 "the input is text, and the model has no tokenizer. Choose model=transformers; if the column holds "

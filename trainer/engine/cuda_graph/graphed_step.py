@@ -47,7 +47,7 @@ def obstacle(config: Config, sampler: BatchSampler, world: World) -> str | None:
         "the job does not run on GPUs": not world.on_gpu,
         "train.fast_paths is false": not train.fast_paths,
         "CUDA_LAUNCH_BLOCKING is set": blocks_launches(),
-        "train.activation_checkpointing cannot be captured": train.activation_checkpointing,
+        "train.activation_checkpointing cannot be captured": train.activation_checkpointing is True,
         "train.invariant cannot be captured": train.invariant,
         "distributed.zero cannot be captured": distributed.zero and world.size > 1,
         "distributed.find_unused_parameters cannot be captured": distributed.find_unused_parameters,

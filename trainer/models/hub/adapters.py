@@ -4,7 +4,7 @@ import functools
 import logging
 import re
 import warnings
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -34,7 +34,13 @@ class Adapters:
 
 
 def with_adapters(
-    model: Any, origin: Origin, trained: set[str], target_kind: str, adapters: Adapters, is_outline: bool
+    model: Any,
+    origin: Origin,
+    trained: set[str],
+    target_kind: str,
+    adapters: Adapters,
+    is_outline: bool,
+    ranks: deferred.Ranks | None = None,
 ) -> Any:
     """`trained` names the parameters that are trained in full: the head, and any that the base has no weights for."""
     try:
@@ -45,13 +51,13 @@ def with_adapters(
     require_fraction("model.lora_dropout", dropout)
     require(alpha is None or (isinstance(alpha, int | float) and alpha > 0), "model.lora_alpha", alpha, "above 0")
     alpha = alpha or 2 * rank
+    untouched = (parameter for name, parameter in model.named_parameters() if name not in trained)
     base = {
         "name": origin.name,
         "revision": origin.revision,
-        "fingerprint": None
-        if is_outline
-        else deferred.fingerprint(p for name, p in model.named_parameters() if name not in trained),
+        "fingerprint": None if is_outline else deferred.fingerprint(untouched, ranks),
         "alpha": alpha,
+        "dtype": str(model.dtype).removeprefix("torch."),
     }
     # peft copies a head as one module, and a copy within that copy would never be called.
     body = f"{model.base_model_prefix}."
@@ -98,6 +104,25 @@ def with_adapters(
     adapted.register_state_dict_post_hook(functools.partial(_leave_out, frozen))
     adapted.base_weights = base
     return adapted
+
+
+class _OutsideAutocast:
+    """True whenever autocast is off for this kind of device."""
+
+    def __init__(self, device_type: str) -> None:
+        self._device_type = device_type
+
+    def __bool__(self) -> bool:
+        return not torch.is_autocast_enabled(self._device_type)
+
+
+def spare_casts(model: nn.Module, device: torch.device, undo: ExitStack) -> None:
+    """peft casts each input to the adapters' float32. Autocast would cast it back, and autograd would keep the copy."""
+    switch = _OutsideAutocast(device.type)
+    for layer in model.modules():
+        if getattr(layer, "cast_input_dtype_enabled", None) is True:
+            undo.callback(setattr, layer, "cast_input_dtype_enabled", True)
+            layer.cast_input_dtype_enabled = switch  # type: ignore[assignment]
 
 
 def _has_experts(model: Any) -> bool:

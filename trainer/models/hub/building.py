@@ -75,7 +75,7 @@ def transformers_model(
     revision: str | None = None,
     auto_class: str | None = None,
     config: dict[str, Any] | None = None,
-    dtype: str = "float32",
+    dtype: str = "auto",
     gradient_checkpointing: bool = False,
     trust_remote_code: bool = False,
     lora_rank: int | None = None,
@@ -88,12 +88,14 @@ def transformers_model(
     loading: str = "whole",
     attention: str | None = None,
     chat_template: str | None = None,
+    ranks: deferred.Ranks | None = None,
 ) -> nn.Module:
     """With the `loading` deferred, the matrices are placeholders that know their values.
 
     An outline has no values, and has its tokenizer only if `loading` is tokenizer. A `chat_template` says that the data
-    has conversations: it is the user's own, or empty for the model's.
+    has conversations: it is the user's own, or empty for the model's. `ranks` all make this call, and share its work.
     """
+    dtype = "float32" if dtype == "auto" else dtype  # a run settles it, by its precision
     is_outline, target_kind = (
         loading in ("outline", "tokenizer"),
         "text" if target_kind == "preference" else target_kind,
@@ -128,6 +130,7 @@ def transformers_model(
         if target_kind == "vector":
             _read_sentence_settings(hub)
         if attention:
+            _refuse_fetched_attention(str(attention), use_kernels)
             hub.options["attn_implementation"] = str(attention)
         own_labels = heads.labels_of(hub.config)
         if labels and target_kind not in _GENERATED:
@@ -135,11 +138,7 @@ def transformers_model(
         # A model that is built from nothing draws all its weights in one order, and so is built whole.
         defers = (loading == "deferred" or bool(quantize)) and (pretrained or not fetch_weights)
         if is_outline:
-            with torch.device("meta"):
-                model, new = (
-                    maker.from_config(settings, dtype=getattr(torch, dtype), trust_remote_code=trust_remote_code),
-                    set[str](),
-                )
+            model, new = _outline(hub, getattr(torch, dtype)), set[str]()
         else:
             model, new = _make(hub, published if loads_weights else None, getattr(torch, dtype), rules, defers)
     has_head = target_kind not in (*_GENERATED, "vector") and (
@@ -168,7 +167,7 @@ def transformers_model(
     if lora_rank is not None:
         rows = sorted({*hub.new_tokens, *hub.template_tokens})
         adapters = Adapters(lora_rank, lora_alpha, lora_dropout, lora_modules, towers, rows, rules)
-        model = with_adapters(model, origin, new | head, target_kind, adapters, is_outline)
+        model = with_adapters(model, origin, new | head, target_kind, adapters, is_outline, ranks)
     if quantize:
         model.base_weights["quantize"] = quantize
         quantization.mark(model)
@@ -195,7 +194,7 @@ def _check_settings(dtype: str, lora_rank: int | None, **switches: bool) -> None
         require(isinstance(value, bool), f"model.{key}", value, "true or false")
     # Weights that are trained in bfloat16 would lose small updates to rounding.
     usable = dtype == "float32" or (dtype == "bfloat16" and bool(lora_rank))
-    require(usable, "model.dtype", dtype, "float32, or bfloat16 if model.lora_rank is set")
+    require(usable, "model.dtype", dtype, "auto, float32, or bfloat16 if model.lora_rank is set")
     if lora_rank is not None:
         require_int("model.lora_rank", lora_rank, 1)
         require(switches["pretrained"], "model.lora_rank", lora_rank, "null when model.pretrained is false")
@@ -263,6 +262,13 @@ def _change(node: Any, changes: dict[str, Any], prefix: str) -> None:
             setattr(node, key, value)
 
 
+def _outline(hub: Pretrained, dtype: torch.dtype) -> Any:
+    is_eager = hub.options.get("attn_implementation") == "eager"  # any other kernel keeps as little as SDPA does
+    options = {"dtype": dtype, "trust_remote_code": hub.origin.allows_code, **(hub.options if is_eager else {})}
+    with torch.device("meta"):
+        return hub.auto_class.from_config(hub.config, **options)
+
+
 def _make(hub: Pretrained, weights: Path | None, dtype: torch.dtype, rules: int, defers: bool) -> tuple[Any, set[str]]:
     """Return the model, and the names of the parameters that were not loaded from `weights`."""
     import transformers
@@ -310,6 +316,18 @@ def _freeze_towers(model: Any) -> list[str]:
     if towers:
         log.info("%s is frozen, since text does not reach it. To train it, set model.auto_class.", some(towers))
     return towers
+
+
+def _refuse_fetched_attention(name: str, use_kernels: bool) -> None:
+    """Without its package, transformers would download flash attention from the hub, and run it."""
+    import transformers.utils
+
+    is_installed = getattr(transformers.utils, f"is_flash_attn_{name.rpartition('_')[2]}_available", None)
+    if name.startswith("flash_attention_") and is_installed and not is_installed() and not use_kernels:
+        raise UserError(
+            f"model.attention={name} needs its package and a GPU. Leave it out, and a GPU takes torch's own flash "
+            "kernel. Or set model.use_kernels=true, which downloads one from the hub."
+        )
 
 
 def _use_hub_kernels(model: Any, origin: Origin) -> None:

@@ -1,6 +1,7 @@
 """model.quantize=nf4: the frozen linear layers of the base are held in four bits, through bitsandbytes."""
 
 import importlib.util
+import math
 from collections import Counter
 from collections.abc import Iterator
 from typing import Any
@@ -46,13 +47,23 @@ def _marked(model: nn.Module) -> list[Any]:
 
 def _pack(layer: Any) -> "Packed":
     values = deferred.values_of(layer.weight)
-    return Packed(values if isinstance(layer, nn.Linear) else values.T)
+    return _room_for(layer).fill(values if isinstance(layer, nn.Linear) else values.T)
 
 
-def quantize(model: nn.Module) -> None:
-    """Quantise one layer at a time, so that the base is never held in full precision."""
-    for layer in _marked(model):
-        layer.packed = _pack(layer)
+def _room_for(layer: Any) -> "Packed":
+    shape = layer.weight.shape
+    return Packed(shape if isinstance(layer, nn.Linear) else torch.Size(shape[::-1]), layer.weight.dtype)
+
+
+def quantize(model: nn.Module, device: torch.device | None = None, ranks: deferred.Ranks | None = None) -> None:
+    """Quantise one layer at a time, so that the base is never held in full precision. Each rank takes a share."""
+    layers = sorted(_marked(model), key=lambda layer: layer.weight.numel())
+    rank, size = (ranks.rank, ranks.size) if ranks else (0, 1)
+    own = {layer: _pack(layer).to(device) for layer in layers[rank::size]}
+    for number, layer in enumerate(layers):
+        layer.packed = own.pop(layer) if layer in own else _room_for(layer).to(device)
+        if ranks:
+            ranks.broadcast(layer.packed.buffers(), number % size)
         layer.forward = _Forward(layer)
         del layer.weight
         layer.weight = layer.packed.scales.new_empty(0, dtype=layer.packed.dtype)  # models read its dtype
@@ -71,16 +82,22 @@ class Packed(nn.Module):
     codes: Tensor
     scales: Tensor
 
-    def __init__(self, matrix: Tensor) -> None:
+    def __init__(self, shape: torch.Size, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.shape, self.dtype = shape, dtype
+        self.register_buffer("codes", torch.empty((shape.numel() + 1) // 2, 1, dtype=torch.uint8), persistent=False)
+        self.register_buffer("scales", torch.empty(math.ceil(shape.numel() / _BLOCK)), persistent=False)
+
+    def fill(self, matrix: Tensor) -> "Packed":
         from bitsandbytes.functional import quantize_4bit
 
-        super().__init__()
-        self.shape, self.dtype, parts = matrix.shape, matrix.dtype, []
+        parts = []
         for values in matrix.flatten().split(_VALUES_AT_ONCE):
             parts.append(quantize_4bit(values, blocksize=_BLOCK, quant_type="nf4"))
             report_progress()
-        self.register_buffer("codes", torch.cat([codes for codes, _ in parts]), persistent=False)
-        self.register_buffer("scales", torch.cat([state.absmax for _, state in parts]), persistent=False)
+        self.codes = torch.cat([codes for codes, _ in parts])
+        self.scales = torch.cat([state.absmax for _, state in parts])
+        return self
 
     def values(self) -> Tensor:
         from bitsandbytes.functional import QuantState, dequantize_4bit

@@ -1,24 +1,35 @@
 """Attention over a packed row, in which each sequence sees only itself.
 
-transformers would build a mask over the whole row, at a cost that is quadratic in its length. Here sequences of like
-length form a bucket, which is padded for the attention alone and takes one call of torch's causal kernel.
+transformers would build a mask over the whole row, at a cost that is quadratic in its length. On a GPU, one call of
+torch's `varlen_attn` serves all sequences. Elsewhere, sequences of like length form a bucket, which is padded for the
+attention alone and takes one call of torch's causal kernel.
 """
 
+import functools
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
-_NAME = "ddp_trainer_sdpa"
+from trainer import compat
+
+_NAME, _VARLEN_NAME = "ddp_trainer_sdpa", "ddp_trainer_varlen"
 _SHORTEST_SHARE = 0.75  # of the longest sequence in its bucket
+_WIDEST_HEAD = 256  # that the flash kernel takes
+UNLIMITED = -1  # a window that reaches back to the sequence's start
 
 
 class Buckets(NamedTuple):
+    """Where the sequences of a packed row are. It is made on the host, so that no kernel has to search for them."""
+
     shapes: list[tuple[int, int]]  # each bucket's number of sequences, and its width
     spread: Tensor  # for each place in the buckets, the token of the row that goes there
     collect: Tensor  # for each token of the row, its place in the buckets
+    bounds: Tensor  # where each sequence starts, and where the last one ends
 
     @classmethod
     def of(cls, lengths: Tensor) -> "Buckets":
@@ -35,63 +46,123 @@ class Buckets(NamedTuple):
             is_real.append((steps < own).flatten())
         tokens, places = torch.cat(spread), torch.cat(is_real).nonzero()[:, 0]
         shapes = [(len(group), sizes[group[0]]) for group in groups]
-        return cls(shapes, tokens, torch.empty_like(places).index_copy_(0, tokens[places], places))
+        collect = torch.empty_like(places).index_copy_(0, tokens[places], places)
+        return cls(shapes, tokens, collect, bounds_of(lengths))
+
+
+def bounds_of(lengths: Tensor) -> Tensor:
+    return functional.pad(lengths.cumsum(0), (1, 0)).int()
 
 
 class _Masks:
     """It reaches the blocks in place of the mask, so a block that is recomputed gets it again."""
 
-    def __init__(self, buckets: Buckets, masks: list[Tensor | None]) -> None:
-        self.buckets, self.masks = buckets, masks
+    def __init__(self, buckets: Buckets, arguments: dict[str, Any], allows_varlen: bool) -> None:
+        self.buckets = buckets
+        self.longest = buckets.shapes[0][1]
+        self._arguments = arguments
+        # transformers forbids the skip for any mask that is more than causal or a sliding window.
+        self.allows_varlen = allows_varlen and arguments.get("allow_is_causal_skip", True)
+        self.window = arguments["local_size"] - 1 if arguments.get("local_size") else UNLIMITED
+
+    @functools.cached_property
+    def of_buckets(self) -> list[Tensor | None]:
+        """None for plain causal attention, and a band for a sequence that is longer than a sliding window."""
+        from transformers.masking_utils import sdpa_mask
+
+        alone = {**self._arguments, "batch_size": 1, "attention_mask": None}
+        return [sdpa_mask(**alone | {"q_length": width, "kv_length": width}) for _, width in self.buckets.shapes]
 
 
-_current: list[Buckets] = []
+_current: ContextVar[Buckets | None] = ContextVar("buckets", default=None)
 
 
 @contextmanager
 def in_buckets(buckets: Buckets | None) -> Iterator[None]:
-    _current[:] = [] if buckets is None else [buckets]
+    token = _current.set(buckets)
     try:
         yield
     finally:
-        _current.clear()
+        _current.reset(token)
 
 
-def _mask(**arguments: Any) -> Any:
+def _mask(allows_varlen: bool, /, **arguments: Any) -> Any:
     from transformers.masking_utils import sdpa_mask
 
-    if not _current:
-        return sdpa_mask(**arguments)
-    # This is None for plain causal attention, and a band for a sequence that is longer than a sliding window.
-    alone = {**arguments, "batch_size": 1, "attention_mask": None}
-    masks = [sdpa_mask(**alone | {"q_length": width, "kv_length": width}) for _, width in _current[0].shapes]
-    return _Masks(_current[0], masks)
+    buckets = _current.get()
+    return sdpa_mask(**arguments) if buckets is None else _Masks(buckets, arguments, allows_varlen)
 
 
 def _attend(module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any = None, **options: Any) -> Any:
     from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
-    if not isinstance(attention_mask, _Masks):
-        return sdpa_attention_forward(module, query, key, value, attention_mask, **options)
-    shapes, spread, collect = attention_mask.buckets
+    masks = attention_mask
+    if not isinstance(masks, _Masks):
+        return sdpa_attention_forward(module, query, key, value, masks, **options)
+    if masks.allows_varlen and _suits_varlen(query, value, options):
+        query, key, value = (each.squeeze(0).transpose(0, 1) for each in (query, key, value))
+        return varlen(query, key, value, masks.buckets.bounds, masks.longest, options.get("scaling"), masks.window)[
+            None
+        ], None
+    return _attend_in_buckets(module, query, key, value, masks, options), None
+
+
+def _suits_varlen(query: Tensor, value: Tensor, options: dict[str, Any]) -> bool:
+    width = query.shape[-1]
+    has_more_terms = any(options.get(name) is not None for name in ("softcap", "position_bias", "s_aux"))
+    is_plain = not options.get("dropout") and not has_more_terms and torch.is_autocast_enabled(query.device.type)
+    return is_plain and width == value.shape[-1] and width % 8 == 0 and width <= _WIDEST_HEAD
+
+
+def varlen(
+    query: Tensor, key: Tensor, value: Tensor, bounds: Tensor, longest: int, scale: float | None, window: int
+) -> Tensor:
+    """Causal attention over tensors of (tokens, heads, width), in autocast's dtype."""
+    dtype = torch.get_autocast_dtype(query.device.type)
+    return compat.varlen_attention(query.to(dtype), key.to(dtype), value.to(dtype), bounds, longest, scale, window)
+
+
+@torch.compiler.disable  # the buckets' shapes are Python values, for each of which it would compile anew
+def _attend_in_buckets(
+    module: Any, query: Tensor, key: Tensor, value: Tensor, masks: _Masks, options: dict[str, Any]
+) -> Tensor:
+    from transformers.integrations.sdpa_attention import sdpa_attention_forward
+
+    shapes, spread, collect, _ = masks.buckets
+    if shapes == [(1, masks.longest)]:
+        return sdpa_attention_forward(module, query, key, value, masks.of_buckets[0], **options)[0]
     sizes = [count * width for count, width in shapes]
     inputs = (each.squeeze(0).transpose(0, 1).index_select(0, spread).split(sizes) for each in (query, key, value))
     outputs = []
-    for shape, mask, *parts in zip(shapes, attention_mask.masks, *inputs, strict=True):
+    for shape, mask, *parts in zip(shapes, masks.of_buckets, *inputs, strict=True):
         padded = (part.unflatten(0, shape).transpose(1, 2) for part in parts)
         outputs.append(sdpa_attention_forward(module, *padded, mask, **options)[0].flatten(0, 1))
-    return torch.cat(outputs).index_select(0, collect)[None], None
+    return torch.cat(outputs).index_select(0, collect)[None]
 
 
 def use_buckets(model: Any, undo: ExitStack) -> bool:
     """Have the model's attention honour `in_buckets`. Return False if it does not use transformers' SDPA function."""
-    import transformers
-
     config = model.config.get_text_config()
     if config._attn_implementation != "sdpa" or not getattr(model, "_supports_attention_backend", False):
         return False
-    transformers.AttentionInterface.register(_NAME, _attend)
-    transformers.AttentionMaskInterface.register(_NAME, _mask)
-    undo.callback(setattr, config, "_attn_implementation", "sdpa")
-    config._attn_implementation = _NAME
+    _switch_to(_NAME, config, undo)
     return True
+
+
+def use_varlen(model: Any, undo: ExitStack) -> bool:
+    """Let a model that uses buckets take the varlen kernel wherever that suits. Return False if it never does."""
+    config = model.config.get_text_config()
+    # The mask of a chunk looks like that of a sliding window, and is another.
+    if config._attn_implementation != _NAME or getattr(config, "attention_chunk_size", None):
+        return False
+    _switch_to(_VARLEN_NAME, config, undo)
+    return True
+
+
+def _switch_to(name: str, config: Any, undo: ExitStack) -> None:
+    import transformers
+
+    transformers.AttentionInterface.register(name, _attend)
+    transformers.AttentionMaskInterface.register(name, functools.partial(_mask, name == _VARLEN_NAME))
+    undo.callback(setattr, config, "_attn_implementation", config._attn_implementation)
+    config._attn_implementation = name

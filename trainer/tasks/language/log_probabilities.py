@@ -1,6 +1,7 @@
 """The log-probability of each target under an output layer, without a table of all logits."""
 
 import functools
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -10,6 +11,8 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 BLOCK_ENTRIES = 1 << 24  # 64 MB of float32 logits
+LEAST_WIDTH = 4096  # the backward pass reads and writes the whole gradient of the hidden states for each part
+_TILE, _ALIGNMENT = 256, 8  # cuBLAS is fastest on whole tiles, and uses tensor cores fully only on aligned rows
 
 
 class Transform(NamedTuple):
@@ -45,9 +48,10 @@ def _direct(forward: Callable[[Tensor], Tensor], transform: Transform, hidden: T
 
 def _blocks(hidden: Tensor, weight: Tensor, bias: Tensor | None, transform: Transform) -> Iterator[Any]:
     """Yield the slice, the weights and the logits of each part of the vocabulary."""
-    width = max(BLOCK_ENTRIES // max(hidden.shape), 1)
-    for start in range(0, len(weight), width):
-        part = slice(start, start + width)
+    width = max(BLOCK_ENTRIES // max(hidden.shape) // _TILE * _TILE, LEAST_WIDTH)
+    aligned = len(weight) - len(weight) % _ALIGNMENT  # GPT-2's one odd row must not slow a whole part
+    for start, stop in itertools.pairwise(sorted({*range(0, aligned, width), aligned, len(weight)})):
+        part = slice(start, stop)
         rows = weight[part].to(hidden.dtype)
         yield (
             part,

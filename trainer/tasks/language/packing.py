@@ -9,14 +9,14 @@ import torch
 from torch import Tensor
 
 from trainer.compat import uncompiled
-from trainer.errors import UserError, headline, is_out_of_memory
+from trainer.errors import is_out_of_memory
 from trainer.protocols import IGNORED_LABEL
-from trainer.tasks.language.attention import Buckets, in_buckets, use_buckets
+from trainer.tasks.language.attention import Buckets, bounds_of, in_buckets, use_buckets
 from trainer.tasks.setup import Setup
 
 log = logging.getLogger(__name__)
 
-# Under `positions` and `flash`, transformers keeps the sequences apart where their position_ids begin again.
+# Under `positions` and `flash`, transformers keeps the sequences apart itself.
 Packing = Literal["buckets", "positions", "flash"]
 
 _LONGEST_MASKED_ROW = 2048  # beyond it, a mask over the whole row costs more than padding does
@@ -38,7 +38,7 @@ class Rows(NamedTuple):
         slots = (targets.flatten() != IGNORED_LABEL).nonzero()[:, 0]
         padded = cls(inputs, labels, slots, slots, targets.flatten()[slots])
         is_plain = inputs.keys() == {"input_ids", "attention_mask"} and inputs["attention_mask"] is not None
-        if not packing or not is_plain or len(labels) == 1:
+        if not packing or not is_plain:
             return padded
         is_real = inputs["attention_mask"].bool()
         if packing == "positions" and is_real.sum() > _LONGEST_MASKED_ROW:
@@ -46,10 +46,14 @@ class Rows(NamedTuple):
         tokens = inputs["input_ids"][is_real][None]
         inputs = {"input_ids": tokens, "position_ids": (is_real.cumsum(1) - 1)[is_real][None]}
         places = (is_real.flatten().cumsum(0) - 1)[slots]
-        if packing != "buckets":
-            return padded._replace(inputs=inputs, places=places)
-        inputs["attention_mask"] = torch.ones_like(tokens)  # with none, transformers would search the positions
-        return padded._replace(inputs=inputs, places=places, buckets=Buckets.of(is_real.sum(1)))
+        lengths = is_real.sum(1)
+        if packing == "buckets":
+            inputs["attention_mask"] = torch.ones_like(tokens)  # with none, transformers would search the positions
+            return padded._replace(inputs=inputs, places=places, buckets=Buckets.of(lengths))
+        if packing == "flash":  # or every layer would search the positions, and wait for the GPU
+            inputs |= dict.fromkeys(("cu_seq_lens_q", "cu_seq_lens_k"), bounds_of(lengths))
+            inputs |= dict.fromkeys(("max_length_q", "max_length_k"), int(lengths.max()))
+        return padded._replace(inputs=inputs, places=places)
 
     def run(self, model: Any, **more: Any) -> Any:
         with in_buckets(self.buckets):
@@ -78,8 +82,8 @@ def choose_packing(models: list[Any], setup: Setup) -> Packing | None:
     takes_positions = "position_ids" in inspect.signature(type(bare).forward).parameters
     if takes_positions and hasattr(getattr(bare, "config", None), "get_text_config"):
         with ExitStack() as undo:
-            # The buckets' shapes are Python values, for each of which torch.compile would compile anew.
-            can = not setup.config.train.compile and all(use_buckets(bare_model(model), undo) for model in models)
+            # Those modes compile the model as a whole, and would make a CUDA graph for each layout of buckets.
+            can = not setup.config.train.compiles_graphs and all(use_buckets(bare_model(m), undo) for m in models)
             if can and setup.agree(_is_isolated(models[0], "buckets", setup)):
                 setup.undo.enter_context(undo.pop_all())
                 return _announced("buckets")
@@ -101,16 +105,15 @@ def _is_isolated(model: Any, packing: Packing, setup: Setup) -> bool:
     first, other, second = ([(start + 7 * n) % size for n in range(count)] for start, count in ((3, 7), (5, 7), (8, 6)))
     try:
         after_first, after_other, alone = (
-            trial_rows(rows, packing, setup.device).run(model).logits[0, -len(second) :]
-            for rows in ([first, second], [other, second], [second])
+            trial_rows(rows, layout, setup.device).run(model).logits[0, -len(second) :]
+            for rows, layout in (([first, second], packing), ([other, second], packing), ([second], None))
         )
     except (TypeError, ValueError, AttributeError, RuntimeError, IndexError) as error:
         if is_out_of_memory(error):
             raise
-        if setup.is_sharded:  # its pass has stopped halfway, and no other can follow
-            raise UserError(f"the model fails on packed samples ({headline(error)}). Set data.packing=false.") from None
+        setup.abandon_pass()
         return False
-    is_exact = alone.dtype == torch.float32 and setup.device.type == "cpu" and not setup.is_sharded
+    is_exact = alone.dtype == torch.float32 and setup.device.type == "cpu" and setup.dtype == torch.float32
     after_first, after_other, alone = (
         logits.float().nan_to_num(neginf=0) for logits in (after_first, after_other, alone)
     )

@@ -1,0 +1,215 @@
+"""How much memory a pass takes for each token, or for each sample. It needs no weights, no data and no GPU."""
+
+import copy
+import logging
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+from trainer import compat
+from trainer.device.choice import DTYPES, autocast
+from trainer.errors import headline
+from trainer.models.hub.adapters import spare_casts
+from trainer.parallel.blocks import find_blocks
+from trainer.tasks.language import attention, tuning
+from trainer.tasks.language.fusion import find_sites
+from trainer.tasks.language.kernels import FORMULAS, Kernels
+from trainer.tasks.language.log_probabilities import LEAST_WIDTH
+from trainer.tasks.language.packing import bare_model
+
+log = logging.getLogger(__name__)
+
+_LOGIT_BYTES = 14  # a logit in 16 bits, and in float32 its copy, its log-probability and its gradient
+_SCORE_BYTES = 14  # likewise an attention score, with its dropout
+_BACKWARD_SHARE = 0.4  # the gradients within a block, beside what it has kept
+_CPU = torch.device("cpu")
+
+
+@dataclass(frozen=True)
+class Activations:
+    """Bytes at a pass's peak, for each token, or for each sample if samples have no lengths."""
+
+    kept: float
+    recomputed: float  # if each block keeps only its inputs
+    is_measured: bool = True
+
+
+@dataclass(frozen=True)
+class PassStyle:
+    """What, besides the model, decides the memory of a pass."""
+
+    precision: str
+    on_gpu: bool
+    is_tuned: bool = False
+    chunks_logits: bool = False
+
+
+def text_config(model: Any) -> Any:
+    """Return the config of a transformers model that reads tokens, or None for any other model."""
+    config = getattr(model, "config", None)
+    config = config.get_text_config() if hasattr(config, "get_text_config") else None  # type: ignore[union-attr]
+    return config if getattr(config, "vocab_size", None) else None
+
+
+def roughly(model: nn.Module, longest: int, classes: list[str], style: PassStyle) -> Activations:
+    """A generous guess from the sizes of the matrices, for a model that reads tokens. It takes no time."""
+    config, width = text_config(model), 4 if style.precision == "fp32" else 2
+    experts = getattr(config, "num_experts_per_tok", None) or 1
+    tables = [module.weight for module in model.modules() if isinstance(module, nn.Embedding)]
+    outer = {id(table) for table in tables}
+    vocabulary = max(map(len, tables), default=0)
+    matrices = [p for p in model.parameters() if not nn.parameter.is_lazy(p) and p.ndim > 1 and id(p) not in outer]
+    inner = [matrix for matrix in matrices if len(matrix) != vocabulary]
+    values = sum(sum(matrix.shape[-2:]) * (experts if matrix.ndim == 3 else 1) for matrix in inner)
+    blocks = max(len(find_blocks(model, classes)), 1)
+    kept = 2 * width * values
+    if not style.on_gpu or getattr(config, "_attn_implementation", "eager") == "eager":
+        kept += _SCORE_BYTES * longest * getattr(config, "num_attention_heads", 0) * blocks
+    predicts_tokens = hasattr(model, "can_generate") and bare_model(model).can_generate()
+    logits = _LOGIT_BYTES * (min(vocabulary, LEAST_WIDTH) if style.chunks_logits else vocabulary) * predicts_tokens
+    return Activations(kept + logits + 1, kept * min(0.1 + 2 / blocks, 1) + logits + 1, is_measured=False)
+
+
+def outline_of(model: nn.Module) -> nn.Module:
+    """Copy the model without its values."""
+    tensors = {id(buffer): buffer.to("meta") for buffer in model.buffers()}
+    tensors |= {id(p): nn.Parameter(p.detach().to("meta"), p.requires_grad) for p in model.parameters()}
+    return copy.deepcopy(model, tensors)
+
+
+def measure(
+    outline: Callable[[], nn.Module], shape: list[int], classes: list[str], style: PassStyle
+) -> Activations | None:
+    """Run a forward pass on fake tensors, and add up what autograd keeps. `shape` is a sample's: [tokens] for a text.
+
+    Return None if the model needs real values, as one that routes tokens in a Python loop does.
+    """
+    try:
+        with ExitStack() as undo:
+            return _dry_pass(outline(), shape, classes, style, undo)
+    except Exception as error:  # it may be anything that a model raises
+        log.info("a pass on fake tensors failed: %s", headline(error), extra={"file_only": True})
+        return None
+
+
+def _dry_pass(model: Any, shape: list[int], classes: list[str], style: PassStyle, undo: ExitStack) -> Activations:
+    config = text_config(model)
+    spare_casts(model, _CPU, undo)
+    if style.is_tuned:
+        _tune(bare_model(model), style, undo)
+    tally = _Tally(find_blocks(model, classes), undo)
+    count = 2  # BatchNorm refuses one sample
+    if config:
+        count = min(shape[0], getattr(config, "max_position_embeddings", None) or shape[0])
+        undo.enter_context(attention.in_buckets(attention.Buckets.of(torch.tensor([count]))))
+    undo.enter_context(compat.fake_tensors())
+    state = _fake_state(model, style.precision)
+    arguments, keywords = ((), _text_inputs(model, count)) if config else ((torch.zeros((count, *shape)),), {})
+    with torch.enable_grad(), autocast(style.precision, _CPU), _FusedAttention(style.on_gpu), tally.counting(state):
+        output = torch.func.functional_call(model.train(), state, arguments, keywords, tie_weights=False)
+    logits = getattr(output, "logits", output)
+    head = _LOGIT_BYTES * logits.numel() if isinstance(logits, Tensor) else 0
+    if style.chunks_logits:
+        head = count * (_LOGIT_BYTES * min(config.vocab_size, LEAST_WIDTH) + 8 * config.hidden_size)
+    block = max(tally.of_blocks, default=0)
+    kept = tally.total + max(head, _BACKWARD_SHARE * block)
+    recomputed = tally.total - sum(tally.of_blocks) + tally.inputs + max(head, (1 + _BACKWARD_SHARE) * block)
+    return Activations(kept / count, recomputed / count)
+
+
+def _text_inputs(model: Any, length: int) -> dict[str, Any]:
+    tokens = torch.zeros((1, length), dtype=torch.long)
+    inputs: dict[str, Any] = {"input_ids": tokens, "attention_mask": torch.ones_like(tokens)}
+    if getattr(model.config, "is_encoder_decoder", False):
+        inputs["decoder_input_ids"] = tokens
+    if bare_model(model).can_generate():
+        inputs["use_cache"] = False
+    return inputs
+
+
+def _tune(model: Any, style: PassStyle, undo: ExitStack) -> None:
+    def gate(gate: Tensor, up: Tensor) -> Tensor:
+        return _Fused.apply(gate, up)
+
+    sites = find_sites(model)
+    tuning.fuse(
+        sites, Kernels(lambda hidden, weight, *_: _Fused.apply(hidden, weight), FORMULAS.rope, gate, gate), undo
+    )
+    if attention.use_buckets(model, undo):
+        attention.use_varlen(model, undo)
+    if style.precision == "bf16":
+        tuning.narrow_stream(model, sites, undo)
+
+
+def _fake_state(model: nn.Module, precision: str) -> dict[str, Tensor]:
+    """The matrices already have autocast's dtype, since its copies of them do not grow with the pass."""
+    tables = {f"{name}.weight" for name, module in model.named_modules() if isinstance(module, nn.Embedding)}
+    state = {
+        name: torch.empty(each.shape, dtype=each.dtype) for name, each in model.named_buffers(remove_duplicate=False)
+    }
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        is_cast = parameter.ndim > 1 and name not in tables
+        dtype = DTYPES.get(precision, parameter.dtype) if is_cast else parameter.dtype
+        state[name] = torch.empty(parameter.shape, dtype=dtype, requires_grad=parameter.requires_grad)
+    return state
+
+
+class _Tally:
+    """Adds up the memory of the tensors that autograd saves, in all and for each call of a block."""
+
+    def __init__(self, blocks: list[nn.Module], undo: ExitStack) -> None:
+        self.total = 0
+        self.inputs = 0
+        self.of_blocks: list[int] = []
+        self._seen: dict[int, Tensor] = {}  # holding a tensor keeps its key from being used again
+        for block in blocks:
+            undo.enter_context(block.register_forward_pre_hook(self._enter_block))
+            undo.enter_context(block.register_forward_hook(self._leave_block))
+
+    def counting(self, state: dict[str, Tensor]) -> Any:
+        self._seen = {compat.storage_key(tensor): tensor for tensor in state.values()}
+        return torch.autograd.graph.saved_tensors_hooks(self._add, lambda tensor: tensor)
+
+    def _add(self, tensor: Tensor) -> Tensor:
+        if compat.storage_key(tensor) not in self._seen:
+            self._seen[compat.storage_key(tensor)] = tensor
+            self.total += tensor.untyped_storage().nbytes()
+        return tensor.detach()
+
+    def _enter_block(self, _block: nn.Module, inputs: tuple[Any, ...]) -> None:
+        self.of_blocks.append(-self.total)
+        self.inputs += sum(each.nbytes for each in inputs[:1] if isinstance(each, Tensor))
+
+    def _leave_block(self, *_: Any) -> None:
+        self.of_blocks[-1] += self.total
+
+
+class _Fused(torch.autograd.Function):
+    """Stands for a kernel that keeps only its inputs, and whose output is like the first."""
+
+    @staticmethod
+    def forward(ctx: Any, *inputs: Tensor) -> Tensor:
+        ctx.save_for_backward(*inputs)
+        return torch.empty_like(inputs[0])
+
+
+class _FusedAttention(TorchFunctionMode):
+    """On fake tensors torch would keep all of SDPA's scores. It really does so only on a CPU, under dropout."""
+
+    def __init__(self, on_gpu: bool) -> None:
+        super().__init__()
+        self._on_gpu = on_gpu
+
+    def __torch_function__(self, function: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if function is not functional.scaled_dot_product_attention or (kwargs.get("dropout_p") and not self._on_gpu):
+            return function(*args, **kwargs)
+        query, key, value = (each.to(args[2].dtype) for each in args[:3])
+        output = _Fused.apply(query, key, value)
+        return output if output.shape[-1] == value.shape[-1] else output[..., : value.shape[-1]]

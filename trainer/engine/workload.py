@@ -1,0 +1,111 @@
+"""All that decides a job's memory: the model, its frozen companions, the longest sample and the hardware."""
+
+import functools
+import importlib.util
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import nn
+
+from trainer.config.schema import Config, is_built_in, is_hub_model
+from trainer.data import chats
+from trainer.data.tokens import tokenizer
+from trainer.engine.activations import Activations, PassStyle, measure, outline_of, roughly, text_config
+from trainer.engine.parts import target_kind
+from trainer.loader.split import OpenSplit
+from trainer.parallel.world import World
+from trainer.tasks.setup import wants_tuned_step
+
+_LANGUAGE_KINDS = ("text", "preference")
+_KINDS_WITH_TWO_TEXTS = ("preference", "sequence", "vector")
+_LANGUAGE_TASKS = ("trainer.tasks.causal_lm.CausalLM", "trainer.tasks.dpo.DPO")
+
+
+@dataclass(frozen=True)
+class Hardware:
+    """The ranks that a job has, or that an estimate assumes."""
+
+    ranks: int
+    node_ranks: int
+    room: float  # the bytes that each may fill
+    on_gpu: bool
+
+    @classmethod
+    def of(cls, world: World) -> "Hardware":
+        """This is a collective. Call it before the model takes any memory."""
+        return cls(world.size, world.local_size, world.memory_bytes(), world.on_gpu)
+
+
+@dataclass
+class Workload:
+    """What a memory estimate is made from. The model may be an outline, and nothing here reads its values."""
+
+    model: nn.Module
+    config: Config
+    style: PassStyle
+    hardware: Hardware
+    is_training: bool = True
+    frozen: list[nn.Module] = field(default_factory=list)  # a reference, or teachers
+    longest: int | None = None  # the tokens of the longest sample, if samples have lengths
+    input_shape: list[int] | None = None  # of a sample that has none
+    activations: Activations | None = None
+
+    def guess_activations(self) -> None:
+        if self.longest:
+            self.activations = roughly(self.model, self.longest, self.config.distributed.blocks, self.style)
+
+    def measure_activations(self) -> None:
+        """This takes seconds for a large model. The first call must come before the model is placed on its device."""
+        shape = [self.longest] if self.longest and text_config(self.model) else self.input_shape
+        self.guess_activations()
+        if shape:
+            found = measure(lambda: self._outline, shape, self.config.distributed.blocks, self.style)
+            self.activations = found or self.activations
+
+    def update_activations(self) -> None:
+        """Follow a change of style, in the way that the activations were found before."""
+        if self.activations and self.activations.is_measured:
+            self.measure_activations()
+        else:
+            self.guess_activations()
+
+    @functools.cached_property
+    def _outline(self) -> nn.Module:
+        return self.model if is_hub_model(self.config.model) else outline_of(self.model)
+
+
+def expected_style(config: Config, precision: str, on_gpu: bool) -> PassStyle:
+    """How a pass will run if the model passes its trials."""
+    is_language = config.task["_target_"] in _LANGUAGE_TASKS
+    has_kernels = config.train.compile or importlib.util.find_spec("liger_kernel") is not None
+    return PassStyle(precision, on_gpu, is_language and has_kernels and wants_tuned_step(config, on_gpu), is_language)
+
+
+def longest_sample(config: Config, model: Any, split: OpenSplit) -> int | None:
+    """Return the tokens of the longest training sample, or None if the samples have no lengths."""
+    if split.sample_lengths is not None:
+        return max(int(split.sample_lengths.max()), 1)
+    return longest_allowed(config, model) if target_kind(config) in _LANGUAGE_KINDS else None
+
+
+def longest_allowed(config: Config, model: Any) -> int | None:
+    """Return the most tokens that a sample can have, from the settings alone."""
+    if (settings := text_config(model)) is None:
+        return None
+    is_table = is_built_in(config.data) and "train_on" not in config.data
+    usual = tokenizer.USUAL_LENGTH if is_table else chats.USUAL_LENGTH
+    limit = getattr(settings, "max_position_embeddings", None) or math.inf
+    length = config.data.get("max_length") or min(limit, usual)
+    return int(length) * texts_in_a_sample(config)
+
+
+def texts_in_a_sample(config: Config) -> int:
+    return 2 if target_kind(config) in _KINDS_WITH_TWO_TEXTS else 1
+
+
+def frozen_companions(model: nn.Module, needs_reference: bool, teachers: Iterable[nn.Module]) -> list[nn.Module]:
+    """A reference is of the model's size. With adapters, the model is its own."""
+    has_reference = needs_reference and not hasattr(model, "peft_config")
+    return [*teachers, model] if has_reference else list(teachers)

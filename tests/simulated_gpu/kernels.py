@@ -158,6 +158,8 @@ def _launch(operator, arguments, options, inputs, target, stream):
             if traits.is_random and not any(isinstance(a, torch.Generator) for a in (*arguments, *options.values())):
                 with _drawing_on(stream.device.index):
                     return operator(*arguments, **options)
+            if traits.name == "histc":  # only the GPU's kernel takes whole numbers
+                return operator(arguments[0].float(), *arguments[1:], **options).to(arguments[0].dtype)
             if traits.name in _PRODUCTS and arguments[0].dtype == torch.bfloat16 and not options:
                 # As on tensor cores. A CPU without bf16 would take many times as long for the same.
                 return operator(*tree_map_only(torch.Tensor, torch.Tensor.float, arguments)).bfloat16()

@@ -147,7 +147,9 @@ def narrow_stream(model: Any, sites: list[Site], undo: ExitStack) -> bool:
     Otherwise autocast makes a bf16 copy of each norm's output for each projection, and autograd keeps them all.
     """
     known = {site.module for site in sites}
-    norms = [module for module in model.modules() if is_rms_norm(module) or isinstance(module, nn.LayerNorm)]
+    norms = [
+        module for module in model.get_decoder().modules() if is_rms_norm(module) or isinstance(module, nn.LayerNorm)
+    ]
     if not norms or not known.issuperset(norms):
         return False
     undo.enter_context(model.get_input_embeddings().register_forward_hook(_as_autocast_would))

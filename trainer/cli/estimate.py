@@ -57,6 +57,7 @@ def workload_of(job: Job, precision: str, hardware: Hardware) -> Workload:
         hardware,
         frozen=frozen_companions(model, needs_reference(job), _teachers(job, info)),
         longest=longest_sample(config, model, split) if split else longest_allowed(config, model),
+        has_lengths=split is not None and split.sample_lengths is not None,
         input_shape=info.input_shape,
     )
 

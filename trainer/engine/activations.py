@@ -99,7 +99,7 @@ def measure(
 
 
 def _dry_pass(model: Any, shape: list[int], classes: list[str], style: PassStyle, undo: ExitStack) -> Activations:
-    config = text_config(model)
+    config = text_config(model) if len(shape) == 1 else None
     spare_casts(model, _CPU, undo)
     if style.is_tuned:
         _tune(bare_model(model), style, undo)

@@ -94,7 +94,9 @@ def best_of(workload: Workload) -> Need:
 
 def _refuse_if_too_large(job: Job, workload: Workload, need: Need) -> None:
     hardware = workload.hardware
-    is_sure = workload.longest and workload.activations and workload.activations.is_measured and hardware.on_gpu
+    # A pass of several samples may never come, or can be made smaller. The longest sample is sure to come.
+    is_unavoidable = workload.has_lengths and need.passes.largest == workload.longest
+    is_sure = is_unavoidable and hardware.on_gpu and workload.activations and workload.activations.is_measured
     size, what = (need.total, "the job") if is_sure else (need.state, "the model's state")
     # A host can swap, and its free memory varies, so there only what is far too large is refused.
     if size > hardware.room * (1 if hardware.on_gpu else 2):

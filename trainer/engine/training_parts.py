@@ -84,6 +84,7 @@ def open_parts(
     workload.config = config.with_settled({key: value for key, value in settled.items() if key != "micro_batch_tokens"})
     workload.frozen = frozen_companions(workload.model, needs_reference(job), parts.task.frozen.values())
     workload.longest, workload.input_shape = longest_sample(config, model, splits["train"]), info.input_shape
+    workload.has_lengths = splits["train"].sample_lengths is not None
     if type(tokens := config.train.micro_batch_tokens) is int and not workload.longest:
         raise UserError(
             f"train.micro_batch_tokens={tokens} has no effect, since these samples have no lengths in tokens. "

@@ -49,6 +49,7 @@ class Workload:
     is_training: bool = True
     frozen: list[nn.Module] = field(default_factory=list)  # a reference, or teachers
     longest: int | None = None  # the tokens of the longest sample, if samples have lengths
+    has_lengths: bool = False  # otherwise `longest` is only what the settings allow
     input_shape: list[int] | None = None  # of a sample that has none
     activations: Activations | None = None
 

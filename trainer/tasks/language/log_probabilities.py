@@ -1,4 +1,8 @@
-"""The log-probability of each target under an output layer, without a table of all logits."""
+"""The log-probability of each target under an output layer, without a table of all logits.
+
+torch's `linear_cross_entropy` does not serve. It returns each token's loss in the weights' 16 bits, which is too coarse
+for DPO and for exact scores, and it goes through the tokens, so it adds to the weight's whole gradient for each chunk.
+"""
 
 import functools
 import itertools

@@ -1,20 +1,23 @@
 """The scored text under every template that TRL bundles, against the copies in which TRL has marked it."""
 
+import datetime
 import functools
 import re
 from collections import Counter
 from pathlib import Path
+from unittest import mock
 
 import chat_models
 import pytest
 import trl
 from chat_models import says
 
-from trainer.data.chat.encoding import Encoder
 from trainer.data.chat.layouts import Row, read_example
 from trainer.data.chat.messages import BadSample
-from trainer.data.tokens.tokenizer import Tokenizing
+from trainer.data.chat.template import ChatTemplate
+from trainer.data.chats import Chats
 from trainer.errors import UserError
+from trainer.protocols import DataInfo
 
 FOLDER = Path(trl.__file__).with_name("chat_templates")
 NAMES = sorted(path.stem for path in FOLDER.glob("*.jinja") if not path.stem.endswith("_training"))
@@ -56,7 +59,7 @@ def runs(tokenizer, tokens, marks):
 
 
 def ours(tokenizer, chat):
-    encoder = Encoder(Tokenizing(tokenizer, 10**6), "assistant")
+    encoder = Chats(target_kind="text")._encoder(DataInfo(tokenizer=tokenizer))  # as a run makes it
     ((sample,),) = encoder(read_example(Row(chat), (), None, False))
     return runs(tokenizer, sample["input_ids"].tolist(), sample["labels"] != -100), sample["input_ids"].tolist()
 
@@ -156,3 +159,12 @@ def test_a_template_that_cuts_a_text_or_has_no_end_token_is_refused():
 def test_a_greeting_and_two_answers_in_a_row_are_scored():
     chat = [{"role": "assistant", "content": "Hi"}, *says("a", "b"), {"role": "assistant", "content": "c"}]
     assert ours(chat_models.tokenizer(), {"messages": chat})[0] == ["Hi<|im_end|>", "b<|im_end|>", "c<|im_end|>"]
+
+
+@pytest.mark.parametrize("name", ["llama3_2", "gptoss"])
+def test_a_dated_template_gets_the_runs_day_and_is_otherwise_the_models_own(name):
+    tokenizer = tokenizer_for(name)
+    with mock.patch("transformers.utils.chat_template_utils.datetime") as clock:
+        clock.now.return_value = datetime.datetime(2024, 3, 9)
+        expected = tokenizer.apply_chat_template(TURNS, tokenize=False)
+    assert "2024" in expected and ChatTemplate(tokenizer, "2024-03-09").render(TURNS, {}) == expected

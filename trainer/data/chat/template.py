@@ -34,6 +34,15 @@ DEFAULT = """\
 {%- if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"""
 
 
+@functools.cache
+def _clock_stopped_at(date: str) -> str:
+    """Return a macro that takes the place of `strftime_now`. transformers passes no function to a template."""
+    day = datetime.datetime.fromisoformat(date)
+    codes = [f"%{flag}{letter}" for letter in "aAbBcdDeFHIjmMpSTUwWxXyYzZ" for flag in ("", "-")]
+    filters = "".join(f"|replace('{code}', {json.dumps(day.strftime(code))})" for code in codes)
+    return "{% macro strftime_now(pattern) %}{{ pattern" + filters + " }}{% endmacro %}{{ '' }}"
+
+
 class ChatTemplate:
     def __init__(self, tokenizer: Any, date: str | None = None) -> None:
         """A template that prints today's date is given `date`, so that a continued run gets the same tokens."""
@@ -50,7 +59,8 @@ class ChatTemplate:
 
     def render(self, messages: list[Message], options: dict[str, Any], opens_answer: bool = False) -> str:
         if self._date:
-            options = {"strftime_now": datetime.datetime.fromisoformat(self._date).strftime, **options}
+            source = self.tokenizer.get_chat_template(None, options.get("tools"))
+            options = {**options, "chat_template": _clock_stopped_at(self._date) + source}
         adapted = list(map(self._adapted, messages))
         try:
             return self.tokenizer.apply_chat_template(

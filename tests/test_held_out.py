@@ -147,3 +147,17 @@ def test_the_monitors_direction_and_the_best_under_another_monitor():
 def test_the_best_weights_are_those_that_were_scored():
     solo(*CUSTOM, "train.ema_decay=0.9", "train.monitor=val_averaged/loss", "run.dir=a").ok()
     assert evaluated()["loss"] == pytest.approx(summary("a")["best"]["value"], rel=1e-6)
+
+
+def test_copies_of_a_sample_stay_on_one_side():
+    import numpy as np
+
+    from trainer.data.holdout import ContentHoldout, Items
+
+    random = np.random.RandomState(0)
+    contents = random.permutation(np.repeat(np.arange(200), random.randint(1, 5, 200)))
+    labels = random.randint(2, size=len(contents))  # so copies may differ in their label
+    items = Items("data", ["a", "b"], labels, np.stack([contents, np.arange(len(contents))], 1))
+    train, val, _ = ContentHoldout(0.2, 0, True, lambda: items).division
+    assert sorted([*train, *val]) == list(range(len(contents))) and not set(contents[train]) & set(contents[val])
+    assert len(set(contents[val])) == pytest.approx(40, abs=1)

@@ -135,13 +135,15 @@ class ContentHoldout:
         return Division(np.sort(trained), np.sort(held if is_own else np.concatenate([held, new])), is_own)
 
     def _with_new(self, trained: np.ndarray, held: np.ndarray, new: np.ndarray) -> Division:
-        """Divide the `new` samples, and add them to those that are already divided."""
+        """Divide the `new` samples, and add them to those that are already divided. Copies stay on one side."""
         items = self._items
-        chosen = _stratified(items.classes, items.labels[new], self.fraction, self.seed)
-        train, val = np.sort(np.concatenate([trained, new[~chosen]])), np.sort(np.concatenate([held, new[chosen]]))
-        if twins := int(np.isin(items.keys[val, 0], items.keys[train, 0]).sum()):
-            log.warning("%d held-out samples are exact copies of training samples, which inflates the scores", twins)
-        return Division(train, val)
+        contents = items.keys[new, 0]
+        is_held = np.isin(contents, items.keys[held, 0])
+        firsts = np.sort(np.unique(contents, return_index=True)[1])
+        firsts = firsts[~is_held[firsts]]
+        drawn = _stratified(items.classes, items.labels[new[firsts]], self.fraction, self.seed)
+        chosen = is_held | np.isin(contents, contents[firsts[drawn]])
+        return Division(np.sort(np.concatenate([trained, new[~chosen]])), np.sort(np.concatenate([held, new[chosen]])))
 
 
 def _stratified(classes: list[str], labels: np.ndarray, fraction: float, seed: int) -> np.ndarray:

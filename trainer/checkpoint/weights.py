@@ -5,7 +5,7 @@ import logging
 import math
 import os
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import safetensors
+import torch
 from torch import Tensor, nn
 
 from trainer import deferred
@@ -163,6 +164,9 @@ def load_weights(model: nn.Module, weights: Weights, whole: bool) -> None:
         and value.shape != own[name].shape
     }
     fitting = {name: value for name, value in given.items() if name in own and name not in misshapen}
+    if untied := _differing_ties(own, fitting):
+        _untie(model, untied, weights.source)
+        own = model.state_dict(keep_vars=True)
     filled = {id(own[name]) for name in fitting}  # tied weights need only one of their names
     problems = {
         "shapes differ": list(misshapen.values()),
@@ -189,6 +193,46 @@ def load_weights(model: nn.Module, weights: Weights, whole: bool) -> None:
             release(fitting[name])
     if account:
         log.warning("loaded %d of %d tensors from %s; %s", len(fitting), len(own), weights.source, account)
+
+
+def _differing_ties(own: dict[str, Any], given: dict[str, Any]) -> list[list[str]]:
+    """Return the groups of names that need a parameter of their own: the model ties them to one with other values."""
+    tied = defaultdict(list)
+    for name in own:
+        if name in given and isinstance(own[name], nn.Parameter):
+            tied[id(own[name])].append(name)
+    untied = []
+    for first, *others in tied.values():
+        groups = [[first]]
+        for name in others:
+            if alike := next((group for group in groups if _are_equal(given[group[0]], given[name])), None):
+                alike.append(name)
+            else:
+                groups.append([name])
+        untied += groups[1:]
+    return untied
+
+
+def _are_equal(first: Tensor, second: Tensor) -> bool:
+    return torch.equal(first, second.to(first.dtype))
+
+
+def _untie(model: Any, groups: list[list[str]], source: str) -> None:
+    """transformers decides by the weights what is tied. A config alone ties Flan-T5's head, which is its own."""
+    if not hasattr(model, "all_tied_weights_keys"):
+        raise UserError(
+            f"the model ties {groups[0][0]} to another weight, and {source} has other values for the two. "
+            "Give the model settings that they were trained with."
+        )
+    for names in groups:
+        shared = model.get_parameter(names[0])
+        own = nn.Parameter(torch.empty_like(shared), shared.requires_grad)
+        if deferred.is_placeholder(shared):
+            deferred.defer(own, None)
+        for name in names:
+            owner, _, attribute = name.rpartition(".")
+            setattr(model.get_submodule(owner), attribute, own)
+            model.all_tied_weights_keys.pop(name, None)
 
 
 def base_of(model: nn.Module) -> dict[str, Any] | None:

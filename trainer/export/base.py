@@ -16,8 +16,10 @@ from trainer.engine.trained import load_trained, read_run_weights
 from trainer.errors import UserError, first_line
 from trainer.export.folder import export_folder, merged
 from trainer.models.hub.files import Origin, quietly
+from trainer.models.hub.learned import learned_by, read_learned, write_learned
 from trainer.models.hub.vocabulary import resize_embeddings, with_size
 from trainer.storage.files import replacing_folder
+from trainer.storage.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +35,11 @@ def merge_base(job: Job) -> None:
         (other,) = local_jobs(
             parse(["command=export", f"run.dir={origin.name}", "export.adapters=merged"]), origin.name
         )
-        export_folder(other.config, load_trained(other, read_run_weights(other), with_task=False), folder.base)
+        parts = load_trained(other, read_run_weights(other), with_task=False)
+        earlier = read_learned(RunFolder(origin.name).base)
+        learned = learned_by(parts.model, earlier) if hasattr(parts.model, "peft_config") else {}
+        export_folder(other.config, parts, folder.base)
+        write_learned(learned, folder.base)
     elif origin.adapted:
         try:
             with replacing_folder(folder.base) as aside, quietly():
@@ -59,5 +65,7 @@ def _merge_adapters(origin: Origin, base: Origin, target: Path) -> None:
     tokenizer = transformers.AutoTokenizer.from_pretrained(origin.with_tokenizer(published), **trust)
     if len(tokenizer) > model.config.get_text_config().vocab_size:
         resize_embeddings(model, with_size(model.config, len(tokenizer)))
-    merged(peft.PeftModel.from_pretrained(model, origin.name, torch_device="cpu")).save_pretrained(target)
+    adapted = peft.PeftModel.from_pretrained(model, origin.name, torch_device="cpu")
+    write_learned(learned_by(adapted, {}), target)
+    merged(adapted).save_pretrained(target)
     tokenizer.save_pretrained(target)

@@ -170,7 +170,7 @@ def transformers_model(
         model = with_adapters(model, origin, new | head, target_kind, adapters, is_outline, ranks)
     if quantize:
         model.base_weights["quantize"] = quantize
-        quantization.mark(model)
+        quantization.mark(model, origin.merged)
     if quantize and loading == "whole":
         quantization.quantize(model)
         for parameter in model.parameters():

@@ -9,6 +9,7 @@ from typing import Any
 from hydra.errors import InstantiationException
 from hydra.utils import get_object, instantiate
 
+from trainer.config.environment import filled_in
 from trainer.errors import UserError, first_line, suggest
 from trainer.given import TARGET, Given
 
@@ -46,7 +47,7 @@ def _argument(key: str, value: Any, given: Given | None) -> Any:
     if isinstance(value, list):
         return [_argument(f"{key}.{place}", item, given) for place, item in enumerate(value)]
     if not isinstance(value, dict):
-        return value
+        return filled_in(key, value) if isinstance(value, str) else value
     if "_target_" not in value:
         return {name: _argument(f"{key}.{name}", item, given) for name, item in value.items()}
     if value["_target_"] is not None:

@@ -14,6 +14,7 @@ from omegaconf import BooleanNode, IntegerNode, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from trainer.config.composition import CONFIG_DIR, Tree
+from trainer.config.environment import with_variables_kept
 from trainer.config.schema import SPLITS, Config, flatten, is_built_in, is_hub_model, is_url, named_sets
 from trainer.config.value_checks import check
 from trainer.errors import UserError, first_line, suggest
@@ -40,7 +41,7 @@ def resolve(tree: Tree) -> Tree:
 
 def _interpolated(tree: Tree) -> Any:
     try:
-        return OmegaConf.to_container(OmegaConf.create(tree), resolve=True)
+        return OmegaConf.to_container(OmegaConf.create(with_variables_kept(tree)), resolve=True)
     except OmegaConfBaseException as error:
         raise UserError(f"cannot resolve {error.full_key}: {first_line(error)}. Check its ${{...}}.") from None
 

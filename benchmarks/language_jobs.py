@@ -89,7 +89,9 @@ def plain(job):
     torch.distributed.init_process_group("nccl", device_id=device)
     ranks = torch.distributed.get_world_size()
     dtype = torch.bfloat16 if job.lora_rank else torch.float32
-    model = transformers.AutoModelForCausalLM.from_pretrained("model", dtype=dtype).to(device).train()
+    model = (
+        transformers.AutoModelForCausalLM.from_pretrained("model", dtype=dtype, use_kernels=False).to(device).train()
+    )
     if job.lora_rank:
         model = peft.get_peft_model(model, peft.LoraConfig(r=job.lora_rank, target_modules="all-linear"))
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]

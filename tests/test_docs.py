@@ -22,9 +22,9 @@ def blocks(page, language):
 
 
 def shell(command):
-    return run(
-        ["sh", "-c", command], env={"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
-    ).ok()
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    # Without --standalone, torch 2.11 takes one fixed port, which the test beside this one may hold.
+    return run(["sh", "-c", command], env={"PATH": path, "PET_STANDALONE": 1}).ok()
 
 
 def test_own_code():

@@ -3,6 +3,7 @@
 import signal
 import sys
 import time
+from importlib.metadata import version
 from pathlib import Path
 
 import planted
@@ -98,6 +99,7 @@ def test_fault(case):
         kept = [path.name for path in Path("a/logs").glob("stacks-*/*")]
         assert found["waiting"] == [0] and any("worker" in name for name in kept)
         assert {"rank-0.stack", "rank-1.stack", "flight_0", "rank-1.native.stack"} <= set(kept)
+    if case == "blocked worker" and not version("torch").startswith("2.11."):  # its tool reads only NCCL's records
         traced = run([Path(sys.executable).with_name("torchfrtrace"), *Path("a/logs").glob("stacks-*"), "-j"])
         assert "all_reduce" in traced.ok().output
     if case == "hang at exit":

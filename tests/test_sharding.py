@@ -24,6 +24,7 @@ from harness import (
 )
 from inprocess import here
 from sharded_jobs import CASES, MISUSES, REFUSED
+from torch.distributed.fsdp import FSDPModule
 
 import trainer
 from trainer.errors import UserError
@@ -46,6 +47,8 @@ LM += ("data.workers=0", "optimizer=sgd", "optimizer.lr=0.1", "train.precision=f
 @on_cpu_and_gpu
 def test_every_feature_gives_ddps_weights_and_logs_across_a_stop(device):
     names = [name for name in CASES if device == "cpu" or name in ON_GPUS_TOO]
+    if not hasattr(FSDPModule, "set_reduce_scatter_unused_params"):  # the trainer then refuses it, as on torch 2.11
+        names.remove("parameters that only some use")
     command = harness.torchrun_command(
         3, json.dumps([*names, *["refusals"] * (device == "cpu")]), module="sharded_jobs"
     )
@@ -201,7 +204,7 @@ def test_auto_shards_only_what_does_not_fit_and_refuses_what_cannot():
     layers = ",".join(f"{{_target_:torch.nn.Linear,_args_:[{a},{b}]}}" for a, b in itertools.pairwise(sizes))
     job += [f"+model._args_=[{layers}]"]
     output = torchrun(2, *job, "run.dir=a", env={"SIMULATED_MEMORY_MB": 70}).ok().output
-    assert summary("a")["strategy"] == "fsdp" and "since DDP would take 0.067" in output
+    assert summary("a")["strategy"] == "fsdp" and "since DDP would take 0.068" in output
     assert summary("a")["settled"] == {"micro_batch_size": 8}
     output = torchrun(2, *job, "run.dir=b", env={"SIMULATED_MEMORY_MB": 25}).output
     assert "It would fit on 8 ranks" in output and "GB a rank" in output and not Path("b/checkpoints").exists()
@@ -219,6 +222,8 @@ def test_the_estimate_needs_only_a_config_and_matches_the_state(capsys):
     assert "8,030,261,248 parameters" in output and "would choose hsdp" in output
     assert [rows[name][:3] for name in ("ddp", "fsdp")] == [["32.1", "32.1", "64.2"], ["2.01", "2.01", "4.02"]]
     here(*job, "command=estimate", "estimate.ranks=1", "estimate.gpu_gb=16")
+    assert "with model.lora_rank=16 model.quantize=nf4" in capsys.readouterr().out
+    here(*job, "command=estimate", "estimate.ranks=1", "estimate.gpu_gb=16", "model.dtype=float32")
     assert "with model.lora_rank=16 model.dtype=bfloat16 model.quantize=nf4" in capsys.readouterr().out
     transformers.LlamaConfig(**sizes | {"intermediate_size": 10**7}).save_pretrained("8b")
     write_pairs()

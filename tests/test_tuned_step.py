@@ -4,6 +4,7 @@ import copy
 import json
 import sys
 from contextlib import ExitStack
+from importlib.metadata import version
 from pathlib import Path
 
 import architectures
@@ -107,6 +108,7 @@ def print_ligers_errors():
     print(json.dumps([[site.name, site.difference(liger(), torch.device("cpu"), torch.float32)] for site in sites]))
 
 
+@pytest.mark.skipif(version("triton").startswith("3.6."), reason="that interpreter cannot loop under today's NumPy")
 def test_ligers_own_kernels_give_the_modules_values_and_gradients_in_tritons_interpreter():
     code = "import test_tuned_step; test_tuned_step.print_ligers_errors()"
     output = harness.run([sys.executable, "-c", code], env={"TRITON_INTERPRET": 1}).ok().output

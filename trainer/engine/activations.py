@@ -115,7 +115,7 @@ def _dry_pass(model: Any, shape: list[int], classes: list[str], style: PassStyle
         output = torch.func.functional_call(model.train(), state, arguments, keywords, tie_weights=False)
     logits = getattr(output, "logits", output)
     head = _LOGIT_BYTES * logits.numel() if isinstance(logits, Tensor) else 0
-    if style.chunks_logits:
+    if config and style.chunks_logits:
         head = count * (_LOGIT_BYTES * min(config.vocab_size, LEAST_WIDTH) + 8 * config.hidden_size)
     block = max(tally.of_blocks, default=0)
     kept = tally.total + max(head, _BACKWARD_SHARE * block)

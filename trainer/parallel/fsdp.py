@@ -79,8 +79,8 @@ class FSDPStrategy(Strategy):
     def accumulate(self, number: int, count: int, buffers_before: Snapshot, loss_scale: Tensor | None) -> None:
         if self.replica.may_skip_parameters:
             return
-        if self._is_padding and self._sharding.can_skip_parameters:
-            self._used.update(self._named.values())
+        if self._is_padding:
+            self._used.update(self._named.values() if self._sharding.can_skip_parameters else self._whole)
         if unused := [name for name, parameter in self._named.items() if parameter not in self._used]:
             raise UserError(
                 f"these parameters got no gradient: {some(unused, 8)}. If the model skips them on purpose, set "

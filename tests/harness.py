@@ -1,6 +1,7 @@
 """Runs the real command, with a deadline, and finds every process that it leaves behind."""
 
 import functools
+import gc
 import importlib
 import json
 import multiprocessing
@@ -167,6 +168,7 @@ _forks.set_forkserver_preload(
 
 
 def _main_in_fork(overrides, env, cwd, log):
+    gc.freeze()  # or each collection would go through all that the server has imported
     os.environ.clear()
     os.environ.update(env)
     os.chdir(cwd)

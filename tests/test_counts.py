@@ -2,7 +2,6 @@
 
 import re
 
-import chat_models
 import numpy as np
 import pytest
 from counting import jobs
@@ -72,23 +71,8 @@ def test_the_meter_sees_an_unaligned_product_and_the_head_has_none_for_any_token
     assert unaligned(768, 2001, 50_257) <= 4 < unaligned(771, 2001, 50_257)  # only the part with the one odd word
 
 
-def test_the_default_batch_keeps_eight_ranks_busy_on_50_000_chats(monkeypatch):
+def test_the_default_batch_keeps_eight_ranks_busy_on_50_000_chats():
     jobs.write_model()
-    lengths = np.random.default_rng(0).lognormal(np.log(500), 0.9, 50_000).clip(16, 4096).astype(int)
-    # Tokenising 37 million tokens would take minutes, so the rows are short and the lengths are put in their place.
-    chat_models.write("data.jsonl", [{"input_ids": [3, 4, number % 200, number // 200]} for number in range(50_000)])
-    monkeypatch.setattr("trainer.data.chat.samples.ChatSamples.sample_lengths", _Lengths(lengths), raising=False)
-    plan = jobs.Plan.of(jobs.command("sft", "full"), 8, 80)
+    plan = jobs.plan_many_chats()
     assert (plan.workload.config.train.batch_size, plan.workload.longest) == (64, 4096)
     assert jobs.mean_load(plan.sampler, 8) >= 0.9
-
-
-class _Lengths:
-    def __init__(self, lengths):
-        self._lengths = lengths
-
-    def __get__(self, samples, _kind):
-        return self._lengths[samples.selection.rows]
-
-    def __set__(self, _samples, _value):
-        pass

@@ -27,6 +27,7 @@ from trainer import deferred
 from trainer.cli.estimate import workload_of
 from trainer.config.jobs import local_jobs
 from trainer.config.overrides import parse
+from trainer.data.chat.samples import ChatSamples
 from trainer.device.choice import autocast
 from trainer.device.cuda import map_tensors
 from trainer.engine.frozen import needs_reference
@@ -249,6 +250,16 @@ def plan_typical(method, ranks):
     return Plan.of(command("sft", method, f"train.batch_size={8 * ranks}", "data.val_fraction=0"), ranks, 80)
 
 
+def plan_many_chats():
+    """The default command on 8 GPUs and 50,000 chats, whose lengths are log-normal with a median of 500 tokens."""
+    lengths = np.random.default_rng(0).lognormal(np.log(500), 0.9, 50_000).clip(16, 4096).astype(int)
+    # Tokenising 37 million tokens would take minutes, so the rows are short and the lengths are put in their place.
+    chat_models.write("data.jsonl", [{"input_ids": [3, 4, number % 200, number // 200]} for number in range(50_000)])
+    planted = property(lambda samples: lengths[samples.selection.rows], lambda *_: None)
+    with mock.patch.object(ChatSamples, "sample_lengths", planted, create=True):
+        return Plan.of(command("sft", "full"), 8, 80)
+
+
 def mean_load(sampler, ranks, steps=300):
     """Return the ranks' mean tokens as a share of the tokens of each step's busiest rank."""
     loads = [
@@ -271,6 +282,7 @@ def main():
             continue
         figures = f"estimate {plan.need.total / GB:.1f} GB, count {count_peak(plan) / GB:.1f} GB"
         print(*case, plan.need.strategy, figures, plan.limits.describe(), flush=True)
+    print(f"the mean load of 8 ranks is {mean_load(plan_many_chats().sampler, 8):.1%} of the largest")
     for method, ranks in (("full", 8), ("LoRA", 1)):
         meter = count_step(plan_typical(method, ranks))
         figures = (

@@ -4,6 +4,8 @@ import re
 
 import numpy as np
 import pytest
+import torch
+import transformers
 from counting import jobs
 from inprocess import here
 
@@ -52,7 +54,6 @@ def test_a_typical_step_keeps_to_its_kernels_and_traffic(method, ranks, kernels,
 
 
 def test_the_meter_sees_an_unaligned_product_and_the_head_has_none_for_any_tokens():
-    import torch
     from counting.meter import Meter
     from torch._subclasses.fake_tensor import FakeTensorMode
 
@@ -76,3 +77,13 @@ def test_the_default_batch_keeps_eight_ranks_busy_on_50_000_chats():
     plan = jobs.plan_many_chats()
     assert (plan.workload.config.train.batch_size, plan.workload.longest) == (64, 4096)
     assert jobs.mean_load(plan.sampler, 8) >= 0.9
+
+
+def test_the_estimate_of_a_mixture_with_adapters_counts_its_experts(capsys):
+    transformers.MixtralConfig(num_hidden_layers=4).save_pretrained("mixture")
+    here("experiment=sft", "model.name=mixture", "model.lora_rank=16", "command=estimate", "estimate.gpu_gb=10")
+    output = capsys.readouterr().out
+    with torch.device("meta"):
+        base = transformers.MixtralForCausalLM(transformers.MixtralConfig(num_hidden_layers=4)).num_parameters()
+    every, trained = (int(count.replace(",", "")) for count in re.search(r"(\S+) parameters \((\S+)", output).groups())
+    assert every - trained == base and "It does not fit" in output and "guess" not in output

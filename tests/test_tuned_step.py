@@ -6,6 +6,7 @@ import sys
 from contextlib import ExitStack
 from importlib.metadata import version
 from pathlib import Path
+from unittest import mock
 
 import architectures
 import chat_models
@@ -247,3 +248,19 @@ def test_the_ranks_share_the_work_on_the_base_and_get_one_ranks_base(files):  # 
     done = [json.loads(Path(f"start-{rank}.json").read_text()) for rank in range(3)]
     assert [each["quantized"] for each in done] == [7, 7, 7] and [each["hashed"] for each in done] == [10, 10, 10]
     assert not any(each["matrices_on_the_host"] for each in done)
+
+
+@on_simulated_gpu
+@in_own_process
+def test_a_model_that_is_given_to_fit_takes_it_and_fetches_no_kernel():
+    import transformers
+
+    import trainer
+
+    tokenizer = chat_models.saved()[1]
+    model = transformers.AutoModelForCausalLM.from_pretrained("base")
+    model.tokenizer, fetched_before = tokenizer, model.use_kernels
+    rows = [{"messages": chat} for chat in chat_models.chats(20)]
+    with mock.patch.object(model, "set_use_kernels", side_effect=AssertionError("it would download kernels")):
+        run = trainer.fit(model, rows, overrides=["experiment=sft", "predict.tokens=1", "run.dir=a", *harness.NO_PROBE])
+    assert run.summary["tuned_step"]["used"] == ALL and model.use_kernels == fetched_before

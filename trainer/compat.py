@@ -348,3 +348,18 @@ def storage_key(tensor: Tensor) -> int:
 
 def set_allocator(settings: str) -> None:
     torch._C._accelerator_setAllocatorSettings(settings)
+
+
+def kernel_fetchers(model: nn.Module) -> list[Any]:
+    """Return transformers' models that would download kernels at their next train() or eval() on a GPU.
+
+    `from_pretrained` turns that on by default. A model with a `kernel_config` has asked for it, and is not listed.
+    """
+    return [
+        part for part in model.modules() if vars(part).get("_use_kernels") and not getattr(part, "kernel_config", None)
+    ]
+
+
+def set_fetching(fetchers: list[Any], fetches: bool) -> None:
+    for part in fetchers:
+        part._use_kernels = fetches  # its public setter would fetch them

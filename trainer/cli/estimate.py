@@ -8,7 +8,7 @@ from torch import nn
 from trainer.config.job import Job
 from trainer.config.schema import LEAST_AUTO_BATCH, is_hub_model
 from trainer.engine.frozen import needs_reference
-from trainer.engine.memory import GB, USABLE, Need, checkpoint_bytes, describe, host_bytes, needs, table
+from trainer.engine.memory import GB, USABLE, Need, checkpoint_bytes, describe, host_bytes, in_gb, needs, table
 from trainer.engine.parts import build_outline, build_source, build_task, open_split, tokenizer_of, with_base_dtype
 from trainer.engine.strategy_choice import advice, as_trained, best_of
 from trainer.engine.workload import (
@@ -75,7 +75,7 @@ def _report(job: Job, precision: str, hardware: Hardware) -> None:
         log.info(
             f"{sum(size for size, _ in sizes):,} parameters ({sum(size for size, trained in sizes if trained):,} "
             f"trained) in {precision}, on {hardware.ranks} rank{'s' * (hardware.ranks > 1)} with "
-            f"{hardware.room / GB:.3g} GB each, in batches of {workload.config.train.batch_size}"
+            f"{in_gb(hardware.room)} GB each, in batches of {workload.config.train.batch_size}"
         )
         log.info("%s", table(needs(workload)[: 1 if job.config.model.get("quantize") else None], hardware.room))
         _conclude(job, workload, best_of(workload))
@@ -94,9 +94,9 @@ def _conclude(job: Job, workload: Workload, need: Need) -> None:
     passes = f": {describe(need.passes)}" if workload.longest else ""
     log.info("distributed.strategy=%s would choose %s%s.", job.config.distributed.strategy, need.strategy, passes)
     at_start, saving = host_bytes(workload, need)
-    log.info(f"A node's host needs {at_start / GB:.3g} GB more at the start, and {saving / GB:.3g} GB while it saves.")
+    log.info(f"A node's host needs {in_gb(at_start)} GB more at the start, and {in_gb(saving)} GB while it saves.")
     size, keep = checkpoint_bytes(workload), job.config.checkpoint.keep
     log.info(  # best.pt may be an older one, and one more is being written
-        f"A checkpoint takes {size / GB:.3g} GB of the disk, and with checkpoint.keep={keep} the run takes up to "
-        f"{(keep + 2) * size / GB:.3g} GB."
+        f"A checkpoint takes {in_gb(size)} GB of the disk, and with checkpoint.keep={keep} the run takes up to "
+        f"{in_gb((keep + 2) * size)} GB."
     )

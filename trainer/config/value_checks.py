@@ -67,7 +67,8 @@ def check(config: Config) -> None:
         ("train.micro_batch_tokens", config.train.micro_batch_tokens, 1, True),
     ):
         usable = value == "auto" or (value is None and may_be_null) or (type(value) is int and value >= least)
-        require(usable, key, value, f"auto, or a whole number of at least {least}")
+        words = "null, auto" if may_be_null else "auto"
+        require(usable, key, value, f"{words}, or a whole number of at least {least}")
     require(1 <= config.run.rules <= RULES, "run.rules", config.run.rules, f"at most {RULES} in this release")
     decode = config.data.get("decode", "auto") if is_built_in(config.data) else "auto"
     require(decode in ("auto", "cpu", "gpu", "pillow"), "data.decode", decode, "auto, cpu, gpu or pillow")

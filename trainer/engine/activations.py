@@ -78,9 +78,10 @@ def roughly(model: nn.Module, longest: int, classes: list[str], style: PassStyle
 
 def outline_of(model: nn.Module) -> nn.Module:
     """Copy the model without its values."""
-    tensors = {id(buffer): buffer.to("meta") for buffer in model.buffers()}
+    tensors: dict[int, Any] = {id(buffer): buffer.to("meta") for buffer in model.buffers()}
     tensors |= {id(p): nn.Parameter(p.detach().to("meta"), p.requires_grad) for p in model.parameters()}
-    return copy.deepcopy(model, tensors)
+    shared = [getattr(model, name, None) for name in ("hub", "tokenizer")]
+    return copy.deepcopy(model, tensors | {id(each): each for each in shared})
 
 
 def measure(
@@ -92,7 +93,11 @@ def measure(
     """
     try:
         with ExitStack() as undo:
-            return _dry_pass(outline(), shape, classes, style, undo)
+            torchs_log = logging.getLogger("torch._subclasses.fake_tensor")  # it prints the errors that it raises
+            undo.callback(torchs_log.setLevel, torchs_log.level)
+            torchs_log.setLevel(logging.CRITICAL)
+            # The pass gets a copy, since adapters on experts do not survive the swap of their parameters.
+            return _dry_pass(outline_of(outline()), shape, classes, style, undo)
     except Exception as error:  # it may be anything that a model raises
         log.info("a pass on fake tensors failed: %s", headline(error), extra={"file_only": True})
         return None

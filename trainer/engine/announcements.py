@@ -11,6 +11,7 @@ from trainer.config.job import Job
 from trainer.engine.cuda_graph.graphed_step import OWN_CODE
 from trainer.loader.order import MixedOrder
 from trainer.loader.sampler import BatchSampler, ceil_div
+from trainer.models.hub.quantization import Packed
 from trainer.report.console import format_metrics
 from trainer.storage.files import read_json
 from trainer.storage.run_folder import RunFolder
@@ -31,6 +32,7 @@ def introduce(job: Job, state: TrainState, sampler: BatchSampler, precision: str
     step = state.progress.step
     micro_batches = max(ceil_div(sampler.batch_size, sampler.micro_batch_size), len(sampler.dealt(step, 0, 1)))
     parameters = sum(parameter.numel() for parameter in state.model.parameters())
+    parameters += sum(module.shape.numel() for module in state.model.modules() if isinstance(module, Packed))
     is_sharded = state.strategy.shard_count > 1
     trained = sum(p.numel() for p in (state.strategy.replica.trained if is_sharded else state.trained.values()))
     some_frozen = f" ({trained:,} trained)" * (trained < parameters)

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 
+import numpy as np
 from torch import nn
 
 from trainer.config.schema import is_hub_model
@@ -159,9 +160,10 @@ def _plan_passes(workload: Workload, spare: float) -> Passes:
         return Passes(None, largest, 0 if recomputes is True else math.inf)
     fitting = max(int(spare / activations.kept), 0)
     above: float = fitting if recomputes else math.inf
-    if recomputes is True or (recomputes and fitting < min(longest, _LEAST_USEFUL_TOKENS)):
-        above, fitting = 0, max(int(spare / activations.recomputed), 0)
     tokens = config.train.micro_batch_tokens if workload.longest else None
+    wanted = min(largest, _LEAST_USEFUL_TOKENS, tokens if type(tokens) is int else largest)
+    if recomputes is True or (recomputes and fitting < wanted):
+        above, fitting = 0, max(int(spare / activations.recomputed), 0)
     if tokens == "auto":
         tokens = _budget(workload, fitting, longest)
     if tokens:
@@ -202,12 +204,20 @@ def host_bytes(workload: Workload, need: Need) -> tuple[float, float]:
     return at_start * node_ranks, checkpoint_bytes(workload) * min(need.shard_ranks, node_ranks) / need.shard_ranks
 
 
+def in_gb(size: float) -> str:
+    return (
+        f"{size / GB:,.0f}"
+        if size >= 100 * GB
+        else np.format_float_positional(size / GB, 3, fractional=False, trim="-")
+    )
+
+
 def table(found: list[Need], room: float) -> str:
     head = ["strategy", "weights", "gradients", "optimizer", "copies", "activations", "GB a rank", "fits"]
     rows = []
     for need in found:
         parts = need.weights, need.gradients, need.optimizer, need.copies, need.passes.memory, need.total
-        sizes = ("?" if part is None else f"{part / GB:.3g}" for part in parts)
+        sizes = ("?" if part is None else in_gb(part) for part in parts)
         rows.append([need.strategy, *sizes, "yes" if need.fits(room) else "barely" if need.total <= room else "no"])
     return aligned([head, *rows])
 

@@ -12,6 +12,7 @@ import torch
 from torch import nn
 from torch.utils.data import IterableDataset
 
+from trainer import compat
 from trainer.checkpoint.weights import Weights, load_weights
 from trainer.config.job import Job
 from trainer.config.schema import (
@@ -282,6 +283,9 @@ def _construct(
         raise UserError(f"model._target_={config.model['_target_']} gave a {type(model).__name__}, not an nn.Module.")
     if any(isinstance(module, nn.DataParallel) for module in model.modules()):
         raise UserError("the model holds an nn.DataParallel. Give the bare module: torchrun spreads it over the GPUs.")
+    if not is_hub_model(config.model) and (fetchers := compat.kernel_fetchers(model)):
+        compat.set_fetching(fetchers, False)
+        log.info("transformers downloads no kernels in this job. To let it, give from_pretrained a kernel_config.")
     return model
 
 

@@ -61,6 +61,8 @@ class PassLimits:
             return
         step, tokens = failure
         self._set_tokens(min(self.tokens or tokens, tokens))
+        if self.recomputing:
+            self.recomputing.above = min(self.recomputing.above, tokens)
         sampler = self.sampler(split, config)
         self.shrink(max(map(sampler.work, sampler.micro_batches(step - 1))))
         log.info("the last attempt ran out of memory in step %d, so the passes are smaller now", step)

@@ -1,5 +1,6 @@
 """Chooses between DDP and sharding by the job's memory, and refuses a job that cannot fit."""
 
+import itertools
 import logging
 import math
 import secrets
@@ -15,7 +16,7 @@ from trainer.checkpoint.weights import Weights
 from trainer.config.job import Job
 from trainer.config.schema import LEAST_AUTO_BATCH, Config, is_hub_model
 from trainer.engine.frozen import needs_reference
-from trainer.engine.memory import GB, Need, needs, table, useful_tokens
+from trainer.engine.memory import GB, Need, in_gb, needs, table, useful_tokens
 from trainer.engine.parts import build_model, build_outline, defers_weights, with_base_dtype
 from trainer.engine.workload import Hardware, Workload, expected_style, frozen_companions, texts_in_a_sample
 from trainer.errors import UserError, some
@@ -101,8 +102,8 @@ def _refuse_if_too_large(job: Job, workload: Workload, need: Need) -> None:
     # A host can swap, and its free memory varies, so there only what is far too large is refused.
     if size > hardware.room * (1 if hardware.on_gpu else 2):
         raise UserError(
-            f"{what} takes {size / GB:.3g} GB a rank under {need.strategy}, and a rank has "
-            f"{hardware.room / GB:.3g} GB. {advice(job, workload)}\n{table(needs(workload), hardware.room)}"
+            f"{what} takes {in_gb(size)} GB a rank under {need.strategy}, and a rank has "
+            f"{in_gb(hardware.room)} GB. {advice(job, workload)}\n{table(needs(workload), hardware.room)}"
         )
 
 
@@ -132,7 +133,7 @@ def _obstacles(config: Config) -> list[str]:
 
 def _announce(asked: str, need: Need, ddp: Need, room: float) -> None:
     if need.shard_ranks > 1:
-        why = f", since DDP would take {ddp.total / GB:.3g} of a rank's {room / GB:.3g} GB" * (asked == "auto")
+        why = f", since DDP would take {in_gb(ddp.total)} of a rank's {in_gb(room)} GB" * (asked == "auto")
         log.info(
             "%s shards the model over %d ranks%s; a rank's share of its state is %.3g GB",
             need.strategy,
@@ -161,8 +162,11 @@ def advice(job: Job, workload: Workload) -> str:
         ways.append(f"without {' and '.join(blocking)}")
     for options in (_with_smaller_passes(workload), _with_a_smaller_model(job, workload)):
         ways += [f"with {keys}" for keys, changed in options if fits(changed)][:1]
-    ways += [f"on {hardware.ranks << more} ranks" for more in range(1, 11) if fits(on(hardware.ranks << more))][:1]
-    return f"It would fit {', or '.join(ways)}." if ways else "Name smaller blocks in distributed.blocks."
+    counts = (2**power for power in range(1, 14) if 2**power > hardware.ranks)
+    ways += [f"on {count} ranks" for count in itertools.islice(filter(lambda count: fits(on(count)), counts), 1)]
+    if not ways:
+        return "It needs devices with more memory, or smaller blocks in distributed.blocks."
+    return f"It would fit {', or '.join(ways)}."
 
 
 def _with_smaller_passes(workload: Workload) -> Iterator[tuple[str, Workload]]:

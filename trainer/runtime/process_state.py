@@ -18,7 +18,7 @@ import torch
 from torch import nn
 from tqdm import tqdm
 
-from trainer.compat import tree_map_only, with_versions_of
+from trainer.compat import kernel_fetchers, set_fetching, tree_map_only, with_versions_of
 from trainer.device import host
 
 _SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGURG, signal.SIGCHLD)
@@ -93,9 +93,11 @@ def borrowed_model(model: nn.Module) -> Iterator[None]:
     known = [parameter for parameter in model.parameters() if not nn.parameter.is_lazy(parameter)]
     forms = {parameter: (parameter.requires_grad, parameter.is_contiguous()) for parameter in known}
     devices = {parameter.device for parameter in known}
+    fetchers = kernel_fetchers(model)
     try:
         yield
     finally:
+        set_fetching(fetchers, True)
         for module, training in modes.items():
             module.training = training
         with suppress(RuntimeError):  # its GPU may have failed

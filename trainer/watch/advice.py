@@ -41,7 +41,8 @@ ADVICE = {
     "killed": "Most often this is the kernel's out-of-memory killer (see dmesg) or the scheduler. Try "
     "fewer data.workers, or a lower train.micro_batch_size.",
     "exception": "The traceback is printed above.",
-    "out_of_memory": "A job whose passes are cut by tokens takes smaller ones when it is started again. Otherwise "
+    "out_of_memory": "A job whose passes are cut by tokens takes smaller ones when it is started again. If one "
+    "text is too long, lower data.max_length, or free memory with model.lora_rank or model.quantize. In other jobs, "
     "lower train.micro_batch_size, which keeps the global batch and takes more passes. A new run can "
     "find its size with train.micro_batch_size=auto, and then keeps it (see `settled` in summary.json). "
     "loader.resident_share=0 keeps the data off the GPU. train.activation_checkpointing=true needs less for "

@@ -72,7 +72,7 @@ def ours(options):
     from trainer.given import Given
 
     clock, save = Clock(), Saver.save
-    Saver.save = lambda saver: clock.saves.update({len(clock.ends): seconds(lambda: save(saver))})
+    Saver.save = lambda saver, **how: clock.saves.update({len(clock.ends): seconds(lambda: save(saver, **how))})
     words = ["experiment=causal_lm", "model.name=../llama", "distributed.strategy=fsdp", "train.precision=fp32"]
     words += [f"train.batch_size={BATCH}", "train.micro_batch_size=null", f"train.max_steps={options.steps}"]
     sys.argv[1:] = [*words, "run.dir=run"]

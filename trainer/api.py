@@ -13,7 +13,7 @@ from trainer.checkpoint.weights import load_weights, read_weights
 from trainer.config.jobs import local_jobs, named_folder, new_folder
 from trainer.config.overrides import parse
 from trainer.engine import answering, evaluation, prediction
-from trainer.engine.parts import open_given
+from trainer.engine.data_parts import open_given
 from trainer.engine.task import BoundTask
 from trainer.engine.task_state import state_of
 from trainer.engine.trained import load_trained, read_run_weights

@@ -30,10 +30,12 @@ from trainer.config.overrides import parse
 from trainer.data.chat.samples import ChatSamples
 from trainer.device.choice import autocast
 from trainer.device.cuda import map_tensors
+from trainer.engine.data_parts import build_source, open_split
 from trainer.engine.frozen import needs_reference
 from trainer.engine.memory import GB
+from trainer.engine.model_parts import build_outline, with_base_dtype
 from trainer.engine.optimizer_setup import build_optimizer
-from trainer.engine.parts import Parts, build_outline, build_source, build_task, open_split, with_base_dtype
+from trainer.engine.parts import Parts, build_task
 from trainer.engine.pass_limits import PassLimits
 from trainer.engine.placement import prepare_blocks
 from trainer.engine.strategy_choice import choose

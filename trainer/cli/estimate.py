@@ -7,9 +7,11 @@ from torch import nn
 
 from trainer.config.job import Job
 from trainer.config.schema import LEAST_AUTO_BATCH, is_hub_model
+from trainer.engine.data_parts import build_source, open_split
 from trainer.engine.frozen import needs_reference
 from trainer.engine.memory import GB, USABLE, Need, checkpoint_bytes, describe, host_bytes, in_gb, needs, table
-from trainer.engine.parts import build_outline, build_source, build_task, open_split, tokenizer_of, with_base_dtype
+from trainer.engine.model_parts import build_outline, tokenizer_of, with_base_dtype
+from trainer.engine.parts import build_task
 from trainer.engine.strategy_choice import advice, as_trained, best_of
 from trainer.engine.workload import (
     Hardware,

@@ -5,8 +5,9 @@ from dataclasses import replace
 
 from trainer.config.job import Job
 from trainer.config.schema import require_int
+from trainer.engine.data_parts import build_source, open_split, target_kind
 from trainer.engine.loaders import build_loaders
-from trainer.engine.parts import build_outline, build_source, open_split, target_kind, tokenizer_of
+from trainer.engine.model_parts import build_outline, tokenizer_of
 from trainer.engine.preview import first_batch, preview
 from trainer.errors import UserError
 from trainer.runtime.session import Session

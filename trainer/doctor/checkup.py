@@ -18,7 +18,7 @@ from trainer.device import host
 from trainer.doctor import inspection
 from trainer.doctor.check import Check
 from trainer.doctor.fast_paths import check_fast_paths
-from trainer.engine.parts import build_source, open_split
+from trainer.engine.data_parts import build_source, open_split
 from trainer.engine.trainer import Trainer
 from trainer.errors import JobError, UserError, first_line, headline, some
 from trainer.runtime.session import Session

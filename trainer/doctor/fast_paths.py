@@ -25,7 +25,7 @@ from trainer.data.image.device_decoder import EncodedImages
 from trainer.data.image_folder import ImageFolder
 from trainer.doctor.check import Check
 from trainer.doctor.language_paths import language_trials
-from trainer.engine.parts import build_source, open_split
+from trainer.engine.data_parts import build_source, open_split
 from trainer.engine.trainer import Trainer
 from trainer.errors import UserError, headline
 from trainer.loader.choice import decoding_workers

@@ -8,20 +8,12 @@ from typing import Any
 from trainer.checkpoint.progress import nested
 from trainer.checkpoint.weights import Weights
 from trainer.config.job import Job
+from trainer.engine.data_parts import build_source, call_optional, names_of, open_given, open_split, split_names
 from trainer.engine.evaluator import Evaluator, Metrics, first_in_evaluation
 from trainer.engine.frozen import add_reference, copy_given_model, review_frozen
 from trainer.engine.loaders import build_loaders
 from trainer.engine.mean_check import MeanCheck
-from trainer.engine.parts import (
-    Parts,
-    build_named,
-    build_source,
-    call_optional,
-    names_of,
-    open_given,
-    open_split,
-    split_names,
-)
+from trainer.engine.parts import Parts, build_named
 from trainer.engine.placement import place, prepare_task, shard
 from trainer.engine.trained import find_weights, load_trained
 from trainer.errors import UserError

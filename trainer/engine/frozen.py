@@ -12,7 +12,8 @@ from trainer.checkpoint.weights import load_weights, read_on_all_ranks, read_wei
 from trainer.config.job import Job
 from trainer.config.schema import is_hub_model
 from trainer.config.targets import locate
-from trainer.engine.parts import Parts, build_model, defers_weights
+from trainer.engine.model_parts import build_model, defers_weights
+from trainer.engine.parts import Parts
 from trainer.engine.task import BoundTask
 from trainer.errors import UserError, some
 from trainer.parallel.world import World

@@ -17,7 +17,7 @@ from trainer.config.job import Job
 from trainer.config.schema import LEAST_AUTO_BATCH, Config, is_hub_model
 from trainer.engine.frozen import needs_reference
 from trainer.engine.memory import GB, Need, in_gb, needs, table, useful_tokens
-from trainer.engine.parts import build_model, build_outline, defers_weights, with_base_dtype
+from trainer.engine.model_parts import build_model, build_outline, defers_weights, with_base_dtype
 from trainer.engine.workload import Hardware, Workload, expected_style, frozen_companions, texts_in_a_sample
 from trainer.errors import UserError, some
 from trainer.optim.groups import freeze

@@ -10,17 +10,10 @@ from trainer.checkpoint.weights import Weights, read_on_all_ranks, read_weights
 from trainer.config.job import Job
 from trainer.config.schema import PREPROCESSING_KEYS, Config, is_hub_model
 from trainer.data.image.decoder import sides
+from trainer.engine.data_parts import build_source, call_optional, source_says
 from trainer.engine.frozen import needs_reference
-from trainer.engine.parts import (
-    Parts,
-    build_model,
-    build_source,
-    build_task,
-    call_optional,
-    source_says,
-    tokenizer_of,
-    with_base_dtype,
-)
+from trainer.engine.model_parts import build_model, tokenizer_of, with_base_dtype
+from trainer.engine.parts import Parts, build_task
 from trainer.engine.strategy_choice import build_to_fit, choose
 from trainer.engine.task import BoundTask
 from trainer.engine.workload import frozen_companions

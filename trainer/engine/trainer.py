@@ -18,6 +18,7 @@ from trainer.config.schema import is_built_in
 from trainer.engine import run_start
 from trainer.engine.activations import text_config
 from trainer.engine.batch_size_finder import largest_micro_batch
+from trainer.engine.data_parts import names_of, target_kind
 from trainer.engine.evaluator import Evaluator
 from trainer.engine.frozen import FrozenGuard, needs_reference, review_frozen
 from trainer.engine.hooks import Hooks
@@ -25,7 +26,7 @@ from trainer.engine.loaders import build_loaders
 from trainer.engine.loop import Loop
 from trainer.engine.mean_check import MeanCheck
 from trainer.engine.optimizer_setup import build_scheduler, dense_gradients
-from trainer.engine.parts import build_named, names_of, target_kind
+from trainer.engine.parts import build_named
 from trainer.engine.pass_limits import last_failure, limit_passes
 from trainer.engine.phased_step import PhasedStepBuilder
 from trainer.engine.placement import place, prepare_blocks, prepare_task, shard

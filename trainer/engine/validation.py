@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 from trainer.checkpoint.progress import Scores
 from trainer.checkpoint.state import TrainState
+from trainer.engine.data_parts import names_of
 from trainer.engine.evaluator import Evaluator
-from trainer.engine.parts import names_of
 from trainer.loader.base import Loader
 
 

@@ -13,7 +13,7 @@ from trainer.config.schema import Config, is_built_in, is_hub_model
 from trainer.data import chats
 from trainer.data.tokens import tokenizer
 from trainer.engine.activations import Activations, PassStyle, measure, outline_of, roughly, text_config
-from trainer.engine.parts import target_kind
+from trainer.engine.data_parts import target_kind
 from trainer.loader.split import OpenSplit
 from trainer.parallel.world import World
 from trainer.tasks.setup import wants_tuned_step

@@ -18,7 +18,8 @@ from trainer import deferred
 from trainer.checkpoint.weights import base_of
 from trainer.config.schema import Config
 from trainer.data.tokens.tokenizer import Tokenizing
-from trainer.engine.parts import Parts, target_kind
+from trainer.engine.data_parts import target_kind
+from trainer.engine.parts import Parts
 from trainer.errors import UserError, first_line
 from trainer.export.formats import TOLERANCE
 from trainer.models.hub.deferring import defer_weights

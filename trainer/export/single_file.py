@@ -14,7 +14,8 @@ from trainer.checkpoint.weights import Weights
 from trainer.compat import tree_flatten, tree_leaves, tree_unflatten
 from trainer.config.job import Job
 from trainer.config.schema import is_hub_model
-from trainer.engine.parts import Parts, build_source, open_split
+from trainer.engine.data_parts import build_source, open_split
+from trainer.engine.parts import Parts
 from trainer.engine.trained import load_trained
 from trainer.errors import UserError, first_line
 from trainer.export.formats import TOLERANCE, WRITERS, Exportable

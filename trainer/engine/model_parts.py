@@ -1,0 +1,111 @@
+"""The model of a config. Every command builds it here."""
+
+import logging
+from contextlib import ExitStack, suppress
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import nn
+
+from trainer import compat
+from trainer.checkpoint.weights import Weights, load_weights
+from trainer.config.job import Job
+from trainer.config.schema import (
+    UNSTATED,
+    is_hub_model,
+)
+from trainer.config.targets import build
+from trainer.deferred import Ranks
+from trainer.engine.data_parts import target_kind
+from trainer.errors import UserError
+from trainer.loader.seeds import derive, seed_host
+from trainer.parallel.world import World
+from trainer.protocols import DataInfo
+
+log = logging.getLogger(__name__)
+
+
+def tokenizer_of(model: nn.Module) -> Any:
+    tokenizer = getattr(model, "tokenizer", None)
+    return tokenizer if hasattr(tokenizer, "pad_token_type_id") else None
+
+
+def with_base_dtype(job: Job, weights: Weights | None, precision: str) -> Job:
+    """Settle model.dtype=auto. Adapters that are loaded again get the base that they were trained on."""
+    model, saved = job.config.model, weights.checkpoint if weights else {}
+    if not (is_hub_model(model) and model.get("lora_rank") and model.get("dtype") == "auto"):
+        return job
+    dtype = "bfloat16" if precision == "bf16" else "float32"
+    if "base" in saved:
+        dtype = saved["base"].get("dtype") or saved["config"]["model"]["dtype"]
+    return replace(job, config=replace(job.config, model={**model, "dtype": dtype}))
+
+
+def defers_weights(world: World) -> bool:
+    """Whether a hub model's weights go from their file straight to their place, with no whole copy on the way."""
+    return world.on_gpu or world.size > 1
+
+
+def build_model(
+    job: Job,
+    info: DataInfo,
+    weights: Weights | None,
+    whole: bool = True,
+    deferring: bool = False,
+    ranks: Ranks | None = None,
+) -> nn.Module:
+    """Build the model and load the weights. With `whole` they must all fit, so no pretrained ones are fetched.
+
+    With `deferring`, the matrices of a hub model are placeholders that know where their values are. `ranks` all make
+    this call, and share its work.
+    """
+    model = _construct(job, info, not (weights and whole), "deferred" if deferring else None, ranks)
+    if weights:
+        load_weights(model, weights, whole)
+    return model
+
+
+def build_outline(job: Job, info: DataInfo, is_known: bool, with_tokenizer: bool = False) -> nn.Module:
+    """Build a model that has only shapes, without a word. `is_known` says that the run's folder has its config."""
+    logger = logging.getLogger("trainer")
+    with ExitStack() as undo:
+        undo.callback(logger.setLevel, logger.level)
+        logger.setLevel(logging.ERROR)
+        if is_hub_model(job.config.model):
+            return _construct(job, info, not is_known, "tokenizer" if with_tokenizer else "outline")
+        with suppress(RuntimeError, NotImplementedError), torch.device("meta"):
+            return _construct(job, info, False, None)
+        return _construct(job, info, False, None)  # its constructor looks at values
+
+
+def _construct(
+    job: Job, info: DataInfo, fetch_weights: bool, loading: str | None, ranks: Ranks | None = None
+) -> nn.Module:
+    config = job.config
+    seed_host(derive(config.seed, "model"))
+    node = {**config.model, **({"loading": loading} if loading else {})}
+    if ranks:
+        node["ranks"] = ranks
+    if is_hub_model(config.model) and "chat_template" in info.preprocessing:
+        node["chat_template"] = info.preprocessing["chat_template"]
+    model = build(
+        "model",
+        node,
+        job.given,
+        num_classes=info.classes and len(info.classes),
+        class_names=info.classes,
+        target_kind=target_kind(config, UNSTATED),
+        input_shape=info.input_shape,
+        vocabulary_size=info.vocabulary and len(info.vocabulary),
+        fetch_weights=fetch_weights,
+        run_dir=config.run.dir,
+    )
+    if not isinstance(model, nn.Module):
+        raise UserError(f"model._target_={config.model['_target_']} gave a {type(model).__name__}, not an nn.Module.")
+    if any(isinstance(module, nn.DataParallel) for module in model.modules()):
+        raise UserError("the model holds an nn.DataParallel. Give the bare module: torchrun spreads it over the GPUs.")
+    if not is_hub_model(config.model) and (fetchers := compat.kernel_fetchers(model)):
+        compat.set_fetching(fetchers, False)
+        log.info("transformers downloads no kernels in this job. To let it, give from_pretrained a kernel_config.")
+    return model

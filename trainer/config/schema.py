@@ -186,6 +186,7 @@ class PreviewConfig:
 @dataclass
 class ExportConfig:
     adapters: str = "merged"  # merged: write the whole model; alone: write only the adapters
+    dtype: str = "float32"  # the type of the exported weights: float32, bfloat16 or float16
 
 
 @dataclass

@@ -19,6 +19,7 @@ _CHOICES = {
     "loader.start_method": ("fork", "forkserver", "spawn"),
     "loader.stream_split": ("auto", "none", "ranks", "workers", "both"),
     "export.adapters": ("merged", "alone"),
+    "export.dtype": ("float32", "bfloat16", "float16"),
     "distributed.strategy": ("auto", "ddp", "fsdp", "hsdp"),
     "distributed.compress": ("none", "bf16", "fp16"),
     "evaluate.split": ("auto", *SPLITS),

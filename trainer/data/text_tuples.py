@@ -44,7 +44,7 @@ class TextTuples(Table):
 
     def columns(self) -> Columns:
         require(bool(self._matches), "data.target", "null", "the name of a column")
-        return Columns((*super().columns().texts, *self._matches), (), "text", "", self.rules)
+        return Columns((*super().columns().texts, *self._matches), (), "text", "")
 
     def scan(self, files: list[Path], columns: Columns, notes: Notes) -> Iterator[Record]:
         wanted, dialect = [("data.input", columns.texts[0])], Dialect(self.quote, self.separator)

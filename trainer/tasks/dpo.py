@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from trainer.config.schema import RULES, require
+from trainer.config.schema import require
 from trainer.errors import UserError
 from trainer.protocols import DataInfo, Outcome
 from trainer.tasks.causal_lm import CausalLM, scored_in
@@ -30,7 +30,7 @@ class DPO(CausalLM):
 
     def __init__(self, info: DataInfo, beta: float = 0.1) -> None:
         require(isinstance(beta, int | float) and beta > 0, "task.beta", beta, "a number above 0")
-        super().__init__(info, RULES)
+        super().__init__(info)
         self.beta = beta
 
     def prepare(self, model: nn.Module, setup: Setup) -> None:

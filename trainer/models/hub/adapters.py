@@ -1,7 +1,6 @@
 """LoRA through peft. The model's state dict leaves out the base weights, and a fingerprint identifies them."""
 
 import functools
-import logging
 import re
 import warnings
 from contextlib import ExitStack, nullcontext
@@ -16,8 +15,6 @@ from trainer.config.schema import require, require_fraction
 from trainer.errors import UserError, first_line, some, suggest
 from trainer.models.hub.files import Origin
 
-log = logging.getLogger(__name__)
-
 # peft finds the experts of a mixture by the names that they had as layers of their own.
 _OF_EXPERTS = ("gate_proj", "up_proj", "down_proj", "w1", "w2", "w3")
 
@@ -30,7 +27,6 @@ class Adapters:
     modules: Any
     unreached: list[str]  # modules that get none
     new_tokens: list[int]  # their rows of the embeddings are trained
-    rules: int
 
 
 def with_adapters(
@@ -151,12 +147,8 @@ def _layers(model: Any, adapters: Adapters, whole: list[str]) -> list[str] | str
     }
     named, has_experts = adapters.modules, _has_experts(model)
     if named in (None, "all-linear"):
-        if has_experts and adapters.rules > 1:
-            return "all-linear"
         if has_experts:
-            log.warning(
-                "this run goes on with no adapters on the experts. New runs have them, as peft's all-linear does."
-            )
+            return "all-linear"
         output = model.get_output_embeddings()
         return [
             name for name, module in modules.items() if isinstance(module, nn.Linear | Conv1D) and module is not output

@@ -14,7 +14,7 @@ import torch
 from torch import nn
 
 from trainer import deferred
-from trainer.config.schema import RULES, UNSTATED, require, require_int
+from trainer.config.schema import UNSTATED, require, require_int
 from trainer.errors import UserError, first_line, some, suggest
 from trainer.models.hub import chat, heads, quantization, vocabulary
 from trainer.models.hub.adapters import Adapters, with_adapters
@@ -84,7 +84,6 @@ def transformers_model(
     lora_modules: Any = None,
     use_kernels: bool = False,
     quantize: str | None = None,
-    rules: int = RULES,
     loading: str = "whole",
     attention: str | None = None,
     chat_template: str | None = None,
@@ -124,7 +123,7 @@ def transformers_model(
         maker, takes_images = heads.choose_class(settings, auto_class, target_kind, bool(input_shape))
         hub = Pretrained(origin, kept or published, settings, maker, None, takes_images)
         if loading != "outline":
-            _open_processor(hub, target_kind, rules, chat_template)
+            _open_processor(hub, target_kind, chat_template)
         if chat_template is not None and lora_rank is not None and loading != "outline":
             hub.template_tokens = chat.untrained_tokens(hub.processor, _read_processor(hub, published))
         if target_kind == "vector":
@@ -140,10 +139,8 @@ def transformers_model(
         if is_outline:
             model, new = _outline(hub, getattr(torch, dtype)), set[str]()
         else:
-            model, new = _make(hub, published if loads_weights else None, getattr(torch, dtype), rules, defers)
-    has_head = target_kind not in (*_GENERATED, "vector") and (
-        not auto_class or (rules > 1 and heads.has_own_head(model))
-    )
+            model, new = _make(hub, published if loads_weights else None, getattr(torch, dtype), defers)
+    has_head = target_kind not in (*_GENERATED, "vector") and (not auto_class or heads.has_own_head(model))
     head = heads.parameter_names(model) if has_head else set()
     for key in head if loads_weights else ():
         deferred.fill(model.get_parameter(key))
@@ -160,13 +157,13 @@ def transformers_model(
     _prepare_for_training(model, gradient_checkpointing)
     if use_kernels and not is_outline:
         _use_hub_kernels(model, origin)
-    towers = [] if hub.takes_images or auto_class or rules == 1 else _freeze_towers(model)
+    towers = [] if hub.takes_images or auto_class else _freeze_towers(model)
     if target_kind == "vector" and getattr(model, "pooler", None) is not None:  # the vectors do not pass through it
         model.pooler.requires_grad_(False)
         towers, new = [*towers, "pooler"], {name for name in new if not name.startswith("pooler.")}
     if lora_rank is not None:
         rows = sorted({*hub.new_tokens, *hub.template_tokens})
-        adapters = Adapters(lora_rank, lora_alpha, lora_dropout, lora_modules, towers, rows, rules)
+        adapters = Adapters(lora_rank, lora_alpha, lora_dropout, lora_modules, towers, rows)
         model = with_adapters(model, origin, new | head, target_kind, adapters, is_outline, ranks)
     if quantize:
         model.base_weights["quantize"] = quantize
@@ -222,14 +219,14 @@ def _read_processor(hub: Pretrained, folder: Path) -> Any:
     return kind.from_pretrained(hub.origin.with_tokenizer(folder), trust_remote_code=hub.origin.allows_code)
 
 
-def _open_processor(hub: Pretrained, target_kind: str, rules: int, chat_template: str | None) -> None:
+def _open_processor(hub: Pretrained, target_kind: str, chat_template: str | None) -> None:
     hub.processor = _read_processor(hub, hub.folder)
     if hub.takes_images:
         return
     hub.padding_side = hub.processor.padding_side if target_kind == "text" else None
     if chat_template is not None:
         hub.padding_side, hub.stop_tokens = "left", chat.install_template(hub.processor, chat_template)
-    vocabulary.fit_tokenizer(hub.processor, hub.config, target_kind not in _GENERATED, rules)
+    vocabulary.fit_tokenizer(hub.processor, hub.config, target_kind not in _GENERATED)
 
 
 def _read_sentence_settings(hub: Pretrained) -> None:
@@ -269,7 +266,7 @@ def _outline(hub: Pretrained, dtype: torch.dtype) -> Any:
         return hub.auto_class.from_config(hub.config, **options)
 
 
-def _make(hub: Pretrained, weights: Path | None, dtype: torch.dtype, rules: int, defers: bool) -> tuple[Any, set[str]]:
+def _make(hub: Pretrained, weights: Path | None, dtype: torch.dtype, defers: bool) -> tuple[Any, set[str]]:
     """Return the model, and the names of the parameters that were not loaded from `weights`."""
     import transformers
 
@@ -282,7 +279,7 @@ def _make(hub: Pretrained, weights: Path | None, dtype: torch.dtype, rules: int,
             getattr(each.get_text_config(), "vocab_size", None)
             for each in (hub.config, _read_config(hub.origin, weights))
         )
-        if is_resized := bool(rules > 1 and size and published and size != published):
+        if is_resized := bool(size and published and size != published):
             options["config"] = vocabulary.with_size(hub.config, published)
         generator_state = torch.get_rng_state()
         # In the dtype of its file, a model is only mapped into memory.

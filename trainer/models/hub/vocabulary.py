@@ -13,20 +13,20 @@ from trainer.errors import UserError
 log = logging.getLogger(__name__)
 
 
-def fit_tokenizer(tokenizer: Any, config: Any, is_classifier: bool, rules: int) -> None:
+def fit_tokenizer(tokenizer: Any, config: Any, is_classifier: bool) -> None:
     if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:  # missing files give an empty tokenizer
         raise UserError(f"{tokenizer.name_or_path} has no tokenizer. Save one there: tokenizer.save_pretrained.")
     text = config.get_text_config()
-    if (positions := getattr(text if rules > 1 else config, "max_position_embeddings", None) or 0) > 0:
+    if (positions := getattr(text, "max_position_embeddings", None) or 0) > 0:
         tokenizer.model_max_length = min(tokenizer.model_max_length, positions)
     # On the left, padding would shift the positions, and a sample's result would depend on its neighbours.
     if getattr(config, "summary_type", None) != "last":
         tokenizer.padding_side = "right"
     if is_classifier:
-        _choose_padding(tokenizer, config, rules)
+        _choose_padding(tokenizer, config)
     # A language model never looks at its padding, so that token alone needs no row.
     needed = len(tokenizer) - (not is_classifier and _pads_with_last_token(tokenizer))
-    if rules > 1 and needed > (size := getattr(text, "vocab_size", None) or needed):
+    if needed > (size := getattr(text, "vocab_size", None) or needed):
         log.info(
             "the tokenizer has %d more tokens than the model, which gets a new row for each", len(tokenizer) - size
         )
@@ -37,17 +37,11 @@ def _pads_with_last_token(tokenizer: Any) -> bool:
     return tokenizer.pad_token_id == len(tokenizer) - 1 != tokenizer.eos_token_id
 
 
-def _choose_padding(tokenizer: Any, config: Any, rules: int) -> None:
+def _choose_padding(tokenizer: Any, config: Any) -> None:
     """A decoder's head reads the last token that is not padding, so the pad token must not be what ends a text."""
     text, ending = config.get_text_config(), added_around(tokenizer)[1][-1:]
     published, chosen = getattr(text, "pad_token_id", None), tokenizer.pad_token_id
-    if rules == 1:
-        tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
-        if [tokenizer.pad_token_id] == ending:
-            log.warning(
-                "this run's head reads the token before the end-of-text token, as it began. New runs read that one."
-            )
-    elif chosen is None and isinstance(published, int) and 0 <= published < len(tokenizer):
+    if chosen is None and isinstance(published, int) and 0 <= published < len(tokenizer):
         tokenizer.pad_token = tokenizer.convert_ids_to_tokens(published)
     elif chosen is None or (published is None and [chosen] == ending):
         choices = (tokenizer.eos_token_id, tokenizer.unk_token_id, *tokenizer.all_special_ids, 0, 1)

@@ -10,7 +10,6 @@ import torch
 from architectures import LANGUAGE_MODELS, PAIRS, saved, whole_text_loss, write_pairs
 from harness import metrics, summary
 from inprocess import here
-from small_fits import as_stored_by_an_earlier_release, warnings
 
 import trainer
 from trainer.data.table import open_table
@@ -104,21 +103,6 @@ def test_a_long_text_has_the_tokens_that_it_has_in_one_piece(habits, glue, monke
     whole = tokenizer(text)["input_ids"]
     assert tokens_of(tokenizer, train="t.txt", max_length=10**5)[0]["input_ids"].tolist() == whole
     assert tokens_of(tokenizer, train="t.jsonl", input="q", max_length=10**5)[0]["input_ids"].tolist() == [*whole, 2]
-
-
-def test_a_stored_run_keeps_its_tokens_and_says_so_once(capsys):
-    model, tokenizer = saved()
-    here(*LM, "run.rules=1", "optimizer.lr=0", "run.dir=a")
-    as_stored_by_an_earlier_release("a")
-    warnings(capsys)
-    here("run.dir=a", "train.epochs=2")
-    assert len([line for line in warnings(capsys) if "tokens that it began with" in line]) == 1
-    total = count = 0
-    for prompt, completion in PAIRS:
-        given, wanted = tokenizer(prompt)["input_ids"], [*tokenizer(completion)["input_ids"][1:], 2]
-        loss = model(torch.tensor([given + wanted]), labels=torch.tensor([[-100] * len(given) + wanted])).loss
-        total, count = total + loss.item() * len(wanted), count + len(wanted)
-    assert summary("a")["val"]["loss"] == pytest.approx(total / count, abs=1e-5)
 
 
 def test_a_turn_that_ends_in_a_line_break_gets_no_second_end():

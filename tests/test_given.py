@@ -9,7 +9,7 @@ import pytest
 import torch
 from harness import CUSTOM, ForkedJob, contents, step_reached, summary
 from inprocess import here
-from small_fits import as_stored_by_an_earlier_release, assert_same, fit, net, points, warnings
+from small_fits import assert_same, fit, net, points, warnings
 from torch import nn
 from torch.utils.data import ChainDataset, ConcatDataset, Dataset, IterableDataset, Subset, default_collate
 
@@ -135,16 +135,6 @@ def test_what_a_wrapper_cannot_pass_on_is_refused():
 class Told(Scaled):
     def set_epoch(self, epoch):
         self.factor = 1.0 + epoch
-
-
-def test_a_stored_run_goes_on_without_set_epoch_and_says_so(capsys):
-    fit(net(), "run.rules=1", "train.max_steps=2", train=Told())
-    as_stored_by_an_earlier_release("a")
-    warnings(capsys)
-    fit(continued := net(), "train.max_steps=null", train=Told())
-    assert ["without calling the dataset's set_epoch" in line for line in warnings(capsys)] == [True]
-    fit(never_told := net(), train=Scaled(), run="b")
-    assert_same(continued, never_told)
 
 
 def test_the_parts_of_a_chain_learn_the_pass():

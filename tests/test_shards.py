@@ -145,7 +145,6 @@ def test_the_samples_are_webdatasets_own_also_after_an_empty_shard():
     theirs = [sample["__key__"] for sample in webdataset.WebDataset("s-{0..2}.tar", shardshuffle=False)]
     ours = (shards := source()).open("train", shards.describe({}))
     assert [ours.sample_name(index).partition(", ")[2] for index in range(len(ours))] == theirs
-    assert len(source(rules=1).records("train")) == len(theirs) - 1
 
 
 def test_a_shard_that_ends_in_zeros_is_refused():

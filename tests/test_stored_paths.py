@@ -51,4 +51,4 @@ def test_tasks_that_an_earlier_release_pickled_work_without_todays_attributes():
     batch = {"x": torch.ones(2, 6), "label": torch.zeros(2), "unused": torch.ones(2)}
     assert reader.inputs(batch, planted.Net()) == ((batch["x"],), {})
     tokens = torch.tensor([[1, 7, 8]])
-    assert task(saved()[0], {"input_ids": tokens, "completion_mask": 0 * tokens}, None).count == 2
+    assert task(saved()[0], {"input_ids": tokens, "completion_mask": torch.tensor([[0, 0, 1]])}, None).count == 1

@@ -235,13 +235,6 @@ def test_predict_keeps_every_column_and_names_one_that_it_renames(caplog):
     assert rows.row(0) == {"text": "cat", "note": "a", "note_1": "b"} and "calls the second note_1" in caplog.text
 
 
-def test_a_stored_run_keeps_the_rows_that_it_had_and_says_so(caplog):
-    saved("t.csv", "text,label\na,x\ntext,label\nb,y\n")
-    assert content(table("t.csv", rules=1)) == [("a", "x"), ("text", "label"), ("b", "y")]
-    assert caplog.text.count("goes on with the 3 rows") == 1
-    assert content(table(saved("t.csv", CLEAN), rules=1)) == ROWS and caplog.text.count("goes on") == 1
-
-
 def _open_under_a_cap(path, answer):
     before = psutil.Process().memory_info().data
     resource.setrlimit(resource.RLIMIT_DATA, (before + (1 << 30), -1))

@@ -2,7 +2,7 @@ _target_: trainer.data.image_folder.ImageFolder
 root: ???  # a folder of class folders, or of train/ and val/
 layout: auto  # auto, classes or splits_if_any: what the folders in root are
 workers: auto  # loader processes per rank; 0: the rank loads its own data; auto: by its cores
-decode: auto  # where training images are decoded: auto, cpu, gpu or pillow
+decode: auto  # where training images are decoded: auto, cpu or gpu
 size: null  # the side of the crop; null: the pretrained model's, or 224
 resize: null  # the short side before evaluation's crop; null: the model's, or 256
 interpolation: null  # the resizing filter; null: the model's, or bilinear

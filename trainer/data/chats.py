@@ -65,7 +65,7 @@ class Chats(Table):
         return {**(super().remember() or {}), **({"date": self._date} if self._is_dated else {})}
 
     def columns(self) -> Columns:
-        return Columns(("example",), (), "text", "", self.rules)
+        return Columns(("example",), (), "text", "")
 
     def scan_options(self) -> Any:
         return *super().scan_options(), self._inputs, self.target, self._wants_pairs, self.train_on

@@ -12,11 +12,11 @@ import numpy as np
 import torch
 from torch.utils.data import ConcatDataset, DataLoader, Dataset, IterableDataset, Subset
 
-from trainer.config.schema import RULES, require_int
+from trainer.config.schema import require_int
 from trainer.data.holdout import random_rows, report_leak, require_val_fraction
 from trainer.data.streams import as_stream
 from trainer.data.tokens.collation import Padding
-from trainer.data.wrappers import View, hidden_members, owners, with_members
+from trainer.data.wrappers import View, owners, with_members
 from trainer.errors import UserError, some
 from trainer.protocols import DataInfo, Purpose
 
@@ -33,7 +33,6 @@ class Datasets:
     val_fraction: float = 0.0
     split_seed: int = 0
     allow_overlap: bool = False
-    rules: int = RULES
 
     def __post_init__(self) -> None:
         require_val_fraction(self.val_fraction)
@@ -52,17 +51,9 @@ class Datasets:
     def _parts(self, dataset: Any) -> list[Any]:
         """Return the datasets within any Subsets and ConcatDatasets."""
         whole = _origin(dataset)[0]
-        if not isinstance(whole, ConcatDataset) or hasattr(whole, "classes") or self.rules == 1:
+        if not isinstance(whole, ConcatDataset) or hasattr(whole, "classes"):
             return [whole]
         return [inner for part in whole.datasets for inner in self._parts(part)]
-
-    def _unwrapped(self, split: str) -> Any:
-        dataset = getattr(self, split)
-        if self.rules > 1:
-            return with_members(f"data.{split}", dataset)
-        if hidden := hidden_members(dataset):
-            log.warning("this run goes on without the %s within data.%s. New runs use it.", some(hidden), split)
-        return dataset
 
     def remember(self) -> dict[str, Any] | None:
         return {"size": len(self.train), "split_seed": self.split_seed} if self.val_fraction else None
@@ -82,24 +73,27 @@ class Datasets:
             self.review_overlap(split, self, split)
         if not self.collate and _holds_datasets(dataset):
             raise UserError(f'data.{split} holds datasets, not samples. Give each a name: {{"news": a, "mail": b}}.')
-        dataset = self._part_of_train(split) if self.val_fraction and split != "test" else self._unwrapped(split)
+        if self.val_fraction and split != "test":
+            dataset = self._part_of_train(split)
+        else:
+            dataset = with_members(f"data.{split}", dataset)
         if split == "train" and not self.collate and list(owners(dataset, "collate_fn")):
             log.warning(
                 "the dataset's collate_fn is not used. Pass it as the collate function, or name it collate_samples."
             )
         has_own_way = any(hasattr(dataset, name) for name in ("collate_samples", "fetch_batch", "tensors"))
         collate = self.collate or (None if has_own_way or info.tokenizer is None else Padding(info.tokenizer))
-        if (stream := as_stream(split, dataset, collate, self.rules > 1)) is not None:
+        if (stream := as_stream(split, dataset, collate)) is not None:
             return stream
         if collate and hasattr(dataset, "__len__"):
             return View(dataset, range(len(dataset)), collate)
         return dataset
 
     def _part_of_train(self, split: str) -> "View":
-        dataset = self._unwrapped("train")
+        dataset = with_members("data.train", self.train)
         if not hasattr(dataset, "__len__") or hasattr(dataset, "stream_count") or isinstance(dataset, IterableDataset):
             raise UserError("data.val_fraction needs a dataset with a length and independent samples. Name a data.val.")
-        if split != "train" and (self.rules > 1 or hasattr(dataset, "without_augmentation")):
+        if split != "train":
             dataset = _without_augmentation(dataset)
         return View(dataset, array.array("q", random_rows(len(dataset), self.val_fraction, self.split_seed, split)))
 

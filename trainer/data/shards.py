@@ -45,7 +45,7 @@ class Shards(LabelledSource):
             return names_in(self.input)
         split = self.first_split()
         files = find_files(f"data.{split}", getattr(self, split))
-        firsts = ((path, sample.members) for path in files for sample in scan_tar(path, (), self.rules, Notes()))
+        firsts = ((path, sample.members) for path in files for sample in scan_tar(path, ()))
         path, found = next(firsts, (files[0], {}))
         for usual in (_is_image, "npy".__eq__, "txt".__eq__):
             if name := next(filter(usual, found), None):
@@ -66,7 +66,7 @@ class Shards(LabelledSource):
     def columns(self) -> Columns:
         texts = () if self.transform or self.has_images or self._has_arrays else self._inputs
         usual = () if self.transform or self.target_kind == "text" else ("cls",)
-        return Columns(texts, names_in(self.target) or usual, self.target_kind, self.label_separator, self.rules)
+        return Columns(texts, names_in(self.target) or usual, self.target_kind, self.label_separator)
 
     def in_order(self, labels: list[str]) -> list[str]:
         """As is usual with WebDataset, class n is the model's output n, even if these shards lack some classes."""
@@ -80,12 +80,11 @@ class Shards(LabelledSource):
     def scan(self, files: list[Path], columns: Columns, notes: Notes) -> Iterator[Record]:
         wanted = {_extension(name) for name in (*columns.texts, *columns.targets)}
         for number, path in enumerate(files):
-            for sample in scan_tar(path, wanted, self.rules, notes):
+            for sample in scan_tar(path, wanted):
                 name = f"{path.name}, {sample.key}"
                 absent = [part for part in (*self._inputs, *columns.targets) if self._member(sample, part) is None]
                 texts, targets = (
-                    [_cell(sample, part, name, self.rules) for part in parts]
-                    for parts in (columns.texts, columns.targets)
+                    [_cell(sample, part, name) for part in parts] for parts in (columns.texts, columns.targets)
                 )
                 identity = texts or [name, str(sample.stop - sample.start)]
                 lacks = f"it has no {absent[0]}, only {some(sample.members)}" if absent else None
@@ -102,7 +101,7 @@ class Shards(LabelledSource):
 
     def _read(self, records: Records, row: int) -> tuple[str, TarSample]:
         path, start, stop = records.place(row)
-        sample = read_sample(path, start, stop, self.rules)
+        sample = read_sample(path, start, stop)
         return f"{path.name}, {sample.key}", sample
 
     def _input_file(self, records: Records, row: int) -> FileBytes:
@@ -155,7 +154,7 @@ def _is_image(name: str) -> bool:
     return has_image_extension(f".{name}")
 
 
-def _cell(sample: TarSample, part: str, name: str, rules: int) -> str | None:
+def _cell(sample: TarSample, part: str, name: str) -> str | None:
     content, field = sample.members.get(_extension(part)), part.partition(":")[2]
     try:
         if content is None or not field:
@@ -167,6 +166,6 @@ def _cell(sample: TarSample, part: str, name: str, rules: int) -> str | None:
             f"{name}: its {_extension(part)} is not {kind}. For other content, give a data.transform."
         ) from None
     cell = as_cell(value)
-    if isinstance(cell, Nested) or (rules == 1 and isinstance(value, float)):
+    if isinstance(cell, Nested):
         return Nested(json.dumps(value))  # with its blanks, by which held-out samples are remembered
     return cell

@@ -3,7 +3,6 @@
 import copy
 import functools
 import inspect
-import logging
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -12,22 +11,16 @@ from torch.utils.data import DataLoader, IterableDataset
 from trainer.data.wrappers import wrapped
 from trainer.errors import UserError
 
-log = logging.getLogger(__name__)
-
 _PASSED_ON = ("set_epoch", "state_dict", "load_state_dict", "finish_on_device", "collate_samples")
 
 
-def as_stream(
-    split: str, source: Any, collate: Callable[[list[Any]], Any] | None, tells_parts: bool = True
-) -> IterableDataset | None:
+def as_stream(split: str, source: Any, collate: Callable[[list[Any]], Any] | None) -> IterableDataset | None:
     """Return the source as an IterableDataset, or None if it is not a stream."""
     if isinstance(source, DataLoader):
         raise UserError(f"data.{split} is a DataLoader. Give its dataset: the trainer makes the batches.")
     if isinstance(source, IterableDataset):
         parts = [] if hasattr(source, "set_epoch") else _counting_passes(source)
-        if parts and not tells_parts:
-            log.warning("this run goes on without telling the parts of data.%s which pass it is. New runs do.", split)
-        elif parts:
+        if parts:
             return _Counted(source, collate, parts)
         return _Stream(source, collate) if collate else source
     if isinstance(source, Iterator):

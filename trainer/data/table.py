@@ -1,34 +1,28 @@
 """data=table: a table whose input columns hold text or the paths of images."""
 
 import functools
-import logging
 import os
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from trainer.config.schema import RULES, require
+from trainer.config.schema import require
 from trainer.data.image.cache import ImageFiles
 from trainer.data.image.index import fingerprint
 from trainer.data.records.cells import Dialect, Notes
-from trainer.data.records.guessed_table import read_guessed
 from trainer.data.records.index import Columns, Record, Records
 from trainer.data.records.source import LabelledSource, names_in
 from trainer.data.records.table_file import read_rows
 from trainer.data.tokens.plain_text import PlainText
 from trainer.errors import UserError
 
-log = logging.getLogger(__name__)
 
-
-def open_table(target_kind: str, rules: int = RULES, **settings: Any) -> "Table | PlainText":
+def open_table(target_kind: str, **settings: Any) -> "Table | PlainText":
     """For a language model with no data.input, the files are read as plain text."""
     if unknown := [key for key in settings if key not in Table.__dataclass_fields__]:
         raise UserError(f"data=table has no key data.{unknown[0]}. --cfg job lists its keys.")
-    table = Table(target_kind=target_kind, rules=rules, **settings)
+    table = Table(target_kind=target_kind, **settings)
     return PlainText(table, table.root) if target_kind == "text" and table.input is None else table
 
 
@@ -54,7 +48,7 @@ class Table(LabelledSource):
                 raise UserError(f"data.{key} has no value. Name a column: data.{key}=NAME")
         if self.has_images and not os.path.isdir(str(self.root)):
             raise UserError(f"data.root={self.root} is not a folder. Name the folder that the image paths start from.")
-        return Columns(names_in(self.input), names_in(self.target), self.target_kind, self.label_separator, self.rules)
+        return Columns(names_in(self.input), names_in(self.target), self.target_kind, self.label_separator)
 
     def scan_options(self) -> Any:
         return self.quote, self.separator
@@ -66,28 +60,8 @@ class Table(LabelledSource):
         ]
         count, dialect = len(columns.texts), Dialect(self.quote, self.separator)
         for number, path in enumerate(files):
-            rows = read_rows(path, wanted, dialect, notes) if columns.rules > 1 else read_guessed(path, wanted, dialect)
-            for row, *cells in rows:
+            for row, *cells in read_rows(path, wanted, dialect, notes):
                 yield Record(row_name(path, row), (number, row, 0), cells[:count], cells[count:], cells[:count])
-
-    def review_rules(self, records: Records) -> None:
-        try:
-            now = self.index(records.files, replace(records.columns, rules=RULES))
-            is_same = (
-                len(now) == len(records)
-                and np.array_equal(now.keys, records.keys)
-                and now.label_names == records.label_names
-            )
-            difference = None if is_same else f"new runs read {len(now)} rows, with other cells or labels"
-        except UserError as error:
-            difference = f"new runs refuse it: {error}"
-        if difference:
-            log.warning(
-                "this run goes on with the %d rows that it has read of %s; %s",
-                len(records),
-                records.files[0].name,
-                difference,
-            )
 
     def sample_name(self, records: Records, row: int) -> str:
         return f"{row_name(*records.place(row)[:2])}: {' | '.join(records.texts(row))[:200]}"

@@ -23,7 +23,7 @@ _UNKNOWN_SAMPLE_BYTES = 1 << 20
 def settle_decoding(split: OpenSplit, wanted: str, config: Config, world: World, cores: float) -> tuple[OpenSplit, str]:
     """Return the training split to read, and the value of data.decode that the run keeps. Every rank must call it."""
     images = split.dataset
-    if not isinstance(images, Images) or images.augmentation is None or wanted in ("cpu", "pillow"):
+    if not isinstance(images, Images) or images.augmentation is None or wanted == "cpu":
         return split, wanted
     if wanted == "auto" and not world.on_gpu:
         return split, "cpu"

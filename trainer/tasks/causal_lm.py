@@ -9,7 +9,6 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from trainer.config.schema import RULES
 from trainer.data.chat.messages import BadSample
 from trainer.data.records.source import names_in
 from trainer.data.tokens.collation import LOSS_MASKS
@@ -34,15 +33,14 @@ class CausalLM(WarnsOnce):
     """As in transformers, a batch's `labels` are aligned with its `input_ids`, and the task shifts them by one."""
 
     built_in, reads_texts, target_kind = True, True, "text"
-    _rules = 1  # a task that an earlier release pickled has none of its own
     _head: Head | None = None
     _packing: Packing | None = None
     tuning: Tuning | None = None
     _answers: Answers | None = None
     _prompts: tuple[list[int], ...] = ()
 
-    def __init__(self, info: DataInfo, rules: int = RULES) -> None:
-        self._info, self._rules = info, rules
+    def __init__(self, info: DataInfo) -> None:
+        self._info = info
 
     def prepare(self, model: nn.Module, setup: Setup) -> None:
         data = setup.config.data
@@ -89,7 +87,7 @@ class CausalLM(WarnsOnce):
 
     def __call__(self, model: nn.Module, batch: Any, state: Any) -> Outcome:
         rows = self.arrange(batch, model)
-        count, with_terms = torch.ones_like(rows.targets).sum(), model.training and self._has_own_terms(model)
+        count, with_terms = torch.ones_like(rows.targets).sum(), model.training and has_extra_loss(model)
         if self._head:
             found, terms = self._head.score(model, rows, with_terms)
             return Outcome(terms * count - found.sum() if with_terms else -found.sum(), count)
@@ -110,19 +108,9 @@ class CausalLM(WarnsOnce):
         if not (others := batch.keys() - _USUAL_KEYS):
             return dict(batch)
         known = others & {*inspect.signature(type(bare_model(model)).forward).parameters, *LOSS_MASKS, *_PACKING_KEYS}
-        if known and self._rules == 1:
-            self.warn_once(f"this run goes on without the samples' {some(sorted(known))}. New runs use it.")
         if unused := sorted(key for key in others - known - {"token_type_ids"} if torch.is_tensor(batch[key])):
             self.warn_once(f"the samples' {some(unused)} is not used. If the loss needs it, use task=custom.")
-        return {key: value for key, value in batch.items() if key in _USUAL_KEYS or (key in known and self._rules > 1)}
-
-    def _has_own_terms(self, model: Any) -> bool:
-        """Whether the model's config adds terms to the cross-entropy, as a router's balancing loss is."""
-        if not has_extra_loss(model):
-            return False
-        if self._rules == 1:
-            self.warn_once("this run goes on without the router's loss. New runs add it, as the model's config says.")
-        return self._rules > 1
+        return {key: value for key, value in batch.items() if key in _USUAL_KEYS or key in known}
 
     def summarize(self, means: dict[str, float]) -> dict[str, float]:
         return {"perplexity": perplexity(means["loss"])}
@@ -130,7 +118,7 @@ class CausalLM(WarnsOnce):
     @property
     def answers(self) -> Answers:
         is_chat = "chat_template" in self._info.preprocessing
-        return self._answers or Answers(Tokenizing.of(self._info, None, self._rules), is_chat, Generation())
+        return self._answers or Answers(Tokenizing.of(self._info, None), is_chat, Generation())
 
     def show(self, model: nn.Module) -> str | None:
         return self.answers.show(model, list(self._prompts)) if self._prompts else None

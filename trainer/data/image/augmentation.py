@@ -12,7 +12,7 @@ from PIL import Image
 from torch import Tensor
 from torch.nn import functional
 
-from trainer.data.image.decoder import RESAMPLING, sides
+from trainer.data.image.decoder import sides
 
 _CROP_ASPECT, _ERASED_ASPECT, _ERASED_AREA = 4 / 3, 3.3, (0.02, 0.33)
 
@@ -64,7 +64,6 @@ class Augmentation:
     preprocessing: Mapping[str, Any]
     crop_scale: tuple[float, float]
     flip: bool
-    resizes_with_pillow: bool  # data.decode=pillow, which is slower than resizing with torch
     trivial_augment: bool = False
     erase: float = 0.0
 
@@ -86,16 +85,10 @@ class Augmentation:
         return 0, 0, 0, 0
 
     def of_image(self, image: Image.Image) -> Tensor:
-        top, left, rows, columns, mirrored = crop = self.draw_crop(image.height, image.width)
-        box = left, top, left + columns, top + rows
-        if not self.resizes_with_pillow:
-            pixels = torch.from_numpy(np.array(image.crop(box)).reshape(rows, columns, -1))
-            return self._distort(resized(pixels.permute(2, 0, 1), crop, self.preprocessing))
-        size = sides(self.preprocessing["size"])
-        image = image.resize(size[::-1], RESAMPLING[self.preprocessing["interpolation"]], box)
-        if mirrored:
-            image = image.transpose(Image.Transpose.FLIP_LEFT_RIGHT)
-        return self._distort(torch.from_numpy(np.array(image).reshape(*size, -1)))
+        top, left, rows, columns, _ = crop = self.draw_crop(image.height, image.width)
+        cut = np.array(image.crop((left, top, left + columns, top + rows)))
+        pixels = torch.from_numpy(cut.reshape(rows, columns, -1))
+        return self._distort(resized(pixels.permute(2, 0, 1), crop, self.preprocessing))
 
     def of_pixels(self, pixels: np.ndarray) -> Tensor:
         top, left, rows, columns, _ = crop = self.draw_crop(*pixels.shape[:2])

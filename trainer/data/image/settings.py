@@ -77,9 +77,7 @@ class ImageSettings:
             self._caches[key] = ImageCache(files, info.preprocessing, self.cache_dir)
         images = Images(selection, files.locate, info.preprocessing, self._caches.get(key))
         if split == "train":
-            images.augmentation = Augmentation(
-                info.preprocessing, tuple(self.crop_scale), self.flip, self.decode == "pillow", **distortions
-            )
+            images.augmentation = Augmentation(info.preprocessing, tuple(self.crop_scale), self.flip, **distortions)
         return images
 
 

@@ -8,13 +8,12 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from trainer.config.schema import RULES
 from trainer.data.cache import ArrayWriter, MappedArrays, Ragged
 from trainer.data.records.cells import Nested, Notes, tidied
 from trainer.data.samples import match_labels
@@ -42,7 +41,6 @@ class Columns:
     targets: tuple[str, ...]
     kind: str  # of the target: class, labels, number or text
     separator: str  # between the labels in one cell
-    rules: int = field(default=RULES, repr=False)
 
 
 @dataclass
@@ -121,7 +119,7 @@ def write_records(records: Iterable[Record], columns: Columns, writer: ArrayWrit
     writer.facts.update(names=list(numbers), notes=asdict(notes))
     if columns.kind == "labels" and max(label_counts, default=0) < 2:
         _refuse_other_separator(numbers, columns)
-    elif columns.kind == "labels" and columns.rules > 1 and len(columns.targets) == len(label_counts) == 1:
+    elif columns.kind == "labels" and len(columns.targets) == len(label_counts) == 1:
         _refuse_marks(numbers, columns)
 
 
@@ -160,7 +158,7 @@ def _usable(records: Iterable[Record], columns: Columns, facts: dict[str, Any], 
             )
         for place, (name, cell) in enumerate(zip(names, (*record.texts, *record.targets), strict=True)):
             takes_list = columns.kind == "labels" and place >= len(columns.texts) and (cell or "").startswith("[")
-            if columns.rules > 1 and not takes_list:
+            if not takes_list:
                 refuse_nested(record.name, name, cell)
             if not problem and (not cell or cell.isspace()):
                 problem = f"its {name} is empty"
@@ -192,9 +190,9 @@ def _numbers(record: Record, columns: Columns) -> list[float]:
 
 
 def _labels(record: Record, columns: Columns) -> list[str]:
-    cells, tidy = [str(cell).strip() for cell in record.targets], tidied if columns.rules > 1 else str.strip
+    cells = [str(cell).strip() for cell in record.targets]
     if columns.kind == "class":
-        return list(map(tidy, cells))
+        return list(map(tidied, cells))
     if len(cells) > 1:
         return [name for name, cell in zip(columns.targets, cells, strict=True) if _is_marked(record, name, cell)]
     names = cells[0].split(columns.separator)
@@ -206,9 +204,9 @@ def _labels(record: Record, columns: Columns) -> list[str]:
                 f"{record.name}: its {columns.targets[0]} is {cells[0][:40]}, which is not a JSON list. "
                 f'Write ["a", "b"] or a{columns.separator}b.'
             ) from None
-        if columns.rules > 1 and not all(isinstance(name, str | bool) for name in names):
+        if not all(isinstance(name, str | bool) for name in names):
             raise UserError(f"{record.name}: its {columns.targets[0]} is {cells[0][:40]}. List only names or numbers.")
-    return [label for name in names if (label := tidy(str(name)))]
+    return [label for name in names if (label := tidied(str(name)))]
 
 
 def _is_marked(record: Record, name: str, cell: str) -> bool:

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from trainer.config.schema import DATA_OF_KINDS, RULES, SPLITS, TARGET_KINDS, require
+from trainer.config.schema import DATA_OF_KINDS, SPLITS, TARGET_KINDS, require
 from trainer.data.cache import ArrayWriter, cached_arrays, stamps
 from trainer.data.holdout import ContentHoldout, Items, require_val_fraction
 from trainer.data.image.cache import ImageFiles
@@ -22,7 +22,7 @@ from trainer.data.records.cells import Notes, report
 from trainer.data.records.index import Columns, Record, Records, write_records
 from trainer.data.records.samples import Packed, TextSamples
 from trainer.data.samples import Selection, are_whole_numbers
-from trainer.data.tokens.tokenizer import OUTDATED, Tokenizing
+from trainer.data.tokens.tokenizer import Tokenizing
 from trainer.errors import UserError, some
 from trainer.protocols import DataInfo
 
@@ -48,7 +48,6 @@ class LabelledSource(ImageSettings, ABC):
     val_fraction: float = 0.0
     split_seed: int = 0
     max_length: int | None = None
-    rules: int = RULES
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -68,7 +67,6 @@ class LabelledSource(ImageSettings, ABC):
         lacks_val = self.train is not None and self.val is None
         self._holdout = ContentHoldout(self.val_fraction, self.split_seed, lacks_val, self._items)
         self.recall = self._holdout.recall
-        self._has_warned = False
         self._opened: dict[str, Records] = {}
 
     @property
@@ -95,17 +93,12 @@ class LabelledSource(ImageSettings, ABC):
         """Return the classes in the order of the model's outputs."""
         return sorted(labels, key=int if are_whole_numbers(labels) else None)
 
-    def review_rules(self, records: Records) -> None:
-        """Warn if a new run would read these files in another way than this stored one."""
-
     def index(self, files: list[Path], columns: Columns) -> Records:
         def write(writer: ArrayWriter) -> None:
             write_records(self.scan(files, columns, notes := Notes()), columns, writer, notes)
 
-        version = [stamps(files), self.scan_options(), *[columns.rules] * (columns.rules > 1)]
-        return Records(
-            files, columns, cached_arrays(self.cache_dir, (files, columns, columns.rules), version, write), version
-        )
+        version = [stamps(files), self.scan_options()]
+        return Records(files, columns, cached_arrays(self.cache_dir, (files, columns), version, write), version)
 
     def read_records(self, split: str) -> Records:
         return self.index(find_files(f"data.{split}", getattr(self, split)), self.columns())
@@ -124,8 +117,6 @@ class LabelledSource(ImageSettings, ABC):
             log.warning("data.%s: skipped %d of %d samples: %s", split, skipped, total, "; ".join(reasons[:3]))
             log.info("skipped:\n%s", "\n".join(reasons), extra={"file_only": True})
         report(Notes(**arrays.facts["notes"]))
-        if self.rules < RULES:
-            self.review_rules(records)
         self._opened[split] = records
         return records
 
@@ -175,11 +166,8 @@ class LabelledSource(ImageSettings, ABC):
     def samples(self, records: Records, selection: Selection, split: str, info: DataInfo) -> Any:
         if self.has_images:
             return self.images(self.image_files(records), selection, split, info)
-        tokenizing = Tokenizing.of(info, self.max_length, self.rules)
+        tokenizing = Tokenizing.of(info, self.max_length)
         tokens = tokenizing.of_records(records, self.cache_dir)
-        if self.rules < RULES and not self._has_warned and tokenizing.is_outdated(records):
-            self._has_warned = True
-            log.warning(OUTDATED)
         if records.columns.targets:
             return TextSamples(selection, records, tokens, info.tokenizer)
         texts = tokens.ragged("input_ids")

@@ -8,7 +8,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from trainer.data.image.decoder import is_litter
-from trainer.data.records.cells import Notes
 from trainer.errors import UserError
 
 _NAME = re.compile(r"((?:.*/|)[^./]+)\.([^/]+)")
@@ -24,11 +23,11 @@ class TarSample:
     members: dict[str, bytes | None] = field(default_factory=dict)  # by extension; None where it was not read
 
 
-def scan_tar(path: Path, wanted: Collection[str], rules: int, notes: Notes) -> Iterator[TarSample]:
+def scan_tar(path: Path, wanted: Collection[str]) -> Iterator[TarSample]:
     """Yield every sample, reading only the headers and the members with a `wanted` extension."""
     try:
         with tarfile.open(path, "r:") as archive, open(path, "rb") as file:
-            yield from _samples(archive, wanted, path, rules, notes)
+            yield from _samples(archive, wanted, path)
             # A file that was cut between two members looks whole, except that the closing zeros are missing.
             file.seek(archive.offset)
             if file.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
@@ -37,10 +36,8 @@ def scan_tar(path: Path, wanted: Collection[str], rules: int, notes: Notes) -> I
                 if block.strip(b"\0"):
                     raise tarfile.ReadError("more follows the end of the archive")
             # A download that was given its full size and broke off has zeros in place of the rest.
-            if (zeros := file.tell() - archive.offset) > _MOST_ZEROS and rules > 1:
+            if (zeros := file.tell() - archive.offset) > _MOST_ZEROS:
                 raise tarfile.ReadError(f"it ends in {zeros:,} zeros, more than tar's usual padding")
-            if zeros > _MOST_ZEROS:
-                notes.warnings.append(f"{path.name} ends in {zeros:,} zeros and may be cut short. New runs refuse it.")
     except tarfile.TarError as error:
         with open(path, "rb") as file:
             head = file.read(6)
@@ -51,30 +48,25 @@ def scan_tar(path: Path, wanted: Collection[str], rules: int, notes: Notes) -> I
         raise UserError(f"cannot read {path}: {error.strerror}. Check the file.") from None
 
 
-def read_sample(path: Path, start: int, stop: int, rules: int) -> TarSample:
+def read_sample(path: Path, start: int, stop: int) -> TarSample:
     """Fetch a whole sample with a single read."""
     with open(path, "rb", buffering=0) as file:
         file.seek(start)
         content = file.read(stop - start)
     try:
         with tarfile.open(fileobj=io.BytesIO(content), mode="r:") as archive:
-            (sample,) = _samples(archive, None, path, rules, Notes())
+            (sample,) = _samples(archive, None, path)
     except (tarfile.TarError, ValueError):
         raise UserError(f"{path} has changed since the job began. Restore it, and continue the run.") from None
     return sample
 
 
-def _samples(
-    archive: tarfile.TarFile, wanted: Collection[str] | None, path: Path, rules: int, notes: Notes
-) -> Iterator[TarSample]:
+def _samples(archive: tarfile.TarFile, wanted: Collection[str] | None, path: Path) -> Iterator[TarSample]:
     sample = None
     while member := archive.next():
         archive.members.clear()  # type: ignore[attr-defined]  # tarfile would keep every header
         parts = _NAME.fullmatch(member.name)
         if member.isdir() or not parts or is_litter(member.name.rpartition("/")[2]) or _META.match(member.name):
-            continue
-        if rules == 1 and member.name.startswith("__"):
-            notes.warnings[:] = ["this run goes on without the samples whose keys begin with __. New runs read them."]
             continue
         if not member.isfile():
             raise UserError(

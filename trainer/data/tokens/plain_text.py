@@ -3,14 +3,13 @@
 import functools
 import logging
 import zlib
-from collections.abc import Iterator, Mapping
-from dataclasses import replace
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from trainer.config.schema import RULES, SPLITS
+from trainer.config.schema import SPLITS
 from trainer.data.cache import ArrayWriter, stamps
 from trainer.data.holdout import review_text, text_spans
 from trainer.data.patterns import find_files
@@ -19,13 +18,11 @@ from trainer.data.records.source import LabelledSource
 from trainer.data.records.table_file import is_table
 from trainer.data.text import find_text_files
 from trainer.data.tokens.corpus import decoded_lines
-from trainer.data.tokens.tokenizer import OUTDATED, Tokenizing, in_words
+from trainer.data.tokens.tokenizer import Tokenizing, in_words
 from trainer.errors import UserError
 from trainer.protocols import DataInfo, Purpose
 
 log = logging.getLogger(__name__)
-
-_CHARACTERS_AT_ONCE = 1 << 20
 
 
 class PlainText:
@@ -57,17 +54,10 @@ class PlainText:
         source = "train" if split == "val" and self._holds_out else split
         if source not in self._files:
             return None
-        files, tokenizing = self._files[source], Tokenizing.of(info, self._settings.max_length, self._settings.rules)
+        files, tokenizing = self._files[source], Tokenizing.of(info, self._settings.max_length)
         write = functools.partial(_write, files, tokenizing)
         tokens = tokenizing.cached(self._settings.cache_dir, files, stamps(files), write)
         start, stop = 0, len(tokens["input_ids"])
-        is_long = any(path.stat().st_size > _CHARACTERS_AT_ONCE for path in files)
-        if (
-            split == "train"
-            and tokenizing.rules < RULES
-            and (is_long or tokenizing.opening != replace(tokenizing, rules=RULES).opening)
-        ):
-            log.warning(OUTDATED)
         if source == "train":
             spans = text_spans(stop, self._settings.val_fraction, 2, ["val"] if self._holds_out else [])
             self._record = {"file": str(files[0]), "text": tokens.facts["checksum"], "trained": spans["train"][1]}
@@ -84,24 +74,10 @@ def _write(files: list[Path], tokenizing: Tokenizing, writer: ArrayWriter) -> No
     checksum = 0
     for number, path in enumerate(files):
         writer.add("input_ids", tokenizing.closing * bool(number), np.int32)
-        if tokenizing.rules > 1:
-            lines = (line + "\n" for line in decoded_lines(path))
-            pieces = (piece for line in lines for piece in (in_words(line) if len(line) > 10_000 else [line]))
-            parts = tokenizing.in_passages(pieces)
-        else:
-            parts = (tokenizing.bare([passage])[0] for passage in _passages(path))
-        for place, tokens in enumerate(parts):
+        lines = (line + "\n" for line in decoded_lines(path))
+        pieces = (piece for line in lines for piece in (in_words(line) if len(line) > 10_000 else [line]))
+        for place, tokens in enumerate(tokenizing.in_passages(pieces)):
             writer.add("input_ids", tokens if place else tokenizing.opened(tokens), np.int32)
-        for passage in _passages(path):
-            checksum = zlib.crc32(passage.encode(), checksum)
+        for line in decoded_lines(path):
+            checksum = zlib.crc32(f"{line}\n".encode(), checksum)
     writer.facts["checksum"] = checksum
-
-
-def _passages(path: Path) -> Iterator[str]:
-    lines, size = [], 0
-    for line in decoded_lines(path):
-        lines.append(line + "\n")
-        if (size := size + len(line) + 1) >= _CHARACTERS_AT_ONCE:
-            yield "".join(lines)
-            lines, size = [], 0
-    yield "".join(lines)

@@ -8,12 +8,12 @@ import logging
 import operator
 import re
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from trainer.config.schema import RULES, require_int
+from trainer.config.schema import require_int
 from trainer.data.cache import ArrayWriter, CacheDir, MappedArrays, cached_arrays
 from trainer.data.records.index import Records
 from trainer.errors import UserError
@@ -25,10 +25,6 @@ USUAL_LENGTH = 512
 _AT_ONCE = 256
 _CHARACTERS_AT_ONCE = 1 << 20  # a tokenizer needs up to 200 bytes for each
 CHARACTERS_OF_A_TOKEN, _CONTEXT = 100, 200
-OUTDATED = (
-    "this run goes on with the tokens that it began with, which are not those that the tokenizer gives for the whole "
-    "text. A new run gets the right ones."
-)
 
 
 def added_around(tokenizer: Any) -> tuple[list[int], list[int]]:
@@ -47,10 +43,9 @@ def shared_length(first: Iterable[Any], second: Iterable[Any]) -> int:
 class Tokenizing:
     tokenizer: Any
     max_length: int
-    rules: int = RULES
 
     @classmethod
-    def of(cls, info: DataInfo, max_length: int | None, rules: int = RULES, usual: int = USUAL_LENGTH) -> "Tokenizing":
+    def of(cls, info: DataInfo, max_length: int | None, usual: int = USUAL_LENGTH) -> "Tokenizing":
         if info.tokenizer is None:
             raise UserError(
                 "the input is text, and the model has no tokenizer. Choose model=transformers; if the column holds "
@@ -61,7 +56,7 @@ class Tokenizing:
             require_int("data.max_length", max_length, 4)
             if max_length > limit:
                 raise UserError(f"data.max_length={max_length} is more than the model's {limit} tokens. Lower it.")
-        return cls(info.tokenizer, max_length or min(limit, getattr(info.tokenizer, "usual_length", usual)), rules)
+        return cls(info.tokenizer, max_length or min(limit, getattr(info.tokenizer, "usual_length", usual)))
 
     @functools.cached_property
     def identity(self) -> str:
@@ -72,29 +67,28 @@ class Tokenizing:
         else:
             rules = {"vocabulary": tokenizer.get_vocab(), "probe": tokenizer("Été, SUMMER  42.")["input_ids"]}
         facts = [rules, type(tokenizer).__name__, tokenizer.model_input_names, tokenizer.truncation_side, self.closing]
-        facts += [self.rules, self.opening] * (self.rules > 1)
+        facts.append(self.opening)
         return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()
 
     @functools.cached_property
     def opening(self) -> list[int]:
         """The special tokens that the tokenizer puts before a text."""
-        before = added_around(self.tokenizer)[0]
-        return before if self.rules > 1 else [token for token in before[:1] if token == self.tokenizer.bos_token_id]
+        return added_around(self.tokenizer)[0]
 
     @functools.cached_property
     def closing(self) -> list[int]:
         if self.tokenizer.eos_token_id is not None:
             return [self.tokenizer.eos_token_id]
-        return added_around(self.tokenizer)[1] if self.rules > 1 else []
+        return added_around(self.tokenizer)[1]
 
     def opened(self, tokens: list[int]) -> list[int]:
         """Add the opening, unless the text has its own, as one from a chat template does."""
-        return tokens if self.rules > 1 and tokens[: len(self.opening)] == self.opening else self.opening + tokens
+        return tokens if tokens[: len(self.opening)] == self.opening else self.opening + tokens
 
     def closed(self, tokens: list[int]) -> list[int]:
         ends_in_blank = tokens[-2:-1] == self.closing and self.tokenizer.decode(tokens[-1:]).isspace()  # as ChatML does
         is_closed = ends_in_blank or tokens[-len(self.closing) :] == self.closing
-        return tokens if self.rules > 1 and is_closed else tokens + self.closing
+        return tokens if is_closed else tokens + self.closing
 
     def bare(self, texts: list[str]) -> list[list[int]]:
         return self.tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]
@@ -143,11 +137,6 @@ class Tokenizing:
             log.warning("%s reach data.max_length=%d, and are cut there", samples, self.max_length)
         return tokens
 
-    def is_outdated(self, records: Records) -> bool:
-        """Whether a new run would give the first of these records other tokens."""
-        first = next(_texts_of(records))
-        return self._fields(records, first) != replace(self, rules=RULES)._fields(records, first)
-
     def _write(self, records: Records, writer: ArrayWriter) -> None:
         writer.facts["cut"] = 0
         for texts in _texts_of(records):
@@ -165,15 +154,15 @@ class Tokenizing:
             return self.for_classifier(*texts)
         if not records.columns.targets:
             (column,) = texts
-            is_long = len(column[-1]) > _CHARACTERS_AT_ONCE and self.rules > 1  # it is the last of its batch
+            is_long = len(column[-1]) > _CHARACTERS_AT_ONCE  # it is the last of its batch
             rows: Any = self.bare([*column[:-1], "" if is_long else column[-1]])
             if is_long:
                 rows[-1] = [token for part in self.in_passages(in_words(column[-1])) for token in part]
             return {"input_ids": [self.closed(self.opened(row)) for row in rows]}
         prompts = [self.enough_of(text, from_start=False) for text in texts[0]]
         completions = [self.enough_of(text, from_start=True) for text in texts[1]]
-        seconds = completions if self.rules == 1 else list(map(operator.add, prompts, completions))
-        rows, lengths = zip(*map(self._completed, self.bare(prompts), self.bare(seconds)), strict=True)
+        wholes = list(map(operator.add, prompts, completions))
+        rows, lengths = zip(*map(self._completed, self.bare(prompts), self.bare(wholes)), strict=True)
         return {"input_ids": list(rows), "prompt lengths": lengths}
 
     def _completed(self, prompt: list[int], whole: list[int]) -> tuple[list[int], int]:
@@ -181,8 +170,6 @@ class Tokenizing:
 
         If they are too long, the prompt loses its start but keeps half of the room. Then the completion loses its end.
         """
-        if self.rules == 1:  # `whole` is the completion alone
-            whole = prompt + whole
         # A token that spans the boundary, as " blue" does after "Answer: ", belongs to the completion.
         shared = shared_length(prompt, whole)
         prompt, completion = self.opened(whole[:shared])[len(self.opening) :], self.closed(whole[shared:])

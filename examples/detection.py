@@ -23,7 +23,9 @@ def square(number):
 def detect(model, batch, state):
     images, targets = batch
     if model.training:
-        return Outcome.of_mean(sum(model(images, targets).values()), len(images))
+        # Each loss is a mean over regions, of which images have unlike numbers. With one image in each pass, the step's
+        # loss is the mean over its images on any number of ranks.
+        return sum(model(images, targets).values()), 1
     return Outcome(None, len(images), scored=(model(images), targets))
 
 
@@ -34,5 +36,5 @@ trainer.fit(
     task=detect,
     collate=lambda samples: [list(part) for part in zip(*samples, strict=True)],
     metrics={"map": MeanAveragePrecision()},
-    overrides=["train.batch_size=4", "train.epochs=1", "train.monitor=val/map", "run.dir=runs/boxes", *sys.argv[1:]],
+    overrides=["train.batch_size=4", "train.micro_batch_size=1", "train.epochs=1", "run.dir=runs/boxes", *sys.argv[1:]],
 )

@@ -21,7 +21,7 @@ conf=join_timeout=$patience
 [[ $interface == - ]] || export GLOO_SOCKET_IFNAME=${GLOO_SOCKET_IFNAME:-$interface}
 # With the store shared, a host that comes back waits for an address that the others never announce again.
 export TORCH_DISABLE_SHARE_RDZV_TCP_STORE=${TORCH_DISABLE_SHARE_RDZV_TCP_STORE:-1}
-exec "$python" -m torch.distributed.run --nnodes="$nodes" --nproc_per_node="$ranks" \
+exec "$python" -m trainer.runtime.torchrun --nnodes="$nodes" --nproc_per_node="$ranks" \
     --rdzv-backend=c10d --rdzv-endpoint="$first_host" --rdzv-id="${JOB_ID:-ddp-trainer}" \
     --rdzv-conf="$conf${RDZV_CONF:+,$RDZV_CONF}" ${LOCAL_ADDR:+--local-addr="$LOCAL_ADDR"} \
     --max-restarts="${MAX_RESTARTS:-3}" -m -- trainer "$@"

@@ -5,5 +5,5 @@ set -euo pipefail
 source "$(dirname "${BASH_SOURCE[0]}")/venv.sh"
 use_venv timm
 ranks=$(count_ranks "$@")
-exec "$python" -m torch.distributed.run --standalone --local-addr=127.0.0.1 --nproc_per_node="$ranks" \
+exec "$python" -m trainer.runtime.torchrun --standalone --nproc_per_node="$ranks" \
     --max-restarts="${MAX_RESTARTS:-0}" -m -- trainer "$@"

@@ -15,7 +15,7 @@ from trainer.config.schema import Config, flatten
 LAYERS = [
     *("api", "cli", "doctor", "export", "engine", "runtime", "checkpoint", "loader", "optim", "parallel", "device"),
     *("report", "watch", "models", "tasks", "data", "config", "storage"),
-    *("given", "launcher", "threads", "deferred", "patching", "compat", "protocols", "errors"),
+    *("given", "secrecy", "own_code", "launcher", "threads", "deferred", "patching", "compat", "protocols", "errors"),
 ]
 # The layers that do the training itself know no built-in part.
 PARTS = ("models", "tasks", "data")

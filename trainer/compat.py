@@ -363,3 +363,11 @@ def kernel_fetchers(model: nn.Module) -> list[Any]:
 def set_fetching(fetchers: list[Any], fetches: bool) -> None:
     for part in fetchers:
         part._use_kernels = fetches  # its public setter would fetch them
+
+
+def sync_batch_norm(inputs: torch.Tensor, *arguments: Any) -> torch.Tensor:
+    """Call the kernels of nn.SyncBatchNorm, with weight, bias, running mean, running variance, eps and momentum."""
+    from torch.nn.modules._functions import SyncBatchNorm
+
+    group = torch.distributed.group.WORLD
+    return SyncBatchNorm.apply(inputs, *arguments, group, torch.distributed.get_world_size())

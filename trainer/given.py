@@ -4,18 +4,25 @@ The config records each as a target, `trainer.given.passed`. The run's folder ke
 and the collate function as pickles, so that later commands can build them again.
 """
 
+import inspect
 import io
 import logging
+import os
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from types import FunctionType
 from typing import Any
 
+from trainer import secrecy
 from trainer.errors import UserError, first_line
 
 log = logging.getLogger(__name__)
 
 TARGET = f"{__name__}.passed"
+_ENVIRONMENT = "os.environ"
+_MOST_SETTINGS = 1000  # a larger dict is data, such as a vocabulary
 
 
 @dataclass
@@ -38,24 +45,54 @@ class Given:
 
     def pickles(self) -> dict[str, bytes]:
         """Pickle what later calls need, keyed by file name. Call this before training changes the objects."""
-        import cloudpickle
         from torch.nn.parameter import is_lazy
 
         model, files = self.objects.get("model"), {}
         weights = set() if model is None else {id(value) for value in model.parameters() if not is_lazy(value)}
 
-        class WithoutWeights(cloudpickle.Pickler):
-            def persistent_id(self, x: Any) -> Any:
-                return (id(x), tuple(x.shape), x.dtype, x.requires_grad) if id(x) in weights else None
-
         for name in self.objects.keys() & {"model", "task", "data.collate"}:
             try:
-                pickler = WithoutWeights if name == "model" else cloudpickle.Pickler
-                pickler(content := io.BytesIO()).dump(self.objects[name])
-                files[f"{name}.pickle"] = content.getvalue()
+                files[f"{name}.pickle"] = _pickled(self.objects[name], weights if name == "model" else set())
             except Exception as error:
                 log.warning("the %s cannot be pickled (%s), so later calls must be given it", name, first_line(error))
         return files
+
+
+def _pickled(value: Any, weights: set[int]) -> bytes:
+    """Leave out the weights with these ids, and secrets. A function takes along the globals that it uses."""
+    import cloudpickle
+
+    variables = secrecy.secret_variables()
+
+    class Pickler(cloudpickle.Pickler):
+        def persistent_id(self, item: Any) -> Any:
+            if id(item) in weights:
+                return id(item), tuple(item.shape), item.dtype, item.requires_grad
+            if item is os.environ:
+                return _ENVIRONMENT
+            # The pickler meets what holds a text, and so its name, before the text itself.
+            for name, member in _members(item).items():
+                if isinstance(name, str) and isinstance(member, str) and secrecy.is_secret(name, member):
+                    variables.setdefault(member, secrecy.note(name, member))
+            if type(item) is str and (stored := secrecy.stored("text", item, variables)) != item:
+                return stored
+            return None
+
+    content = io.BytesIO()
+    Pickler(content).dump(value)
+    return content.getvalue()
+
+
+def _members(item: Any) -> Mapping[Any, Any]:
+    if isinstance(item, dict) and len(item) <= _MOST_SETTINGS:
+        return item
+    if not isinstance(item, FunctionType):
+        return {}
+    with suppress(ValueError):  # a variable of the enclosing function has no value yet
+        used = inspect.getclosurevars(item)
+        defaults = {name: each.default for name, each in inspect.signature(item).parameters.items()}
+        return {**used.globals, **used.nonlocals, **defaults}
+    return {}
 
 
 def are_named(datasets: Any) -> bool:
@@ -73,6 +110,8 @@ def passed(name: str, run_dir: str | None, device: str = "cpu") -> Any:
 
     class WithEmptyWeights(TensorUnpickler):
         def persistent_load(self, identity: Any) -> Any:
+            if isinstance(identity, str):
+                return os.environ if identity == _ENVIRONMENT else _with_secrets(identity)
             number, shape, dtype, trained = identity
             if number not in made:  # tied weights stay tied
                 made[number] = torch.nn.Parameter(torch.zeros(shape, dtype=dtype), trained)
@@ -89,3 +128,12 @@ def passed(name: str, run_dir: str | None, device: str = "cpu") -> Any:
             "name a _target_ for it."
         ) from None
     return loaded.cpu() if isinstance(loaded, torch.nn.Module) else loaded
+
+
+def _with_secrets(text: str) -> str:
+    try:
+        return secrecy.restored(text)
+    except KeyError as error:
+        raise UserError(
+            f"it held a secret, which was not stored, and the variable {error.args[0]} is not set"
+        ) from None

@@ -8,7 +8,7 @@ defaults:
 data:
   val_fraction: 0.05
 optimizer:
-  lr: 5.0e-5  # adapters want about ten times as much
+  lr: default(5.0e-5)
 schedule:
   warmup_fraction: 0.03
 train:

@@ -6,7 +6,7 @@ defaults:
   - override /schedule: cosine
 
 optimizer:
-  lr: 1.0e-6  # adapters want about ten times as much
+  lr: default(1.0e-6)
   weight_decay: 0.0
 schedule:
   warmup_fraction: 0.1

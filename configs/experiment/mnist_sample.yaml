@@ -4,6 +4,6 @@ defaults:
   - override /schedule: onecycle
 
 optimizer:
-  lr: 0.01
+  lr: default(0.01)
 train:
   epochs: 12

@@ -14,5 +14,3 @@ train:
   loss_multiplier: 20
   clip_norm: 5
   precision: auto
-distributed:
-  compress: bf16  # halves the all-reduce, at some rounding of the gradients

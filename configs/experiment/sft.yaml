@@ -6,7 +6,7 @@ defaults:
   - override /schedule: cosine
 
 optimizer:
-  lr: 2.0e-5  # adapters want about ten times as much
+  lr: default(2.0e-5)
   weight_decay: 0.0
 schedule:
   warmup_fraction: 0.03

@@ -5,7 +5,7 @@ defaults:
   - override /schedule: linear
 
 optimizer:
-  lr: 5.0e-5
+  lr: default(5.0e-5)
 schedule:
   warmup_fraction: 0.1
 train:

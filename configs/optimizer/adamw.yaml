@@ -1,5 +1,5 @@
 name: adamw
-lr: 0.001
+lr: default(0.001)
 betas: [0.9, 0.999]
 eps: 1.0e-8
 weight_decay: 0.01

@@ -1,7 +1,7 @@
 # Any further key is an argument of the target: +optimizer.alpha=0.9
 name: custom
 _target_: ???
-lr: 0.001
+lr: default(0.001)
 weight_decay: 0.0
 head_lr: null
 layer_decay: null

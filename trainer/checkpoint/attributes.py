@@ -1,63 +1,144 @@
-"""The plain attributes of a model and its task that change in training, such as a weight that a hook anneals.
-
-Floats and switches are saved. A whole number may count one rank's calls, or give the size of a cache that is not saved.
-"""
+"""The plain attributes of a model and its task that change in training, such as a counter or an annealed weight."""
 
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from torch import Tensor, nn
 
 from trainer.compat import writes_so_far
 from trainer.errors import some
+from trainer.own_code import code_of
+from trainer.parallel.world import World
 
 log = logging.getLogger(__name__)
 
+_BY_RANK = "(by rank)"
+
 
 class Attributes:
-    def __init__(self, model: nn.Module, task: Any, warns: bool) -> None:
-        """With `warns`, a change to the task that cannot be saved is reported once."""
-        self._task, self._warns = task, warns
+    """Saves the numbers and switches that have changed, and the plain tensors of the user's own classes."""
+
+    def __init__(self, model: nn.Module, task: Any, warns: bool, world: World | None = None) -> None:
+        """With `warns`, an attribute that comes to differ between the ranks is reported once."""
+        self._warns, self._world = warns, world
         of_task = task.named_modules(prefix="task") if isinstance(task, nn.Module) else [("task", task)]
         self._owners: dict[str, Any] = {**dict(model.named_modules(prefix="model")), **dict(of_task)}
-        self._at_start, self._unsaved_at_start = self._read(), self._read_unsaved()
-        self._saved: dict[str, float] = {}
+        one_of_each_class = {type(owner): owner for owner in self._owners.values()}
+        users_classes = {kind for kind, owner in one_of_each_class.items() if code_of([owner])}
+        self._users = {path for path, owner in self._owners.items() if type(owner) in users_classes}
+        self._shapes = {path: _tensor_shapes(self._owners[path]) for path in self._users}
+        self._at_start = {key: _stamp(value) for key, value in self._read().items()}
+        self._saved: dict[str, Any] = {}
 
-    def _read(self) -> dict[str, float]:
+    def _read(self) -> dict[str, Any]:
         return {
             f"{path}.{name}": value
             for path, owner in self._owners.items()
-            for name, value in _public(owner).items()
-            if type(value) in (float, bool) and name != "training"
+            for name, value in (self._all_of(path) if path in self._users else _floats_of(owner)).items()
         }
 
-    def _read_unsaved(self) -> dict[str, Any]:
-        members = _public(self._task).items()
-        counters = {name: value for name, value in members if type(value) is int}
-        return counters | {name: (id(value), writes_so_far(value)) for name, value in members if type(value) is Tensor}
+    def _all_of(self, path: str) -> dict[str, Any]:
+        owner = self._owners[path]
+        members = {name: value for name, value in getattr(owner, "__dict__", {}).items() if name != "training"}
+        if _tensor_shapes(owner) != self._shapes[path]:  # it keeps a cache, and a whole number may be that cache's size
+            return _floats_of(owner)
+        return {name: value for name, value in members.items() if _is_number(value) or _is_own_tensor(name, owner)}
 
-    def state_dict(self) -> dict[str, float] | None:
-        now = self._read_unsaved() if self._warns else self._unsaved_at_start
-        if changed := [name for name, value in self._unsaved_at_start.items() if now.get(name) != value]:
+    def state_dict(self) -> dict[str, Any] | None:
+        """All ranks must call it, since each may have counted its own calls."""
+        values = self._read()
+        kept = {
+            key: value.detach().to("cpu", copy=True) if isinstance(value, Tensor) else value
+            for key, value in values.items()
+            if key in self._saved or self._at_start.get(key, _stamp(value)) != _stamp(value)
+        }
+        if not self._world or not self._users or self._world.size == 1:
+            return kept or None
+        counted = {key: value for key, value in kept.items() if type(value) is int or isinstance(value, Tensor)}
+        by_rank = self._world.all_gather_object(counted)
+        uneven = [key for key in counted if any(not _is_equal(each.get(key), counted[key]) for each in by_rank)]
+        if uneven and self._warns:
             self._warns = False
             log.warning(
-                "the task's %s changes in training, but is neither saved nor shared between the ranks. If the loss "
-                "depends on it, make it a buffer of a task that is an nn.Module.",
-                some(changed),
+                "%s differs between the ranks, which each see only their own samples. If the loss depends on it, "
+                "the results depend on the number of ranks.",
+                some(uneven),
             )
-        values = self._read()
-        kept = [key for key, value in values.items() if key in self._saved or self._at_start.get(key, value) != value]
-        return {key: values[key] for key in kept} or None
+        return {**kept, _BY_RANK: by_rank} if any(by_rank) else kept or None
 
-    def load_state_dict(self, saved: dict[str, float]) -> None:
-        self._saved = saved
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        self._saved = {key: value for key, value in saved.items() if key != _BY_RANK}
+        by_rank = saved.get(_BY_RANK, [])
+        if self._world and len(by_rank) == self._world.size:
+            self._saved |= by_rank[self._world.rank]
         self.restore()
 
     def restore(self) -> None:
-        for key in self._saved.keys() & self._at_start.keys():
+        self._write(self._saved)
+
+    @contextmanager
+    def applied(self, saved: dict[str, Any]) -> Iterator[None]:
+        """Within the block, the attributes are those of another of the run's checkpoints."""
+        before = self._read()
+        self._write({key: value for key, value in self._at_start.items() if _is_number(value)} | saved)
+        try:
+            yield
+        finally:
+            self._write(before)
+
+    def _write(self, values: dict[str, Any]) -> None:
+        for key in values.keys() & self._at_start.keys():
             path, _, name = key.rpartition(".")
-            setattr(self._owners[path], name, self._saved[key])
+            value, present = values[key], getattr(self._owners[path], name)
+            if isinstance(value, Tensor) and value is not present:
+                value = value.to(present.device if isinstance(present, Tensor) else "cpu", copy=True)
+            setattr(self._owners[path], name, value)
 
 
-def _public(owner: Any) -> dict[str, Any]:
-    return {name: value for name, value in getattr(owner, "__dict__", {}).items() if not name.startswith("_")}
+@contextmanager
+def numbers_kept(model: nn.Module) -> Iterator[None]:
+    """Undo what trial passes do to the modules' counters."""
+    before = [(module, dict(vars(module)), _tensor_shapes(module)) for module in model.modules()]
+    try:
+        yield
+    finally:
+        for module, members, shapes in before:
+            if shapes == _tensor_shapes(module):
+                vars(module).update({name: value for name, value in members.items() if _is_number(value)})
+
+
+def _floats_of(owner: Any) -> dict[str, Any]:
+    members = getattr(owner, "__dict__", {}).items()
+    return {name: value for name, value in members if type(value) in (float, bool) and _is_public(name)}
+
+
+def _is_public(name: str) -> bool:
+    return not name.startswith("_") and name != "training"
+
+
+def _is_number(value: Any) -> bool:
+    return type(value) in (int, float, bool)
+
+
+def _is_own_tensor(name: str, owner: Any) -> bool:
+    """torch's weight_norm and spectral_norm keep a plain tensor too, which they derive in each call."""
+    is_derived = hasattr(owner, f"{name}_v")
+    return type(vars(owner)[name]) is Tensor and not is_derived
+
+
+def _tensor_shapes(owner: Any) -> dict[str, Any]:
+    buffers = dict(owner.named_buffers(recurse=False)) if isinstance(owner, nn.Module) else {}
+    members = {**getattr(owner, "__dict__", {}), **buffers}
+    return {name: value.shape for name, value in members.items() if type(value) is Tensor and value.ndim}
+
+
+def _stamp(value: Any) -> Any:
+    return (value.data_ptr(), writes_so_far(value)) if isinstance(value, Tensor) else value
+
+
+def _is_equal(first: Any, second: Any) -> bool:
+    if isinstance(first, Tensor) and isinstance(second, Tensor):
+        return first.equal(second)
+    return type(first) is type(second) and first == second

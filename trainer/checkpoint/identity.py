@@ -6,10 +6,10 @@ They are made of attributes. Reading samples could disturb a dataset, and augmen
 import functools
 import hashlib
 import inspect
-import logging
 import os
 from collections.abc import Mapping
 from contextlib import suppress
+from types import CodeType
 from typing import Any
 
 import numpy as np
@@ -17,10 +17,10 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import ConcatDataset, Subset, TensorDataset
 
-from trainer.errors import UserError, some
+from trainer.errors import UserError
+from trainer.own_code import code_of
 from trainer.protocols import Phase, WholeBatch
-
-log = logging.getLogger(__name__)
+from trainer.secrecy import is_secret
 
 _ROWS, _VALUES = 32, 256  # how many rows of a dataset are looked at, and how many values of each
 _NAMES = {"data.train": "training data", "data.val": "validation data", "data.test": "test data"}
@@ -32,6 +32,7 @@ class Identity:
     def __init__(self, objects: Mapping[str, Any]) -> None:
         self._objects = objects
         self._at_start = self._digests()
+        self._code: dict[str, str] = {}
 
     def _digests(self) -> dict[str, str]:
         found: dict[str, Any] = {}
@@ -45,14 +46,30 @@ class Identity:
                 found |= {f"{split}/rows/{name}{key[len(split) :]}": rows for name, rows in _rows(value).items()}
             if key in (*_NAMES, "task", "data.collate"):
                 found |= {f"{key}/{name}": setting for name, setting in _settings(value).items()}
-        return {key: hashlib.blake2b(repr(value).encode(), digest_size=8).hexdigest() for key, value in found.items()}
+        return {key: _digest(value) for key, value in found.items()}
+
+    def add_code(self, model: nn.Module, task: Any) -> None:
+        """Note the user's code in the model and the task, whether they were given to `fit` or named as targets."""
+        phases = [phase.loss for phase in getattr(task, "phases", ()) if isinstance(phase, Phase)]
+        members = [member for member in getattr(task, "__dict__", {}).values() if inspect.isroutine(member)]
+        one_of_each_class = {type(module): module for module in model.modules()}
+        for key, owners in (("model", one_of_each_class.values()), ("task", [task, *phases, *members])):
+            if found := sorted(map(_instructions, code_of(owners))):
+                self._code[f"{key}/its code"] = _digest(found)
 
     def state_dict(self) -> dict[str, str] | None:
         """Leave out what has changed in training, such as a cache or a counter."""
-        return {key: digest for key, digest in self._digests().items() if self._at_start.get(key) == digest} or None
+        steady = {key: digest for key, digest in self._digests().items() if self._at_start.get(key) == digest}
+        return (steady | self._code) or None
 
     def load_state_dict(self, saved: dict[str, str]) -> None:
         self._at_start = {key: digest for key, digest in self._at_start.items() if key in saved}
+
+    def changes(self, saved: dict[str, str]) -> list[str]:
+        """Return what differs from the run that is continued, such as `model: its code`."""
+        now = self._at_start | self._code
+        changed = [key for key, digest in now.items() if saved.get(key, digest) != digest and "/rows/" not in key]
+        return [key.replace("/", ": ", 1) for key in changed]
 
     def review(self, saved: dict[str, str], folder: str, is_finished: bool) -> None:
         changed = [key for key, digest in self._at_start.items() if saved.get(key, digest) != digest]
@@ -64,8 +81,15 @@ class Identity:
                 f"run.dir={folder} holds a run with {what}, which this call would continue. Name another run.dir; "
                 f"to start from this run's weights, add weights={folder}/checkpoints/last.pt."
             )
-        if changed := [key.replace("/", ": ", 1) for key in changed if "/rows/" not in key]:
-            log.warning("this call continues the run in %s, but differs from it in %s", folder, some(changed))
+
+
+def _digest(value: Any) -> str:
+    return hashlib.blake2b(repr(value).encode(), digest_size=8).hexdigest()
+
+
+def _instructions(code: CodeType) -> str:
+    constants = [each for each in code.co_consts if isinstance(each, int | float | str | tuple)]
+    return repr((code.co_name, code.co_code, code.co_names, constants))
 
 
 def _layers(model: nn.Module) -> list[tuple[str, nn.Module]]:
@@ -73,7 +97,7 @@ def _layers(model: nn.Module) -> list[tuple[str, nn.Module]]:
 
 
 def _kind(module: nn.Module) -> str:
-    """Name a layer's class, in a way that a lazy layer's first call, sharding and sync_batchnorm leave alone."""
+    """Name a layer's class, in a way that a lazy layer's first call and sharding leave alone."""
     name = type(module).__name__.removeprefix("FSDP").removeprefix("Lazy")
     return "BatchNorm" if "BatchNorm" in name else name
 
@@ -126,8 +150,7 @@ def _sketch(value: Any, depth: int = 3) -> Any:
 
 def _settings(value: Any) -> dict[str, Any]:
     if inspect.isfunction(value):
-        plain = [constant for constant in value.__code__.co_consts if isinstance(constant, int | float | str)]
-        return {"its code": (plain, value.__code__.co_names), **_settings_among(_variables(value))}
+        return {"its function": _instructions(value.__code__), **_settings_among(_variables(value))}
     if isinstance(value, list | tuple) and value and isinstance(value[0], Phase):
         return {f"phase {each.name}": [{**vars(each), "loss": _settings(each.loss)}] for each in value}
     if isinstance(value, WholeBatch) and type(value) is WholeBatch:
@@ -146,4 +169,5 @@ def _variables(function: Any) -> dict[str, Any]:
 
 def _settings_among(members: dict[Any, Any]) -> dict[str, Any]:
     kinds = int | float | str | os.PathLike
-    return {str(name): item for name, item in members.items() if isinstance(item, kinds) and name != "training"}
+    settings = {str(name): item for name, item in members.items() if isinstance(item, kinds) and name != "training"}
+    return {name: item for name, item in settings.items() if not is_secret(name, str(item))}

@@ -15,6 +15,8 @@ _LOWER_IS_BETTER = re.compile(r"loss|perplexity|error|mae|mse|(?<![a-z])(wer|cer
 _HIGHER_IS_BETTER = re.compile(
     r"accuracy|precision|recall|(?<![a-z])(acc|top_?\d+|f1|auc|auroc|map|mrr|ap|m?iou|dice|bleu|chrf|rouge|r2|psnr|ssim)(?![a-z])"
 )
+# train.monitor=auto takes the first that a job has, unless its task names one.
+_USUAL_METRICS = ("accuracy", "chrf", "miou", "map", "mrr", "f1", "wer", "loss")
 
 Scores = dict[str, dict[str, float]]
 
@@ -40,7 +42,7 @@ def find_tag(name: str, tags: dict[str, float]) -> str | None:
 
 def monitored_tag(config: Config, tags: dict[str, float]) -> str:
     name = config.train.monitor
-    names = ("accuracy", "loss", "map") if name == "auto" else (name,)
+    names = _USUAL_METRICS if name == "auto" else (name,)
     if not (tag := next(filter(None, (find_tag(each, tags) for each in names)), None)):
         wanted = "val/loss" if name == "auto" else name if "/" in name else f"val/{name}"
         raise UserError(f"train.monitor={name} is not a metric. {suggest(wanted, tags)}")
@@ -84,6 +86,7 @@ class Progress:
     plateau_epochs: int = 0
     plateau_drops: int = 0
     skipped_steps: int = 0
+    non_finite_steps: int = 0
     non_finite_in_a_row: int = 0
     non_finite_by_phase: dict[str, int] = field(default_factory=dict)  # in a row, if the task has phases
     unreadable_in_epoch: int = 0
@@ -109,7 +112,7 @@ class Progress:
     def notice_other_data(self, fingerprint: int, first_of_job: bool) -> None:
         changed = self.val_fingerprint not in (None, fingerprint)
         if changed and first_of_job and not self.val_varies:
-            log.warning(
+            log.info(
                 "the validation data has changed, so earlier scores no longer count for best.pt, plateaus and "
                 "patience. The best so far is kept as best-step-%s.pt.",
                 self.best_step,

@@ -2,12 +2,15 @@
 
 import logging
 import math
+import os
 from fnmatch import fnmatchcase
 from typing import Any
 
 from trainer.checkpoint.files import kept_checkpoints, peek
 from trainer.checkpoint.progress import Progress, beats, direction, find_tag, monitored_tag, tags_of
+from trainer.config.environment import without_secrets
 from trainer.config.job import Job
+from trainer.config.relocation import counterpart, relocated
 from trainer.config.schema import PREPROCESSING_KEYS, Config, flatten
 from trainer.errors import UserError, some
 from trainer.protocols import DataInfo
@@ -28,7 +31,10 @@ _FIXED = {
     "data.split_seed": "it would move validation samples into training",
     "data.val_fraction": "it would move samples between validation and training",
     "data.held_out_fraction": "it would move text between validation and training",
-    "data.chat_template": "the model has learned the old one",
+    **dict.fromkeys(
+        ("data.chat_template", "data.query_prompt", "data.document_prompt"), "the model has learned the old one"
+    ),
+    **dict.fromkeys(("data.source_language", "data.target_language"), "the model has learned the old one"),
     "weights": _ONLY_AT_START,
     "model.pretrained": _ONLY_AT_START,
     "model.init_range": _ONLY_AT_START,
@@ -41,15 +47,27 @@ _FIXED = {
     ),
     **dict.fromkeys(("optimizer.name", "optimizer._target_"), "the saved optimizer state belongs to the old optimizer"),
 }
+# They change nothing in a run that has no step left to take.
+_OF_STEPS = ("optimizer.*", "schedule.*", "train.clip_norm", "train.loss_multiplier", "train.ema_decay")
 _NOT_SETTINGS = ("run.dir", "choices.*", "command")
 _ABSENT = "(none)"
 _RESTORE = "Restore the data, or start a new run.dir with weights= set to this run's last.pt."
 
 
-def review_config(job: Job, checkpoint: dict[str, Any]) -> None:
-    """Refuse each changed key with its reason, or else log it. No change passes in silence."""
+def is_finished(config: Config, checkpoint: dict[str, Any]) -> bool:
+    """Whether the run has no step left to take under this config."""
+    train = config.train
+    last_step = min(train.max_steps or math.inf, train.total_steps(checkpoint["steps_per_epoch"]))
+    is_out_of_patience = bool(train.patience) and checkpoint["progress"].get("stale_epochs", 0) >= train.patience
+    return checkpoint["step"] >= last_step or is_out_of_patience
+
+
+def review_config(job: Job, checkpoint: dict[str, Any]) -> list[str]:
+    """Refuse each changed key with its reason, or else log it. No change passes in silence. Return those keys."""
     # Compare with the config in the checkpoint, so that an edited config.yaml is noticed too.
-    before, now = flatten(checkpoint["config"]), flatten(job.tree)
+    folder = str(job.config.run.dir)
+    before = flatten(without_secrets(relocated(checkpoint["config"], folder)))
+    now = flatten(job.tree)
     if before["train.batch_size"] == "auto" != now["train.batch_size"]:
         before["train.batch_size"] = checkpoint["settled"]["batch_size"]
     given = job.overrides.keys() | flatten(job.saved or {}).keys()
@@ -62,10 +80,12 @@ def review_config(job: Job, checkpoint: dict[str, Any]) -> None:
         and not any(fnmatchcase(key, pattern) for pattern in _NOT_SETTINGS)
     }
     for key, (old, new) in changed.items():
-        is_moved_base = key == "model.name" and "base" in checkpoint  # its fingerprint decides
+        has_fingerprint = "base" in checkpoint or any("reference" in name for name in checkpoint.get("frozen", {}))
+        is_moved_base = key == "model.name" and has_fingerprint  # the fingerprint decides
+        is_copied = os.path.isabs(str(old)) and counterpart(old, before["run.dir"], folder) == new  # with the run
         if key.startswith("data.mix") and {old, new} - {None, _ABSENT}:
             raise UserError(f"data.mix cannot change in a run that has begun: {_POSITION}. Start a new run.dir.")
-        if key in _FIXED and old != _ABSENT and not is_moved_base:
+        if key in _FIXED and old != _ABSENT and not is_moved_base and not is_copied:
             raise UserError(
                 f"{key} cannot change from {old} to {new} in a run that has begun: {_FIXED[key]}. Keep it, or "
                 f"start a new run.dir with weights={job.config.run.dir}/checkpoints/last.pt."
@@ -74,6 +94,11 @@ def review_config(job: Job, checkpoint: dict[str, Any]) -> None:
         if before["schedule.name"] == now["schedule.name"] == "custom" and (is_rate or key.startswith("schedule.")):
             raise UserError(
                 f"{key} cannot change, as the saved state of the scheduler holds it. Choose another schedule."
+            )
+        if any(fnmatchcase(key, pattern) for pattern in _OF_STEPS) and is_finished(job.config, checkpoint):
+            raise UserError(
+                f"{key}={new} would have no effect, as the run in {folder} has taken all its steps with {old}. Name "
+                "another run.dir, or extend this run with train.epochs or train.max_steps."
             )
         if key in PREPROCESSING_KEYS and new is None:
             raise UserError(f"{key} cannot go back to null: the run keeps the preprocessing that it has. Give a value.")
@@ -85,6 +110,9 @@ def review_config(job: Job, checkpoint: dict[str, Any]) -> None:
     schedule = job.config.schedule.name
     if {"train.epochs", "train.steps"} & changed.keys() and schedule in ("cosine", "linear", "onecycle"):
         log.info("the %s schedule is stretched over the new length", schedule)
+    for remark in checkpoint.get("remarks", ()):
+        log.info("%s", remark)
+    return list(changed)
 
 
 def review_classes(info: DataInfo, checkpoint: dict[str, Any]) -> None:
@@ -97,10 +125,12 @@ def review_classes(info: DataInfo, checkpoint: dict[str, Any]) -> None:
 
 
 def review_size(train_size: int, checkpoint: dict[str, Any]) -> None:
-    if train_size != checkpoint["train_size"]:
-        raise UserError(
-            f"the training data had {checkpoint['train_size']} samples, and now has {train_size}. {_RESTORE}"
-        )
+    former = checkpoint["train_size"]
+    if train_size != former and checkpoint.get("train_size_may_differ"):
+        text = "the run began with %d training samples, and this release reads %d. Some repeat or wait in this epoch."
+        log.info(text, former, train_size)
+    elif train_size != former:
+        raise UserError(f"the training data had {former} samples, and now has {train_size}. {_RESTORE}")
 
 
 def review_monitor(config: Config, folder: RunFolder, progress: Progress) -> Progress:

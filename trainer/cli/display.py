@@ -12,6 +12,7 @@ from trainer.config.overrides import Arguments
 from trainer.config.validation import resolve
 from trainer.errors import UserError, suggest
 from trainer.launcher import Launch
+from trainer.secrecy import masked
 
 
 def show_config(arguments: Arguments) -> None:
@@ -29,7 +30,7 @@ def show_config(arguments: Arguments) -> None:
 
 def show_mistake(error: UserError, launch: Launch) -> None:
     """Print the error once per node. The first rank does it, since torchrun ends the others as soon as one exits."""
-    text = f"error: {error}\n"
+    text = masked(f"error: {error}\n")
     if launch.attempt_dir:
         with suppress(OSError), open(launch.attempt_dir / "mistake", "a+") as claim:
             fcntl.flock(claim, fcntl.LOCK_EX)

@@ -8,19 +8,24 @@ import dataclasses
 import functools
 import re
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import hydra
+import hydra.version
 import yaml
 from hydra.core.config_store import ConfigStore
+from hydra.core.global_hydra import GlobalHydra
+from hydra.core.utils import JobRuntime
 from hydra.errors import HydraException, MissingConfigException
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from trainer.config.job import Tree
 from trainer.config.overrides import Arguments, Setting
-from trainer.config.schema import GROUPS, Config, flatten, is_hub_model
+from trainer.config.schema import GROUPS, Config, flatten
 from trainer.errors import UserError, suggest
 
 _PACKAGE = Path(__file__).resolve().parents[1]
@@ -29,16 +34,8 @@ CONFIG_DIR = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKA
 # Placed at the top level by the defaults list, a user's experiment needs no `# @package` header.
 EXPERIMENT = "experiment@_global_"
 _DEFAULTS = {k: v for k, v in dataclasses.asdict(Config()).items() if k not in (*GROUPS, "choices", "targets")}
-# Values for keys that a stored run lacks, by section or target. With them the run continues as it began.
-_BEFORE_THE_KEY: dict[str, Tree] = {
-    "run": {"rules": 1},
-    "train": {"even_shares": False, "micro_batch_tokens": None},
-    "trainer.data.image_folder.ImageFolder": {"layout": "splits_if_any", "range": "by_image", "decode": "pillow"},
-    "trainer.data.custom.Datasets": {"allow_overlap": True},
-    "trainer.data.text.Text": {"cache_dir": None},
-    "trainer.data.shards.Shards": {"decode": "cpu", "cache": False},
-    "trainer.data.table.open_table": {"decode": "cpu", "cache": False},
-}
+_OF_ANY_OPTIMIZER = ("freeze", "unfreeze", "layer_decay", "decay_norms_and_biases", "decay_epochs")
+_OF_ONE_KIND = ("lr", "head_lr", "groups", "weight_decay")
 
 ConfigStore.instance().store(name="schema_defaults", node=_DEFAULTS)
 
@@ -59,7 +56,10 @@ def compose(arguments: Arguments, settings: list[Setting], saved: Tree | None = 
         tree = copy.deepcopy(from_files((choice,) if experiment else ()))
     else:
         tree = _recall(saved, experiment, settings)
+    if _reads_given_chats(tree, settings):
+        del chosen["data"]
     swapped = {group: option for group, option in chosen.items() if tree["choices"].get(group) != option}
+    recipes_optimizer = tree["optimizer"]
     if swapped:
         # Composed without the experiment, whose keys for the old option would be stale.
         plain = from_files((f"~{EXPERIMENT}", *(f"{group}={name}" for group, name in swapped.items())))
@@ -68,7 +68,39 @@ def compose(arguments: Arguments, settings: list[Setting], saved: Tree | None = 
     for setting in settings:
         if not _picks_option(setting) and not setting.key.startswith("hydra"):
             _apply(tree, setting, lenient=saved is not None)
+    if isinstance(tree.get("optimizer"), dict):
+        if "optimizer" in swapped and experiment and saved is None:
+            _keep_tuning(recipes_optimizer, tree["optimizer"], {setting.key for setting in settings})
+        _open_default_rate(tree, is_new=saved is None)
     return tree
+
+
+def _keep_tuning(recipes: Tree, chosen: Tree, typed: set[str]) -> None:
+    """Give another optimizer the recipe's settings. The rates of SGD and of adaptive ones do not carry over."""
+    kinds = {"sgd" in str(each.get("_target_", each.get("name"))).lower() for each in (recipes, chosen)}
+    keys = [*_OF_ANY_OPTIMIZER, *(_OF_ONE_KIND if len(kinds) == 1 else ())]
+    if "optimizer.lr" in typed and "head_lr" in keys:
+        keys.remove("head_lr")
+    for key in keys:
+        if key in recipes and f"optimizer.{key}" not in typed:
+            chosen[key] = recipes[key]
+
+
+def _open_default_rate(tree: Tree, is_new: bool) -> None:
+    """A YAML file marks a rate that the trainer may suit to the model by writing `default(0.01)`."""
+    found = re.fullmatch(r"default\(([\d.e-]+)\)", str(tree["optimizer"].get("lr")))
+    tree["choices"].pop("lr", None)
+    if found:
+        tree["optimizer"]["lr"] = float(found[1])
+    if found and is_new:
+        tree["choices"]["lr"] = "default"
+
+
+def _reads_given_chats(tree: Tree, settings: list[Setting]) -> bool:
+    """Whether the recipe's chat source reads the datasets of a Python call. Any other source gives way to them."""
+    choices = [setting for setting in settings if setting.key == "data" and _picks_option(setting)]
+    is_chats = str(tree["data"].get("_target_")).startswith("trainer.data.chats.")
+    return is_chats and bool(choices) and choices[-1].implied
 
 
 def _picks_option(setting: Setting) -> bool:
@@ -83,20 +115,9 @@ def _picks_option(setting: Setting) -> bool:
 def _recall(saved: Tree, experiment: str | None, settings: list[Setting]) -> Tree:
     saved = copy.deepcopy(saved)
     tree = {**copy.deepcopy(_DEFAULTS), "choices": {}, **saved, "input": None, "output": None}
-    if isinstance(data := tree.get("data"), dict):
-        tree["data"] = {
-            **data,
-            **{k: v for k, v in _BEFORE_THE_KEY.get(data.get("_target_", ""), {}).items() if k not in data},
-        }
-    if isinstance(model := tree.get("model"), dict) and is_hub_model(model):
-        model.setdefault("quantize", None)
-        model.setdefault("attention", None)
     for section, defaults in _DEFAULTS.items():
         if isinstance(defaults, dict) and isinstance(tree[section], dict):
-            tree[section] = {**copy.deepcopy(defaults), **_BEFORE_THE_KEY.get(section, {}), **saved.get(section, {})}
-    if isinstance(optimizer := tree.get("optimizer"), dict):
-        optimizer.setdefault("layer_decay", None)
-        optimizer.setdefault("unfreeze", [])
+            tree[section] = {**copy.deepcopy(defaults), **saved.get(section, {})}
     was = tree["choices"].get("experiment") or "null"
     if experiment not in (None, was):
         raise UserError(
@@ -112,7 +133,11 @@ def _recall(saved: Tree, experiment: str | None, settings: list[Setting]) -> Tre
 def _from_files(folder: str, name: str, search: tuple[str, ...], overrides: tuple[str, ...]) -> Tree:
     search_override = "hydra.searchpath=[" + ",".join(_quoted(path) for path in search) + "]"
     try:
-        with warnings.catch_warnings(), hydra.initialize_config_dir(folder, version_base="1.3"):
+        with (
+            warnings.catch_warnings(),
+            _callers_hydra_set_aside(),
+            hydra.initialize_config_dir(folder, version_base="1.3"),
+        ):
             warnings.simplefilter("ignore")
             composed = hydra.compose(name, [search_override, *overrides], return_hydra_config=True)
     except MissingConfigException as error:
@@ -128,6 +153,22 @@ def _from_files(folder: str, name: str, search: tuple[str, ...], overrides: tupl
     del tree["hydra"]
     tree["choices"] = {"experiment": choices.get(EXPERIMENT), **{g: choices.get(g) for g in GROUPS}}
     return tree
+
+
+@contextmanager
+def _callers_hydra_set_aside() -> Iterator[None]:
+    """A script that calls `fit` may be a Hydra app itself, and Hydra keeps its state in singletons."""
+    callers = GlobalHydra.instance().hydra
+    base = hydra.version.getbase()
+    job_name = JobRuntime().conf.get("name")
+    GlobalHydra.instance().clear()
+    try:
+        yield
+    finally:
+        if callers:
+            GlobalHydra.instance().hydra = callers
+            hydra.version.setbase(str(base))
+            JobRuntime().set("name", job_name)
 
 
 def _quoted(text: str) -> str:

@@ -17,8 +17,11 @@ import yaml
 from omegaconf import OmegaConf
 
 from trainer.config.composition import Tree, compose
+from trainer.config.environment import without_secrets
 from trainer.config.job import Job
+from trainer.config.migrations import migrated_config
 from trainer.config.overrides import Arguments, Setting
+from trainer.config.relocation import relocated
 from trainer.config.schema import GROUPS, WatchConfig, flatten, is_hub_model, require_local
 from trainer.config.validation import resolve, to_config
 from trainer.errors import UserError, first_line
@@ -29,7 +32,6 @@ from trainer.storage.run_folder import RunFolder
 
 _RUNS = Path("runs")
 _RECORDED = ("_target_", "name", "run_dir")  # the keys that stand for an object of a Python call
-_TUNED = ("lr", "head_lr", "layer_decay", "weight_decay", "groups", "freeze")
 
 
 def named_folder(arguments: Arguments, settings: list[Setting]) -> str | None:
@@ -72,8 +74,16 @@ def read_saved_config(folder: str | None) -> str | None:
     return text
 
 
+def saved_tree(text: str | None, folder: str | None) -> Tree | None:
+    """Return the config that the run's folder holds, in today's keys and with the paths of today's place."""
+    if text is None or folder is None:
+        return None
+    return relocated(migrated_config(parse_yaml(text)), str(RunFolder(folder).path))
+
+
 def job_tree(arguments: Arguments, settings: list[Setting], folder: str | None, saved_text: str | None) -> Tree:
-    tree = compose(arguments, settings, saved := parse_yaml(saved_text))
+    saved = saved_tree(saved_text, folder)
+    tree = compose(arguments, settings, saved)
     # A model's folder is stored as an absolute path. `resolve` makes it absolute only while the folder exists.
     if saved and isinstance(model := tree.get("model"), dict) and is_hub_model(model):
         named = os.path.abspath(os.path.expanduser(str(model.get("name"))))
@@ -85,7 +95,7 @@ def job_tree(arguments: Arguments, settings: list[Setting], folder: str | None, 
 
 def make_job(name: str, settings: list[Setting], tree: Tree, saved_text: str | None, arguments: Arguments) -> Job:
     """Build a job from `tree`, whose interpolations must already be resolved."""
-    overrides = {setting.key: setting.value for setting in settings}
+    overrides = {setting.key: setting.stored_value for setting in settings}
     swept = [setting.key for setting in settings if setting.swept]
     if tree.get("command") == "train" and (stray := [key for key in ("input", "output") if overrides.get(key)]):
         raise UserError(
@@ -93,8 +103,9 @@ def make_job(name: str, settings: list[Setting], tree: Tree, saved_text: str | N
         )
     kept = {setting.key: setting.value for setting in settings if setting.prefix != "~"}
     _refuse_settings_of_objects(flatten(tree), kept, arguments.given)
-    left_behind = {} if saved_text else _left_behind(arguments, settings, tree)
-    return Job(name, to_config(tree), tree, parse_yaml(saved_text), overrides, swept, arguments.given, left_behind)
+    saved = saved_tree(saved_text, tree["run"].get("dir") if isinstance(tree["run"], dict) else None)
+    stored = without_secrets(tree)
+    return Job(name, to_config(tree), stored, saved, overrides, swept, arguments.given)
 
 
 def _refuse_settings_of_objects(flat: dict[str, Any], overrides: dict[str, Any], given: Given) -> None:
@@ -108,15 +119,6 @@ def _refuse_settings_of_objects(flat: dict[str, Any], overrides: dict[str, Any],
             stray += [f"{part}._target_"] * (flat.get(f"{part}._target_") != TARGET)
         if stray:
             raise UserError(f"{stray[0]} has no effect, since {part} is an object of a Python call. Leave it out.")
-
-
-def _left_behind(arguments: Arguments, settings: list[Setting], tree: Tree) -> dict[str, Any]:
-    keys = {setting.key for setting in settings}
-    if not {"experiment", "optimizer"} <= keys:
-        return {}
-    recipe = compose(arguments, [setting for setting in settings if setting.key == "experiment"])["optimizer"]
-    changed = [key for key in _TUNED if recipe.get(key) and recipe[key] != tree["optimizer"].get(key)]
-    return {f"optimizer.{key}": recipe[key] for key in changed if f"optimizer.{key}" not in keys}
 
 
 def parse_yaml(text: str | None) -> Any:

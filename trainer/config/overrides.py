@@ -12,6 +12,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override, QuotedString
 from hydra.errors import HydraException
 
+from trainer.config.environment import without_secrets
 from trainer.errors import UserError
 from trainer.given import TARGET, Given
 
@@ -26,6 +27,11 @@ class Setting:
     key: str
     value: Any
     swept: bool = False
+    implied: bool = False  # by an object of a Python call, and not typed
+
+    @property
+    def stored_value(self) -> Any:
+        return without_secrets(self.value, self.key)
 
 
 @dataclass(frozen=True)
@@ -50,8 +56,11 @@ class Arguments:
                 f"{self.overrides[swept.index(True)][0].key} has several values. Add --multirun for a sweep, "
                 "write [a,b] for a list, or quote text that has a comma: \"key='a,b'\"."
             )
+        for values in itertools.compress(self.overrides, swept):
+            if len({str(each.stored_value) for each in values}) < len({str(each.value) for each in values}):
+                raise UserError(f"{values[0].key} cannot be swept over secrets, as its values name the jobs' folders.")
         return [
-            (",".join(f"{s.key}={s.value}" for s in itertools.compress(settings, swept)), list(settings))
+            (",".join(f"{s.key}={s.stored_value}" for s in itertools.compress(settings, swept)), list(settings))
             for settings in itertools.product(*self.overrides)
         ]
 
@@ -81,7 +90,7 @@ def parse(argv: list[str], given: Given | None = None) -> Arguments:
             raise UserError(f"the config folder {folder} does not exist. Check --config-dir.")
     return Arguments(
         overrides=(
-            *([setting] for setting in _recording(given, flags.overrides)),
+            *([setting] for setting in _recording(given)),
             *map(_parse_override, flags.overrides),
         ),
         config_dirs=tuple(str(Path(folder).expanduser().resolve()) for folder in flags.config_dir),
@@ -96,12 +105,11 @@ def parse(argv: list[str], given: Given | None = None) -> Arguments:
     )
 
 
-def _recording(given: Given, words: list[str]) -> Iterator[Setting]:
+def _recording(given: Given) -> Iterator[Setting]:
     """Yield the settings that record in the config which parts were passed as Python objects."""
     for group in ("model", "data", "task"):
         if any(key.split(".")[0] == group for key in given.objects):
-            reads_chats = group == "data" and not {"experiment=sft", "experiment=dpo", "data=chats"}.isdisjoint(words)
-            yield Setting("", group, "chats" if reads_chats else "custom")
+            yield Setting("", group, "custom", implied=True)
     for key in given.objects:
         node, (section, _, name) = {"_target_": TARGET, "name": key, "run_dir": None}, key.partition(".")
         if section == "metrics":  # a metric's name may hold a dot, as f0.5 does

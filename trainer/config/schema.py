@@ -16,13 +16,11 @@ TARGET_KINDS = ("class", "labels", "number", "text")
 DATA_OF_KINDS = {"preference": "chats", "sequence": "text_pairs", "tags": "tagged_words", "vector": "text_tuples"}
 UNSTATED = "unstated"  # the kind of target that a task of the user's own has, unless it or the data says otherwise
 LEAST_AUTO_BATCH = 16
-RULES = 2  # docs/runs.md says how those of 1 differ
 
 
 @dataclass
 class RunConfig:
     dir: str | None = None  # the run's folder; a run that is already there continues; null: a new folder in runs/
-    rules: int = RULES  # how data and models are read; a stored run keeps the rules that it began with
 
 
 @dataclass
@@ -51,12 +49,14 @@ class TrainConfig:
     deterministic: bool = False  # use deterministic GPU kernels
     tf32: bool = True  # use TensorFloat-32 for fp32 products on GPUs
     loss_multiplier: float = 1.0  # scales the gradient, and not the logged loss
+    fresh: list[str] = field(default_factory=list)  # patterns of what the starting weights may lack, besides a head
     clip_norm: float | None = None  # clip the norm of the whole gradient to this
     ema_decay: float | None = None  # keep a moving average of the weights, with this decay
     monitor: str = "auto"  # the metric that decides best.pt, plateaus and early stopping
     monitor_mode: str = "auto"  # min or max: whether that metric is better low or high; auto goes by its name
     patience: int | None = None  # stop after this many epochs with no improvement
     max_skipped_steps: int = 10  # end the job after this many steps in a row with NaN or infinity
+    max_skipped_share: float = 0.01  # end the job if more than this share of its steps have NaN or infinity
 
     def total_steps(self, steps_per_epoch: int) -> int:
         return self.steps or self.epochs * steps_per_epoch
@@ -83,7 +83,7 @@ class Unfreezing:
 @dataclass
 class OptimizerConfig:
     name: str = "sgd"  # the option that optimizer=NAME chose
-    lr: float = 0.01  # the learning rate
+    lr: float = 0.01  # the learning rate; one that is marked default(...) is suited to adapters and pretrained models
     head_lr: float | None = None  # a separate learning rate for the last layer
     layer_decay: float | None = None  # each layer's rate is this times that of the layer above
     weight_decay: float = 0.0  # the weight decay; by default norms and biases get none
@@ -138,6 +138,8 @@ class LoaderConfig:
     start_method: str = "fork"  # how workers are started: fork, forkserver or spawn
     prefetch: int = 2  # how many micro-batches each worker loads ahead
     max_unreadable: int = 100  # how many samples may be skipped in an epoch or an evaluation
+    max_unreadable_share: float = 0.05  # the share of a split that they may be, if they are more than two
+    inexact_resume: bool = False  # let a stream go on although its place is lost
     resident_share: float = 0.1  # keep a split on the GPU if it takes at most this share of the free memory
     stream_split: str = "auto"  # how a stream shards itself: auto, none, ranks, workers or both
 
@@ -152,7 +154,7 @@ class DistributedConfig:
     probe_timeout: float = 60.0  # seconds for each try of the link probe; 0: no probe
     probe_fallback: bool = True  # go on with slower NCCL settings if only those pass the probe
     find_unused_parameters: bool = False  # allow a model that skips parameters in some passes
-    sync_batchnorm: bool = False  # take BatchNorm's statistics over all ranks; for GPUs only
+    sync_batchnorm: Any = "auto"  # take BatchNorm's statistics over all ranks; auto: if each has under 16 samples
     bucket_mb: float = 25.0  # the size of DDP's buckets
     compress: str = "none"  # send the gradients as bf16 or fp16, which loses precision
     zero: bool = False  # shard the optimizer's state over the ranks
@@ -232,8 +234,9 @@ class Config:
 
     def for_inference(self, settled: Mapping[str, Any]) -> "Config":
         """Return a copy with no size left at `auto`: each is the run's, or else one that needs no search."""
+        sizes = {key: value for key, value in settled.items() if key != "precision"}
         return self.with_settled(
-            {"batch_size": LEAST_AUTO_BATCH, "micro_batch_size": None, "micro_batch_tokens": None, **settled}
+            {"batch_size": LEAST_AUTO_BATCH, "micro_batch_size": None, "micro_batch_tokens": None, **sizes}
         )
 
 

@@ -20,7 +20,12 @@ from trainer.config.value_checks import check
 from trainer.errors import UserError, first_line, suggest
 
 # The schema cannot type these, as they may be auto. A value from the environment is a text, and must be converted.
-_AUTO_OR = {"batch_size": IntegerNode, "micro_batch_tokens": IntegerNode, "activation_checkpointing": BooleanNode}
+_AUTO_OR: dict[tuple[str, str], Any] = {
+    ("train", "batch_size"): IntegerNode,
+    ("train", "micro_batch_tokens"): IntegerNode,
+    ("train", "activation_checkpointing"): BooleanNode,
+    ("distributed", "sync_batchnorm"): BooleanNode,
+}
 
 
 def resolve(tree: Tree) -> Tree:
@@ -86,9 +91,10 @@ def _typed(as_json: str) -> Config:
     except OmegaConfBaseException as error:
         raise UserError(f"{error.full_key or 'a key'} has a bad value: {first_line(error)}.") from None
     assert isinstance(config, Config)
-    for name, node in _AUTO_OR.items():
+    for (section_name, name), node in _AUTO_OR.items():
+        section = getattr(config, section_name)
         with suppress(OmegaConfBaseException):  # the checks refuse what is neither auto nor of this type
-            setattr(config.train, name, OmegaConf.create({name: node(getattr(config.train, name))})[name])
+            setattr(section, name, OmegaConf.create({name: node(getattr(section, name))})[name])
     return config
 
 

@@ -1,10 +1,11 @@
 """Checks that refuse values of the right type that make no sense."""
 
 import math
+import operator
 from collections.abc import Iterator
 from typing import Any
 
-from trainer.config.schema import COMMANDS, RULES, SPLITS, Config, is_built_in, require, require_local
+from trainer.config.schema import COMMANDS, SPLITS, Config, is_built_in, require, require_local
 from trainer.errors import UserError, suggest
 
 _CHOICES = {
@@ -70,12 +71,11 @@ def check(config: Config) -> None:
         usable = value == "auto" or (value is None and may_be_null) or (type(value) is int and value >= least)
         words = "null, auto" if may_be_null else "auto"
         require(usable, key, value, f"{words}, or a whole number of at least {least}")
-    require(1 <= config.run.rules <= RULES, "run.rules", config.run.rules, f"at most {RULES} in this release")
     decode = config.data.get("decode", "auto") if is_built_in(config.data) else "auto"
-    require(decode in ("auto", "cpu", "gpu", "pillow"), "data.decode", decode, "auto, cpu, gpu or pillow")
-    for name in ("graph", "activation_checkpointing"):
-        switch = getattr(config.train, name)
-        require(switch == "auto" or type(switch) is bool, f"train.{name}", switch, "auto, true or false")
+    require(decode in ("auto", "cpu", "gpu"), "data.decode", decode, "auto, cpu or gpu")
+    for key in ("train.graph", "train.activation_checkpointing", "distributed.sync_batchnorm"):
+        switch = operator.attrgetter(key)(config)
+        require(switch == "auto" or type(switch) is bool, key, switch, "auto, true or false")
     for key in ("weights", "output"):
         require_local(key, getattr(config, key))
     if is_built_in(config.data):
@@ -121,8 +121,8 @@ def _check_combinations(config: Config) -> None:
         raise UserError("distributed.zero shards only optimizer=sgd and adamw. Turn it off, or choose one of those.")
     if config.train.invariant:
         distributed = config.distributed
-        if distributed.sync_batchnorm or distributed.compress != "none":
-            key = "sync_batchnorm" if distributed.sync_batchnorm else "compress"
+        if distributed.sync_batchnorm is True or distributed.compress != "none":
+            key = "sync_batchnorm" if distributed.sync_batchnorm is True else "compress"
             raise UserError(
                 f"distributed.{key} makes results depend on the number of ranks. Turn off either it or train.invariant."
             )

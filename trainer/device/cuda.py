@@ -5,7 +5,7 @@ import dataclasses
 import gc
 import os
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -30,8 +30,6 @@ def prepare_environment() -> None:
 def allow_sharing(launch: Launch) -> None:
     """Let ranks share a GPU. NCCL refuses that within one host, so each rank poses as a host and uses sockets."""
     os.environ.update(NCCL_HOSTID=f"ddp-trainer-rank-{launch.rank}", NCCL_IB_DISABLE="1")
-    if launch.one_node:
-        os.environ["NCCL_SOCKET_IFNAME"] = "lo"
 
 
 @contextmanager
@@ -54,11 +52,24 @@ def bound(device: torch.device) -> Iterator[None]:
                 callers.wait_stream(ours)  # the host must not wait, since a failed job's queue may never end
 
 
-def tune(config: TrainConfig) -> None:
-    deterministic = config.deterministic or config.invariant
-    torch.use_deterministic_algorithms(deterministic)
-    torch.backends.cudnn.benchmark = not deterministic
-    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = config.tf32
+@contextmanager
+def tuned(config: TrainConfig) -> Iterator[None]:
+    """Set torch's flags for a job. A caller that has asked torch for deterministic kernels or no TF32 keeps that."""
+    cudnn, matmul = torch.backends.cudnn, torch.backends.cuda.matmul
+    was_deterministic = torch.are_deterministic_algorithms_enabled()
+    turns_on = (config.deterministic or config.invariant) and not was_deterministic
+    with ExitStack() as undo:
+        if turns_on:
+            torch.use_deterministic_algorithms(True)
+            undo.callback(torch.use_deterministic_algorithms, False)
+        undo.callback(setattr, cudnn, "benchmark", cudnn.benchmark)
+        cudnn.benchmark = not (turns_on or was_deterministic or cudnn.deterministic)
+        with suppress(RuntimeError):  # torch refuses to read these once the caller has used its newer TF32 settings
+            allowed = config.tf32 and cudnn.allow_tf32  # which is true until someone turns it off
+            for backend, before in [(cudnn, cudnn.allow_tf32), (matmul, matmul.allow_tf32)]:
+                undo.callback(setattr, backend, "allow_tf32", before)
+                backend.allow_tf32 = allowed  # type: ignore[attr-defined]
+        yield
 
 
 @contextmanager

@@ -2,13 +2,16 @@
 
 import logging
 import shlex
+from typing import Any
 
 from torch import nn
 from tqdm import tqdm
 
 from trainer.checkpoint.state import TrainState
 from trainer.config.job import Job
+from trainer.config.schema import Config
 from trainer.engine.cuda_graph.graphed_step import OWN_CODE
+from trainer.engine.modes import is_random_or_batchwise
 from trainer.loader.order import MixedOrder
 from trainer.loader.sampler import BatchSampler, ceil_div
 from trainer.models.hub.quantization import Packed
@@ -20,12 +23,6 @@ from trainer.tasks.language.head import has_extra_loss
 log = logging.getLogger(__name__)
 
 _WITHOUT_VAL = ("trainer.data.mnist.", "trainer.data.cifar10.")
-_REMEDIES = {
-    "loading": "more data.workers, or data.cache=true for images",
-    "launching": "a larger train.batch_size",
-    "computing": "train.precision=auto or train.compile=true",
-    "communication": "distributed.compress=bf16, or a larger train.batch_size",
-}
 
 
 def introduce(job: Job, state: TrainState, sampler: BatchSampler, precision: str, ranks: int, last_step: int) -> None:
@@ -43,10 +40,10 @@ def introduce(job: Job, state: TrainState, sampler: BatchSampler, precision: str
         f"{sampler.steps_per_epoch:,} steps an epoch; "
         f"batch {sampler.batch_size} in {micro_batches} micro-batch{'es' * (micro_batches > 1)}, {precision}"
     )
-    if ranks > 1 and not job.config.train.invariant and any(map(_depends_on_micro_batches, state.model.modules())):
+    if ranks > 1 and not job.config.train.invariant and any(map(is_random_or_batchwise, state.model.modules())):
         log.info(
-            "dropout and BatchNorm work on micro-batches, so this model's results depend on the number of ranks. "
-            "With train.invariant=true they do not."
+            "dropout, BatchNorm and spectral norms work on micro-batches, so this model's results depend on the number "
+            "of ranks. With train.invariant=true they do not."
         )
     if ranks > 1 and not job.config.train.invariant and has_extra_loss(state.model):
         log.info(
@@ -77,13 +74,6 @@ def introduce(job: Job, state: TrainState, sampler: BatchSampler, precision: str
         log.info("continuing from step %d", step)
 
 
-def _depends_on_micro_batches(module: nn.Module) -> bool:
-    is_dropout = "Drop" in type(module).__name__
-    rates = [getattr(module, name, None) for name in (("p", "drop_prob") if is_dropout else ("dropout",))]
-    is_norm = isinstance(module, nn.BatchNorm1d | nn.BatchNorm2d | nn.BatchNorm3d)
-    return module.training and (is_norm or any(isinstance(rate, float) and rate > 0 for rate in rates))
-
-
 def _name_optimizer(job: Job) -> None:
     config = job.config
     values = {
@@ -92,16 +82,13 @@ def _name_optimizer(job: Job) -> None:
         "schedule": config.targets.get("schedule", {}).get("_target_", config.schedule.name),
     }
     text = " ".join(f"{key}={value}" for key, value in values.items())
-    unset = [key for key in values if key not in job.overrides]
+    unset = [key for key in values if key not in job.overrides and key not in job.suited]
     if unset and not job.saved and {"model", "model._target_"} & job.overrides.keys():
         text += f" (a default, and not chosen for this model: {', '.join(unset)})"
     log.info("%s", text)
-    if job.left_behind:
-        lost = " ".join(f"{key}={value}" for key, value in job.left_behind.items())
-        log.warning("another optimizer brings its own defaults. To keep what the recipe has, add %s", lost)
 
 
-def summarize(folder: RunFolder, ended_early: bool) -> None:
+def summarize(folder: RunFolder, config: Config, ended_early: bool) -> None:
     summary = read_json(folder.summary)
     if not summary:
         return
@@ -117,12 +104,30 @@ def summarize(folder: RunFolder, ended_early: bool) -> None:
         lines += [f"  {name}: {format_metrics(each)}" for name, each in (sets or {split: summary[split]}).items()]
     if best.get("value") is not None:
         lines.append(f"  best.pt: step {best['step']}, with the {best['of']}, {best['value']:.5g}")
+        if summary.get("test") and best["step"] != summary["step"]:
+            lines.append(f"  the test scores are those of best.pt, and the val scores those of step {summary['step']}")
     if summary.get("skipped_steps"):
         lines.append(f"  skipped steps: {summary['skipped_steps']}")
     if bound := summary.get("bound_by"):
-        may_graph = bound == "launching" and summary["graph"].get("reason") == OWN_CODE
-        lines.append(f"  bound by {bound}: try {'train.graph=true, or ' * may_graph}{_REMEDIES[bound]}")
+        remedies = " or ".join(_remedies(bound, config, summary))
+        lines.append(f"  bound by {bound}" + (f": try {remedies}" if remedies else ""))
     if summary["status"] == "interrupted":
         lines.append(f"  to continue: {shlex.quote(f'run.dir={folder.path}')}")
     lines.append(f"  tensorboard --logdir {shlex.quote(str(folder.tensorboard))}")
     log.info("%s", "\n".join(lines))
+
+
+def _remedies(bound: str, config: Config, summary: dict[str, Any]) -> list[str]:
+    """Return what may help with this bound, and is not in use yet."""
+    larger_batch = {"a larger train.batch_size": True}
+    is_chosen = "precision" in summary["settled"] or config.train.precision != "fp32"
+    helps = {
+        "loading": {"more data.workers": True, "data.cache=true": config.data.get("cache") is False},
+        "launching": {"train.graph=true": summary["graph"].get("reason") == OWN_CODE, **larger_batch},
+        "computing": {"train.precision=auto": not is_chosen, "train.compile=true": not config.train.compile},
+        "communication": {
+            "distributed.compress=bf16": config.distributed.compress == "none" and not config.train.invariant,
+            **larger_batch,
+        },
+    }
+    return [remedy for remedy, applies in helps[bound].items() if applies]

@@ -55,7 +55,7 @@ def evaluate(job: Job, session: Session, dataset: Any = None, collate: Any = Non
     place(parts, loaders, first_in_evaluation(loaders[0].split, config, world.rank, world.size), config, world)
     prepare_task(parts, config, session)
     precision = session.precision(config)
-    mean_check = MeanCheck(parts, precision, world.device, refuses=False, is_new="task" in job.given.objects)
+    mean_check = MeanCheck(parts, precision, world.device, is_new="task" in job.given.objects)
     evaluator = Evaluator(parts, build_named(job, "metrics"), mean_check, config, precision, world)
     results: dict[str, Any] = {"weights": weights and weights.source, "step": saved.get("step")}
     scores, tallies = dict[str, Any](), {}
@@ -96,9 +96,10 @@ def _seems_trained_on(job: Job, source: DataSource, parts: Parts, train_size: in
             f"{root} has changed since the run, whose checkpoint does not record what it held out. Restore the data, "
             "or name data that it never saw."
         )
-    if same_size and not same_place:
-        log.warning(
-            "%s is assumed to be the run's own data, as its size matches. To score all of it, put it in val/.", root
+    if same_size and not same_place and job.config.evaluate.split == "auto":
+        raise UserError(
+            f"{root} is as large as the run's own data, and the checkpoint does not record which that was. If it is "
+            "that data, add evaluate.split=val. To score all of it, put it in a folder val/."
         )
     return same_place or same_size
 

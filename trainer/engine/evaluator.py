@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from trainer.compat import tree_map_only
-from trainer.config.schema import Config
+from trainer.config.schema import Config, LoaderConfig
 from trainer.device.choice import autocast
 from trainer.engine.fingerprint import fingerprint
 from trainer.engine.mean_check import MeanCheck
@@ -23,6 +23,7 @@ from trainer.engine.modes import evaluation_mode
 from trainer.engine.padding import Padding
 from trainer.engine.parts import Parts
 from trainer.engine.stateful_metrics import StatefulMetrics
+from trainer.engine.task import OwnState
 from trainer.engine.whole_batch import Groups
 from trainer.errors import UserError, some
 from trainer.loader.base import Loaded, Loader, load, seed_micro_batch
@@ -40,10 +41,15 @@ Metrics = dict[str, float]
 _DIVISOR = " (divisor)"
 
 
-def refuse_too_many_unreadable(count: int, reasons: list[str], limit: int) -> None:
-    if count > limit:
+def most_unreadable(config: LoaderConfig, total: int) -> float:
+    return min(config.max_unreadable, max(config.max_unreadable_share * total, 2))
+
+
+def refuse_too_many_unreadable(count: int, total: int, reasons: list[str], config: LoaderConfig) -> None:
+    if count > most_unreadable(config, total):
+        key = "max_unreadable" if count > config.max_unreadable else "max_unreadable_share"
         raise UserError(
-            f"{count} samples could not be read, more than loader.max_unreadable={limit}: {some(reasons, 3)}. "
+            f"{count} samples could not be read, more than loader.{key}={getattr(config, key)}: {some(reasons, 3)}. "
             "Repair or remove them, or raise the limit."
         )
 
@@ -55,6 +61,7 @@ class _Share:
     sums: dict[str, Any] = field(default_factory=lambda: defaultdict(float))
     per_sample: list[tuple[int, dict[str, Any]]] = field(default_factory=list)  # by each batch's first sample
     unreadable: list[str] = field(default_factory=list)
+    samples: int = 0
     fingerprint: int = 0
     states: list[Any] = field(default_factory=list)
 
@@ -78,7 +85,8 @@ class Evaluator:
         self._groups = Groups(parts, size, world) if isinstance(parts.task.source, WholeBatch) else None
         self._arrange = parts.arranger()
         self.fingerprint = 0  # of the split that was scored last
-        self._has_begun = self._has_warned = False
+        self._has_begun = False
+        self._is_shared = True  # each rank scores a share of the samples, and not all of them
 
     def score(
         self,
@@ -87,27 +95,61 @@ class Evaluator:
         give_up: Callable[[], bool] = bool,
     ) -> Metrics | None:
         """Return the same metrics on every rank, or None on all of them if any rank gave up."""
-        self.world.heartbeat.enter("evaluation")
+        may_tally = self._is_shared and self.world.size > 1 and not self._parts.calls_collectives
+        before = self._task.own_state() if may_tally else None
+        metrics = self._score(loader, observe, give_up, before)
+        if before and not self._is_shared:
+            before.restore()
+            metrics = self._score(loader, None, give_up)
+        return metrics
+
+    def _score(
+        self,
+        loader: Loader,
+        observe: Callable[[Loaded, Outcome], None] | None,
+        give_up: Callable[[], bool],
+        before: OwnState | None = None,
+    ) -> Metrics | None:
+        world = self.world
+        world.heartbeat.enter("evaluation")
         self._stateful.reset()
         if self._groups:
             self._groups.clear()
-        before, buffers = self._task.own_state(), self._buffers.snapshot()
+        buffers = self._buffers.snapshot()
         try:
             with evaluation_mode(self._task.module), evaluation_mode(self._model):
-                gathered = self.world.all_gather_object(self._score_own_share(loader, observe, give_up))
+                own = self._score_own_share(loader, observe if self._is_shared or not world.rank else None, give_up)
+                gathered = world.all_gather_object(own)
         finally:
             self._buffers.restore(buffers)  # a detector gives its loss only in training mode, which a task may enter
-        self._notice_own_state(before)
         if len(shares := [share for share in gathered if share]) < len(gathered):
             return None
+        shares = shares if self._is_shared else shares[:1]
         unreadable = [reason for share in shares for reason in share.unreadable]
-        refuse_too_many_unreadable(len(unreadable), unreadable, self._config.loader.max_unreadable)
+        total = sum(share.samples for share in shares)
+        refuse_too_many_unreadable(len(unreadable), total, unreadable, self._config.loader)
         self.fingerprint = sum(share.fingerprint for share in shares) % 2**62
-        with self.world.heartbeat.flag("patient"):  # a metric such as detection's mAP may compute for minutes
+        tallied = before.changes() if before else []
+        collectives = world.heartbeat.count_collectives()
+        with world.heartbeat.flag("patient"):  # a metric such as detection's mAP may compute for minutes
             metrics = self._summarize(shares)
         self._stateful.reset()
-        # A task's summary may draw on state of its own, and every decision needs one value on all ranks.
-        return self.world.on_first(lambda: {**metrics, "unreadable": len(unreadable)} if unreadable else metrics)
+        if before and collectives == world.heartbeat.count_collectives():  # or else it has pooled its tallies itself
+            self._stop_sharing_if(tallied, loader)
+        # Every decision needs one value on all ranks.
+        return world.on_first(lambda: {**metrics, "unreadable": len(unreadable)} if unreadable else metrics)
+
+    def _stop_sharing_if(self, tallied: list[str], loader: Loader) -> None:
+        """A task that keeps tallies of its own for `summarize` is right only if it sees all samples."""
+        names = [name for of_rank in self.world.all_gather_object(tallied) for name in of_rank]
+        if not names:
+            return
+        remedy = "Return Outcome(..., per_sample=...), or use a torchmetrics metric."
+        if loader.split.is_stream:
+            raise UserError(f"the task's {names[0]} would count only one rank's share of the stream. {remedy}")
+        self._is_shared = False
+        text = "the task counts for itself in its %s, so each rank scores all samples, which is slower. %s"
+        log.warning(text, names[0], remedy)
 
     def fingerprint_at(self, loader: Loader, batch_size: int) -> int:
         """Return the split's fingerprint in batches of another size, whose padding differs. This is a collective."""
@@ -116,21 +158,11 @@ class Evaluator:
         for loaded in self._batches(loader, bool, config):
             self.world.heartbeat.tick()
             mine += 0 if loaded.batch is None else _fingerprint(loader, loaded)
-        return sum(self.world.all_gather_object(mine)) % 2**62
+        return (sum(self.world.all_gather_object(mine)) if self._is_shared else mine) % 2**62
 
     @property
     def batch_size(self) -> int:
         return evaluation_batch_size(self._config.train, self._parts.info.input_shape, self.world.on_gpu)
-
-    def _notice_own_state(self, before: dict[str, Any]) -> None:
-        changed = [name for name, value in self._task.own_state().items() if before.get(name) != value]
-        if changed and self.world.size > 1 and not self.world.rank and not self._has_warned:
-            self._has_warned = True
-            log.warning(
-                "the task's %s changed in evaluation, and has seen only one rank's share of the samples. A metric made "
-                "from it is wrong: return Outcome(..., per_sample=...), or use a torchmetrics metric.",
-                changed[0],
-            )
 
     @torch.no_grad()
     def sample_text(self) -> str | None:
@@ -149,6 +181,7 @@ class Evaluator:
         batches = self._batches(loader, give_up, self._config)
         for loaded in self._in_lockstep(batches, loader) if self._pads else batches:
             world.heartbeat.tick()
+            share.samples += len(loaded.micro_batch.samples)
             share.unreadable += loaded.unreadable.values()
             outcome = None if loaded.batch is None else self._pass(loaded, loader, share, recurrent)
             if self._groups and self._ends_group(loaded, loader):
@@ -195,8 +228,9 @@ class Evaluator:
         world, shape, group = self.world, self._parts.info.input_shape, self._groups.size if self._groups else None
         if isinstance(loader, StreamLoader):
             return loader.read_through(group or evaluation_batch_size(config.train, shape, world.on_gpu), give_up)
+        rank, ranks = (world.rank, world.size) if self._is_shared else (0, 1)
         micro_batches = evaluation_micro_batches(
-            loader.split, config.train, config.seed, world.rank, world.size, shape, world.on_gpu, group
+            loader.split, config.train, config.seed, rank, ranks, shape, world.on_gpu, group
         )
         return itertools.takewhile(lambda _: not give_up(), loader.read(micro_batches))
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from trainer.checkpoint.saver import Saver
 from trainer.engine.announcements import introduce, summarize
-from trainer.engine.evaluator import refuse_too_many_unreadable
+from trainer.engine.evaluator import most_unreadable, refuse_too_many_unreadable
 from trainer.engine.memory_guard import PassTooLarge
 from trainer.engine.metrics_logger import MetricsLogger
 from trainer.engine.step import PendingStep, StepResult
@@ -26,6 +26,9 @@ if TYPE_CHECKING:
     from trainer.engine.trainer import Trainer
 
 log = logging.getLogger(__name__)
+
+_ALWAYS_TOLERATED = 2  # skipped steps, however short the run
+_SHORTEST_SPAN = 1000  # of the steps that a share is taken of, so that early bad luck does not end a long run
 
 
 class Loop:
@@ -46,6 +49,7 @@ class Loop:
         )
         if self.trainer.limits.tokens:
             log.info("%s", self.trainer.limits.describe())
+        self.folder = folder
         status, started = "failed", time.monotonic()
         self.logger = MetricsLogger(
             self.trainer.job, self.state, self.trainer.recorder, self.hooks.metrics, self.last_step, world
@@ -75,16 +79,22 @@ class Loop:
             session.wants_restart = True
             log.info("step %d has passed this time, so the job restarts without CUDA_LAUNCH_BLOCKING", restart_after)
         if world.rank == 0:
-            summarize(folder, ended_early=status == "finished" and progress.step < self.last_step)
+            summarize(folder, config, ended_early=status == "finished" and progress.step < self.last_step)
         return status
 
     def _loop(self) -> str:
         progress, self._is_fresh = self.progress, True
         self.stopping = self.save_wanted = self.has_validated = self.ended_by_hook = self._has_prepared = False
         self.pending: deque[PendingStep] = deque()
+        is_rescored = self.trainer.scores_are_stale and bool(progress.scores)
+        if is_rescored:
+            self.trainer.validation.score_best_again(self.folder)
         self._call_hooks("on_start")
         if self.trainer.thawing.thaw(progress.step, self.sampler.steps_per_epoch, self.state.freezing.changed()):
             self._follow_freezing()
+        if is_rescored and progress.scored_step == progress.step:
+            self._validate(is_first=True, counts=False)
+            self.saver.save()
         if self._at_boundary() and progress.scored_step < progress.step:  # it was stopped while scoring
             self._validate_and_save()
         batches = self._batches()
@@ -192,20 +202,38 @@ class Loop:
             self.logger.record_step(pending, result, self.sampler.span(pending.number - 1)[1])
 
     def _count_faults(self, step: int, result: StepResult) -> None:
-        progress, limit = self.progress, self.config.loader.max_unreadable
+        progress = self.progress
         if (step - 1) % self.sampler.steps_per_epoch == 0:
             progress.unreadable_in_epoch = 0
         progress.unreadable_in_epoch += result.unreadable
-        if progress.unreadable_in_epoch > limit:
+        if result.unreadable and progress.unreadable_in_epoch > most_unreadable(self.config.loader, self._epoch_size):
             parts = self.world.all_gather_object(list(self.trainer.loaders["train"].unreadable))
             reasons = [reason for part in parts for reason in part]
-            refuse_too_many_unreadable(progress.unreadable_in_epoch, reasons, limit)
+            refuse_too_many_unreadable(progress.unreadable_in_epoch, self._epoch_size, reasons, self.config.loader)
         progress.skipped_steps += result.skipped or any(own.skipped for _, own in result.phases)
         if not result.phases:
             progress.non_finite_in_a_row = self._in_a_row(progress.non_finite_in_a_row, step, result)
         for phase, own in result.phases:
             counts = progress.non_finite_by_phase
             counts[phase.name] = self._in_a_row(counts.get(phase.name, 0), step, own, phase)
+        self._limit_skipped_share(step, result.non_finite or any(own.non_finite for _, own in result.phases))
+
+    @property
+    def _epoch_size(self) -> int:
+        return self.sampler.steps_per_epoch * self.sampler.batch_size
+
+    def _limit_skipped_share(self, step: int, is_non_finite: bool) -> None:
+        """End a job that skips now and then, as a few rows with NaN make it do. A streak has its own limit."""
+        self.progress.non_finite_steps += is_non_finite
+        count, share = self.progress.non_finite_steps, self.config.train.max_skipped_share
+        if count <= _ALWAYS_TOLERATED or (is_non_finite and step < self.last_step):
+            return
+        if count > share * max(step, min(self.last_step, _SHORTEST_SPAN)):
+            self.saver.wait()
+            raise Diverged(
+                f"the loss or gradient was not finite in {count} of {step} steps, whose samples were not learned. "
+                f"That is more than train.max_skipped_share={share}"
+            )
 
     def _in_a_row(self, so_far: int, step: int, result: StepResult, phase: Phase | None = None) -> int:
         """Return how many updates in a row were not finite, and end the job if they are too many."""
@@ -229,14 +257,14 @@ class Loop:
             is_first, self.has_validated = not self.has_validated, True
             if is_saved := len(self.trainer.loaders) > 1 and is_first:  # a bug in evaluation shows the first time
                 self.saver.save()
-            self._validate(is_first)
+            self._validate(is_first, self._counts_for_patience())
         self.saver.save(same_weights=is_saved and not self.hooks.act_at("after_validation"))
         self.state.freezing.refuse_new_parameters()
         self.trainer.frozen_guard.refuse_changes()
 
-    def _validate(self, is_first: bool) -> None:
-        progress, counts = self.progress, self._counts_for_patience()
-        scores = self.trainer.validation.score("val", self._wants_stop)
+    def _validate(self, is_first: bool, counts: bool) -> None:
+        progress = self.progress
+        scores = self.trainer.validation.score_val(self._wants_stop)
         if scores is None:
             self.stopping = True
             return
@@ -252,6 +280,6 @@ class Loop:
         self.trainer.step.graphed.review()
 
     def _score_test(self) -> bool:
-        scores = self.trainer.validation.score("test", self._wants_stop)
+        scores = self.trainer.validation.score_test(self.folder, self._wants_stop)
         self.logger.record_scores(scores or {})
         return scores is not None

@@ -1,14 +1,16 @@
 """Tells whether a task returns a mean where a sum is due, by scoring some samples once and twice over.
 
-A sum doubles with its count, and a mean does not. The check calls a copy of the task, and only if there is a doubt.
+A sum doubles with its count, and a mean does not. A loss that changes when its batch is cut in two is noticed as well.
+The checks call a copy of the task.
 """
 
+import functools
 import io
 import logging
 import math
 import pickle
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from typing import Any
 
 import numpy as np
@@ -16,8 +18,10 @@ import torch
 from torch import Tensor, nn
 
 from trainer import compat
+from trainer.checkpoint.attributes import numbers_kept
 from trainer.device.choice import autocast
 from trainer.device.cuda import map_tensors
+from trainer.engine.modes import evaluation_mode, is_random_or_batchwise
 from trainer.engine.parts import Parts
 from trainer.engine.task import BoundTask
 from trainer.errors import UserError
@@ -34,15 +38,18 @@ _TRIALS, _DEVIATIONS = 12, 5  # for a task that draws random numbers
 # It is 2 for a sum that has been multiplied by its count.
 _MEAN, _SUM = (0.3, 0.7), 0.99
 _WHOLE_ROWS, _WHOLE_COPIES = 16, 4
+_HALVED_ROWS = 16
+_ROUNDING = {"fp32": 2e-3, "fp16": 1e-2, "bf16": 3e-2}  # of a loss; fp32 may be TensorFloat-32
 
 
 class MeanCheck:
-    """Looks at the first batch that it is shown. With `refuses` a mean is an error, and otherwise a warning."""
+    """Looks at the first batch that it is shown. What is surely a mean is refused, and a doubt is a warning."""
 
-    def __init__(self, parts: Parts, precision: str, device: torch.device, refuses: bool, is_new: bool = False) -> None:
-        self._parts, self._precision, self._device, self.refuses = parts, precision, device, refuses
+    def __init__(self, parts: Parts, precision: str, device: torch.device, is_new: bool = False) -> None:
+        self._parts, self._precision, self._device = parts, precision, device
         self._is_new = is_new  # the task is scored without having been trained with, so there is no graph to go by
         self.is_due, self._doubts = parts.task.is_users and not parts.task.is_composite, dict[str, str]()
+        self._has_warned = False
         self.is_whole_due = parts.task.is_users  # a WholeBatch shows its loss to `of_whole_batch`
 
     def before_forward(self, batch: Any, samples: int) -> None:
@@ -63,19 +70,71 @@ class MeanCheck:
     def after_backward(self) -> None:
         batch, self._batch, self.is_due = self._batch, None, False
         if self._doubts.get(_LOSS) == "certain":
-            return self._report(_LOSS, "is a mean", self.refuses)
+            return self._report(_LOSS, "is a mean", True)
         ratios = self._ratios(batch) if self._doubts else {}
         for name, evidence in self._doubts.items():
             found = ratios.get(name, [])
             ratio, noise = (np.mean(found), np.std(found) / math.sqrt(len(found))) if found else (1.0, 0.0)
             if _MEAN[0] < ratio < min(_MEAN[1], 1 - _DEVIATIONS * noise):
-                self._report(name, "is a mean", self.refuses)
+                self._report(name, "is a mean", True)
             elif self._is_scaled and abs(ratio - 2) < 0.1 + noise and ratio > 1 + _DEVIATIONS * noise:
                 self._report_sum(name)
             elif ratio < _SUM - _DEVIATIONS * noise:
                 self._report(name, "seems to have a part that is a mean", False)
             elif evidence == "likely" and (not found or _MEAN[0] < ratio < _MEAN[1]):
                 self._report(name, "seems to be a mean", False)
+        if self._parts.model.training and self._samples > 1 and not self._has_warned and self._halves_differ(batch):
+            log.warning(
+                "the task's loss for a batch is not that of its two halves, so the results depend on the number of "
+                "ranks and on the micro-batches. Return the count that the loss is a mean over, make a loss that "
+                "couples samples a WholeBatch, or set train.invariant=true."
+            )
+
+    def _halves_differ(self, batch: Any) -> bool:
+        """Score some samples together and in two halves. Dropout and BatchNorm are off, as the run names those."""
+        rows = min(self._samples, _HALVED_ROWS)
+        parts = (slice(0, rows), slice(0, rows // 2), slice(rows // 2, rows))
+        gaps, sizes = list[float](), list[float]()
+        with self._trials() as score, torch.no_grad(), ExitStack() as undo:
+            for module in filter(is_random_or_batchwise, self._parts.model.modules()):
+                undo.enter_context(evaluation_mode(module))
+            while score and len(gaps) < _TRIALS:
+                whole, *halves = (score(_repeated(batch, self._samples, part, 1)) for part in parts)
+                if not math.isclose(whole.count, sum(half.count for half in halves)):
+                    return False  # the batch could not be cut
+                pooled = sum(float(half.loss) for half in halves) / sum(float(half.weight) for half in halves)
+                gaps.append(float(whole.loss) / float(whole.weight) - pooled)
+                sizes.append(abs(pooled))
+                if abs(gaps[-1]) <= _ROUNDING[self._precision] * sizes[-1] and len(gaps) == 1:
+                    return False
+                if gaps[1:] == gaps[:1]:  # it draws no random numbers
+                    break
+            noise = _DEVIATIONS * np.std(gaps) / math.sqrt(len(gaps)) if gaps else math.inf
+            return bool(gaps and abs(np.mean(gaps)) > noise + _ROUNDING[self._precision] * np.mean(sizes))
+        return False
+
+    @contextmanager
+    def _trials(self) -> Iterator[Callable[[Any], Any] | None]:
+        """Yield what scores a batch with a copy of the task, and leaves no trace. An error only ends the block."""
+        parts, buffers = self._parts, Buffers(self._parts.modules)
+        if parts.equal_passes:  # the other ranks would not join its collectives
+            yield None
+            return
+        before = buffers.snapshot()
+        fresh_task = functools.cache(lambda: _copier(parts.task.source, parts.model))
+
+        def score(batch: Any) -> Outcome:
+            try:
+                with autocast(self._precision, self._device), numbers_kept(parts.model):
+                    return BoundTask.of(fresh_task()())(parts.model, batch, None)
+            finally:
+                buffers.restore(before)
+
+        # The batch may have a layout of its own, such as a graph's.
+        with HostGenerators().applied(), suppress(Exception), ExitStack() as undo:
+            for norm in sync_norms(parts.modules):  # in eval mode it calls no collective
+                undo.enter_context(evaluation_mode(norm))
+            yield score
 
     def of_whole_batch(self, outcome: Outcome, embeddings: list[Tensor], score: Callable[..., Outcome]) -> None:
         """`score(loss, embeddings)` calls a WholeBatch's loss.
@@ -86,10 +145,10 @@ class MeanCheck:
         self.is_whole_due = False
         self.before_backward(outcome)
         if (evidence := self._doubts.get(_LOSS)) == "certain":
-            return self._report(_LOSS, "is a mean", self.refuses)
+            return self._report(_LOSS, "is a mean", True)
         ratios = self._whole_ratios(embeddings, score) if self._doubts else {}
         if evidence and not self._is_scaled and abs(ratios.get(_LOSS, 1) - 0.5) < 0.1:
-            self._report(_LOSS, "is a mean", self.refuses)
+            self._report(_LOSS, "is a mean", True)
         elif evidence and self._is_scaled and abs(ratios.get(_LOSS, 1) - 2) < 0.4:
             self._report_sum(_LOSS)
         elif evidence == "likely" and _LOSS not in ratios:
@@ -117,7 +176,7 @@ class MeanCheck:
 
     def _report_sum(self, name: str) -> None:
         text = f"the {name} that the task gives Outcome.of_mean is a sum, and must be a mean. Write .mean()."
-        self._say(text, self.refuses)
+        self._say(text, True)
 
     def _report(self, name: str, finding: str, refuses: bool) -> None:
         remedy = 'Write reduction="sum"' if name == _LOSS else "Write .sum()"
@@ -127,51 +186,42 @@ class MeanCheck:
             refuses,
         )
 
-    @staticmethod
-    def _say(text: str, refuses: bool) -> None:
+    def _say(self, text: str, refuses: bool) -> None:
         if refuses:
             raise UserError(text)
+        self._has_warned = True
         log.warning("%s", text)
 
     def _ratios(self, batch: Any) -> dict[str, list[float]]:
         """Return each figure's ratio in each trial, or nothing if the batch cannot be doubled."""
-        parts, buffers = self._parts, Buffers(self._parts.modules)
-        if parts.equal_passes or sync_norms(parts.modules):  # the other ranks would not join its collectives
-            return {}
         rows = self._samples // 2 if self._samples >= 4 else self._samples  # so that it needs no more memory
-        before, ratios = buffers.snapshot(), dict[str, list[float]]()
-        graph: AbstractContextManager[Any] = nullcontext() if parts.model.training else torch.no_grad()
-        try:
-            fresh_task = _copier(parts.task.source, parts.model)
+        ratios: dict[str, list[float]] = {}
+        graph: AbstractContextManager[Any] = nullcontext() if self._parts.model.training else torch.no_grad()
+        with self._trials() as score_batch, graph:
+            if score_batch is None:
+                return {}
 
             def score(times: int) -> tuple[float, dict[str, float]]:
-                with autocast(self._precision, self._device):
-                    outcome = BoundTask.of(fresh_task())(
-                        parts.model, _repeated(batch, self._samples, rows, times), None
-                    )
-                buffers.restore(before)
+                outcome = score_batch(_repeated(batch, self._samples, slice(rows), times))
                 figures = {name: (outcome.metrics or {}).get(name) for name in self._doubts} | {_LOSS: outcome.loss}
                 values = {name: torch.as_tensor(value).item() for name, value in figures.items() if value is not None}
                 return float(outcome.count), values
 
-            with HostGenerators().applied(), graph:
-                for _ in range(1 if score(1) == score(1) else _TRIALS):
-                    (count, once), (doubled_count, twice) = score(1), score(2)
-                    if not math.isclose(doubled_count, 2 * count, rel_tol=0.25):
-                        return {}
-                    for name in once.keys() & twice.keys():
-                        if once[name] and math.isfinite(once[name] + twice[name]):
-                            ratios.setdefault(name, []).append(twice[name] / once[name] * count / doubled_count)
-        except Exception:  # the batch has a layout of its own, such as a graph's
-            buffers.restore(before)
-            return {}
-        return ratios
+            for _ in range(1 if score(1) == score(1) else _TRIALS):
+                (count, once), (doubled_count, twice) = score(1), score(2)
+                if not math.isclose(doubled_count, 2 * count, rel_tol=0.25):
+                    return {}
+                for name in once.keys() & twice.keys():
+                    if once[name] and math.isfinite(once[name] + twice[name]):
+                        ratios.setdefault(name, []).append(twice[name] / once[name] * count / doubled_count)
+            return ratios
+        return {}
 
 
-def _repeated(batch: Any, samples: int, rows: int, times: int, is_top: bool = True) -> Any:
-    """Return the first `rows` of the batch's `samples`, `times` over."""
+def _repeated(batch: Any, samples: int, rows: slice, times: int, is_top: bool = True) -> Any:
+    """Return these `rows` of the batch's `samples`, `times` over."""
     if isinstance(batch, Tensor):
-        return torch.cat([batch[:rows]] * times) if batch.shape[:1] == (samples,) else batch
+        return torch.cat([batch[rows]] * times) if batch.shape[:1] == (samples,) else batch
     if isinstance(batch, Mapping):
         parts = {key: _repeated(value, samples, rows, times, False) for key, value in batch.items()}
         (copied := map_tensors(lambda tensor: tensor, batch)).update(parts)
@@ -179,7 +229,7 @@ def _repeated(batch: Any, samples: int, rows: int, times: int, is_top: bool = Tr
     if not isinstance(batch, list | tuple):
         return batch
     if len(batch) == samples and not is_top:
-        return batch[:rows] * times
+        return batch[rows] * times
     items = [_repeated(item, samples, rows, times, False) for item in batch]
     return type(batch)(*items) if hasattr(batch, "_fields") else type(batch)(items)
 

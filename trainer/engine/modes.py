@@ -85,3 +85,12 @@ def buffers_guarded(modules: list[nn.Module]) -> Iterator[None]:
                     buffer.data.copy_(values)
                 elif getattr(getattr(module, name, None), "shape", None) == values.shape:
                     setattr(module, name, buffer.detach().copy_(values))
+
+
+def is_random_or_batchwise(module: nn.Module) -> bool:
+    """Whether, in training mode, a sample's result depends on the pass that it is in, as under dropout or BatchNorm."""
+    name = type(module).__name__
+    rates = [getattr(module, key, None) for key in (("p", "drop_prob") if "Drop" in name else ("dropout",))]
+    is_random = any(isinstance(rate, float) and rate > 0 for rate in rates)
+    is_iterated = name == "_SpectralNorm" or hasattr(module, "weight_u")  # each pass refines its estimate
+    return module.training and (is_random or is_iterated or ("BatchNorm" in name and hasattr(module, "momentum")))

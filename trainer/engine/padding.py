@@ -6,7 +6,6 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
-from torch import nn
 
 from trainer import protocols
 from trainer.engine.parts import Parts
@@ -27,7 +26,7 @@ class Padding:
             raise UserError("none of the first samples can be read, and the ranks need some as padding. Repair them.")
         self._batch = parts.arranger()(self._batch)
         # A synchronised norm must keep what it learns from the other ranks in such a pass.
-        self._buffers = Buffers(parts.modules, without=lambda module: isinstance(module, nn.SyncBatchNorm))
+        self._buffers = Buffers(parts.modules, without=set(sync_norms(parts.modules)).__contains__)
 
     def batch(self) -> Any:
         return self._world.upload(copy.deepcopy(self._batch))

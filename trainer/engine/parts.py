@@ -75,7 +75,7 @@ def build_named(job: Job, section: str) -> dict[str, Any]:
     built = {}
     for name, node in getattr(job.config, section).items():
         if node["_target_"] == TARGET and node["name"] not in job.given.objects:
-            log.warning("%s was given to an earlier Python call and not to this one, so it is left out", node["name"])
+            log.info("changed: %s was given to an earlier Python call, and this one goes without it", node["name"])
         else:
             built[name] = build(f"{section}.{name}", node, job.given)
     return built

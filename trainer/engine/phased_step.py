@@ -88,9 +88,7 @@ class PhasedStepBuilder(StepBuilder):
             key = f"the parameters of phase {phase.name}"
             own = {p for pattern in patterns for p in matching(parts.model, parts.task.trainable, pattern, key)}
             task = BoundTask.of(phase.loss)
-            mean_check = MeanCheck(
-                replace(parts, task=task), self.precision, self.world.device, self.mean_check.refuses
-            )
+            mean_check = MeanCheck(replace(parts, task=task), self.precision, self.world.device)
             feed = parts, self.loader, self.sampler, self.first, self.finish_batch, mean_check, self.sparse
             builder = StepBuilder(*feed, _config_of(phase, self.config), self.precision, self.world, self.limits)
             lanes.append(_Lane(phase, builder, task, [p for p in parts.parameters().values() if p not in own]))

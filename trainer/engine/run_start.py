@@ -12,7 +12,8 @@ from trainer.checkpoint.resume import review_monitor
 from trainer.checkpoint.state import TrainState
 from trainer.checkpoint.weights import Weights
 from trainer.config.job import Job
-from trainer.config.schema import is_hub_model
+from trainer.config.migrations import migrated_checkpoint
+from trainer.config.schema import Config, is_hub_model
 from trainer.errors import UserError
 from trainer.report.metrics_file import read_rows
 from trainer.report.trackers import require_trackers
@@ -47,7 +48,8 @@ def claiming(job: Job, folder: RunFolder, session: Session) -> Iterator[None]:
 def read_resume_point(folder: RunFolder, verify: bool) -> Weights | None:
     """Read the newest undamaged checkpoint. A run that never saved starts over; one that lost its files is refused."""
     if found := newest_checkpoint(folder, verify):
-        return dataclasses.replace(Weights.of_checkpoint(*found), checkpoint=found[1])
+        path, content = found
+        return dataclasses.replace(Weights.of_checkpoint(path, content), checkpoint=migrated_checkpoint(content))
     logged = max((row["step"] for row in read_rows(folder.metrics)), default=0)
     if logged and (not folder.checkpoints.is_dir() or read_json(folder.summary).get("status") == "finished"):
         raise UserError(
@@ -59,9 +61,11 @@ def read_resume_point(folder: RunFolder, verify: bool) -> Weights | None:
     return None
 
 
-def begin(job: Job, folder: RunFolder, checkpoint: Path | None, state: TrainState, files: dict[str, bytes]) -> Any:
+def begin(
+    job: Job, config: Config, folder: RunFolder, checkpoint: Path | None, state: TrainState, files: dict[str, bytes]
+) -> Any:
     """On rank 0, write what a run starts with. Return the progress, which a changed train.monitor may have changed."""
-    progress = review_monitor(job.config, folder, state.progress).state_dict()
+    progress = review_monitor(config, folder, state.progress).state_dict()
     try:
         folder.begin(job.config_text)
         for name, content in files.items():

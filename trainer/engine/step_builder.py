@@ -83,9 +83,8 @@ class StepBuilder:
 
     def step(self, state: TrainState) -> Any:
         parts, config, world = self.parts, self.config, self.world
-        held = parts.held() if config.run.rules > 1 else {}
         watched = {} if state.strategy.checks_gradients else state.trained
-        first = FirstGradients(watched, held, config.distributed.find_unused_parameters)
+        first = FirstGradients(watched, parts.held(), config.distributed.find_unused_parameters)
         self._built.callback(first.close)
         device_half = DeviceHalf(state, self.finish_batch, first, self.mean_check, config, self.precision, world)
         graphed = GraphedStep(device_half, state, parts.task, self.sampler, self.loader, config, world)

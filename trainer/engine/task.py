@@ -7,9 +7,10 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 from torch import Tensor, nn
 
-from trainer.compat import tree_leaves
+from trainer.compat import tree_leaves, tree_map
 from trainer.engine.modes import enter_training_mode
 from trainer.engine.task_state import SavedState, frozen_in, state_of
 from trainer.errors import UserError, first_line
@@ -89,14 +90,9 @@ class BoundTask:
             detail = str(error).partition("\n")[2].strip().partition("\n")[0] or first_line(error)
             raise UserError(f"the run's task had another state ({detail[:200]}). Give the task that it had.") from None
 
-    def own_state(self) -> dict[str, Any]:
-        """Take a rough snapshot of a user's task, to notice whether it gathers state for its `summarize`."""
-        members = getattr(self.source, "__dict__", {}) if self.is_users and hasattr(self.source, "summarize") else {}
-        return {name: _sketch(value) for name, value in members.items()}
-
-    @property
-    def saves_itself(self) -> bool:
-        return not self.is_users or "_extra_state" in self.module.state_dict()
+    def own_state(self) -> "OwnState | None":
+        """Take a snapshot of a user's task, if it may gather state for its `summarize`."""
+        return OwnState(self.source) if self.is_users and hasattr(self.source, "summarize") else None
 
     def __call__(self, model: Any, batch: Any, state: Any) -> Outcome:
         training = model.training
@@ -106,8 +102,50 @@ class BoundTask:
         return checked(result, training)
 
 
-def _sketch(value: Any) -> list[Any]:
-    return [repr(leaf) if isinstance(leaf, int | float | Tensor) else id(leaf) for leaf in tree_leaves(value)]
+class OwnState:
+    """The plain values, containers and buffers that a task holds, as they were at one moment."""
+
+    def __init__(self, task: Any) -> None:
+        self._task = task
+        self._before = tree_map(_copied, self._read())
+
+    def _read(self) -> dict[str, Any]:
+        if not isinstance(self._task, nn.Module):
+            return dict(getattr(self._task, "__dict__", {}))
+        members = {name: value for name, value in vars(self._task).items() if name not in vars(nn.Module())}
+        return members | dict(self._task.named_buffers(recurse=False))
+
+    def changes(self) -> list[str]:
+        now = self._read()
+        return [name for name, value in now.items() if not _are_alike(self._before.get(name), value)]
+
+    def restore(self) -> None:
+        for name in self.changes():
+            if name in self._before:
+                setattr(self._task, name, self._before[name])
+            else:
+                delattr(self._task, name)
+
+
+def _copied(leaf: Any) -> Any:
+    if isinstance(leaf, Tensor) and not isinstance(leaf, nn.Parameter):
+        return leaf.detach().clone()
+    return copy.copy(leaf) if isinstance(leaf, np.ndarray | set | dict | list) else leaf
+
+
+def _are_alike(first: Any, second: Any) -> bool:
+    firsts, seconds = tree_leaves(first), tree_leaves(second)
+    return len(firsts) == len(seconds) and all(map(_is_same_leaf, firsts, seconds))
+
+
+def _is_same_leaf(first: Any, second: Any) -> bool:
+    if first is second:
+        return True
+    if isinstance(first, Tensor) and isinstance(second, Tensor):
+        return first.cpu().equal(second.cpu())
+    if isinstance(first, np.ndarray):
+        return np.array_equal(first, second)
+    return type(first) is type(second) and isinstance(first, int | float | str | set | dict | list) and first == second
 
 
 def _inputs_by_signature(batch: Any, model: nn.Module) -> tuple[tuple[Any, ...], dict[str, Any]]:

@@ -1,16 +1,18 @@
 """The Trainer: all that a run needs, set up in reading order."""
 
-import math
+import logging
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 from torch import nn
 
-from trainer.checkpoint.attributes import Attributes
+from trainer.checkpoint.attributes import Attributes, numbers_kept
 from trainer.checkpoint.freezing import Freezing
 from trainer.checkpoint.identity import Identity
 from trainer.checkpoint.progress import Progress
+from trainer.checkpoint.resume import is_finished, review_config
 from trainer.checkpoint.state import TrainState
 from trainer.checkpoint.weights import Weights, base_of, read_on_all_ranks
 from trainer.config.job import Job
@@ -37,6 +39,7 @@ from trainer.engine.tokens import tokens_at_peak
 from trainer.engine.training_parts import open_parts
 from trainer.engine.validation import Validation
 from trainer.engine.workload import Workload
+from trainer.errors import some
 from trainer.loader.choice import settle_decoding
 from trainer.loader.recurrent_state import RecurrentState
 from trainer.loader.sampler import MicroBatch, training_sampler
@@ -46,11 +49,14 @@ from trainer.optim.ema import EMA
 from trainer.optim.groups import Thawing, freeze
 from trainer.optim.loss_scale import LossScale
 from trainer.parallel.buffers import Buffers
+from trainer.parallel.sync_batchnorm import synchronize_norms
 from trainer.parallel.world import World
 from trainer.report.recorder import Recorder
 from trainer.runtime.session import Session
 from trainer.storage.torch_files import refuse_unloadable
 from trainer.tasks.phases import Phases
+
+log = logging.getLogger(__name__)
 
 
 def train(job: Job, session: Session, fetch_base: Callable[[Job], None] | None = None) -> str:
@@ -66,9 +72,10 @@ def train(job: Job, session: Session, fetch_base: Callable[[Job], None] | None =
         pickles = job.given.pickles() if world.rank == 0 else {}
         resumed = read_on_all_ranks(partial(run_start.read_resume_point, folder), world, folder)
         trainer = Trainer(job, session, resumed)
-        if trainer.progress.step >= trainer.last_step:  # the run's scores stay those of the objects that it has
+        if trainer.progress.step >= trainer.last_step and not trainer.scores_are_stale:
             pickles = {name: content for name, content in pickles.items() if not (folder.path / name).exists()}
-        begin = partial(run_start.begin, job, folder, resumed.files[0] if resumed else None, trainer.state, pickles)
+        checkpoint_file = resumed.files[0] if resumed else None
+        begin = partial(run_start.begin, job, trainer.config, folder, checkpoint_file, trainer.state, pickles)
         trainer.progress.load_state_dict(world.on_first(begin))
     del resumed, begin, pickles  # the checkpoint's file would stay mapped, and keep its room on the disk
     return Loop(trainer).train(folder)
@@ -79,16 +86,22 @@ class Trainer:
         self.job, self.session, self.world, world = job, session, session.world, session.world
         checkpoint = resumed.checkpoint if resumed else {}
         settled = dict(checkpoint.get("settled", {}))  # what `auto` chose at the run's start is kept for the whole run
-        config, precision = job.config, session.precision(job.config)
+        config, precision = job.config, _settle_precision(job, session, settled)
 
-        identity = Identity(job.given.objects)
-        if known := checkpoint.get("identity"):
-            steps = min(config.train.max_steps or math.inf, config.train.total_steps(checkpoint["steps_per_epoch"]))
-            world.on_first(lambda: identity.review(known, str(config.run.dir), checkpoint["step"] >= steps))
+        identity, known = Identity(job.given.objects), checkpoint.get("identity") or {}
+        if known:
+            world.on_first(lambda: identity.review(known, str(config.run.dir), is_finished(config, checkpoint)))
+        changed_keys = review_config(job, checkpoint) if checkpoint else []
 
         # 1. The data, and the model and task that fit it.
         parts, splits, data_record, workload = open_parts(job, resumed, precision, world)
-        config = workload.config
+        config = workload.config.with_settled({"monitor": parts.task.built_in_member("monitor") or "auto"})
+        identity.add_code(parts.model, parts.task.source)
+        changed_code = world.on_first(partial(identity.changes, known))
+        if changed_code:
+            log.info("changed: %s", some(changed_code))
+        # The run's scores are then those of other code, or of other settings for it.
+        self.scores_are_stale = any(key.startswith(("model", "task")) for key in (*changed_keys, *changed_code))
         if job.config.train.batch_size == "auto":
             settled["batch_size"] = config.train.batch_size
         fingerprints = review_frozen(parts, checkpoint, world)
@@ -102,7 +115,7 @@ class Trainer:
         # 2. The model on its device, and the size of a micro-batch.
         step = checkpoint.get("step", 0)
         first = _first_micro_batch(loader.split, workload, step, world)
-        with world.slow_start():
+        with world.slow_start(), numbers_kept(parts.model):
             shard(parts, job, session)
             place(parts, list(self.loaders.values()), first, config, world)
             shown = self.loaders[[*names_of("val", self.loaders), "train"][0]]
@@ -119,11 +132,16 @@ class Trainer:
             parts.task.load(checkpoint)
             shared = nn.ModuleList([parts.modules, *parts.task.frozen.values()])
             world.broadcast([*(p for p in shared.parameters() if not hasattr(p, "to_local")), *shared.buffers()])
+        is_synchronized = synchronize_norms(parts.model, config, world.size, session.cleanup)
+        if is_synchronized and config.distributed.sync_batchnorm == "auto":
+            log.info("a rank has few samples, so BatchNorm takes its statistics over all ranks")
+        config = replace(config, distributed=replace(config.distributed, sync_batchnorm=is_synchronized))
         self.limits = limits = limit_passes(parts, workload, settled)
         prepare_blocks(parts, config, limits.recomputing, world, session.cleanup)
         sparse = session.cleanup.enter_context(dense_gradients(parts.model))
         if config.train.micro_batch_size == "auto":
-            size = None if limits.tokens else largest_micro_batch(parts, loader, config, precision, world)
+            with numbers_kept(parts.modules):
+                size = None if limits.tokens else largest_micro_batch(parts, loader, config, precision, world)
             config = config.with_settled({"micro_batch_size": size})
             settled |= {"micro_batch_size": size} if size else {}
         if limits.tokens and job.folder and not config.train.invariant:
@@ -133,12 +151,11 @@ class Trainer:
         epoch_steps = self.sampler.steps_per_epoch
         total_steps = config.train.total_steps(epoch_steps)
         self.last_step = min(total_steps, config.train.max_steps or total_steps)
-        self.thawing.warn_if_too_late(total_steps, epoch_steps)
+        self.thawing.refuse_if_too_late(total_steps, epoch_steps)
 
         # 3. The strategy. It comes before the optimizer and the EMA, which work on the part that this rank holds.
         self.progress, self.recorder = Progress(), Recorder()
-        # A run that has begun goes on as it began, so there a mean is only warned of.
-        checks = [MeanCheck(parts, precision, world.device, refuses=not step) for _ in ("training", "evaluation")]
+        checks = [MeanCheck(parts, precision, world.device) for _ in ("training", "evaluation")]
         feed = loader, self.sampler, first, lambda batch: self.recorder.inputs(loader.finish(batch))
         kind = PhasedStepBuilder if isinstance(parts.task.source, Phases) else StepBuilder
         self.builder = builder = kind(parts, *feed, checks[0], sparse, config, precision, world, limits)
@@ -149,6 +166,7 @@ class Trainer:
         # 4. The optimizer, and all else that changes in training.
         self.hooks = Hooks(build_named(job, "hooks"), parts.model, self.progress, epoch_steps, self.recorder, world)
         facts = {"info": parts.info.as_plain_values(), "train_size": len(loader.split), "config": job.tree}
+        facts |= {"train_fingerprint": None}
         facts |= {"data": data_record, "settled": settled, **({"base": base} if (base := base_of(parts.model)) else {})}
         facts |= {"frozen": fingerprints} if fingerprints else {}
         with world.slow_start():
@@ -167,7 +185,7 @@ class Trainer:
                 stream=loader if isinstance(loader, StreamLoader) else None,
                 hooks=self.hooks,
                 freezing=freezing,
-                attributes=Attributes(parts.model, parts.task.source, warns=not parts.task.saves_itself),
+                attributes=Attributes(parts.model, parts.task.source, warns=True, world=world),
                 identity=identity,
                 progress=self.progress,
                 steps_per_epoch=epoch_steps,
@@ -198,6 +216,16 @@ class Trainer:
         self.sampler = self.builder.sampler = self.limits.sampler(self.loaders["train"].split, self.config)
         self.step = self.builder.rebuild(self.state, self.step)
         self.world.release_memory()
+
+
+def _settle_precision(job: Job, session: Session, settled: dict[str, Any]) -> str:
+    """A run keeps what train.precision=auto chose at its start, or its numbers would depend on where it goes on."""
+    if job.config.train.precision == "auto":
+        fastest = session.precision(job.config)
+        job.config.train.precision = kept = settled.setdefault("precision", fastest)
+        if kept != fastest:
+            log.info("the run began in %s and keeps it. train.precision=%s may be faster here.", kept, fastest)
+    return job.config.train.precision
 
 
 def _first_micro_batch(split: OpenSplit, workload: Workload, step: int, world: World) -> MicroBatch:

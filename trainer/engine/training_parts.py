@@ -7,7 +7,7 @@ from torch import nn
 from torch.utils.data import Subset
 
 from trainer.checkpoint.progress import direction
-from trainer.checkpoint.resume import review_classes, review_config, review_size
+from trainer.checkpoint.resume import review_classes, review_size
 from trainer.checkpoint.weights import RUN_WEIGHTS, Weights, read_on_all_ranks, read_weights
 from trainer.config.job import Job
 from trainer.config.schema import Config
@@ -22,7 +22,7 @@ from trainer.errors import UserError, some
 from trainer.loader.order import OwnOrder
 from trainer.loader.sampler import batch_size_for
 from trainer.loader.split import OpenSplit
-from trainer.parallel.sync_batchnorm import with_sync_batchnorm
+from trainer.optim.default_rate import suited_rates
 from trainer.parallel.world import World
 from trainer.protocols import DataInfo
 
@@ -34,9 +34,7 @@ def open_parts(
 ) -> tuple[Parts, dict[str, OpenSplit], Any, Workload]:
     """Return the parts, the splits by name, the source's record of what it has held out, and what memory depends on."""
     config, checkpoint = job.config, resumed.checkpoint if resumed else None
-    if checkpoint:
-        review_config(job, checkpoint)
-    elif config.weights in RUN_WEIGHTS:
+    if not checkpoint and config.weights in RUN_WEIGHTS:
         raise UserError(f"weights={config.weights} names no file. To start from a run, name its checkpoints/best.pt.")
     weights = resumed
     if not weights and config.weights:
@@ -56,23 +54,21 @@ def open_parts(
     if not known.preprocessing and getattr(model, "preprocessing", None):
         info = source.describe(model.preprocessing)  # type: ignore[arg-type]
     if weights and known.vocabulary and known.vocabulary != info.vocabulary:
-        log.warning("%s was trained with another vocabulary, so its embeddings mean other words here", weights.source)
+        raise UserError(
+            f"{weights.source} was trained with another vocabulary, so its embeddings would mean other words here. "
+            "Use the vocabulary that it had, or leave weights= out."
+        )
     info.tokenizer = tokenizer_of(model)
     splits = {name: split for name in split_names(source) if (split := open_split(source, name, info))}
     _check_splits(config, splits)
-    if config.run.rules == 1 and splits["train"].epoch_listeners:
-        log.warning("this run goes on without calling the dataset's set_epoch. New runs call it.")
-        for split in splits.values():
-            split.epoch_listeners = []
     if checkpoint:
         review_size(len(splits["train"]), checkpoint)
-    _enter_training_mode(model, config)
-    if config.distributed.sync_batchnorm:
-        if not world.on_gpu:
-            raise UserError("distributed.sync_batchnorm needs GPUs. Turn it off to run on the CPU.")
-        model = with_sync_batchnorm(model)
+    _enter_training_mode(model)
     _check_same_everywhere(world, splits, config.seed)
     parts = Parts(info, model, build_task(job, info))
+    _refuse_unused_training_step(job, parts)
+    if job.tree["choices"].get("lr") == "default":
+        _suit_default_rate(job, parts)
     settled = {"batch_size": batch_size_for(len(splits["train"])), **(checkpoint or {}).get("settled", {})}
     workload.config = config.with_settled({key: value for key, value in settled.items() if key != "micro_batch_tokens"})
     workload.frozen = frozen_companions(workload.model, needs_reference(job), parts.task.frozen.values())
@@ -88,19 +84,31 @@ def open_parts(
     return parts, splits, call_optional(source, "remember"), workload
 
 
-def _enter_training_mode(model: nn.Module, config: Config) -> None:
+def _refuse_unused_training_step(job: Job, parts: Parts) -> None:
+    is_task_chosen = "task" in job.overrides or parts.task.is_users
+    if callable(getattr(parts.model, "training_step", None)) and not is_task_chosen:
+        raise UserError(
+            "the model has a training_step, which the trainer would not call. Give its loss as a task, as in "
+            "task=lambda model, batch, state: Outcome.of_mean(model.training_step(batch, 0), len(batch[0])), "
+            f"or name task={job.config.choices.get('task')} to train with that."
+        )
+
+
+def _suit_default_rate(job: Job, parts: Parts) -> None:
+    rates, kind = suited_rates(parts.model, job.config)
+    if rates:
+        job.set_rates(rates)
+        chosen = " ".join(f"optimizer.{key}={value}" for key, value in rates.items())
+        log.info("no rate was given, so this run takes the default for %s: %s", kind, chosen)
+
+
+def _enter_training_mode(model: nn.Module) -> None:
     arrived_in_eval_mode = not any(module.training for module in model.modules())
     kept = enter_training_mode(model)
     names = [
         name for name, module in model.named_modules() if module in kept and any(map(_has_modes, module.modules()))
     ]
-    if arrived_in_eval_mode and config.run.rules == 1:
-        model.train()
-        if names:
-            log.warning(
-                "this run goes on with the frozen %s in training mode. New runs leave it in eval mode.", some(names)
-            )
-    elif arrived_in_eval_mode and names:
+    if arrived_in_eval_mode and names:
         log.info("%s is frozen and in eval mode, and stays so. To change that, call train() on it.", some(names, 3))
 
 

@@ -1,14 +1,15 @@
 """Scores a run's validation and test sets, and notices when the validation data has changed."""
 
 from collections.abc import Callable
-from contextlib import nullcontext
 from dataclasses import dataclass
 
-from trainer.checkpoint.progress import Scores
+from trainer.checkpoint.progress import Scores, tags_of
 from trainer.checkpoint.state import TrainState
 from trainer.engine.data_parts import names_of
 from trainer.engine.evaluator import Evaluator
+from trainer.engine.other_weights import best_weights
 from trainer.loader.base import Loader
+from trainer.storage.run_folder import RunFolder
 
 
 @dataclass
@@ -18,21 +19,50 @@ class Validation:
     state: TrainState
     _fingerprint: int = 0  # of the sets that were scored last
 
-    def score(self, kind: str, give_up: Callable[[], bool]) -> Scores | None:
-        """Score the weights and the EMA's on each set of `val` or `test`. Return None if a stop came first."""
-        evaluator, state, scores = self.evaluator, self.state, {}
+    def score_val(self, give_up: Callable[[], bool]) -> Scores | None:
+        """Score the weights and the EMA's on each validation set. Return None if a stop came first."""
+        return self._with_averaged("val", self._score("val", give_up), give_up)
+
+    def score_test(self, folder: RunFolder, give_up: Callable[[], bool]) -> Scores | None:
+        """Score what the run hands out: best.pt as `test`, and weights=averaged as `test_averaged`."""
+        if not names_of("test", self.loaders):
+            return {}
+        with best_weights(self.state, folder):
+            scores = self._score("test", give_up)
+        return self._with_averaged("test", scores, give_up)
+
+    def score_best_again(self, folder: RunFolder) -> None:
+        """Put the score that best.pt gets from today's model and task in the place of its record."""
+        progress = self.state.progress
+        if progress.best_step == progress.step:
+            progress.best = progress.best_of_epochs = None
+        elif progress.best is not None and progress.monitored:
+            with best_weights(self.state, folder):
+                tags = tags_of(self._score("val", lambda: False) or {})
+            tag = progress.monitored.partition(" ")[2].replace("val_averaged", "val")
+            progress.best = progress.best_of_epochs = tags.get(tag)
+
+    def _with_averaged(self, kind: str, scores: Scores | None, give_up: Callable[[], bool]) -> Scores | None:
+        if not scores or not self.state.ema:
+            return scores
+        with self.state.ema.applied():
+            averaged = self._score(kind, give_up)
+        if averaged is None:
+            return None
+        return scores | {name.replace(kind, f"{kind}_averaged", 1): each for name, each in averaged.items()}
+
+    def _score(self, kind: str, give_up: Callable[[], bool]) -> Scores | None:
+        evaluator, scores = self.evaluator, {}
         if not (names := names_of(kind, self.loaders)):
             return {}
         evaluator.world.heartbeat.enter("evaluation")
-        state.synchronize()
-        for ema in (None, state.ema) if state.ema else (None,):
-            self._fingerprint = 0
-            with ema.applied() if ema else nullcontext():
-                for name in names:
-                    if not (metrics := evaluator.score(self.loaders[name], give_up=give_up)):
-                        return None
-                    scores[name.replace(kind, f"{kind}_averaged", 1) if ema else name] = metrics
-                    self._fingerprint += evaluator.fingerprint
+        self.state.synchronize()
+        self._fingerprint = 0
+        for name in names:
+            if not (metrics := evaluator.score(self.loaders[name], give_up=give_up)):
+                return None
+            scores[name] = metrics
+            self._fingerprint += evaluator.fingerprint
         return scores
 
     def notice_other_data(self, is_first: bool) -> None:

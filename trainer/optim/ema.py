@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from trainer import compat
 from trainer.device.host_values import HostValues
+from trainer.optim.spectral_norm import spectral_norms
 from trainer.storage.torch_files import copy_out
 
 
@@ -16,6 +17,7 @@ class EMA:
     def __init__(self, model: nn.Module, decay: float, own: Callable[[Any], Any] = lambda tensor: tensor) -> None:
         """`own` returns the part of a parameter that this rank holds."""
         self._model, self._decay, self._own = model, decay, own
+        self._is_applied = False
         state = self._state()
         # Tied weights have several names and one average; constant masks that hold infinity need none.
         moving = {
@@ -36,6 +38,7 @@ class EMA:
             averages.update(zip(alike, compat.unflatten(row, alike), strict=True))
             self._rows.append((row, alike, HostValues(1, row.dtype, row.device)))
         self.tensors = [averages[tensor] for tensor in self._live]
+        self._spectral_norms = [norm for norm in spectral_norms(model) if own(norm.weight) in averages]
         self.of_buffers = [averages[tensor] for tensor in self._live if not isinstance(tensor, nn.Parameter)]
 
     def _state(self) -> dict[str, Any]:
@@ -52,21 +55,35 @@ class EMA:
         for row, live, weight in self._rows:
             row.lerp_(compat.flatten(live).to(row.dtype), weight.tensor[0])
 
+    def _derive_buffers(self) -> None:
+        """Replace the averages of buffers that derive from a weight. For a sharded model this is a collective."""
+        if self._is_applied:
+            return
+        averaged = dict(zip(self._live, self.tensors, strict=True))
+        for norm in self._spectral_norms:
+            left, right = norm.vectors_of(_whole(averaged[self._own(norm.weight)], norm.weight))
+            averaged[norm.left].copy_(left)
+            averaged[norm.right].copy_(right)
+
     @contextmanager
     def applied(self) -> Iterator[None]:
         """The model has the averaged weights inside the block."""
+        self._derive_buffers()
         pairs = list(zip(self._live, self.tensors, strict=True))
         # Swapping needs no second copy of the model, but would round an average that is wider than its weight.
         alike = [(live, averaged) for live, averaged in pairs if live.dtype == averaged.dtype]
         alike += [(live, averaged.to(live.dtype)) for live, averaged in pairs if live.dtype != averaged.dtype]
         _swap(alike)
+        self._is_applied = True
         try:
             yield
         finally:
+            self._is_applied = False
             _swap(alike)
 
     def state_dict(self) -> dict[str, Tensor]:
         """Return a complete state dict of the model, with the averaged values."""
+        self._derive_buffers()
         averaged = dict(zip(self._live, self.tensors, strict=True))
         state = self._state()
         return {name: averaged.get(v, v) if isinstance(v, Tensor) else v for name, v in state.items()}
@@ -74,6 +91,13 @@ class EMA:
     def load_state_dict(self, saved: dict[str, Tensor]) -> None:
         for name, tensor in zip(self._names, self.tensors, strict=True):
             copy_out(saved[name], tensor)
+
+
+def _whole(rows: Tensor, like: Any) -> Tensor:
+    if not hasattr(like, "device_mesh"):
+        return rows
+    spread = type(like).from_local(rows, like.device_mesh, like.placements, shape=like.shape, stride=like.stride())
+    return spread.full_tensor()
 
 
 @torch.no_grad()

@@ -1,6 +1,5 @@
 """Which parameters are trained, and at which rate and decay."""
 
-import logging
 import re
 from collections.abc import Container
 from fnmatch import fnmatchcase
@@ -12,7 +11,8 @@ from trainer import compat
 from trainer.config.schema import OptimizerConfig
 from trainer.errors import UserError, some
 
-log = logging.getLogger(__name__)
+# The first number in a name, or the second where a stage holds blocks, as in stages.2.layers.5.
+_BLOCK = re.compile(r"(.*?\.)??\d+\.((blocks|layers)\.\d+\.)?")
 
 
 def named_parameters(model: nn.Module, task: Any = None, remove_duplicate: bool = True) -> dict[str, nn.Parameter]:
@@ -48,11 +48,12 @@ class Thawing:
             for parameter in own:
                 parameter.requires_grad = False
 
-    def warn_if_too_late(self, total_steps: int, epoch_steps: int) -> None:
+    def refuse_if_too_late(self, total_steps: int, epoch_steps: int) -> None:
         for rule, _ in self._rules:
             if _thawed_after(rule, epoch_steps) >= total_steps:
-                log.warning(
-                    "optimizer.unfreeze: the run ends after %d steps, before %s is trained", total_steps, rule.match
+                raise UserError(
+                    f"optimizer.unfreeze: the run ends after {total_steps} steps, before {rule.match} is trained. "
+                    "Thaw it sooner, or name it in optimizer.freeze instead."
                 )
 
     def thaw(self, step: int, epoch_steps: int, keep: Container[nn.Parameter] | None = None) -> bool:
@@ -104,13 +105,15 @@ def parameter_groups(
     """One group for each pair of lr and decay. The group at optimizer.lr comes first."""
     rules = [(rule, matching(model, task, rule.match, "optimizer.groups")) for rule in config.groups]
     head = _head(model) if config.head_lr is not None else set()
+    exempt = _without_decay(model)
     groups: dict[tuple[Any, float], list[nn.Parameter]] = {}
     layers = _layers_from_the_top(model) if config.layer_decay else {}
     for parameter in named_parameters(model, task).values():
         if not parameter.requires_grad and parameter not in frozen_too:
             continue
         lr = config.head_lr if parameter in head else config.lr * (config.layer_decay or 1) ** layers.get(parameter, 0)
-        decay = config.weight_decay if parameter.ndim > 1 or config.decay_norms_and_biases else 0.0
+        is_decayed = config.decay_norms_and_biases or (parameter.ndim > 1 and parameter not in exempt)
+        decay = config.weight_decay if is_decayed else 0.0
         if rule := next((rule for rule, members in rules if parameter in members), None):
             lr = lr if rule.lr is None else rule.lr
             decay = decay if rule.weight_decay is None else rule.weight_decay
@@ -119,10 +122,32 @@ def parameter_groups(
     return [{"params": members, "lr": lr, "weight_decay": decay} for (lr, decay), members in ordered]
 
 
+def _without_decay(model: nn.Module) -> set[nn.Parameter]:
+    """Return the parameters that the model, or a backbone within it, lists in no_weight_decay(), as timm's do."""
+    exempt = set()
+    module: Any
+    for module in model.modules():
+        if callable(getattr(module, "no_weight_decay", None)):
+            patterns = module.no_weight_decay()
+            named = module.named_parameters()
+            exempt |= {each for name, each in named if any(fnmatchcase(name, pattern) for pattern in patterns)}
+    return exempt
+
+
+def _timms_layers(model: Any) -> dict[nn.Parameter, int]:
+    from timm.models import group_parameters
+
+    number_of: Any = group_parameters(model, model.group_matcher(coarse=False), reverse=True)
+    top = max(number_of.values())
+    return {parameter: top - number_of.get(name, top) for name, parameter in model.named_parameters()}
+
+
 def _layers_from_the_top(model: nn.Module) -> dict[nn.Parameter, int]:
     """Number the layers from the top: each block, such as blocks.3, is one, as is all before and all after them."""
+    if hasattr(model, "group_matcher") and hasattr(model, "pretrained_cfg"):
+        return _timms_layers(model)
     named = list(model.named_parameters())
-    blocks = [found and found[0] for name, _ in named for found in [re.match(r"(.*?\.)??\d+\.", name)]]
+    blocks = [found and found[0] for name, _ in named for found in [_BLOCK.match(name)]]
     blocks = blocks if any(blocks) else [name.split(".")[0] for name, _ in named]
     last = max(place for place, block in enumerate(blocks) if block)
     depths, depth, current = {}, 0, None

@@ -4,7 +4,6 @@ import functools
 import inspect
 import math
 import warnings
-from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
@@ -99,17 +98,7 @@ class TorchSchedule:
             raise UserError(
                 "the scheduler's state is for the run's old length and groups. Keep them, or choose another schedule."
             )
-        self._scheduler.load_state_dict(_with_milestones_repaired(saved["scheduler"]))
+        self._scheduler.load_state_dict(saved["scheduler"])
         self._turns = saved["turns"]
         for group, values in zip(self._stand_in.param_groups, saved["groups"], strict=True):
             group.update(values)
-
-
-def _with_milestones_repaired(state: dict[str, Any]) -> dict[str, Any]:
-    """Earlier releases saved MultiStepLR's Counter({6: 1}) as Counter({(6, 1): 1}), once more for each continuation."""
-    state = dict(state)
-    while isinstance(milestones := state.get("milestones"), Counter) and any(type(key) is tuple for key in milestones):
-        state["milestones"] = Counter(dict(milestones.keys()))
-    if "_schedulers" in state:
-        state["_schedulers"] = [_with_milestones_repaired(part) for part in state["_schedulers"]]
-    return state

@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 
 from trainer.errors import JobError
+from trainer.parallel.objects import ObjectGroup
 from trainer.parallel.rendezvous import NO_TIMEOUT
 from trainer.parallel.world import World
 from trainer.watch.verdict import spans
@@ -53,8 +54,7 @@ class Lockstep:
             dist.all_reduce(extremes, dist.ReduceOp.MAX, self.group)
         if extremes.tolist() == [digest, -digest]:
             return
-        paths: list[Any] = [None] * dist.get_world_size(self.group)
-        dist.all_gather_object(paths, path, self.group)
+        paths = ObjectGroup(self.group, self._world.key).all_gather(path)
         reached = next(places for places in zip(*paths, strict=False) if len(set(places)) > 1)
         (usual, agreeing), (other, _), *_ = Counter(reached).most_common()
         first, second = (spans([rank for rank, at in enumerate(reached) if at == one]) for one in (other, usual))

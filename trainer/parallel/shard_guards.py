@@ -4,10 +4,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from trainer import compat
 from trainer.errors import UserError
+from trainer.own_code import code_of
 
 Slot = tuple[nn.Module, str, nn.Parameter]  # a module, a name in it, and the sharded parameter of that name
 
@@ -45,14 +47,24 @@ def refuse_direct_gradient(name: str, _gradient: Tensor) -> None:
     )
 
 
+def _checksum(weight: Tensor) -> int:
+    return int(weight.detach().contiguous().view(torch.int16).sum())
+
+
 class WriteWatch:
     """A gathered weight is a copy, so a change to it is lost when its unit returns."""
 
-    def __init__(self, slots: list[Slot]) -> None:
-        self._slots, self._before = slots, list[int]()
+    def __init__(self, unit: nn.Module, slots: list[Slot]) -> None:
+        self._slots, self._before = slots, list[Any]()
+        # torch does not count a write through .data. Only the values show it, and reading them makes the host wait.
+        forwards = [code for code in code_of(unit.modules()) if code.co_name != "__init__"]
+        self._compares_values = any("data" in code.co_names for code in forwards)
 
-    def _read(self) -> list[int]:
-        return [compat.writes_so_far(getattr(module, name)) for module, name, _ in self._slots]
+    def _read(self) -> list[Any]:
+        weights = [getattr(module, name) for module, name, _ in self._slots]
+        if self._compares_values:
+            return [(compat.writes_so_far(weight), _checksum(weight)) for weight in weights]
+        return [compat.writes_so_far(weight) for weight in weights]
 
     def begin(self, *_: Any) -> None:
         self._before = self._read()

@@ -158,7 +158,7 @@ class Sharding:
             unit.set_unshard_in_backward(False)
         sharded = [(module, name, getattr(module, name)) for module, name, _ in slots]
         unit.register_forward_pre_hook(lambda *_: self._announce(sharded))
-        unit.register_forward_pre_hook((writes := WriteWatch(sharded)).begin)
+        unit.register_forward_pre_hook((writes := WriteWatch(unit, sharded)).begin)
         unit.register_forward_hook(writes.end, prepend=True)
         for (_, _, before), (_, _, parameter) in zip(slots, sharded, strict=True):
             own = self._own.setdefault(parameter, nn.Parameter(parameter.detach().to_local()))

@@ -1,7 +1,5 @@
 """Sends nested tensors to other ranks one tensor at a time, since an object collective would copy it whole."""
 
-import io
-import pickle
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -9,6 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from trainer.parallel.sealing import seal, unseal
 from trainer.parallel.world import World
 
 T = TypeVar("T")
@@ -16,25 +15,25 @@ T = TypeVar("T")
 
 def broadcast(value: T, is_wanted: bool, world: World) -> T:
     """Return rank 0's value on the ranks that want it, and their own on the others."""
-    skeleton, tensors = _take_apart(value) if world.rank == 0 else (b"", [])
+    skeleton, tensors = _take_apart(value, world) if world.rank == 0 else (b"", [])
     skeleton, forms = world.on_first(lambda: (skeleton, _forms(tensors)))
     received = []
     for number, (shape, dtype) in enumerate(forms):
         tensor = tensors[number].cpu().contiguous() if world.rank == 0 else torch.empty(shape, dtype=dtype)
         _move(dist.broadcast, tensor, 0, world)
         received += [tensor] * is_wanted
-    return _put_together(skeleton, received) if is_wanted else value
+    return unseal(skeleton, world.key, received.__getitem__) if is_wanted else value
 
 
 def gather(value: T, world: World) -> list[T]:
     """Return every rank's value on rank 0, and an empty list on the others."""
-    skeleton, tensors = _take_apart(value)
+    skeleton, tensors = _take_apart(value, world)
     values = [value] * (world.rank == 0)
     for source, (theirs, forms) in list(enumerate(world.gather_object((skeleton, _forms(tensors)))))[1:]:
         received = [torch.empty(shape, dtype=dtype) for shape, dtype in forms]
         for tensor in received:
             _move(dist.recv, tensor, source, world)
-        values.append(_put_together(theirs, received))
+        values.append(unseal(theirs, world.key, received.__getitem__))
     for tensor in tensors if world.rank else ():
         _move(dist.send, tensor.cpu().contiguous(), 0, world)
     world.count_collectives_from_here()  # torch counts sends too, and the watchdog compares the ranks' counts
@@ -50,21 +49,11 @@ def _forms(tensors: list[Tensor]) -> list[tuple[torch.Size, torch.dtype]]:
     return [(tensor.shape, tensor.dtype) for tensor in tensors]
 
 
-def _take_apart(value: Any) -> tuple[bytes, list[Tensor]]:
+def _take_apart(value: Any, world: World) -> tuple[bytes, list[Tensor]]:
     numbers: dict[Tensor, int] = {}
 
-    class WithoutTensors(pickle.Pickler):
-        def persistent_id(self, item: Any) -> int | None:
-            is_plain = isinstance(item, Tensor) and item.layout == torch.strided and not item.is_quantized
-            return numbers.setdefault(item, len(numbers)) if is_plain and item.numel() else None
+    def number_of(item: Any) -> int | None:
+        is_plain = isinstance(item, Tensor) and item.layout == torch.strided and not item.is_quantized
+        return numbers.setdefault(item, len(numbers)) if is_plain and item.numel() else None
 
-    WithoutTensors(skeleton := io.BytesIO()).dump(value)
-    return skeleton.getvalue(), list(numbers)
-
-
-def _put_together(skeleton: bytes, tensors: list[Tensor]) -> Any:
-    class WithTensors(pickle.Unpickler):
-        def persistent_load(self, number: int) -> Tensor:
-            return tensors[number]
-
-    return WithTensors(io.BytesIO(skeleton)).load()
+    return seal(value, world.key, number_of), list(numbers)

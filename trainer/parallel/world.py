@@ -17,7 +17,9 @@ from trainer import compat
 from trainer.device import cuda, host
 from trainer.device.marks import Marks
 from trainer.errors import JobError, UserError
+from trainer.parallel.objects import ObjectGroup
 from trainer.parallel.rendezvous import NO_TIMEOUT, Rendezvous
+from trainer.parallel.sealing import job_key
 from trainer.watch.heartbeat import Heartbeat
 
 T = TypeVar("T")
@@ -52,6 +54,7 @@ class World:
         self.rank, self.size, self.local_size = 0, 1, 1
         self.gradient_group: Any = None
         self.host_group: Any = None
+        self.key = b""  # signs the objects that the ranks exchange
 
     def join(self, rendezvous: Rendezvous) -> None:
         with self.slow_start(), ExitStack() as undo:
@@ -91,6 +94,7 @@ class World:
     def _start_groups(self, rendezvous: Rendezvous) -> None:
         self.rank, self.size = rendezvous.launch.rank, rendezvous.launch.world_size
         self.local_size = rendezvous.launch.local_size
+        self.key = job_key(rendezvous.launch, rendezvous.prefix)
         with self.heartbeat.flag("waiting"):
             start_group(self.device, dist.PrefixStore("group", rendezvous.store), self.rank, self.size)
             self.host_group = dist.new_group(backend="gloo", timeout=NO_TIMEOUT)
@@ -125,28 +129,26 @@ class World:
         """Every rank's value, on every rank."""
         if self.size == 1:
             return [mine]
-        values: list[Any] = [None] * self.size
         with self.heartbeat.flag("waiting"):
-            dist.all_gather_object(values, mine, self.host_group)
-        return values
+            return self._objects.all_gather(mine)
 
     def gather_object(self, mine: T) -> list[T]:
         """Every rank's value on rank 0, and an empty list on the others."""
         if self.size == 1:
             return [mine]
-        values: Any = [None] * self.size if self.rank == 0 else None
         with self.heartbeat.flag("waiting"):
-            dist.gather_object(mine, values, 0, self.host_group)
-        return values or []
+            return self._objects.gather_on_first(mine)
 
     def scatter_object(self, parcels: list[T], source: int) -> T:
         """Send `parcels[i]` from rank `source` to rank i, and return this rank's parcel."""
         if self.size == 1:
             return parcels[0]
-        mine: list[Any] = [None]
         with self.heartbeat.flag("waiting"):
-            dist.scatter_object_list(mine, parcels if self.rank == source else None, source, self.host_group)
-        return mine[0]
+            return self._objects.scatter(parcels, source)
+
+    @property
+    def _objects(self) -> ObjectGroup:
+        return ObjectGroup(self.host_group, self.key)
 
     def on_first(self, work: Callable[[], T]) -> T:
         """Do `work` on rank 0. All ranks get its result, or the error that explains why there is none."""
@@ -158,7 +160,7 @@ class World:
                 outcome = [error]
         if self.size > 1:
             with self.heartbeat.flag("waiting"):
-                dist.broadcast_object_list(outcome, 0, self.host_group)
+                outcome = self._objects.broadcast_from_first(outcome)
         if isinstance(outcome[0], UserError | JobError):
             raise outcome[0]
         return outcome[0]

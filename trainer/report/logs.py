@@ -7,7 +7,14 @@ from pathlib import Path
 
 from tqdm import tqdm
 
+from trainer.secrecy import masked
+
 _LOGGER = logging.getLogger("trainer")
+
+
+class _WithoutSecrets(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return masked(super().format(record))
 
 
 class RankLog(logging.Handler):
@@ -27,7 +34,7 @@ class RankLog(logging.Handler):
         if folder:
             folder.mkdir(parents=True, exist_ok=True)
             self._file = logging.FileHandler(folder / f"rank-{self._rank}.log", encoding="utf-8", errors="replace")
-            self._file.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+            self._file.setFormatter(_WithoutSecrets("%(asctime)s %(levelname)s %(message)s"))
             self._file.handleError = lambda record: None  # type: ignore[method-assign]  # a full disk is reported once, elsewhere
             while self._early:
                 self._file.handle(self._early.popleft())
@@ -41,7 +48,7 @@ class RankLog(logging.Handler):
             return
         warning = record.levelno >= logging.WARNING
         stream = sys.stderr if warning else sys.stdout
-        text = ("warning: " if warning else "") + record.getMessage()
+        text = ("warning: " if warning else "") + masked(record.getMessage())
         try:
             # One write, so that ranks' lines do not run into each other.
             tqdm.write(text.encode(errors="backslashreplace").decode() + "\n", file=stream, end="")

@@ -65,6 +65,10 @@ class Session:
 
     def connect(self, config: Config) -> None:
         world, launch = self.world, self.rendezvous.launch
+        if launch.distributed and launch.one_node:  # nothing then needs to listen on the network
+            loopback = socket.if_indextoname(1)
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", loopback)
+            os.environ.setdefault("NCCL_SOCKET_IFNAME", loopback)
         if world.on_gpu:
             if self.unfit_torch:
                 raise UserError(self.unfit_torch)
@@ -116,7 +120,7 @@ class Session:
         world, launch = self.world, self.rendezvous.launch
         world.begin_job(config.watch.gpu_marks and config.train.fast_paths)
         if world.on_gpu:
-            cuda.tune(config.train)
+            self.cleanup.enter_context(cuda.tuned(config.train))
             if info.tokenizer is not None or not info.input_shape:  # the shapes may change with each batch
                 self.cleanup.enter_context(cuda.without_cudnn_attention())
             if info.tokenizer is not None and config.train.fast_paths:

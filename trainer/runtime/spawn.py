@@ -30,7 +30,7 @@ def launch(ranks: int, words: list[str], objects: dict[str, Any], folder: RunFol
             raise UserError(
                 f"the objects cannot be sent to other ranks ({first_line(error)}). Use torchrun and a script."
             ) from None
-        launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+        launcher = [sys.executable, "-m", "trainer.runtime.torchrun", "--standalone"]
         command = [*launcher, f"--nproc_per_node={ranks}", "-m", "--", __name__, str(parcel), json.dumps([*objects])]
         command += words
         env = {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, sys.path)), "PYTHONUNBUFFERED": "1"}

@@ -21,6 +21,7 @@ from trainer import protocols
 from trainer.config.schema import WatchConfig
 from trainer.errors import JobError, UserError, first_line, headline
 from trainer.launcher import Launch
+from trainer.secrecy import masked
 from trainer.storage.files import read_json, replacing, write_json
 from trainer.threads import at_work
 from trainer.watch.heartbeat import Heartbeat
@@ -176,6 +177,7 @@ class Watch:
             facts["gpu_step"] = self.first_unfinished_step()
         if isinstance(error, JobError):
             facts.update(kind=error.kind, message=error.message, advice=error.advice, rank=error.rank)
+        facts.update(message=masked(facts["message"]), traceback=masked(facts["traceback"]))
         with suppress(OSError, RuntimeError):
             self._write_flight_record()
         with suppress(OSError):

@@ -1,0 +1,68 @@
+"""Rewrites what earlier releases stored, once, as it is read. No other code knows that they existed."""
+
+import copy
+from collections import Counter
+from typing import Any
+
+from trainer.config.schema import is_hub_model
+
+# Values for keys that a stored config may lack, by section or by target. They say what the run did without the key.
+_BEFORE_THE_KEY: dict[str, dict[str, Any]] = {
+    "train": {"even_shares": False, "micro_batch_tokens": None},
+    "loader": {"max_unreadable_share": 1.0},
+    "optimizer": {"layer_decay": None, "unfreeze": []},
+    "trainer.data.image_folder.ImageFolder": {"layout": "splits_if_any", "range": "by_image", "decode": "cpu"},
+    "trainer.data.custom.Datasets": {"allow_overlap": True},
+    "trainer.data.text.Text": {"cache_dir": None},
+    "trainer.data.shards.Shards": {"decode": "cpu", "cache": False},
+    "trainer.data.table.open_table": {"decode": "cpu", "cache": False},
+}
+_HUB_MODEL_BEFORE_THE_KEY = {"quantize": None, "attention": None}
+# The sources that now find other rows or tokens in some files than they did before checkpoints had a fingerprint.
+_CORRECTED_SOURCES = ("table", "shards", "chats", "text_pairs", "text_tuples", "tagged_words", "text")
+
+
+def migrated_config(stored: dict[str, Any]) -> dict[str, Any]:
+    """Return a run's config in today's keys."""
+    config = copy.deepcopy(stored)
+    for name, section in config.items():
+        if not isinstance(section, dict):
+            continue
+        missing = _BEFORE_THE_KEY.get(name) or _BEFORE_THE_KEY.get(str(section.get("_target_")), {})
+        if is_hub_model(section):
+            missing = _HUB_MODEL_BEFORE_THE_KEY
+        for key, value in missing.items():
+            section.setdefault(key, copy.copy(value))
+        if name == "run":
+            section.pop("rules", None)
+        if name == "data" and section.get("decode") == "pillow":
+            section["decode"] = "cpu"
+    return config
+
+
+def migrated_checkpoint(stored: dict[str, Any]) -> dict[str, Any]:
+    """Return a checkpoint as this release would have written it, with `remarks` for the job that continues it."""
+    if "train_fingerprint" in stored or "config" not in stored:
+        return stored
+    checkpoint: dict[str, Any] = {**stored, "train_fingerprint": None, "remarks": []}
+    checkpoint["config"] = migrated_config(stored["config"])
+    if stored["config"].get("run", {}).get("rules", 1) == 1:
+        checkpoint["remarks"].append("this run is from an earlier release, and goes on under today's corrected rules")
+    if stored["config"].get("choices", {}).get("data") in _CORRECTED_SOURCES:
+        checkpoint["train_size_may_differ"] = True
+    if stored.get("settled", {}).get("decode") == "pillow":
+        checkpoint["settled"] = {**stored["settled"], "decode": "cpu"}
+    if stored.get("schedule"):
+        scheduler = _with_milestones_repaired(stored["schedule"]["scheduler"])
+        checkpoint["schedule"] = {**stored["schedule"], "scheduler": scheduler}
+    return checkpoint
+
+
+def _with_milestones_repaired(scheduler: dict[str, Any]) -> dict[str, Any]:
+    """MultiStepLR's Counter({6: 1}) was saved as Counter({(6, 1): 1}), and wrapped again by each continuation."""
+    state = dict(scheduler)
+    while isinstance(milestones := state.get("milestones"), Counter) and any(type(key) is tuple for key in milestones):
+        state["milestones"] = Counter(dict(milestones.keys()))
+    if "_schedulers" in state:
+        state["_schedulers"] = [_with_milestones_repaired(part) for part in state["_schedulers"]]
+    return state

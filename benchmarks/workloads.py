@@ -19,7 +19,7 @@ class Workload:
 
 
 class Mnist(Workload):
-    recipe, batch_size, mixed_precision = ["experiment=mnist"], 64, False
+    recipe, batch_size, mixed_precision = ["experiment=mnist", "data.validate_on_test=true"], 64, False
     # A turn is as long as the recipe's logging interval, so each holds one line of the log.
     warm_up_steps, untimed_steps, timed_steps, rounds = 100, 5, 50, 60
 

@@ -139,9 +139,11 @@ def test_a_malformed_row_is_named(row, cause):
 def test_rows_with_nothing_to_learn_and_long_ones_are_counted(caplog):
     rows = [says("q", "a", "r", "b" * 50), says("q", "a" * 50), says("q"), says("q", " "), says("q", "a")]
     with caplog.at_level(logging.INFO, "trainer"):
-        assert shown(rows, max_length=40) == [ONE, ONE]
+        assert shown(rows, max_length=40, max_skipped=0.6) == [ONE, ONE]
     assert "skipped 2 of 5" in caplog.text and "row 3: it has no turn" in caplog.text
     assert "1 cut after a whole turn to fit data.max_length=40" in caplog.text and "1 left out" in caplog.text
+    with pytest.raises(UserError, match=r"3 of 5 samples .* data.max_skipped"):
+        shown(rows, max_length=40)
     assert shown([{"text": "abcdefg"}], max_length=4) == ["a[bcd]", "d[efg]", "g[</s>]"]
     with pytest.raises(UserError, match=r"no sample of data.train fits"):
         shown([says("q", "a" * 5_000_000)], max_length=40)
@@ -208,7 +210,8 @@ def test_a_run_from_chats_to_answers_and_an_export(capsys):
     ]
     assert "must have 1 to 255" in rows[2]["error"]
     Path("asked.txt").write_text("b\r\n\r\nd\r\n")
-    assert [row["output"] for row in trainer.predict("a", "asked.txt", overrides=["devices=cpu"])] == ["no", "maybe"]
+    rows = trainer.predict("a", "asked.txt", overrides=["devices=cpu"])
+    assert [row.get("output") for row in rows] == ["no", None, "maybe"]
     with pytest.raises(UserError, match="no file matches"):
         here("run.dir=a", "command=predict", "input=askd.txt")
 

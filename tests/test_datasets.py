@@ -43,11 +43,26 @@ def test_idx_files_in_any_layout_read_as_torchvision_reads_them():
         assert labels.tolist() == reference.targets.tolist()
 
 
+def test_the_test_images_choose_nothing():
+    def images(source, split):
+        opened = source.open(split, source.describe({}))
+        return opened and {opened[index][0].numpy().tobytes() for index in range(len(opened))}
+
+    digits, photos = generated.mnist("digits"), generated.cifar("cifar")
+    for source, size in ((MnistSample(), 7000), (Mnist(digits, "", 0.1), 61), (Cifar10(photos, "", True, 0.1), 24)):
+        splits = [images(source, split) for split in ("train", "val", "test")]
+        assert all(splits) and sum(map(len, splits)) == len(set.union(*splits)) == size
+    source = Mnist(digits, "", 0.1, validate_on_test=True)
+    assert (len(images(source, "train")), len(images(source, "val")), images(source, "test")) == (40, 21, None)
+
+
 def test_the_sample_is_real_mnist():
     whole, sample = Mnist(real_data("mnist"), ""), MnistSample()
     for part, each in (("train", 500), ("t10k", 100)):
         (images, labels), (all_images, all_labels) = sample._read(part), whole._read(part)
         assert all(np.array_equal(images[labels == d], all_images[all_labels == d][:each]) for d in range(10))
+    (images, labels), (all_images, all_labels) = sample._read("val"), whole._read("train")
+    assert all(np.array_equal(images[labels == d], all_images[all_labels == d][500:600]) for d in range(10))
 
 
 @pytest.mark.parametrize(

@@ -62,13 +62,18 @@ def test_ranks_that_run_dry_at_different_times_neither_hang_nor_skew():
     assert summary("by-ranks")["val"] == {"loss": pytest.approx(expected, rel=1e-5), "count": SIZE}
 
 
-def test_a_place_that_cannot_be_carried_over_is_said(capsys):
+def test_a_place_that_cannot_be_carried_over_is_refused_or_said(capsys):
     fit("a", streams.Split("workers"), "data.workers=2", "train.max_steps=3")
-    fit("a", streams.Split("workers"), "data.workers=3", "train.max_steps=4")
+    with pytest.raises(UserError, match="the rest of its pass would be lost"):
+        fit("a", streams.Split("workers"), "data.workers=3", "train.max_steps=4")
+    fit("a", streams.Split("workers"), "data.workers=3", "train.max_steps=4", "loader.inexact_resume=true")
     assert "The rest of that pass is left out" in capsys.readouterr().err
     fit("b", streams.Shuffled(None), "train.max_steps=3")
     fit("b", streams.Shuffled(None), "train.max_steps=4")
     assert "does not come in the order that it had" in capsys.readouterr().err
+    fit("c", streams.Shuffled(1), "train.max_steps=3")
+    with pytest.raises(UserError, match="does not give the samples that it gave before"):
+        fit("c", streams.Shuffled(2), "train.max_steps=4")
 
 
 @pytest.mark.parametrize(

@@ -192,17 +192,17 @@ def test_whole_numbers_are_in_the_order_of_numbers_and_may_stand_for_a_models_ow
     assert [split[index]["labels"] for index in range(3)] == [10, 2, 1]
 
 
-def notes(source):
-    return source.records("train").arrays.facts["notes"]["warnings"]
-
-
-def test_rows_that_a_stray_quote_has_swallowed_are_noticed_and_keys_settle_the_dialect():
+def test_rows_that_a_stray_quote_has_swallowed_are_refused_and_keys_settle_the_dialect():
     saved("t.tsv", 'text\tlabel\na\tx\n"b\ty\nc"\tx\n')
-    assert "line 3 seems to hold other rows" in notes(table("t.tsv"))[0]
+    with pytest.raises(UserError, match="line 3 seems to hold other rows"):
+        content(table("t.tsv"))
+    assert content(table("t.tsv", quote='"')) == [("a", "x"), ("b\ty\nc", "x")]
     assert content(table("t.tsv", quote="")) == [("a", "x"), ('"b', "y"), ('c"', "x")]
     saved("first.csv", 'label,text\na,"open, wide\nb,inch"\na,yam\nb,nut\n')
-    assert "line 2 seems to hold other rows" in notes(table("first.csv"))[0]
-    assert notes(table(saved("t.csv", CLEAN))) == []
+    with pytest.raises(UserError, match="line 2 seems to hold other rows"):
+        content(table("first.csv"))
+    letters = [("Dear Ann, hello\nwell, then\nbye", "x"), *((f"Hi\nnumber {n}", "y") for n in range(30))]
+    assert content(table(write_csv("letters.csv", letters))) == letters
     assert content(table(saved("two.csv", "text::label\na:b::c\n"), separator="::")) == [("a:b", "c")]
     one = table(saved("one.csv", 'text\na, b\n"c, d"\ne; f\n'), target=None, target_kind="text").records("train")
     assert [one.texts(row) for row in range(3)] == [["a, b"], ["c, d"], ["e; f"]]
@@ -230,6 +230,7 @@ def test_labels_that_look_alike_are_one_class_and_marks_are_no_labels():
 
 
 def test_predict_keeps_every_column_and_names_one_that_it_renames(caplog):
+    caplog.set_level("INFO", "trainer")
     saved("t.csv", "text,note,note\ncat,a,b\n")
     rows = UnlabelledRows("t.csv", {"input": "text"}, DataInfo(tokenizer=hub_models.tokenizer()))
     assert rows.row(0) == {"text": "cat", "note": "a", "note_1": "b"} and "calls the second note_1" in caplog.text

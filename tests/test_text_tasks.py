@@ -15,7 +15,7 @@ from inprocess import here
 
 import trainer
 from trainer.errors import UserError
-from trainer.tasks.token_classification import entities
+from trainer.tasks.entities import entities, read_scheme
 
 COLUMNS = ("model.name=base", "data.input=x", "data.target=y", "train.precision=fp32")
 CPU = {"overrides": ["devices=cpu"]}
@@ -76,9 +76,12 @@ def test_entities_are_those_that_seqeval_finds():
     from seqeval.metrics.sequence_labeling import get_entities
 
     draw = random.Random(0)
+    names = ["O", "B-A", "I-A", "B-B-C", "I-B-C", "E-A", "S-A"]
     for _ in range(500):
-        tags = draw.choices(["O", "B-A", "I-A", "B-B-C", "I-B-C", "E-A", "S-A"], k=8)
-        assert entities(tags) == [(kind, start, last + 1) for kind, start, last in get_entities(tags)]
+        tags = draw.choices(names, k=8)
+        assert entities(tags, read_scheme(names)) == [
+            (kind, start, last + 1) for kind, start, last in get_entities(tags)
+        ]
 
 
 def test_words_are_tagged_at_their_first_token_and_long_sentences_lose_none(capsys):

@@ -12,9 +12,14 @@ interleave: 32  # how many blocks of samples are read at a time
 mix: null  # if train is several named sets: the share of each, as in {web:3,code:1}; null: by their sizes
 val_fraction: 0.0
 split_seed: 0
+max_skipped: 0.05  # the share of samples that may be left out, as those with an empty cell are
+allow_overlap: false  # accept a val or test split of which more than 5% is in the training data
+verbatim: false  # take labels and inputs as they are typed, even where they look like a mistake
+skip_unlabelled: false  # for several labels: skip a row whose cell is empty, instead of reading it as no label
+join_rows: false  # for a language model: join the rows into one text, so that a row sees the one before it
 workers: auto
 cache_dir: null
-max_length: null  # in tokens; null: the model's own, and at most 512
+max_length: null  # in tokens; null: the model's own, and at most 8192, or 512 for the windows of a text
 size: null
 resize: null
 interpolation: null

@@ -3,3 +3,4 @@ ignore_index: 255  # pixels with this label are not scored
 aux_weight: 0.5
 input_key: null
 target_key: null
+ignore_extras: false  # go without the samples' weights and a model's own loss, which are otherwise refused

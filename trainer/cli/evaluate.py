@@ -9,6 +9,7 @@ import numpy as np
 
 from trainer.cli.output import check_output, writing
 from trainer.config.job import Job
+from trainer.data.privacy import keep_as_private, sources_in
 from trainer.engine.evaluation import Evaluation, evaluate
 from trainer.loader.base import load
 from trainer.loader.sampler import MicroBatch
@@ -26,11 +27,11 @@ log = logging.getLogger(__name__)
 def run(job: Job, session: Session) -> int:
     output = session.world.on_first(lambda: check_output(job, "evaluation.json", (".json",)))
     evaluation = evaluate(job, session)
-    session.world.on_first(lambda: _write(output, evaluation))
+    session.world.on_first(lambda: _write(output, evaluation, sources_in(job.config.data)))
     return 0
 
 
-def _write(output: Path, evaluation: Evaluation) -> None:
+def _write(output: Path, evaluation: Evaluation, sources: list[Any]) -> None:
     tallies, info = evaluation.tallies, evaluation.info
     with writing(output):
         output.parent.mkdir(parents=True, exist_ok=True)
@@ -42,6 +43,7 @@ def _write(output: Path, evaluation: Evaluation) -> None:
         for stale in folder.glob("events.out.tfevents.*"):
             stale.unlink()
         board = Board(folder)
+        keep_as_private(folder, sources)
         for name, tally in tallies.items():
             split, samples = evaluation.splits[name], [mistake.sample for mistake in tally.mistakes]
             sample_names = [split.sample_name(sample) for sample in samples]

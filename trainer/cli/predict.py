@@ -1,16 +1,18 @@
 """command=predict: a row for each input, or the continuation of a prompt."""
 
-import itertools
 import json
 import logging
+import tempfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from trainer.cli.output import check_output, writing
 from trainer.config.job import Job
+from trainer.data.privacy import keep_as_private
 from trainer.data.records.questions import names_file
 from trainer.engine.answering import answer, can_answer
 from trainer.engine.prediction import Row, continue_prompt, continues_text, load_for_prediction, predict
+from trainer.protocols import report_progress
 from trainer.report.tables import csv_rows
 from trainer.runtime.session import Session
 from trainer.storage.files import replacing, to_json
@@ -40,6 +42,7 @@ def run(job: Job, session: Session) -> int:
         output.parent.mkdir(parents=True, exist_ok=True)
         for row in (_into_json_lines if output.suffix.lower() == ".jsonl" else _into_csv)(rows, output):
             done, failed = done + ("error" not in row), failed + ("error" in row)
+        keep_as_private(output, job.config.input)
     log.info(
         "%d %s%s: %s",
         done,
@@ -67,20 +70,23 @@ def _into_json_lines(rows: Iterable[Row], output: Path) -> Iterator[Row]:
 
 
 def _into_csv(rows: Iterator[Row], output: Path) -> Iterator[Row]:
-    # The columns are those of the first row that has a prediction.
-    first = []
-    for row in rows:
-        first.append(row)
-        if "error" not in row:
-            break
-    columns = list(_cells(first[-1]))
-    columns = [*(name for name in columns if name != "error"), "error"]
-    with csv_rows(output) as write:
-        write(columns)
-        for row in itertools.chain(first, rows):
-            cells = map(_cells(row).get, columns)
-            write(json.dumps(cell, ensure_ascii=False) if isinstance(cell, list | dict) else cell for cell in cells)
+    # A late row may have a column of its own, such as `truncated`, so the header can be written only at the end.
+    columns: dict[str, None] = {}
+    with tempfile.TemporaryFile("w+", dir=output.parent) as spool:
+        for row in rows:
+            cells = _cells(row)
+            columns |= dict.fromkeys(cells)
+            spool.write(json.dumps(cells, default=str) + "\n")
             yield row
+        marks = ["truncated", "error"] if "truncated" in columns else ["error"]
+        header = [*(name for name in columns if name not in marks), *marks]
+        spool.seek(0)
+        with csv_rows(output) as write:
+            write(header)
+            for line in spool:
+                values = map(json.loads(line).get, header)
+                write(json.dumps(v, ensure_ascii=False) if isinstance(v, list | dict) else v for v in values)
+                report_progress()
 
 
 def _cells(row: Row) -> Row:

@@ -18,13 +18,14 @@ from typing import Any, BinaryIO
 import numpy as np
 import torch
 
+from trainer.data.cache_pruning import mark_in_use, prune
 from trainer.data.downloads import exclusively
 from trainer.protocols import report_progress
 from trainer.storage.files import open_large, replacing
 
 # A file holds the arrays, then JSON that describes them, and last the offset of that JSON.
 _FOOTER = struct.Struct("<Q")
-_LAYOUT = 3
+_LAYOUT = 4
 _ALWAYS_CHECKED_BYTES = _BLOCK_BYTES = 64 << 20
 _SEALED_SECONDS = 1024
 
@@ -103,9 +104,10 @@ class MappedArrays:
 
     def __init__(self, file: Path | BinaryIO) -> None:
         self._path = file if isinstance(file, Path) else None
-        self._content = np.asarray(np.memmap(file, np.uint8, "r"))
-        (start,) = _FOOTER.unpack(self._content[-_FOOTER.size :].tobytes())
-        described = json.loads(self._content[start : -_FOOTER.size].tobytes())
+        with open(file, "rb") if isinstance(file, Path) else nullcontext(file) as opened:
+            self._content = np.asarray(np.memmap(opened, np.uint8, "r"))
+            mark_in_use(opened.fileno())
+            described = _described(opened)
         self._places, self._checksums, self.facts = described["places"], described["checksums"], described["facts"]
 
     def __contains__(self, name: str) -> bool:
@@ -149,6 +151,29 @@ class MappedArrays:
         return (MappedArrays, (self._path,)) if self._path else super().__reduce_ex__(protocol)
 
 
+def _described(file: BinaryIO) -> dict[str, Any]:
+    end = file.seek(-_FOOTER.size, os.SEEK_END)
+    (start,) = _FOOTER.unpack(file.read())
+    file.seek(min(start, end))
+    return json.loads(file.read()[: -_FOOTER.size])
+
+
+def _source_of(path: Path) -> str | None:
+    with suppress(OSError, ValueError, KeyError, TypeError, struct.error), open(path, "rb") as file:
+        before = os.fstat(file.fileno())
+        source = _described(file)["facts"]["source"]
+        os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))  # this look is no use of the file
+        return source
+    return None
+
+
+def _first_path(name: object) -> str | None:
+    """Return the file or folder of the data that a cache's name is made of."""
+    if isinstance(name, list | tuple):
+        return next(filter(None, map(_first_path, name)), None)
+    return str(name.absolute()) if isinstance(name, Path) else None
+
+
 def read_only_tensor(array: np.ndarray) -> torch.Tensor:
     """View a mapped array as a tensor, which must never be written to."""
     with warnings.catch_warnings():
@@ -179,7 +204,12 @@ def cached_arrays(
     If the folder cannot be written, each process makes a temporary copy, or with `required` the OSError is raised.
     """
     folder, family = cache_folder(cache_dir), f"{prefix}-{_digest(ascii(name))}"
-    stem, host = f"{family}-{_digest(ascii((_LAYOUT, version)))}", _digest(socket.gethostname())[:8]
+    stem = f"{family}-{_digest(ascii((_LAYOUT, version)))}"
+    host = _digest(f"{socket.gethostname()} {os.getuid()}")[:8]
+
+    def write_with_source(writer: ArrayWriter) -> None:
+        write(writer)
+        writer.facts["source"] = _first_path(name)
 
     def find() -> MappedArrays | None:
         for path in folder.glob(f"{stem}-*.bin"):
@@ -191,16 +221,23 @@ def cached_arrays(
     with nullcontext() if required else suppress(OSError):
         if found := find():
             return found
+        if not cache_dir:
+            folder.mkdir(0o700, parents=True, exist_ok=True)
         with exclusively(folder / stem):
             if found := find():  # another process wrote it while this one waited
                 return found
             # Nodes that share the folder may have different copies of the data, so each removes only its own files.
-            for pattern in (f"{family}.bin", f"{family}-*-{host}.bin", f".{family}-*-{host}.bin.*"):
+            for pattern in (f"{family}-*-{host}.bin", f".{family}-*-{host}.bin.*"):
                 for stale in folder.glob(pattern):
                     stale.unlink(missing_ok=True)
-            with replacing(path := folder / f"{stem}-{host}.bin", durable=True) as aside, open_large(aside) as file:
-                _write(write, file, folder)
-            (arrays := MappedArrays(path)).seal()
+            path = folder / f"{stem}-{host}.bin"
+            with replacing(path, durable=True) as aside:
+                aside.touch(0o600)  # it holds a copy of the data, which may be private
+                with open_large(aside) as file:
+                    _write(write_with_source, file, folder)
+            arrays = MappedArrays(path)
+            arrays.seal()
+            prune(folder, host, _source_of)
             return arrays
     return private_arrays(write)
 

@@ -6,22 +6,24 @@ import json
 import logging
 import os
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from trainer.config.schema import require
-from trainer.data.cache import ArrayWriter, private_arrays
-from trainer.data.chat.encoding import Encoder, describe_counts
-from trainer.data.chat.layouts import Example, Row, is_conversation, lack_of, read_example
-from trainer.data.chat.messages import BadSample, without_nulls
+from trainer.data.cache import ArrayWriter, MappedArrays, private_arrays
+from trainer.data.chat.encoding import LEFT_OUT, Encoder, describe_counts
+from trainer.data.chat.layouts import KNOWN_COLUMNS, Example, Row, is_conversation, lack_of, prompt_of, read_example
+from trainer.data.chat.messages import BadSample, truth_of
 from trainer.data.chat.samples import ChatSamples, ChatStream, write_samples
+from trainer.data.limits import is_too_many, refuse_many_skipped
 from trainer.data.records.cells import Dialect, Notes
 from trainer.data.records.index import Columns, Record, Records, write_records
+from trainer.data.records.nulls import shape_of_feature, without_filling, without_nulls
 from trainer.data.records.source import names_in
-from trainer.data.records.table_file import PARQUET, extension, is_table, read_rows
+from trainer.data.records.table_file import is_table, read_rows
 from trainer.data.samples import Selection
 from trainer.data.streams import as_stream
 from trainer.data.table import Table, row_name
@@ -70,35 +72,44 @@ class Chats(Table):
     def scan_options(self) -> Any:
         return *super().scan_options(), self._inputs, self.target, self._wants_pairs, self.train_on
 
-    def _example(self, cells: Any, is_typed: bool, unread: dict[str, None] | None = None) -> Example:
-        """Rows from Parquet and from the datasets package are `typed`, and have nulls that their author never wrote."""
-        row = Row(cells)
-        if is_typed:
-            row.cells = {name: without_nulls(cell) for name, cell in row.cells.items()}
-        example = read_example(row, self._inputs, next(iter(names_in(self.target)), None), self._wants_pairs)
-        if unread is not None:
-            unread.update(dict.fromkeys(row.unread()))
-        return example
+    def _example(self, row: Row) -> Example:
+        return read_example(row, self._inputs, next(iter(names_in(self.target)), None), self._wants_pairs)
+
+    def _example_in(self, dataset: Any, cells: Any) -> Example:
+        return self._example(_row_of(dataset, cells))
 
     def scan(self, files: list[Path], columns: Columns, notes: Notes) -> Iterator[Record]:
         for number, path in enumerate(files):
             if not is_table(path):
                 raise UserError(f"{path} is not a JSON, Parquet or CSV file. For plain text, use experiment=causal_lm.")
             wanted = [("data.input", name) for name in self._inputs]
-            rows = read_rows(path, wanted, Dialect(self.quote, self.separator), notes, whole=True)
-            cells = ((row, json.loads(whole)) for row, *_, whole in rows)
-            yield from self._records(path, number, cells, extension(path) in PARQUET, notes)
+            likely = () if wanted else KNOWN_COLUMNS
+            rows = read_rows(path, wanted, Dialect(self.quote, self.separator, likely), notes, whole=True)
+            yield from self._records(path, number, ((row, json.loads(whole)) for row, *_, whole in rows), notes)
 
-    def _records(self, path: Path, file: int, rows: Iterable[Any], is_typed: bool, notes: Notes) -> Iterator[Record]:
+    def _records(
+        self, path: Path, file: int, rows: Iterable[Any], notes: Notes, dataset: Any = None
+    ) -> Iterator[Record]:
         unread: dict[str, None] = {}
-        for row, cells in rows:
+        verdicts: set[int | None] = set()
+        for number, cells in rows:
             try:
-                example = self._example(cells, is_typed, unread)
+                row = _row_of(dataset, cells)
+                example = self._example(row)
                 text = json.dumps(example)
             except (BadSample, TypeError) as error:
-                raise UserError(f"{row_name(path, row)}: {error}") from None
-            place = file, row, is_conversation(example)  # a table has no use for the third number
-            yield Record(row_name(path, row), place, [text], [], [text], lack_of(example, self.train_on))
+                raise UserError(f"{row_name(path, number)}: {error}") from None
+            unread.update(dict.fromkeys(row.unread()))
+            if "label" in row.unread():
+                verdicts.add(truth_of(row.cells["label"]))
+            place = file, number, is_conversation(example)  # a table has no use for the third number
+            lack = lack_of(example, self.train_on)
+            yield Record(row_name(path, number), place, [text], [], [text], lack, [prompt_of(example)])
+        if verdicts == {0, 1}:
+            raise UserError(
+                f"the label of {path.name} is 0 or 1, as if some answers were not to be learned. Keep only the rows to "
+                "learn from, or remove that column."
+            )
         if unread:
             notes.remarks.append(f"these columns of {path.name} are not used: {some(unread, 8)}")
 
@@ -110,8 +121,9 @@ class Chats(Table):
             raise UserError(f"{path} is a {type(dataset).__name__}. Give it a file, a dataset or a stream.")
 
         def write(writer: ArrayWriter) -> None:
-            rows, is_typed = ((n + 1, dataset[n]) for n in range(len(dataset))), hasattr(dataset, "features")
-            write_records(self._records(path, 0, rows, is_typed, notes := Notes()), self.columns(), writer, notes)
+            notes = Notes()
+            rows = ((index + 1, dataset[index]) for index in range(len(dataset)))
+            write_records(self._records(path, 0, rows, notes, dataset), self.columns(), writer, notes)
 
         return Records([path], self.columns(), private_arrays(write), None)
 
@@ -169,8 +181,8 @@ class Chats(Table):
             log.info("nothing can be held out of a stream, so the run validates only if you name a data.val")
             self._holdout.lacks_val = False
         if (stream := self._stream(split)) is not None:
-            read = functools.partial(self._example, is_typed=hasattr(getattr(self, split), "features"))
-            return ChatStream(f"data.{split}", stream, read, self._encoder(info))
+            read = functools.partial(self._example_in, getattr(self, split))
+            return ChatStream(f"data.{split}", stream, read, self._encoder(info), self.max_skipped)
         return super().open(split, info)
 
     def sample_name(self, records: Records, row: int) -> str:
@@ -178,19 +190,36 @@ class Chats(Table):
 
     def samples(self, records: Records, selection: Selection, split: str, info: DataInfo) -> Any:
         encoder = self._encoder(info)
-        tokenizing, write = encoder.tokenizing, functools.partial(self._write, records, encoder)
-        if records.version is None:
-            tokens = private_arrays(write)
-        else:
-            version = records.version, info.tokenizer.chat_template, info.tokenizer.special_tokens_map, encoder.date
-            tokens = tokenizing.cached(self.cache_dir, (records.files, "chats"), version, write)
-        if split == "train" or not self._holdout.divides(split):
-            for finding in describe_counts(tokens.facts["counts"], tokenizing.max_length):
-                log.warning("of the %d samples in %s, there are %s", len(records), records.files[0].name, finding)
+        tokens = self._tokens(records, encoder)
+        limit = encoder.tokenizing.max_length
+        is_much_lost = is_too_many(sum(tokens.facts["counts"].values()), len(records), self.max_skipped)
+        if is_much_lost and self.max_length is None and info.tokenizer.model_max_length > limit:
+            longest = replace(encoder.tokenizing, max_length=info.tokenizer.model_max_length)
+            tokens = self._tokens(records, Encoder(longest, self.train_on, encoder.date, window=limit))
+            limit = longest.max_length
         samples = ChatSamples(selection, records, tokens, info.tokenizer) if "rows" in tokens else None
-        if not samples and (split == "train" or not self._holdout.divides(split)):
-            raise UserError(f"no sample of data.{split} fits in {tokenizing.max_length} tokens. Raise data.max_length.")
+        if split == "train" or not self._holdout.divides(split):
+            if not samples:
+                raise UserError(f"no sample of data.{split} fits in {limit} tokens. Raise data.max_length.")
+            self._review_losses(split, records, tokens.facts["counts"], limit)
         return samples or None
+
+    def _tokens(self, records: Records, encoder: Encoder) -> MappedArrays:
+        write = functools.partial(self._write, records, encoder)
+        if records.version is None:
+            return private_arrays(write)
+        tokenizer = encoder.tokenizing.tokenizer
+        version = records.version, tokenizer.chat_template, tokenizer.special_tokens_map, encoder.date, encoder.window
+        return encoder.tokenizing.cached(self.cache_dir, (records.files, "chats"), version, write)
+
+    def _review_losses(self, split: str, records: Records, counts: dict[str, int], limit: int) -> None:
+        skipped = records.arrays.facts["skipped"]
+        too_long = counts.get(LEFT_OUT, 0)
+        why = f"{too_long} have no whole answer within {limit} tokens, and {skipped} nothing to learn from"
+        remedy = "Shorten them or raise data.max_length"
+        refuse_many_skipped(f"data.{split}", skipped + too_long, skipped + len(records), self.max_skipped, why, remedy)
+        for finding in describe_counts(counts, limit):
+            log.warning("of the %d samples in %s, there are %s", len(records), records.files[0].name, finding)
 
     def _write(self, records: Records, encoder: Encoder, writer: ArrayWriter) -> None:
         for row in range(len(records)):
@@ -200,6 +229,17 @@ class Chats(Table):
                 raise UserError(f"{self.sample_name(records, row)}: {error}") from None
         writer.add("counted", [len(records)], np.int64)  # a cache needs one array, even if every row is left out
         writer.facts["counts"] = dict(encoder.counts)
+
+
+def _row_of(dataset: Any, cells: Any) -> Row:
+    """The datasets package gives a row nulls that its author never wrote."""
+    if hasattr(dataset, "features") and isinstance(cells, Mapping):
+        features = dataset.features or {}
+        cells = {
+            name: without_filling(cell, shape_of_feature(features[name])) if name in features else without_nulls(cell)
+            for name, cell in cells.items()
+        }
+    return Row(cells)
 
 
 def _names_files(value: Any) -> bool:

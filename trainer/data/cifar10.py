@@ -1,4 +1,4 @@
-"""CIFAR-10 (Alex Krizhevsky), from its archive or the unpacked folder. The test split serves as `val` too."""
+"""CIFAR-10 (Alex Krizhevsky), from its archive or the unpacked folder."""
 
 import codecs
 import functools
@@ -12,6 +12,7 @@ from typing import IO, Any
 import numpy as np
 
 from trainer.data.downloads import download
+from trainer.data.holdout import PublishedSplits
 from trainer.data.image.pixels import InMemoryImages, small_images
 from trainer.errors import UserError, first_line
 from trainer.protocols import DataInfo
@@ -39,16 +40,24 @@ class _ArraysOnly(pickle.Unpickler):
 
 
 class Cifar10:
-    def __init__(self, root: str, url: str, augment: bool = True) -> None:
+    def __init__(
+        self, root: str, url: str, augment: bool = True, val_fraction: float = 0.0, validate_on_test: bool = False
+    ) -> None:
         self._root, self._url, self._augment = Path(root), str(url), augment
+        self._splits = PublishedSplits(val_fraction, validate_on_test)
 
     def describe(self, preferred: Mapping[str, Any]) -> DataInfo:
         return small_images(_CLASSES, 32, [0.4914, 0.4822, 0.4465], [0.2470, 0.2435, 0.2616])
 
-    def open(self, split: str, info: DataInfo) -> InMemoryImages:
-        images, labels = zip(*(self._batches[name] for name in (_TRAIN if split == "train" else _TEST)), strict=True)
+    def open(self, split: str, info: DataInfo) -> InMemoryImages | None:
+        part = self._splits.part(split)
+        if part is None:
+            return None
+        batches = [self._batches[name] for name in (_TRAIN if part == "train" else _TEST)]
+        images, labels = map(np.concatenate, zip(*batches, strict=True))
+        rows = self._splits.rows(split, len(labels))
         shift = _SHIFT_PIXELS if self._augment and split == "train" else 0
-        return InMemoryImages(np.ascontiguousarray(np.concatenate(images)), np.concatenate(labels), info, shift)
+        return InMemoryImages(np.ascontiguousarray(images[rows]), labels[rows], info, shift)
 
     @functools.cached_property
     def _batches(self) -> dict[str, tuple[np.ndarray, np.ndarray]]:

@@ -2,6 +2,7 @@
 
 import array
 import copy
+import inspect
 import logging
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -61,7 +62,7 @@ class Datasets:
     def recall(self, record: dict[str, Any], purpose: Purpose) -> None:
         if self.val_fraction and "size" in record and record != self.remember():
             problem = "data.train or data.split_seed has changed, so the held-out samples may have been trained on"
-            report_leak(problem, "Restore it, or name a separate data.val.", purpose)
+            report_leak(problem, "Restore it, or name a separate data.val.", purpose, record["size"] == len(self.train))
 
     def open(self, split: str, info: DataInfo) -> Any:
         dataset = getattr(self, split)
@@ -77,12 +78,10 @@ class Datasets:
             dataset = self._part_of_train(split)
         else:
             dataset = with_members(f"data.{split}", dataset)
-        if split == "train" and not self.collate and list(owners(dataset, "collate_fn")):
-            log.warning(
-                "the dataset's collate_fn is not used. Pass it as the collate function, or name it collate_samples."
-            )
+        collate = self.collate or _collate_fn_of(f"data.{split}", dataset)
         has_own_way = any(hasattr(dataset, name) for name in ("collate_samples", "fetch_batch", "tensors"))
-        collate = self.collate or (None if has_own_way or info.tokenizer is None else Padding(info.tokenizer))
+        if not collate and not has_own_way and info.tokenizer is not None:
+            collate = Padding(info.tokenizer)
         if (stream := as_stream(split, dataset, collate)) is not None:
             return stream
         if collate and hasattr(dataset, "__len__"):
@@ -110,6 +109,18 @@ class Datasets:
                     "data.train with data.val_fraction=0.2, or set data.allow_overlap=true."
                 )
             log.warning("%s, which inflates its scores", problem)
+
+
+def _collate_fn_of(key: str, dataset: Any) -> Callable[[list[Any]], Any] | None:
+    """Return the `collate_fn` that a dataset has for a DataLoader, unless it has a `collate_samples` for us."""
+    functions = [owner.collate_fn for owner in owners(dataset, "collate_fn")]
+    if not functions or hasattr(dataset, "collate_samples"):
+        return None
+    if len({getattr(each, "__func__", each) if inspect.isroutine(each) else type(each) for each in functions}) > 1:
+        raise UserError(f"the parts of {key} share batches, and each has another collate_fn. Name one in data.collate.")
+    first = functions[0]
+    lacks_self = inspect.ismethod(first) and not inspect.signature(first).parameters  # it is used as Class.collate_fn
+    return first.__func__ if lacks_self else first
 
 
 def _holds_datasets(given: Any) -> bool:

@@ -28,9 +28,9 @@ def require_val_fraction(fraction: Any) -> None:
     require(usable, "data.val_fraction", fraction, "a number that is at least 0 and less than 1")
 
 
-def report_leak(problem: str, remedy: str, purpose: Purpose) -> None:
-    """Refuse to continue or to score on held-out data that may have been trained on. A new run is only warned."""
-    if purpose != "start":
+def report_leak(problem: str, remedy: str, purpose: Purpose, is_same_data: bool = False) -> None:
+    """Refuse held-out data that may have been trained on. A new run is only warned where its data may be other data."""
+    if purpose != "start" or is_same_data:
         raise UserError(f"{problem}. {remedy}")
     log.warning("%s", problem)
 
@@ -38,6 +38,32 @@ def report_leak(problem: str, remedy: str, purpose: Purpose) -> None:
 def random_rows(size: int, fraction: float, seed: int, split: str) -> np.ndarray:
     order, held = np.random.RandomState(seed % 2**32).permutation(size), max(round(size * fraction), 1)
     return np.sort(order[held:] if split == "train" else order[:held])
+
+
+@dataclass
+class PublishedSplits:
+    """For a dataset that is published as training and test images. The test images must not choose best.pt."""
+
+    val_fraction: float
+    validate_on_test: bool
+
+    def __post_init__(self) -> None:
+        require_val_fraction(self.val_fraction)
+        is_switch = isinstance(self.validate_on_test, bool)
+        require(is_switch, "data.validate_on_test", self.validate_on_test, "true or false")
+
+    def part(self, split: str) -> str | None:
+        """Return which published part the split is taken from, or None if the run has no such split."""
+        if self.validate_on_test:
+            return {"train": "train", "val": "test"}.get(split)
+        if split == "val":
+            return "train" if self.val_fraction else None
+        return split
+
+    def rows(self, split: str, size: int) -> np.ndarray | slice:
+        if self.validate_on_test or split == "test" or not self.val_fraction:
+            return slice(None)
+        return random_rows(size, self.val_fraction, 0, split)
 
 
 def text_spans(size: int, fraction: float, least: int, held_out: Sequence[str]) -> dict[str, tuple[int, int]]:
@@ -53,7 +79,7 @@ def review_text(before: dict[str, Any], now: dict[str, Any], checksum_key: str, 
     is_related = is_same or before["file"] == now["file"] or purpose == "continue"
     if is_related and not (is_same and now["trained"] >= before["trained"]):
         problem = f"{now['file']} or its held-out share has changed, so its end may have been trained on"
-        report_leak(problem, "Restore it, or validate on a text that the run never saw.", purpose)
+        report_leak(problem, "Restore it, or validate on a text that the run never saw.", purpose, is_same)
 
 
 class Items(NamedTuple):
@@ -63,6 +89,7 @@ class Items(NamedTuple):
     classes: list[str]
     labels: np.ndarray
     keys: np.ndarray  # two hashes for each: of its content, and of its name or target
+    groups: np.ndarray | None = None  # items with the same hash here stay on one side, as copies do
 
 
 class Division(NamedTuple):
@@ -81,6 +108,7 @@ class ContentHoldout:
     find_items: Callable[[], Items]
     record: dict[str, Any] | None = None
     purpose: Purpose = "start"
+    seen: np.ndarray | None = None  # the contents that the recalled weights were trained on, if that is known
 
     def __post_init__(self) -> None:
         require_int("data.split_seed", self.seed, 0)
@@ -100,8 +128,12 @@ class ContentHoldout:
         return {"root": items.root, "train": torch.tensor(items.keys[train]), "val": torch.tensor(items.keys[val])}
 
     def recall(self, record: dict[str, Any], purpose: Purpose) -> None:
+        self.purpose = purpose
         if "val" in record:
-            self.record, self.purpose = record, purpose
+            self.record = record
+            self.seen = record["train"].numpy()[:, 0]
+        elif "seen" in record and (purpose == "start" or not self.divides("val")):
+            self.seen = record["seen"].numpy()
         elif record.get("trained_on_all") and self.divides("val"):
             problem = "these weights were trained with nothing held out, so they may have seen the validation samples"
             report_leak(problem, "Name a data.val, or set data.val_fraction=0.", purpose)
@@ -114,8 +146,13 @@ class ContentHoldout:
     def division(self) -> Division:
         items, record = self._items, self.record
         if not record:
-            none = np.zeros(0, np.int64)
-            return self._with_new(none, none, np.arange(len(items.labels)))
+            is_seen = np.isin(items.keys[:, 0], [] if self.seen is None else self.seen)
+            if is_seen.all():
+                raise UserError(
+                    "these weights were trained on all of data.train, so nothing is left to validate on. Name a "
+                    "data.val, or set data.val_fraction=0."
+                )
+            return self._with_new(np.flatnonzero(is_seen), np.zeros(0, np.int64), np.flatnonzero(~is_seen))
         known = np.concatenate([record["train"].numpy(), record["val"].numpy()])
         is_own = record["root"] == items.root or np.isin(known[:, 0], items.keys[:, 0]).mean() >= 0.5
         trained, held = np.split(_find(known, items.keys, by_name=is_own), [len(record["train"])])
@@ -135,12 +172,16 @@ class ContentHoldout:
         return Division(np.sort(trained), np.sort(held if is_own else np.concatenate([held, new])), is_own)
 
     def _with_new(self, trained: np.ndarray, held: np.ndarray, new: np.ndarray) -> Division:
-        """Divide the `new` samples, and add them to those that are already divided. Copies stay on one side."""
+        """Divide the `new` samples, and add them to those that are already divided. A group stays on one side."""
         items = self._items
-        contents = items.keys[new, 0]
-        is_held = np.isin(contents, items.keys[held, 0])
-        firsts = np.sort(np.unique(contents, return_index=True)[1])
-        firsts = firsts[~is_held[firsts]]
+        is_grouped = items.groups is not None and len(np.unique(items.groups)) > 1
+        groups: Any = items.groups if is_grouped else items.keys[:, 0]
+        contents = groups[new]
+        is_held = np.isin(contents, groups[held])
+        _, firsts, sizes = np.unique(contents, return_index=True, return_counts=True)
+        # A group that is larger than the whole share, as that of all chats that open with "Hi", is trained on.
+        firsts = np.sort(firsts[sizes <= max(self.fraction * len(new), np.median(sizes) if len(new) else 0)])
+        firsts = firsts[~is_held[firsts] & ~np.isin(contents[firsts], groups[trained])]
         drawn = _stratified(items.classes, items.labels[new[firsts]], self.fraction, self.seed)
         chosen = is_held | np.isin(contents, contents[firsts[drawn]])
         return Division(np.sort(np.concatenate([trained, new[~chosen]])), np.sort(np.concatenate([held, new[chosen]])))

@@ -93,7 +93,7 @@ class ImageFolder(ImageSettings):
         if not len(rows := self._holdout.rows(split, len(index))):
             return None
         targets = match_labels(index.classes, info, folder, index.used_classes())[index.labels]
-        files = ImageFiles((str(folder),), len(index), index.path, index.fingerprint)
+        files = ImageFiles((folder,), len(index), index.path, index.fingerprint)
         distortions = {"trivial_augment": self.trivial_augment, "erase": self.erase}
         images = self.images(files, Selection(rows, targets, index.path), split, info, **distortions)
         if split == "train":

@@ -42,11 +42,11 @@ class Mixture(Samples):
                 m for m in ("stream_count", "sample_weights", "epoch_order") if getattr(part, m, None) is not None
             ]:
                 raise UserError(f"data.train.{name} has {own[0]}, and a mixture decides the order itself. Remove it.")
-        self._parts, self.sizes, self.shares = list(sets.values()), {n: len(part) for n, part in sets.items()}, shares
+        self.parts, self.sizes, self.shares = list(sets.values()), {n: len(part) for n, part in sets.items()}, shares
         self._firsts, self.interleave = [0, *itertools.accumulate(self.sizes.values())], None
-        self.widths = [part.interleave if isinstance(part, Samples) else None for part in self._parts]
+        self.widths = [part.interleave if isinstance(part, Samples) else None for part in self.parts]
         for name in ("collate_samples", "finish_on_device", "decode_on_device"):
-            members = [getattr(part, name, None) for part in self._parts]
+            members = [getattr(part, name, None) for part in self.parts]
             if (
                 len({getattr(each, "__func__", each) if inspect.isroutine(each) else type(each) for each in members})
                 > 1
@@ -54,16 +54,14 @@ class Mixture(Samples):
                 raise UserError(f"the sets of data.train share batches, and so must have the same {name}.")
             if members[0]:
                 setattr(self, name, members[0])
-        lengths: list[Any] = [
-            getattr(part, "sample_lengths", None) for part in self._parts if isinstance(part, Samples)
-        ]
+        lengths: list[Any] = [getattr(part, "sample_lengths", None) for part in self.parts if isinstance(part, Samples)]
         if len(lengths) == len(sets) and all(each is not None for each in lengths):
             self.sample_lengths = np.concatenate(lengths)
         if self._owners("set_epoch"):
             self.set_epoch = self._set_epoch
 
     def _owners(self, member: str) -> list[Any]:
-        return [owner for part in self._parts for owner in owners(part, member)]
+        return [owner for part in self.parts for owner in owners(part, member)]
 
     def _set_epoch(self, epoch: int) -> None:
         for owner in self._owners("set_epoch"):
@@ -82,8 +80,8 @@ class Mixture(Samples):
 
     def __getitem__(self, index: int) -> Any:
         number, row = self._find(index)
-        return self._parts[number][row]
+        return self.parts[number][row]
 
     def sample_name(self, index: int) -> str:
         number, row = self._find(index)
-        return f"{list(self.sizes)[number]}: {getattr(self._parts[number], 'sample_name', str)(row)}"
+        return f"{list(self.sizes)[number]}: {getattr(self.parts[number], 'sample_name', str)(row)}"

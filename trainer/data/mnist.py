@@ -1,7 +1,4 @@
-"""MNIST (Yann LeCun, Corinna Cortes and Christopher Burges, from NIST's data) and Zalando's Fashion-MNIST.
-
-Each has one held-out split, which serves as both `val` and `test`.
-"""
+"""MNIST (Yann LeCun, Corinna Cortes and Christopher Burges, from NIST's data) and Zalando's Fashion-MNIST."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -10,6 +7,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from trainer.data.downloads import download
+from trainer.data.holdout import PublishedSplits
 from trainer.data.image.idx import read_idx
 from trainer.data.image.pixels import InMemoryImages, small_images
 from trainer.errors import UserError
@@ -19,7 +17,7 @@ _SIDE = 28
 
 
 class MnistSample:
-    """The first 500 training and 100 test images of each digit, which ship with the package."""
+    """Ships with the package. Of each digit: 500 training images, the next 100 to validate on, and 100 test images."""
 
     classes: ClassVar[list[str]] = [str(digit) for digit in range(10)]
     mean, std = 0.1307, 0.3081
@@ -27,8 +25,8 @@ class MnistSample:
     def describe(self, preferred: Mapping[str, Any]) -> DataInfo:
         return small_images(self.classes, _SIDE, [self.mean], [self.std])
 
-    def open(self, split: str, info: DataInfo) -> InMemoryImages:
-        images, labels = self._read("train" if split == "train" else "t10k")
+    def open(self, split: str, info: DataInfo) -> InMemoryImages | None:
+        images, labels = self._read("t10k" if split == "test" else split)
         return InMemoryImages(images[..., None], labels, info)
 
     def _read(self, part: str) -> tuple[np.ndarray, np.ndarray]:
@@ -45,8 +43,17 @@ class Mnist(MnistSample):
         "t10k-labels-idx1-ubyte": "ec29112dd5afa0611ce80d1b7f02629c",
     }
 
-    def __init__(self, root: str, url: str) -> None:
+    def __init__(self, root: str, url: str, val_fraction: float = 0.0, validate_on_test: bool = False) -> None:
         self._root, self._url = Path(root), str(url)
+        self._splits = PublishedSplits(val_fraction, validate_on_test)
+
+    def open(self, split: str, info: DataInfo) -> InMemoryImages | None:
+        part = self._splits.part(split)
+        if part is None:
+            return None
+        images, labels = self._read("t10k" if part == "test" else part)
+        rows = self._splits.rows(split, len(labels))
+        return InMemoryImages(images[rows, ..., None], labels[rows], info)
 
     def _read(self, part: str) -> tuple[np.ndarray, np.ndarray]:
         image_file, label_file = self._find(f"{part}-images-idx3-ubyte"), self._find(f"{part}-labels-idx1-ubyte")

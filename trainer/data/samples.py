@@ -67,26 +67,35 @@ def are_whole_numbers(labels: Sequence[str]) -> bool:
     return bool(labels) and all(re.fullmatch("0|[1-9][0-9]{0,17}", label) for label in labels)
 
 
+def as_whole_number(label: str) -> str:
+    """pandas writes the class 1 as 1.0 as soon as its column has an empty cell."""
+    return re.sub(r"^(-?\d+)\.0+$", r"\1", label)
+
+
 def match_labels(labels: list[str], info: DataInfo, origin: object, used: list[str] | None = None) -> np.ndarray:
     """Return the model's output for each label, or -1. The `used` labels, by default all, must have one.
 
-    Labels are matched by name, and in another letter case where that is unambiguous.
+    Labels are matched by name, and in another letter case or with a .0 where that is unambiguous.
     """
     classes, used = info.classes or [], labels if used is None else used
     known = {name: number for names in (info.class_ids, classes) for number, name in enumerate(names or [])}
     synsets = sorted(label for label in labels if re.fullmatch(r"n\d{8}", label) and label not in known)
     if len(synsets) == len(classes) == _IMAGENET_CLASSES:  # ImageNet's classes are numbered in sorted order
         known = {name: number for number, name in enumerate(synsets)}
-    elif are_whole_numbers(used) and known and not any(map(str.isdigit, known)):
+    elif are_whole_numbers(list(map(as_whole_number, used))) and known and not any(map(str.isdigit, known)):
         known = {str(number): number for number in range(len(classes))}
         meanings = some((f"{number} is {name}" for number, name in enumerate(classes)), 3)
         log.warning("the labels of %s are read as the model's class numbers: %s", origin, meanings)
-    spellings = Counter(map(folded, known))
-    alike = {folded(name): number for name, number in known.items() if spellings[folded(name)] == 1}
-    numbers = {label: known.get(label, alike.get(folded(label), -1)) for label in labels}
+    spellings = Counter(map(_gist, known))
+    alike = {_gist(name): number for name, number in known.items() if spellings[_gist(name)] == 1}
+    numbers = {label: known.get(label, alike.get(_gist(label), -1)) for label in labels}
     if unknown := [label[:60] for label in used if numbers[label] < 0]:
         raise UserError(
             f"{origin} has labels that the model was not trained on: {some(unknown)}. Rename or remove them; "
             f"the model's classes are {some(name[:60] for name in classes)}."
         )
     return np.array([numbers[label] for label in labels], np.int64)
+
+
+def _gist(label: str) -> str:
+    return as_whole_number(folded(label))

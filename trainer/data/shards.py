@@ -4,7 +4,7 @@ import functools
 import io
 import json
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +20,8 @@ from trainer.data.records.index import Columns, Record, Records
 from trainer.data.records.source import LabelledSource, names_in
 from trainer.data.records.tar_file import TarSample, read_sample, scan_tar
 from trainer.data.samples import Samples, Selection, are_whole_numbers
+from trainer.data.tokens.collation import Padding
+from trainer.data.tokens.tokenizer import Tokenizing
 from trainer.errors import UserError, some
 from trainer.protocols import DataInfo, UnreadableSample
 
@@ -66,7 +68,9 @@ class Shards(LabelledSource):
     def columns(self) -> Columns:
         texts = () if self.transform or self.has_images or self._has_arrays else self._inputs
         usual = () if self.transform or self.target_kind == "text" else ("cls",)
-        return Columns(texts, names_in(self.target) or usual, self.target_kind, self.label_separator)
+        return Columns(
+            texts, names_in(self.target) or usual, self.target_kind, self.label_separator, self.skip_unlabelled
+        )
 
     def in_order(self, labels: list[str]) -> list[str]:
         """As is usual with WebDataset, class n is the model's output n, even if these shards lack some classes."""
@@ -108,6 +112,10 @@ class Shards(LabelledSource):
         name, sample = self._read(records, row)
         return FileBytes(name, sample.members[str(self._member(sample, self._inputs[0]))] or b"")
 
+    def _whole(self, records: Records, row: int) -> FileBytes:
+        name, sample = self._read(records, row)
+        return FileBytes(name, b"".join(content or b"" for content in sample.members.values()))
+
     def image_files(self, records: Records) -> ImageFiles:
         origin = str(records.files[0]), records.files, records.columns, self.input
         return ImageFiles(origin, len(records), functools.partial(self._input_file, records), lambda: records.version)
@@ -116,8 +124,25 @@ class Shards(LabelledSource):
         selection.interleave = None if records.columns.texts else self.interleave  # texts are read from the index
         if self.transform or self._has_arrays:
             read = self._transformed if self.transform else self._array
-            return _ReadSamples(selection, functools.partial(read, records))
+            return _ReadSamples(selection, functools.partial(read, records), functools.partial(self._whole, records))
         return super().samples(records, selection, split, info)
+
+    def unlabelled(self, wanted: str, info: DataInfo) -> Any:
+        """Open every sample of these shards for command=predict."""
+        self.train, self.val, self.test = None, wanted, None
+        columns = replace(self.columns(), targets=())
+        records = self.index(find_files("input", wanted), columns)
+        if skipped := records.arrays.facts["reasons"]:
+            raise UserError(f"{skipped[0]}. Give each sample its input, or name another in data.input.")
+        if not len(records):
+            raise UserError(f"input={wanted} has no samples. Check the file.")
+        rows = np.arange(len(records))
+        name = functools.partial(self.sample_name, records)
+        if columns.texts:
+            return _UnlabelledTexts(Selection(rows, None, name), records, Tokenizing.of(info, self.max_length))
+        targets = np.zeros(len(rows), np.int64) if self.has_images else None
+        self.cache = False
+        return self.samples(records, Selection(rows, targets, name), "input", info)
 
     def _transformed(self, records: Records, row: int) -> Any:
         assert self.transform
@@ -137,13 +162,33 @@ class Shards(LabelledSource):
 class _ReadSamples(Samples):
     """A sample is what `read` returns for its row, paired with its target if there is one."""
 
-    def __init__(self, selection: Selection, read: Callable[[int], Any]) -> None:
+    def __init__(self, selection: Selection, read: Callable[[int], Any], locate: Callable[[int], FileBytes]) -> None:
         super().__init__(selection)
         self._read = read
+        self._locate = locate
+
+    def file(self, index: int) -> FileBytes:
+        return self._locate(self.row(index))
 
     def __getitem__(self, index: int) -> Any:
         made = self._read(self.row(index))
         return made if self.selection.targets is None else (made, self.target(index))
+
+
+class _UnlabelledTexts(Samples):
+    """The texts of shards, for command=predict."""
+
+    def __init__(self, selection: Selection, records: Records, tokenizing: Tokenizing) -> None:
+        super().__init__(selection)
+        self._records = records
+        self._tokenizing = tokenizing
+        self.collate_samples = Padding(tokenizing.tokenizer)
+
+    def is_cut(self, index: int) -> bool:
+        return self._tokenizing.is_cut(*self._records.texts(index))
+
+    def __getitem__(self, index: int) -> Any:
+        return self._tokenizing.one_for_classifier(self._records.texts(index))
 
 
 def _extension(name: str) -> str:

@@ -29,12 +29,13 @@ def open_table(target_kind: str, **settings: Any) -> "Table | PlainText":
 @dataclass(kw_only=True)
 class Table(LabelledSource):
     root: str | None = None
-    quote: str = '"'
+    quote: str | None = None
     separator: str | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        require(isinstance(self.quote, str) and len(self.quote) < 2, "data.quote", self.quote, "one character, or ''")
+        is_quote = self.quote is None or (isinstance(self.quote, str) and len(self.quote) < 2)
+        require(is_quote, "data.quote", self.quote, "null, one character, or ''")
         require(isinstance(self.separator, str | None), "data.separator", self.separator, "null, or text in quotes")
         require(not self.has_images or len(names_in(self.input)) < 2, "data.input", self.input, "one column of paths")
 
@@ -48,7 +49,9 @@ class Table(LabelledSource):
                 raise UserError(f"data.{key} has no value. Name a column: data.{key}=NAME")
         if self.has_images and not os.path.isdir(str(self.root)):
             raise UserError(f"data.root={self.root} is not a folder. Name the folder that the image paths start from.")
-        return Columns(names_in(self.input), names_in(self.target), self.target_kind, self.label_separator)
+        return Columns(
+            names_in(self.input), names_in(self.target), self.target_kind, self.label_separator, self.skip_unlabelled
+        )
 
     def scan_options(self) -> Any:
         return self.quote, self.separator

@@ -19,7 +19,7 @@ from trainer.data.samples import Samples, Selection, are_whole_numbers, match_la
 from trainer.data.table import Table, row_name
 from trainer.data.tokens.alignment import Aligner, listed
 from trainer.data.tokens.collation import Padding
-from trainer.data.tokens.tokenizer import Tokenizing
+from trainer.data.tokens.tokenizer import USUAL_LENGTH, Tokenizing
 from trainer.errors import UserError
 from trainer.protocols import IGNORED_LABEL, DataInfo
 
@@ -77,7 +77,7 @@ class TaggedWords(Table):
         return f"{row_name(*records.place(row)[:2])}: {' '.join(_entries(records, 'text 0', row))[:200]}"
 
     def samples(self, records: Records, selection: Selection, split: str, info: DataInfo) -> Any:
-        tokenizing, names = Tokenizing.of(info, self.max_length), self._tags(records)
+        tokenizing, names = Tokenizing.of(info, self.max_length, USUAL_LENGTH), self._tags(records)
         numbers = dict(zip(names, match_labels(names, info, records.files[0]).tolist(), strict=True))
         write = functools.partial(_write, records, Aligner(tokenizing), numbers)
         tokens = tokenizing.cached(

@@ -3,6 +3,7 @@
 import functools
 import logging
 import re
+import zlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,7 @@ from trainer.protocols import IGNORED_LABEL, DataInfo, Purpose, Resident
 
 log = logging.getLogger(__name__)
 
+_CHECKED_TOKENS = 1 << 20
 _SPLIT_WORDS = {"train": "train|training", "val": "val|valid|validation|dev", "test": "test"}
 
 
@@ -138,6 +140,11 @@ class Streams:
         self.stream_count, self.token_count = stream_count, len(text)
         self._first_input, self._steps, self._length = first_input, steps, -(-len(text) // stream_count)
         self._tensors = [read_only_tensor(text), torch.from_numpy(translation).long(), torch.arange(-1, steps)]
+
+    @property
+    def checksum(self) -> int:
+        text = self._tensors[0].numpy()
+        return zlib.crc32(text[:: len(text) // _CHECKED_TOKENS + 1].tobytes())
 
     def __len__(self) -> int:
         return self.stream_count * -(-self._length // self._steps)

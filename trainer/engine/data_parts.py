@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from torch.utils.data import IterableDataset
@@ -19,6 +20,7 @@ from trainer.config.schema import (
 )
 from trainer.config.targets import build, locate
 from trainer.data.custom import Datasets
+from trainer.data.privacy import keep_as_private, sources_in
 from trainer.data.sets import Sets
 from trainer.errors import UserError, headline
 from trainer.loader.seeds import derive, seed_host
@@ -47,6 +49,8 @@ def target_kind(config: Config, if_unstated: str = "class") -> str:
 def build_source(job: Job, with_splits: bool = True) -> DataSource:
     config = job.config
     seed_host(derive(config.seed, "data"))  # a dataset that draws its content draws the same on every rank
+    if config.command == "train" and config.run.dir:
+        keep_as_private(Path(config.run.dir), sources_in(config.data))
     is_ours = str(config.data["_target_"]).startswith("trainer.data.")
     node = {key: value for key, value in config.data.items() if key != "workers"}
     node |= {} if with_splits else dict.fromkeys(SPLITS)

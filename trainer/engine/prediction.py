@@ -14,6 +14,7 @@ import torch
 
 from trainer.config.job import Job
 from trainer.config.schema import Config
+from trainer.config.targets import build
 from trainer.data.image.unlabelled import Listing, UnlabelledImages
 from trainer.data.records.table_file import is_table
 from trainer.data.records.unlabelled import UnlabelledRows
@@ -28,11 +29,12 @@ from trainer.errors import UserError, some
 from trainer.loader.base import Loaded, Loader
 from trainer.loader.sampler import MicroBatch, ceil_div, evaluation_batch_size
 from trainer.loader.split import OpenSplit
+from trainer.loader.stream import StreamLoader
 from trainer.parallel.world import World
 from trainer.protocols import WholeBatch
 from trainer.report.console import progress_bar
 from trainer.runtime.session import Session
-from trainer.tasks.batches import argument_names, named_inputs, required_arguments, split_output, value_rows
+from trainer.tasks.batches import argument_names, named_inputs, output_rows, required_arguments
 from trainer.tasks.notices import WarnsOnce
 
 log = logging.getLogger(__name__)
@@ -86,21 +88,17 @@ def predict(parts: Trained, session: Session, given: OpenSplit | None = None) ->
     session.tune(config, parts.info, parts.shard_ranks > 1)
     batch_size, precision = evaluation_batch_size(config.train), session.precision(config)
     loader = build_loaders({"input": inputs.split}, config, parts.info, session)["input"]
-    first = MicroBatch(0, 0, next(inputs.batches(2)), 0)
+    first = MicroBatch(0, 0, np.arange(2) if inputs.split.is_stream else next(inputs.batches(2)), 0)
     place(parts, [loader], first, config, world)
     padding = Padding(parts, loader, first, world) if parts.equal_passes else None
     if not parts.task.predict:
         log.info(
             "the task has no predict method, so these are the model's raw outputs; task=classification gives classes"
         )
-    batches = loader.read(
-        MicroBatch(0, 0, keys, 0) for keys in itertools.islice(inputs.batches(batch_size), world.rank, None, world.size)
-    )
     notices = WarnsOnce()
     with progress_bar(inputs.count, "input", shown=world.rank == 0) as bar:
-        for _ in range(ceil_div(inputs.count, batch_size * world.size)):
+        for loaded in _turns(loader, inputs, batch_size, world):
             world.heartbeat.enter("evaluation")
-            loaded = next(batches, None)
             with torch.no_grad(), autocast(precision, world.device):
                 rows = _rows(loaded, loader, inputs, parts, config.predict.top_k, world, notices) if loaded else []
                 if padding and (loaded is None or loaded.batch is None):
@@ -112,10 +110,20 @@ def predict(parts: Trained, session: Session, given: OpenSplit | None = None) ->
                 bar.update()
 
 
-def _samples(split: OpenSplit, describe: Callable[[int], Row]) -> Inputs:
-    if split.is_stream:
-        raise UserError("predict needs a dataset with a length. Give it a list of the stream's samples.")
+def _turns(loader: Loader, inputs: Inputs, size: int, world: World) -> Iterator[Loaded | None]:
+    """Yield this rank's batches. All ranks take equally many turns, so the last may be None."""
+    if isinstance(loader, StreamLoader):
+        for loaded in loader.read_through(size, give_up=lambda: False):
+            yield None if loaded.batch is None else loaded
+        return
+    mine = itertools.islice(inputs.batches(size), world.rank, None, world.size)
+    batches = loader.read(MicroBatch(0, 0, keys, 0) for keys in mine)
+    for _ in range(ceil_div(inputs.count, size * world.size)):
+        world.heartbeat.enter("evaluation")
+        yield next(batches, None)
 
+
+def _samples(split: OpenSplit, describe: Callable[[int], Row]) -> Inputs:
     def batches(size: int) -> Iterator[np.ndarray]:
         return (np.arange(start, min(start + size, len(split))) for start in range(0, len(split), size))
 
@@ -125,7 +133,7 @@ def _samples(split: OpenSplit, describe: Callable[[int], Row]) -> Inputs:
 def _files(config: Config, parts: Parts) -> Inputs:
     named = Path(config.input or "").expanduser()
     if named.suffix.lower() == ".tar":
-        raise UserError(f"input={named} is a shard, which predict does not read. Unpack it, and name the folder.")
+        return _shards(config, parts)
     if parts.info.tokenizer is not None and not (is_table(named) or named.is_file()):
         raise UserError("command=predict needs input=: a CSV, TSV, JSON Lines or Parquet file with the texts.")
     takes_images = {"size", "mean", "std"} <= parts.info.preprocessing.keys()
@@ -150,13 +158,29 @@ def _files(config: Config, parts: Parts) -> Inputs:
     )
 
 
+def _shards(config: Config, parts: Parts) -> Inputs:
+    """A run on shards reads them as it was trained. Any other takes each sample's image, array or text."""
+    settings: dict[str, Any] = {"target_kind": "class"}
+    if config.data["_target_"] == "trainer.data.shards.Shards":
+        keys = ("input", "transform", "max_length", "cache_dir")
+        settings |= {key: config.data[key] for key in keys if key in config.data}
+    source = build("data", {"_target_": "trainer.data.shards.Shards", **settings})
+    samples = source.unlabelled(os.path.expanduser(str(config.input)), parts.info)
+
+    def describe(index: int) -> Row:
+        is_cut = hasattr(samples, "is_cut") and samples.is_cut(index)
+        return {"sample": samples.sample_name(index), **({"truncated": True} if is_cut else {})}
+
+    return _samples(OpenSplit.of(samples), describe)
+
+
 def _rows(
     loaded: Loaded, loader: Loader, inputs: Inputs, parts: Parts, top_k: int, world: World, notices: WarnsOnce
 ) -> list[Row]:
     predictions: Iterator[Row] = iter(())
     if loaded.batch is not None:
         output, predict = _output(parts, loader.finish(world.upload(loaded.batch)), notices), parts.task.predict
-        predictions = iter(predict(output, top_k) if predict else value_rows(split_output(output)[0], "output"))
+        predictions = iter(predict(output, top_k) if predict else output_rows(output, len(loaded.samples)))
     errors = (loaded.unreadable.get(place) for place in range(len(loaded.micro_batch.samples)))
     return [
         {**inputs.describe(key), **({"error": error.removeprefix(f"{key}: ")} if error else next(predictions))}
@@ -171,12 +195,15 @@ def _output(parts: Parts, batch: Any, notices: WarnsOnce) -> Any:
         return parts.task.around(functools.partial(parts.task.source.embeddings, parts.model, batch))
     if not hasattr(parts.task.source, "reader") and (named := named_inputs(batch, parts.model)):
         return parts.model(**named)
-    has_no_target = isinstance(batch, list) and len(batch) <= max(len(required_arguments(parts.model)), 1)
-    batch = [*batch, None] if has_no_target else batch
+    trained_parts = getattr(parts.info, "sample_parts", None) if hasattr(parts.task.source, "reader") else None
+    inputs_in_training = trained_parts - 1 if trained_parts else max(len(required_arguments(parts.model)), 1)
+    if isinstance(batch, list) and len(batch) <= inputs_in_training:
+        batch = [*batch, None]
     arguments, keywords = parts.task.model_inputs(batch, parts.model)
     unset = argument_names(parts.model)[len(arguments) :]
     if (
         unset
+        and not trained_parts
         and isinstance(batch, list)
         and len(batch) > len(arguments)
         and isinstance(batch[len(arguments)], torch.Tensor)
@@ -185,4 +212,6 @@ def _output(parts: Parts, batch: Any, notices: WarnsOnce) -> Any:
             f"part {len(arguments) + 1} of a sample is taken for its target, so the model's {unset[0]} keeps its "
             "default. If it is an input, make the samples dicts with the names of the model's arguments."
         )
-    return parts.model(*arguments, **keywords)
+    output = parts.model(*arguments, **keywords)
+    at_input_size = parts.task.built_in_member("at_input_size")
+    return at_input_size(output, [*arguments, *keywords.values()]) if at_input_size else output

@@ -25,6 +25,7 @@ log = logging.getLogger(__name__)
 
 _REMINDER_SECONDS = 60
 _LONG_LOOK = 256
+_OR_INEXACT = "or set loader.inexact_resume=true to go on all the same."
 
 
 class StreamLoader:
@@ -117,7 +118,7 @@ class StreamLoader:
             "but reading gets no faster with more"
             if alone
             else "It is assumed to split itself by rank (if not, set loader.stream_split=none), so the batches DEPEND "
-            "on the number of ranks, and on another number the run continues with a new pass"
+            "on the number of ranks, and the run must continue on as many"
         )
         if reader.workers > 1:
             dealing += ". It splits itself by worker, so the batches DEPEND on data.workers, which must stay as it is"
@@ -158,7 +159,7 @@ class StreamLoader:
         missing = self._fill(owners, list(range(len(owners))))
         self._steps += 1
         if (missing or self._steps.bit_count() == 1) and (problem := self._repeats()):
-            log.warning("%s", problem)  # a warning is better than ending a run that is under way
+            raise UserError(problem)
         while missing:
             self._reader.is_sketching = False  # one whole pass is evidence enough
             self._reader.begin(self._reader.number + 1)
@@ -234,16 +235,29 @@ class StreamLoader:
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         places, rank = saved["readers"], self._world.rank
         if saved["layout"] != self._layout() or len(places) != len(self._readers):
-            log.warning(
-                "%s was split among %d ranks with %d workers each, and its place cannot be carried over to %d with %d. "
-                "The rest of that pass is left out, and a new one begins.",
-                *(self._key, *saved["layout"], *self._layout()),
-            )
-            self._reader.begin(places[0]["pass"] + 1)
+            self._begin_next_pass(saved)
             return
         self._live = list(itertools.compress(self._readers, saved["live"]))
-        if rank in self._readers:
-            self._reader.load_state_dict(places[self._readers.index(rank)])
+        is_other = rank in self._readers and not self._reader.load_state_dict(places[self._readers.index(rank)])
+        if not self._world.all_agree(not is_other or self._config.loader.inexact_resume):
+            raise UserError(
+                f"{self._key} does not give the samples that it gave before, so the run would repeat some and miss "
+                f"others. Restore the data and the seed of its shuffle, {_OR_INEXACT}"
+            )
+
+    def _begin_next_pass(self, saved: dict[str, Any]) -> None:
+        """A place in a stream that splits itself means nothing to other readers, unless the pass was at its end."""
+        places = saved["readers"]
+        if any(place["next"] for place in places):
+            (ranks, workers), (ranks_now, workers_now) = saved["layout"], self._layout()
+            problem = (
+                f"{self._key} was split among {ranks} ranks with {workers} workers each, and its place cannot be "
+                f"carried over to {ranks_now} with {workers_now}"
+            )
+            if not self._config.loader.inexact_resume:
+                raise UserError(f"{problem}, so the rest of its pass would be lost. Continue as before, {_OR_INEXACT}")
+            log.warning("%s. The rest of that pass is left out, and a new one begins.", problem)
+        self._reader.begin(places[0]["pass"] + 1)
 
 
 def _beginning(reader: StreamReader) -> tuple[tuple[int, ...], tuple[int, ...]]:

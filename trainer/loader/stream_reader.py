@@ -161,23 +161,36 @@ class StreamReader:
         place = {"pass": self.number, "position": self.position, "start": self._start, "anchor": self._anchor}
         return {**place, "next": list(map(digest, self.look()))}
 
-    def load_state_dict(self, saved: dict[str, Any]) -> None:
-        """Go to the saved position. The next samples show whether the dataset's state left out a shuffle buffer."""
+    def load_state_dict(self, saved: dict[str, Any]) -> bool:
+        """Go to the saved position. Return False if the stream repeats its order, and yet has other samples there.
+
+        The next samples show whether the dataset's state left out a shuffle buffer.
+        """
         if (anchor := saved["anchor"]) and self.has_state:
             self.begin(saved["pass"], anchor["state"])
             self._start, self._anchor, self.position = saved["start"], anchor, anchor["position"]
             self._generators = HostGenerators.of(anchor["generators"])
             if self._reaches(saved):
-                return
+                return True
             log.info("the stream's own state_dict would lose samples, so it is read forward from the start of its pass")
         if saved["pass"] or anchor:
             self.begin(saved["pass"], saved["start"] if self.has_state else None)
-        if not self._reaches(saved):
-            log.warning(
-                "the stream does not come in the order that it had, so the rest of this pass will repeat some samples "
-                "and miss others. Seed its shuffling, and count epochs in set_epoch.",
-                extra={"this_rank_only": True},
-            )
+        if self._reaches(saved):
+            return True
+        if not self._config.inexact_resume:
+            if self._first_samples(saved) == self._first_samples(saved):
+                return False
+            self._reaches(saved)
+        log.warning(
+            "the stream does not come in the order that it had, so the rest of this pass will repeat some samples "
+            "and miss others. Seed its shuffling, and count epochs in set_epoch.",
+            extra={"this_rank_only": True},
+        )
+        return True
+
+    def _first_samples(self, saved: dict[str, Any]) -> list[int]:
+        self.begin(saved["pass"], saved["start"] if self.has_state else None)
+        return list(map(digest, self.look()))
 
     def _reaches(self, saved: dict[str, Any]) -> bool:
         while self.position < saved["position"] and self.take(min(saved["position"] - self.position, 64)):

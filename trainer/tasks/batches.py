@@ -2,22 +2,41 @@
 
 import functools
 import inspect
-from collections.abc import Mapping
+import re
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from torch import Tensor
 
 from trainer.compat import uncompiled
 from trainer.errors import UserError, some
-from trainer.tasks.notices import WarnsOnce
 
 _TARGET_KEYS = ("label", "labels", "target", "targets", "y")
 _INPUT_KEYS = ("input", "inputs", "image", "images", "img", "x", "features", "data")
+_CHANGES_THE_LOSS = re.compile(r"(?i)(.*_)?weights?|(loss|label|target)s?_(mask|scale)|w")
+_IF_UNWANTED = "To train on it, use task=custom. To go without it, set task.ignore_extras=true."
 
 
-class BatchReader(WarnsOnce):
-    def __init__(self, input_key: str | None, target_key: str | None, more_targets: tuple[str, ...] = ()) -> None:
+def refuse_unused(keys: Iterable[Any]) -> None:
+    """Refuse what a sample has for the loss, such as its weight. An index or a name may go unused."""
+    if meant := sorted(str(key) for key in keys if _CHANGES_THE_LOSS.fullmatch(str(key))):
+        raise UserError(f"the samples' {some(meant)} would not be used by this task. {_IF_UNWANTED}")
+
+
+class BatchReader:
+    """Takes a built-in task's inputs and target from a batch."""
+
+    _ignores_extras = True  # for a pickled reader that has no value of its own
+
+    def __init__(
+        self,
+        input_key: str | None,
+        target_key: str | None,
+        ignore_extras: bool = False,
+        more_targets: tuple[str, ...] = (),
+    ) -> None:
         self._input_key, self._target_key, self._targets = input_key, target_key, (*_TARGET_KEYS, *more_targets)
+        self._ignores_extras = ignore_extras
 
     def target(self, batch: Any) -> Tensor:
         if isinstance(batch, Mapping):
@@ -53,22 +72,19 @@ class BatchReader(WarnsOnce):
             else:
                 wanted = rest.keys() - names[:1] if takes_any else names[1:]
                 arguments, keywords = (batch[main],), {k: v for k, v in rest.items() if k in wanted and k != main}
-            if unused := rest.keys() - {main, *keywords}:
-                self.warn_once(
-                    f"the samples' {some(sorted(unused))} is not used, since the model's forward has no such "
-                    "argument. If the loss needs it, use task=custom."
-                )
+            if not self._ignores_extras:
+                refuse_unused(rest.keys() - {main, *keywords})
             return arguments, {**keywords, **{key: value for key, value in others.items() if key != main}}
         return (tuple(rest.values()), others) if len(rest) == 1 else ((), {**rest, **others})
 
     def outputs(self, output: Any) -> tuple[Tensor, list[Tensor]]:
-        """Split the output as `split_output` does, and warn of a loss in it that the task would leave out."""
+        """Split the output as `split_output` does, and refuse a loss in it that the task would leave out."""
         parts = dict(enumerate(output)) if isinstance(output, list | tuple) else output
         named = parts.items() if isinstance(parts, Mapping) else ()
-        if losses := [key for key, part in named if isinstance(part, Tensor) and part.requires_grad and not part.ndim]:
-            self.warn_once(
-                f"the model's output {some(losses)} looks like a loss, and this task does not add it to its own. "
-                "To train on it, use task=custom."
+        losses = [key for key, part in named if isinstance(part, Tensor) and part.requires_grad and not part.ndim]
+        if losses and not self._ignores_extras:
+            raise UserError(
+                f"the model's output {some(losses)} looks like a loss, which this task would leave out. {_IF_UNWANTED}"
             )
         return split_output(output)
 
@@ -115,6 +131,8 @@ def split_output(output: Any) -> tuple[Tensor, list[Tensor]]:
         return output, []
     if isinstance(output, Mapping) and "logits" in output:
         return output["logits"], []
+    if isinstance(output, Mapping) and "out" in output:  # torchvision's segmenters
+        return output["out"], [output["aux"]] if "aux" in output else []
     if isinstance(output, list | tuple) and output and isinstance(output[0], Tensor):
         named = getattr(output, "_fields", ())
         heads = [head for name, head in zip(named, output, strict=False) if name.startswith("aux") and head is not None]
@@ -135,3 +153,19 @@ def value_rows(outputs: Tensor, name: str) -> list[dict[str, Any]]:
     """Return a dict of each sample's outputs, under the key `name`, or `name_1`, `name_2` and so on."""
     rows = outputs.reshape(len(outputs), -1).double().tolist()
     return [{name if len(row) == 1 else f"{name}_{n}": rounded(v) for n, v in enumerate(row, 1)} for row in rows]
+
+
+def output_rows(output: Any, count: int) -> list[dict[str, Any]]:
+    """Return a dict for each of the `count` samples, from the output of a model whose task has no `predict`."""
+    if isinstance(output, list | tuple) and len(output) == count and all(isinstance(o, Mapping) for o in output):
+        return [{str(name): _plain(value) for name, value in each.items()} for each in output]  # a detector's
+    if not isinstance(output, Mapping) or "logits" in output:
+        return value_rows(split_output(output)[0], "output")
+    named = {name: part for name, part in output.items() if isinstance(part, Tensor) and part.shape[:1] == (count,)}
+    if not named:
+        raise UserError(f"the model's output ({some(output)}) has no row for each sample. Give the task a predict.")
+    return [{str(name): _plain(part[row]) for name, part in named.items()} for row in range(count)]
+
+
+def _plain(value: Any) -> Any:
+    return value.tolist() if isinstance(value, Tensor) else value

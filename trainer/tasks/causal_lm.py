@@ -13,14 +13,14 @@ from trainer.data.chat.messages import BadSample
 from trainer.data.records.source import names_in
 from trainer.data.tokens.collation import LOSS_MASKS
 from trainer.data.tokens.tokenizer import Tokenizing
-from trainer.errors import UserError, some
+from trainer.errors import UserError
 from trainer.protocols import IGNORED_LABEL, DataInfo, Outcome
+from trainer.tasks.batches import refuse_unused
 from trainer.tasks.language.answers import Answers, prompts_in
 from trainer.tasks.language.generation import Generation
 from trainer.tasks.language.head import Head, has_extra_loss, measure_head
 from trainer.tasks.language.packing import Packing, Rows, bare_model, choose_packing
 from trainer.tasks.language.tuning import Tuning, tune
-from trainer.tasks.notices import WarnsOnce
 from trainer.tasks.scores import perplexity
 from trainer.tasks.setup import Setup
 
@@ -29,18 +29,20 @@ _PACKING_KEYS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k
 _SHOWN_PROMPTS = 3
 
 
-class CausalLM(WarnsOnce):
+class CausalLM:
     """As in transformers, a batch's `labels` are aligned with its `input_ids`, and the task shifts them by one."""
 
     built_in, reads_texts, target_kind = True, True, "text"
+    _ignores_extras = True  # for a pickled task that has no value of its own
     _head: Head | None = None
     _packing: Packing | None = None
     tuning: Tuning | None = None
     _answers: Answers | None = None
     _prompts: tuple[list[int], ...] = ()
 
-    def __init__(self, info: DataInfo) -> None:
+    def __init__(self, info: DataInfo, ignore_extras: bool = False) -> None:
         self._info = info
+        self._ignores_extras = ignore_extras
 
     def prepare(self, model: nn.Module, setup: Setup) -> None:
         data = setup.config.data
@@ -49,7 +51,8 @@ class CausalLM(WarnsOnce):
         if setup.config.command == "predict":
             return
         self._head = measure_head(model, setup)
-        if data.get("packing") and self._head:
+        has_rows_of_text = data.get("join_rows") is False and data.get("input") and not data.get("target")
+        if (data.get("packing") or has_rows_of_text) and self._head:
             self._packing = choose_packing(self._models(model), setup)
         # Liger's kernels overwrite what a second backward pass would need, and a subclass may make one.
         if setup.tunes and self._head and vars(type(self)).get("built_in"):
@@ -104,12 +107,12 @@ class CausalLM(WarnsOnce):
         return Outcome(-scored_in(logits, rows).sum(), count)
 
     def _usable(self, batch: Mapping[str, Any], model: Any) -> dict[str, Any]:
-        """Keep the keys that the task or the model reads. A model takes any other without a word, so warn of those."""
+        """Keep the keys that the task or the model reads. A model would take any other without a word."""
         if not (others := batch.keys() - _USUAL_KEYS):
             return dict(batch)
         known = others & {*inspect.signature(type(bare_model(model)).forward).parameters, *LOSS_MASKS, *_PACKING_KEYS}
-        if unused := sorted(key for key in others - known - {"token_type_ids"} if torch.is_tensor(batch[key])):
-            self.warn_once(f"the samples' {some(unused)} is not used. If the loss needs it, use task=custom.")
+        if not self._ignores_extras:
+            refuse_unused(others - known)
         return {key: value for key, value in batch.items() if key in _USUAL_KEYS or key in known}
 
     def summarize(self, means: dict[str, float]) -> dict[str, float]:

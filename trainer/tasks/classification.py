@@ -31,6 +31,7 @@ class Classification(nn.Module):
         input_key: str | None = None,
         target_key: str | None = None,
         macro_f1: bool = False,
+        ignore_extras: bool = False,
     ) -> None:
         super().__init__()
         if info.vocabulary:
@@ -41,7 +42,7 @@ class Classification(nn.Module):
         usable = class_weights is None or (isinstance(class_weights, list) and all(map(_is_weight, class_weights)))
         require(usable, "task.class_weights", class_weights, "a list with a number, 0 or more, for each class")
         self.register_buffer("class_weights", None if class_weights is None else torch.tensor(class_weights).float())
-        self.reader = BatchReader(input_key, target_key)
+        self.reader = BatchReader(input_key, target_key, ignore_extras)
         self._smoothing, self._aux_weight = label_smoothing, aux_weight
         self._mixup, self._cutmix = mixup, cutmix
         self._names, self._macro_f1 = info.classes or [], macro_f1
@@ -106,6 +107,9 @@ class Classification(nn.Module):
         # A stable sort breaks ties as evaluation's argmax does.
         chances, numbers = split_output(output)[0].float().softmax(1).sort(dim=1, descending=True, stable=True)
         names = [*self._names, *map(str, range(len(self._names), chances.shape[1]))]
+        if chances.ndim > 2:  # a class for each place of a sequence or an image
+            best = zip(numbers[:, 0].tolist(), chances[:, 0].tolist(), strict=True)
+            return [{"class": _named(places, names), "probability": probabilities} for places, probabilities in best]
         ranked = (
             [{"class": names[number], "probability": rounded(chance)} for number, chance in zip(*row, strict=True)]
             for row in zip(numbers[:, :top_k].tolist(), chances[:, :top_k].tolist(), strict=True)
@@ -157,6 +161,10 @@ class Classification(nn.Module):
         (top, bottom), (left, right) = (_span(length, side) for length in sides)
         share = 1 - (bottom - top) * (right - left) / math.prod(sides)
         return [share, 1 - share, 1, top, bottom, left, right]
+
+
+def _named(numbers: Any, names: list[str]) -> Any:
+    return [_named(each, names) for each in numbers] if isinstance(numbers, list) else names[numbers]
 
 
 def _is_weight(value: Any) -> bool:

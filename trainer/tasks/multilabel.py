@@ -17,10 +17,19 @@ class Multilabel:
     built_in, target_kind = True, "labels"
 
     def __init__(
-        self, info: DataInfo, threshold: float = 0.5, input_key: str | None = None, target_key: str | None = None
+        self,
+        info: DataInfo,
+        threshold: float = 0.5,
+        input_key: str | None = None,
+        target_key: str | None = None,
+        ignore_extras: bool = False,
     ) -> None:
         require_fraction("task.threshold", threshold)
-        self.reader, self._threshold, self._names = BatchReader(input_key, target_key), threshold, info.classes or []
+        self.reader, self._threshold, self._names = (
+            BatchReader(input_key, target_key, ignore_extras),
+            threshold,
+            info.classes or [],
+        )
 
     def check(self, batch: Any) -> None:
         targets = self.reader.target(batch)

@@ -16,11 +16,17 @@ _LOSSES: dict[str, Any] = {"mse": functional.mse_loss, "mae": functional.l1_loss
 class Regression:
     built_in, target_kind = True, "number"
 
-    def __init__(self, loss: str = "mse", input_key: str | None = None, target_key: str | None = None) -> None:
+    def __init__(
+        self,
+        loss: str = "mse",
+        input_key: str | None = None,
+        target_key: str | None = None,
+        ignore_extras: bool = False,
+    ) -> None:
         if loss not in _LOSSES:
             raise UserError(f"task.loss={loss} is not known. {suggest(str(loss), _LOSSES)}")
         self._loss = _LOSSES[loss]
-        self.reader = BatchReader(input_key, target_key)
+        self.reader = BatchReader(input_key, target_key, ignore_extras)
 
     def __call__(self, model: nn.Module, batch: Any, state: Any) -> Outcome:
         targets = self.reader.target(batch)

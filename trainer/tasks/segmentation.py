@@ -1,6 +1,6 @@
 """Semantic segmentation: cross-entropy over the labelled pixels, and the mean intersection over union."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable
 from typing import Any
 
 from torch import Tensor, nn
@@ -9,7 +9,7 @@ from torch.nn import functional
 from trainer.errors import UserError
 from trainer.protocols import IGNORED_LABEL, Outcome
 from trainer.tasks import scores
-from trainer.tasks.batches import BatchReader, shape_mismatch
+from trainer.tasks.batches import BatchReader, shape_mismatch, split_output
 
 
 class Segmentation:
@@ -21,8 +21,12 @@ class Segmentation:
         aux_weight: float = 0.5,
         input_key: str | None = None,
         target_key: str | None = None,
+        ignore_extras: bool = False,
     ) -> None:
-        self.reader, self._aux_weight = BatchReader(input_key, target_key, more_targets=("mask", "masks")), aux_weight
+        self.reader, self._aux_weight = (
+            BatchReader(input_key, target_key, ignore_extras, more_targets=("mask", "masks")),
+            aux_weight,
+        )
         self._ignored = IGNORED_LABEL if ignore_index is None else ignore_index
         self._classes = 0  # the model's number of classes, known after its first call
 
@@ -45,11 +49,8 @@ class Segmentation:
 
     def __call__(self, model: nn.Module, batch: Any, state: Any) -> Outcome:
         labels, (arguments, keywords) = self._labels(batch), self.reader.inputs(batch, model)
-        output = model(*arguments, **keywords)
-        if isinstance(output, Mapping) and "out" in output:  # the output of torchvision's models
-            logits, auxiliary = output["out"], [output["aux"]] if "aux" in output and model.training else []
-        else:
-            logits, auxiliary = self.reader.outputs(output)
+        logits, auxiliary = self.reader.outputs(model(*arguments, **keywords))
+        auxiliary = auxiliary if model.training else []
         labels = labels.squeeze(1) if labels.ndim == logits.ndim else labels
         if logits.ndim != labels.ndim + 1 or logits.shape[1] < 2:
             remedy = "Segmentation needs (batch, two or more classes, height, width) and (batch, height, width)."
@@ -57,10 +58,10 @@ class Segmentation:
         if not self._classes:
             self._classes = logits.shape[1]
             self.check(batch)
-        logits, count = _enlarged(logits, labels), (labels != IGNORED_LABEL).sum()
+        logits, count = _enlarged(logits, labels.shape[1:]), (labels != IGNORED_LABEL).sum()
         loss = _summed_loss(logits, labels)
         for head in auxiliary:
-            loss = loss + self._aux_weight * _summed_loss(_enlarged(head, labels), labels)
+            loss = loss + self._aux_weight * _summed_loss(_enlarged(head, labels.shape[1:]), labels)
         if model.training:
             return Outcome(loss, count)
         predicted = logits.argmax(1)
@@ -70,12 +71,20 @@ class Segmentation:
     def summarize(self, means: dict[str, Any]) -> dict[str, float]:
         return {"miou": scores.mean_iou(means["_classes"])}
 
+    def at_input_size(self, output: Any, inputs: Iterable[Any]) -> Tensor:
+        """Return the logits for each pixel of the input. Some models, such as SegFormer, give fewer."""
+        logits = split_output(output)[0]
+        images = (each for each in inputs if isinstance(each, Tensor) and each.ndim == logits.ndim)
+        return _enlarged(logits, next(images, logits).shape[2:]) if logits.ndim == 4 else logits
+
+    def predict(self, output: Any, top_k: int) -> list[dict[str, Any]]:
+        return [{"mask": mask} for mask in split_output(output)[0].argmax(1).tolist()]
+
 
 def _summed_loss(logits: Tensor, labels: Tensor) -> Tensor:
     # On a GPU, reduction="sum" is not deterministic over pixels.
     return functional.cross_entropy(logits, labels, reduction="none").sum()
 
 
-def _enlarged(logits: Tensor, labels: Tensor) -> Tensor:
-    same = logits.shape[2:] == labels.shape[1:]
-    return logits.float() if same else functional.interpolate(logits.float(), labels.shape[1:], mode="bilinear")
+def _enlarged(logits: Tensor, size: tuple[int, ...]) -> Tensor:
+    return logits.float() if logits.shape[2:] == size else functional.interpolate(logits.float(), size, mode="bilinear")

@@ -10,67 +10,77 @@ from torch import nn
 from torch.nn import functional
 
 from trainer.data.records.questions import cell_of
-from trainer.data.tokens.alignment import Aligner, Window, listed
-from trainer.data.tokens.tokenizer import Tokenizing
+from trainer.data.tokens.alignment import Aligner, Piece, Window, listed, pieces_of_text, pieces_of_words
+from trainer.data.tokens.tokenizer import USUAL_LENGTH, Tokenizing
 from trainer.errors import UserError
 from trainer.protocols import IGNORED_LABEL, DataInfo, Outcome
+from trainer.tasks.entities import entities, read_scheme
 from trainer.tasks.language.generation import padded
 from trainer.tasks.setup import Setup
 
-_OUTSIDE = "O"
-_PREFIXES = {"B": "B", "I": "I", "E": "E", "L": "E", "S": "S", "U": "S"}
 
+@dataclass
+class Sentence:
+    """A text to tag. The model sees `pieces`, in which the punctuation around a word stands apart from it."""
 
-def entities(tags: list[str]) -> list[tuple[str, int, int]]:
-    """Return each entity's type, start and stop. As in CoNLL's script, an I- tag that follows no B- begins one."""
-    found: list[tuple[str, int, int]] = []
-    is_open = False
-    for place, tag in enumerate(tags):
-        prefix, kind = (_PREFIXES[tag[0]], tag[2:]) if tag[1:2] == "-" and tag[0] in _PREFIXES else ("I", tag)
-        if tag != _OUTSIDE:
-            goes_on = is_open and prefix in "IE" and found[-1][0] == kind
-            found.append((kind, found.pop()[1] if goes_on else place, place + 1))
-        is_open = tag != _OUTSIDE and prefix in "BI"
-    return found
-
-
-def _has_entities(classes: list[str]) -> bool:
-    return _OUTSIDE in classes or any(name.startswith("B-") for name in classes)
+    text: str
+    pieces: list[Piece]
+    windows: list[Window]
 
 
 @dataclass
 class Tags:
+    """Answers command=predict with a tag for each word, and with the entities and their places in the text."""
+
     align: Aligner
     info: DataInfo
     column: Any
 
-    def ask(self, question: str | Mapping[str, Any]) -> tuple[list[str], list[Window]]:
-        words = listed("input", cell_of(question, self.column))
-        return words, self.align(words)
+    def ask(self, question: str | Mapping[str, Any]) -> Sentence:
+        cell = cell_of(question, self.column)
+        words = listed("input", cell)
+        is_running_text = isinstance(cell, str) and words == cell.split()
+        text = cell if is_running_text else " ".join(words)
+        pieces = pieces_of_text(text) if is_running_text else pieces_of_words(words)
+        return Sentence(text, pieces, self.align([text[piece.start : piece.stop] for piece in pieces]))
 
-    def answer(self, model: Any, sentences: list[tuple[list[str], list[Window]]]) -> list[dict[str, Any]]:
-        windows, classes = [window for _, own in sentences for window in own], self.info.classes or []
+    def answer(self, model: Any, sentences: list[Sentence]) -> list[dict[str, Any]]:
+        windows = [window for sentence in sentences for window in sentence.windows]
+        classes = self.info.classes or []
         inputs = padded([window.tokens for window in windows], self.info.tokenizer.pad_token_id or 0, "right")
         device = next(model.parameters()).device
         best = model(**{name: value.to(device) for name, value in inputs.items()}).logits.argmax(-1).tolist()
         tags = (classes[row[first]] for row, window in zip(best, windows, strict=True) for first in window.firsts)
-        return [self._row(words, list(itertools.islice(tags, len(words)))) for words, _ in sentences]
+        return [self._row(sentence, list(itertools.islice(tags, len(sentence.pieces)))) for sentence in sentences]
 
-    def _row(self, words: list[str], tags: list[str]) -> dict[str, Any]:
-        found = [{"type": kind, "text": " ".join(words[start:stop])} for kind, start, stop in entities(tags)]
-        return {"output": tags, **({"entities": found} if _has_entities(self.info.classes or []) else {})}
+    def _row(self, sentence: Sentence, tags: list[str]) -> dict[str, Any]:
+        row: dict[str, Any] = {
+            "output": [tag for tag, piece in zip(tags, sentence.pieces, strict=True) if piece.is_word]
+        }
+        scheme = read_scheme(self.info.classes or [])
+        if not scheme:
+            return row
+        row["entities"] = []
+        for kind, first, end in entities(tags, scheme):
+            if words := [piece for piece in sentence.pieces[first:end] if piece.is_word]:
+                start, stop = words[0].start, words[-1].stop
+                row["entities"].append({"type": kind, "text": sentence.text[start:stop], "start": start, "end": stop})
+        return row
 
 
 class TokenClassification:
     built_in, reads_texts, target_kind = True, True, "tags"
+    monitor = "f1"
     answers: Tags
 
     def __init__(self, info: DataInfo) -> None:
         self._info = info
+        read_scheme(info.classes or [])  # refuses unclear tags before training
 
     def prepare(self, model: nn.Module, setup: Setup) -> None:
         data = setup.config.data
-        self.answers = Tags(Aligner(Tokenizing.of(self._info, data.get("max_length"))), self._info, data.get("input"))
+        tokenizing = Tokenizing.of(self._info, data.get("max_length"), USUAL_LENGTH)
+        self.answers = Tags(Aligner(tokenizing), self._info, data.get("input"))
 
     def __call__(self, model: nn.Module, batch: Any, state: Any) -> Outcome:
         if not isinstance(batch, Mapping) or not {"input_ids", "labels"} <= batch.keys():
@@ -90,13 +100,15 @@ class TokenClassification:
 
     def summarize(self, means: dict[str, float], per_sample: dict[str, Any]) -> dict[str, float]:
         """An entity counts as found only with its type and both of its ends."""
-        if not _has_entities(classes := self._info.classes or []):
+        classes = self._info.classes or []
+        scheme = read_scheme(classes)
+        if not scheme:
             return {}
         true, given = list[str](), list[str]()
         for pairs, continues in zip(per_sample["pairs"], per_sample["continues"], strict=True):
             for tags, side in ((true, 0), (given, 1)):
-                tags += [_OUTSIDE] * (not continues) + [classes[pair[side]] for pair in pairs]
-        wanted, found = set(entities(true)), set(entities(given))
+                tags += [""] * (not continues) + [classes[pair[side]] for pair in pairs]
+        wanted, found = set(entities(true, scheme)), set(entities(given, scheme))
         right = len(wanted & found)
         return {
             "f1": 2 * right / max(len(wanted) + len(found), 1),

@@ -3,7 +3,6 @@
 import bisect
 import functools
 import itertools
-import re
 from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,16 +10,17 @@ from typing import Any
 import numpy as np
 
 from trainer.data.chat.layouts import Example, scored_turns
-from trainer.data.chat.messages import BadSample
-from trainer.data.chat.spans import find_spans
+from trainer.data.chat.messages import BadSample, Message, is_marked_off
+from trainer.data.chat.spans import check_nothing_is_dropped, find_spans
 from trainer.data.chat.template import ChatTemplate
+from trainer.data.chat.tools import with_shown_tools
 from trainer.data.tokens.tokenizer import CHARACTERS_OF_A_TOKEN, Tokenizing, in_words, shared_length
 from trainer.errors import UserError
 from trainer.protocols import IGNORED_LABEL
 
 Sequence = dict[str, np.ndarray]  # input_ids, and labels that are aligned with them
 
-SHORTENED, LEFT_OUT, WITH_CONTROL_TOKENS = "shortened", "left out", "with control tokens"
+SHORTENED, LEFT_OUT = "shortened", "left out"
 
 
 @dataclass
@@ -28,6 +28,7 @@ class Encoder:
     tokenizing: Tokenizing
     train_on: str
     date: str | None = None
+    window: int | None = None  # of a long text, if that is less than the longest sample
     counts: Counter[str] = field(default_factory=Counter)
 
     @functools.cached_property
@@ -70,7 +71,7 @@ class Encoder:
 
     def _windows(self, text: str) -> list[Sequence]:
         """The windows overlap by one token, so every token but the first is scored once."""
-        tokenizing, width = self.tokenizing, self.tokenizing.max_length
+        tokenizing, width = self.tokenizing, self.window or self.tokenizing.max_length
         tokens = tokenizing.closed(tokenizing.opened([*itertools.chain(*tokenizing.in_passages(in_words(text)))]))
         windows = (tokens[start : start + width] for start in range(0, len(tokens) - 1, width - 1))
         return [_as_sequence(window, window) for window in windows]
@@ -78,17 +79,16 @@ class Encoder:
     def _conversation(self, chat: Example, is_side: bool) -> Sequence | None:
         turns, limit = scored_turns(chat, self.train_on), self.tokenizing.max_length
         messages = chat["messages"][: turns[-1] + 1]
-        text, spans = find_spans(self.template, messages, chat["options"], turns)
-        self.counts[WITH_CONTROL_TOKENS] += any(self._controls.search(message["content"]) for message in messages)
+        if self.train_on == "all" and any(map(is_marked_off, messages)):
+            raise BadSample("a message is marked as not to be learned, and data.train_on=all would score it.")
+        text, spans = find_spans(self.template, *_prepared(self.template, messages, chat["options"]), turns)
         if is_side:  # DPO's usual sum runs to the end of the text, over the blanks after the end token
             spans[-1] = spans[-1][0], len(text)
         spans = [span for span in spans if span[1] <= CHARACTERS_OF_A_TOKEN * limit]
         if not spans:
             return None
-        encoded = self.tokenizing.tokenizer(
-            text[: spans[-1][1]], add_special_tokens=False, return_offsets_mapping=True, verbose=False
-        )
-        tokens, (starts, stops) = encoded["input_ids"], zip(*encoded["offset_mapping"], strict=True)
+        tokens, offsets = self.template.controls.encode(text[: spans[-1][1]])
+        starts, stops = zip(*offsets, strict=True)
         labels, ends = [IGNORED_LABEL] * len(tokens), []
         for start, stop in spans:
             first, end = bisect.bisect_right(stops, start), bisect.bisect_left(starts, stop)
@@ -104,9 +104,22 @@ class Encoder:
     def _added(self) -> set[int]:
         return {number for text, number in self.tokenizing.tokenizer.added_tokens_encoder.items() if text.strip()}
 
-    @functools.cached_property
-    def _controls(self) -> re.Pattern[str]:
-        return re.compile("|".join(map(re.escape, self.template.ends)))
+
+def prompt_tokens(template: ChatTemplate, chat: Example, most_characters: int) -> list[int]:
+    """Return the tokens that ask for the conversation's next answer."""
+    messages, options = _prepared(template, chat["messages"], chat["options"])
+    check_nothing_is_dropped(template, messages, options)
+    return template.controls.encode(template.render(messages, options, opens_answer=True)[:most_characters])[0]
+
+
+def _prepared(
+    template: ChatTemplate, messages: list[Message], options: dict[str, Any]
+) -> tuple[list[Message], dict[str, Any]]:
+    messages = template.controls.escaped(list(map(template.with_own_reasoning_key, messages)))
+    texts: dict[str, Any] = {
+        key: template.controls.escaped(options[key]) for key in ("tools", "documents") if key in options
+    }
+    return messages, with_shown_tools(template, messages, {**options, **texts})
 
 
 def _as_sequence(tokens: Any, labels: Any) -> Sequence:
@@ -117,6 +130,5 @@ def describe_counts(counts: dict[str, int], max_length: int) -> list[str]:
     texts = {
         SHORTENED: f"cut after a whole turn to fit data.max_length={max_length}",
         LEFT_OUT: f"left out, since no whole answer fits in data.max_length={max_length}",
-        WITH_CONTROL_TOKENS: "with the template's end token within a message, where the model takes it for an end",
     }
     return [f"{counts[key]} {text}" for key, text in texts.items() if counts.get(key)]

@@ -12,7 +12,17 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from trainer.data.chat.messages import BadSample, Message, parsed, read_messages, read_tools
+from trainer.data.chat.messages import (
+    REASONING_KEYS,
+    BadSample,
+    Message,
+    is_marked_off,
+    parsed,
+    read_messages,
+    read_tools,
+    reasoning_in,
+    truth_of,
+)
 from trainer.data.records.cells import folded
 from trainer.data.tokens.collation import LOSS_MASKS
 from trainer.data.tokens.tokenizer import shared_length
@@ -25,6 +35,9 @@ _CONVERSATIONS = ("messages", "conversations", "conversation")
 _QUESTIONS, _CONTEXTS = ("instruction", "question", "query", "prompt", "input"), ("input", "context")
 _ANSWERS = ("output", "response", "answer", "completion")
 _MEDIA = ("image", "images", "video", "videos", "audio", "audios")
+_VERDICTS = ("label", "kto_tag", "desirable", "train", "trainable")  # false says that the row is not to be learned
+_WEIGHTS = ("weight", "weights", "sample_weight", "loss_weight")
+KNOWN_COLUMNS = (*_CONVERSATIONS, *_QUESTIONS, *_CONTEXTS, *_ANSWERS, "chosen", "rejected", "text", "input_ids")
 
 
 class Row:
@@ -68,6 +81,43 @@ def _is_chat(value: Any) -> bool:
 
 def read_example(row: Row, inputs: Sequence[str], target: str | None, wants_pairs: bool) -> Example:
     """`inputs` and `target` are the columns that the user has named, if any."""
+    example = _example(row, inputs, target, wants_pairs)
+    _refuse_marked_row(row)
+    is_named = bool(inputs or target)
+    if "messages" in example and not is_named:
+        _add_reasoning(row, example["messages"])
+    elif not is_named and "completion" in example and (name := row.filled(*REASONING_KEYS)):
+        raise BadSample(f"its {name} would be left out. Put it into the completion, or remove that column.")
+    return example
+
+
+def _refuse_marked_row(row: Row) -> None:
+    for name in row.unread():
+        cell = row.cells[name]
+        is_false = str(cell).strip().lower() == "false" if name == "label" else truth_of(cell) == 0
+        if (name in _VERDICTS and is_false) or (name == "masked" and truth_of(cell)):
+            raise BadSample(
+                f"its {name} is {cell}, so it is not to be learned. Keep only the rows to learn from, or make pairs "
+                "for experiment=dpo."
+            )
+        if name in _WEIGHTS and truth_of(cell) != 1:
+            raise BadSample(f"its {name} is {str(cell)[:40]}, and all rows count alike. Remove that column.")
+        if name in LOSS_MASKS:
+            raise BadSample(f"it has a {name} and no input_ids. Give each message that is not to be learned weight: 0.")
+
+
+def _add_reasoning(row: Row, messages: list[Message]) -> None:
+    """A column of reasoning belongs to the last answer."""
+    name = next((name for name in (*REASONING_KEYS, "reasoning_details") if name in row.unread()), None)
+    answer = next((message for message in reversed(messages) if message["role"] == "assistant"), None)
+    if name is None or answer is None or isinstance(row.cells[name], bool) or truth_of(row.cells[name]) is not None:
+        return
+    text = reasoning_in(row.take(name)) if name == "reasoning_details" else row.text(name)
+    if text.strip() not in answer["content"] and not any(map(answer.get, REASONING_KEYS)):
+        answer["reasoning_content"] = text
+
+
+def _example(row: Row, inputs: Sequence[str], target: str | None, wants_pairs: bool) -> Example:
     if media := next((name for name in _MEDIA if row.cells.get(name)), None):
         raise BadSample(f"it has {media}, and only text can be trained on. Remove that column.")
     if missing := [name for name in (*inputs, *filter(None, [target])) if folded(name) not in row.cells]:
@@ -85,8 +135,6 @@ def read_example(row: Row, inputs: Sequence[str], target: str | None, wants_pair
         return chat_of(row, read_messages(name, row.take(name)))
     if row.filled("chosen", "rejected"):
         raise BadSample("it is a preference pair. Use experiment=dpo, or name the columns to learn from in data.input.")
-    if row.filled("label") and row.has("completion"):
-        raise BadSample("it has a label, which would be ignored. Keep the rows to learn from, and remove that column.")
     if row.has("prompt") and row.has("completion") and row.filled("prompt", "completion"):
         if not any(_is_chat(row.cells[name]) for name in ("prompt", "completion")):
             return {"prompt": row.text("prompt"), "completion": row.text("completion")}
@@ -172,11 +220,16 @@ def _pair(row: Row, inputs: Sequence[str]) -> Example:
         texts = [row.text(side) for side in sides]
         prompt = row.text(name) if name else texts[0][: shared_length(*texts)].removesuffix(" ")
         cut = 0 if name else len(prompt)
-        return {side: {"prompt": prompt, "completion": text[cut:]} for side, text in zip(sides, texts, strict=True)}
+        pair: Example = {}
+        for side, text in zip(sides, texts, strict=True):
+            pair[side] = {"prompt": prompt, "completion": text[cut:]}
+            if not name and text.strip() and not text[cut:].strip():
+                pair[side]["stops"] = True  # it ends where the other goes on, so its end token is its answer
+        return pair
     chosen, rejected = (_answer(row, side) for side in sides)
     if chosen and chosen[0]["role"] != "assistant":  # each side is a whole conversation, whatever else the row has
         row.read.update((*_QUESTIONS, *_CONVERSATIONS))
-        question, first = [], min(shared_length(chosen, rejected), len(chosen) - 1)
+        question, first = [], min(shared_length(chosen, rejected), len(chosen) - 1, max(len(rejected) - 1, 0))
         if chosen[first]["role"] != "assistant" and chosen != rejected:
             raise BadSample(f"its chosen and rejected first differ in message {first + 1}, which is not an answer.")
     else:
@@ -204,7 +257,7 @@ def _tokens(row: Row) -> Example:
 
 def scored_turns(chat: Example, train_on: str) -> list[int]:
     turns = [n for n, message in enumerate(chat["messages"]) if message["role"] == "assistant" and n >= chat["first"]]
-    return [n for n in turns[-1 if train_on == "last" else 0 :] if chat["messages"][n].get("weight", 1)]
+    return [n for n in turns[-1 if train_on == "last" else 0 :] if not is_marked_off(chat["messages"][n])]
 
 
 def lack_of(example: Example, train_on: str) -> str | None:
@@ -215,6 +268,8 @@ def lack_of(example: Example, train_on: str) -> str | None:
         return "its chosen and its rejected are the same" if is_same else next(filter(None, lacks), None)
     if "input_ids" in example:
         return None if set(example["labels"][1:]) - {IGNORED_LABEL} else "none of its tokens is scored"
+    if example.get("stops"):
+        return None
     if "messages" not in example:
         return None if example["text" if "text" in example else "completion"].strip() else "its text is empty"
     messages = example["messages"]
@@ -228,3 +283,12 @@ def lack_of(example: Example, train_on: str) -> str | None:
 
 def is_conversation(example: Example) -> bool:
     return "messages" in example.get("chosen", example)
+
+
+def prompt_of(example: Example) -> Any:
+    """Return what the example first asks. Rows that ask the same must not be on both sides of a split."""
+    example = example.get("chosen", example)
+    if "messages" not in example:
+        return example.get("prompt") or example
+    asked = (message["content"] for message in example["messages"] if message["role"] == "user")
+    return next(asked, example)

@@ -1,6 +1,7 @@
 """Turns the messages of OpenAI's, ShareGPT's and transformers' formats into the one that chat templates read."""
 
 import json
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,7 +14,16 @@ _ROLES = {
     **dict.fromkeys(("gpt", "chatgpt", "model", "bot", "ai", "function_call"), "assistant"),
     **dict.fromkeys(("function", "function_response", "observation", "ipython"), "tool"),
 }
-_SWITCHES = ("weight", "train", "training", "loss")  # a 0 or false keeps a turn out of the loss
+# A 0 or false under one of these names keeps a turn out of the loss, and so does a 1 or true under one of the others.
+_SWITCHES = ("weight", "train", "training", "loss")
+_FOR_LEARNING = re.compile(
+    r"(is|should|do|step|sample|compute|calculate)?(weight|loss(mask|weight|scale)?|train(ing|able|on)?|learn(able)?|supervised?)"
+)
+_AGAINST_LEARNING = re.compile(r"(is)?masked|(ignore|skip|exclude|no)(from)?(loss|train(ing)?)|ignored?|skip|excluded?")
+_LIKE_A_MARK = re.compile(r"loss|(?<!s)train|learn|mask|weight")
+_TRUTHS = {"0": 0, "0.0": 0, "false": 0, "1": 1, "1.0": 1, "true": 1}
+_TEXT_TYPES = ("text", "input_text", "output_text")
+_REASONING_TYPES = ("thinking", "reasoning", "reasoning.text", "reasoning.summary")
 
 
 class BadSample(Exception):
@@ -28,11 +38,27 @@ def parsed(name: str, value: Any) -> Any:
         raise BadSample(f"its {name} is the text {value[:40]!r}, which is not JSON.") from None
 
 
-def without_nulls(value: Any) -> Any:
-    """Parquet gives each object all the keys that any has, and fills them with null."""
-    if isinstance(value, Mapping):
-        return {key: without_nulls(item) for key, item in value.items() if item is not None}
-    return [without_nulls(item) for item in value] if isinstance(value, list | tuple) else value
+def truth_of(value: Any) -> int | None:
+    """Return 0 or 1 for a number, a boolean or a CSV file's text that is one of them."""
+    return _TRUTHS.get(str(value).strip().lower()) if isinstance(value, str | int | float) else None
+
+
+def is_marked_off(entries: Mapping[str, Any], where: str = "a message") -> bool:
+    """Whether a message, or a part of one, says that it is not to be learned. An unclear mark is refused."""
+    is_off = False
+    for key, value in entries.items():
+        name = re.sub(r"[\W_]", "", str(key).lower())
+        truth = truth_of(value)
+        is_for = _FOR_LEARNING.fullmatch(name) or (name == "label" and isinstance(value, bool))
+        if value is None or value in ("", []):
+            continue
+        if is_for or _AGAINST_LEARNING.fullmatch(name):
+            if truth is None:
+                raise BadSample(f"{where} has the {key} {str(value)[:40]}. Only 0 and 1 are supported.")
+            is_off |= truth == (0 if is_for else 1)
+        elif _LIKE_A_MARK.search(name) and (truth is not None or isinstance(value, list)):
+            raise BadSample(f"{where} has {key}, which may keep it out of the loss. Write weight: 0 or 1 instead.")
+    return is_off
 
 
 def read_messages(name: str, value: Any) -> list[Message]:
@@ -67,28 +93,68 @@ def _message(where: str, given: Any) -> Message:
         raise BadSample(f"{where} has tool calls, and is not the assistant's.")
     if content is None and not calls:
         raise BadSample(f"{where} has no content.")
+    content, thoughts = _without_reasoning(content) if role == "assistant" else (content, "")
     message: Message = {"role": role, "content": _text(where, role, "" if content is None else content)}
     if calls and (calls := parsed("tool call", calls)):
         message["tool_calls"] = [_call(where, call) for call in (calls if isinstance(calls, list) else [calls])]
-    for key in _SWITCHES:
-        if (switch := rest.pop(key, 1)) not in (0, 1):
-            raise BadSample(f"{where} has the {key} {switch!r}. Only 0 and 1 are supported.")
-        message |= {} if switch else {"weight": 0}
+    is_marked_off(rest, where)  # refuses an unclear mark
+    if 0 in [truth_of(rest.pop(key, 1)) for key in _SWITCHES]:
+        message["weight"] = 0
+    thoughts = thoughts or reasoning_in(rest.get("reasoning_details"))
+    if thoughts and not any(map(rest.get, REASONING_KEYS)):
+        message["reasoning_content"] = thoughts
     if odd := [key for key in REASONING_KEYS if not isinstance(rest.get(key, ""), str)]:
         raise BadSample(f"the {odd[0]} of {where} is not text.")
     return {**rest, **message}
 
 
+def _part_text(part: Any, types: tuple[str, ...]) -> str | None:
+    """Return the text of a part of one of these types. Each format has it under another key."""
+    if not isinstance(part, Mapping) or part.get("type", "text") not in types:
+        return None
+    keys = ("text", "value", "content", "thinking", "reasoning", "summary")
+    return next((part[key] for key in keys if isinstance(part.get(key), str)), None)
+
+
+def reasoning_in(details: Any) -> str:
+    """Return the text of `reasoning_details`, or else its summary. Encrypted reasoning has neither."""
+    details = parsed("reasoning_details", details or [])
+    parts = details if isinstance(details, list) else [details]
+    for types in (("text", *_REASONING_TYPES[:-1]), _REASONING_TYPES):
+        if text := "".join(part if isinstance(part, str) else _part_text(part, types) or "" for part in parts):
+            return text
+    if any("encrypted" not in str(part) and "signature" not in str(part) for part in parts):
+        raise BadSample("its reasoning_details has no text. Put the reasoning in reasoning_content.")
+    return ""
+
+
+def _without_reasoning(content: Any) -> tuple[Any, str]:
+    if not isinstance(content, list):
+        return content, ""
+    thoughts = [_part_text(part, _REASONING_TYPES) for part in content]
+    rest = [part for part, thought in zip(content, thoughts, strict=True) if thought is None]
+    return rest, "".join(filter(None, thoughts))
+
+
 def _text(where: str, role: str, content: Any) -> str:
     if isinstance(content, str):
         return content
-    is_parts = isinstance(content, list) and all(isinstance(part, Mapping) and "type" in part for part in content)
-    if is_parts and all(part["type"] == "text" and isinstance(part.get("text"), str) for part in content):
-        return "".join(part["text"] for part in content)
+    parts = content if isinstance(content, list) else [content]
+    # A tool's result may be any JSON, so it has parts only where each says its type.
+    is_typed = isinstance(content, list) and all(isinstance(part, Mapping) and "type" in part for part in parts)
+    texts = [part if isinstance(part, str) else _part_text(part, _TEXT_TYPES) for part in parts]
+    if None not in texts and (is_typed or role != "tool"):
+        if any(is_marked_off(part, f"a part of {where}") for part in parts if isinstance(part, Mapping)):
+            raise BadSample(f"a part of {where} is marked as not to be learned. Only a whole message can be.")
+        return "".join(map(str, texts))
     if role == "tool" or (type(content) in (int, float) and content == content):
         return json.dumps(content, ensure_ascii=False)
-    kind = next(part["type"] for part in content if part["type"] != "text" or not part.get("text")) if is_parts else ""
-    raise BadSample(f"{where} has {f'a part of the type {kind}' if is_parts else str(content)[:40]}, and not text.")
+    if not is_typed:
+        raise BadSample(f"{where} has {str(content)[:40]}, and not text.")
+    kind = parts[texts.index(None)]["type"]
+    raise BadSample(
+        f"{where} has a part of the type {kind}, " + ("with no text." if kind in _TEXT_TYPES else "and not text.")
+    )
 
 
 def _call(where: str, call: Any) -> dict[str, Any]:

@@ -9,15 +9,18 @@ import numpy as np
 from torch.utils.data import IterableDataset
 
 from trainer.data.cache import ArrayWriter, MappedArrays
-from trainer.data.chat.encoding import Encoder, Sequence, describe_counts
+from trainer.data.chat.encoding import LEFT_OUT, Encoder, Sequence, describe_counts
 from trainer.data.chat.layouts import Example, lack_of
 from trainer.data.chat.messages import BadSample
+from trainer.data.limits import refuse_many_skipped
 from trainer.data.records.index import Records
 from trainer.data.samples import Samples, Selection, parts_of_rows
 from trainer.data.tokens.collation import Padding
 from trainer.errors import UserError
 
 log = logging.getLogger(__name__)
+
+_ROWS_BETWEEN_REVIEWS = 1000
 
 
 class SequencePadding(Padding):
@@ -54,13 +57,17 @@ class ChatSamples(Samples):
 
 
 class ChatStream(IterableDataset):
-    def __init__(self, key: str, rows: Any, read: Callable[[Any], Example], encoder: Encoder) -> None:
+    def __init__(
+        self, key: str, rows: Any, read: Callable[[Any], Example], encoder: Encoder, max_skipped: float
+    ) -> None:
+        self._max_skipped = max_skipped
         self._key, self._rows, self._read, self._encoder = key, rows, read, encoder
         self.collate_samples = SequencePadding(encoder.tokenizing.tokenizer)
 
     def __iter__(self) -> Iterator[list[Sequence]]:
         encoder, skipped, reported = self._encoder, 0, 0
         encoder.counts.clear()
+        number = 0
         for number, row in enumerate(self._rows, start=1):
             try:
                 lack = lack_of(example := self._read(row), encoder.train_on)
@@ -71,9 +78,17 @@ class ChatStream(IterableDataset):
             if (affected := skipped + encoder.counts.total()) >= max(10 * reported, 1):  # a stream may never end
                 self._report(number, skipped)
                 reported = affected
+            if number % _ROWS_BETWEEN_REVIEWS == 0:
+                self._review(number, skipped)
             yield from samples
+        self._review(number, skipped)
         if skipped + encoder.counts.total() > reported:
             self._report(number, skipped)
+
+    def _review(self, read: int, skipped: int) -> None:
+        too_long = self._encoder.counts[LEFT_OUT]
+        why = f"{skipped} have nothing to learn from, and {too_long} do not fit in data.max_length"
+        refuse_many_skipped(self._key, skipped + too_long, read, self._max_skipped, why, "Filter the stream")
 
     def _report(self, read: int, skipped: int) -> None:
         findings = describe_counts(self._encoder.counts, self._encoder.tokenizing.max_length)
@@ -81,7 +96,7 @@ class ChatStream(IterableDataset):
         log.warning("of the first %d samples in %s, there are %s", read, self._key, "; ".join(findings))
 
     def __copy__(self) -> "ChatStream":
-        return ChatStream(self._key, copy.copy(self._rows), self._read, self._encoder)
+        return ChatStream(self._key, copy.copy(self._rows), self._read, self._encoder, self._max_skipped)
 
     def __getattr__(self, name: str) -> Any:
         if name in ("set_epoch", "state_dict", "load_state_dict"):

@@ -73,8 +73,6 @@ def check_nothing_is_dropped(
     template: ChatTemplate, messages: list[Message], options: dict[str, Any], turns: Sequence[int] = ()
 ) -> tuple[str, Marking, list[tuple[int, int]], dict[int, list[int]]]:
     """Return the rendered text, its marking, its markers, and for each message the indices of its own among them."""
-    if options.get("tools") and not template.shows_tools:
-        raise BadSample(f"the chat template drops its tools. {ANOTHER}")
     text, marking = template.render(messages, options), Marking(messages)
     unmarked, markers = _without_markers(template.render(marking.messages, options))
     if unmarked != text:
@@ -87,6 +85,7 @@ def check_nothing_is_dropped(
         elif part.kind != "reasoning" or part.message in turns:  # when it answers, a model sees no earlier reasoning
             is_earlier = part.kind == "reasoning" and part.message != turns[-1]
             remedy = "Give each answer a row, and set data.train_on=last." if is_earlier else ANOTHER
+            remedy += " Or remove the reasoning from the data." if part.kind == "reasoning" else ""
             role = messages[part.message]["role"]
             raise BadSample(f"the chat template drops the {part.kind} of message {part.message + 1} ({role}). {remedy}")
     return text, marking, markers, own
@@ -97,6 +96,8 @@ def find_spans(
 ) -> tuple[str, list[tuple[int, int]]]:
     """Return the rendered text, and the start and the stop in it of each message that `turns` lists."""
     text, marking, markers, own = check_nothing_is_dropped(template, messages, options, turns)
+    if template.ends_with_next_role:
+        text += template.next_role(after_call="tool_calls" in messages[-1])
     spans, places, end = [], [place for place, _ in markers], re.compile("|".join(map(re.escape, template.ends)))
     for turn in turns:
         if turn not in own:

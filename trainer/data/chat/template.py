@@ -7,18 +7,18 @@ import re
 from contextlib import suppress
 from typing import Any
 
-from trainer.data.chat.messages import BadSample, Message
+from trainer.data.chat.controls import Controls
+from trainer.data.chat.messages import REASONING_KEYS, BadSample, Message
 from trainer.errors import UserError, first_line
 
-_LIKE_A_TOKEN = r"<[^<>\s]+>|\[/?[A-Z_]+\]"
+_LIKE_A_TOKEN = r"<[^<>\s]+>|\[/?[A-Z_]+\]|\[\|\w+\|\]"
 _LIKE_AN_END = re.compile(r"(?i)end|eo[stm]|</s>|turn\|>")
-_QUESTION, _ANSWER, _NEXT, _TOOL = "Qqqq", "Aaaa", "Nnnn", "Tttt"
+_QUESTION, _ANSWER, _NEXT, _THOUGHT = "Qqqq", "Aaaa", "Nnnn", "Tttt"
 _TRIAL = [
     {"role": role, "content": text} for role, text in (("user", _QUESTION), ("assistant", _ANSWER), ("user", _NEXT))
 ]
 _CALL = {"id": "abcdefghi", "type": "function", "function": {"name": "f", "arguments": {"x": _ANSWER}}}
-_PARAMETERS = {"type": "object", "properties": {"x": {"type": "string", "description": "x"}}, "required": ["x"]}
-_TOOLS = [{"type": "function", "function": {"name": _TOOL, "description": "f", "parameters": _PARAMETERS}}]
+_RESULT = {"role": "tool", "name": "f", "tool_call_id": "abcdefghi", "content": _NEXT}
 ANOTHER = "Name another template in data.chat_template."
 
 # ChatML, for a model that has no template.
@@ -86,8 +86,17 @@ class ChatTemplate:
         return [_TRIAL[0], {"role": "assistant", "content": "", "tool_calls": [_CALL]}]
 
     @functools.cached_property
-    def shows_tools(self) -> bool:
-        return _TOOL in self._trial(_TRIAL[:2], tools=_TOOLS)
+    def _reasoning_key(self) -> str | None:
+        trials = {key: self._trial([_TRIAL[0], {**_TRIAL[1], key: _THOUGHT}]) for key in REASONING_KEYS}
+        return next((key for key, text in trials.items() if _THOUGHT in text), None)
+
+    def with_own_reasoning_key(self, message: Message) -> Message:
+        """Formats and templates each have their own name for an answer's reasoning."""
+        thoughts = dict.fromkeys(filter(None, map(message.get, REASONING_KEYS)))
+        if len(thoughts) != 1 or not self._reasoning_key:
+            return message
+        others = {key: value for key, value in message.items() if key not in REASONING_KEYS}
+        return {**others, self._reasoning_key: next(iter(thoughts))}
 
     @functools.cached_property
     def header(self) -> str:
@@ -117,12 +126,30 @@ class ChatTemplate:
         last, middle = (self._leading_tokens(self._trial(each).partition(_ANSWER)[2]) for each in (_TRIAL[:2], _TRIAL))
         shared = [token for token, other in zip(last, middle, strict=False) if token == other]
         ends = list(filter(self._is_end, shared))[-1:] or shared[:1] or (last and [*last[:1], *middle[:1]])
+        if not ends and middle:
+            return list(dict.fromkeys([middle[0], self.next_role(after_call=True)]))
         if not ends:
             raise UserError(
                 f"the chat template puts no token after an answer, so the model could not learn to stop. {ANOTHER}"
             )
         after_call = re.findall(self._token, self._trial(self._calling).partition(_ANSWER)[2])
         return list(dict.fromkeys([*ends, *(after_call[-1:] if set(ends).isdisjoint(after_call) else ())]))
+
+    @functools.cached_property
+    def ends_with_next_role(self) -> bool:
+        """GLM has no token that ends a turn. It stops by writing the token that opens the next one."""
+        return not self._leading_tokens(self._trial(_TRIAL[:2]).partition(_ANSWER)[2])
+
+    def next_role(self, after_call: bool) -> str:
+        """Return the token that opens a tool's result, or else the user's turn."""
+        called = self._trial(self._calling)
+        answered = self._trial([*self._calling, _RESULT]) if after_call and called else ""
+        of_result = self._leading_tokens(answered[len(called) :]) if answered.startswith(called) else []
+        return (of_result or self._leading_tokens(self._trial(_TRIAL).partition(_ANSWER)[2]))[0]
+
+    @functools.cached_property
+    def controls(self) -> Controls:
+        return Controls(self.tokenizer, self.ends)
 
     def stop_tokens(self) -> list[int]:
         rows = self.tokenizer(self.ends, add_special_tokens=False)["input_ids"]

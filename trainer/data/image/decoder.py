@@ -2,6 +2,7 @@
 
 import functools
 import io
+import math
 import os
 import warnings
 from collections.abc import Iterator, Mapping
@@ -191,15 +192,23 @@ def resize(image: Image.Image, preprocessing: Mapping[str, Any]) -> Image.Image:
 
 
 def centre_crop(pixels: np.ndarray, preprocessing: Mapping[str, Any]) -> np.ndarray:
-    """An image that is too small is padded with black, or with the mean colour if `border` is set."""
+    """An image that is too small is padded with black, or with the mean colour if `border` is set.
+
+    An odd margin is halved as in torchvision, or with `crop_rounding: down` as in transformers.
+    """
     height, width = sides(preprocessing["size"])
+    rounds_down = preprocessing.get("crop_rounding") == "down"
     rows, columns = max(height - pixels.shape[0], 0), max(width - pixels.shape[1], 0)
     if rows or columns:
         fill = [round(255 * value) * bool(preprocessing.get("border")) for value in preprocessing["mean"]]
         padded = np.full((pixels.shape[0] + rows, pixels.shape[1] + columns, len(fill)), fill, np.uint8)
-        padded[rows // 2 :, columns // 2 :][: pixels.shape[0], : pixels.shape[1]] = pixels
+        padded[(rows + rounds_down) // 2 :, (columns + rounds_down) // 2 :][: pixels.shape[0], : pixels.shape[1]] = (
+            pixels
+        )
         pixels = padded
-    top, left = round((pixels.shape[0] - height) / 2), round((pixels.shape[1] - width) / 2)
+    rounded: Any = math.floor if rounds_down else round
+    top = rounded((pixels.shape[0] - height) / 2)
+    left = rounded((pixels.shape[1] - width) / 2)
     return pixels[top : top + height, left : left + width]
 
 

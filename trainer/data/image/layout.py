@@ -30,6 +30,13 @@ def find_splits(root: Path, layout: str) -> dict[str, Path]:
                 f"in {root}, {next(iter(found.values())).name}/ could be a split, or a class like {some(others)}. "
                 "Set data.layout=classes, or data.layout=splits_if_any to ignore the other folders."
             )
+        classes = {name for folder in found.values() for name in class_folders(folder)}
+        labelled = [name for name in others if classes & set(class_folders(root / name))]
+        if layout == "auto" and labelled:
+            raise UserError(
+                f"{root} has labelled images in {some(labelled)}, which would not be used. Move them into train/, val/ "
+                "or test/, or set data.layout=splits_if_any to ignore them."
+            )
         log.warning("%s: these folders are not splits, so their images are not used: %s", root, some(others))
     if "test" in found and not class_folders(found["test"]):
         log.warning("%s has no class folders, so it is not scored; command=predict can label it", found.pop("test"))

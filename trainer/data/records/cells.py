@@ -4,7 +4,7 @@ import json
 import logging
 import math
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -20,8 +20,10 @@ Wanted = list[tuple[str, str]]  # pairs of a config key and the column that it n
 
 
 class Dialect(NamedTuple):
-    quote: str = '"'
+    quote: str | None = None  # None: the double quote, and the file is searched for stray ones
     separator: str | None = None  # None: the one with which the header has the wanted columns
+    likely: Collection[str] = ()  # further names by which the header is known
+    keeps_blank_rows: bool = False
 
 
 class Nested(str):

@@ -17,9 +17,11 @@ _SEPARATORS = (",", ";", "\t", "|")
 _NO_SEPARATOR = "\x1f"  # a table of one column has none, and the csv module takes only one character
 _TITLE_ROWS, _HEAD_LINES = 10, 200
 _MOST_REMEMBERED = 10_000
+_MOST_LONG_ROWS_FOR_A_STRAY = 20
 _UNDECODED = re.compile("[\0\udc80-\udcff]")
 _TITLE_ADVICE = f" The header must be among the first {_TITLE_ROWS} rows, below any title."
 _QUOTE_ADVICE = "If quotes are text, set data.quote=\"''\"."
+_IF_QUOTED = """If the cell is meant to be so, set data.quote="'\\"'"."""
 
 
 class _Header(NamedTuple):
@@ -37,6 +39,8 @@ def read_csv(path: Path, wanted: Wanted, dialect: Dialect, whole: bool, notes: N
         header = _find_header(path, head, wanted, dialect)
         places = [find_column(path, key, name, header.names, _TITLE_ADVICE) for key, name in wanted]
         _report_title(path, header, notes)
+        for name in set(dialect.likely) & set(map(folded, header.names)):
+            find_column(path, "its layout", name, header.names)  # refuses a column that is there twice
         names = _distinct(path, header.names, notes) if whole else []
         read = places or list(range(len(header.names)))  # a source that names no column reads them all
         for number, cells in _rows(path, itertools.chain(head[header.lines :], lines), header, read, dialect, notes):
@@ -78,7 +82,8 @@ def _reader(lines: Any, separator: str, dialect: Dialect, **options: Any) -> Any
             (line.replace(old, _NO_SEPARATOR) for line, old in zip(lines, itertools.repeat(separator))),
             _NO_SEPARATOR,
         )
-    quoting: Any = {"quotechar": dialect.quote} if dialect.quote else {"quoting": csv.QUOTE_NONE, "quotechar": None}
+    quote = '"' if dialect.quote is None else dialect.quote
+    quoting: Any = {"quotechar": quote} if quote else {"quoting": csv.QUOTE_NONE, "quotechar": None}
     return csv.reader(lines, delimiter=separator, **quoting, **options)
 
 
@@ -88,7 +93,8 @@ def _is_blank(cells: list[str]) -> bool:
 
 def _find_header(path: Path, head: list[str], wanted: Wanted, dialect: Dialect) -> _Header:
     """Take the first row that has the wanted columns. If none has, take the likeliest header, for the message."""
-    names, candidates = {folded(name) for _, name in wanted}, []
+    names = {folded(name) for _, name in wanted} or set(dialect.likely)
+    candidates = []
     for separator in [dialect.separator.replace("\\t", "\t")] if dialect.separator else _SEPARATORS:
         reader, title = _reader(head, separator, dialect, skipinitialspace=separator != " "), list[list[str]]()
         with suppress(csv.Error):
@@ -110,8 +116,7 @@ def _report_title(path: Path, header: _Header, notes: Notes) -> None:
     if title := [cells for cells in header.title if not re.fullmatch("sep=.?", "".join(cells), re.IGNORECASE)]:
         text = f"{path.name}: what stands above the header in line {header.lines} is left out as a title: "
         text += repr(header.separator.join(title[0])[:60]) + f" and {len(title) - 1} more" * (len(title) > 1)
-        is_like_a_row = any(sum(bool(cell.strip()) for cell in cells) == len(header.names) for cells in title)
-        (notes.warnings if is_like_a_row else notes.remarks).append(text)
+        notes.remarks.append(text)
 
 
 def _distinct(path: Path, columns: list[str], notes: Notes) -> list[str]:
@@ -121,7 +126,7 @@ def _distinct(path: Path, columns: list[str], notes: Notes) -> list[str]:
         for number in itertools.takewhile(lambda _: name in names, itertools.count(1)):  # noqa: B023
             name = f"{first}_{number}"
         if name != first:
-            notes.warnings.append(f"{path.name} has the column {first} twice, so the output calls the second {name}")
+            notes.remarks.append(f"{path.name} has the column {first} twice, so the output calls the second {name}")
         names[name] = None
     return list(names)
 
@@ -145,11 +150,15 @@ def _rows(
     width, names = len(header.names), [folded(name) for name in header.names]
     least = max(place for place, name in enumerate(names) if name) + 1  # a header may end in separators
     strays, repeats, number, line = _StrayQuotes(header, places), [], 0, header.lines + 1
+    blanks: list[int] = []
     try:
         for cells in reader:
             number += bool(cells) or width == 1
             if _is_blank(cells):
-                pass
+                if len(cells) > 1 or width == 1:
+                    blanks.append(number)
+                if len(cells) > 1 or taken[0].strip():  # empty lines are rows only if more follows
+                    yield from _blank_rows(blanks, width, dialect)
             elif _is_header(cells, names, places):
                 if [folded(cell) for cell in cells] != names:
                     raise UserError(
@@ -162,6 +171,7 @@ def _rows(
                     "Quote any cell that holds the separator, and remove notes below the table."
                 )
             else:
+                yield from _blank_rows(blanks, width, dialect)
                 strays.see(cells, taken, line)
                 cells = [cell.replace(_NO_SEPARATOR, header.separator) for cell in cells[:width]]
                 yield number, cells + [""] * (width - len(cells))
@@ -174,10 +184,19 @@ def _rows(
             f"{path}: the row in line {line} has a quote that is not closed or not doubled. {_QUOTE_ADVICE}"
         ) from None
     if repeats:
-        notes.warnings.append(
+        notes.remarks.append(
             f"{path.name}: {len(repeats)} rows repeat the header and are left out, the first in line {repeats[0]}"
         )
-    strays.report(path, notes)
+    strays.review(path, notes, is_trusted=dialect.quote is not None)
+    for cells in header.title:
+        if len(cells) == width > 1 and all(map(str.strip, cells)) and strays.has_label(cells):
+            raise UserError(f"{path} has rows above its header in line {header.lines}. Move the header to the top.")
+
+
+def _blank_rows(numbers: list[int], width: int, dialect: Dialect) -> Iterator[tuple[int, list[str]]]:
+    if dialect.keeps_blank_rows:
+        yield from ((number, [""] * width) for number in numbers)
+    numbers.clear()
 
 
 def _is_header(cells: list[str], names: list[str], places: list[int]) -> bool:
@@ -194,7 +213,8 @@ class _StrayQuotes:
         self._separator, self._width, self._place = header.separator, len(header.names), places[-1]
         self._labels: set[str] = set()
         self._suspects: list[tuple[int, list[str] | None]] = []  # a row's line, and the labels that its lines may have
-        self._joined = 0
+        self._joined = 0  # lines that continue a cell
+        self._long_rows = 0  # rows of several lines
 
     def see(self, cells: list[str], lines: list[str], line: int) -> None:
         if len(self._labels) < _MOST_REMEMBERED and len(label := cells[self._place]) < 100:
@@ -202,6 +222,7 @@ class _StrayQuotes:
         if len(lines) == 1:
             return
         self._joined += len(lines) - 1
+        self._long_rows += 1
         rows = [parts for each in lines[:50] if len(parts := each.split(self._separator)) >= self._width > 1]
         if len(rows) < 2 or len(self._suspects) >= _MOST_REMEMBERED:
             return
@@ -210,14 +231,18 @@ class _StrayQuotes:
         labels = [parts[place].strip('" \n')[:100] for parts in rows]
         self._suspects.append((line, None if all_fit and (len(rows) > 2 or self._separator == "\t") else labels))
 
-    def report(self, path: Path, notes: Notes) -> None:
+    def has_label(self, cells: list[str]) -> bool:
+        return cells[self._place].strip() in self._labels
+
+    def review(self, path: Path, notes: Notes, is_trusted: bool) -> None:
         known = self._labels - {""}
         lines = [line for line, labels in self._suspects if labels is None or sum(x in known for x in labels) > 1]
-        if lines:
-            notes.warnings.append(
-                f"{path.name}: the row in line {lines[0]} seems to hold other rows because of a stray quote. "
-                + f"So do {len(lines) - 1} more. " * (len(lines) > 1)
-                + _QUOTE_ADVICE
+        # Among many cells of several lines, such as letters, a few look like rows by chance.
+        if _MOST_LONG_ROWS_FOR_A_STRAY * len(lines) >= self._long_rows > 0 and not is_trusted:
+            more = f"So do {len(lines) - 1} more. " if len(lines) > 1 else ""
+            raise UserError(
+                f"{path}: the row in line {lines[0]} seems to hold other rows because of a stray quote. {more}"
+                f"{_QUOTE_ADVICE} {_IF_QUOTED}"
             )
-        elif self._joined:
+        if self._joined:
             notes.remarks.append(f"{path.name}: {self._joined} lines continue a cell in quotes")

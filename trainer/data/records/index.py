@@ -33,6 +33,7 @@ class Record(NamedTuple):
     targets: Sequence[str | None]
     identity: Sequence[Any]  # what the hold-out knows it by: its texts, or its name and size
     lacks: str | None = None  # why it cannot be used, apart from empty cells
+    group: Sequence[Any] | None = None  # records that share it stay on one side of the hold-out, as copies do
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,7 @@ class Columns:
     targets: tuple[str, ...]
     kind: str  # of the target: class, labels, number or text
     separator: str  # between the labels in one cell
+    skips_unlabelled: bool = False  # an empty cell of labels is a gap in the data, and not a row with no label
 
 
 @dataclass
@@ -101,9 +103,11 @@ def write_records(records: Iterable[Record], columns: Columns, writer: ArrayWrit
     if columns.kind == "labels" and len(columns.targets) > 1:
         numbers.update({name: number for number, name in enumerate(columns.targets)})
     label_counts: set[int] = set()
-    for batch in in_batches(_usable(records, columns, writer.facts, notes), lambda r: [*r.texts, *r.targets]):
+    for batch in in_batches(_usable(records, columns, writer.facts), lambda r: [*r.texts, *r.targets]):
         writer.add("places", [record.place for record in batch], np.int64)
         writer.add("keys", [(hash_of(r.identity), hash_of([*r.identity, None, *r.targets])) for r in batch], np.int64)
+        if batch[0].group is not None:
+            writer.add("groups", [hash_of(record.group or ()) for record in batch], np.int64)
         for number in range(len(columns.texts)):
             writer.add_texts(f"text {number}", (str(record.texts[number]) for record in batch))
         if not columns.targets:
@@ -147,15 +151,15 @@ def refuse_nested(place: str, name: str, cell: str | None) -> None:
         raise UserError(f"{place}: its {name} is {kind} ({cell[:40]}). {remedy}")
 
 
-def _usable(records: Iterable[Record], columns: Columns, facts: dict[str, Any], notes: Notes) -> Iterator[Record]:
-    facts.update(skipped=0, reasons=[])
-    names, has_warned = (*columns.texts, *columns.targets), False
+def _usable(records: Iterable[Record], columns: Columns, facts: dict[str, Any]) -> Iterator[Record]:
+    facts.update(skipped=0, reasons=[], lists=0)
+    names = (*columns.texts, *columns.targets)
+    may_lack_labels = columns.kind == "labels" and len(columns.targets) == 1 and not columns.skips_unlabelled
     for record in records:
         problem = record.lacks
-        if record.texts and not has_warned and (has_warned := bool(_LIKE_A_LIST.match(record.texts[0] or ""))):
-            notes.warnings.append(
-                f"{record.name}: its input looks like a list of chat messages or tokens, and is read as text"
-            )
+        if may_lack_labels and not (record.targets[0] or "").strip():
+            record = record._replace(targets=["[]"])
+        facts["lists"] += bool(record.texts and _LIKE_A_LIST.match(record.texts[0] or ""))
         for place, (name, cell) in enumerate(zip(names, (*record.texts, *record.targets), strict=True)):
             takes_list = columns.kind == "labels" and place >= len(columns.texts) and (cell or "").startswith("[")
             if not takes_list:

@@ -3,17 +3,18 @@
 import functools
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from trainer.data.cache import ArrayWriter, private_arrays
-from trainer.data.chat.messages import BadSample, without_nulls
+from trainer.data.chat.layouts import KNOWN_COLUMNS
+from trainer.data.chat.messages import BadSample
 from trainer.data.patterns import find_files
 from trainer.data.records.cells import Dialect, Notes, folded, report
 from trainer.data.records.index import in_batches
 from trainer.data.records.source import names_in
-from trainer.data.records.table_file import PARQUET, extension, is_table, read_rows
+from trainer.data.records.table_file import is_table, read_rows
 from trainer.data.tokens.corpus import decoded_lines
 from trainer.errors import UserError, some
 
@@ -41,7 +42,7 @@ class Questions:
 
     def __init__(self, wanted: str, settings: Mapping[str, Any]) -> None:
         """`settings` are the config's data keys."""
-        dialect = Dialect(settings.get("quote", '"'), settings.get("separator"))
+        dialect = Dialect(settings.get("quote"), settings.get("separator"), KNOWN_COLUMNS, keeps_blank_rows=True)
         self._arrays = private_arrays(functools.partial(_write, find_files("input", wanted), dialect, settings))
         if "rows" not in self._arrays:
             raise UserError(f"input={wanted} has no rows. Check the file.")
@@ -59,11 +60,18 @@ def _write(files: list[Path], dialect: Dialect, settings: Mapping[str, Any], wri
     notes = Notes()
     for path in files:
         if not is_table(path):
-            rows = (json.dumps(line.strip()) for line in decoded_lines(path) if line.strip())
+            rows: Iterator[str] = map(json.dumps, _lines(path))
         else:
             rows = (row[-1] for row in read_rows(path, wanted, dialect, notes, whole=True))
-        if extension(path) in PARQUET:
-            rows = (json.dumps({key: without_nulls(cell) for key, cell in json.loads(row).items()}) for row in rows)
         for batch in in_batches(rows, lambda row: [row]):
             writer.add_texts("rows", batch)
     report(notes)
+
+
+def _lines(path: Path) -> Iterator[str]:
+    """A blank line keeps its place, so that row n of the output is line n. Those at the file's end are no lines."""
+    blanks = 0
+    for line in map(str.strip, decoded_lines(path)):
+        if line:
+            yield from [*[""] * blanks, line]
+        blanks = 0 if line else blanks + 1

@@ -7,7 +7,7 @@ import torch
 
 from trainer.data.cache import MappedArrays
 from trainer.data.records.index import Records
-from trainer.data.samples import Samples, Selection
+from trainer.data.samples import Samples, Selection, parts_of_rows
 from trainer.data.tokens.collation import Padding
 from trainer.protocols import IGNORED_LABEL
 
@@ -33,13 +33,43 @@ class TextSamples(Samples):
         return {**sample, "labels": labels}
 
 
+class TextWindows(Samples):
+    """Each row is a text of its own. A long one is cut into windows that overlap by one token."""
+
+    def __init__(self, rows: Selection, records: Records, tokens: MappedArrays, tokenizer: Any, window: int) -> None:
+        lengths = tokens.ragged("input_ids").lengths(np.arange(len(records)))
+        counts = -(-(lengths - 1) // (window - 1))
+        self._owners = np.repeat(np.arange(len(records)), counts)
+        self._starts = (np.arange(counts.sum()) - (counts.cumsum() - counts)[self._owners]) * (window - 1)
+        super().__init__(parts_of_rows(rows, self._owners))
+        self._records = records
+        self._tokens = tokens
+        self.collate_samples = Padding(tokenizer)
+        left = lengths[self._owners] - self._starts
+        self.sample_lengths = np.minimum(left, window)[self.selection.rows].astype(np.int32)
+
+    def sample_keys(self, indices: np.ndarray) -> np.ndarray:
+        return self._records.keys[self._owners[self.selection.rows[indices]], 1]
+
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        window = self.row(index)
+        text = self._tokens.ragged("input_ids")[self._owners[window]]
+        tokens = text[self._starts[window] :][: self.sample_lengths[index]]
+        labels = tokens.copy()
+        labels[0] = IGNORED_LABEL
+        return {"input_ids": tokens, "labels": labels}
+
+
 class Packed:
     """Joins spans of tokens and cuts them into windows.
 
     The windows overlap by one token, so every token but the first is a target exactly once.
     """
 
-    def __init__(self, tokens: MappedArrays, starts: np.ndarray, lengths: np.ndarray, window: int) -> None:
+    def __init__(
+        self, tokens: MappedArrays, starts: np.ndarray, lengths: np.ndarray, window: int, checksum: int
+    ) -> None:
+        self.checksum = checksum  # of the text
         self._tokens, self._ends, self._window = tokens, np.cumsum(lengths), window
         self._shifts = starts - (self._ends - lengths)
         self._size = int(self._ends[-1])

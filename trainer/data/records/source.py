@@ -2,27 +2,29 @@
 
 import functools
 import logging
-import re
+import zlib
 from abc import ABC, abstractmethod
-from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 
 from trainer.config.schema import DATA_OF_KINDS, SPLITS, TARGET_KINDS, require
 from trainer.data.cache import ArrayWriter, cached_arrays, stamps
 from trainer.data.holdout import ContentHoldout, Items, require_val_fraction
 from trainer.data.image.cache import ImageFiles
 from trainer.data.image.settings import ImageSettings, describe_images
+from trainer.data.limits import MOST_SKIPPED, refuse_many_skipped, require_max_skipped
 from trainer.data.patterns import find_files
 from trainer.data.records.cells import Notes, report
 from trainer.data.records.index import Columns, Record, Records, write_records
-from trainer.data.records.samples import Packed, TextSamples
-from trainer.data.samples import Selection, are_whole_numbers
-from trainer.data.tokens.tokenizer import Tokenizing
+from trainer.data.records.review import review_cells, review_twins
+from trainer.data.records.samples import Packed, TextSamples, TextWindows
+from trainer.data.samples import Selection, are_whole_numbers, as_whole_number
+from trainer.data.tokens.tokenizer import USUAL_LENGTH, Tokenizing
 from trainer.errors import UserError, some
 from trainer.protocols import DataInfo
 
@@ -48,6 +50,11 @@ class LabelledSource(ImageSettings, ABC):
     val_fraction: float = 0.0
     split_seed: int = 0
     max_length: int | None = None
+    max_skipped: float = MOST_SKIPPED
+    allow_overlap: bool = False
+    verbatim: bool = False
+    skip_unlabelled: bool = False
+    join_rows: bool = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -64,6 +71,8 @@ class LabelledSource(ImageSettings, ABC):
         separator = self.label_separator
         require(isinstance(separator, str) and bool(separator), "data.label_separator", separator, "text, such as ';'")
         require_val_fraction(self.val_fraction)
+        require_max_skipped(self.max_skipped)
+        self.require_switches("allow_overlap", "verbatim", "skip_unlabelled", "join_rows")
         lacks_val = self.train is not None and self.val is None
         self._holdout = ContentHoldout(self.val_fraction, self.split_seed, lacks_val, self._items)
         self.recall = self._holdout.recall
@@ -114,7 +123,9 @@ class LabelledSource(ImageSettings, ABC):
             raise UserError(f"data.{split} ({files[0]}) has no usable sample{why}.")
         if skipped:
             total = skipped + len(records)
-            log.warning("data.%s: skipped %d of %d samples: %s", split, skipped, total, "; ".join(reasons[:3]))
+            examples = "; ".join(reasons[:3])
+            refuse_many_skipped(f"data.{split}", skipped, total, self.max_skipped, examples, "Mend them")
+            log.warning("data.%s: skipped %d of %d samples: %s", split, skipped, total, examples)
             log.info("skipped:\n%s", "\n".join(reasons), extra={"file_only": True})
         report(Notes(**arrays.facts["notes"]))
         self._opened[split] = records
@@ -127,8 +138,8 @@ class LabelledSource(ImageSettings, ABC):
 
     def describe(self, preferred: Mapping[str, Any]) -> DataInfo:
         records = self.records(self.first_split())
-        classes = list(records.columns.targets) if self.target_kind == "number" else self.in_order(records.label_names)
-        if self.target_kind == "class" and len(records.label_names) == 1 and self.train is not None:
+        classes = list(records.columns.targets) if self.target_kind == "number" else self._classes(records)
+        if self.target_kind == "class" and len(set(self._classes_by_label(records))) == 1 and self.train is not None:
             raise UserError(
                 f"every {records.columns.targets[0]} in data.train is {records.label_names[0]}. Check data.target."
             )
@@ -136,23 +147,41 @@ class LabelledSource(ImageSettings, ABC):
             return describe_images(classes or None, self.preprocessing(preferred))
         return DataInfo(classes=classes or None)
 
+    def _classes_by_label(self, records: Records) -> list[str]:
+        """Return each label's class. Where a file has both 1 and 1.0, they are one."""
+        names = records.label_names
+        if self.verbatim or len(set(map(as_whole_number, names))) == len(names):
+            return names
+        return list(map(as_whole_number, names))
+
+    def _classes(self, records: Records) -> list[str]:
+        return self.in_order(list(dict.fromkeys(self._classes_by_label(records))))
+
     def _items(self) -> Items:
         records = self.records("train")
+        root = str(records.files[0])
         if self.target_kind == "class" and records.label_names:
-            return Items(str(records.files[0]), records.label_names, records.arrays["labels"], records.keys)
-        return Items(str(records.files[0]), [""], np.zeros(len(records), np.int32), records.keys)
+            return Items(root, records.label_names, records.arrays["labels"], records.keys)
+        groups = records.arrays["groups"] if "groups" in records.arrays else None  # noqa: SIM401
+        return Items(root, [""], np.zeros(len(records), np.int32), records.keys, groups)
 
     def remember(self) -> dict[str, Any] | None:
-        return self._holdout.remember() or {"trained_on_all": True}
+        if held_out := self._holdout.remember():
+            return held_out
+        records = self._opened.get("train")
+        # Images in shards are known only by name and size, which may agree by chance between different files.
+        if records is None or not records.columns.texts:
+            return {"trained_on_all": True}
+        return {"trained_on_all": True, "seen": torch.from_numpy(np.unique(records.keys[:, 0]))}
 
     def open(self, split: str, info: DataInfo) -> Any:
         key = "train" if self._holdout.divides(split) else split
         if getattr(self, key) is None:
             return None
         records = self.records(key)
-        if split == "train":
-            _review_labels(records)
-        elif key != "train":
+        if not self.verbatim:
+            review_cells(records, is_training=split == "train")
+        if key != "train":
             self.review_overlap(split, self, key)
         rows = self._holdout.rows(split, len(records))
         selection = Selection(rows, records.targets(info), functools.partial(self.sample_name, records))
@@ -160,38 +189,25 @@ class LabelledSource(ImageSettings, ABC):
 
     def review_overlap(self, split: str, other: "LabelledSource", key: str) -> None:
         """Compare the training data with the `other` source's split `key`, which messages call `split`."""
-        if "train" in self._opened and key in other._opened:
-            _warn_of_twins(split, other._opened[key], self._opened["train"])
+        scored, trained = other._opened.get(key), self._opened.get("train")
+        if scored is None:
+            return
+        if self._holdout.purpose == "evaluate" and self._holdout.seen is not None and scored.columns.texts:
+            review_twins(split, scored.keys[:, 0], self._holdout.seen, self.allow_overlap)
+        elif trained is not None and (scored.columns.texts or set(scored.files) & set(trained.files)):
+            review_twins(split, scored.keys[:, 0], trained.keys[:, 0], self.allow_overlap)
 
     def samples(self, records: Records, selection: Selection, split: str, info: DataInfo) -> Any:
         if self.has_images:
             return self.images(self.image_files(records), selection, split, info)
-        tokenizing = Tokenizing.of(info, self.max_length)
-        tokens = tokenizing.of_records(records, self.cache_dir)
         if records.columns.targets:
+            tokens = Tokenizing.of(info, self.max_length).of_records(records, self.cache_dir)
             return TextSamples(selection, records, tokens, info.tokenizer)
+        tokenizing = Tokenizing.of(info, self.max_length, USUAL_LENGTH)
+        tokens = tokenizing.of_records(records, self.cache_dir)
+        if not self.join_rows:
+            return TextWindows(selection, records, tokens, info.tokenizer, tokenizing.max_length)
         texts = tokens.ragged("input_ids")
         lengths = texts.lengths(selection.rows)
-        return Packed(tokens, texts.ends[selection.rows] - lengths, lengths, tokenizing.max_length)
-
-
-def _warn_of_twins(split: str, scored: Records, trained: Records) -> None:
-    # Images in shards are known only by name and size, which may agree by chance between different files.
-    if scored.columns.texts or set(scored.files) & set(trained.files):
-        twins = int(np.isin(scored.keys[:, 0], trained.keys[:, 0]).sum())
-        if twins:
-            log.warning("%d samples of data.%s are in data.train too, which inflates its scores", twins, split)
-
-
-def _review_labels(records: Records) -> None:
-    names = records.label_names
-    gists = {name: re.sub(r"^(-?\d+)\.0+$", r"\1", name.casefold()) for name in names}
-    spellings = Counter(gists.values())
-    if alike := sorted((name for name in names if spellings[gists[name]] > 1), key=str.casefold):
-        log.warning(
-            "these labels differ only in letter case or a .0, and count as different classes: %s", some(alike, 6)
-        )
-    if records.columns.kind == "class" and len(names) > max(len(records) / 2, 20):
-        log.warning(
-            "%d samples have %d classes. Check data.target; numbers need task=regression.", len(records), len(names)
-        )
+        checksum = zlib.crc32(records.keys[selection.rows].tobytes())
+        return Packed(tokens, texts.ends[selection.rows] - lengths, lengths, tokenizing.max_length, checksum)

@@ -30,16 +30,16 @@ def read_rows(
 ) -> Iterator[tuple[Any, ...]]:
     """Yield each row's number and its `wanted` cells. With `whole`, the entire row follows as JSON.
 
-    An empty cell is None, and empty rows are skipped.
+    An empty cell is None, and empty rows are skipped unless the dialect keeps them.
     """
     if extension(path) in _SPREADSHEETS:
         raise UserError(f"{path} is a spreadsheet. Save it as CSV (UTF-8).")
     try:
         if extension(path) in PARQUET:
-            yield from read_parquet(path, wanted, whole)
+            yield from read_parquet(path, wanted, whole, dialect.keeps_blank_rows)
         elif extension(path) in JSON:
             _check_json(path)
-            yield from read_json(path, wanted, whole)
+            yield from read_json(path, wanted, whole, dialect.keeps_blank_rows)
         else:
             yield from read_csv(path, wanted, dialect, whole, notes)
     except (EOFError, gzip.BadGzipFile, zlib.error) as error:

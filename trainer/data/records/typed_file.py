@@ -1,5 +1,6 @@
 """Reads JSON, JSON Lines and Parquet files through DuckDB. A cell is returned as text."""
 
+import base64
 import glob
 import json
 from collections.abc import Iterator
@@ -8,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from trainer.data.records.cells import MOST_CHARACTERS, Nested, Wanted, as_cell, find_column, too_long
+from trainer.data.records.nulls import Shape, without_filling
 from trainer.errors import UserError, first_line
 
 _MOST_JSON_BYTES = 6 * MOST_CHARACTERS + 1000  # an escaped character takes six
@@ -37,7 +39,7 @@ def connected(path: Path) -> Iterator[Any]:
             raise UserError(f"cannot read {path}: {first_line(error)[:300]}") from None
 
 
-def read_json(path: Path, wanted: Wanted, whole: bool) -> Iterator[tuple[Any, ...]]:
+def read_json(path: Path, wanted: Wanted, whole: bool, keeps_blank_rows: bool) -> Iterator[tuple[Any, ...]]:
     source = f"read_json_objects($file, format='auto', hive_partitioning=false, maximum_object_size={_MOST_JSON_BYTES})"
     with connected(path) as query:
         columns = list(dict.fromkeys(key for _, row in _objects(path, query, source) for key in row))
@@ -45,7 +47,7 @@ def read_json(path: Path, wanted: Wanted, whole: bool) -> Iterator[tuple[Any, ..
             raise UserError(f"{path} is empty. Check the file.")
         names = [columns[find_column(path, key, name, columns)] for key, name in wanted]
         for number, row in _objects(path, query, source):
-            if any((cell := as_cell(value)) and not cell.isspace() for value in row.values()):
+            if keeps_blank_rows or any((cell := as_cell(value)) and not cell.isspace() for value in row.values()):
                 entire = [json.dumps({**dict.fromkeys(columns), **row})] if whole else []
                 yield number, *_limited(path, number, [as_cell(row.get(name)) for name in names]), *entire
 
@@ -67,34 +69,59 @@ def _objects(path: Path, query: Any, source: str) -> Iterator[tuple[int, dict[st
         yield number, row or {}
 
 
-def read_parquet(path: Path, wanted: Wanted, whole: bool) -> Iterator[tuple[Any, ...]]:
+def read_parquet(path: Path, wanted: Wanted, whole: bool, keeps_blank_rows: bool) -> Iterator[tuple[Any, ...]]:
     source = "read_parquet($file, hive_partitioning=false)"
     with connected(path) as query:
         kinds = [kind for _, kind, *_ in query(f"DESCRIBE FROM {source}")]
         # DuckDB renames a column that differs from another only in letter case, so they are found by their places.
         columns = _top_level(list(query("SELECT name, num_children FROM parquet_schema($file)")))
         places = [find_column(path, key, name, columns) for key, name in wanted]
-        if binary := [columns[place] for place in places if kinds[place] == "BLOB"]:
-            raise UserError(f"{path}: the column {binary[0]} holds bytes. Save it as text; for images, their paths.")
-        texts = [as_text(f"#{place}", kind) for place, kind in enumerate(kinds, start=1)]
+        texts = [_as_text(f"#{place}", kind) for place, kind in enumerate(kinds, start=1)]
         texts = [
             f"nullif({t}, 'nan')" if kind in ("FLOAT", "DOUBLE") else t for t, kind in zip(texts, kinds, strict=True)
         ]
         filled = " OR ".join(f"trim({text}) != ''" for text in texts)
-        entire = [f"to_json(#{place})" for place in range(1, len(kinds) + 1)] if whole else []
-        chosen = ", ".join([filled, *(texts[place] for place in places), *entire])
+        # Bytes are fetched as they are: some writers store text so, with no mark that it is text.
+        named = [f"#{place + 1}" if kinds[place] == "BLOB" else texts[place] for place in places]
+        entire = [f"#{n}" if kind == "BLOB" else f"to_json(#{n})" for n, kind in enumerate(kinds, start=1) if whole]
+        shapes = [_shape(kind) for kind in kinds if whole]
+        chosen = ", ".join([filled, *named, *entire])
         for number, (has_content, *row) in enumerate(query(f"SELECT {chosen} FROM {source}"), start=1):
-            cells = [
-                Nested(c) if c and _is_nested(kinds[p]) and c[0] in "[{" else c
-                for c, p in zip(row, places, strict=False)
-            ]
-            if has_content:
-                values = (json.loads(value or "null") for value in row[len(places) :])
-                yield (
-                    number,
-                    *_limited(path, number, cells),
-                    *([json.dumps(dict(zip(columns, values, strict=True)))] if whole else []),
-                )
+            if not has_content and not keeps_blank_rows:
+                continue
+            cells = [_cell(path, columns[p], kinds[p], value) for value, p in zip(row, places, strict=False)]
+            values = map(_value, row[len(places) :], shapes)
+            as_json = [json.dumps(dict(zip(columns, values, strict=True)))] if whole else []
+            yield number, *_limited(path, number, cells), *as_json
+
+
+def _cell(path: Path, column: str, kind: str, value: str | bytes | None) -> str | None:
+    if not isinstance(value, bytes):
+        return Nested(value) if value and _is_nested(kind) and value[0] in "[{" else value
+    try:
+        return value.decode("utf-8-sig")
+    except UnicodeDecodeError:
+        raise UserError(
+            f"{path}: the column {column} holds bytes that are not UTF-8. Save it as text; for images, their paths."
+        ) from None
+
+
+def _value(value: str | bytes | None, shape: Shape) -> Any:
+    if not isinstance(value, bytes):
+        return without_filling(json.loads(value or "null"), shape)
+    try:
+        return value.decode("utf-8-sig")
+    except UnicodeDecodeError:
+        return {"base64": base64.b64encode(value).decode()}
+
+
+def _shape(kind: Any) -> Shape:
+    import duckdb
+
+    kind = duckdb.dtype(kind) if isinstance(kind, str) and "STRUCT" in kind else kind
+    if getattr(kind, "id", None) == "struct":
+        return {name: _shape(part) for name, part in kind.children}
+    return [_shape(kind.children[0][1])] if getattr(kind, "id", None) in ("list", "array") else None
 
 
 def _top_level(schema: list[tuple[str, int | None]]) -> list[str]:
@@ -110,7 +137,7 @@ def _is_nested(kind: str) -> bool:
     return kind == "JSON" or kind.endswith("]") or kind.startswith(("STRUCT", "MAP"))
 
 
-def as_text(column: str, kind: str) -> str:
+def _as_text(column: str, kind: str) -> str:
     """Return the SQL for a column's cells as text."""
     return f"(to_json({column}) ->> '$')" if _is_nested(kind) else f"CAST({column} AS VARCHAR)"
 

@@ -2,7 +2,6 @@
 
 import functools
 import json
-import logging
 import re
 from collections.abc import Collection, Mapping
 from pathlib import Path
@@ -23,9 +22,7 @@ from trainer.data.tokens.tokenizer import Tokenizing
 from trainer.errors import UserError
 from trainer.protocols import DataInfo, UnreadableSample
 
-log = logging.getLogger(__name__)
-
-_TAKEN = re.compile(r"(input_)*(error|labels|top_k|(class|value|output)(_\d+)?|probability(_.*)?)")
+_TAKEN = re.compile(r"(input_)*(error|truncated|labels|top_k|(class|value|output)(_\d+)?|probability(_.*)?)")
 
 
 def beside_predictions(cells: Mapping[str, Any], taken: Collection[str] = ()) -> dict[str, Any]:
@@ -48,13 +45,11 @@ class UnlabelledRows:
         else:
             self._tokenizing = Tokenizing.of(info, settings.get("max_length"))
             self.collate_samples = Padding(info.tokenizer)
-        dialect = Dialect(settings.get("quote", '"'), settings.get("separator"))
+        dialect = Dialect(settings.get("quote"), settings.get("separator"), keeps_blank_rows=True)
         write = functools.partial(self._write, find_files("input", wanted), dialect)
         self._arrays = private_arrays(write)
         if "rows" not in self._arrays:
             raise UserError(f"input={wanted} has no rows. Check the file.")
-        if empty := int((np.diff(self._arrays["numbers"], prepend=0) - 1).clip(0).sum()):
-            log.warning("%d rows of %s are empty, and are left out of the output", empty, wanted)
 
     def _write(self, files: list[Path], dialect: Dialect, writer: ArrayWriter) -> None:
         wanted = [("data.input", name) for name in self._columns]
@@ -73,13 +68,18 @@ class UnlabelledRows:
     def __len__(self) -> int:
         return len(self._arrays["rows ends"])
 
+    def _cells(self, index: int) -> list[str]:
+        return [self._arrays.ragged(str(number)).text(index) for number in range(len(self._columns))]
+
     def row(self, index: int) -> dict[str, Any]:
-        return beside_predictions(json.loads(self._arrays.ragged("rows").text(index)))
+        row = beside_predictions(json.loads(self._arrays.ragged("rows").text(index)))
+        is_cut = not self._images and self._tokenizing.is_cut(*self._cells(index))
+        return {**row, "truncated": True} if is_cut else row
 
     def __getitem__(self, index: int) -> Any:
-        cells = [self._arrays.ragged(str(number)).text(index) for number in range(len(self._columns))]
+        cells = self._cells(index)
         if empty := [name for name, cell in zip(self._columns, cells, strict=True) if not cell.strip()]:
             raise UnreadableSample(f"row {self._arrays['numbers'][index]}: its {empty[0]} is empty")
         if self._images:
             return self._images[image_path(self._root, cells[0])]
-        return {name: rows[0] for name, rows in self._tokenizing.for_classifier(*([cell] for cell in cells)).items()}
+        return self._tokenizing.one_for_classifier(cells)

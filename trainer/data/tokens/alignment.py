@@ -3,16 +3,50 @@
 import bisect
 import itertools
 import json
+import re
 from typing import Any, NamedTuple
 
 from trainer.data.chat.messages import BadSample
 from trainer.data.tokens.tokenizer import Tokenizing, added_around
 from trainer.errors import UserError
 
+_PUNCTUATION = "\"'()[]{}.,;:!?\u2018\u2019\u201c\u201d\u201e«»…¿¡"
+
 
 class Window(NamedTuple):
     tokens: list[int]
     firsts: list[int]  # the place of each word's first token
+
+
+class Piece(NamedTuple):
+    """A place in a text: a word, or a mark of punctuation that clings to one."""
+
+    start: int
+    stop: int
+    is_word: bool
+
+
+def pieces_of_words(words: list[str]) -> list[Piece]:
+    """The places are those in the words joined by blanks."""
+    ends = itertools.accumulate(len(word) + 1 for word in words)
+    return [Piece(end - 1 - len(word), end - 1, True) for word, end in zip(words, ends, strict=True)]
+
+
+def pieces_of_text(text: str) -> list[Piece]:
+    """Split at blanks, and set the punctuation around a word apart, as tagged corpora do."""
+    pieces = []
+    for found in re.finditer(r"\S+", text):
+        word = found[0].strip(_PUNCTUATION)
+        if not word or re.fullmatch(r"'(s|m|d|re|ve|ll)", found[0]):
+            word = found[0]
+        start = found.start() + found[0].index(word)
+        stop = start + len(word)
+        if re.fullmatch(r"(\w\.)+\w", word) and text.startswith(".", stop) and not word[0].isdigit():  # U.S.
+            stop += 1
+        pieces += [Piece(place, place + 1, False) for place in range(found.start(), start)]
+        pieces.append(Piece(start, stop, True))
+        pieces += [Piece(place, place + 1, False) for place in range(stop, found.end())]
+    return pieces
 
 
 def listed(name: str, cell: Any) -> list[str]:

@@ -18,7 +18,7 @@ from trainer.data.records.source import LabelledSource
 from trainer.data.records.table_file import is_table
 from trainer.data.text import find_text_files
 from trainer.data.tokens.corpus import decoded_lines
-from trainer.data.tokens.tokenizer import Tokenizing, in_words
+from trainer.data.tokens.tokenizer import USUAL_LENGTH, Tokenizing, in_words
 from trainer.errors import UserError
 from trainer.protocols import DataInfo, Purpose
 
@@ -54,7 +54,7 @@ class PlainText:
         source = "train" if split == "val" and self._holds_out else split
         if source not in self._files:
             return None
-        files, tokenizing = self._files[source], Tokenizing.of(info, self._settings.max_length)
+        files, tokenizing = self._files[source], Tokenizing.of(info, self._settings.max_length, USUAL_LENGTH)
         write = functools.partial(_write, files, tokenizing)
         tokens = tokenizing.cached(self._settings.cache_dir, files, stamps(files), write)
         start, stop = 0, len(tokens["input_ids"])
@@ -67,7 +67,9 @@ class PlainText:
         if stop - start < 2 or start < 0:
             raise UserError(f"{files[0]} has too little text for the {split} split. Give it more.")
         log.info(f"{split}: {stop - start:,} tokens, in windows of {tokenizing.max_length}")
-        return Packed(tokens, np.array([start]), np.array([stop - start]), tokenizing.max_length)
+        return Packed(
+            tokens, np.array([start]), np.array([stop - start]), tokenizing.max_length, tokens.facts["checksum"]
+        )
 
 
 def _write(files: list[Path], tokenizing: Tokenizing, writer: ArrayWriter) -> None:

@@ -21,7 +21,8 @@ from trainer.protocols import DataInfo
 
 log = logging.getLogger(__name__)
 
-USUAL_LENGTH = 512
+USUAL_LENGTH = 512  # of the windows of a text, which lose nothing of it
+_LONGEST_SAMPLE = 8192  # where the rest would be lost
 _AT_ONCE = 256
 _CHARACTERS_AT_ONCE = 1 << 20  # a tokenizer needs up to 200 bytes for each
 CHARACTERS_OF_A_TOKEN, _CONTEXT = 100, 200
@@ -45,7 +46,7 @@ class Tokenizing:
     max_length: int
 
     @classmethod
-    def of(cls, info: DataInfo, max_length: int | None, usual: int = USUAL_LENGTH) -> "Tokenizing":
+    def of(cls, info: DataInfo, max_length: int | None, usual: int = _LONGEST_SAMPLE) -> "Tokenizing":
         if info.tokenizer is None:
             raise UserError(
                 "the input is text, and the model has no tokenizer. Choose model=transformers; if the column holds "
@@ -116,6 +117,14 @@ class Tokenizing:
         from_start = self.tokenizer.truncation_side == "right"
         needed = ([self.enough_of(text, from_start) for text in column] for column in texts)
         return dict(self.tokenizer(*needed, truncation=True, max_length=self.max_length, return_attention_mask=False))
+
+    def one_for_classifier(self, texts: list[str]) -> dict[str, list[int]]:
+        return {name: rows[0] for name, rows in self.for_classifier(*([text] for text in texts)).items()}
+
+    def is_cut(self, *texts: str) -> bool:
+        """Whether `for_classifier` leaves out a part of this text or pair."""
+        needed = (self.enough_of(text, from_start=True) for text in texts)
+        return len(self.tokenizer(*needed, verbose=False)["input_ids"]) > self.max_length
 
     def enough_of(self, text: str, from_start: bool) -> str:
         """Shorten a text that is far longer than `max_length`, since all of it would be tokenised only to be cut."""

@@ -1,0 +1,52 @@
+"""Refuses labels and splits that would give a wrong model or a wrong score."""
+
+import logging
+from collections import Counter
+
+import numpy as np
+
+from trainer.data.limits import MOST_SKIPPED, is_too_many
+from trainer.data.records.index import Records
+from trainer.errors import UserError, some
+
+log = logging.getLogger(__name__)
+
+_FEW_CLASSES = 20
+_IF_MEANT = "If that is meant, set data.verbatim=true."
+
+
+def review_cells(records: Records, is_training: bool) -> None:
+    name = records.files[0].name
+    if 2 * records.arrays.facts["lists"] > len(records):
+        raise UserError(
+            f"the inputs of {name} look like lists of chat messages or of tokens, and would be read as text. For chats "
+            f"use experiment=sft, and for tokens data=custom. {_IF_MEANT}"
+        )
+    if not is_training:
+        return
+    labels = records.label_names
+    spellings = Counter(label.casefold() for label in labels)
+    if alike := sorted((label for label in labels if spellings[label.casefold()] > 1), key=str.casefold):
+        raise UserError(
+            f"these labels of {name} differ only in letter case, and would be different classes: {some(alike, 6)}. "
+            f"Spell each in one way. {_IF_MEANT}"
+        )
+    if records.columns.kind == "class" and len(labels) > max(len(records) / 2, _FEW_CLASSES):
+        raise UserError(
+            f"the {len(records)} samples of {name} have {len(labels)} classes. Check data.target; numbers need "
+            f"task=regression. {_IF_MEANT}"
+        )
+
+
+def review_twins(split: str, scored: np.ndarray, trained: np.ndarray, is_allowed: bool) -> None:
+    """Compare the hashes of two splits' inputs. Published splits share a few, and training data may be named as val."""
+    twins = int(np.isin(scored, trained).sum())
+    if not twins:
+        return
+    problem = f"{twins} of the {len(scored)} samples of data.{split} are in the training data too"
+    is_training_data = np.isin(trained, scored).all()
+    if is_too_many(twins, len(scored), MOST_SKIPPED) and not (is_allowed or is_training_data):
+        raise UserError(
+            f"{problem}, which would inflate its scores. Remove them from one side, or set data.allow_overlap=true."
+        )
+    log.warning("%s, which inflates its scores", problem)

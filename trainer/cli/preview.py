@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import replace
+from typing import Any
 
 from trainer.config.job import Job
 from trainer.config.schema import require_int
@@ -10,12 +11,21 @@ from trainer.engine.loaders import build_loaders
 from trainer.engine.model_parts import build_outline, tokenizer_of
 from trainer.engine.preview import first_batch, preview
 from trainer.errors import UserError
+from trainer.protocols import DataInfo
 from trainer.runtime.session import Session
 
 log = logging.getLogger(__name__)
 
 
 def run(job: Job, session: Session) -> int:
+    batch, info = first_samples(job, session)
+    if (text := preview(batch, info, target_kind(job.config))) is None:
+        raise UserError("command=preview shows tokens, and these samples have no input_ids.")
+    log.info("%s", text)
+    return 0
+
+
+def first_samples(job: Job, session: Session) -> tuple[Any, DataInfo]:
     config = job.config.for_inference({})
     whole = {**config.data, "val_fraction": 0} if "val_fraction" in config.data else config.data  # begin with row 1
     source = build_source(replace(job, config=replace(config, data=whole)))
@@ -24,8 +34,5 @@ def run(job: Job, session: Session) -> int:
     info.tokenizer = tokenizer_of(build_outline(job, info, is_known=job.saved is not None, with_tokenizer=True))
     if info.tokenizer is None or not (split := open_split(source, "train", info)):
         raise UserError("command=preview needs data.train, and a model that has a tokenizer.")
-    batch = first_batch(build_loaders({"train": split}, config, info, session)["train"], config.preview.samples)
-    if (text := preview(batch, info, target_kind(config))) is None:
-        raise UserError("command=preview shows tokens, and these samples have no input_ids.")
-    log.info("%s", text)
-    return 0
+    loader = build_loaders({"train": split}, config, info, session)["train"]
+    return first_batch(loader, config.preview.samples), info

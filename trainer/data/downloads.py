@@ -58,9 +58,10 @@ def download(url: str, path: Path, md5: str) -> None:
     except (ValueError, http.client.InvalidURL):  # their texts quote the URL
         raise UserError(f"cannot download {shown}. Check data.url, and percent-encode a password in it.") from None
     except (OSError, http.client.HTTPException) as error:
+        reason = getattr(error, "reason", error)
         raise UserError(
             f"{path.name} is not in data.root={path.parent}, and cannot be downloaded from {shown} "
-            f"({getattr(error, 'reason', error)}). Put the data there, or set data.root to where it is."
+            f"({getattr(reason, 'strerror', None) or reason}). Put the data there, or set data.root to where it is."
         ) from None
 
 

@@ -160,11 +160,10 @@ def _files(config: Config, parts: Parts) -> Inputs:
 
 def _shards(config: Config, parts: Parts) -> Inputs:
     """A run on shards reads them as it was trained. Any other takes each sample's image, array or text."""
-    settings: dict[str, Any] = {"target_kind": "class"}
-    if config.data["_target_"] == "trainer.data.shards.Shards":
-        keys = ("input", "transform", "max_length", "cache_dir")
-        settings |= {key: config.data[key] for key in keys if key in config.data}
-    source = build("data", {"_target_": "trainer.data.shards.Shards", **settings})
+    target = "trainer.data.shards.Shards"
+    keys = ["max_length", "cache_dir"] + (["input", "transform"] if config.data["_target_"] == target else [])
+    settings = {key: config.data[key] for key in keys if key in config.data}
+    source = build("data", {"_target_": target, "target_kind": "class", **settings})
     samples = source.unlabelled(os.path.expanduser(str(config.input)), parts.info)
 
     def describe(index: int) -> Row:

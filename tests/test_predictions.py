@@ -1,0 +1,153 @@
+"""predict takes what training took, and gives a row for each input."""
+
+import io
+import json
+import tarfile
+from pathlib import Path
+
+import hub_models
+import numpy as np
+import pytest
+import torch
+import transformers
+from inprocess import here, unwatched
+from PIL import Image
+from test_tables import json_lines, parquet, saved
+from torch import nn
+
+import trainer
+from trainer.data.image.decoder import centre_crop
+from trainer.data.records.unlabelled import UnlabelledRows
+from trainer.data.tokens.alignment import pieces_of_text
+from trainer.errors import UserError
+from trainer.protocols import DataInfo
+from trainer.tasks.batches import output_rows
+from trainer.tasks.entities import entities, read_scheme
+from trainer.tasks.token_classification import Sentence, Tags
+
+CPU = ["devices=cpu"]
+
+
+@pytest.fixture(autouse=True)
+def no_monitor():
+    with unwatched():
+        yield
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: saved("t.csv", "text,note\ncat,a\n,\n\ndog,b\n\n"),
+        lambda: saved("t.csv", "text\ncat\n\ndog\n\n"),
+        lambda: json_lines("t.jsonl", [{"text": "cat"}, {}, {"text": "dog"}]),
+        lambda: parquet("t.parquet", text=["cat", None, "dog"]),
+    ],
+)
+def test_a_blank_row_keeps_its_place(make):
+    rows = UnlabelledRows(make(), {"input": "text"}, DataInfo(tokenizer=hub_models.tokenizer()))
+    assert [rows.row(index)["text"] for index in range(len(rows))] == ["cat", None, "dog"]
+
+
+def shard(name, members):
+    with tarfile.open(name, "w") as archive:
+        for key, content in members.items():
+            header = tarfile.TarInfo(key)
+            header.size = len(content)
+            archive.addfile(header, io.BytesIO(content))
+
+
+def test_a_cut_text_is_marked_and_a_shard_is_read_as_a_table_is():
+    hub_models.bert()
+    hub_models.write_csv("t.csv", hub_models.rows(30))
+    columns = "data.input=text", "data.target=label", "data.max_length=6", "data.workers=0"
+    here("experiment=text_classifier", "model.name=bert", "data.train=t.csv", *columns, "train.max_steps=1", "run.dir=a")
+    texts = ["cat " * 4, "", "cat " * 5]
+    hub_models.write_csv("new.csv", zip(texts), ("text",))
+    here("run.dir=a", "command=predict", "input=new.csv", "output=out.csv")
+    rows = hub_models.read_csv("out.csv")
+    assert [(row["truncated"], bool(row["error"])) for row in rows] == [("", False), ("", True), ("True", False)]
+    shard("new.tar", {"a.txt": texts[0].encode(), "b.txt": texts[2].encode()})
+    here("run.dir=a", "command=predict", "input=new.tar", "output=out.jsonl")
+    found = [json.loads(line) for line in Path("out.jsonl").read_text().splitlines()]
+    assert [(row["sample"], row.get("truncated")) for row in found] == [("new.tar, a", None), ("new.tar, b", True)]
+    assert found[0]["probability"] == pytest.approx(float(rows[0]["probability"]), abs=1e-3)
+
+
+def test_images_in_a_shard_get_the_classes_of_their_files():
+    here("train.max_steps=1", "run.dir=a")
+    Path("new").mkdir()
+    for seed in range(3):
+        Image.fromarray(np.random.RandomState(seed).randint(256, size=(28, 28), dtype=np.uint8)).save(f"new/{seed}.png")
+    shard("new.tar", {path.name: path.read_bytes() for path in sorted(Path("new").iterdir())})
+    of_files, of_shard = (trainer.predict("a", name, overrides=CPU) for name in ("new", "new.tar"))
+    assert [row["top_k"] for row in of_shard] == [row["top_k"] for row in of_files] and len(of_files) == 3
+
+
+class Coarse(nn.Conv2d):
+    def forward(self, images):
+        return {"out": super().forward(images)}
+
+
+def test_a_segmenter_gives_masks_of_the_inputs_size_also_for_a_stream():
+    torch.manual_seed(0)
+    model, data = Coarse(3, 4, 2, 2), [(torch.randn(3, 6, 8), torch.randint(4, (6, 8))) for _ in range(5)]
+    trainer.fit(model, data, overrides=[*CPU, "task=segmentation", "train.epochs=1", "run.dir=a"])
+    logits = model(torch.stack([image for image, _ in data]))["out"]
+    expected = nn.functional.interpolate(logits, (6, 8), mode="bilinear").argmax(1).tolist()
+
+    def stream():
+        yield from (image for image, _ in data)
+
+    for inputs in (data, stream):
+        rows = trainer.predict("a", inputs, overrides=[*CPU, "train.eval_batch_size=2"])
+        assert [row["mask"] for row in rows] == expected
+
+
+def test_a_detectors_and_other_named_outputs_become_rows():
+    boxes = [{"boxes": torch.ones(1, 2)}, {"boxes": torch.ones(0, 2)}]
+    assert output_rows(boxes, 2) == [{"boxes": [[1, 1]]}, {"boxes": []}]
+    assert output_rows({"mean": torch.arange(2), "loss": torch.tensor(1)}, 2) == [{"mean": 0}, {"mean": 1}]
+
+
+@pytest.mark.parametrize("shape", [(8, 8), (9, 11), (10, 13), (5, 7)])
+def test_the_crop_is_that_of_transformers(shape):
+    pixels = np.random.RandomState(0).randint(256, size=(*shape, 3), dtype=np.uint8)
+    ours = centre_crop(pixels, {"size": 8, "mean": [0, 0, 0], "crop_rounding": "down"})
+    theirs = transformers.image_transforms.center_crop(pixels, (8, 8), input_data_format="channels_last")
+    assert np.array_equal(ours, theirs)
+
+
+@pytest.mark.parametrize(
+    "tags",
+    [
+        "B I I O B B",
+        "B-X M-X E-X O S-X S-X",
+        "B_X I_X L_X O U_X U_X",
+        "b-x i-x i-x o b-x b-x",
+        "X-B X-I X-I O X-B X-B",
+        "B-X M-X E-X O W-X W-X",
+        "I-X I-X E-X O E-X E-X",
+    ],
+)
+def test_entities_are_whole_under_every_scheme(tags):
+    found = entities(tags.split(), read_scheme(sorted(set(tags.split()))))
+    assert [(start, stop) for _, start, stop in found] == [(0, 3), (4, 5), (5, 6)]
+
+
+def test_unclear_tags_are_refused_and_parts_of_speech_are_no_entities():
+    with pytest.raises(UserError, match="the tags C-X"):
+        read_scheme(["O", "B-X", "C-X"])
+    assert read_scheme(["NOUN", "VERB", "X", "S"]) == {}
+
+
+def test_an_entity_has_its_place_and_no_punctuation_around_it():
+    text = 'In  "New York", U.S. law'
+    pieces = pieces_of_text(text)
+    assert [text[start:stop] for start, stop, _ in pieces] == ["In", '"', "New", "York", '"', ",", "U.S.", "law"]
+    tags = Tags(None, DataInfo(classes=["O", "B-X", "I-X"]), None)
+    row = tags._row(Sentence(text, pieces, []), ["O", "O", "B-X", "I-X", "I-X", "I-X", "B-X", "O"])
+    assert row["output"] == ["O", "B-X", "I-X", "B-X", "O"]
+    assert [(each["text"], each["start"], each["end"]) for each in row["entities"]] == [
+        ("New York", 5, 13),
+        ("U.S.", 16, 20),
+    ]

@@ -67,7 +67,9 @@ def previewed(tmp_path_factory):
 
     def preview(tokenizer, chats):
         sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
-        transformers.LlamaConfig(vocab_size=len(tokenizer), **sizes).save_pretrained(folder / "base")
+        transformers.LlamaConfig(vocab_size=len(tokenizer), max_position_embeddings=4096, **sizes).save_pretrained(
+            folder / "base"
+        )
         tokenizer.save_pretrained(folder / "base")
         chat_models.write(folder / "t.jsonl", chats)
         batch, info = first_samples(job, session)

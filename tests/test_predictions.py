@@ -60,7 +60,9 @@ def test_a_cut_text_is_marked_and_a_shard_is_read_as_a_table_is():
     hub_models.bert()
     hub_models.write_csv("t.csv", hub_models.rows(30))
     columns = "data.input=text", "data.target=label", "data.max_length=6", "data.workers=0"
-    here("experiment=text_classifier", "model.name=bert", "data.train=t.csv", *columns, "train.max_steps=1", "run.dir=a")
+    here(
+        "experiment=text_classifier", "model.name=bert", "data.train=t.csv", *columns, "train.max_steps=1", "run.dir=a"
+    )
     texts = ["cat " * 4, "", "cat " * 5]
     hub_models.write_csv("new.csv", zip(texts), ("text",))
     here("run.dir=a", "command=predict", "input=new.csv", "output=out.csv")

@@ -55,13 +55,29 @@ def test_the_loss_begins_at_ln_2_and_is_trls_after_training(rows, more):
     assert saved["task"] is None and ("frozen" in saved) == (not more)
 
 
-def test_another_reference_is_refused():
+@pytest.mark.parametrize("start", [(), ("weights=start/model.safetensors",)])
+def test_a_run_keeps_its_reference_and_refuses_another(start):
     chat_models.saved()
     chat_models.write("t.jsonl", chat_models.pairs(8))
-    here(*DPO, *FAST, "model.name=base", "train.max_steps=1", "run.dir=a")
+    shutil.copytree("base", "start")
+    here(*DPO, *FAST, *start, "model.name=base", "run.dir=whole")
+    here(*DPO, *FAST, *start, "model.name=base", "train.max_steps=1", "run.dir=a")
     chat_models.saved(initializer_range=0.1)
-    with pytest.raises(UserError, match="frozen reference has other weights"):
-        here("run.dir=a", "train.max_steps=2")
+    shutil.move("base", "other")
+    if not start:
+        with pytest.raises(UserError, match="frozen reference has other weights"):
+            here("run.dir=a", "train.max_steps=null", "model.name=other")
+    shutil.rmtree("start")
+    here("run.dir=a", "train.max_steps=null")
+    assert summary("a")["val"] == summary("whole")["val"]
+
+
+def test_the_routers_loss_is_added():
+    model, own = chat_models.saved("mixtral", output_router_logits=True, router_aux_loss_coef=0.5)
+    chat_models.write("t.jsonl", [{"prompt": "it is", "chosen": " so", "rejected": " no"}])
+    here(*DPO, "model.name=base", "run.dir=a")
+    tokens = torch.tensor([[*own(text)["input_ids"], own.eos_token_id] for text in ("it is so", "it is no")])
+    assert metrics("a")[0]["train/loss"] == pytest.approx(math.log(2) + 0.5 * model(tokens).aux_loss.item(), abs=1e-5)
 
 
 @pytest.mark.parametrize("start", ["sft", "adapters"])

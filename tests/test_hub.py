@@ -142,13 +142,15 @@ def test_a_table_of_images_and_the_models_own_processor(transformers, capsys):
     job = ("data.train=t.csv", "data.root=photos", "data.workers=0", "optimizer.lr=0.01", "train.epochs=15")
     here(*CLASSIFIER, "model.name=vit", *job, "run.dir=a")
     here("run.dir=a", "command=export", "output=out/")
-    assert "differently" not in (said := capsys.readouterr().err) and "gone.jpg" in said
+    assert "gone.jpg" in capsys.readouterr().err
     *ours, gone = trainer.predict("a", "t.csv", overrides=["devices=cpu"])
     theirs = transformers.pipeline("image-classification", "out", device="cpu")(list(map(str, photos)))
     assert "No such file" in gone["error"] and [row["class"] for row in ours] == [path.parent.name for path in photos]
     assert [row["probability"] for row in ours] == pytest.approx([found[0]["score"] for found in theirs], abs=2e-3)
     here("run.dir=a", "command=export", "output=out/", "data.resize=32")
-    assert "prepares images differently" in capsys.readouterr().err
+    *ours, _ = trainer.predict("a", "t.csv", overrides=["devices=cpu", "data.resize=32"])
+    theirs = transformers.pipeline("image-classification", "out", device="cpu")(list(map(str, photos)))
+    assert [row["probability"] for row in ours] == pytest.approx([found[0]["score"] for found in theirs], abs=2e-3)
 
 
 def plain_loss(model, tokens, window):
@@ -173,6 +175,7 @@ def test_perplexity_is_a_plain_loops_for_a_text_and_for_packed_rows(transformers
         f"data.val={write_csv('v.csv', rows(31))}",
         "data.input=text",
         "data.max_length=9",
+        "data.join_rows=true",
     )
     tokens = [token for text, _ in rows(31) for token in [*tokenizer(text)["input_ids"], 3]]
     assert (results()["count"], results()["loss"]) == (

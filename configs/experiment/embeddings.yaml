@@ -6,7 +6,7 @@ defaults:
   - override /schedule: linear
 
 optimizer:
-  lr: 2.0e-5
+  lr: default(2.0e-5)
 schedule:
   warmup_fraction: 0.1
 train:

@@ -6,7 +6,7 @@ defaults:
   - override /schedule: linear
 
 optimizer:
-  lr: 1.0e-4
+  lr: default(1.0e-4)
 schedule:
   warmup_fraction: 0.05
 train:
@@ -16,5 +16,5 @@ train:
   clip_norm: 1.0
   precision: fp32  # T5 overflows in fp16, which auto would choose on older GPUs
 predict:
-  tokens: 128
+  tokens: 512
   temperature: 0.0

@@ -6,9 +6,10 @@ import math
 import os
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +32,7 @@ log = logging.getLogger(__name__)
 
 RUN_WEIGHTS = ("best", "last", "averaged")
 METADATA_KEY = "ddp_trainer"
+_HEAD = re.compile(r"^(fc|score|aux\w*|AuxLogits|\w*heads?(_\w+)?|\w*classifier)\.|pooler\.|modules_to_save\.")
 _COMPILE_WRAPPER = re.compile(r"(?:^|(?<=\.))_orig_mod\.")
 
 
@@ -147,8 +149,8 @@ def _is_state_dict(value: Any) -> bool:
     return tensors > 0 and tensors > len(value) / 2
 
 
-def load_weights(model: nn.Module, weights: Weights, whole: bool) -> None:
-    """Load the weights. With `whole`, all must fit; otherwise load those that fit and warn of the rest."""
+def load_weights(model: nn.Module, weights: Weights, whole: bool, fresh: Sequence[str] = ()) -> None:
+    """Load the weights. With `whole` all must fit. Otherwise the head may differ, and what `fresh` matches."""
     _refuse_another_base(base_of(model), weights)
     own = model.state_dict(keep_vars=True)
     loadable = {k: v for k, v in weights.state.items() if not any(isinstance(x, Omitted) for x in tree_leaves(v))}
@@ -183,6 +185,9 @@ def load_weights(model: nn.Module, weights: Weights, whole: bool) -> None:
             f"the weights in {weights.source} do not fit the model ({account}). "
             "Give the model settings that they were trained with."
         )
+    if account:
+        lacking = [name for name in (*misshapen, *problems["not in the file"]) if not _is_of_head(name, own)]
+        _refuse_other_body([*lacking, *_further_layers(given, own)], fresh, weights.source, account)
     for name in fitting:
         if deferred.is_placeholder(own[name]):
             deferred.defer(own[name], fitting[name])
@@ -192,7 +197,34 @@ def load_weights(model: nn.Module, weights: Weights, whole: bool) -> None:
         if isinstance(own[name], nn.Parameter):
             release(fitting[name])
     if account:
-        log.warning("loaded %d of %d tensors from %s; %s", len(fitting), len(own), weights.source, account)
+        log.info("loaded %d of %d tensors from %s; %s", len(fitting), len(own), weights.source, account)
+
+
+def _is_of_head(name: str, state: dict[str, Any]) -> bool:
+    """Whether it belongs to the last layer that has a matrix, or to a part that is called as heads are."""
+    matrices = [key for key, value in state.items() if isinstance(value, Tensor) and _is_matrix(value)]
+    last_layer = matrices[-1].rpartition(".")[0] if matrices else None
+    return name.rpartition(".")[0] == last_layer or bool(_HEAD.search(name))
+
+
+def _is_matrix(value: Tensor) -> bool:
+    return nn.parameter.is_lazy(value) or value.ndim > 1
+
+
+def _further_layers(given: dict[str, Any], own: dict[str, Any]) -> list[str]:
+    """Return what the file has of a deeper model. Anything else that only the file has served its own training."""
+    patterns = {re.sub(r"\d+", "", name) for name in own}
+    further = [name for name in given if name not in own and re.sub(r"\d+", "", name) in patterns]
+    by_number = dict(sorted(given.items(), key=lambda item: list(map(int, re.findall(r"\d+", item[0])))))
+    return [name for name in further if not _is_of_head(name, by_number)]
+
+
+def _refuse_other_body(names: list[str], fresh: Sequence[str], source: str, account: str) -> None:
+    if strays := [name for name in names if not any(fnmatchcase(name, pattern) for pattern in fresh)]:
+        raise UserError(
+            f"the weights in {source} do not fit the model ({account}), and only its head may differ. Give the model "
+            f"settings that they were trained with, or name what may differ, as in 'train.fresh=[{strays[0]}]'."
+        )
 
 
 def _differing_ties(own: dict[str, Any], given: dict[str, Any]) -> list[list[str]]:

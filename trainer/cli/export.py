@@ -8,11 +8,13 @@ from trainer.config.schema import is_hub_model
 from trainer.engine.trained import find_weights, load_trained
 from trainer.export.folder import DESCRIPTION, export_folder
 from trainer.export.formats import WRITERS, require_onnx
+from trainer.export.rounding import dtype_of
 from trainer.export.single_file import export
 from trainer.runtime.session import Session
 
 
 def run(job: Job, session: Session) -> int:
+    dtype_of(job)
     named = job.config.output or ""
     is_folder = named.endswith("/") or (is_hub_model(job.config.model) and Path(named).suffix.lower() not in WRITERS)
     output = session.world.on_first(
@@ -25,7 +27,7 @@ def run(job: Job, session: Session) -> int:
     def write() -> None:
         with writing(output):
             if is_folder:
-                export_folder(job.config, load_trained(job, weights), output)
+                export_folder(job, load_trained(job, weights), output)
             else:
                 export(job, weights, output)
 

@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,20 +10,28 @@ import numpy as np
 
 from trainer.config.schema import require
 from trainer.data.cache import ArrayWriter, MappedArrays
+from trainer.data.limits import is_too_many
 from trainer.data.records.index import Columns, Records, in_batches
 from trainer.data.records.source import names_in
 from trainer.data.samples import Samples, Selection
 from trainer.data.table import Table
 from trainer.data.tokens.collation import Padding
 from trainer.data.tokens.tokenizer import Tokenizing
+from trainer.errors import UserError
 from trainer.protocols import DataInfo
 
 log = logging.getLogger(__name__)
 
+_SPARE = 1.25  # a right output may be longer than its reference
+
 
 @dataclass(kw_only=True)
 class TextPairs(Table):
+    """The source of data=text_pairs. The model is built for its languages, so its tokenizer has them."""
+
     prefix: str = ""
+    source_language: str | None = None
+    target_language: str | None = None
 
     def __post_init__(self) -> None:
         is_wanted = self.target_kind == "sequence"
@@ -39,24 +48,41 @@ class TextPairs(Table):
         tokenizing = Tokenizing.of(info, self.max_length)
         write = functools.partial(self._write, records, tokenizing)
         name = records.files, records.columns, "pairs"
-        tokens = tokenizing.cached(self.cache_dir, name, (records.version, self.prefix), write)
-        if any(cut := tokens.facts["cut"]) and (split == "train" or not self._holdout.divides(split)):
-            log.warning(
-                "in %s, %d inputs and %d targets are cut at data.max_length=%d. Such a target loses its end token too.",
-                *(records.files[0].name, *cut, tokenizing.max_length),
-            )
-        if (unknown := tokens.facts["unknown"]) and (split == "train" or not self._holdout.divides(split)):
-            log.warning(
-                "%d of the targets in %s have characters that the tokenizer lacks, so the model can never write them",
-                *(unknown, records.files[0].name),
+        languages = [getattr(info.tokenizer, side, None) for side in ("src_lang", "tgt_lang")]
+        tokens = tokenizing.cached(self.cache_dir, name, (records.version, self.prefix, languages), write)
+        if split == "train" or not self._holdout.divides(split):
+            self._review(tokens.facts, records, tokenizing.max_length)
+        if self.target_language and languages != [self.source_language or languages[0], self.target_language]:
+            raise UserError(
+                "data.source_language and data.target_language act on the tokenizer of model=transformers. With a "
+                "model of your own, set its tokenizer's src_lang and tgt_lang."
             )
         return PairSamples(selection, records, tokens, info.tokenizer)
+
+    def _review(self, facts: dict[str, Any], records: Records, max_length: int) -> None:
+        """A model cannot learn to write a target that is cut, or that its tokenizer cannot spell."""
+        inputs, targets = facts["cut"]
+        flaws = {
+            f"inputs in {{}} are cut at {max_length} tokens": (inputs, None),
+            f"targets in {{}} are cut at {max_length} tokens": (targets, "Raise data.max_length or shorten them"),
+            "targets in {} have characters that the tokenizer lacks": (
+                facts["unknown"],
+                "Choose a model of their language",
+            ),
+        }
+        for flaw, (count, remedy) in flaws.items():
+            problem = f"{count} of the {flaw.format(records.files[0].name)} (it has {len(records)} rows)"
+            if remedy and is_too_many(count, len(records), self.max_skipped):
+                raise UserError(f"{problem}. {remedy}, or raise data.max_skipped to go on with them as they are.")
+            if count:
+                log.warning("%s", problem)
 
     def _write(self, records: Records, tokenizing: Tokenizing, writer: ArrayWriter) -> None:
         limit, cut, completions = tokenizing.max_length, [0, 0], records.arrays.ragged("completions")
         tokenizer, writer.facts["unknown"] = tokenizing.tokenizer, 0
         unknown = None if tokenizer.unk_token_id == tokenizer.eos_token_id else tokenizer.unk_token_id
         pairs = ((self.prefix + records.texts(row)[0], completions.text(row)) for row in range(len(records)))
+        longest = 0
         for batch in in_batches(pairs, tuple):
             inputs = tokenizing.for_classifier([text for text, _ in batch])["input_ids"]
             texts = [tokenizing.enough_of(text, from_start=True) for _, text in batch]
@@ -65,19 +91,25 @@ class TextPairs(Table):
             writer.add_rows("labels", [row[:limit] for row in targets], np.int32)
             cut = [cut[0] + sum(len(row) >= limit for row in inputs), cut[1] + sum(len(row) > limit for row in targets)]
             writer.facts["unknown"] += sum(unknown in row for row in targets)
+            longest = max(longest, *map(len, targets))
         writer.facts["cut"] = cut
+        writer.facts["longest"] = longest
 
 
 class PairSamples(Samples):
+    """A sample has the text of its target as `reference`, and as `room` the tokens that any output may need."""
+
     def __init__(self, selection: Selection, records: Records, tokens: MappedArrays, tokenizer: Any) -> None:
         super().__init__(selection)
         self._records, self._tokens, self.collate_samples = records, tokens, Padding(tokenizer)
         lengths = (tokens.ragged(name).lengths(selection.rows) for name in ("input_ids", "labels"))
         self.sample_lengths = np.add(*lengths).astype(np.int32)
+        self._room = math.ceil(_SPARE * tokens.facts["longest"])
 
     def sample_keys(self, indices: np.ndarray) -> np.ndarray:
         return self._records.keys[self.selection.rows[indices], 1]
 
     def __getitem__(self, index: int) -> dict[str, Any]:
         tokens = {name: self._tokens.ragged(name)[self.row(index)] for name in ("input_ids", "labels")}
-        return {**tokens, "reference": self._records.arrays.ragged("completions").text(self.row(index))}
+        reference = self._records.arrays.ragged("completions").text(self.row(index))
+        return {**tokens, "reference": reference, "room": self._room}

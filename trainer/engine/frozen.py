@@ -2,6 +2,7 @@
 
 import copy
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,10 +16,12 @@ from trainer.config.targets import locate
 from trainer.engine.model_parts import build_model, defers_weights
 from trainer.engine.parts import Parts
 from trainer.engine.task import BoundTask
-from trainer.errors import UserError, some
+from trainer.errors import UserError, first_line, some
 from trainer.parallel.world import World
 from trainer.protocols import frozen
+from trainer.storage.files import open_large, replacing
 
+_REFERENCE = "reference.pt"
 _SAMPLED = 256  # values of each tensor
 
 
@@ -48,18 +51,43 @@ def add_reference(parts: Parts, job: Job, world: World, copied: nn.Module | None
                 "Name that run's folder in model.name instead."
             )
         return
-    weights = read_on_all_ranks(lambda verify: read_weights(str(start), None, verify), world) if start else None
+    folder, is_training = job.folder, job.config.command == "train"
+    is_reopened = world.on_first(lambda: bool(folder and folder.step_files()))
+    kept = folder.base / _REFERENCE if folder else None
+    is_renamed = job.saved is not None and job.saved["model"].get("name") != job.config.model.get("name")
+    # A base that is named anew is read, so that its fingerprint can tell whether it is the same.
+    is_kept = is_reopened and not is_renamed and world.on_first(lambda: bool(kept and kept.exists()))
+    source = kept if is_kept else start
+    weights = read_on_all_ranks(lambda verify: read_weights(str(source), None, verify), world) if source else None
+    hub = getattr(parts.model, "hub", None) if is_hub_model(job.config.model) else None
     if copied is None:
-        model: Any = parts.model
-        revision = {"revision": model.hub.origin.revision} if is_hub_model(job.config.model) else {}
+        revision = {"revision": hub.origin.revision} if hub else {}
         pinned = replace(job, config=replace(job.config, model={**job.config.model, **revision}))
-        copied = build_model(
-            pinned, parts.info, None, deferring=is_hub_model(job.config.model) and defers_weights(world)
-        )
-    if weights:
-        load_weights(copied, weights, whole=False)
+        deferring = hub is not None and defers_weights(world)
+        copied = build_model(pinned, parts.info, weights, is_kept, deferring, is_reopened=is_reopened)
+    elif weights:
+        load_weights(copied, weights, is_kept, job.config.train.fresh)
+    has_own_base = hub is not None and hub.origin.merged and not start
+    if kept and is_training and not is_reopened and not has_own_base:
+        world.on_first(lambda: _keep_reference(copied, kept))
     parts.task.source.reference = frozen(copied)
     parts.task = BoundTask.of(parts.task.source)  # it looks for the task's modules only once
+
+
+def _keep_reference(reference: nn.Module, path: Path) -> None:
+    """With a copy of its own, the run goes on whatever becomes of its base and of its starting weights."""
+    state = {}
+    for name, value in reference.state_dict(keep_vars=True).items():
+        mapped = getattr(value, "deferred_values", None)  # this is written as it is in its file, and takes no memory
+        state[name] = (
+            mapped if type(mapped) is Tensor else deferred.values_of(value) if isinstance(value, Tensor) else value
+        )
+    try:
+        path.parent.mkdir(exist_ok=True)
+        with replacing(path, durable=True) as aside, open_large(aside) as file:
+            torch.save(state, file)
+    except (OSError, RuntimeError) as error:
+        raise UserError(f"cannot write {path}: {first_line(error)}. Free some space.") from None
 
 
 def review_frozen(parts: Parts, checkpoint: dict[str, Any], world: World) -> dict[str, str]:

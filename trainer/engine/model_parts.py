@@ -20,6 +20,8 @@ from trainer.deferred import Ranks
 from trainer.engine.data_parts import target_kind
 from trainer.errors import UserError
 from trainer.loader.seeds import derive, seed_host
+from trainer.models.hub.adapters import SavedAdapters
+from trainer.models.hub.building import Request
 from trainer.parallel.world import World
 from trainer.protocols import DataInfo
 
@@ -54,41 +56,52 @@ def build_model(
     whole: bool = True,
     deferring: bool = False,
     ranks: Ranks | None = None,
+    is_reopened: bool = False,
 ) -> nn.Module:
     """Build the model and load the weights. With `whole` they must all fit, so no pretrained ones are fetched.
 
     With `deferring`, the matrices of a hub model are placeholders that know where their values are. `ranks` all make
-    this call, and share its work.
+    this call, and share its work. With `is_reopened`, published weights get the run's own config and tokenizer.
     """
-    model = _construct(job, info, not (weights and whole), "deferred" if deferring else None, ranks)
+    request = Request("deferred" if deferring else "whole", is_reopened, ranks=ranks)
+    model = _construct(job, info, not (weights and whole), request, weights)
     if weights:
-        load_weights(model, weights, whole)
+        load_weights(model, weights, whole, job.config.train.fresh)
     return model
 
 
-def build_outline(job: Job, info: DataInfo, is_known: bool, with_tokenizer: bool = False) -> nn.Module:
-    """Build a model that has only shapes, without a word. `is_known` says that the run's folder has its config."""
+def build_outline(
+    job: Job, info: DataInfo, is_known: bool, with_tokenizer: bool = False, weights: Weights | None = None
+) -> nn.Module:
+    """Build a model that has only shapes, without a word. `is_known` says that the run's folder has its config.
+
+    It gets the adapters that `weights` have.
+    """
     logger = logging.getLogger("trainer")
+    request = Request("tokenizer" if with_tokenizer else "outline")
     with ExitStack() as undo:
         undo.callback(logger.setLevel, logger.level)
         logger.setLevel(logging.ERROR)
         if is_hub_model(job.config.model):
-            return _construct(job, info, not is_known, "tokenizer" if with_tokenizer else "outline")
+            return _construct(job, info, not is_known, request, weights)
         with suppress(RuntimeError, NotImplementedError), torch.device("meta"):
-            return _construct(job, info, False, None)
-        return _construct(job, info, False, None)  # its constructor looks at values
+            return _construct(job, info, False, request, None)
+        return _construct(job, info, False, request, None)  # its constructor looks at values
 
 
-def _construct(
-    job: Job, info: DataInfo, fetch_weights: bool, loading: str | None, ranks: Ranks | None = None
-) -> nn.Module:
+def _construct(job: Job, info: DataInfo, fetch_weights: bool, request: Request, weights: Weights | None) -> nn.Module:
     config = job.config
     seed_host(derive(config.seed, "model"))
-    node = {**config.model, **({"loading": loading} if loading else {})}
-    if ranks:
-        node["ranks"] = ranks
-    if is_hub_model(config.model) and "chat_template" in info.preprocessing:
-        node["chat_template"] = info.preprocessing["chat_template"]
+    node = dict(config.model)
+    if is_hub_model(config.model):
+        base = weights.checkpoint.get("base") if weights else None
+        node["request"] = replace(
+            request,
+            chat_template=info.preprocessing.get("chat_template"),
+            languages=(config.data.get("source_language"), config.data.get("target_language")),
+            fresh=config.train.fresh,
+            adapters=SavedAdapters.of(weights.state, base) if weights and base else None,
+        )
     model = build(
         "model",
         node,

@@ -29,6 +29,7 @@ from trainer.parallel.strategy import compiled
 from trainer.parallel.world import World
 from trainer.patching import forward_replaced
 from trainer.runtime.session import Session
+from trainer.tasks.language.lengths import rotate_each_sample
 from trainer.tasks.setup import Setup
 
 log = logging.getLogger(__name__)
@@ -62,6 +63,8 @@ def prepare_task(parts: Parts, config: Config, session: Session, first_batch: An
     """Let a built-in task try the model out, and set its modes."""
     world, precision = session.world, session.precision(config)
     spare_casts(parts.model, world.device, session.cleanup)
+    for module in (parts.model, *parts.task.frozen.values()):
+        rotate_each_sample(module, session.cleanup)
     if prepare := parts.task.built_in_member("prepare"):
         setup = Setup(config, world.device, bool(parts.sharding), world.all_agree, session.cleanup, first_batch)
         setup.dtype = DTYPES.get(precision, torch.float32)

@@ -42,7 +42,7 @@ def build_to_fit(
         model = build_model(job, info, weights, whole)
         return model, Workload(model, config, style, hardware, is_training)
     job = with_base_dtype(job, weights, precision)
-    outline = build_outline(job, info, is_known=bool(weights and whole))
+    outline = build_outline(job, info, is_known=bool(weights and whole), weights=weights)
     workload = Workload(outline, config, style, hardware, is_training)
     workload.frozen = frozen_companions(outline, is_training and needs_reference(job), [])
     with as_trained(outline, config):

@@ -28,7 +28,10 @@ log = logging.getLogger(__name__)
 
 @dataclasses.dataclass
 class Trained(Parts):
+    """The parts of a job that does not train."""
+
     config: Config  # the job's, with the sizes that the run had found
+    checkpoint: dict[str, Any]  # all that was saved with the weights
 
 
 def find_weights(job: Job, session: Session) -> Weights | None:
@@ -87,4 +90,4 @@ def load_trained(job: Job, weights: Weights | None, with_task: bool = True, worl
     task = build_task(job, info) if with_task else BoundTask.of(None)
     task.load(saved)
     Attributes(model, task.source, warns=False).load_state_dict(saved.get("attributes") or {})
-    return Trained(info, model.eval(), task, config, shard_ranks=need.shard_ranks if world else 1)
+    return Trained(info, model.eval(), task, config, saved, shard_ranks=need.shard_ranks if world else 1)

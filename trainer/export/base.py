@@ -4,42 +4,44 @@ It can then continue when the other run has gone on training, or has been delete
 """
 
 import logging
+import os
 import shutil
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from trainer.config.job import Job
 from trainer.config.jobs import local_jobs
 from trainer.config.overrides import parse
-from trainer.config.schema import is_hub_model
+from trainer.config.schema import flatten, is_hub_model
 from trainer.engine.trained import load_trained, read_run_weights
 from trainer.errors import UserError, first_line
-from trainer.export.folder import export_folder, merged
-from trainer.models.hub.files import Origin, quietly
-from trainer.models.hub.learned import learned_by, read_learned, write_learned
+from trainer.export.adapters import merged
+from trainer.export.folder import export_folder
+from trainer.given import TARGET
+from trainer.models.hub.files import KEPT, Origin, quietly
+from trainer.models.hub.learned import Lineage, learned_by, lineage_of, read_learned, write_learned
+from trainer.models.hub.side_files import copy_side_files
 from trainer.models.hub.vocabulary import resize_embeddings, with_size
 from trainer.storage.files import replacing_folder
-from trainer.storage.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
+
+_BUILDER = "trainer.models.hub.building.transformers_model"
+_TABLE = "trainer.data.table.Table"
 
 
 def merge_base(job: Job) -> None:
     folder, model = job.folder, job.config.model
-    if folder is None or not is_hub_model(model) or (folder.holds_run() and folder.base.is_dir()):
+    if folder is None or not is_hub_model(model):
         return
-    if not folder.holds_run():  # a start that failed may have left another model here
-        shutil.rmtree(folder.base, ignore_errors=True)
+    is_same_start = job.saved is not None and job.saved["model"].get("name") == model["name"]
+    if folder.step_files() or (is_same_start and (folder.base / "config.json").exists()):
+        return
+    shutil.rmtree(folder.base, ignore_errors=True)  # a start that failed may have left another model here
     origin = Origin(str(model["name"]), None, bool(model.get("trust_remote_code")))
     if origin.is_run:
-        (other,) = local_jobs(
-            parse(["command=export", f"run.dir={origin.name}", "export.adapters=merged"]), origin.name
-        )
-        parts = load_trained(other, read_run_weights(other), with_task=False)
-        earlier = read_learned(RunFolder(origin.name).base)
-        learned = learned_by(parts.model, earlier) if hasattr(parts.model, "peft_config") else {}
-        export_folder(other.config, parts, folder.base)
-        write_learned(learned, folder.base)
+        _merge_run(origin, folder.base)
     elif origin.adapted:
         try:
             with replacing_folder(folder.base) as aside, quietly():
@@ -49,6 +51,39 @@ def merge_base(job: Job) -> None:
                 f"cannot load the adapters in model.name={origin.name}: {first_line(error)[:300]}"
             ) from None
         log.info("the adapters in %s are merged into %s, in %s/", origin.name, origin.adapted.name, folder.base)
+
+
+def _merge_run(origin: Origin, target: Path) -> None:
+    other = _without_its_code(origin)
+    parts = load_trained(other, read_run_weights(other), with_task=False)
+    model: Any = parts.model
+    has_adapters = hasattr(model, "peft_config")
+    learned = learned_by(model, read_learned(model.hub.origin.merged)) if has_adapters else {}
+    lineage = lineage_of(model) if has_adapters else None
+    export_folder(other, parts, target)
+    write_learned(learned, target)
+    if lineage:
+        lineage.write(target)
+
+
+def _without_its_code(origin: Origin) -> Job:
+    """Return the job that exports the run. Its config may name any code, and only the caller can allow that."""
+    words = ["command=export", f"run.dir={origin.name}", "export.adapters=merged", "export.dtype=float32"]
+    (job,) = local_jobs(parse(words), origin.name)
+    if origin.allows_code:
+        return job
+    model = job.config.model
+    names_code = model["_target_"] != _BUILDER or any("_target_" in key for key in flatten(model).keys() - {"_target_"})
+    if names_code or (model.get("trust_remote_code") and any(Path(origin.name, KEPT).glob("*.py"))):
+        raise UserError(f"{origin.name} brings code of its own. If you trust it, set model.trust_remote_code=true.")
+    model = {**model, "trust_remote_code": False, "use_kernels": False, "attention": None}
+    # Its task and its data are never built. They would be imported only to ask what the model predicts.
+    task, data = job.config.task, job.config.data
+    if origin.target_kind:
+        data = {**data, "_target_": _TABLE, "target_kind": origin.target_kind}
+    if not str(task["_target_"]).startswith("trainer.tasks."):
+        task = {"_target_": TARGET}
+    return replace(job, config=replace(job.config, model=model, task=task, data=data))
 
 
 def _merge_adapters(origin: Origin, base: Origin, target: Path) -> None:
@@ -67,5 +102,9 @@ def _merge_adapters(origin: Origin, base: Origin, target: Path) -> None:
         resize_embeddings(model, with_size(model.config, len(tokenizer)))
     adapted = peft.PeftModel.from_pretrained(model, origin.name, torch_device="cpu")
     write_learned(learned_by(adapted, {}), target)
+    rows = getattr(adapted.active_peft_config, "trainable_token_indices", None) or []
+    tokens = sorted({token for some in rows.values() for token in some} if isinstance(rows, dict) else rows)
+    Lineage(os.path.abspath(base.name) if base.is_local else base.name, base.revision, tokens).write(target)
     merged(adapted).save_pretrained(target)
     tokenizer.save_pretrained(target)
+    copy_side_files(published, target, origin.allows_code)

@@ -1,36 +1,38 @@
-"""Exports a transformers model as a folder for from_pretrained, and checks it before putting it in place."""
+"""Exports a model as a folder for its own library, and checks it there before putting it in place."""
 
-import itertools
+import copy
 import logging
 import math
-import mmap
 import os
 import shutil
-import tempfile
 import warnings
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from trainer import deferred
-from trainer.checkpoint.weights import base_of
-from trainer.config.schema import Config
+from trainer.config.job import Job
 from trainer.data.tokens.tokenizer import Tokenizing
-from trainer.engine.data_parts import target_kind
-from trainer.engine.parts import Parts
+from trainer.engine.trained import Trained
 from trainer.errors import UserError, first_line
+from trainer.export import adapters, timm_folder
+from trainer.export.answers import Differs, Trial, compare_vectors, difference, require_same_weights
+from trainer.export.card import write_card
 from trainer.export.formats import TOLERANCE
-from trainer.models.hub.deferring import defer_weights
-from trainer.models.hub.files import quietly
-from trainer.models.hub.pictures import warn_if_different
-from trainer.models.hub.pooling import write_pooling
-from trainer.models.hub.quantization import as_quantized
-from trainer.models.hub.vocabulary import resize_embeddings, with_size
-from trainer.protocols import report_progress
+from trainer.export.memory import opened_wide, widen
+from trainer.export.rounding import dtype_of, narrowed, round_weights
+from trainer.models.hub.chat import stop_strings
+from trainer.models.hub.files import KEPT, quietly
+from trainer.models.hub.learned import Lineage
+from trainer.models.hub.pictures import processor_for
+from trainer.models.hub.sentences import SentenceHead, prompts_for
+from trainer.models.hub.side_files import copy_side_files
+from trainer.models.hub.trials import is_transformers_model, unwrapped
 from trainer.storage.files import replacing_folder, write_json
-from trainer.tasks.embeddings import pooling_of
+from trainer.tasks.embeddings import Embeddings
+from trainer.tasks.seq2seq import Seq2Seq
 
 log = logging.getLogger(__name__)
 
@@ -38,121 +40,186 @@ DESCRIPTION = "ddp_trainer.json"
 # Adapters may change the output by less than the usual tolerance, so the check goes by their change too.
 _SHARE_OF_LEARNED, _ROUNDING = 0.02, 2e-5
 _SHARD_SIZE = "2GB"  # safetensors holds a whole file in memory as it writes
-_TEXTS = ["Is this the same model, in 2 places?", "Naïve CHECKS fail"]
 
 
-def export_folder(config: Config, parts: Parts, output: Path) -> None:
-    model: Any = parts.model
-    if not hasattr(model, "hub"):
+def export_folder(job: Job, parts: Trained, output: Path) -> None:
+    model = parts.model
+    if not is_transformers_model(model) and not timm_folder.is_timm_model(model):
         raise UserError(
-            f"output={output}/ is a folder, which needs model=transformers. Name a .pt2, .onnx or .safetensors file."
+            f"output={output}/ is a folder, which needs a model of transformers or timm. Name a .pt2, .onnx or "
+            ".safetensors file."
         )
-    hub, has_adapters = model.hub, base_of(model) is not None
-    if (alone := config.export.adapters == "alone") and not has_adapters:
+    if job.config.export.adapters == "alone" and not hasattr(model, "peft_config"):
         raise UserError("export.adapters=alone needs a run with model.lora_rank. Leave it out.")
-    if parts.info.tokenizer is None:
-        warn_if_different(hub.processor, parts.info.preprocessing)
-    elif not model.can_generate():  # so that truncation=True cuts where training did
-        hub.processor.model_max_length = Tokenizing.of(parts.info, config.data.get("max_length")).max_length
-    dtype = model.dtype
     output.parent.mkdir(parents=True, exist_ok=True)
-    _put_on_disk(model, output.parent, as_quantized(model) if not alone else iter(()))
-    model.float()  # merged into bfloat16 weights, most of a short fine-tune would be rounded away
-    expected, learned = _outputs(model, hub.processor, parts), math.inf
-    if has_adapters:
-        with model.disable_adapter():
-            learned = _difference(_outputs(model, hub.processor, parts), expected)
-    with replacing_folder(output) as aside, quietly(), warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        if alone:
-            model.save_pretrained(aside, save_embedding_layers=False)  # or peft would ask the hub about them
+    with replacing_folder(output) as aside, _checking():
+        if is_transformers_model(model):
+            distance = _TransformersExport(job, parts, aside).write()
         else:
-            (merged(model) if has_adapters else model).save_pretrained(aside, max_shard_size=_SHARD_SIZE)
-        hub.processor_to_save().save_pretrained(aside)
-        if target_kind(config) == "vector":
-            pooling, width = pooling_of(model, config.task.get("pooling")), model.config.get_text_config().hidden_size
-            write_pooling(aside, pooling, width, hub.processor.model_max_length)
-        write_json(aside / DESCRIPTION, {**parts.info.as_plain_values(), "files": sorted(os.listdir(aside))})
-        for file in aside.glob("*.safetensors"):  # safetensors makes them unreadable for other users, such as a server
+            distance = timm_folder.write(job, parts, aside)
+        prefix = {"prefix": prefix} if (prefix := job.config.data.get("prefix")) else {}
+        write_json(aside / DESCRIPTION, {**parts.info.as_plain_values(), **prefix, "files": sorted(os.listdir(aside))})
+        for file in aside.rglob("*.safetensors"):  # safetensors makes them unreadable for others, such as a server
             shutil.copymode(aside / DESCRIPTION, file)
-        try:
-            found = _outputs(*_reopened(aside, model, alone, dtype), parts)
-        except (ValueError, RuntimeError, KeyError) as error:
-            raise UserError(f"the export cannot be loaded, so it was not kept: {first_line(error)[:300]}") from None
-        difference = _difference(found, expected)
-        if not difference <= min(TOLERANCE, max(_SHARE_OF_LEARNED * learned, _ROUNDING)):
-            problem = f"the export differs from the model by {difference:.2g} of its output, so it was not kept."
-            raise UserError(problem + " Try export.adapters=alone." * (has_adapters and not alone))
-    if dtype != torch.float32 and not alone:
-        log.info("the export is in float32, since rounding it to bfloat16 would lose much of what the adapters learned")
-    log.info("exported %s/; loaded again, it differs from the model by %.2g", output, difference)
-
-
-def _put_on_disk(model: Any, folder: Path, changed: Iterator[tuple[Any, torch.Tensor]]) -> None:
-    """Give the placeholders their values in float32, in a temporary file, whose pages the kernel can drop."""
-    if not (hollow := [parameter for parameter in model.parameters() if deferred.is_placeholder(parameter)]):
-        return
-    sizes = [parameter.numel() for parameter in hollow]
-    with tempfile.TemporaryFile(dir=folder) as file:
-        os.posix_fallocate(file.fileno(), 0, 4 * sum(sizes))  # or a full disk would end the process with SIGBUS
-        content = mmap.mmap(file.fileno(), 0)
-    rooms = {}
-    for parameter, end in zip(hollow, itertools.accumulate(sizes), strict=True):
-        # Views of one tensor would pass for tied weights.
-        start, count = 4 * (end - parameter.numel()), parameter.numel()
-        rooms[parameter] = torch.frombuffer(content, dtype=torch.float32, count=count, offset=start).view(
-            parameter.shape
-        )
-    for parameter, values in changed:
-        deferred.defer(parameter, values)
-        deferred.fill(parameter, rooms[parameter])
-    for parameter in hollow:
-        deferred.fill(parameter, rooms[parameter])
-        report_progress()
-
-
-def _difference(found: torch.Tensor, expected: torch.Tensor) -> float:
-    return float((found - expected).abs().max() / expected.abs().max().clamp(min=1e-12))
-
-
-def merged(model: Any) -> Any:
-    """Merge the adapters. If one is on a tied embedding, the two uses of that weight need a copy each."""
-    layers = [model.get_input_embeddings(), model.get_output_embeddings()]
-    if layers[1] is not None and any(hasattr(layer, "lora_A") for layer in layers):
-        first, second = (getattr(layer, "base_layer", layer) for layer in layers)
-        if first.weight is second.weight:
-            second.weight = torch.nn.Parameter(first.weight.detach().clone(), requires_grad=False)
-            model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
-    return model.merge_and_unload()
-
-
-def _reopened(folder: Path, model: Any, alone: bool, dtype: torch.dtype) -> tuple[Any, Any]:
-    hub = model.hub
-    trust = {"trust_remote_code": hub.origin.allows_code}
-    processor = type(hub.processor).from_pretrained(folder, **trust)
-    if not alone:
-        return hub.auto_class.from_pretrained(folder, use_kernels=False, **trust), processor
-    from peft import PeftModel
-
-    published = hub.origin.fetch(with_weights=True, is_known=True)
-    config = with_size(model.config, hub.new_tokens[0]) if hub.new_tokens else model.config
-    options = {"config": config, "ignore_mismatched_sizes": True, "dtype": "auto", **trust}
-    base = hub.auto_class.from_pretrained(published, use_kernels=False, **options)
-    defer_weights(base, set(), dtype, torch.get_rng_state())
-    if hub.new_tokens:
-        resize_embeddings(base, model.config)
-    _put_on_disk(base, folder.parent, iter(()))
-    return PeftModel.from_pretrained(base.float(), folder, torch_device="cpu"), processor
-
-
-@torch.no_grad()
-def _outputs(model: Any, processor: Any, parts: Parts) -> torch.Tensor:
-    model.eval()
-    if parts.info.tokenizer is None:
-        pixels = torch.randn(2, *parts.info.input_shape or (3, 224, 224), generator=torch.Generator().manual_seed(0))
-        batches = [{"pixel_values": pixels}]
+    if distance is None:
+        log.info("exported %s/; loaded again, it has the model's weights. Only your task can make its inputs.", output)
     else:
-        batches = [dict(processor(text, return_tensors="pt", truncation=True)) for text in _TEXTS]
-    if model.config.is_encoder_decoder and model.can_generate():
-        batches = [{**batch, "decoder_input_ids": batch["input_ids"]} for batch in batches]
-    return torch.cat([model(**batch)[0].float().flatten() for batch in batches])
+        log.info("exported %s/; loaded again by its library, it differs from the model by %.2g", output, distance)
+
+
+@contextmanager
+def _checking() -> Iterator[None]:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        try:
+            yield
+        except Differs as error:
+            raise UserError(f"the export was not kept, since {error}.") from None
+
+
+class _TransformersExport:
+    """One export of a transformers model, which is changed on the way."""
+
+    def __init__(self, job: Job, parts: Trained, folder: Path) -> None:
+        self._job = job
+        self._parts = parts
+        self._folder = folder
+        self._model: Any = parts.model.eval()
+        self._hub = getattr(self._model, "hub", None)
+        self._allows_code = bool(self._hub and self._hub.origin.allows_code)
+        self._is_alone = job.config.export.adapters == "alone"
+        self._limit = TOLERANCE
+        kept = job.folder.path / KEPT if job.folder else None
+        self._side_files = self._hub.folder if self._hub else kept if kept and kept.is_dir() else None
+        self._head: SentenceHead | None = getattr(self._model, "sentence_head", None)
+        if isinstance(parts.task.source, Embeddings):
+            self._head = parts.task.source.head_of(self._model)
+        elif self._head:
+            self._head.pool_by(job.config.task.get("pooling"))
+
+    def write(self) -> float | None:
+        """Return how far the export's outputs are from the model's, or None if no input can be made for it."""
+        base = adapters.base_under(self._model) if self._is_alone else None
+        if self._is_alone and self._head and list(self._head.parameters()):
+            raise UserError("this model's Dense layer is trained in full. Leave out export.adapters=alone.")
+        with quietly():
+            widen(self._model, self._folder.parent)
+            trial = self._trial()
+            if hasattr(self._model, "peft_config"):
+                self._settle_adapters(trial)
+            self._settle_generation()
+            parameters = [p for p in self._model.parameters() if p.requires_grad or not self._is_alone]
+            round_weights(self._job, self._parts, self._model, parameters)
+            self._model._modules.pop("sentence_head", None)  # it is saved in folders of its own
+            with narrowed(parameters, dtype_of(self._job)):
+                if base:
+                    adapters.save_alone(self._model, base, self._folder)
+                else:
+                    self._model._keys_to_ignore_on_save = None  # they may have been trained, or rounded
+                    self._model.save_pretrained(self._folder, max_shard_size=_SHARD_SIZE)
+            self._save_the_rest(trial)
+            try:
+                distance = self._compare(trial, base)
+            except (ValueError, RuntimeError, KeyError) as error:
+                raise Differs(f"it cannot be loaded: {first_line(error)[:300]}") from None
+        self._require_near(distance)
+        return distance if trial.batches else None
+
+    def _trial(self) -> Trial:
+        import transformers
+
+        info, data = self._parts.info, self._job.config.data
+        tokenizer = info.tokenizer
+        if tokenizer is None and not self._hub and self._side_files and any(self._side_files.glob("tokenizer*")):
+            tokenizer = transformers.AutoTokenizer.from_pretrained(self._side_files, trust_remote_code=False)
+        if info.tokenizer is not None and "max_length" in data and not self._model.can_generate():
+            # So that truncation=True cuts where training did.
+            tokenizer.model_max_length = Tokenizing.of(info, data["max_length"]).max_length
+        images = info.preprocessing if "mean" in info.preprocessing and "size" in info.preprocessing else {}
+        trust = {"trust_remote_code": self._allows_code}
+        return Trial(self._model, tokenizer, images, info.input_shape, self._side_files, trust)
+
+    def _settle_adapters(self, trial: Trial) -> None:
+        expected = trial.outputs(self._model)
+        with self._model.disable_adapter():
+            learned = difference(trial.outputs(self._model), expected)
+        if dtype_of(self._job) == torch.float32 or not self._is_alone:
+            self._limit = min(TOLERANCE, max(_SHARE_OF_LEARNED * learned, _ROUNDING))
+        if self._is_alone:
+            return
+        if not self._model.active_peft_config.is_prompt_learning:
+            self._model = trial.model = adapters.merged(self._model)
+        if self._head:
+            self._model.sentence_head = self._head
+        self._require_near(difference(trial.outputs(self._model), expected), ". Try export.adapters=alone")
+
+    def _settle_generation(self) -> None:
+        """Let a translator generate as command=predict does, with no further argument."""
+        config = self._job.config
+        if isinstance(self._parts.task.source, Seq2Seq):
+            generation = unwrapped(self._model).generation_config
+            generation.max_new_tokens = min(config.predict.tokens, self._parts.info.tokenizer.model_max_length - 1)
+            generation.max_length = None
+            generation.num_beams = config.task.get("beams") or generation.num_beams
+            generation.do_sample = bool(config.predict.temperature)
+            unused = [] if generation.do_sample else ["temperature", "top_k", "top_p"]
+            unused += [] if (generation.num_beams or 1) > 1 else ["length_penalty", "early_stopping"]
+            generation.temperature = config.predict.temperature
+            for name in unused:  # transformers refuses to save settings that have no effect
+                setattr(generation, name, None)
+
+    def _save_the_rest(self, trial: Trial) -> None:
+        folder, hub = self._folder, self._hub
+        if self._is_alone and self._model.can_generate():
+            self._model.generation_config.save_pretrained(folder)
+        if hub and "chat_template" in self._parts.info.preprocessing and (ends := stop_strings(hub.processor)):
+            generation = copy.deepcopy(self._model.generation_config)
+            generation.stop_strings = ends
+            generation.save_pretrained(folder)
+        if trial.preprocessing:
+            processor_for(trial.preprocessing, self._image_processor()).save_pretrained(folder)
+        elif hub:
+            hub.processor_to_save().save_pretrained(folder)
+        elif trial.tokenizer is not None:
+            trial.tokenizer.save_pretrained(folder)
+        if self._side_files:
+            copy_side_files(self._side_files, folder, self._allows_code)
+        if self._is_alone:
+            (folder / "config.json").unlink(missing_ok=True)  # or the folder would pass for a whole model
+        if self._head:
+            self._head.save(folder, self._prompts(trial), trial.tokenizer.model_max_length)
+        else:
+            (folder / "modules.json").unlink(missing_ok=True)  # the base's, whose weights no longer embed texts
+        library = "peft" if self._is_alone else "sentence-transformers" if self._head else "transformers"
+        name = hub.origin.name if hub else self._model.config.name_or_path
+        published = name if name and adapters.public_name(name) == name else None
+        write_card(folder, self._job, library, published, self._parts.checkpoint.get("step"))
+
+    def _image_processor(self) -> Any:
+        import transformers
+
+        if self._hub:
+            return self._hub.processor
+        is_there = self._side_files and (self._side_files / "preprocessor_config.json").exists()
+        return transformers.AutoImageProcessor.from_pretrained(self._side_files) if is_there else None
+
+    def _prompts(self, trial: Trial) -> dict[str, str]:
+        data = self._job.config.data
+        return prompts_for(trial.tokenizer, data.get("query_prompt"), data.get("document_prompt"))
+
+    def _compare(self, trial: Trial, base: Lineage | None) -> float:
+        if base:
+            return trial.compare(
+                adapters.opened_alone(self._model, base, self._folder, self._allows_code), self._folder
+            )
+        maker = self._hub.auto_class if self._hub else type(self._model)
+        exported = opened_wide(maker, self._folder, self._folder.parent, **trial.trust)
+        require_same_weights(self._model, exported)
+        if self._head:
+            return compare_vectors(trial, self._head, self._prompts(trial), self._folder)
+        return trial.compare(exported, self._folder)
+
+    def _require_near(self, distance: float, remedy: str = "") -> None:
+        if math.isnan(distance) or distance > self._limit:
+            remedy = remedy or ". Leave out export.adapters=alone" * self._is_alone
+            raise Differs(f"it differs from the model by {distance:.2g} of its output{remedy}")

@@ -19,6 +19,7 @@ from trainer.engine.parts import Parts
 from trainer.engine.trained import load_trained
 from trainer.errors import UserError, first_line
 from trainer.export.formats import TOLERANCE, WRITERS, Exportable
+from trainer.export.rounding import dtype_of, round_weights
 from trainer.loader.base import load
 from trainer.loader.sampler import MicroBatch
 from trainer.storage.files import replacing, write_json
@@ -33,7 +34,16 @@ def export(job: Job, weights: Weights | None, output: Path) -> None:
     metadata = parts.info.as_plain_values()
     item = Exportable(parts.model, metadata, parts.model, lambda _: (), [], ["output"])
     if extension != ".safetensors":
+        if dtype_of(job) != torch.float32:
+            raise UserError(
+                f"a {extension} file is exported in float32. Leave out export.dtype, or name a .safetensors file."
+            )
         _describe_inputs(item, job, parts)
+    elif dtype_of(job) != torch.float32:
+        weights_to_round = [parameter for parameter in parts.model.parameters() if parameter.is_floating_point()]
+        round_weights(job, parts, parts.model, weights_to_round)
+        for parameter in weights_to_round:
+            parameter.data = parameter.data.to(dtype_of(job))
     output.parent.mkdir(parents=True, exist_ok=True)
     with replacing(output, durable=True) as aside, warnings.catch_warnings():
         warnings.simplefilter("ignore")  # the exporters warn about their own internals

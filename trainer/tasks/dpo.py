@@ -1,6 +1,5 @@
 """Direct preference optimisation (Rafailov and others, 2023)."""
 
-import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -16,8 +15,6 @@ from trainer.tasks.causal_lm import CausalLM, scored_in
 from trainer.tasks.language.head import has_extra_loss
 from trainer.tasks.language.packing import Rows
 from trainer.tasks.setup import Setup
-
-log = logging.getLogger(__name__)
 
 
 class DPO(CausalLM):
@@ -36,8 +33,6 @@ class DPO(CausalLM):
     def prepare(self, model: nn.Module, setup: Setup) -> None:
         if "train_on" not in setup.config.data:
             raise UserError("task=dpo needs the pairs of data=chats. Start from experiment=dpo.")
-        if has_extra_loss(model):
-            log.warning("DPO does not add the router's loss that the model's config asks for")
         super().prepare(model, setup)
 
     def _models(self, model: nn.Module) -> list[nn.Module]:
@@ -58,16 +53,24 @@ class DPO(CausalLM):
     def __call__(self, model: nn.Module, batch: Any, state: Any) -> Outcome:
         rows = self.arrange(batch, model)
         with torch.no_grad(), _without_adapters(model if self.reference is None else nn.Module()):
-            before = self._per_token(model if self.reference is None else self.reference, rows)
+            before = self._per_token(model if self.reference is None else self.reference, rows)[0]
+        after, router_loss = self._per_token(model, rows, model.training and has_extra_loss(model))
         # Subtracting token by token keeps the digits that two long sums would lose.
-        chosen, rejected = (self.beta * rows.sums(self._per_token(model, rows) - before)).view(-1, 2).unbind(1)
+        chosen, rejected = (self.beta * rows.sums(after - before)).view(-1, 2).unbind(1)
         margins = chosen - rejected
         figures = {"accuracy": margins > 0, "margin": margins, "reward_chosen": chosen, "reward_rejected": rejected}
         metrics = {name: values.detach().sum() for name, values in figures.items()}
-        return Outcome(-functional.logsigmoid(margins).sum(), len(margins), metrics)
+        loss = -functional.logsigmoid(margins).sum()
+        return Outcome(loss if router_loss is None else loss + router_loss * len(margins), len(margins), metrics)
 
-    def _per_token(self, model: nn.Module, rows: Rows) -> Tensor:
-        return self._head.score(model, rows)[0] if self._head else scored_in(rows.run(model).logits, rows)
+    def _per_token(self, model: Any, rows: Rows, with_router: bool = False) -> tuple[Tensor, Tensor | None]:
+        """Return each scored token's log-probability, and if asked the loss that balances a mixture's experts."""
+        if self._head:
+            return self._head.score(model, rows, with_router)
+        output = rows.run(model)
+        balance = getattr(output, "aux_loss", None) if with_router else None
+        weighted = None if balance is None else model.config.get_text_config().router_aux_loss_coef * balance
+        return scored_in(output.logits, rows), weighted
 
     def summarize(self, means: dict[str, float]) -> dict[str, float]:
         return {}

@@ -83,7 +83,10 @@ class Seq2Seq:
         references = batch.get("reference") or [
             decode(row[row != IGNORED_LABEL], skip_special_tokens=True) for row in batch["labels"].cpu()
         ]
-        outputs = [row["output"] for row in self.answers.generate(model, inputs)]
+        # An output that is cut would be scored as a wrong one, so there is always room for the longest reference.
+        room = max(self.answers.generation.tokens, int(batch["room"][0]) if "room" in batch else 0)
+        scoring = replace(self.answers, generation=replace(self.answers.generation, tokens=room))
+        outputs = [row["output"] for row in scoring.generate(model, inputs)]
         return Outcome(loss, count, per_sample={"outputs": outputs, "references": list(references)})
 
     def summarize(self, means: dict[str, float], per_sample: dict[str, Any]) -> dict[str, float]:

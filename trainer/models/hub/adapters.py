@@ -3,6 +3,7 @@
 import functools
 import re
 import warnings
+from collections.abc import Mapping
 from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass
 from typing import Any
@@ -15,18 +16,45 @@ from trainer.config.schema import require, require_fraction
 from trainer.errors import UserError, first_line, some, suggest
 from trainer.models.hub.files import Origin
 
+PREFIX = "base_model.model."  # peft puts this before each name
 # peft finds the experts of a mixture by the names that they had as layers of their own.
 _OF_EXPERTS = ("gate_proj", "up_proj", "down_proj", "w1", "w2", "w3")
 
 
+# The kernels of these models read the weights of a Mamba block's out_proj directly, and so would skip its adapter.
+_WITH_MAMBA_KERNELS = ("mamba", "mamba2", "falcon_mamba", "falcon_h1", "nemotron_h")
+
+
+@dataclass
+class SavedAdapters:
+    """What a checkpoint says about its adapters. That decides what is built, whatever has happened to the base."""
+
+    layers: list[str]  # those that have one
+    whole: list[str]  # the modules that are trained in full
+    tokens: list[int] | None  # those whose rows are trained, if they are recorded
+    token_count: int
+    fingerprint: str | None
+
+    @classmethod
+    def of(cls, state: Mapping[str, Any], base: Mapping[str, Any]) -> "SavedAdapters":
+        def owners(mark: str) -> list[str]:
+            return sorted({name.partition(mark)[0].removeprefix(PREFIX) for name in state if mark in name})
+
+        count = max((len(value) for name, value in state.items() if ".trainable_tokens_delta." in name), default=0)
+        return cls(owners(".lora_"), owners(".modules_to_save."), base.get("tokens"), count, base["fingerprint"])
+
+
 @dataclass
 class Adapters:
+    """The settings of LoRA."""
+
     rank: int
     alpha: Any
     dropout: float
     modules: Any
     unreached: list[str]  # modules that get none
     new_tokens: list[int]  # their rows of the embeddings are trained
+    saved: SavedAdapters | None = None
 
 
 def with_adapters(
@@ -47,17 +75,33 @@ def with_adapters(
     require_fraction("model.lora_dropout", dropout)
     require(alpha is None or (isinstance(alpha, int | float) and alpha > 0), "model.lora_alpha", alpha, "above 0")
     alpha = alpha or 2 * rank
-    untouched = (parameter for name, parameter in model.named_parameters() if name not in trained)
+    # peft copies a head as one module, and a copy within that copy would never be called.
+    body = f"{model.base_model_prefix}."
+    is_bare = model.base_model is model
+    owners = {
+        name: name.rpartition(".")[0] if is_bare or name.startswith(body) else name.partition(".")[0]
+        for name in trained
+    }
+    whole = adapters.saved.whole if adapters.saved else sorted(set(owners.values()))
+    untouched = (parameter for name, parameter in model.named_parameters() if owners.get(name) not in whole)
     base = {
         "name": origin.name,
         "revision": origin.revision,
         "fingerprint": None if is_outline else deferred.fingerprint(untouched, ranks),
         "alpha": alpha,
         "dtype": str(model.dtype).removeprefix("torch."),
+        "tokens": adapters.new_tokens,
     }
-    # peft copies a head as one module, and a copy within that copy would never be called.
-    body = f"{model.base_model_prefix}."
-    whole = sorted({name.rpartition(".")[0] if name.startswith(body) else name.partition(".")[0] for name in trained})
+    if (
+        adapters.saved
+        and adapters.saved.tokens is None
+        and base["fingerprint"] not in (None, adapters.saved.fingerprint)
+    ):
+        # A record without tokens may have counted the published head as a part of the base.
+        with_head = (
+            value for name, value in model.named_parameters() if name not in trained or not name.startswith(body)
+        )
+        base["fingerprint"] = deferred.fingerprint(with_head, ranks)
     if target_kind == "text":
         kind = "CAUSAL_LM" if model.can_generate() else None
     elif target_kind in ("sequence", "tags"):
@@ -69,15 +113,15 @@ def with_adapters(
         lora_alpha=alpha,
         lora_dropout=dropout,
         target_modules=_layers(model, adapters, whole),
-        exclude_modules="|".join(rf"{re.escape(name)}\..*" for name in adapters.unreached) or None,
-        trainable_token_indices=_new_rows(model, adapters.new_tokens),
+        exclude_modules=_excluded(model, adapters),
+        trainable_token_indices=rows_by_layer(model, adapters.new_tokens),
         modules_to_save=whole or None,
         task_type=kind,
     )
-    for name in whole if not is_outline else ():  # peft copies these
+    copied = [*whole, *(rows_by_layer(model, adapters.new_tokens) or ())]
+    for name in copied if not is_outline else ():
         for parameter in model.get_submodule(name).parameters():
             deferred.fill(parameter)
-    model.name_or_path = str(origin.merged or origin.name)  # exported adapters name their base by it
     try:
         with warnings.catch_warnings(), torch.device("meta") if is_outline else nullcontext():
             warnings.filterwarnings("ignore", "fan_in_fan_out")
@@ -121,6 +165,15 @@ def spare_casts(model: nn.Module, device: torch.device, undo: ExitStack) -> None
             layer.cast_input_dtype_enabled = switch  # type: ignore[assignment]
 
 
+def _excluded(model: Any, adapters: Adapters) -> str | None:
+    adapted = adapters.saved.layers if adapters.saved else []
+    unreached = [name for name in adapters.unreached if not any(layer.startswith(f"{name}.") for layer in adapted)]
+    patterns = [rf"{re.escape(name)}\..*" for name in unreached]
+    if model.config.model_type in _WITH_MAMBA_KERNELS and adapters.modules in (None, "all-linear"):
+        patterns.append(r".*\.(out_proj|dt_proj)")
+    return "|".join(patterns) or None
+
+
 def _has_experts(model: Any) -> bool:
     return any("experts." in name and parameter.ndim == 3 for name, parameter in model.named_parameters())
 
@@ -131,9 +184,15 @@ def _refuse_unmatched(adapted: Any, named: set[str]) -> None:
         raise UserError(f"peft finds no layer {some(sorted(named))} in this model (model.lora_modules). Leave it out.")
 
 
-def _new_rows(model: Any, tokens: list[int]) -> dict[str, list[int]] | None:
+def own_weight(layer: Any) -> Any:
+    """Return a layer's published matrix. The `weight` of one with trained rows is worked out anew at each use."""
+    return getattr(layer, "original_module", layer).weight
+
+
+def rows_by_layer(model: Any, tokens: list[int]) -> dict[str, list[int]] | None:
+    """Name the embedding and the head, for peft's trainable_token_indices. It sees to a tied head itself."""
     layers: Any = [model.get_input_embeddings(), model.get_output_embeddings()] if tokens else [None, None]
-    is_tied = layers[1] is not None and layers[0].weight is layers[1].weight  # peft then sees to the output itself
+    is_tied = layers[1] is not None and own_weight(layers[0]) is own_weight(layers[1])
     return {name: tokens for name, module in model.named_modules() if module in layers[: 1 if is_tied else 2]} or None
 
 
@@ -147,6 +206,9 @@ def _layers(model: Any, adapters: Adapters, whole: list[str]) -> list[str] | str
     }
     named, has_experts = adapters.modules, _has_experts(model)
     if named in (None, "all-linear"):
+        saved = adapters.saved.layers if adapters.saved else []
+        if saved and all(isinstance(modules.get(name), nn.Linear | Conv1D) for name in saved):
+            return saved
         if has_experts:
             return "all-linear"
         output = model.get_output_embeddings()

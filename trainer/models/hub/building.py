@@ -4,9 +4,10 @@ import copy
 import importlib.util
 import logging
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
@@ -15,20 +16,22 @@ from torch import nn
 
 from trainer import deferred
 from trainer.config.schema import UNSTATED, require, require_int
-from trainer.errors import UserError, first_line, some, suggest
-from trainer.models.hub import chat, heads, quantization, vocabulary
-from trainer.models.hub.adapters import Adapters, with_adapters
-from trainer.models.hub.deferring import defer_weights, without_weights
+from trainer.errors import UserError, first_line, some
+from trainer.models.hub import chat, heads, learned, quantization, sentences, vocabulary
+from trainer.models.hub.adapters import Adapters, SavedAdapters, with_adapters
+from trainer.models.hub.configuring import change, context_of
 from trainer.models.hub.files import Origin, quietly
+from trainer.models.hub.languages import Languages, begin_with_tag, set_languages
+from trainer.models.hub.loading import Loader, keep_positions
 from trainer.models.hub.pictures import preprocessing_of
-from trainer.models.hub.pooling import published_length, published_pooling
 from trainer.models.hub.quantization import check_quantize
 
 log = logging.getLogger(__name__)
 
 _GENERATED = ("text", "sequence")  # the kinds of target that need no new head
-_REPLACED = ("id2label", "label2id")
 _TOWER = re.compile(r"(\w+\.)?(vision_\w+|visual|audio_tower|multi_modal_projector|embed_vision|embed_audio)")
+_POSITIONS = re.compile(r"position|\bwpe\b")
+_OFTEN_UNPUBLISHED = re.compile(r"pooler|mask_token|masked_spec_embed")
 
 
 @dataclass
@@ -36,21 +39,21 @@ class Pretrained:
     """Where a transformers model came from and what belongs to it. The model holds this as `model.hub`."""
 
     origin: Origin
-    folder: Path  # where its config and its processor were read from
+    folder: Path  # where its config, its processor and its side files were read from
     config: Any
     auto_class: Any
     processor: Any  # its tokenizer or image processor
     takes_images: bool
+    target_kind: str = "class"
     generation_config: Any = None
     padding_side: str | None = None  # as published, for a model that generates
     new_tokens: list[int] = field(default_factory=list)  # those that the published embeddings have no rows for
-    template_tokens: list[int] = field(default_factory=list)  # those of a chat template that the model has not learned
+    has_new_template: bool = False  # whether its chat template is another than the one that it came with
     stop_tokens: list[int] = field(default_factory=list)  # those that end a turn
-    options: dict[str, Any] = field(default_factory=dict)  # further arguments for building the model
 
     def keep(self, run_dir: Path) -> None:
         parts = [part for part in (self.config, self.processor_to_save(), self.generation_config) if part is not None]
-        self.origin.keep(run_dir, self.folder, parts)
+        self.origin.keep(run_dir, self.folder, parts, self.target_kind)
 
     def processor_to_save(self) -> Any:
         """Training pads on the right, but generating in a batch needs the side that the model was published with."""
@@ -60,6 +63,25 @@ class Pretrained:
         processor.padding_side = self.padding_side
         processor.init_kwargs["padding_side"] = self.padding_side  # transformers saves only the settings named there
         return processor
+
+
+@dataclass
+class Request:
+    """What the trainer asks of a model, beside the user's model.* keys."""
+
+    # whole; deferred, where the matrices are placeholders that know their values; outline, which has no values; or
+    # tokenizer, which is an outline with its tokenizer.
+    loading: str = "whole"
+    is_reopened: bool = False  # the run's own config and tokenizer apply, even if published weights are fetched
+    chat_template: str | None = None  # if the data has conversations: the user's own, or empty for the model's
+    languages: Languages = (None, None)
+    fresh: Sequence[str] = ()  # train.fresh
+    adapters: SavedAdapters | None = None  # those that are to be loaded into it
+    ranks: deferred.Ranks | None = None  # they all make the call, and share its work
+
+    @property
+    def is_outline(self) -> bool:
+        return self.loading in ("outline", "tokenizer")
 
 
 def transformers_model(
@@ -84,21 +106,12 @@ def transformers_model(
     lora_modules: Any = None,
     use_kernels: bool = False,
     quantize: str | None = None,
-    loading: str = "whole",
     attention: str | None = None,
-    chat_template: str | None = None,
-    ranks: deferred.Ranks | None = None,
+    request: Request | None = None,
 ) -> nn.Module:
-    """With the `loading` deferred, the matrices are placeholders that know their values.
-
-    An outline has no values, and has its tokenizer only if `loading` is tokenizer. A `chat_template` says that the data
-    has conversations: it is the user's own, or empty for the model's. `ranks` all make this call, and share its work.
-    """
+    """Without `fetch_weights`, the model is one that a checkpoint's weights are loaded into."""
+    request = request or Request()
     dtype = "float32" if dtype == "auto" else dtype  # a run settles it, by its precision
-    is_outline, target_kind = (
-        loading in ("outline", "tokenizer"),
-        "text" if target_kind == "preference" else target_kind,
-    )
     check_quantize(quantize, lora_rank)
     _check_settings(
         dtype,
@@ -110,75 +123,99 @@ def transformers_model(
     )
     if vocabulary_size:
         raise UserError("data=text has a vocabulary of its own, and this model has a tokenizer. Use data=table.")
+
+    # 1. The files: the run's own copies, and the published ones if weights are needed or there is no run yet.
     origin = Origin(str(name), revision and str(revision), trust_remote_code, run_dir)
-    kept = None if fetch_weights else origin.kept_in(run_dir)
-    loads_weights = not is_outline and pretrained and (fetch_weights or lora_rank is not None)
+    is_new_run = fetch_weights and not request.is_reopened
+    kept = None if is_new_run else origin.kept_in(run_dir)
+    loads_weights = not request.is_outline and pretrained and (fetch_weights or lora_rank is not None)
     published = kept if kept and not loads_weights else origin.fetch(loads_weights, is_known=kept is not None)
     labels = class_names or (heads.unnamed(num_classes) if num_classes else None)
+
     with _loading(origin):
+        # 2. The config and the processor.
         settings = _read_config(origin, kept or published)
-        _change(settings, config or {}, "model.config")
-        if target_kind == UNSTATED:  # a task of the user's own, which gets the model as it was published
-            target_kind = "text" if heads.is_language_model(settings) and not (labels or auto_class) else "class"
-        maker, takes_images = heads.choose_class(settings, auto_class, target_kind, bool(input_shape))
-        hub = Pretrained(origin, kept or published, settings, maker, None, takes_images)
-        if loading != "outline":
-            _open_processor(hub, target_kind, chat_template)
-        if chat_template is not None and lora_rank is not None and loading != "outline":
-            hub.template_tokens = chat.untrained_tokens(hub.processor, _read_processor(hub, published))
-        if target_kind == "vector":
-            _read_sentence_settings(hub)
+        vars(settings).pop("quantization_config", None)  # such a base is unpacked
+        published_context = context_of(settings)
+        change(settings, config or {})
+        kind = "text" if target_kind == "preference" else target_kind
+        if kind == UNSTATED:  # a task of the user's own, which gets the model as it was published
+            kind = "text" if heads.is_language_model(settings) and not (labels or auto_class) else "class"
+        maker, takes_images = heads.choose_class(settings, auto_class, kind, bool(input_shape))
+        hub = Pretrained(origin, kept or published, settings, maker, None, takes_images, kind)
+        if request.loading != "outline":
+            _open_processor(hub, request, is_new_run, is_longer=context_of(settings) > published_context)
+        own_labels = heads.labels_of(settings)
+        if labels and kind not in _GENERATED:
+            heads.name_outputs(settings, labels, kind)
+
+        # 3. The model.
+        loader = Loader(maker, settings, getattr(torch, dtype), {"trust_remote_code": trust_remote_code})
+        _refuse_fetched_attention(str(attention or settings._attn_implementation), use_kernels)
         if attention:
-            _refuse_fetched_attention(str(attention), use_kernels)
-            hub.options["attn_implementation"] = str(attention)
-        own_labels = heads.labels_of(hub.config)
-        if labels and target_kind not in _GENERATED:
-            heads.name_outputs(hub.config, labels, target_kind)
+            loader.options["attn_implementation"] = str(attention)
+        earlier = learned.read_learned(origin.merged) if quantize or dtype != "float32" else {}
         # A model that is built from nothing draws all its weights in one order, and so is built whole.
-        defers = (loading == "deferred" or bool(quantize)) and (pretrained or not fetch_weights)
-        if is_outline:
-            model, new = _outline(hub, getattr(torch, dtype)), set[str]()
+        defers = bool(request.loading == "deferred" or quantize or earlier) and (pretrained or not fetch_weights)
+        new: set[str] = set()
+        if request.is_outline:
+            model = loader.outline()
+        elif loads_weights:
+            model, new, hub.new_tokens = loader.pretrained(published, _read_config(origin, published), defers)
         else:
-            model, new = _make(hub, published if loads_weights else None, getattr(torch, dtype), defers)
-    has_head = target_kind not in (*_GENERATED, "vector") and (not auto_class or heads.has_own_head(model))
-    head = heads.parameter_names(model) if has_head else set()
-    for key in head if loads_weights else ():
-        deferred.fill(model.get_parameter(key))
-    if strays := sorted(key for key in new - head if "pooler" not in key):
-        log.warning("%s has no weights that fit %s, so these are initialised at random", name, some(strays))
-    if head and loads_weights and fetch_weights and (class_names or not auto_class):
-        heads.settle(model, origin.name, own_labels, labels, is_new=bool(new & head))
-    positions: Any = getattr(getattr(model.base_model, "embeddings", None), "position_embeddings", None)
-    if (
-        hub.processor is not None and getattr(positions, "padding_idx", None) is not None
-    ):  # models like RoBERTa count positions from there
-        usable = positions.num_embeddings - positions.padding_idx - 1
-        hub.processor.model_max_length = min(hub.processor.model_max_length, usable)
+            model = loader.fresh(defers)
+        if request.loading != "outline":
+            _settle_generation(model, hub)
+
+        # 4. What the published weights lack.
+        has_head = kind not in (*_GENERATED, "vector") and (not auto_class or heads.has_own_head(model))
+        head = heads.parameter_names(model) if has_head else set()
+        for key in head if loads_weights else ():
+            deferred.fill(model.get_parameter(key))
+        if loads_weights and is_new_run:
+            shares_labels = bool(labels and heads.rows_for(own_labels, labels).keys())
+            resized = {key for key in new if (key in head and shares_labels) or _POSITIONS.search(key)}
+            found = loader.as_published(published, _read_config(origin, published), resized) if resized else {}
+            tables = keep_positions(model, {key: value for key, value in found.items() if key not in head})
+            _refuse_random_body(model, origin, new - tables, request.fresh)
+            if head and (class_names or not auto_class):
+                heads.settle(model, origin.name, own_labels, labels, new & head, found)
+
+    # 5. What is trained.
+    _limit_to_positions(model, hub.processor)
     _prepare_for_training(model, gradient_checkpointing)
-    if use_kernels and not is_outline:
+    if use_kernels and not request.is_outline:
         _use_hub_kernels(model, origin)
-    towers = [] if hub.takes_images or auto_class else _freeze_towers(model)
-    if target_kind == "vector" and getattr(model, "pooler", None) is not None:  # the vectors do not pass through it
+    unreached = [] if takes_images or auto_class else _freeze_towers(model)
+    if kind == "vector" and getattr(model, "pooler", None) is not None:  # the vectors do not pass through it
         model.pooler.requires_grad_(False)
-        towers, new = [*towers, "pooler"], {name for name in new if not name.startswith("pooler.")}
+        unreached.append("pooler")
+        new = {key for key in new if not key.startswith("pooler.")}
     if lora_rank is not None:
-        rows = sorted({*hub.new_tokens, *hub.template_tokens})
-        adapters = Adapters(lora_rank, lora_alpha, lora_dropout, lora_modules, towers, rows)
-        model = with_adapters(model, origin, new | head, target_kind, adapters, is_outline, ranks)
+        rows = _tokens_to_learn(model, hub, request)
+        adapters = Adapters(lora_rank, lora_alpha, lora_dropout, lora_modules, unreached, rows, request.adapters)
+        model = with_adapters(model, origin, new | head, kind, adapters, request.is_outline, request.ranks)
     if quantize:
         model.base_weights["quantize"] = quantize
-        quantization.mark(model, origin.merged)
-    if quantize and loading == "whole":
+        quantization.mark(model)
+    if not request.is_outline:
+        learned.hold_apart(model, earlier)
+    if defers and request.loading == "whole":
         quantization.quantize(model)
         for parameter in model.parameters():
             deferred.fill(parameter)
+
+    # 6. What the data and the task read from it.
     model.hub = hub
-    if loading == "outline":
+    if request.loading == "outline":
         return model
-    if hub.takes_images:
-        model.preprocessing = preprocessing_of(hub.processor)
+    if takes_images:
+        is_used_as_published = is_new_run and bool(head) and not labels and not auto_class
+        model.preprocessing = preprocessing_of(hub.processor, must_match=is_used_as_published)
     else:
         model.tokenizer = hub.processor
+    if kind == "vector":
+        _add_sentence_head(model, hub, pretrained)
     if head and not class_names:
         model.classes = labels or own_labels
     return model.train()
@@ -212,96 +249,91 @@ def _loading(origin: Origin) -> Iterator[None]:
         raise UserError(f"cannot load model.name={origin.name}: {first_line(error)[:300]}") from None
 
 
-def _read_processor(hub: Pretrained, folder: Path) -> Any:
-    import transformers
-
-    kind = transformers.AutoImageProcessor if hub.takes_images else transformers.AutoTokenizer
-    return kind.from_pretrained(hub.origin.with_tokenizer(folder), trust_remote_code=hub.origin.allows_code)
-
-
-def _open_processor(hub: Pretrained, target_kind: str, chat_template: str | None) -> None:
-    hub.processor = _read_processor(hub, hub.folder)
-    if hub.takes_images:
-        return
-    hub.padding_side = hub.processor.padding_side if target_kind == "text" else None
-    if chat_template is not None:
-        hub.padding_side, hub.stop_tokens = "left", chat.install_template(hub.processor, chat_template)
-    vocabulary.fit_tokenizer(hub.processor, hub.config, target_kind not in _GENERATED)
-
-
-def _read_sentence_settings(hub: Pretrained) -> None:
-    """The config takes them, since the run keeps that and not sentence-transformers' files."""
-    if pooling := published_pooling(hub.origin, hub.folder):
-        hub.config.pooling_mode = pooling
-        hub.config.max_seq_length = published_length(hub.origin, hub.folder, hub.processor)
-    if hub.processor and (length := getattr(hub.config, "max_seq_length", None)):
-        hub.processor.usual_length = length
-
-
 def _read_config(origin: Origin, folder: Path) -> Any:
     import transformers
 
     return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=origin.allows_code)
 
 
-def _change(node: Any, changes: dict[str, Any], prefix: str) -> None:
-    """Set the keys that `changes` names in a config, and leave the other keys of a nested one as they are."""
-    for key, value in changes.items():
-        is_dict = isinstance(node, dict)
-        if not is_dict and not hasattr(node, key):
-            raise UserError(f"the model's config has no {key} ({prefix}.{key}). {suggest(key, node.to_dict())}")
-        old = node.get(key) if is_dict else getattr(node, key)
-        if isinstance(value, dict) and key not in _REPLACED and (isinstance(old, dict) or hasattr(old, "to_dict")):
-            _change(old, value, f"{prefix}.{key}")
-        elif is_dict:
-            node[key] = value
-        else:
-            setattr(node, key, value)
-
-
-def _outline(hub: Pretrained, dtype: torch.dtype) -> Any:
-    is_eager = hub.options.get("attn_implementation") == "eager"  # any other kernel keeps as little as SDPA does
-    options = {"dtype": dtype, "trust_remote_code": hub.origin.allows_code, **(hub.options if is_eager else {})}
-    with torch.device("meta"):
-        return hub.auto_class.from_config(hub.config, **options)
-
-
-def _make(hub: Pretrained, weights: Path | None, dtype: torch.dtype, defers: bool) -> tuple[Any, set[str]]:
-    """Return the model, and the names of the parameters that were not loaded from `weights`."""
+def _open_processor(hub: Pretrained, request: Request, is_new_run: bool, is_longer: bool) -> None:
+    """`is_longer` says that model.config has raised the number of positions."""
     import transformers
 
-    options: dict[str, Any] = {"dtype": dtype, "trust_remote_code": hub.origin.allows_code, **hub.options}
-    new = set()
-    if weights:
-        # By default, the model's first eval() on a GPU would download kernels from the hub and run them.
-        options.update(config=hub.config, ignore_mismatched_sizes=True, output_loading_info=True, use_kernels=False)
-        size, published = (
-            getattr(each.get_text_config(), "vocab_size", None)
-            for each in (hub.config, _read_config(hub.origin, weights))
-        )
-        if is_resized := bool(size and published and size != published):
-            options["config"] = vocabulary.with_size(hub.config, published)
-        generator_state = torch.get_rng_state()
-        # In the dtype of its file, a model is only mapped into memory.
-        model, report = hub.auto_class.from_pretrained(weights, **options | ({"dtype": "auto"} if defers else {}))
-        new = {*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}
-        if defers:
-            defer_weights(model, new, dtype, generator_state)
-        if is_resized:
-            hub.new_tokens = vocabulary.resize_embeddings(model, hub.config)
-    elif defers:
-        model = without_weights(hub.auto_class, hub.config, **options)
-    else:
-        model = hub.auto_class.from_config(hub.config, **options)
-    if model.can_generate() and (hub.folder / "generation_config.json").exists():
+    maker = transformers.AutoImageProcessor if hub.takes_images else transformers.AutoTokenizer
+    folder = hub.origin.with_tokenizer(hub.folder)
+    hub.processor = tokenizer = maker.from_pretrained(folder, trust_remote_code=hub.origin.allows_code)
+    if hub.takes_images:
+        return
+    if is_longer:
+        tokenizer.model_max_length = context_of(hub.config)
+    hub.padding_side = tokenizer.padding_side if hub.target_kind == "text" else None
+    if request.chat_template is not None:
+        published = tokenizer.chat_template
+        hub.stop_tokens = chat.install_template(tokenizer, request.chat_template)
+        hub.has_new_template = tokenizer.chat_template != published
+        hub.padding_side = "left"
+    if hub.target_kind == "sequence":
+        set_languages(tokenizer, request.languages, is_new_run)
+    vocabulary.fit_tokenizer(tokenizer, hub.config, hub.target_kind not in _GENERATED)
+
+
+def _settle_generation(model: Any, hub: Pretrained) -> None:
+    import transformers
+
+    if not model.can_generate():
+        return
+    if (hub.folder / "generation_config.json").exists():
         model.generation_config = hub.generation_config = transformers.GenerationConfig.from_pretrained(hub.folder)
-    if (
-        model.can_generate()
-        and not hub.takes_images
-        and vocabulary.stop_at_end_of_text(model.generation_config, hub.processor, hub.stop_tokens)
-    ):
+        if hub.generation_config.stop_strings:
+            model.generation_config = copy.deepcopy(hub.generation_config)
+            model.generation_config.stop_strings = None  # they need a tokenizer, and answers are cut at them anyway
+    if hub.takes_images:
+        return
+    has_tag = begin_with_tag(model.generation_config, hub.processor)
+    if vocabulary.stop_at_end_of_text(model.generation_config, hub.processor, hub.stop_tokens) or has_tag:
         hub.generation_config = model.generation_config
-    return model, new
+
+
+def _refuse_random_body(model: Any, origin: Origin, new: set[str], fresh: Sequence[str]) -> None:
+    body = dict(model.named_parameters()).keys() - heads.parameter_names(model)
+    lacking = [key for key in sorted(new & body) if not _OFTEN_UNPUBLISHED.search(key)]
+    if strays := [key for key in lacking if not any(fnmatchcase(key, pattern) for pattern in fresh)]:
+        raise UserError(
+            f"{origin.name} has no weights that fit {some(strays, 3)}, and only a head may begin at random. Check "
+            f"model.config and model.auto_class, or allow it with patterns, as in 'train.fresh=[{strays[0]}]'."
+        )
+
+
+def _limit_to_positions(model: Any, tokenizer: Any) -> None:
+    """Models like RoBERTa count their positions from the number of the pad token."""
+    table: Any = getattr(getattr(model.base_model, "embeddings", None), "position_embeddings", None)
+    if tokenizer is not None and getattr(table, "padding_idx", None) is not None:
+        tokenizer.model_max_length = min(tokenizer.model_max_length, table.num_embeddings - table.padding_idx - 1)
+
+
+def _tokens_to_learn(model: Any, hub: Pretrained, request: Request) -> list[int]:
+    """Return the tokens whose rows are trained beside the adapters."""
+    saved = request.adapters
+    if saved and saved.tokens is not None:
+        return saved.tokens
+    if hub.takes_images or request.loading == "outline":
+        return []
+    of_template = chat.template_tokens(hub.processor) if request.chat_template is not None else []
+    if saved:  # its record has no list, but its weights have a row for each
+        return sorted({*hub.new_tokens, *(of_template if saved.token_count > len(hub.new_tokens) else ())})
+    tokens = {*hub.new_tokens, *(of_template if hub.has_new_template else ())}
+    if hub.target_kind in _GENERATED and not request.is_outline:
+        tokens.update(vocabulary.untrained_tokens(model, hub.processor, of_template))
+    return sorted(tokens)
+
+
+def _add_sentence_head(model: Any, hub: Pretrained, pretrained: bool) -> None:
+    with _loading(hub.origin):
+        model.sentence_head = sentences.SentenceHead.read(hub.folder, hub.config, hub.origin.name)
+    sentences.fit_tokenizer(hub.processor, model.sentence_head, hub.folder, hub.config)
+    for layer in model.sentence_head.modules():
+        if not pretrained and hasattr(layer, "reset_parameters"):
+            layer.reset_parameters()
 
 
 def _freeze_towers(model: Any) -> list[str]:
@@ -319,6 +351,8 @@ def _refuse_fetched_attention(name: str, use_kernels: bool) -> None:
     """Without its package, transformers would download flash attention from the hub, and run it."""
     import transformers.utils
 
+    if "/" in name and not use_kernels:
+        raise UserError(f"the attention {name} is code from the hub. If you trust it, set model.use_kernels=true.")
     is_installed = getattr(transformers.utils, f"is_flash_attn_{name.rpartition('_')[2]}_available", None)
     if name.startswith("flash_attention_") and is_installed and not is_installed() and not use_kernels:
         raise UserError(

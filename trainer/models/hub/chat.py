@@ -6,7 +6,6 @@ from typing import Any
 
 from trainer.data.chat.template import DEFAULT, ChatTemplate
 from trainer.data.tokens.tokenizer import added_around
-from trainer.errors import some
 
 log = logging.getLogger(__name__)
 
@@ -19,21 +18,23 @@ def install_template(tokenizer: Any, text: str) -> list[int]:
     if is_new:
         begins = tokenizer.bos_token_id is not None and added_around(tokenizer)[0] == [tokenizer.bos_token_id]
         tokenizer.chat_template = text or "{{- bos_token }}" * begins + DEFAULT
-    template, known = ChatTemplate(tokenizer), tokenizer.get_vocab()
+    template = ChatTemplate(tokenizer)
     wanted = [*(token for token in template.control_tokens() if re.fullmatch(r"<\|.+\|>", token)), *template.ends]
     missing = [token for token in dict.fromkeys(wanted) if token not in tokenizer.added_tokens_encoder]
     if is_new and missing:
         tokenizer.add_tokens(missing, special_tokens=True)
-    elif split := [token for token in template.ends if token not in known]:
-        log.warning("%s ends a turn and is no token of the tokenizer, so an export cannot stop at it", some(split))
     if tokenizer.pad_token is None:  # generating in a batch needs one
         tokenizer.pad_token = tokenizer.eos_token
     return template.stop_tokens()
 
 
-def untrained_tokens(tokenizer: Any, published: Any) -> list[int]:
-    """Return the template's tokens if the published model has not learned them, having another template or none."""
-    if tokenizer.chat_template == published.chat_template:
-        return []
+def stop_strings(tokenizer: Any) -> list[str]:
+    """Return what ends a turn in the template and is no token, so that generation can know it only as text."""
+    known = tokenizer.get_vocab()
+    return [end for end in ChatTemplate(tokenizer).ends if end not in known]
+
+
+def template_tokens(tokenizer: Any) -> list[int]:
+    """Return the tokens by which the template marks its turns."""
     template, added = ChatTemplate(tokenizer), tokenizer.added_tokens_encoder
     return [added[token] for token in (*template.control_tokens(), *template.ends) if token in added]

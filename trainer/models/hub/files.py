@@ -1,7 +1,6 @@
 """Where a pretrained model's files come from: a folder, the run's own copy, or the hub."""
 
 import os
-import shutil
 import tempfile
 import zlib
 from collections.abc import Iterator
@@ -12,16 +11,20 @@ from typing import Any
 
 from trainer.data.downloads import exclusively
 from trainer.errors import UserError, first_line
+from trainer.models.hub.side_files import copy_side_files, module_folders
 from trainer.storage.files import read_json, replacing_folder, write_json
 from trainer.storage.run_folder import RunFolder
 
-_KEPT, _ORIGIN = "transformers", "origin.json"
-_SETTINGS = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.codes", "*.spm"]
+KEPT = "transformers"  # the folder of a run that has the model's config, processor and side files
+_ORIGIN = "origin.json"
+_SETTINGS = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.codes", "*.spm", "*.md", "LICEN*", "NOTICE*"]
 _WEIGHTS = ("model*.safetensors", "pytorch_model*.bin")
 
 
 @dataclass
 class Origin:
+    """What model.name stands for."""
+
     name: str
     revision: str | None
     allows_code: bool
@@ -29,33 +32,50 @@ class Origin:
 
     @property
     def is_run(self) -> bool:
-        return Path(self.name, _KEPT, _ORIGIN).exists()
+        return Path(self.name, KEPT, _ORIGIN).exists()
 
     @property
     def adapted(self) -> "Origin | None":
         """If the name is a folder of adapters, their base."""
         settings = {} if Path(self.name, "config.json").exists() else read_json(Path(self.name, "adapter_config.json"))
         name = settings.get("base_model_name_or_path")
+        if name and name.startswith("./") and not os.path.isdir(name):  # it may lie beside the adapters
+            name = str(Path(self.name).parent / name)
         return Origin(name, settings.get("revision"), self.allows_code) if name else None
+
+    @property
+    def is_local(self) -> bool:
+        return os.path.isabs(self.name) or os.path.isdir(self.name)
+
+    @property
+    def target_kind(self) -> str | None:
+        """If the name is a run, what its model was built to predict."""
+        return read_json(Path(self.name, KEPT, _ORIGIN)).get("target_kind")
 
     @property
     def merged(self) -> Path | None:
         """A run that starts from another run or from adapters keeps that model, merged, in its own folder."""
         folder = self.run_dir and RunFolder(self.run_dir).base
-        return folder if folder and folder.is_dir() and not Path(self.name, "config.json").exists() else None
+        return folder if folder and (folder / "config.json").exists() else None
 
     def with_tokenizer(self, folder: Path) -> Path:
         """Return where the tokenizer is for the config in `folder`. Adapters may come with one of their own."""
-        is_own = self.adapted and not self.merged and Path(self.name, "tokenizer_config.json").exists()
+        is_own = (
+            self.adapted
+            and not self.merged
+            and folder.name != KEPT
+            and Path(self.name, "tokenizer_config.json").exists()
+        )
         return Path(self.name) if is_own else folder
 
     def kept_in(self, run_dir: str | None) -> Path | None:
         """Return the run's copy of the config and the tokenizer, if it has one, and adopt that copy's revision."""
-        kept = read_json(Path(run_dir, _KEPT, _ORIGIN)) if run_dir else {}
-        if kept.get("name") != self.name:
+        kept = read_json(Path(run_dir, KEPT, _ORIGIN)) if run_dir else {}
+        if not kept:
             return None
-        self.revision = self.revision or kept["revision"]
-        return Path(str(run_dir), _KEPT)
+        if kept["name"] == self.name:
+            self.revision = self.revision or kept["revision"]
+        return Path(str(run_dir), KEPT)
 
     def fetch(self, with_weights: bool, is_known: bool) -> Path:
         """Return the model's folder. If the run has used it before (`is_known`), a cached copy needs no network."""
@@ -67,7 +87,7 @@ class Origin:
                 "To use a run, name it in run.dir."
             )
         if self.is_run or self.adapted:
-            return self.adapted.fetch(False, is_known) if self.adapted else Path(self.name, _KEPT)
+            return self.adapted.fetch(False, is_known) if self.adapted else Path(self.name, KEPT)
         if os.path.isdir(self.name):
             if not Path(self.name, "config.json").exists():
                 raise UserError(f"model.name={self.name} has no config.json. Name a folder that save_pretrained wrote.")
@@ -86,6 +106,8 @@ class Origin:
                     folder = Path(snapshot_download(self.name, revision=self.revision, **options))
                     if not with_weights or _has_weights(folder):
                         break
+                if subfolders := [f"{name}/*" for name in module_folders(folder)]:
+                    snapshot_download(self.name, revision=self.revision, allow_patterns=subfolders)
         except Exception as error:  # the errors of its HTTP library share no class with its own
             raise UserError(
                 f"model.name={self.name} is not a folder, and fetching it failed ({first_line(error)[:200]}). "
@@ -94,29 +116,32 @@ class Origin:
         self.revision = folder.name
         return folder
 
-    def file(self, folder: Path, name: str) -> Path:
-        """Return a file in a subfolder of the model's `folder`, which `fetch` leaves out."""
-        from huggingface_hub import hf_hub_download
-
-        is_there = (folder / name).exists() or os.path.isdir(self.name)
-        return folder / name if is_there else Path(hf_hub_download(self.name, name, revision=self.revision))
-
     def _cached(self) -> Path | None:
         from huggingface_hub import try_to_load_from_cache
 
         config = try_to_load_from_cache(self.name, "config.json", revision=self.revision)
         return Path(config).parent if isinstance(config, str) and _has_weights(Path(config).parent) else None
 
-    def keep(self, run_dir: Path, source: Path, parts: list[Any]) -> None:
-        """Save `parts`, such as the tokenizer, in the run's folder. Trusted code is copied from `source`."""
-        if source == run_dir / _KEPT:
+    def on_this_machine(self) -> Path | None:
+        """Return the model's folder if it is one, or is in the hub's cache. This needs no network."""
+        if os.path.isdir(self.name):
+            return Path(self.name)
+        try:
+            return self._cached()
+        except ValueError:  # it is no name on the hub
+            return None
+
+    def keep(self, run_dir: Path, source: Path, parts: list[Any], target_kind: str) -> None:
+        """Save `parts`, such as the tokenizer, in the run's folder, with the side files of `source`."""
+        record = {"name": self.name, "revision": self.revision, "target_kind": target_kind}
+        if source == run_dir / KEPT:
+            write_json(source / _ORIGIN, record)
             return
-        with replacing_folder(run_dir / _KEPT) as aside, quietly():
+        with replacing_folder(run_dir / KEPT) as aside, quietly():
             for part in parts:
                 part.save_pretrained(aside)
-            for file in source.glob("*.py") if self.allows_code else ():
-                shutil.copyfile(file, aside / file.name)
-            write_json(aside / _ORIGIN, {"name": self.name, "revision": self.revision})
+            copy_side_files(source, aside, self.allows_code)
+            write_json(aside / _ORIGIN, record)
 
 
 def _has_weights(folder: Path) -> bool:

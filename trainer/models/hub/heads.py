@@ -4,7 +4,7 @@ import logging
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from trainer.errors import UserError, suggest
 
@@ -38,7 +38,8 @@ def choose_class(config: Any, named: str | None, target_kind: str, has_images: b
         maker, what = "Seq2SeqLM", "turn one text into another (for a model with no encoder, use experiment=sft)"
         can = fits(maker, transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING)
     elif target_kind == "vector":
-        can, maker, what = not config.is_encoder_decoder, "", "embed text"
+        is_t5 = config.model_type in ("t5", "mt5", "umt5")  # sentence-transformers takes their encoder alone
+        can, maker, what = is_t5 or not config.is_encoder_decoder, "TextEncoding" if is_t5 else "", "embed text"
     elif target_kind == "tags":
         maker, what = "TokenClassification", "tag words"
         can = fits(maker, transformers.MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING)
@@ -82,35 +83,57 @@ def parameter_names(model: Any) -> set[str]:
     return {name for name, parameter in model.named_parameters() if parameter not in body}
 
 
+def rows_for(own: list[str], wanted: list[str]) -> dict[int, int]:
+    """For each wanted label that the published head has too, return its row there."""
+    if len(wanted) == 1 == len(own):
+        return {0: 0}
+    rows = {label.casefold(): row for row, label in enumerate(own)}
+    if own == unnamed(len(own)):  # mere numbers mean the same only if there are as many
+        rows = {**rows, **{str(row): row for row in range(len(own))}} if len(own) == len(wanted) else {}
+    return {place: rows[label.casefold()] for place, label in enumerate(wanted) if label.casefold() in rows}
+
+
 @torch.no_grad()
-def settle(model: Any, name: str, own: list[str], wanted: list[str] | None, is_new: bool) -> None:
-    """Keep a published head if it has the data's labels, in any order. Otherwise initialise it again."""
-    if wanted is None and is_new:
+def settle(
+    model: Any, name: str, own: list[str], wanted: list[str] | None, new: set[str], resized: dict[str, Tensor]
+) -> None:
+    """Keep the published head's row for each label that the data has too. The other rows begin at random.
+
+    `new` are the head's parameters that were not loaded, and `resized` those that are published in another size.
+    """
+    if wanted is None and new:
         raise UserError(
             f"{name} has no trained head. Evaluate a run that trained one; to train on a dataset that has no "
             "`classes`, add +model.num_classes=N."
         )
-    if wanted is None or is_new:
+    if wanted is None or new - resized.keys():
         return
-    rows = {label.casefold(): row for row, label in enumerate(own)}
-    if own == unnamed(len(own)):
-        rows.update({str(row): row for row in range(len(own))})
-    order = [rows.get(label.casefold(), -1) for label in wanted] if len(wanted) > 1 else [0]
-    matches = sorted(order) == list(range(len(own)))
+    rows = rows_for(own, wanted)
+    layers = _last_layers(model, len(wanted))
+    if not layers and rows != {row: row for row in range(len(own))}:
+        raise UserError(
+            f"the head of {name} cannot be fitted to the data's labels, which are not its own in their order. Name "
+            "what its outputs are to mean, in model.config.id2label."
+        )
+    for path, layer in layers.items():
+        for key, parameter in layer.named_parameters(path):
+            published = resized.get(key, parameter).to(parameter.dtype, copy=True)
+            if len(rows) < len(wanted):
+                parameter[: len(wanted)].normal_(std=0.02 * (parameter.ndim > 1))
+            parameter[list(rows)] = published[list(rows.values())]
+            parameter[len(wanted) :] = published[len(own) :]
+    log.info("the head of %s has %d of the data's %d labels, and keeps their weights", name, len(rows), len(wanted))
+
+
+def _last_layers(model: Any, count: int) -> dict[str, nn.Module]:
+    """Return the layers that have an output for each label. A detector's has one more, for no object."""
     body = set(model.base_model.modules())
-    layers = [layer for layer in model.modules() if isinstance(layer, nn.Linear | nn.Conv2d) and layer not in body]
-    if not (layers := [layer for layer in layers if len(layer.weight) == len(own)]):
-        if order != list(range(len(own))):
-            log.warning(
-                "the head of %s is kept as it is, though the data's labels are not its own in their order", name
-            )
-        return
+    names = [
+        name
+        for name, layer in model.named_modules()
+        if isinstance(layer, nn.Linear | nn.Conv2d) and layer not in body and "box" not in name
+        if len(layer.weight) == count or (len(layer.weight) == count + 1 and "class_" in name)
+    ]
     # A distilled model has two classifiers, and a segmentation model may have an auxiliary one.
-    names = {layer: path for path, layer in model.named_modules()}
-    chosen = [layer for layer in layers[:-1] if names[layer].endswith("classifier") and "pre_" not in names[layer]]
-    for parameter in nn.ModuleList([*chosen, layers[-1]]).parameters():
-        if matches:
-            parameter.copy_(parameter[order])
-        else:
-            parameter.normal_(std=0.02 * (parameter.ndim > 1))
-    log.info("the head of %s %s", name, "is kept" if matches else "does not have the data's labels, so it is reset")
+    others = [name for name in names[:-1] if name.endswith("classifier") and "pre_" not in name]
+    return {name: model.get_submodule(name) for name in (*others, *names[-1:])}

@@ -1,9 +1,11 @@
 """What the adapters of earlier stages have learned, kept as low-rank terms beside the base that they are merged into.
 
-A fine-tune changes the weights by far less than a step of four bits, so quantising the merged base would undo it. A
-base in four bits is therefore packed without these terms, and adds them in its forward pass.
+A fine-tune changes the weights by less than a step of bfloat16, let alone of four bits, so rounding the merged base
+would undo it. Such a base is therefore rounded without these terms, and adds them in its forward pass.
 """
 
+from collections import Counter
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +14,10 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 from torch.nn import functional
 
+from trainer import deferred
+from trainer.storage.files import read_json, write_json
+
+_LINEAGE = "lineage.json"
 _FILE = "learned.tensors"  # transformers would take a .safetensors file for a part of the model
 
 
@@ -33,6 +39,85 @@ class Learned(nn.Module):
         if not torch.is_autocast_enabled(inputs.device.type):
             inputs = inputs.to(self.down.dtype)
         return functional.linear(functional.linear(inputs, self.down), self.up)
+
+
+@dataclass
+class Lineage:
+    """The published model under a merged base, if all stages since then were adapters, and how they have used it."""
+
+    name: str
+    revision: str | None
+    tokens: list[int] = field(default_factory=list)  # those whose rows were trained
+    is_quantized: bool = False
+    is_narrow: bool = False  # whether it was rounded to bfloat16
+
+    @classmethod
+    def read(cls, folder: Path) -> "Lineage | None":
+        saved = read_json(folder / _LINEAGE)
+        return cls(**saved) if saved else None
+
+    def write(self, folder: Path) -> None:
+        write_json(folder / _LINEAGE, asdict(self))
+
+
+def lineage_of(model: Any) -> Lineage | None:
+    """Return the lineage of a model with adapters, its own stage included."""
+    base, merged = model.base_weights, model.hub.origin.merged
+    earlier = Lineage.read(merged) if merged else Lineage(base["name"], base["revision"])
+    if earlier is None:
+        return None
+    return Lineage(
+        earlier.name,
+        earlier.revision,
+        sorted({*earlier.tokens, *base["tokens"]}),
+        earlier.is_quantized or bool(base.get("quantize")),
+        earlier.is_narrow or base["dtype"] == "bfloat16",
+    )
+
+
+class _Unlearned:
+    """A merged matrix without its term. It is worked out when it is read, so no process holds all of them."""
+
+    def __init__(self, merged: Tensor, left: Tensor, right: Tensor) -> None:
+        self._merged = merged
+        self._left = left
+        self._right = right
+
+    def __len__(self) -> int:
+        return len(self._merged)
+
+    def __getitem__(self, rows: slice) -> Tensor:
+        return self._merged[rows].float() - self._left[rows] @ self._right
+
+    def to(self, dtype: torch.dtype) -> Tensor:
+        return self[:].to(dtype)
+
+
+def hold_apart(model: Any, terms: dict[str, Learned]) -> None:
+    """Take the terms out of the model's matrices, which must be placeholders, and add them in the forward pass."""
+    uses = Counter(parameter for _, parameter in model.named_parameters(remove_duplicate=False))
+    for name, term in terms.items():
+        layer = layer_named(model, name)
+        weight: Any = getattr(layer, "weight", None)
+        if deferred.is_placeholder(weight) and uses[weight] == 1 and layer is not model.get_output_embeddings():
+            factors = (term.up, term.down) if isinstance(layer, nn.Linear) else (term.down.T, term.up.T)
+            weight.deferred_values = _Unlearned(weight.deferred_values, *factors)
+            layer.learned = term
+            layer.register_forward_hook(_add_learned)
+
+
+def _add_learned(layer: Any, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
+    return output + layer.learned(inputs[0]).to(output.dtype) if hasattr(layer, "learned") else output
+
+
+@torch.no_grad()
+def fold_in(model: nn.Module) -> None:
+    """Undo `hold_apart`, in a model that has its values in float32."""
+    layers: list[Any] = [layer for layer in model.modules() if hasattr(layer, "learned")]
+    for layer in layers:
+        matrix = layer.learned.matrix()
+        layer.weight += matrix if isinstance(layer, nn.Linear) else matrix.T
+        del layer.learned
 
 
 def layer_named(model: Any, name: str) -> Any:

@@ -4,7 +4,6 @@ import importlib.util
 import math
 from collections import Counter
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,7 +12,6 @@ from torch import Tensor, nn
 from trainer import deferred
 from trainer.config.schema import require
 from trainer.errors import UserError
-from trainer.models.hub.learned import layer_named, read_learned
 from trainer.protocols import report_progress
 
 _BLOCK = 64  # this many weights share a scale
@@ -28,8 +26,8 @@ def check_quantize(quantize: Any, lora_rank: int | None) -> None:
         raise UserError("model.quantize=nf4 needs the quantize extra. Install it: pip install bitsandbytes.")
 
 
-def mark(model: Any, folder: Path | None = None) -> None:
-    """Choose the layers, as transformers does: every linear one but the head. `folder` holds a merged base."""
+def mark(model: Any) -> None:
+    """Choose the layers, as transformers does: every linear one but the head."""
     head, uses = model.get_output_embeddings(), Counter(p for _, p in model.named_parameters(remove_duplicate=False))
     spared = set(head.modules()) if head is not None else set()
     for layer in _linear_layers(model):
@@ -37,10 +35,6 @@ def mark(model: Any, folder: Path | None = None) -> None:
         weight.to_be_quantized = uses[weight] == 1 and not weight.requires_grad and layer not in spared
     if not any(getattr(parameter, "to_be_quantized", False) for parameter in model.parameters()):
         raise UserError("model.quantize=nf4 finds no frozen linear layer in this model. Leave it out.")
-    marked = set(_marked(model))
-    for name, term in read_learned(folder).items():
-        if (layer := layer_named(model, name)) in marked:
-            layer.learned = term
 
 
 def _linear_layers(model: nn.Module) -> Iterator[Any]:
@@ -52,13 +46,8 @@ def _marked(model: nn.Module) -> list[Any]:
 
 
 def _pack(layer: Any) -> "Packed":
-    weight = layer.weight
-    if not hasattr(layer, "learned"):
-        values = deferred.values_of(weight)
-        return _room_for(layer).fill(values if isinstance(layer, nn.Linear) else values.T)
-    exact = (weight.deferred_values if deferred.is_placeholder(weight) else weight.detach()).float()
-    before = (exact if isinstance(layer, nn.Linear) else exact.T) - layer.learned.matrix()
-    return _room_for(layer).fill(before.to(weight.dtype))
+    values = deferred.values_of(layer.weight)
+    return _room_for(layer).fill(values if isinstance(layer, nn.Linear) else values.T)
 
 
 def _room_for(layer: Any) -> "Packed":
@@ -84,7 +73,6 @@ def as_quantized(model: nn.Module) -> Iterator[tuple[nn.Parameter, Tensor]]:
     """Yield each marked weight with the values that it has in four bits, into which adapters must be merged."""
     for layer in _marked(model):
         values = _pack(layer).values()
-        values = values.float() + layer.learned.matrix() if hasattr(layer, "learned") else values
         yield layer.weight, values if isinstance(layer, nn.Linear) else values.T
 
 
@@ -124,8 +112,6 @@ class _Forward:
 
     def __call__(self, inputs: Tensor) -> Tensor:
         output = _Product.apply(inputs, self._layer.packed)
-        if hasattr(self._layer, "learned"):
-            output = output + self._layer.learned(inputs).to(output.dtype)
         return output if self._layer.bias is None else output + self._layer.bias.to(output.dtype)
 
 

@@ -2,6 +2,7 @@
 
 import copy
 import logging
+import re
 from typing import Any
 
 import torch
@@ -11,6 +12,11 @@ from trainer.data.tokens.tokenizer import added_around
 from trainer.errors import UserError
 
 log = logging.getLogger(__name__)
+
+_SAMPLED_ROWS = 1024
+_ALIKE = 0.25  # of the usual distance between a row and the mean row
+# Models come with spare tokens in these forms, which no text has. Training a row slows every step.
+_PLACEHOLDER = re.compile(r"<\|.*\|>|.*\d\W*")
 
 
 def fit_tokenizer(tokenizer: Any, config: Any, is_classifier: bool) -> None:
@@ -71,6 +77,28 @@ def resize_embeddings(model: Any, config: Any) -> list[int]:
         for parameter in layer.parameters():
             parameter[old:] = parameter[:old].mean(0, dtype=torch.float64)
     return list(range(old, size))
+
+
+@torch.no_grad()
+def untrained_tokens(model: Any, tokenizer: Any, of_template: list[int]) -> list[int]:
+    """Return the tokens that training will meet and pretraining has not: the template's, the end, and added words.
+
+    Such a token's row is all but zero, or the mean, or that of another unused token, as all those get the same updates.
+    """
+    added = tokenizer.added_tokens_decoder
+    words = [token for token, entry in added.items() if not entry.special and not _PLACEHOLDER.fullmatch(entry.content)]
+    found = set()
+    for layer in filter(None, (model.get_input_embeddings(), model.get_output_embeddings())):
+        table = layer.weight.deferred_values if deferred.is_placeholder(layer.weight) else layer.weight
+        asked = [token for token in {*of_template, *words, tokenizer.eos_token_id} if token in range(len(table))]
+        spare = [token for token in {*added, *asked, *range(len(tokenizer), len(table))} if token < len(table)]
+        usual = table[:: len(table) // _SAMPLED_ROWS + 1].float()
+        mean = usual.mean(0, keepdim=True)
+        others = torch.cat([table[spare].float(), mean, torch.zeros_like(mean)])
+        nearest = torch.cdist(table[asked].float(), others).topk(2, largest=False).values[:, 1]  # the first is itself
+        limit = _ALIKE * (usual - mean).norm(dim=1).quantile(0.75)
+        found |= {token for token, distance in zip(asked, nearest, strict=True) if distance < limit}
+    return sorted(found)
 
 
 def stop_at_end_of_text(generation: Any, tokenizer: Any, of_turns: list[int]) -> bool:

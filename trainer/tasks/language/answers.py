@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
+from trainer.data.chat.encoding import prompt_tokens
 from trainer.data.chat.layouts import Row, read_question
 from trainer.data.chat.messages import BadSample
-from trainer.data.chat.spans import check_nothing_is_dropped
 from trainer.data.chat.template import ChatTemplate
 from trainer.data.tokens.tokenizer import CHARACTERS_OF_A_TOKEN, Tokenizing
 from trainer.protocols import IGNORED_LABEL
@@ -37,11 +37,11 @@ class Answers:
         example = read_question(Row(question if is_row else {"prompt": question}), self.columns * is_row, self.is_chat)
         if not (text := example.get("prompt") or example.get("messages")) and (is_row or self.is_chat):
             raise BadSample("it has no prompt.")
+        most_characters = CHARACTERS_OF_A_TOKEN * limit
         if self.is_chat:
-            check_nothing_is_dropped(self._template, example["messages"], example["options"])
-            text = self._template.render(example["messages"], example["options"], opens_answer=True)
-        tokens = tokenizing.bare([(text or "")[: CHARACTERS_OF_A_TOKEN * limit]])[0]
-        tokens = tokens if self.is_chat else tokenizing.opened(tokens) or tokenizing.closing
+            tokens = prompt_tokens(self._template, example, most_characters)
+        else:
+            tokens = tokenizing.opened(tokenizing.bare([(text or "")[:most_characters]])[0]) or tokenizing.closing
         if not 0 < len(tokens) < limit:
             raise BadSample(f"it has {len(tokens)} tokens, and a prompt for this model must have 1 to {limit - 1}.")
         return tokens

@@ -84,7 +84,7 @@ def measure_head(model: Any, setup: Setup) -> Head | None:
 
 def _fitted(model: Any, rows: Rows) -> Head | None:
     module = bare_model(model).get_output_embeddings()
-    size = len(getattr(module, "weight", ()))
+    size = len(getattr(getattr(module, "original_module", module), "weight", ()))  # peft's wrapper would merge its rows
     ramp = torch.linspace(-40, 40, max(size, 2), device=rows.slots.device)
     ramp[:2] = torch.tensor([_TINY, _HUGE])
     output, found = _run(model, rows, lambda hidden: hidden, ramp[None, None].clone())

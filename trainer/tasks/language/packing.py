@@ -12,6 +12,7 @@ from trainer.compat import uncompiled
 from trainer.errors import is_out_of_memory
 from trainer.protocols import IGNORED_LABEL
 from trainer.tasks.language.attention import Buckets, bounds_of, in_buckets, use_buckets
+from trainer.tasks.language.lengths import counts_places_in_row
 from trainer.tasks.setup import Setup
 
 log = logging.getLogger(__name__)
@@ -80,7 +81,11 @@ def choose_packing(models: list[Any], setup: Setup) -> Packing | None:
     """Return the fastest way that passes the proof on all ranks. `models` are the model and any reference."""
     bare = bare_model(models[0])
     takes_positions = "position_ids" in inspect.signature(type(bare).forward).parameters
-    if takes_positions and hasattr(getattr(bare, "config", None), "get_text_config"):
+    if (
+        takes_positions
+        and hasattr(getattr(bare, "config", None), "get_text_config")
+        and not counts_places_in_row(bare.config)
+    ):
         with ExitStack() as undo:
             # Those modes compile the model as a whole, and would make a CUDA graph for each layout of buckets.
             can = not setup.config.train.compiles_graphs and all(use_buckets(bare_model(m), undo) for m in models)
@@ -90,7 +95,7 @@ def choose_packing(models: list[Any], setup: Setup) -> Packing | None:
         packing: Packing = "flash" if "flash" in str(bare.config._attn_implementation) else "positions"
         if setup.agree(_is_isolated(models[0], packing, setup)):
             return _announced(packing)
-    log.info("samples are padded and not packed, since this model would let those of one row see each other")
+    log.info("samples are padded and not packed, since this model would let those of one row affect each other")
     return None
 
 

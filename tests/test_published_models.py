@@ -1,0 +1,61 @@
+"""Published models from their first step to their own library, by the real command. This needs the hub."""
+
+import functools
+import shutil
+
+import lifecycle
+import pytest
+from harness import metrics, solo, summary
+
+CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MODELS = {
+    "google/flan-t5-small": (lifecycle.translator, ()),
+    "distilbert/distilgpt2": (lifecycle.language_model, ("model.lora_rank=4",)),
+    "dslim/bert-base-NER": (functools.partial(lifecycle.tagger, ("Anna left Oslo", "Peter saw Paris")), ()),
+    "intfloat/e5-small-v2": (lifecycle.embedder, ()),
+    "timm/resnet18.a1_in1k": (functools.partial(lifecycle.image_classifier, "timm"), ("model.pretrained=true",)),
+}
+
+
+@pytest.fixture(autouse=True)
+def without_leftovers(tmp_path):
+    """pytest keeps the folders of its last runs, and these hold gigabytes."""
+    yield
+    for folder in tmp_path.iterdir():
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def fetch(name):
+    from huggingface_hub import snapshot_download
+
+    try:
+        snapshot_download(name, allow_patterns=["*.json", "*.txt", "model.safetensors"], ignore_patterns=["*/*"])
+    except Exception as error:
+        pytest.skip(f"the hub does not answer: {error}")
+
+
+def command(*words):
+    solo(*words).ok()
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_a_published_model(name):
+    fetch(name)
+    make_kind, words = MODELS[name]
+    lifecycle.go_through(command, make_kind(), f"model.name={name.removeprefix('timm/')}", *words)
+    with open("out/README.md") as card:
+        assert f"base_model: {name}\n" in card.read()
+    if "NER" in name:  # the data has three of its nine labels, which it knows already
+        assert metrics("a")[0]["train/loss"] < 0.1
+
+
+@pytest.mark.parametrize("words", [(), ("model.lora_rank=4", "model.quantize=nf4")], ids=["whole", "qlora"])
+def test_sft_and_then_dpo(words):
+    fetch(CHAT_MODEL)
+    sft = lifecycle.chat_model("sft")
+    shutil.copyfile("t.jsonl", "chats.jsonl")
+    command(*sft.words, f"model.name={CHAT_MODEL}", *words, "train.precision=fp32", "train.epochs=1", "run.dir=sft")
+    # At this rate the second stage hardly moves, so its export must be the model that the first one ended with.
+    lifecycle.go_through(command, lifecycle.chat_model("dpo"), "model.name=sft", *words, "optimizer.lr=1e-8", run="dpo")
+    assert metrics("dpo")[0]["train/loss"] == pytest.approx(0.693147, abs=1e-4)
+    assert lifecycle.chat_loss("out", "chats.jsonl") == pytest.approx(summary("sft")["val"]["loss"], rel=1e-3)

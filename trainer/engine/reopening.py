@@ -1,0 +1,92 @@
+"""Keeps what a transformers model needs beside its weights in the run's folder, and shows that it is enough."""
+
+import json
+import shutil
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from trainer.checkpoint.weights import Weights, base_of
+from trainer.config.job import Job
+from trainer.config.schema import flatten, is_hub_model
+from trainer.engine.model_parts import build_outline, tokenizer_of, with_base_dtype
+from trainer.errors import UserError, some
+from trainer.loader.seeds import HostGenerators
+from trainer.models.hub.files import KEPT, Origin, quietly
+from trainer.models.hub.side_files import copy_side_files
+from trainer.models.hub.trials import TEXTS, is_transformers_model
+from trainer.protocols import DataInfo
+from trainer.storage.files import replacing_folder
+from trainer.storage.run_folder import RunFolder
+
+# These say where a model is and how it is loaded, and not what it computes. What is tied is compared by itself.
+_OF_LOADING = ("_name_or_path", "dtype", "transformers_version", "architectures", "tie_word_embeddings")
+
+
+def keep_model(job: Job, folder: RunFolder, model: Any, info: dict[str, Any]) -> None:
+    """Call this on rank 0, before the first step. `info` is the run's DataInfo, as plain values."""
+    if is_hub_model(job.config.model):
+        model.hub.keep(folder.path)
+        _require_same_when_reopened(job, model, DataInfo(**info))
+    elif is_transformers_model(model) and not (folder.path / KEPT).exists():
+        _keep_files_of_own_model(model, folder.path / KEPT)
+
+
+def _keep_files_of_own_model(model: Any, target: Path) -> None:
+    """The user's code has built the model, so the run keeps what came with it, for the export."""
+    name = model.config.name_or_path
+    source = Origin(name, getattr(model.config, "_commit_hash", None), False).on_this_machine() if name else None
+    with replacing_folder(target) as aside, quietly():
+        if tokenizer := tokenizer_of(model):
+            tokenizer.save_pretrained(aside)
+        if source:
+            copy_side_files(source, aside, with_code=False)
+    if not any(target.iterdir()):
+        shutil.rmtree(target)
+
+
+def _require_same_when_reopened(job: Job, model: Any, info: DataInfo) -> None:
+    """Build the model as every later command will, though without its values, which the checkpoints have."""
+    base = base_of(model)
+    saved = Weights("", [], model.state_dict(), info, {"base": base} if base else {})
+    with HostGenerators().applied():  # building seeds them
+        reopened = build_outline(with_base_dtype(job, saved, "fp32"), info, True, with_tokenizer=True, weights=saved)
+    if differences := list(_differences(model, reopened)):
+        raise UserError(
+            f"this run would open again as another model ({some(differences, 3)}), so it is not trained. Build the "
+            "model in a function of your own, and name that in model._target_ with model=custom."
+        )
+
+
+def _differences(model: Any, reopened: Any) -> Iterator[str]:
+    facts, reopened_facts = _facts(model), _facts(reopened)
+    for name in {**facts, **reopened_facts}:
+        if facts.get(name) != reopened_facts.get(name):
+            yield f"{name} is {facts.get(name)} now and {reopened_facts.get(name)} then"[:150]
+    # Loading unties what has other values, and ties nothing.
+    tied_then = _ties(reopened)
+    for names in _ties(model):
+        if not any(names <= others for others in tied_then):
+            yield f"{some(sorted(names))} are tied only now"
+
+
+def _facts(model: Any) -> dict[str, Any]:
+    config = flatten(json.loads(model.config.to_json_string(use_diff=False)))
+    facts = {f"config.{key}": value for key, value in config.items() if key.rpartition(".")[2] not in _OF_LOADING}
+    facts |= {name: list(value.shape) for name, value in model.state_dict().items() if isinstance(value, Tensor)}
+    if tokenizer := tokenizer_of(model):
+        facts["the tokens of a text"] = tokenizer(TEXTS)["input_ids"]
+        facts["the number of tokens"] = len(tokenizer)
+        for name in ("pad_token_id", "eos_token_id", "model_max_length", "chat_template", "tgt_lang", "prompts"):
+            facts[f"tokenizer.{name}"] = getattr(tokenizer, name, None)
+    return facts
+
+
+def _ties(model: Any) -> list[set[str]]:
+    names = defaultdict(set)
+    for name, value in model.state_dict(keep_vars=True).items():
+        names[id(value)].add(name)
+    return [group for group in names.values() if len(group) > 1]

@@ -1,0 +1,100 @@
+"""Adapters in an export: merged into their base, or alone, with those of all earlier stages."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import load_file, save_file
+from torch.nn import functional
+
+from trainer.errors import UserError
+from trainer.export.memory import widen
+from trainer.models.hub import quantization
+from trainer.models.hub.adapters import PREFIX, rows_by_layer
+from trainer.models.hub.files import Origin
+from trainer.models.hub.learned import Lineage, layer_named, learned_by, lineage_of, read_learned
+from trainer.models.hub.loading import Loader
+from trainer.models.hub.trials import unwrapped
+
+_WEIGHTS, _CONFIG = "adapter_model.safetensors", "adapter_config.json"
+
+
+def merged(model: Any) -> Any:
+    """Merge the adapters. If one is on a tied embedding, the two uses of that weight need a copy each."""
+    layers: Any = (
+        [model.get_input_embeddings(), model.get_output_embeddings()] if model.can_generate() else [None, None]
+    )
+    if layers[1] is not None and any(hasattr(layer, "lora_A") for layer in layers):
+        first, second = (getattr(layer, "base_layer", layer) for layer in layers)
+        if first.weight is second.weight:
+            second.weight = torch.nn.Parameter(first.weight.detach().clone(), requires_grad=False)
+            model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
+    return model.merge_and_unload()
+
+
+def base_under(model: Any) -> Lineage:
+    """Return the published model that the adapters are to be put on."""
+    if not hasattr(model, "hub"):
+        return Lineage(model.config.name_or_path, model.active_peft_config.revision)
+    if lineage := lineage_of(model):
+        return lineage
+    raise UserError(
+        "this run began from another run, and no published model is known that its adapters would fit. Leave out "
+        "export.adapters=alone."
+    )
+
+
+def public_name(name: str) -> str:
+    """A folder is named without its path. The dot keeps it from being taken for a name on the hub."""
+    return f"./{Path(name).name}" if os.path.isabs(name) or os.path.isdir(name) else name
+
+
+def save_alone(model: Any, base: Lineage, folder: Path) -> None:
+    model.save_pretrained(folder, save_embedding_layers=False)  # or peft would ask the hub about them
+    (folder / "README.md").unlink(missing_ok=True)
+    config = json.loads((folder / _CONFIG).read_text())
+    config |= {"base_model_name_or_path": public_name(base.name), "revision": base.revision}
+    if hasattr(model, "hub") and model.hub.origin.merged:
+        config |= _join_earlier_stages(model, base, folder / _WEIGHTS)
+    (folder / _CONFIG).write_text(json.dumps(config, indent=2))
+
+
+def _join_earlier_stages(model: Any, base: Lineage, file: Path) -> dict[str, Any]:
+    """Write one adapter whose rank is the sum of all stages' ranks. Return the changes to its config."""
+    terms = learned_by(model, read_learned(model.hub.origin.merged))
+    terms = {name: term for name, term in terms.items() if layer_named(model, name) is not None}
+    tensors = load_file(file)
+    dtype = next(iter(tensors.values())).dtype
+    rank = max(len(term.down) for term in terms.values())
+    for name, term in terms.items():
+        spare = rank - len(term.down)  # servers want one rank for all layers
+        tensors[f"{PREFIX}{name}.lora_A.weight"] = functional.pad(term.down, (0, 0, 0, spare)).to(dtype)
+        tensors[f"{PREFIX}{name}.lora_B.weight"] = functional.pad(term.up, (0, spare)).to(dtype)
+    rows = rows_by_layer(unwrapped(model), base.tokens)
+    for name in rows or ():
+        table = unwrapped(model).get_submodule(name).weight.detach()
+        tensors[f"{PREFIX}{name}.token_adapter.trainable_tokens_delta"] = table[base.tokens].to(dtype)
+    save_file({name: values.clone() for name, values in tensors.items()}, file, {"format": "pt"})
+    return {"r": rank, "lora_alpha": rank, "target_modules": sorted(terms), "trainable_token_indices": rows}
+
+
+def opened_alone(model: Any, base: Lineage, folder: Path, allows_code: bool) -> Any:
+    """Put the exported adapters on the published base, rounded as training had it."""
+    import peft
+    import transformers
+
+    source = Origin(base.name, base.revision, allows_code).fetch(with_weights=True, is_known=True)
+    maker = model.hub.auto_class if hasattr(model, "hub") else type(unwrapped(model))
+    options = {"trust_remote_code": allows_code}
+    loader = Loader(maker, model.config, torch.bfloat16 if base.is_narrow else torch.float32, options)
+    published = loader.pretrained(source, transformers.AutoConfig.from_pretrained(source, **options), defers=True)[0]
+    if base.is_quantized:
+        whole = tuple(f"{name}." for name in model.active_peft_config.modules_to_save or ())
+        for name, parameter in published.named_parameters():
+            parameter.requires_grad_(name.startswith(whole))
+        quantization.mark(published)
+    widen(published, folder.parent)
+    published.generation_config = getattr(model, "generation_config", None)
+    return peft.PeftModel.from_pretrained(published, folder, torch_device="cpu").eval()

@@ -1,0 +1,162 @@
+"""Takes raw inputs to answers, once as the run does and once as a user of the export will."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from trainer.models.hub.pictures import is_prepared_as, trial_image
+from trainer.models.hub.sentences import prompt_length
+from trainer.models.hub.trials import TEXTS, unwrapped
+from trainer.protocols import report_progress
+from trainer.tasks.embeddings import vectors_of
+from trainer.tasks.language.generation import Generation
+
+_NEW_TOKENS = 4
+_CHAT = [{"role": "user", "content": TEXTS[0]}]
+
+
+class Differs(Exception):
+    """The export is not the run's model. The argument says in what."""
+
+
+def difference(found: Tensor, expected: Tensor) -> float:
+    """Relative to the largest output. Some models rule a token out with an infinite logit."""
+    if found.shape != expected.shape:
+        return float("inf")
+    found, expected = (values.nan_to_num(torch.nan, neginf=0) for values in (found, expected))
+    return float((found - expected).abs().max() / expected.abs().max().clamp(min=1e-12)) if len(expected) else 0.0
+
+
+@dataclass
+class Trial:
+    """The run's side of the comparison."""
+
+    model: Any
+    tokenizer: Any
+    preprocessing: Mapping[str, Any]  # empty unless the run prepares images itself
+    input_shape: list[int] | None
+    side_files: Path | None
+    trust: dict[str, bool]
+
+    def __post_init__(self) -> None:
+        self.batches = self._batches(self.tokenizer)
+
+    @torch.no_grad()
+    def outputs(self, model: Any, batches: list[dict[str, Tensor]] | None = None) -> Tensor:
+        found = []
+        for batch in self.batches if batches is None else batches:
+            if model.config.is_encoder_decoder and model.can_generate():
+                batch = {**batch, "decoder_input_ids": torch.tensor([[1, 2, 3]])}
+            found.append(model(**batch)[0].float().flatten())
+            report_progress()
+        return torch.cat([torch.empty(0), *found])
+
+    def _batches(self, tokenizer: Any) -> list[dict[str, Tensor]]:
+        """Return none for a model whose inputs only the user's own task can make."""
+        main_input = unwrapped(self.model).main_input_name
+        if main_input == "input_ids" and tokenizer is not None:
+            batches = [dict(tokenizer(text, return_tensors="pt", truncation=True)) for text in TEXTS]
+        elif main_input == "input_ids":
+            batches = [{"input_ids": torch.tensor([[1, 2, 3, 4]])}]
+        elif main_input == "pixel_values":
+            side = getattr(self.model.config, "image_size", None)
+            shape = self.input_shape or (3, *[side if isinstance(side, int) else 224] * 2)
+            batches = [{"pixel_values": torch.randn(1, *shape, generator=torch.Generator().manual_seed(0))}]
+        else:
+            batches = self._sound()
+        if not hasattr(self.model, "hub") or self.model.hub.auto_class.__name__ not in _USUAL_CLASSES:
+            try:
+                self.outputs(self.model, batches)
+            except (TypeError, ValueError, RuntimeError, AttributeError, IndexError):
+                return []
+        return batches
+
+    def _sound(self) -> list[dict[str, Tensor]]:
+        import transformers
+
+        if not self.side_files or not any(self.side_files.glob("*processor_config.json")):
+            return []
+        try:
+            extractor = transformers.AutoFeatureExtractor.from_pretrained(self.side_files, **self.trust)
+        except (OSError, ValueError):
+            return []
+        wave = np.sin(np.arange(extractor.sampling_rate) / 10)
+        return [dict(extractor(wave, sampling_rate=extractor.sampling_rate, return_tensors="pt"))]
+
+    def compare(self, exported: Any, folder: Path) -> float:
+        """Return how far the export's outputs are from the model's. Raise Differs for any other difference."""
+        import transformers
+
+        batches = self.batches
+        if self.tokenizer is not None:
+            tokenizer = transformers.AutoTokenizer.from_pretrained(folder, **self.trust)
+            if self._tokens(tokenizer) != self._tokens(self.tokenizer):
+                raise Differs("its tokenizer gives other tokens")
+            batches = batches and self._batches(tokenizer)
+        if self.preprocessing:
+            processor = transformers.AutoImageProcessor.from_pretrained(folder, **self.trust)
+            pixels = processor(trial_image(), return_tensors="pt")["pixel_values"]
+            if not is_prepared_as(pixels[0].permute(1, 2, 0).numpy(), self.preprocessing):
+                raise Differs("its image processor cannot prepare images as the run does")
+        if exported.config.id2label != self.model.config.id2label:
+            raise Differs("it has other labels")
+        if self.model.can_generate() and batches and self.tokenizer is not None:
+            self._compare_generated(exported, batches[0])
+        return difference(self.outputs(exported, batches), self.outputs(self.model))
+
+    def _tokens(self, tokenizer: Any) -> list[Any]:
+        too_long = TEXTS[0] * min(self.tokenizer.model_max_length, 1024)
+        tokens = [tokenizer([*TEXTS, too_long], truncation=True)["input_ids"], tokenizer.pad_token_id]
+        if getattr(self.tokenizer, "tgt_lang", None):
+            tokens.append(tokenizer(text_target=TEXTS)["input_ids"])
+        if self.tokenizer.chat_template and getattr(getattr(self.model, "hub", None), "stop_tokens", None):
+            tokens.append(tokenizer.apply_chat_template(_CHAT, add_generation_prompt=True, return_dict=False))
+        return tokens
+
+    @torch.no_grad()
+    def _compare_generated(self, exported: Any, batch: dict[str, Tensor]) -> None:
+        inputs = {name: value for name, value in batch.items() if name != "token_type_ids"}
+        if "input_ids" in inputs:  # a model with few positions must have room for its answer
+            inputs = {name: value[:, : self.tokenizer.model_max_length // 2] for name, value in inputs.items()}
+        ours = Generation(_NEW_TOKENS).generate(self.model, inputs)
+        options = {"max_new_tokens": _NEW_TOKENS, "max_length": None, "do_sample": False, "num_return_sequences": 1}
+        if exported.generate(**inputs, **options, stop_strings=None).tolist() != ours:
+            raise Differs("it generates other tokens")
+
+
+_USUAL_CLASSES = tuple(
+    f"AutoModelFor{task}"
+    for task in ("CausalLM", "Seq2SeqLM", "SequenceClassification", "TokenClassification", "ImageClassification")
+)
+
+
+@torch.no_grad()
+def compare_vectors(trial: Trial, head: Any, prompts: Mapping[str, str], folder: Path) -> float:
+    """Return how far the vectors of sentence-transformers are from the run's."""
+    from sentence_transformers import SentenceTransformer
+
+    options = {"model_kwargs": {"dtype": torch.float32}, "local_files_only": True, **trial.trust}
+    exported: Any = SentenceTransformer(str(folder), device="cpu", **options)  # type: ignore[arg-type]
+    if exported.similarity_fn_name != head.similarity or exported.max_seq_length != trial.tokenizer.model_max_length:
+        raise Differs("it has another similarity or length")
+    found, expected = [], []
+    for role, prompt in prompts.items():
+        for text in TEXTS:
+            found.append(getattr(exported, f"encode_{role}")(text, convert_to_tensor=True, show_progress_bar=False))
+            inputs = trial.tokenizer(prompt + text, return_tensors="pt", truncation=True, return_attention_mask=True)
+            expected.append(vectors_of(trial.model, head, inputs, prompt_length(trial.tokenizer, prompt))[0])
+    return difference(torch.cat(found), torch.cat(expected))
+
+
+def require_same_weights(model: Any, exported: Any) -> None:
+    """This holds for every input, and for the parts that no trial reaches."""
+    theirs = exported.state_dict()
+    for name, values in model.state_dict().items():
+        if name not in theirs or not torch.equal(values, theirs[name].to(values.dtype)):
+            raise Differs(f"its {name} has other values")
+        report_progress()

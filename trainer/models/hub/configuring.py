@@ -1,0 +1,47 @@
+"""Applies model.config to a published config."""
+
+import itertools
+from typing import Any
+
+from trainer.errors import UserError, suggest
+
+_REPLACED = ("id2label", "label2id")
+
+
+def change(node: Any, changes: dict[str, Any], prefix: str = "model.config") -> None:
+    """Set the keys that `changes` names in a config, and leave the other keys of a nested one as they are."""
+    is_dict = isinstance(node, dict)
+    depth = getattr(node, "num_hidden_layers", None)
+    for key, value in changes.items():
+        if not is_dict and not hasattr(node, key):
+            raise UserError(f"the model's config has no {key} ({prefix}.{key}). {suggest(key, node.to_dict())}")
+        old = node.get(key) if is_dict else getattr(node, key)
+        if isinstance(value, dict) and key not in _REPLACED and (isinstance(old, dict) or hasattr(old, "to_dict")):
+            change(old, value, f"{prefix}.{key}")
+        elif is_dict:
+            node[key] = value
+        else:
+            setattr(node, key, value)
+    if depth and node.num_hidden_layers != depth:
+        for key, value in list(vars(node).items()):
+            if key not in changes and isinstance(value, list | tuple):
+                setattr(node, key, _for_depth(key, list(value), depth, node.num_hidden_layers))
+
+
+def _for_depth(key: str, entries: list[Any], old: int, new: int) -> list[Any]:
+    """Continue or cut the pattern of a list that describes the layers. Any other list is returned as it is."""
+    if key == "moe_layers":  # the numbers of the layers that have experts
+        has_experts = _continued([number in entries for number in range(old)], new)
+        return [number for number in range(new) if has_experts[number]]
+    has_one_for_each = len(entries) == old and "layer" in key and key != "mlp_only_layers"
+    return _continued(entries, new) if has_one_for_each else entries
+
+
+def _continued(entries: list[Any], length: int) -> list[Any]:
+    period = next(size for size in range(1, len(entries) + 1) if entries[size:] == entries[:-size])
+    return list(itertools.islice(itertools.cycle(entries[:period]), length))
+
+
+def context_of(config: Any) -> int:
+    """Return the most tokens that the model takes, or 0 if its config sets no limit."""
+    return max(getattr(config.get_text_config(), "max_position_embeddings", None) or 0, 0)

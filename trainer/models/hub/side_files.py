@@ -1,0 +1,45 @@
+"""The files that come with a model beside its weights, such as a processor's settings and a licence."""
+
+import json
+import shutil
+from fnmatch import fnmatch
+from pathlib import Path
+
+from trainer.errors import UserError
+
+_WEIGHTS = ("*.safetensors", "*.bin", "*.pt", "*.pth", "*.ckpt", "*.h5", "*.msgpack", "*.ot", "*.gguf", "*.tflite")
+_ABOUT_WEIGHTS = ("*.index.json", "*.onnx*", "*.tensors", "adapter_config.json", "quantiz*_config.json")
+# What a training script leaves in a model's folder is about another model, and may hold its data.
+_OF_TRAINING = ("trainer_state.json", "*_results.json", "events.out.*", "*.log", "*.jsonl", "*.csv", "*.parquet")
+_OURS = ("ddp_trainer.json", "origin.json", "lineage.json")
+# transformers would let these older files overrule the one that it writes today.
+_SUPERSEDED_BY = {
+    "special_tokens_map.json": "tokenizer_config.json",
+    "added_tokens.json": "tokenizer.json",
+    "chat_template.json": "chat_template.jinja",
+}
+_LARGEST = 128 << 20  # anything larger is weights in a format that is not listed
+
+
+def module_folders(folder: Path) -> list[str]:
+    """Return the subfolders in which sentence-transformers keeps the modules of this model."""
+    listing = folder / "modules.json"
+    names = [module["path"] for module in json.loads(listing.read_bytes())] if listing.exists() else []
+    if outside := [name for name in names if name != Path(name).name or name == ".."]:
+        raise UserError(f"{listing} names the folder {outside[0]}, which is not one of the model's own.")
+    return [name for name in names if name]
+
+
+def copy_side_files(source: Path, target: Path, with_code: bool) -> None:
+    """Copy those that `target` lacks. Call this after the model and its tokenizer have been saved there."""
+    written = {path.name for path in target.iterdir()}
+    left_out = (".*", *_WEIGHTS, *_ABOUT_WEIGHTS, *_OF_TRAINING, *_OURS, *(() if with_code else ("*.py",)))
+    for file in source.iterdir():
+        is_stale = file.name in written or _SUPERSEDED_BY.get(file.name) in written
+        if is_stale or any(fnmatch(file.name, pattern) for pattern in left_out):
+            continue
+        if file.is_file() and file.stat().st_size <= _LARGEST:
+            shutil.copyfile(file, target / file.name)
+    for name in module_folders(source):
+        if name not in written and (source / name).is_dir():
+            shutil.copytree(source / name, target / name, copy_function=shutil.copyfile)

@@ -60,6 +60,7 @@ def test_what_cannot_be_honoured_is_refused(rows, cause):
 
 def test_a_topic_is_no_verdict_and_scoring_all_overrules_no_mark():
     assert shown([{"messages": says("q", "a"), "label": n} for n in range(3)]) == [ONE] * 3
+    assert shown([{"question": "q", "answer": "a", "weight": 3, "reasoning": "hm"}], ignore_extras=True) == [ONE]
     with pytest.raises(UserError, match="train_on=all would score it"):
         shown([marked(masked=True)], train_on="all")
 

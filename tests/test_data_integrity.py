@@ -67,6 +67,7 @@ def test_one_and_one_point_zero_are_one_class():
     ("rows", "cause"),
     [
         ([("a", "Yes"), ("b", "yes"), ("c", "no")], "differ only in letter case"),
+        ([("a", "yes."), ("b", "yes"), ("c", "no")], "or a period"),
         ([(f"cat {n}", n / 7) for n in range(30)], "task=regression"),
         ([('[{"role": "user"}]', label) for label in "xy"], "lists of chat messages"),
     ],

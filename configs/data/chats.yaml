@@ -11,6 +11,7 @@ max_length: null  # in tokens; null: 4096 or the model's limit, whichever is les
 mix: null  # if train is several named sets: the share of each, as in {web:3,code:1}; null: by their sizes
 val_fraction: 0.05
 split_seed: 0
+ignore_extras: false  # go without a row's columns of reasoning, weights or verdicts, which are otherwise used or refused
 max_skipped: 0.05  # the share of samples that may be left out, as those with an empty cell are
 allow_overlap: false  # accept a val or test split of which more than 5% is in the training data
 separator: null  # what separates the cells of a CSV file; null: found from the file

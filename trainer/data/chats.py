@@ -15,7 +15,17 @@ import numpy as np
 from trainer.config.schema import require
 from trainer.data.cache import ArrayWriter, MappedArrays, private_arrays
 from trainer.data.chat.encoding import LEFT_OUT, Encoder, describe_counts
-from trainer.data.chat.layouts import KNOWN_COLUMNS, Example, Row, is_conversation, lack_of, prompt_of, read_example
+from trainer.data.chat.layouts import (
+    KNOWN_COLUMNS,
+    OR_IGNORE,
+    Example,
+    Row,
+    is_conversation,
+    lack_of,
+    prompt_of,
+    read_example,
+    use_extras,
+)
 from trainer.data.chat.messages import BadSample, truth_of
 from trainer.data.chat.samples import ChatSamples, ChatStream, write_samples
 from trainer.data.limits import is_too_many, refuse_many_skipped
@@ -44,6 +54,7 @@ class Chats(Table):
     train_on: str = "assistant"
     chat_template: str | None = None
     packing: bool = True
+    ignore_extras: bool = False
 
     takes_datasets = True
 
@@ -53,7 +64,7 @@ class Chats(Table):
         super().__post_init__()
         choices = ("assistant", "last") if self._wants_pairs else ("assistant", "last", "all")
         require(self.train_on in choices, "data.train_on", self.train_on, f"one of {', '.join(choices)}")
-        require(isinstance(self.packing, bool), "data.packing", self.packing, "true or false")
+        self.require_switches("packing", "ignore_extras")
         require(not (self._wants_pairs and self.target), "data.target", self.target, "null for preference pairs")
         self._date, self._is_dated, self._keeps_template = datetime.date.today().isoformat(), False, False
         self.recall = self._recall  # type: ignore[method-assign]
@@ -70,10 +81,13 @@ class Chats(Table):
         return Columns(("example",), (), "text", "")
 
     def scan_options(self) -> Any:
-        return *super().scan_options(), self._inputs, self.target, self._wants_pairs, self.train_on
+        return *super().scan_options(), self._inputs, self.target, self._wants_pairs, self.train_on, self.ignore_extras
 
     def _example(self, row: Row) -> Example:
-        return read_example(row, self._inputs, next(iter(names_in(self.target)), None), self._wants_pairs)
+        example = read_example(row, self._inputs, next(iter(names_in(self.target)), None), self._wants_pairs)
+        if not self.ignore_extras:
+            use_extras(row, example, has_named_columns=bool(self._inputs or self.target))
+        return example
 
     def _example_in(self, dataset: Any, cells: Any) -> Example:
         return self._example(_row_of(dataset, cells))
@@ -105,10 +119,10 @@ class Chats(Table):
             place = file, number, is_conversation(example)  # a table has no use for the third number
             lack = lack_of(example, self.train_on)
             yield Record(row_name(path, number), place, [text], [], [text], lack, [prompt_of(example)])
-        if verdicts == {0, 1}:
+        if verdicts == {0, 1} and not self.ignore_extras:
             raise UserError(
                 f"the label of {path.name} is 0 or 1, as if some answers were not to be learned. Keep only the rows to "
-                "learn from, or remove that column."
+                f"learn from, {OR_IGNORE}"
             )
         if unread:
             notes.remarks.append(f"these columns of {path.name} are not used: {some(unread, 8)}")

@@ -37,6 +37,7 @@ _ANSWERS = ("output", "response", "answer", "completion")
 _MEDIA = ("image", "images", "video", "videos", "audio", "audios")
 _VERDICTS = ("label", "kto_tag", "desirable", "train", "trainable")  # false says that the row is not to be learned
 _WEIGHTS = ("weight", "weights", "sample_weight", "loss_weight")
+OR_IGNORE = "or set data.ignore_extras=true to go without that column."
 KNOWN_COLUMNS = (*_CONVERSATIONS, *_QUESTIONS, *_CONTEXTS, *_ANSWERS, "chosen", "rejected", "text", "input_ids")
 
 
@@ -79,16 +80,15 @@ def _is_chat(value: Any) -> bool:
     return isinstance(value, list | Mapping) or (isinstance(value, str) and value.replace(" ", "").startswith(starts))
 
 
-def read_example(row: Row, inputs: Sequence[str], target: str | None, wants_pairs: bool) -> Example:
-    """`inputs` and `target` are the columns that the user has named, if any."""
-    example = _example(row, inputs, target, wants_pairs)
+def use_extras(row: Row, example: Example, has_named_columns: bool) -> None:
+    """Add to the example, or refuse, what the columns beside its layout say about how to learn it."""
     _refuse_marked_row(row)
-    is_named = bool(inputs or target)
-    if "messages" in example and not is_named:
+    if has_named_columns:
+        return
+    if "messages" in example:
         _add_reasoning(row, example["messages"])
-    elif not is_named and "completion" in example and (name := row.filled(*REASONING_KEYS)):
-        raise BadSample(f"its {name} would be left out. Put it into the completion, or remove that column.")
-    return example
+    elif "completion" in example and (name := row.filled(*REASONING_KEYS)):
+        raise BadSample(f"its {name} would be left out. Put it into the completion, {OR_IGNORE}")
 
 
 def _refuse_marked_row(row: Row) -> None:
@@ -101,7 +101,7 @@ def _refuse_marked_row(row: Row) -> None:
                 "for experiment=dpo."
             )
         if name in _WEIGHTS and truth_of(cell) != 1:
-            raise BadSample(f"its {name} is {str(cell)[:40]}, and all rows count alike. Remove that column.")
+            raise BadSample(f"its {name} is {str(cell)[:40]}, and all rows count alike. Remove it, {OR_IGNORE}")
         if name in LOSS_MASKS:
             raise BadSample(f"it has a {name} and no input_ids. Give each message that is not to be learned weight: 0.")
 
@@ -117,7 +117,8 @@ def _add_reasoning(row: Row, messages: list[Message]) -> None:
         answer["reasoning_content"] = text
 
 
-def _example(row: Row, inputs: Sequence[str], target: str | None, wants_pairs: bool) -> Example:
+def read_example(row: Row, inputs: Sequence[str], target: str | None, wants_pairs: bool) -> Example:
+    """`inputs` and `target` are the columns that the user has named, if any."""
     if media := next((name for name in _MEDIA if row.cells.get(name)), None):
         raise BadSample(f"it has {media}, and only text can be trained on. Remove that column.")
     if missing := [name for name in (*inputs, *filter(None, [target])) if folded(name) not in row.cells]:

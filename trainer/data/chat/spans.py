@@ -85,7 +85,11 @@ def check_nothing_is_dropped(
         elif part.kind != "reasoning" or part.message in turns:  # when it answers, a model sees no earlier reasoning
             is_earlier = part.kind == "reasoning" and part.message != turns[-1]
             remedy = "Give each answer a row, and set data.train_on=last." if is_earlier else ANOTHER
-            remedy += " Or remove the reasoning from the data." if part.kind == "reasoning" else ""
+            remedy += (
+                " Or remove the reasoning; data.ignore_extras=true ignores a column of it."
+                if part.kind == "reasoning"
+                else ""
+            )
             role = messages[part.message]["role"]
             raise BadSample(f"the chat template drops the {part.kind} of message {part.message + 1} ({role}). {remedy}")
     return text, marking, markers, own

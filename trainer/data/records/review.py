@@ -1,6 +1,7 @@
 """Refuses labels and splits that would give a wrong model or a wrong score."""
 
 import logging
+import unicodedata
 from collections import Counter
 
 import numpy as np
@@ -25,17 +26,21 @@ def review_cells(records: Records, is_training: bool) -> None:
     if not is_training:
         return
     labels = records.label_names
-    spellings = Counter(label.casefold() for label in labels)
-    if alike := sorted((label for label in labels if spellings[label.casefold()] > 1), key=str.casefold):
+    spellings = Counter(map(_gist, labels))
+    if alike := sorted((label for label in labels if spellings[_gist(label)] > 1), key=_gist):
         raise UserError(
-            f"these labels of {name} differ only in letter case, and would be different classes: {some(alike, 6)}. "
-            f"Spell each in one way. {_IF_MEANT}"
+            f"these labels of {name} differ only in letter case, width or a period, and would be different classes: "
+            f"{some(alike, 6)}. Spell each in one way. {_IF_MEANT}"
         )
     if records.columns.kind == "class" and len(labels) > max(len(records) / 2, _FEW_CLASSES):
         raise UserError(
             f"the {len(records)} samples of {name} have {len(labels)} classes. Check data.target; numbers need "
             f"task=regression. {_IF_MEANT}"
         )
+
+
+def _gist(label: str) -> str:
+    return unicodedata.normalize("NFKC", label).casefold().removesuffix(".")
 
 
 def review_twins(split: str, scored: np.ndarray, trained: np.ndarray, is_allowed: bool) -> None:

@@ -169,8 +169,8 @@ class LabelledSource(ImageSettings, ABC):
         if held_out := self._holdout.remember():
             return held_out
         records = self._opened.get("train")
-        # Images in shards are known only by name and size, which may agree by chance between different files.
-        if records is None or not records.columns.texts:
+        # Images are known only by their names, which other data may use too.
+        if records is None or not records.columns.texts or self.has_images:
             return {"trained_on_all": True}
         return {"trained_on_all": True, "seen": torch.from_numpy(np.unique(records.keys[:, 0]))}
 
@@ -192,8 +192,10 @@ class LabelledSource(ImageSettings, ABC):
         scored, trained = other._opened.get(key), self._opened.get("train")
         if scored is None:
             return
-        if self._holdout.purpose == "evaluate" and self._holdout.seen is not None and scored.columns.texts:
+        has_texts = scored.columns.texts and not self.has_images
+        if self._holdout.purpose == "evaluate" and self._holdout.seen is not None and has_texts:
             review_twins(split, scored.keys[:, 0], self._holdout.seen, self.allow_overlap)
+        # Images in shards are known only by name and size, which may agree by chance between different files.
         elif trained is not None and (scored.columns.texts or set(scored.files) & set(trained.files)):
             review_twins(split, scored.keys[:, 0], trained.keys[:, 0], self.allow_overlap)
 

@@ -4,6 +4,7 @@ import os
 import shutil
 import time
 from pathlib import Path
+from unittest import mock
 
 import datasets
 import generated
@@ -11,6 +12,7 @@ import hub_models
 import numpy as np
 import pytest
 import torch
+import transformers
 from hub_models import write_csv
 from PIL import Image
 from test_tables import content, json_lines, parquet, saved, table, targets
@@ -22,6 +24,8 @@ from trainer.data.image_folder import ImageFolder
 from trainer.data.privacy import keep_as_private
 from trainer.errors import UserError
 from trainer.loader.fingerprint import differs, fingerprint
+from trainer.protocols import DataInfo
+from trainer.tasks.causal_lm import CausalLM
 
 
 def opened(source, split="train"):
@@ -88,13 +92,13 @@ def test_rows_that_were_trained_on_are_not_scored_by_mistake():
     write_csv("t.csv", numbered(range(40)))
     write_csv("v.csv", numbered(range(30, 50)))
     source = table("t.csv", val="v.csv")
-    with pytest.raises(UserError, match=r"10 of the 20 samples of data\.val are in the training data"):
+    with pytest.raises(UserError, match=r"10 samples of data\.val are in data\.train too, out of 20"):
         opened(source, "val")
     assert len(opened(table("t.csv", val="v.csv", allow_overlap=True), "val")) == 20
     assert len(opened(table("t.csv", val="t.csv"), "val")) == 40
     later = table(None, train=None, val="v.csv")
     later.recall(source.remember(), "evaluate")
-    with pytest.raises(UserError, match="10 of the 20 samples"):
+    with pytest.raises(UserError, match="10 samples of"):
         opened(later, "val")
 
 
@@ -207,3 +211,15 @@ def test_a_download_never_shows_its_password(caplog):
     with pytest.raises(UserError) as refusal:
         download("file://ann:hunter2@/nowhere/a.gz?key=hunter2", Path("a.gz"), "")
     assert "downloading" in caplog.text and "hunter2" not in caplog.text + str(refusal.value)
+
+
+def test_rows_that_come_packed_are_refused_where_a_text_would_depend_on_its_place():
+    model = torch.nn.Linear(1, 1)
+    model.config = transformers.Llama4TextConfig()
+    batch = {"input_ids": torch.ones(1, 4).long(), "position_ids": torch.tensor([[0, 1, 0, 1]])}
+    task = CausalLM(DataInfo())
+    with mock.patch.object(torch.nn.Linear, "forward", lambda self, position_ids: None):
+        with pytest.raises(UserError, match="by its place in the row"):
+            task.arrange(batch, model)
+        model.config = transformers.LlamaConfig()
+        assert len(task.arrange(batch, model).targets) == 2

@@ -25,7 +25,7 @@ from trainer.storage.files import open_large, replacing
 
 # A file holds the arrays, then JSON that describes them, and last the offset of that JSON.
 _FOOTER = struct.Struct("<Q")
-_LAYOUT = 4
+_LAYOUT = 5
 _ALWAYS_CHECKED_BYTES = _BLOCK_BYTES = 64 << 20
 _SEALED_SECONDS = 1024
 

@@ -19,6 +19,7 @@ from trainer.tasks.batches import refuse_unused
 from trainer.tasks.language.answers import Answers, prompts_in
 from trainer.tasks.language.generation import Generation
 from trainer.tasks.language.head import Head, has_extra_loss, measure_head
+from trainer.tasks.language.lengths import counts_places_in_row
 from trainer.tasks.language.packing import Packing, Rows, bare_model, choose_packing
 from trainer.tasks.language.tuning import Tuning, tune
 from trainer.tasks.scores import perplexity
@@ -80,6 +81,8 @@ class CausalLM:
         tokens, mask = batch.pop("input_ids"), batch.pop("attention_mask", None)
         labels = batch.pop("labels", tokens)
         positions = batch.get("position_ids")  # where they begin again, a text begins that nothing predicts
+        if positions is not None and mask is None:
+            _refuse_if_texts_depend_on_place(model, positions)
         for scored in (mask, positions, *(batch.pop(name, None) for name in LOSS_MASKS)):
             if scored is not None and scored.shape == labels.shape:
                 labels = labels.masked_fill(scored == 0, IGNORED_LABEL)
@@ -135,6 +138,15 @@ class CausalLM:
             raise UserError(f"input{str(error).removeprefix('it')}") from None
         torch.manual_seed(seed)
         return ("" if answers.is_chat else prompt) + answers.answer(model, [tokens])[0]["output"]
+
+
+def _refuse_if_texts_depend_on_place(model: Any, positions: Tensor) -> None:
+    config: Any = getattr(bare_model(model), "config", None)
+    if hasattr(config, "get_text_config") and counts_places_in_row(config) and (positions[..., 1:] == 0).any():
+        raise UserError(
+            "the samples hold several texts each, and this model would treat a text by its place in the row. Give each "
+            "text a sample of its own."
+        )
 
 
 def scored_in(logits: Tensor, rows: Rows) -> Tensor:

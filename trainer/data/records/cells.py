@@ -34,7 +34,6 @@ class Nested(str):
 class Notes:
     """What a reader has to say about a file, beside its rows."""
 
-    warnings: list[str] = field(default_factory=list)
     remarks: list[str] = field(default_factory=list)
 
 
@@ -82,6 +81,5 @@ def too_long(path: Path, place: str, other_cause: str = "") -> UserError:
 
 
 def report(notes: Notes) -> None:
-    for level, texts in ((logging.INFO, notes.remarks), (logging.WARNING, notes.warnings)):
-        for number, text in enumerate(texts):
-            log.log(level, "%s", text, extra={"file_only": number >= _MOST_SHOWN})
+    for number, text in enumerate(notes.remarks):
+        log.info("%s", text, extra={"file_only": number >= _MOST_SHOWN})

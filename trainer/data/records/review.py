@@ -48,7 +48,7 @@ def review_twins(split: str, scored: np.ndarray, trained: np.ndarray, is_allowed
     twins = int(np.isin(scored, trained).sum())
     if not twins:
         return
-    problem = f"{twins} of the {len(scored)} samples of data.{split} are in the training data too"
+    problem = f"{twins} samples of data.{split} are in data.train too, out of {len(scored)}"
     is_training_data = np.isin(trained, scored).all()
     if is_too_many(twins, len(scored), MOST_SKIPPED) and not (is_allowed or is_training_data):
         raise UserError(

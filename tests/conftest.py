@@ -17,6 +17,7 @@ def scratch(tmp_path, monkeypatch):
     """Each test works in a folder of its own, with a cache of its own."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("HF_HOME", str(_MODEL_CACHE))
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / ".state"))
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / ".cache"))
 
 

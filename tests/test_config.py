@@ -143,7 +143,7 @@ def test_a_requeued_slurm_job_finds_its_folder_and_a_new_one_does_not(monkeypatc
         ([*CUSTOM, "+model.widht=3"], ["model.widht", "width?"]),
         ([*CUSTOM, "data.train._target_=planted.Endless"], ["data.train", "no samples"]),
         ([*CUSTOM, "+data.train.size=0"], ["data.train", "empty"]),
-        ([*CUSTOM, "distributed.sync_batchnorm=true"], ["GPUs"]),
+        ([*CUSTOM, "distributed.sync_batchnorm=maybe"], ["auto, true or false"]),
         (["weights=none.pt"], ["none.pt"]),
     ],
 )

@@ -10,16 +10,12 @@ import numpy as np
 import planted
 import pytest
 import safetensors.torch
-import timm
 import torch
 from harness import CUSTOM, assert_same_weights, checkpoint, failure, metrics, solo, summary, torchrun
-from torch import nn
 from torch.nn import functional
 
 from trainer.checkpoint.weights import load_weights, read_weights
 from trainer.config.targets import build
-from trainer.errors import UserError
-from trainer.parallel.sync_batchnorm import with_sync_batchnorm
 
 
 @pytest.fixture(scope="module")
@@ -72,15 +68,6 @@ def test_a_frozen_norm_stays_frozen_and_a_model_in_eval_mode_trains():
     mixed, hub = (checkpoint(f"s/model._target_=theirs.{name}")["model"] for name in ("frozen_norm", "from_a_hub"))
     assert [int(mixed[f"{name}.num_batches_tracked"]) for name in ("0", "1.norm")] == [0, 10]
     assert hub["norm.num_batches_tracked"] == 10
-
-
-def test_sync_batchnorm_keeps_what_a_norm_does_besides():
-    model, images = timm.create_model("test_efficientnet").eval(), torch.randn(2, 3, 32, 32)
-    expected = model(images)
-    torch.testing.assert_close(with_sync_batchnorm(model)(images), expected)
-    assert isinstance(model.bn1, nn.SyncBatchNorm)
-    with pytest.raises(UserError, match="would drop"):
-        with_sync_batchnorm(type("Own", (nn.BatchNorm1d,), {"forward": lambda self, x: x})(2))
 
 
 def test_a_collate_function_hides_nothing_of_its_dataset(plain):

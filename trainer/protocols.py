@@ -181,6 +181,8 @@ class DataInfo:
     vocabulary: list[str] | None = None
     input_shape: list[int] | None = None
     preprocessing: dict[str, Any] = field(default_factory=dict)
+    # How many parts a training sample of the user's has, if it is a tuple. Those to predict may lack the target.
+    sample_parts: int | None = None
     # The model's `tokenizer`, if it comes from transformers. Checkpoints leave it out.
     tokenizer: Any = field(default=None, repr=False, compare=False)
 

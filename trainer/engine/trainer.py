@@ -115,6 +115,8 @@ class Trainer:
         # 2. The model on its device, and the size of a micro-batch.
         step = checkpoint.get("step", 0)
         first = _first_micro_batch(loader.split, workload, step, world)
+        if not is_built_in(config.data) and isinstance(example := loader.peek(first), list | tuple):
+            parts.info.sample_parts = len(example)
         with world.slow_start(), numbers_kept(parts.model):
             shard(parts, job, session)
             place(parts, list(self.loaders.values()), first, config, world)

@@ -1,7 +1,5 @@
 """Calls of `trainer.fit` that take a fraction of a second, and what they have said."""
 
-from pathlib import Path
-
 import torch
 from inprocess import unwatched
 from torch import nn
@@ -36,10 +34,3 @@ def warnings(capsys):
 
 def assert_same(first, second, tolerance=0.0):
     torch.testing.assert_close(first.state_dict(), second.state_dict(), rtol=0, atol=tolerance)
-
-
-def as_stored_by_an_earlier_release(run):
-    """Remove the key that a run with run.rules=1 would not have had."""
-    config = Path(run, "config.yaml")
-    assert "  rules: 1\n" in config.read_text()
-    config.write_text(config.read_text().replace("  rules: 1\n", ""))

@@ -35,7 +35,8 @@ def test_every_option_composes(option):
 def test_a_swapped_group_keeps_nothing_of_the_recipe(swap):
     group, name = swap.split("=")
     tree = job_of("experiment=ptb_medium", swap, *(["data.root=x"] * (group != "data"))).tree
-    assert tree[group] == yaml.safe_load((ROOT / "configs" / group / f"{name}.yaml").read_text())
+    option = (ROOT / "configs" / group / f"{name}.yaml").read_text()
+    assert tree[group] == yaml.safe_load(option.replace("default(0.001)", "0.001"))
     assert tree["train"]["epochs"] == 39
 
 

@@ -27,6 +27,9 @@ from trainer.errors import UserError
 from trainer.optim.ema import EMA
 from trainer.optim.groups import parameter_groups
 
+CLASSIFIER = ("experiment=text_classifier", "model.name=bert", "data.train=rows.csv")
+CLASSIFIER += ("data.input=text", "data.target=label")
+
 
 def stored_optimizer(run="a"):
     return yaml.safe_load(Path(run, "config.yaml").read_text())["optimizer"]
@@ -154,7 +157,7 @@ def test_fit_leaves_a_scripts_own_hydra_as_it_was():
 def test_a_project_goes_on_in_another_place(bring, monkeypatch, tmp_path):
     Path("old").mkdir(), monkeypatch.chdir("old")
     hub_models.bert(), hub_models.write_csv("rows.csv", hub_models.rows(24))
-    job = ["experiment=text_classifier", "model.name=bert", "data.train=rows.csv", "train.batch_size=4", "run.dir=a"]
+    job = [*CLASSIFIER, "train.batch_size=4", "run.dir=a"]
     here(*job, "train.max_steps=1")
     monkeypatch.chdir(tmp_path), bring("old", "new"), monkeypatch.chdir("new")
     here("run.dir=a", "train.max_steps=2")
@@ -174,7 +177,7 @@ def test_a_finished_run_refuses_a_rate_that_it_would_not_use():
 def test_other_rows_of_the_same_number_are_refused():
     hub_models.bert(), hub_models.write_csv("val.csv", hub_models.rows(6, 5))
     hub_models.write_csv("rows.csv", hub_models.rows(24))
-    job = ["experiment=text_classifier", "model.name=bert", "data.train=rows.csv", "data.val=val.csv"]
+    job = [*CLASSIFIER, "data.val=val.csv"]
     here(*job, "train.batch_size=4", "train.max_steps=1", "run.dir=a")
     hub_models.write_csv("rows.csv", hub_models.rows(24, 1))
     with pytest.raises(UserError, match="other samples"):

@@ -8,8 +8,7 @@ import numpy as np
 import pytest
 import torch
 from harness import CUSTOM, ForkedJob, contents, step_reached, summary
-from inprocess import here
-from small_fits import assert_same, fit, net, points, warnings
+from small_fits import assert_same, fit, net, points
 from torch import nn
 from torch.utils.data import ChainDataset, ConcatDataset, Dataset, IterableDataset, Subset, default_collate
 
@@ -62,41 +61,50 @@ def test_a_used_folder_takes_only_a_continuation(capsys):
             fit(model, train=Scaled(train), val=points(9, val))
         assert torch.equal(model[0].weight, net()[0].weight) and contents("a") == before
     fit(net(), "train.epochs=3", train=data, val=points(9, 1))
-    assert not warnings(capsys)
+    assert "changed: data" not in capsys.readouterr().out
     fit(net(), "train.epochs=4", train=Scaled(factor=2.0), val=points(9, 1))
-    assert ["data.train: factor" in line for line in warnings(capsys)] == [True]
+    assert "changed: data.train: factor" in capsys.readouterr().out
 
 
-def test_a_finished_run_keeps_its_task_and_names_another(capsys):
+def test_a_finished_run_names_another_task_and_has_its_scores(capsys):
     def weighted(weight):
         return lambda model, batch, state: (weight * model(batch[0]).square().sum(), len(batch[1]))
 
     scores = fit(net(), val=points(9, 1), task=weighted(0.1)).summary["val"]
-    fit(net(), val=points(9, 1), task=weighted(0.5))
-    assert ["task: weight" in line for line in warnings(capsys)] == [True]
-    assert trainer.evaluate("a", points(9, 1), weights="last")["val"] == scores
+    again = fit(net(), val=points(9, 1), task=weighted(0.5)).summary["val"]
+    assert "changed: task: weight" in capsys.readouterr().out and again["loss"] == pytest.approx(5 * scores["loss"])
+    assert trainer.evaluate("a", points(9, 1), weights="last")["val"] == again
 
 
-def test_tokens_that_nothing_pads_and_a_collate_fn_that_nothing_calls_are_named(capsys):
+def test_tokens_that_nothing_pads_are_refused():
     with pytest.raises(UserError, match="no tokenizer to pad them"):
         fit(net(), train=[{"input_ids": [1, 2, 3, 4], "label": 0}] * 8)
-    (data := Scaled()).collate_fn = scaled
-    fit(net(), train=data, run="b")
-    assert ["collate_fn is not used" in line for line in warnings(capsys)] == [True]
 
 
-def test_keys_reach_a_forward_that_takes_any_and_the_unused_are_named(capsys):
+def test_a_datasets_collate_fn_makes_its_batches():
+    data = Scaled()
+    data.collate_fn = scaled
+    fit(own := net(), train=Subset(data, range(len(data))))
+    fit(named := net(), train=Scaled(), collate=scaled, run="b")
+    fit(plain := net(), train=Scaled(), run="c")
+    assert_same(own, named)
+    assert not torch.equal(next(own.parameters()), next(plain.parameters()))
+
+
+def test_keys_reach_a_forward_that_takes_any_and_what_the_loss_would_lack_is_refused():
     class Open(nn.Linear):
         def forward(self, x, names=None, **more):
             seen.update(more, names=names)
             return super().forward(x), self.weight.sum()
 
     seen, data = {}, [{"x": x, "label": y, "weight": 1.0, "names": "n"} for x, y in points()]
-    fit(Open(4, 2), train=data)
+    with pytest.raises(UserError, match="output 1 looks like a loss"):
+        fit(Open(4, 2), train=data)
+    fit(Open(4, 2), "task.ignore_extras=true", train=data, run="b")
     assert seen["names"] == ["n"] * 8 and seen["weight"].shape == (8,)
-    assert ["output 1 looks like a loss" in line for line in warnings(capsys)] == [True]
-    fit(net(), train=data, run="b")
-    assert ["weight is not used" in line for line in warnings(capsys)] == [True]
+    with pytest.raises(UserError, match="weight would not be used"):
+        fit(net(), train=data, run="c")
+    fit(net(), train=[{"x": x, "label": y, "index": 3} for x, y in points()], run="d")
 
 
 class WithMembers(Scaled):
@@ -186,9 +194,3 @@ def test_a_state_dict_is_found_under_any_one_key():
     torch.save({"G": trained.state_dict(), "D": trained.state_dict()}, "two.pt")
     with pytest.raises(UserError, match="under each of G, D"):
         trainer.load_model("a", "two.pt")
-
-
-def test_a_run_says_that_its_test_images_are_its_validation_images(capsys):
-    here("train.max_steps=1", "run.dir=a")
-    assert "val and test are the same images" in capsys.readouterr().out
-    assert summary("a")["val"] == summary("a")["test"]

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from harness import checkpoint
-from small_fits import as_stored_by_an_earlier_release, assert_same, fit, net, points, warnings
+from small_fits import assert_same, fit, net, points
 from torch import nn
 from torch.nn import functional
 
@@ -107,14 +107,9 @@ def test_a_task_that_scores_in_training_mode_leaves_no_trace():
     assert_same(scored, alone)
 
 
-def test_a_frozen_teacher_stays_in_eval_mode_unless_the_run_began_otherwise(capsys):
+def test_a_frozen_teacher_stays_in_eval_mode():
     fit(model := with_teacher().eval())
     assert [int(norm.num_batches_tracked) for norm in model[1:3]] == [8, 0]
-    fit(with_teacher().eval(), "run.rules=1", "train.max_steps=2", run="b")
-    as_stored_by_an_earlier_release("b")
-    warnings(capsys)
-    fit(model := with_teacher().eval(), "train.max_steps=null", run="b")
-    assert model[2].num_batches_tracked == 8 and ["frozen 2" in line for line in warnings(capsys)] == [True]
 
 
 @pytest.mark.parametrize("call", [trainer.evaluate, trainer.predict])
@@ -155,7 +150,7 @@ def test_the_state_of_a_plain_task_is_saved():
     assert_same(continued, unbroken)
 
 
-def test_a_plain_tasks_network_with_gradients_is_refused_and_a_changing_number_is_named(capsys):
+def test_a_plain_tasks_network_with_gradients_is_refused_and_a_changing_number_is_saved():
     head = nn.Linear(2, 2)
     with pytest.raises(UserError, match=r"head\.weight, head\.bias gets a gradient"):
         fit(net(), task=lambda model, batch, state: summed(lambda x: head(model(x)), batch, state))
@@ -168,8 +163,9 @@ def test_a_plain_tasks_network_with_gradients_is_refused_and_a_changing_number_i
             self.calls += 1
             return summed(*arguments)
 
-    fit(net(), task=Counting(), run="b")
-    assert ["calls changes in training" in line for line in warnings(capsys)] == [True]
+    fit(net(), "train.max_steps=3", task=Counting(), run="b")
+    fit(net(), "train.max_steps=null", task=(task := Counting()), run="b")
+    assert task.calls == 8
 
 
 def test_attributes_that_a_hook_sets_survive_a_stop_and_reach_evaluate():

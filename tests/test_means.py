@@ -50,7 +50,7 @@ def test_a_mean_is_refused_however_it_is_written_and_a_sum_is_not(middle, capsys
             fit(net(middle), "train.batch_size=32", task=task_of(loss), run=f"mean-{number}")
     for number, loss in enumerate(SUMS.values()):
         fit(net(middle), "train.max_steps=1", task=task_of(loss), run=f"sum-{number}")
-    assert not warnings(capsys)
+        assert len(warnings(capsys)) == (loss is SUMS["contrastive"])  # a sum, but one that couples its samples
 
 
 def test_the_check_leaves_no_trace():
@@ -78,8 +78,8 @@ def test_a_mean_within_a_sum_is_warned_of_and_a_mean_metric_is_refused(capsys):
     with pytest.raises(UserError, match="error is a mean"):
         fit(net(), val=points(16, 1), task=task, run="b")
     assert checkpoint("b")["step"] == 4
-    trainer.evaluate("a", points(), task=task_of(MEANS["two means"]))
-    assert ["loss is a mean" in line for line in warnings(capsys)] == [True]
+    with pytest.raises(UserError, match="loss is a mean"):
+        trainer.evaluate("a", points(), task=task_of(MEANS["two means"]))
 
 
 def test_a_sum_within_of_mean_is_refused():
@@ -145,4 +145,4 @@ def test_other_padding_is_no_other_validation_data(capsys):
     data = [(torch.arange(1, 2 + number % 7), number % 2) for number in range(16)]
     for epochs, size, val in ((1, 2, data), (2, 8, data), (3, 4, data[::2] * 2)):
         fit(bag(), f"train.epochs={epochs}", f"train.micro_batch_size={size}", train=data, val=val, collate=padded)
-        assert len([line for line in warnings(capsys) if "validation data has changed" in line]) == (val is not data)
+        assert capsys.readouterr().out.count("validation data has changed") == (val is not data)

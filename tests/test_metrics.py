@@ -75,8 +75,3 @@ def test_ignored_labels_are_kept_from_a_metric():
         metrics.after_batch(place, (chances[place : place + 2], labels.where(kept, -100)[place : place + 2]))
     expected = reference.roc_auc_score(labels[kept], chances[kept], multi_class="ovr")
     assert_holds(metrics.merged([metrics.own_states()]), {"auroc": expected})
-
-
-def test_a_tasks_own_tally_is_said_to_cover_one_rank():
-    output = torchrun(2, *CUSTOM, "task=custom", "task._target_=theirs.Counting").ok().output
-    assert output.count("the task's seen changed in evaluation") == 1

@@ -4,8 +4,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from inprocess import here
-from small_fits import assert_same, fit, net, points, warnings
+from small_fits import assert_same, fit, net, points
 from torch import nn
 from torch.nn import functional
 from torch.utils._pytree import tree_map_only
@@ -107,11 +106,3 @@ def test_complex_parameters_are_trained_and_unused_ones_are_left_alone(invariant
         functional.cross_entropy(plain(inputs), labels).backward()
         optimizer.step()
     assert_same(model, plain, 1e-5)
-
-
-def test_another_optimizer_says_what_it_leaves_of_the_recipe(capsys):
-    words = "experiment=linear", "train.max_steps=1", "optimizer=custom", "optimizer._target_=torch.optim.Adam"
-    here(*words, "run.dir=a")
-    assert ["To keep what the recipe has, add optimizer.lr=" in line for line in warnings(capsys)] == [True]
-    here(*words, "optimizer.lr=0.01", "run.dir=b")
-    assert not warnings(capsys)

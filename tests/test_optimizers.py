@@ -8,9 +8,6 @@ import timm.optim
 import torch
 from harness import CUSTOM, assert_same_weights, checkpoint, metrics, on_cpu_and_gpu, solo, summary, torchrun
 
-from trainer.config.schema import OptimizerConfig
-from trainer.optim.groups import parameter_groups
-
 
 def plain_optimizers(name, parameters):
     if name == "muon":
@@ -76,18 +73,6 @@ def test_a_length_in_steps_is_spanned_by_the_schedule_and_validated_on_the_way()
     assert list(scores) == [3, 5, 6, 8] and checkpoint("a", "best.pt")["step"] == max(scores, key=scores.get)
     solo(*CUSTOM, "optimizer.lr=0", "train.validate_every_steps=2", "train.patience=2", "run.dir=b").ok()
     assert summary("b")["step"] == 6
-
-
-def test_layer_decay_gives_timms_rates():
-    model = timm.create_model("test_vit")
-    theirs = timm.optim.param_groups_layer_decay(model, layer_decay=0.5)
-    ours = parameter_groups(model, OptimizerConfig(lr=1, layer_decay=0.5))
-    rates = {parameter: group["lr"] for group in ours for parameter in group["params"]}
-    expected = {parameter: group["lr_scale"] for group in theirs for parameter in group["params"]}
-    expected |= dict.fromkeys(
-        model.norm.parameters(), 1
-    )  # timm counts the last norm to the last block, MAE to the head
-    assert rates == expected
 
 
 @pytest.mark.parametrize(

@@ -157,9 +157,7 @@ TABLE = {
         depends_on_ranks="Masks are drawn for each micro-batch, and the ranks decide how a batch is cut.",
     ),
     # The last batch has 6 samples, which leave two of the three ranks with padding.
-    "sync_batchnorm": Job(
-        "distributed.sync_batchnorm=true +model.norm=true", Plain(model=lambda: Net(norm=True)), needs_gpu=True
-    ),
+    "sync_batchnorm": Job("+model.norm=true", Plain(model=lambda: Net(norm=True))),
     "equal_passes": Job("task=custom task._target_=promise_jobs.CollectiveTask", Plain()),
     "recurrent_state": Job(
         "model._target_=plain_pytorch.Recurrent task=custom task._target_=plain_pytorch.recurrent_task "

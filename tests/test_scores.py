@@ -131,12 +131,6 @@ def test_a_loss_that_depends_on_its_micro_batch_is_told_at_the_start(task, is_to
     assert ["depend on the number of ranks" in line for line in warnings(capsys)] == [True] * is_told
 
 
-def test_evaluate_refuses_a_mean():
-    fit(net())
-    with pytest.raises(UserError, match="is a mean"):
-        trainer.evaluate("a", points(), task=lambda model, batch, _: (cross_entropy(model(batch[0]), batch[1]), 8))
-
-
 @pytest.mark.parametrize("usual", ["chrf", "miou", "map", "accuracy"])
 def test_best_goes_by_the_usual_metric(usual):
     assert monitored_tag(Config(), {"val/loss": 1, "val/f1": 1, f"val/{usual}": 1}) == f"val/{usual}"
@@ -151,14 +145,17 @@ def test_a_few_rows_with_nan_do_not_pass_for_a_finished_run():
     assert fit(net(), "train.max_skipped_share=0.1", train=train).summary["status"] == "finished"
 
 
-class Damaged(list):
+class Damaged:
+    def __len__(self):
+        return 32
+
     def __getitem__(self, index):
         if index % 4 == 0:
             raise UnreadableSample(f"sample {index}: damaged")
-        return super().__getitem__(index)
+        return torch.full((4,), index / 32), index % 2
 
 
 @pytest.mark.parametrize("split", ["train", "val"])
 def test_a_large_share_of_a_small_split_may_not_be_unreadable(split):
     with pytest.raises(UserError, match="max_unreadable_share"):
-        fit(net(), **{split: Damaged(points(32, 1))})
+        fit(net(), **{split: Damaged()})

@@ -9,6 +9,7 @@ from harness import checkpoint
 from torch.optim.lr_scheduler import ChainedScheduler, MultiStepLR
 
 import trainer
+from trainer.config.migrations import migrated_checkpoint
 from trainer.engine.modes import evaluation_mode
 from trainer.optim.ema import EMA
 from trainer.optim.torch_schedule import TorchSchedule
@@ -25,7 +26,7 @@ def test_milestones_that_an_earlier_release_saved_still_lower_the_rate(chained, 
     own = saved["scheduler"]["_schedulers"][0] if chained else saved["scheduler"]
     for _ in range(saves):
         own["milestones"] = Counter(iter(own["milestones"].items()))
-    continued.load_state_dict(saved)
+    continued.load_state_dict(migrated_checkpoint({"config": {}, "schedule": saved})["schedule"])
     assert [continued.at(step)[0]["lr"] for step in range(3, 8)] == [1, 0.5, 0.5, 0.125, 0.125]
 
 

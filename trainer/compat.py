@@ -5,6 +5,7 @@ import inspect
 import io
 import math
 import pickle
+import re
 import sys
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
@@ -76,6 +77,26 @@ def leaves_of(result: Tensor) -> list[Tensor]:
             seen[node] = None
             nodes += [following for following, _ in node.next_functions]
     return [node.variable for node in seen if hasattr(node, "variable")]
+
+
+_ROW_WISE = re.compile(
+    r"(Addmm|T|Convolution|Embedding|Relu|Tanh|Sigmoid|Gelu|Silu|Add|Sub|Mul|Neg|Pow|Abs|Sum|ToCopy|View|Squeeze"
+    r"|LogSoftmax|NllLoss|MseLoss|BinaryCrossEntropyWithLogits)Backward\d|torch::autograd::AccumulateGrad"
+)
+
+
+def may_mix_samples(loss: Tensor) -> bool:
+    """Tell from its graph whether the loss is anything but a plain sum over the samples of a plain network."""
+    seen: set[Any] = set()
+    pending: list[Any] = [loss.grad_fn] if loss.grad_fn else []
+    while pending:
+        node = pending.pop()
+        if not _ROW_WISE.fullmatch(node.name()):
+            return True
+        following = {before for before, _ in node.next_functions if before} - seen
+        seen |= following
+        pending += following
+    return False
 
 
 def mean_in(loss: Tensor, count: float) -> str | None:

@@ -1,7 +1,7 @@
 """The plain attributes of a model and its task that change in training, such as a counter or an annealed weight."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -25,9 +25,8 @@ class Attributes:
         self._warns, self._world = warns, world
         of_task = task.named_modules(prefix="task") if isinstance(task, nn.Module) else [("task", task)]
         self._owners: dict[str, Any] = {**dict(model.named_modules(prefix="model")), **dict(of_task)}
-        one_of_each_class = {type(owner): owner for owner in self._owners.values()}
-        users_classes = {kind for kind, owner in one_of_each_class.items() if code_of([owner])}
-        self._users = {path for path, owner in self._owners.items() if type(owner) in users_classes}
+        own = {id(owner) for owner in _of_own_classes(self._owners.values())}
+        self._users = {path for path, owner in self._owners.items() if id(owner) in own}
         self._shapes = {path: _tensor_shapes(self._owners[path]) for path in self._users}
         self._at_start = {key: _stamp(value) for key, value in self._read().items()}
         self._saved: dict[str, Any] = {}
@@ -99,14 +98,22 @@ class Attributes:
 
 @contextmanager
 def numbers_kept(model: nn.Module) -> Iterator[None]:
-    """Undo what trial passes do to the modules' counters."""
-    before = [(module, dict(vars(module)), _tensor_shapes(module)) for module in model.modules()]
+    """Undo what trial passes do to the counters of the user's modules."""
+    before = [(module, dict(vars(module)), _tensor_shapes(module)) for module in _of_own_classes(model.modules())]
     try:
         yield
     finally:
         for module, members, shapes in before:
             if shapes == _tensor_shapes(module):
-                vars(module).update({name: value for name, value in members.items() if _is_number(value)})
+                vars(module).update({name: value for name, value in members.items() if type(value) in (int, float)})
+
+
+def _of_own_classes(owners: Iterable[Any]) -> list[Any]:
+    """Return those whose class has code of the user's."""
+    owners = list(owners)
+    one_of_each_class = {type(owner): owner for owner in owners}
+    own_classes = {kind for kind, owner in one_of_each_class.items() if code_of([owner])}
+    return [owner for owner in owners if type(owner) in own_classes]
 
 
 def _floats_of(owner: Any) -> dict[str, Any]:

@@ -13,6 +13,8 @@ from trainer.config.job import Job
 from trainer.config.relocation import counterpart, relocated
 from trainer.config.schema import PREPROCESSING_KEYS, Config, flatten
 from trainer.errors import UserError, some
+from trainer.loader.fingerprint import Fingerprint, differs, fingerprint
+from trainer.loader.split import OpenSplit
 from trainer.protocols import DataInfo
 from trainer.storage.run_folder import RunFolder
 
@@ -131,6 +133,14 @@ def review_size(train_size: int, checkpoint: dict[str, Any]) -> None:
         log.info(text, former, train_size)
     elif train_size != former:
         raise UserError(f"the training data had {former} samples, and now has {train_size}. {_RESTORE}")
+
+
+def review_samples(train: OpenSplit, checkpoint: dict[str, Any]) -> Fingerprint | None:
+    """Refuse training data with other content than the run's. Return the fingerprint for its next checkpoints."""
+    now = fingerprint(train.dataset)
+    if differs(checkpoint.get("train_fingerprint"), now):
+        raise UserError(f"the training data has other samples than it had when the run began. {_RESTORE}")
+    return now
 
 
 def review_monitor(config: Config, folder: RunFolder, progress: Progress) -> Progress:

@@ -6,16 +6,34 @@ from typing import Any
 
 from trainer.config.schema import is_hub_model
 
+# A run that was not refused at its start is not refused now, for rows that are skipped, shared or have more columns.
+_TOLERANT = {"max_skipped": 1.0, "allow_overlap": True}
+_TOLERANT_OF_LABELS = {**_TOLERANT, "verbatim": True, "skip_unlabelled": True, "decode": "cpu", "cache": False}
+_TASKS = (
+    "classification.Classification",
+    "regression.Regression",
+    "multilabel.Multilabel",
+    "segmentation.Segmentation",
+    "causal_lm.CausalLM",
+)
 # Values for keys that a stored config may lack, by section or by target. They say what the run did without the key.
 _BEFORE_THE_KEY: dict[str, dict[str, Any]] = {
     "train": {"even_shares": False, "micro_batch_tokens": None},
     "loader": {"max_unreadable_share": 1.0},
     "optimizer": {"layer_decay": None, "unfreeze": []},
-    "trainer.data.image_folder.ImageFolder": {"layout": "splits_if_any", "range": "by_image", "decode": "cpu"},
+    "trainer.data.chats.Chats": {**_TOLERANT, "ignore_extras": True},
+    "trainer.data.cifar10.Cifar10": {"validate_on_test": True},
     "trainer.data.custom.Datasets": {"allow_overlap": True},
+    "trainer.data.image_folder.ImageFolder": {"layout": "splits_if_any", "range": "by_image", "decode": "cpu"},
+    "trainer.data.mnist.FashionMnist": {"validate_on_test": True},
+    "trainer.data.mnist.Mnist": {"validate_on_test": True},
+    "trainer.data.shards.Shards": _TOLERANT_OF_LABELS,
+    "trainer.data.table.open_table": _TOLERANT_OF_LABELS,
+    "trainer.data.tagged_words.TaggedWords": _TOLERANT,
     "trainer.data.text.Text": {"cache_dir": None},
-    "trainer.data.shards.Shards": {"decode": "cpu", "cache": False},
-    "trainer.data.table.open_table": {"decode": "cpu", "cache": False},
+    "trainer.data.text_pairs.TextPairs": _TOLERANT,
+    "trainer.data.text_tuples.TextTuples": _TOLERANT,
+    **{f"trainer.tasks.{task}": {"ignore_extras": True} for task in _TASKS},
 }
 _HUB_MODEL_BEFORE_THE_KEY = {"quantize": None, "attention": None}
 # The sources that now find other rows or tokens in some files than they did before checkpoints had a fingerprint.

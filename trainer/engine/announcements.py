@@ -22,8 +22,6 @@ from trainer.tasks.language.head import has_extra_loss
 
 log = logging.getLogger(__name__)
 
-_WITHOUT_VAL = ("trainer.data.mnist.", "trainer.data.cifar10.")
-
 
 def introduce(job: Job, state: TrainState, sampler: BatchSampler, precision: str, ranks: int, last_step: int) -> None:
     step = state.progress.step
@@ -51,8 +49,6 @@ def introduce(job: Job, state: TrainState, sampler: BatchSampler, precision: str
             "With train.invariant=true they do not."
         )
     _name_optimizer(job)
-    if state.facts["config"]["data"].get("_target_", "").startswith(_WITHOUT_VAL):
-        log.info("this data has no validation split of its own: val and test are the same images")
     size = state.facts["settled"].get("micro_batch_size")
     if step and size and job.config.train.micro_batch_size == "auto":
         log.info("train.micro_batch_size=auto keeps the %d that the run found. Lower it if memory is short.", size)

@@ -1,11 +1,12 @@
 """Tells whether a task returns a mean where a sum is due, by scoring some samples once and twice over.
 
-A sum doubles with its count, and a mean does not. A loss that changes when its batch is cut in two is noticed as well.
+A sum doubles with its count, and a mean does not. A loss that changes when its batch is cut is noticed as well.
 The checks call a copy of the task.
 """
 
 import functools
 import io
+import itertools
 import logging
 import math
 import pickle
@@ -38,7 +39,7 @@ _TRIALS, _DEVIATIONS = 12, 5  # for a task that draws random numbers
 # It is 2 for a sum that has been multiplied by its count.
 _MEAN, _SUM = (0.3, 0.7), 0.99
 _WHOLE_ROWS, _WHOLE_COPIES = 16, 4
-_HALVED_ROWS = 16
+_CUT_ROWS = 16
 _ROUNDING = {"fp32": 2e-3, "fp16": 1e-2, "bf16": 3e-2}  # of a loss; fp32 may be TensorFloat-32
 
 
@@ -57,6 +58,8 @@ class MeanCheck:
 
     def before_backward(self, outcome: Outcome) -> None:
         self._count, self._doubts = float(outcome.weight or 0), {}
+        is_trained = self._parts.model.training and outcome.loss is not None
+        self._may_mix = is_trained and (isinstance(outcome.metrics, Sums) or compat.may_mix_samples(outcome.loss))
         if self._count <= 1:
             return
         self._is_scaled = isinstance(outcome.metrics, Sums)
@@ -83,26 +86,28 @@ class MeanCheck:
                 self._report(name, "seems to have a part that is a mean", False)
             elif evidence == "likely" and (not found or _MEAN[0] < ratio < _MEAN[1]):
                 self._report(name, "seems to be a mean", False)
-        if self._parts.model.training and self._samples > 1 and not self._has_warned and self._halves_differ(batch):
+        if self._may_mix and self._samples > 1 and not self._has_warned and self._parts_differ(batch):
             log.warning(
-                "the task's loss for a batch is not that of its two halves, so the results depend on the number of "
+                "the task's loss for a batch is not that of its parts, so the results depend on the number of "
                 "ranks and on the micro-batches. Return the count that the loss is a mean over, make a loss that "
                 "couples samples a WholeBatch, or set train.invariant=true."
             )
 
-    def _halves_differ(self, batch: Any) -> bool:
-        """Score some samples together and in two halves. Dropout and BatchNorm are off, as the run names those."""
-        rows = min(self._samples, _HALVED_ROWS)
-        parts = (slice(0, rows), slice(0, rows // 2), slice(rows // 2, rows))
+    def _parts_differ(self, batch: Any) -> bool:
+        """Score some samples together and in parts. Dropout and BatchNorm are off, as the run names those."""
+        rows = min(self._samples, _CUT_ROWS)
+        # Halves may happen to have equally many boxes, so the first sample goes alone.
+        cuts = sorted({0, 1, rows // 2, rows})
+        parts = [slice(0, rows), *itertools.starmap(slice, itertools.pairwise(cuts))]
         gaps, sizes = list[float](), list[float]()
         with self._trials() as score, torch.no_grad(), ExitStack() as undo:
             for module in filter(is_random_or_batchwise, self._parts.model.modules()):
                 undo.enter_context(evaluation_mode(module))
             while score and len(gaps) < _TRIALS:
-                whole, *halves = (score(_repeated(batch, self._samples, part, 1)) for part in parts)
-                if not math.isclose(whole.count, sum(half.count for half in halves)):
+                whole, *pieces = (score(_repeated(batch, self._samples, part, 1)) for part in parts)
+                if not math.isclose(whole.count, sum(piece.count for piece in pieces)):
                     return False  # the batch could not be cut
-                pooled = sum(float(half.loss) for half in halves) / sum(float(half.weight) for half in halves)
+                pooled = sum(float(piece.loss) for piece in pieces) / sum(float(piece.weight) for piece in pieces)
                 gaps.append(float(whole.loss) / float(whole.weight) - pooled)
                 sizes.append(abs(pooled))
                 if abs(gaps[-1]) <= _ROUNDING[self._precision] * sizes[-1] and len(gaps) == 1:

@@ -13,7 +13,8 @@ from trainer.checkpoint.state import TrainState
 from trainer.checkpoint.weights import Weights
 from trainer.config.job import Job
 from trainer.config.migrations import migrated_checkpoint
-from trainer.config.schema import Config, is_hub_model
+from trainer.config.schema import Config
+from trainer.engine.reopening import keep_model
 from trainer.errors import UserError
 from trainer.report.metrics_file import read_rows
 from trainer.report.trackers import require_trackers
@@ -70,8 +71,7 @@ def begin(
         folder.begin(job.config_text)
         for name, content in files.items():
             (folder.path / name).write_bytes(content)
-        if is_hub_model(job.config.model):
-            state.model.hub.keep(folder.path)  # type: ignore[union-attr,operator]
+        keep_model(job, folder, state.model, state.facts["info"])
         if checkpoint:
             settle_on(folder, checkpoint, progress)
         elif folder.metrics.exists() and folder.metrics.stat().st_size:

@@ -12,7 +12,7 @@ from trainer.checkpoint.attributes import Attributes, numbers_kept
 from trainer.checkpoint.freezing import Freezing
 from trainer.checkpoint.identity import Identity
 from trainer.checkpoint.progress import Progress
-from trainer.checkpoint.resume import is_finished, review_config
+from trainer.checkpoint.resume import is_finished, review_config, review_samples
 from trainer.checkpoint.state import TrainState
 from trainer.checkpoint.weights import Weights, base_of, read_on_all_ranks
 from trainer.config.job import Job
@@ -104,6 +104,7 @@ class Trainer:
         self.scores_are_stale = any(key.startswith(("model", "task")) for key in (*changed_keys, *changed_code))
         if job.config.train.batch_size == "auto":
             settled["batch_size"] = config.train.batch_size
+        train_fingerprint = world.on_first(partial(review_samples, splits["train"], checkpoint))
         fingerprints = review_frozen(parts, checkpoint, world)
         session.tune(config, parts.info, parts.shard_ranks > 1)
         if (decode := config.data.get("decode")) and is_built_in(config.data):
@@ -168,7 +169,7 @@ class Trainer:
         # 4. The optimizer, and all else that changes in training.
         self.hooks = Hooks(build_named(job, "hooks"), parts.model, self.progress, epoch_steps, self.recorder, world)
         facts = {"info": parts.info.as_plain_values(), "train_size": len(loader.split), "config": job.tree}
-        facts |= {"train_fingerprint": None}
+        facts |= {"train_fingerprint": train_fingerprint}
         facts |= {"data": data_record, "settled": settled, **({"base": base} if (base := base_of(parts.model)) else {})}
         facts |= {"frozen": fingerprints} if fingerprints else {}
         with world.slow_start():

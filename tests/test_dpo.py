@@ -1,6 +1,7 @@
 """experiment=dpo against TRL, and runs that start from another run or from adapters."""
 
 import math
+import re
 import shutil
 
 import chat_models
@@ -105,3 +106,12 @@ def test_a_run_starts_from_a_run_or_from_adapters_and_outlives_them(start):
     with (model := trainer.load_model("a")).disable_adapter():
         torch.testing.assert_close(model(tokens).logits, expected, atol=1e-4, rtol=0)
     assert summary("a")["val"]["loss"] < math.log(2)
+
+
+def test_the_estimate_counts_the_reference_under_any_name_of_the_task(capsys):
+    chat_models.saved(hidden_size=1024, intermediate_size=2048)
+    tables = []
+    for words in ((), ("task=custom", "task._target_=trainer.tasks.dpo.DPO"), ("task=causal_lm",)):
+        here("experiment=dpo", "model.name=base", "command=estimate", "estimate.gpu_gb=80", *words)
+        tables.append(re.search(r"ddp +(\S+)", capsys.readouterr().out)[1])
+    assert tables[0] == tables[1] != tables[2]

@@ -106,7 +106,7 @@ def test_labelled_pairs_and_lists_of_matches_are_named():
     with pytest.raises(UserError, match=r"Label of t\.csv marks some rows as no match"):
         here(*EMBEDDINGS, "data.train=t.csv")
     hub_models.write_csv("all.csv", [("a", "b", 1), ("c", "d", 1)], ("q", "p", "Label"))
-    here(*EMBEDDINGS, "data.train=all.csv", "command=preview")
+    here(*EMBEDDINGS, "data.train=all.csv")
     with pytest.raises(UserError, match="Labelled or scored pairs"):
         here(*EMBEDDINGS, "data.train=t.csv", "data.input=[q,p]", "data.target=Label")
     Path("t.jsonl").write_text(json.dumps({"q": "a", "p": ["b", "c"]}))

@@ -7,6 +7,11 @@ import lifecycle
 import pytest
 from harness import metrics, solo, summary
 
+PLAIN = (
+    "optimizer=sgd",
+    "optimizer.momentum=0",
+    "optimizer.lr=0.003",
+)  # with no state, checkpoints are a third as large
 CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MODELS = {
     "google/flan-t5-small": (lifecycle.translator, ()),
@@ -42,7 +47,7 @@ def command(*words):
 def test_a_published_model(name):
     fetch(name)
     make_kind, words = MODELS[name]
-    lifecycle.go_through(command, make_kind(), f"model.name={name.removeprefix('timm/')}", *words)
+    lifecycle.go_through(command, make_kind(), f"model.name={name.removeprefix('timm/')}", *PLAIN, *words)
     with open("out/README.md") as card:
         assert f"base_model: {name}\n" in card.read()
     if "NER" in name:  # the data has three of its nine labels, which it knows already
@@ -54,8 +59,12 @@ def test_sft_and_then_dpo(words):
     fetch(CHAT_MODEL)
     sft = lifecycle.chat_model("sft")
     shutil.copyfile("t.jsonl", "chats.jsonl")
-    command(*sft.words, f"model.name={CHAT_MODEL}", *words, "train.precision=fp32", "train.epochs=1", "run.dir=sft")
+    command(
+        *sft.words, f"model.name={CHAT_MODEL}", *PLAIN, *words, "train.precision=fp32", "train.epochs=1", "run.dir=sft"
+    )
     # At this rate the second stage hardly moves, so its export must be the model that the first one ended with.
-    lifecycle.go_through(command, lifecycle.chat_model("dpo"), "model.name=sft", *words, "optimizer.lr=1e-8", run="dpo")
+    lifecycle.go_through(
+        command, lifecycle.chat_model("dpo"), "model.name=sft", *PLAIN, *words, "optimizer.lr=1e-7", run="dpo"
+    )
     assert metrics("dpo")[0]["train/loss"] == pytest.approx(0.693147, abs=1e-4)
     assert lifecycle.chat_loss("out", "chats.jsonl") == pytest.approx(summary("sft")["val"]["loss"], rel=1e-3)

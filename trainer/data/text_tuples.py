@@ -22,9 +22,9 @@ from trainer.data.records.table_file import read_rows
 from trainer.data.samples import Samples, Selection
 from trainer.data.table import Table
 from trainer.data.tokens.collation import Padding
+from trainer.data.tokens.prompts import prompts_for
 from trainer.data.tokens.tokenizer import Tokenizing
 from trainer.errors import UserError
-from trainer.models.hub.sentences import prompts_for
 from trainer.protocols import DataInfo
 
 log = logging.getLogger(__name__)

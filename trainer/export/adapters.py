@@ -87,9 +87,11 @@ def opened_alone(model: Any, base: Lineage, folder: Path, allows_code: bool) -> 
 
     source = Origin(base.name, base.revision, allows_code).fetch(with_weights=True, is_known=True)
     maker = model.hub.auto_class if hasattr(model, "hub") else type(unwrapped(model))
-    options = {"trust_remote_code": allows_code}
+    options = {"trust_remote_code": allows_code} if hasattr(model, "hub") else {}
     loader = Loader(maker, model.config, torch.bfloat16 if base.is_narrow else torch.float32, options)
-    published = loader.pretrained(source, transformers.AutoConfig.from_pretrained(source, **options), defers=True)[0]
+    published = loader.pretrained(
+        source, transformers.AutoConfig.from_pretrained(source, trust_remote_code=allows_code), defers=True
+    )[0]
     if base.is_quantized:
         whole = tuple(f"{name}." for name in model.active_peft_config.modules_to_save or ())
         for name, parameter in published.named_parameters():

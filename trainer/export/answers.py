@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from trainer.data.tokens.prompts import prompt_length
 from trainer.models.hub.pictures import is_prepared_as, trial_image
-from trainer.models.hub.sentences import prompt_length
 from trainer.models.hub.trials import TEXTS, unwrapped
 from trainer.protocols import report_progress
 from trainer.tasks.embeddings import vectors_of

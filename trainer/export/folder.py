@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from trainer.config.job import Job
+from trainer.data.tokens.prompts import prompts_for
 from trainer.data.tokens.tokenizer import Tokenizing
 from trainer.engine.trained import Trained
 from trainer.errors import UserError, first_line
@@ -27,11 +28,11 @@ from trainer.models.hub.chat import stop_strings
 from trainer.models.hub.files import KEPT, quietly
 from trainer.models.hub.learned import Lineage
 from trainer.models.hub.pictures import processor_for
-from trainer.models.hub.sentences import SentenceHead, prompts_for
 from trainer.models.hub.side_files import copy_side_files
 from trainer.models.hub.trials import is_transformers_model, unwrapped
 from trainer.storage.files import replacing_folder, write_json
 from trainer.tasks.embeddings import Embeddings
+from trainer.tasks.sentence_head import SentenceHead
 from trainer.tasks.seq2seq import Seq2Seq
 
 log = logging.getLogger(__name__)

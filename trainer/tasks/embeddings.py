@@ -10,12 +10,13 @@ from torch.nn import functional
 
 from trainer.config.schema import require
 from trainer.data.records.questions import cell_of
+from trainer.data.tokens.prompts import prompt_length, prompts_for
 from trainer.data.tokens.tokenizer import Tokenizing
 from trainer.errors import UserError
-from trainer.models.hub.sentences import SentenceHead, prompt_length, prompts_for
 from trainer.protocols import DataInfo, Outcome, WholeBatch
 from trainer.tasks.batches import rounded
 from trainer.tasks.language.generation import padded
+from trainer.tasks.sentence_head import SentenceHead
 from trainer.tasks.setup import Setup
 
 POOLINGS = ("mean", "cls", "lasttoken")

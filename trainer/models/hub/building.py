@@ -17,14 +17,16 @@ from torch import nn
 from trainer import deferred
 from trainer.config.schema import UNSTATED, require, require_int
 from trainer.errors import UserError, first_line, some
-from trainer.models.hub import chat, heads, learned, quantization, sentences, vocabulary
+from trainer.models.hub import chat, heads, learned, quantization, vocabulary
 from trainer.models.hub.adapters import Adapters, SavedAdapters, with_adapters
-from trainer.models.hub.configuring import change, context_of
+from trainer.models.hub.configuring import change, context_of, turn_off_layer_drop
 from trainer.models.hub.files import Origin, quietly
 from trainer.models.hub.languages import Languages, begin_with_tag, set_languages
 from trainer.models.hub.loading import Loader, keep_positions
 from trainer.models.hub.pictures import preprocessing_of
 from trainer.models.hub.quantization import check_quantize
+from trainer.models.hub.side_files import module_folders
+from trainer.tasks import sentence_head
 
 log = logging.getLogger(__name__)
 
@@ -137,6 +139,8 @@ def transformers_model(
         settings = _read_config(origin, kept or published)
         vars(settings).pop("quantization_config", None)  # such a base is unpacked
         published_context = context_of(settings)
+        if is_new_run:
+            turn_off_layer_drop(settings)
         change(settings, config or {})
         kind = "text" if target_kind == "preference" else target_kind
         if kind == UNSTATED:  # a task of the user's own, which gets the model as it was published
@@ -329,8 +333,10 @@ def _tokens_to_learn(model: Any, hub: Pretrained, request: Request) -> list[int]
 
 def _add_sentence_head(model: Any, hub: Pretrained, pretrained: bool) -> None:
     with _loading(hub.origin):
-        model.sentence_head = sentences.SentenceHead.read(hub.folder, hub.config, hub.origin.name)
-    sentences.fit_tokenizer(hub.processor, model.sentence_head, hub.folder, hub.config)
+        model.sentence_head = sentence_head.SentenceHead.read(
+            hub.folder, module_folders(hub.folder), hub.config, hub.origin.name
+        )
+    sentence_head.fit_tokenizer(hub.processor, model.sentence_head, hub.folder, hub.config)
     for layer in model.sentence_head.modules():
         if not pretrained and hasattr(layer, "reset_parameters"):
             layer.reset_parameters()

@@ -42,6 +42,13 @@ def _continued(entries: list[Any], length: int) -> list[Any]:
     return list(itertools.islice(itertools.cycle(entries[:period]), length))
 
 
+def turn_off_layer_drop(config: Any) -> None:
+    """Each rank would skip layers of its own choice, and the others would wait for those layers' gradients."""
+    for key in vars(config):
+        if key.endswith("layerdrop"):
+            setattr(config, key, 0.0)
+
+
 def context_of(config: Any) -> int:
     """Return the most tokens that the model takes, or 0 if its config sets no limit."""
     return max(getattr(config.get_text_config(), "max_position_embeddings", None) or 0, 0)

@@ -16,7 +16,7 @@ from trainer.models.hub.deferring import defer_weights, without_weights
 
 @dataclass
 class Loader:
-    """An Auto class with the arguments that every call of it gets."""
+    """An Auto class, or a model's own, with the arguments that every call of it gets."""
 
     auto_class: Any
     config: Any
@@ -27,8 +27,9 @@ class Loader:
         options = dict(self.options)
         if options.get("attn_implementation") != "eager":  # any other kernel keeps as little as SDPA does
             options.pop("attn_implementation", None)
+        build = getattr(self.auto_class, "from_config", None) or self.auto_class._from_config
         with torch.device("meta"):
-            return self.auto_class.from_config(self.config, dtype=self.dtype, **options)
+            return build(copy.deepcopy(self.config), dtype=self.dtype, **options)  # it writes the dtype into the config
 
     def fresh(self, defers: bool) -> Any:
         if defers:
@@ -41,6 +42,7 @@ class Loader:
         published_size = getattr(published.get_text_config(), "vocab_size", None)
         is_resized = size and published_size and size != published_size
         config = vocabulary.with_size(self.config, published_size) if is_resized else copy.deepcopy(self.config)
+        config.dtype = published.dtype  # `auto` goes by this, and would round a wider file
         if packing := getattr(published, "quantization_config", None):
             config.quantization_config = packing
         generator_state = torch.get_rng_state()

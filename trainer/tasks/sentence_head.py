@@ -9,7 +9,6 @@ from typing import Any
 from torch import Tensor, nn
 
 from trainer.errors import UserError
-from trainer.models.hub.side_files import module_folders
 from trainer.storage.files import read_json, write_json
 
 _SETTINGS, _ENCODER_SETTINGS = "config_sentence_transformers.json", "sentence_bert_config.json"
@@ -42,7 +41,8 @@ class SentenceHead(nn.Module):
         return cls([_modules().Pooling(width, getattr(config, "pooling_mode", "mean")), _modules().Normalize()], {})
 
     @classmethod
-    def read(cls, folder: Path, config: Any, name: str) -> "SentenceHead":
+    def read(cls, folder: Path, paths: list[str], config: Any, name: str) -> "SentenceHead":
+        """`paths` are the subfolders of the modules that follow the encoder."""
         if not (folder / "modules.json").exists():
             return cls.plain(config)
         encoder, *listed = json.loads((folder / "modules.json").read_bytes())
@@ -56,7 +56,6 @@ class SentenceHead(nn.Module):
             unsupported.append(f"first module {encoder['type']}")
         if unsupported:
             raise UserError(f"{name} embeds texts with the {unsupported[0]}, which is not supported.")
-        paths = module_folders(folder)
         steps = [getattr(_modules(), kind).load(str(folder / path)) for kind, path in zip(kinds, paths, strict=True)]
         return cls(steps, read_json(folder / _SETTINGS)).float()
 
@@ -116,16 +115,3 @@ def fit_tokenizer(tokenizer: Any, head: SentenceHead, folder: Path, config: Any)
     if settings.get("do_lower_case") and tokenizer.tokenize("Ab") != tokenizer.tokenize("ab"):
         core = tokenizer.backend_tokenizer
         core.normalizer = Sequence([Lowercase(), *filter(None, [core.normalizer])])
-
-
-def prompts_for(tokenizer: Any, query: str | None, document: str | None) -> dict[str, str]:
-    """Return the prompts of a job: those of data.query_prompt and data.document_prompt, or else the model's own."""
-    own = getattr(tokenizer, "prompts", {})
-    chosen = {"query": query, "document": document}
-    return {role: own.get(role, "") if text is None else text for role, text in chosen.items()}
-
-
-def prompt_length(tokenizer: Any, prompt: str) -> int:
-    """Return the number of tokens that a pooling without the prompt skips."""
-    tokens = tokenizer(prompt)["input_ids"] if prompt else []
-    return len(tokens) - (bool(tokens) and tokens[-1] in tokenizer.all_special_ids)

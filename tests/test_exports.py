@@ -1,0 +1,150 @@
+"""What an exported folder holds, and that its library gives the run's answers from it."""
+
+import json
+import re
+import shutil
+from pathlib import Path
+
+import architectures
+import chat_models
+import hub_models
+import pytest
+import torch
+import transformers
+from architectures import whole_text_loss, write_pairs
+from harness import contents, summary
+from inprocess import here
+from lifecycle import COLUMNS, TABLE
+from small_fits import fit
+
+import trainer
+from trainer.errors import UserError
+
+FAST = ("train.epochs=1", "train.precision=fp32", "schedule=constant", "optimizer.lr=0.01", "predict.tokens=2")
+LANGUAGE = ("experiment=causal_lm", "model.name=base", *COLUMNS, "data.workers=0", *FAST)
+
+
+def export(*words, run="a"):
+    here(f"run.dir={run}", "command=export", "output=out/", *words)
+
+
+def assert_nothing_private():
+    assert not [path for path, held in contents("out").items() if str(Path.cwd()).encode() in held]
+    assert "plum" not in Path("out/README.md").read_text()
+
+
+def test_side_files_and_the_licence_outlive_the_base_and_stale_files_do_not():
+    architectures.saved(), write_pairs()
+    kept = {"LICENSE": "terms", "normalizer.json": "{}", "preprocessor_config.json": "{}"}
+    stale = {"pytorch_model.bin": "", "trainer_state.json": "{}", "train.jsonl": "{}", "run.py": ""}
+    card = {"README.md": f"---\nlicense: mit\nbase_model: {Path.cwd()}\n---\nplum"}
+    for name, text in (kept | stale | card).items():
+        Path("base", name).write_text(text)
+    here(*LANGUAGE, "run.dir=a")
+    shutil.rmtree("base")
+    export()
+    assert {name: Path("out", name).read_text() for name in kept} == kept
+    assert not any(Path("out", name).exists() for name in stale)
+    assert "license: mit" in Path("out/README.md").read_text()
+    assert_nothing_private()
+
+
+def test_another_type_is_written_and_its_cost_is_that_of_the_written_weights(capsys):
+    _, tokenizer = architectures.saved()
+    write_pairs()
+    here(*LANGUAGE, "model.lora_rank=2", "run.dir=a")
+    export("export.dtype=bfloat16")
+    before, after = map(float, re.search(r"loss from (\S+) to (\S+),", capsys.readouterr().out).groups())
+    exported = transformers.AutoModelForCausalLM.from_pretrained("out")
+    assert exported.dtype == torch.bfloat16 and before != after
+    losses = summary("a")["val"]["loss"], whole_text_loss(exported.float(), tokenizer).item()
+    assert (before, after) == pytest.approx(losses, abs=2e-5)
+    Path("t.jsonl").unlink()
+    export("export.dtype=float16", "export.adapters=alone")
+    assert "is not measured" in capsys.readouterr().out
+    with pytest.raises(UserError, match=r"export\.dtype"):
+        export("export.dtype=int8")
+
+
+@pytest.mark.parametrize("words", [(), ("model.dtype=bfloat16",), ("model.quantize=nf4",)])
+def test_the_adapters_of_a_next_stage_hold_the_first_and_name_the_published_base(words):
+    import peft
+
+    base, _ = chat_models.saved(own=chat_models.tokenizer(None, ()), hidden_size=64, intermediate_size=64)
+    chat_models.write("t.jsonl", chat_models.chats(4))
+    job = ("experiment=sft", *TABLE, *FAST, *words)
+    here(*job, "model.name=base", "model.lora_rank=2", "run.dir=first")
+    here(*job, "model.name=first", "model.lora_rank=3", "model.lora_modules=[q_proj]", "run.dir=a")
+    export("export.adapters=alone")
+    assert_nothing_private()
+    assert json.loads(Path("out/adapter_config.json").read_text())["base_model_name_or_path"] == "./base"
+    if not words:
+        base.resize_token_embeddings(base.config.vocab_size + 2, mean_resizing=False)
+        tokens = torch.tensor([[259, 40, 50, 260]])
+        expected = trainer.load_model("a")(tokens).logits
+        torch.testing.assert_close(
+            peft.PeftModel.from_pretrained(base, "out")(tokens).logits, expected, atol=1e-4, rtol=0
+        )
+
+
+def test_adapters_on_a_run_without_any_are_not_exported_alone():
+    architectures.saved(), write_pairs()
+    here(*LANGUAGE, "run.dir=first")
+    here(*LANGUAGE, "model.name=first", "model.lora_rank=2", "run.dir=a")
+    with pytest.raises(UserError, match="no published model"):
+        export("export.adapters=alone")
+
+
+def test_a_turn_that_ends_in_several_tokens_stops_the_export_too():
+    template = "{% for m in messages %}{{ m.role }}: {{ m.content }}<|done|>\n{% endfor %}"
+    chat_models.saved(own=chat_models.tokenizer(template + "{% if add_generation_prompt %}assistant: {% endif %}", ()))
+    chat_models.write("t.jsonl", [chat_models.says(word, "ok") for word in "abcd"])
+    here("experiment=sft", "model.name=base", *TABLE, *FAST, "train.epochs=50", "run.dir=a")
+    export()
+    chat = transformers.pipeline("text-generation", "out", device="cpu")
+    assert chat(chat_models.says("a"), do_sample=False)[0]["generated_text"][-1]["content"] == "ok<|done|>"
+
+
+@pytest.mark.parametrize("harm", ["tokenizer", "weights"])
+def test_an_export_that_is_another_model_is_not_kept(harm, monkeypatch):
+    architectures.saved(), write_pairs()
+    here(*LANGUAGE, "run.dir=a")
+
+    def write_another(source, target, with_code):
+        if harm == "tokenizer":
+            architectures.tokenizer("bytes").save_pretrained(target)
+        else:
+            shutil.copyfile("base/model.safetensors", target / "model.safetensors")
+
+    monkeypatch.setattr("trainer.export.folder.copy_side_files", write_another)
+    with pytest.raises(UserError, match=r"not kept, since its (tokenizer|model\.\S+ has other values)"):
+        export()
+    assert not Path("out").exists()
+
+
+@pytest.mark.parametrize("with_adapters", [False, True])
+def test_a_transformers_model_given_to_fit(with_adapters):
+    import peft
+
+    model = transformers.AutoModelForSequenceClassification.from_pretrained(hub_models.bert(labels="ab").absolute())
+    if with_adapters:
+        model = peft.get_peft_model(model, peft.LoraConfig(r=2, task_type="SEQ_CLS"))
+    tokens = hub_models.tokenizer()("the cat", return_tensors="pt")["input_ids"]
+    fit(model, train=[{"input_ids": tokens[0], "labels": 1}] * 8)
+    if with_adapters:
+        export("export.adapters=alone")
+        assert_nothing_private()
+    shutil.rmtree("bert")
+    export()
+    (found,) = transformers.pipeline("text-classification", "out", device="cpu")("the cat")
+    assert found["score"] == pytest.approx(model.eval()(tokens).logits.softmax(1).max().item(), abs=1e-5)
+    assert_nothing_private()
+
+
+def test_a_timm_model_given_to_fit():
+    import timm
+
+    model, images = timm.create_model("test_resnet", num_classes=2, drop_rate=0.1), torch.randn(8, 3, 32, 32)
+    fit(model, train=[(image, number % 2) for number, image in enumerate(images)])
+    export()
+    torch.testing.assert_close(timm.create_model("local-dir:out", pretrained=True).eval()(images), model.eval()(images))

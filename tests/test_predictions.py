@@ -153,3 +153,17 @@ def test_an_entity_has_its_place_and_no_punctuation_around_it():
         ("New York", 5, 13),
         ("U.S.", 16, 20),
     ]
+
+
+class Shifted(nn.Linear):
+    def forward(self, x, shift=None):
+        return super().forward(x) + (0 if shift is None else shift)
+
+
+@pytest.mark.parametrize("has_shift", [True, False])
+def test_a_samples_last_part_is_what_it_was_in_training(has_shift):
+    model, x, second = Shifted(2, 1), torch.ones(2), torch.tensor([5.0])
+    data = [(x, second, torch.zeros(1)) if has_shift else (x, second)] * 4
+    trainer.fit(model, data, overrides=[*CPU, "task=regression", "train.epochs=1", "run.dir=a"])
+    (row,) = trainer.predict("a", [(x, second)], overrides=CPU)
+    assert row["value"] == pytest.approx(model(x).item() + 5 * has_shift, rel=1e-4)

@@ -194,7 +194,7 @@ def _output(parts: Parts, batch: Any, notices: WarnsOnce) -> Any:
         return parts.task.around(functools.partial(parts.task.source.embeddings, parts.model, batch))
     if not hasattr(parts.task.source, "reader") and (named := named_inputs(batch, parts.model)):
         return parts.model(**named)
-    trained_parts = getattr(parts.info, "sample_parts", None) if hasattr(parts.task.source, "reader") else None
+    trained_parts = parts.info.sample_parts if hasattr(parts.task.source, "reader") else None
     inputs_in_training = trained_parts - 1 if trained_parts else max(len(required_arguments(parts.model)), 1)
     if isinstance(batch, list) and len(batch) <= inputs_in_training:
         batch = [*batch, None]

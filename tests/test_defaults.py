@@ -160,8 +160,9 @@ def test_a_project_goes_on_in_another_place(bring, monkeypatch, tmp_path):
     job = [*CLASSIFIER, "train.batch_size=4", "run.dir=a"]
     here(*job, "train.max_steps=1")
     monkeypatch.chdir(tmp_path), bring("old", "new"), monkeypatch.chdir("new")
-    here("run.dir=a", "train.max_steps=2")
-    here(*job, "train.max_steps=3")
+    here(*job, "train.max_steps=2")
+    monkeypatch.chdir(tmp_path), shutil.move("new", "newer"), monkeypatch.chdir("newer")
+    here("run.dir=a", "train.max_steps=3")
     assert summary("a")["step"] == 3
 
 

@@ -15,6 +15,7 @@ from trainer.engine.modes import is_random_or_batchwise
 from trainer.loader.order import MixedOrder
 from trainer.loader.sampler import BatchSampler, ceil_div
 from trainer.models.hub.quantization import Packed
+from trainer.parallel.sync_batchnorm import sync_norms
 from trainer.report.console import format_metrics
 from trainer.storage.files import read_json
 from trainer.storage.run_folder import RunFolder
@@ -60,7 +61,8 @@ def introduce(job: Job, state: TrainState, sampler: BatchSampler, precision: str
         remedy = "Raise train.batch_size or lower train.micro_batch_size."
         log.warning("only %d of %d ranks get samples. %s", micro_batches, ranks, remedy)
     smallest = min(len(micro_batch.samples) for micro_batch in sampler.micro_batches(sampler.steps_per_epoch - 1))
-    if smallest == 1 and any(type(module) is nn.BatchNorm1d for module in state.model.modules()):
+    has_flat_norm = any(type(module) is nn.BatchNorm1d for module in state.model.modules())
+    if smallest == 1 and has_flat_norm and not sync_norms(state.model):
         log.warning(
             "each epoch ends in a micro-batch of one sample, which BatchNorm1d refuses. Set train.drop_last=true."
         )

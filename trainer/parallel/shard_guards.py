@@ -73,6 +73,6 @@ class WriteWatch:
         for (module, name, _parameter), before, after in zip(self._slots, self._before, self._read(), strict=True):
             if before != after:
                 raise UserError(
-                    f"the {name} of a {type(module).__name__} is changed in the forward pass, as max_norm does, and a "
+                    f"the {name} of a {type(module).__name__.removeprefix('FSDP')} is changed in the forward pass, as max_norm does, and a "
                     "sharded model would lose that. Make the change in a hook's after_step."
                 )

@@ -72,7 +72,8 @@ class WriteWatch:
     def end(self, *_: Any) -> None:
         for (module, name, _parameter), before, after in zip(self._slots, self._before, self._read(), strict=True):
             if before != after:
+                kind = type(module).__name__.removeprefix("FSDP")
                 raise UserError(
-                    f"the {name} of a {type(module).__name__.removeprefix('FSDP')} is changed in the forward pass, as max_norm does, and a "
-                    "sharded model would lose that. Make the change in a hook's after_step."
+                    f"the {name} of a {kind} is changed in the forward pass, as max_norm does, and a sharded model "
+                    "would lose that. Make the change in a hook's after_step."
                 )

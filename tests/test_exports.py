@@ -102,7 +102,7 @@ def test_a_turn_that_ends_in_several_tokens_stops_the_export_too():
     here("experiment=sft", "model.name=base", *TABLE, *FAST, "train.epochs=50", "run.dir=a")
     export()
     chat = transformers.pipeline("text-generation", "out", device="cpu")
-    assert chat(chat_models.says("a"), do_sample=False)[0]["generated_text"][-1]["content"] == "ok<|done|>"
+    assert chat(chat_models.says("a"), do_sample=False)[0]["generated_text"][-1]["content"] == "ok"
 
 
 @pytest.mark.parametrize("harm", ["tokenizer", "weights"])

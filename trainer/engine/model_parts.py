@@ -13,6 +13,7 @@ from trainer.checkpoint.weights import Weights, load_weights
 from trainer.config.job import Job
 from trainer.config.schema import (
     UNSTATED,
+    is_built_in,
     is_hub_model,
 )
 from trainer.config.targets import build
@@ -98,6 +99,8 @@ def _construct(job: Job, info: DataInfo, fetch_weights: bool, request: Request, 
         node["request"] = replace(
             request,
             chat_template=info.preprocessing.get("chat_template"),
+            trains=config.command not in ("evaluate", "predict", "export"),
+            has_built_in_data=is_built_in(config.data),
             languages=(config.data.get("source_language"), config.data.get("target_language")),
             fresh=config.train.fresh,
             adapters=SavedAdapters.of(weights.state, base) if weights and base else None,

@@ -23,7 +23,7 @@ from trainer.storage.files import replacing_folder
 from trainer.storage.run_folder import RunFolder
 
 # These say where a model is and how it is loaded, and not what it computes. What is tied is compared by itself.
-_OF_LOADING = ("_name_or_path", "dtype", "transformers_version", "architectures", "tie_word_embeddings")
+_OF_LOADING = ("_name_or_path", "dtype", "transformers_version", "architectures", "use_cache", "tie_word_embeddings")
 
 
 def keep_model(job: Job, folder: RunFolder, model: Any, info: dict[str, Any]) -> None:

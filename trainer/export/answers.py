@@ -125,7 +125,7 @@ class Trial:
             inputs = {name: value[:, : self.tokenizer.model_max_length // 2] for name, value in inputs.items()}
         ours = Generation(_NEW_TOKENS).generate(self.model, inputs)
         options = {"max_new_tokens": _NEW_TOKENS, "max_length": None, "do_sample": False, "num_return_sequences": 1}
-        if exported.generate(**inputs, **options, stop_strings=None).tolist() != ours:
+        if exported.generate(**inputs, **options).tolist() != ours:
             raise Differs("it generates other tokens")
 
 

@@ -1,6 +1,5 @@
 """Exports a model as a folder for its own library, and checks it there before putting it in place."""
 
-import copy
 import logging
 import math
 import os
@@ -14,6 +13,7 @@ from typing import Any
 import torch
 
 from trainer.config.job import Job
+from trainer.config.schema import is_built_in
 from trainer.data.tokens.prompts import prompts_for
 from trainer.data.tokens.tokenizer import Tokenizing
 from trainer.engine.trained import Trained
@@ -24,7 +24,6 @@ from trainer.export.card import write_card
 from trainer.export.formats import TOLERANCE
 from trainer.export.memory import opened_wide, widen
 from trainer.export.rounding import dtype_of, narrowed, round_weights
-from trainer.models.hub.chat import stop_strings
 from trainer.models.hub.files import KEPT, quietly
 from trainer.models.hub.learned import Lineage
 from trainer.models.hub.pictures import processor_for
@@ -136,7 +135,7 @@ class _TransformersExport:
         if info.tokenizer is not None and "max_length" in data and not self._model.can_generate():
             # So that truncation=True cuts where training did.
             tokenizer.model_max_length = Tokenizing.of(info, data["max_length"]).max_length
-        images = info.preprocessing if "mean" in info.preprocessing and "size" in info.preprocessing else {}
+        images = info.preprocessing if is_built_in(data) and "size" in info.preprocessing else {}
         trust = {"trust_remote_code": self._allows_code}
         return Trial(self._model, tokenizer, images, info.input_shape, self._side_files, trust)
 
@@ -148,8 +147,9 @@ class _TransformersExport:
             self._limit = min(TOLERANCE, max(_SHARE_OF_LEARNED * learned, _ROUNDING))
         if self._is_alone:
             return
-        if not self._model.active_peft_config.is_prompt_learning:
-            self._model = trial.model = adapters.merged(self._model)
+        if self._model.active_peft_config.is_prompt_learning:
+            raise UserError("a learned prompt cannot be merged into its base. Set export.adapters=alone.")
+        self._model = trial.model = adapters.merged(self._model)
         if self._head:
             self._model.sentence_head = self._head
         self._require_near(difference(trial.outputs(self._model), expected), ". Try export.adapters=alone")
@@ -173,10 +173,6 @@ class _TransformersExport:
         folder, hub = self._folder, self._hub
         if self._is_alone and self._model.can_generate():
             self._model.generation_config.save_pretrained(folder)
-        if hub and "chat_template" in self._parts.info.preprocessing and (ends := stop_strings(hub.processor)):
-            generation = copy.deepcopy(self._model.generation_config)
-            generation.stop_strings = ends
-            generation.save_pretrained(folder)
         if trial.preprocessing:
             processor_for(trial.preprocessing, self._image_processor()).save_pretrained(folder)
         elif hub:

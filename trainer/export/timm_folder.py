@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from trainer.config.job import Job
+from trainer.config.schema import is_built_in
 from trainer.data.image.decoder import sides
 from trainer.engine.trained import Trained
 from trainer.errors import first_line
@@ -28,7 +29,7 @@ def write(job: Job, parts: Trained, folder: Path) -> float:
     from timm.data import create_transform, resolve_model_data_config
 
     model: Any = parts.model
-    steps = parts.info.preprocessing if "size" in parts.info.preprocessing else {}
+    steps = parts.info.preprocessing if is_built_in(job.config.data) and "size" in parts.info.preprocessing else {}
     published = model.pretrained_cfg.get("hf_hub_id") if job.config.model.get("pretrained") else None
     if steps:
         model.pretrained_cfg = {**model.pretrained_cfg, **_as_timm_has_it(steps)}

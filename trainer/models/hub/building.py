@@ -76,6 +76,8 @@ class Request:
     loading: str = "whole"
     is_reopened: bool = False  # the run's own config and tokenizer apply, even if published weights are fetched
     chat_template: str | None = None  # if the data has conversations: the user's own, or empty for the model's
+    trains: bool = True
+    has_built_in_data: bool = False
     languages: Languages = (None, None)
     fresh: Sequence[str] = ()  # train.fresh
     adapters: SavedAdapters | None = None  # those that are to be loaded into it
@@ -215,7 +217,9 @@ def transformers_model(
         return model
     if takes_images:
         is_used_as_published = is_new_run and bool(head) and not labels and not auto_class
-        model.preprocessing = preprocessing_of(hub.processor, must_match=is_used_as_published)
+        model.preprocessing = preprocessing_of(
+            hub.processor, must_match=is_used_as_published and request.has_built_in_data
+        )
     else:
         model.tokenizer = hub.processor
     if kind == "vector":
@@ -273,7 +277,7 @@ def _open_processor(hub: Pretrained, request: Request, is_new_run: bool, is_long
     hub.padding_side = tokenizer.padding_side if hub.target_kind == "text" else None
     if request.chat_template is not None:
         published = tokenizer.chat_template
-        hub.stop_tokens = chat.install_template(tokenizer, request.chat_template)
+        hub.stop_tokens = chat.install_template(tokenizer, request.chat_template, is_new_run and request.trains)
         hub.has_new_template = tokenizer.chat_template != published
         hub.padding_side = "left"
     if hub.target_kind == "sequence":
@@ -288,9 +292,6 @@ def _settle_generation(model: Any, hub: Pretrained) -> None:
         return
     if (hub.folder / "generation_config.json").exists():
         model.generation_config = hub.generation_config = transformers.GenerationConfig.from_pretrained(hub.folder)
-        if hub.generation_config.stop_strings:
-            model.generation_config = copy.deepcopy(hub.generation_config)
-            model.generation_config.stop_strings = None  # they need a tokenizer, and answers are cut at them anyway
     if hub.takes_images:
         return
     has_tag = begin_with_tag(model.generation_config, hub.processor)

@@ -10,8 +10,11 @@ from trainer.data.tokens.tokenizer import added_around
 log = logging.getLogger(__name__)
 
 
-def install_template(tokenizer: Any, text: str) -> list[int]:
-    """`text` is the user's template, or empty for the model's. Return the tokens that end a turn."""
+def install_template(tokenizer: Any, text: str, will_learn: bool) -> list[int]:
+    """`text` is the user's template, or empty for the model's. Return the tokens that end a turn.
+
+    `will_learn` says that a run begins, which can teach the model a new token.
+    """
     is_new = bool(text) or not tokenizer.chat_template
     if is_new and not text:
         log.info("the model has no chat template, so it learns ChatML. To choose another, set data.chat_template.")
@@ -23,15 +26,11 @@ def install_template(tokenizer: Any, text: str) -> list[int]:
     missing = [token for token in dict.fromkeys(wanted) if token not in tokenizer.added_tokens_encoder]
     if is_new and missing:
         tokenizer.add_tokens(missing, special_tokens=True)
+    elif will_learn and not template.stop_tokens():  # an export can stop only at a single token
+        tokenizer.add_tokens(template.ends, special_tokens=True)
     if tokenizer.pad_token is None:  # generating in a batch needs one
         tokenizer.pad_token = tokenizer.eos_token
     return template.stop_tokens()
-
-
-def stop_strings(tokenizer: Any) -> list[str]:
-    """Return what ends a turn in the template and is no token, so that generation can know it only as text."""
-    known = tokenizer.get_vocab()
-    return [end for end in ChatTemplate(tokenizer).ends if end not in known]
 
 
 def template_tokens(tokenizer: Any) -> list[int]:

@@ -148,3 +148,28 @@ def test_a_timm_model_given_to_fit():
     fit(model, train=[(image, number % 2) for number, image in enumerate(images)])
     export()
     torch.testing.assert_close(timm.create_model("local-dir:out", pretrained=True).eval()(images), model.eval()(images))
+
+
+def clips():
+    return [{"input_features": torch.full((8, 100), float(n)), "labels": torch.tensor([5 + n, 2])} for n in range(2)]
+
+
+def transcribing(model, batch, state):
+    return trainer.protocols.Outcome.of_mean(model(**batch).loss, batch["labels"].numel())
+
+
+def test_a_speech_model_is_checked_from_a_sound_and_keeps_its_feature_extractor(capsys):
+    sizes = {f"{side}_{key}": 2 for side in ("encoder", "decoder") for key in ("layers", "attention_heads", "ffn_dim")}
+    tokens = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2, "decoder_start_token_id": 1}
+    own = architectures.tokenizer()
+    config = transformers.WhisperConfig(
+        vocab_size=len(own), d_model=8, num_mel_bins=8, max_source_positions=50, **sizes, **tokens
+    )
+    transformers.WhisperForConditionalGeneration(config).save_pretrained("base"), own.save_pretrained("base")
+    transformers.WhisperFeatureExtractor(8, chunk_length=1).save_pretrained("base")
+    job = ("model=transformers", "model.name=base", "model.auto_class=AutoModelForSpeechSeq2Seq", "data=custom")
+    job += ("data.train._target_=test_exports.clips", "task=custom", "task._target_=test_exports.transcribing")
+    here(*job, "train.epochs=1", "run.dir=a")
+    export()
+    assert "differs from the model by 0" in capsys.readouterr().out
+    assert transformers.AutoFeatureExtractor.from_pretrained("out").chunk_length == 1

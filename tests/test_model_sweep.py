@@ -40,6 +40,7 @@ OTHERS = {
     "modernbert": ("tagger", {**ENCODER, "cls_token_id": 1, "sep_token_id": 2}, LORA),
     "mpnet": ("embedder", ENCODER, ()),
     "xlm-roberta": ("embedder", ENCODER, LORA),
+    "umt5": ("embedder", T5, ()),
     "vit": ("images", {**SIZES, "image_size": 32, "patch_size": 16}, LORA),
     "convnext": ("images", {**STAGES, "num_stages": 2}, ()),
     "resnet": ("images", {**STAGES, "embedding_size": 8}, ("data.size=40",)),

@@ -94,3 +94,17 @@ def test_a_value_from_the_environment_reaches_its_target_and_no_file(monkeypatch
     assert trainer.load_model("a")  # this needs no data
     with pytest.raises(UserError, match=r"data\.train\.token.*TOKEN.*Set that variable"):
         here("run.dir=a", "train.max_steps=6")
+
+
+def test_new_tokens_and_a_next_stage_in_bfloat16_train_sharded_as_in_one_process():
+    chat_models.saved(own=chat_models.tokenizer(None, ()))
+    chat_models.write("t.jsonl", chat_models.chats(4))
+    job = ["experiment=sft", "data.train=t.jsonl", "data.val=t.jsonl", "model.lora_rank=2", "train.epochs=1"]
+    job += ["train.precision=fp32", "schedule=constant", "optimizer.lr=0.01", "predict.tokens=1"]
+    stages = {"first": ["model.name=base"], "second": ["model.name=first", "model.dtype=bfloat16", "optimizer.lr=0"]}
+    for name, words in stages.items():
+        here(*job, *words, f"run.dir={name}")
+    sharded = [[*job, *words, "distributed.strategy=fsdp", f"run.dir={name}-2"] for name, words in stages.items()]
+    in_turn(2, *sharded).ok()
+    assert summary("first-2")["val"]["loss"] == pytest.approx(summary("first")["val"]["loss"], abs=1e-4)
+    assert summary("second-2")["val"]["loss"] == pytest.approx(summary("second")["val"]["loss"], abs=1e-2)

@@ -116,11 +116,15 @@ def token_classifier(adapters=None):
 
 def embeddings():
     def collate(rows):
-        return [hub_models.tokenizer()([row[key] for row in rows], padding=True, return_tensors="pt") for key in "xy"]
+        sides = [hub_models.tokenizer()([row[key] for row in rows], padding=True, return_tensors="pt") for key in "xy"]
+        is_same_match = torch.tensor([[row is not other and row["y"] == other["y"] for other in rows] for row in rows])
+        return sides, is_same_match
 
     def loss(model, batch, state):
-        queries, matches = ((model(**each)[0] * each["attention_mask"][..., None]).sum(1) for each in batch)
+        sides, is_same_match = batch
+        queries, matches = ((model(**each)[0] * each["attention_mask"][..., None]).sum(1) for each in sides)
         scores = 20 * functional.cosine_similarity(queries[:, None], matches, dim=2)
+        scores = scores.masked_fill(is_same_match, -torch.inf)
         return functional.cross_entropy(scores, torch.arange(len(scores)), reduction="sum"), len(scores)
 
     return _loop(lambda: _loaded("", adapters=True), lambda: loss, lambda: text_pairs(SIZE), collate)

@@ -7,11 +7,10 @@ from pathlib import Path
 
 import psutil
 import torch
-import torch.distributed as dist
 from harness import CUSTOM, assert_same_state, torchrun
 from inprocess import command
 
-from trainer.parallel import transfer
+from trainer.parallel import objects, transfer
 from trainer.storage.torch_files import copy_out, read_torch_file
 
 WIDTH = 100_000  # the smallest large tensor then has 400 kB
@@ -50,8 +49,7 @@ def noting(call, file, note):
 if __name__ == "__main__":
     from trainer.checkpoint import files
 
-    for name in ("broadcast_object_list", "gather_object"):
-        setattr(dist, name, noting(getattr(dist, name), "pickled", lambda sent, *_: len(pickle.dumps(sent))))
+    objects.seal = noting(objects.seal, "pickled", lambda sent, _: len(pickle.dumps(sent)))
     transfer.broadcast = noting(transfer.broadcast, "sent", lambda *_: folder)
     for folder in ("unbroken", "shared", "apart"):
         if folder == "apart" and os.environ["RANK"] == "1":

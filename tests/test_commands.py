@@ -85,14 +85,12 @@ def reference_logits(run_dir, paths):
 
 @pytest.mark.parametrize("ranks", [1, 2, 3])
 def test_evaluate_repeats_the_runs_figures_and_leaves_its_record(trained, ranks):
-    before, overrides = (
-        contents(trained),
-        (f"run.dir={trained}", "command=evaluate", "weights=last", "output=out.json"),
-    )
-    (solo(*overrides) if ranks == 1 else torchrun(ranks, *overrides)).ok()
-    scored = json.loads(Path("out.json").read_text())
-    for split in ("val", "test"):
-        assert scored[split] == pytest.approx(summary(trained)[split], rel=1e-6)
+    before = contents(trained)
+    # The summary's val is that of the last step, and its test is that of best.pt.
+    for weights, split in (("best", "test"), ("last", "val")):
+        overrides = (f"run.dir={trained}", "command=evaluate", f"weights={weights}", "output=out.json")
+        (solo(*overrides) if ranks == 1 else torchrun(ranks, *overrides)).ok()
+        assert json.loads(Path("out.json").read_text())[split] == pytest.approx(summary(trained)[split], rel=1e-6)
     assert sum(int(row["count"]) for row in rows_of("out-report/val-confusion.csv")) == 21
     assert contents(trained) == before
 

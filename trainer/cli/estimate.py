@@ -6,7 +6,8 @@ from dataclasses import replace
 from torch import nn
 
 from trainer.config.job import Job
-from trainer.config.schema import LEAST_AUTO_BATCH, is_hub_model
+from trainer.config.options import is_hub_model, is_option
+from trainer.config.schema import LEAST_AUTO_BATCH
 from trainer.engine.data_parts import build_source, open_split
 from trainer.engine.frozen import needs_reference
 from trainer.engine.memory import GB, USABLE, Need, checkpoint_bytes, describe, host_bytes, in_gb, needs, table
@@ -65,8 +66,7 @@ def workload_of(job: Job, precision: str, hardware: Hardware) -> Workload:
 
 
 def _teachers(job: Job, info: DataInfo) -> list[nn.Module]:
-    is_built_in = str(job.config.task["_target_"]).startswith("trainer.tasks.")
-    return [] if is_built_in else list(build_task(job, info).frozen.values())
+    return [] if is_option("task", job.config.task) else list(build_task(job, info).frozen.values())
 
 
 def _report(job: Job, precision: str, hardware: Hardware) -> None:

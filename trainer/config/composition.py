@@ -10,7 +10,6 @@ import re
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 import hydra
@@ -24,13 +23,11 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from trainer.config.job import Tree
+from trainer.config.options import CONFIG_DIR, is_option
 from trainer.config.overrides import Arguments, Setting
 from trainer.config.schema import GROUPS, Config, flatten
 from trainer.errors import UserError, suggest
 
-_PACKAGE = Path(__file__).resolve().parents[1]
-# A wheel has the configs inside the package, a checkout has them beside it.
-CONFIG_DIR = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
 # Placed at the top level by the defaults list, a user's experiment needs no `# @package` header.
 EXPERIMENT = "experiment@_global_"
 _DEFAULTS = {k: v for k, v in dataclasses.asdict(Config()).items() if k not in (*GROUPS, "choices", "targets")}
@@ -99,7 +96,7 @@ def _open_default_rate(tree: Tree, is_new: bool) -> None:
 def _reads_given_chats(tree: Tree, settings: list[Setting]) -> bool:
     """Whether the recipe's chat source reads the datasets of a Python call. Any other source gives way to them."""
     choices = [setting for setting in settings if setting.key == "data" and _picks_option(setting)]
-    is_chats = str(tree["data"].get("_target_")).startswith("trainer.data.chats.")
+    is_chats = is_option("data", tree["data"], "chats")
     return is_chats and bool(choices) and choices[-1].implied
 
 

@@ -20,9 +20,10 @@ from trainer.config.composition import Tree, compose
 from trainer.config.environment import without_secrets
 from trainer.config.job import Job
 from trainer.config.migrations import migrated_config
+from trainer.config.options import is_hub_model
 from trainer.config.overrides import Arguments, Setting
 from trainer.config.relocation import relocated
-from trainer.config.schema import GROUPS, WatchConfig, flatten, is_hub_model, require_local
+from trainer.config.schema import GROUPS, WatchConfig, flatten, require_local
 from trainer.config.validation import resolve, to_config
 from trainer.errors import UserError, first_line
 from trainer.given import TARGET, Given

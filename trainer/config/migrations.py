@@ -4,7 +4,7 @@ import copy
 from collections import Counter
 from typing import Any
 
-from trainer.config.schema import is_hub_model
+from trainer.config.options import is_hub_model
 
 # A run that was not refused at its start is not refused now, for rows that are skipped, shared or have more columns.
 _TOLERANT = {"max_skipped": 1.0, "allow_overlap": True}

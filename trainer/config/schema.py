@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from trainer.config.options import is_option
 from trainer.errors import UserError
 
 COMMANDS = ("train", "evaluate", "predict", "export", "preview", "estimate", "doctor")
@@ -264,22 +265,14 @@ def require_fraction(key: str, value: object) -> None:
     require(isinstance(value, int | float) and 0 <= value <= 1, key, value, "a number from 0 to 1")
 
 
-def is_built_in(data: dict[str, Any]) -> bool:
-    return bool(re.match(r"trainer\.data\.(?!custom)", str(data.get("_target_"))))
-
-
 def named_sets(data: dict[str, Any], split: str) -> dict[str, Any]:
     """Return the split's sets by name, as in data.val={news:a.csv,mail:b.csv}, or nothing if it is a single one."""
     value = data.get(split)
-    if not isinstance(value, dict) or not str(data.get("_target_")).startswith("trainer.data."):
+    if not isinstance(value, dict) or not is_option("data", data):
         return {}
     sets = {str(name): each for name, each in value.items() if name != "_target_"}
     are_targets = all(isinstance(each, dict) and "_target_" in each for each in sets.values())
     return sets if "_target_" not in value or (value["_target_"] in (None, "???") and are_targets) else {}
-
-
-def is_hub_model(model: dict[str, Any]) -> bool:
-    return str(model.get("_target_")).startswith("trainer.models.hub.")
 
 
 def is_url(value: object) -> bool:

@@ -15,7 +15,8 @@ from omegaconf.errors import OmegaConfBaseException
 
 from trainer.config.composition import CONFIG_DIR, Tree
 from trainer.config.environment import with_variables_kept
-from trainer.config.schema import SPLITS, Config, flatten, is_built_in, is_hub_model, is_url, named_sets
+from trainer.config.options import is_built_in, is_hub_model
+from trainer.config.schema import SPLITS, Config, flatten, is_url, named_sets
 from trainer.config.value_checks import check
 from trainer.errors import UserError, first_line, suggest
 

@@ -5,7 +5,8 @@ import operator
 from collections.abc import Iterator
 from typing import Any
 
-from trainer.config.schema import COMMANDS, SPLITS, Config, is_built_in, require, require_local
+from trainer.config.options import is_built_in
+from trainer.config.schema import COMMANDS, SPLITS, Config, require, require_local
 from trainer.errors import UserError, suggest
 
 _CHOICES = {

@@ -9,15 +9,8 @@ from typing import Any
 from torch.utils.data import IterableDataset
 
 from trainer.config.job import Job
-from trainer.config.schema import (
-    DATA_OF_KINDS,
-    SPLITS,
-    TARGET_KINDS,
-    Config,
-    is_built_in,
-    is_hub_model,
-    named_sets,
-)
+from trainer.config.options import is_built_in, is_hub_model, is_option
+from trainer.config.schema import DATA_OF_KINDS, SPLITS, TARGET_KINDS, Config, named_sets
 from trainer.config.targets import build, locate
 from trainer.data.custom import Datasets
 from trainer.data.privacy import keep_as_private, sources_in
@@ -51,7 +44,7 @@ def build_source(job: Job, with_splits: bool = True) -> DataSource:
     seed_host(derive(config.seed, "data"))  # a dataset that draws its content draws the same on every rank
     if config.command == "train" and config.run.dir:
         keep_as_private(Path(config.run.dir), sources_in(config.data))
-    is_ours = str(config.data["_target_"]).startswith("trainer.data.")
+    is_ours = is_option("data", config.data)
     node = {key: value for key, value in config.data.items() if key != "workers"}
     node |= {} if with_splits else dict.fromkeys(SPLITS)
     mix, make = node.pop("mix", None) if is_ours else None, functools.partial(_one_source, job)

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from trainer import deferred
 from trainer.checkpoint.weights import load_weights, read_on_all_ranks, read_weights
 from trainer.config.job import Job
-from trainer.config.schema import is_hub_model
+from trainer.config.options import is_hub_model
 from trainer.config.targets import locate
 from trainer.engine.model_parts import build_model, defers_weights
 from trainer.engine.parts import Parts

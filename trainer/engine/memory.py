@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from torch import nn
 
-from trainer.config.schema import is_hub_model
+from trainer.config.options import is_hub_model
 from trainer.engine.workload import Workload
 from trainer.loader.sampler import ceil_div
 from trainer.parallel.blocks import find_blocks

@@ -11,11 +11,8 @@ from torch import nn
 from trainer import compat
 from trainer.checkpoint.weights import Weights, load_weights
 from trainer.config.job import Job
-from trainer.config.schema import (
-    UNSTATED,
-    is_built_in,
-    is_hub_model,
-)
+from trainer.config.options import is_built_in, is_hub_model
+from trainer.config.schema import UNSTATED
 from trainer.config.targets import build
 from trainer.deferred import Ranks
 from trainer.engine.data_parts import target_kind

@@ -14,7 +14,8 @@ from torch import nn
 
 from trainer.checkpoint.weights import Weights
 from trainer.config.job import Job
-from trainer.config.schema import LEAST_AUTO_BATCH, Config, is_hub_model
+from trainer.config.options import is_hub_model
+from trainer.config.schema import LEAST_AUTO_BATCH, Config
 from trainer.engine.frozen import needs_reference
 from trainer.engine.memory import GB, Need, in_gb, needs, table, useful_tokens
 from trainer.engine.model_parts import build_model, build_outline, defers_weights, with_base_dtype

@@ -8,7 +8,8 @@ from typing import Any
 from trainer.checkpoint.attributes import Attributes
 from trainer.checkpoint.weights import Weights, read_on_all_ranks, read_weights
 from trainer.config.job import Job
-from trainer.config.schema import PREPROCESSING_KEYS, Config, is_hub_model
+from trainer.config.options import is_hub_model
+from trainer.config.schema import PREPROCESSING_KEYS, Config
 from trainer.data.image.decoder import sides
 from trainer.engine.data_parts import build_source, call_optional, source_says
 from trainer.engine.frozen import needs_reference

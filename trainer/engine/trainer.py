@@ -16,7 +16,7 @@ from trainer.checkpoint.resume import is_finished, review_config, review_samples
 from trainer.checkpoint.state import TrainState
 from trainer.checkpoint.weights import Weights, base_of, read_on_all_ranks
 from trainer.config.job import Job
-from trainer.config.schema import is_built_in
+from trainer.config.options import is_built_in
 from trainer.engine import run_start
 from trainer.engine.activations import text_config
 from trainer.engine.batch_size_finder import largest_micro_batch

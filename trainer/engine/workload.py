@@ -9,7 +9,8 @@ from typing import Any
 
 from torch import nn
 
-from trainer.config.schema import Config, is_built_in, is_hub_model
+from trainer.config.options import is_built_in, is_hub_model
+from trainer.config.schema import Config
 from trainer.data import chats
 from trainer.data.tokens import tokenizer
 from trainer.engine.activations import Activations, PassStyle, measure, outline_of, roughly, text_config

@@ -12,8 +12,9 @@ from typing import Any
 
 from trainer.config.job import Job
 from trainer.config.jobs import local_jobs
+from trainer.config.options import is_hub_model, is_option
 from trainer.config.overrides import parse
-from trainer.config.schema import flatten, is_hub_model
+from trainer.config.schema import flatten
 from trainer.engine.trained import load_trained, read_run_weights
 from trainer.errors import UserError, first_line
 from trainer.export.adapters import merged
@@ -81,7 +82,7 @@ def _without_its_code(origin: Origin) -> Job:
     task, data = job.config.task, job.config.data
     if origin.target_kind:
         data = {**data, "_target_": _TABLE, "target_kind": origin.target_kind}
-    if not str(task["_target_"]).startswith("trainer.tasks."):
+    if not is_option("task", task):
         task = {"_target_": TARGET}
     return replace(job, config=replace(job.config, model=model, task=task, data=data))
 

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from trainer.config.job import Job
-from trainer.config.schema import is_built_in
+from trainer.config.options import is_built_in
 from trainer.data.tokens.prompts import prompts_for
 from trainer.data.tokens.tokenizer import Tokenizing
 from trainer.engine.trained import Trained

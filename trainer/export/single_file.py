@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from trainer.checkpoint.weights import Weights
 from trainer.compat import tree_flatten, tree_leaves, tree_unflatten
 from trainer.config.job import Job
-from trainer.config.schema import is_hub_model
+from trainer.config.options import is_hub_model
 from trainer.engine.data_parts import build_source, open_split
 from trainer.engine.parts import Parts
 from trainer.engine.trained import load_trained

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from trainer.config.job import Job
-from trainer.config.schema import is_built_in
+from trainer.config.options import is_built_in
 from trainer.data.image.decoder import sides
 from trainer.engine.trained import Trained
 from trainer.errors import first_line

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from trainer.checkpoint.state import TrainState
+from trainer.config.options import is_hub_model, is_option
 from trainer.config.schema import Config, flatten
 from trainer.device import host
 from trainer.device.cuda import blocks_launches
@@ -26,7 +27,8 @@ log = logging.getLogger(__name__)
 
 _WARM_UP_STEPS = 11  # DDP times its first ten iterations with events, and waits for them
 _TIMED_FROM, _CHECKED_FROM = 3, 8
-_KNOWN_CODE = (
+_KNOWN_LIBRARIES = ("torch.nn.", "torchvision.", "timm.")  # their modules keep no Python state that changes
+OWN_CODE = (
     *(f"trainer.models.{module}." for module in ("classic", "convnet", "recurrent", "zoo")),
     "trainer.tasks.",
     "trainer.data.",
@@ -61,10 +63,20 @@ def obstacle(config: Config, sampler: BatchSampler, world: World) -> str | None:
 
 
 def _is_known_code(config: Config, loader: Loader) -> bool:
+    """Whether all that a step runs is built in, or comes from a library that is known to replay rightly."""
     nodes = flatten({"model": config.model, "task": config.task, "hooks": config.hooks})
-    names = [str(value) for key, value in nodes.items() if key.endswith("._target_")]
-    on_device = [loader.split.finish_on_device, *([loader.split.resident.take] if loader.split.resident else [])]
-    return all(name.startswith(_KNOWN_CODE) for name in [*names, *(f"{call.__module__}." for call in on_device)])
+    targets = [str(value) for key, value in nodes.items() if key.endswith("._target_")]
+    on_device = [loader.split.finish_on_device]
+    if loader.split.resident:
+        on_device.append(loader.split.resident.take)
+    are_known = [call.__module__.startswith(("trainer.", *_KNOWN_LIBRARIES)) for call in on_device]
+    return all(are_known) and all(map(_is_known_target, targets))
+
+
+def _is_known_target(target: str) -> bool:
+    node = {"_target_": target}
+    is_built_in = is_option("task", node) or (is_option("model", node) and not is_hub_model(node))
+    return is_built_in or target.startswith(_KNOWN_LIBRARIES)
 
 
 class GraphedStep:

@@ -18,13 +18,13 @@ import torchvision
 from harness import assert_same_weights, solo, summary, torchrun
 from PIL import Image
 
-from trainer.data.cache import cached_arrays
 from trainer.data.image import index as image_index
 from trainer.data.image.decoder import decode
 from trainer.data.image_folder import ImageFolder
 from trainer.data.samples import match_labels
 from trainer.errors import UserError
 from trainer.protocols import DataInfo, UnreadableSample
+from trainer.storage.arrays import cached_arrays
 from trainer.tasks.classification import Classification
 
 SMALL = ("data=image_folder", "data.root=photos", "data.size=24", "data.workers=0", "train.batch_size=8")

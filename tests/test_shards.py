@@ -159,7 +159,7 @@ def test_a_shard_that_ends_in_zeros_is_refused():
 
 @pytest.mark.parametrize("always_checked", [0, 1 << 20])
 def test_a_cache_with_zeroed_bytes_is_written_again_and_leaves_no_lock(always_checked, monkeypatch):
-    monkeypatch.setattr("trainer.data.cache._ALWAYS_CHECKED_BYTES", always_checked)
+    monkeypatch.setattr("trainer.storage.arrays._ALWAYS_CHECKED_BYTES", always_checked)
     numbered()
     expected = source(cache_dir="cache").records("train").arrays["places"].tolist()
     (cache,) = Path("cache").iterdir()

@@ -13,7 +13,6 @@ from typing import Any
 import numpy as np
 
 from trainer.config.schema import require
-from trainer.data.cache import ArrayWriter, MappedArrays, private_arrays
 from trainer.data.chat.encoding import LEFT_OUT, Encoder, describe_counts
 from trainer.data.chat.layouts import (
     KNOWN_COLUMNS,
@@ -40,6 +39,7 @@ from trainer.data.table import Table, row_name
 from trainer.data.tokens.tokenizer import Tokenizing
 from trainer.errors import UserError, some
 from trainer.protocols import DataInfo, Purpose
+from trainer.storage.arrays import ArrayWriter, MappedArrays, private_arrays
 from trainer.storage.files import open_text
 
 log = logging.getLogger(__name__)

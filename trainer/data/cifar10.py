@@ -11,11 +11,11 @@ from typing import IO, Any
 
 import numpy as np
 
-from trainer.data.downloads import download
 from trainer.data.holdout import PublishedSplits
 from trainer.data.image.pixels import InMemoryImages, small_images
 from trainer.errors import UserError, first_line
 from trainer.protocols import DataInfo
+from trainer.storage.downloads import download
 
 _CLASSES = ["airplane", "automobile", "bird", "cat", "deer", "dog", "frog", "horse", "ship", "truck"]
 _ARCHIVE, _MD5, _FOLDER = "cifar-10-python.tar.gz", "c58f30108f718f92721af3b95e74349a", "cifar-10-batches-py"

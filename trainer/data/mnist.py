@@ -6,12 +6,12 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from trainer.data.downloads import download
 from trainer.data.holdout import PublishedSplits
 from trainer.data.image.idx import read_idx
 from trainer.data.image.pixels import InMemoryImages, small_images
 from trainer.errors import UserError
 from trainer.protocols import DataInfo
+from trainer.storage.downloads import download
 
 _SIDE = 28
 

@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 
 from trainer.config.schema import require
-from trainer.data.cache import ArrayWriter, MappedArrays
 from trainer.data.chat.messages import BadSample
 from trainer.data.records.cells import Nested, Notes
 from trainer.data.records.index import Columns, Record, Records
@@ -22,6 +21,7 @@ from trainer.data.tokens.collation import Padding
 from trainer.data.tokens.tokenizer import USUAL_LENGTH, Tokenizing
 from trainer.errors import UserError
 from trainer.protocols import IGNORED_LABEL, DataInfo
+from trainer.storage.arrays import ArrayWriter, MappedArrays
 
 
 @dataclass(kw_only=True)

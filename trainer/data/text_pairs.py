@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 
 from trainer.config.schema import require
-from trainer.data.cache import ArrayWriter, MappedArrays
 from trainer.data.limits import is_too_many
 from trainer.data.records.index import Columns, Records, in_batches
 from trainer.data.records.source import names_in
@@ -19,6 +18,7 @@ from trainer.data.tokens.collation import Padding
 from trainer.data.tokens.tokenizer import Tokenizing
 from trainer.errors import UserError
 from trainer.protocols import DataInfo
+from trainer.storage.arrays import ArrayWriter, MappedArrays
 
 log = logging.getLogger(__name__)
 

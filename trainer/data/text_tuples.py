@@ -14,7 +14,6 @@ import numpy as np
 import torch
 
 from trainer.config.schema import require
-from trainer.data.cache import ArrayWriter, MappedArrays
 from trainer.data.records.cells import Dialect, Nested, Notes, folded
 from trainer.data.records.index import Columns, Record, Records, hash_of, in_batches
 from trainer.data.records.source import names_in
@@ -26,6 +25,7 @@ from trainer.data.tokens.prompts import prompts_for
 from trainer.data.tokens.tokenizer import Tokenizing
 from trainer.errors import UserError
 from trainer.protocols import DataInfo
+from trainer.storage.arrays import ArrayWriter, MappedArrays
 
 log = logging.getLogger(__name__)
 

@@ -15,8 +15,8 @@ from torch import nn
 
 from trainer.compat import with_versions_of
 from trainer.config.schema import require
-from trainer.data.downloads import exclusively
 from trainer.errors import UserError, first_line, suggest
+from trainer.storage.downloads import exclusively
 
 _INCEPTION_SIZE = {"size": 299, "resize": 342}
 

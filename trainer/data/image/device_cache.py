@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trainer.data.cache import read_only_tensor
 from trainer.data.image.augmentation import Augmentation, filter_of
 from trainer.data.image.decoder import sides
 from trainer.protocols import Resident
+from trainer.storage.arrays import read_only_tensor
 
 
 class CachedOnDevice:

@@ -11,10 +11,10 @@ from pathlib import Path
 
 import numpy as np
 
-from trainer.data.cache import ArrayWriter, CacheDir, MappedArrays, Ragged, cached_arrays, stamps
 from trainer.data.image.decoder import is_image, is_litter
 from trainer.errors import UserError
 from trainer.protocols import report_progress
+from trainer.storage.arrays import ArrayWriter, CacheDir, MappedArrays, Ragged, cached_arrays, stamps
 
 _FILES_AT_ONCE = 1024
 _HASHED_BYTES = 16 << 20

@@ -14,11 +14,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from trainer.data.cache import ArrayWriter, MappedArrays, Ragged
 from trainer.data.records.cells import Nested, Notes, tidied
 from trainer.data.samples import match_labels
 from trainer.errors import UserError
 from trainer.protocols import DataInfo
+from trainer.storage.arrays import ArrayWriter, MappedArrays, Ragged
 
 _ROWS_AT_ONCE, _CHARACTERS_AT_ONCE = 4096, 1 << 22
 _MARKS = ("0", "1", "0.0", "1.0", "false", "true")

@@ -7,7 +7,6 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from trainer.data.cache import ArrayWriter, private_arrays
 from trainer.data.chat.layouts import KNOWN_COLUMNS
 from trainer.data.chat.messages import BadSample
 from trainer.data.patterns import find_files
@@ -17,6 +16,7 @@ from trainer.data.records.source import names_in
 from trainer.data.records.table_file import is_table, read_rows
 from trainer.data.tokens.corpus import decoded_lines
 from trainer.errors import UserError, some
+from trainer.storage.arrays import ArrayWriter, private_arrays
 
 
 def names_file(text: str) -> bool:

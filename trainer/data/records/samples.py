@@ -5,11 +5,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from trainer.data.cache import MappedArrays
 from trainer.data.records.index import Records
 from trainer.data.samples import Samples, Selection, parts_of_rows
 from trainer.data.tokens.collation import Padding
 from trainer.protocols import IGNORED_LABEL
+from trainer.storage.arrays import MappedArrays
 
 
 class TextSamples(Samples):

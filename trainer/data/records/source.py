@@ -13,7 +13,6 @@ import numpy as np
 import torch
 
 from trainer.config.schema import DATA_OF_KINDS, SPLITS, TARGET_KINDS, require
-from trainer.data.cache import ArrayWriter, cached_arrays, stamps
 from trainer.data.holdout import ContentHoldout, Items, require_val_fraction
 from trainer.data.image.cache import ImageFiles
 from trainer.data.image.settings import ImageSettings, describe_images
@@ -27,6 +26,7 @@ from trainer.data.samples import Selection, are_whole_numbers, as_whole_number
 from trainer.data.tokens.tokenizer import USUAL_LENGTH, Tokenizing
 from trainer.errors import UserError, some
 from trainer.protocols import DataInfo
+from trainer.storage.arrays import ArrayWriter, cached_arrays, stamps
 
 log = logging.getLogger(__name__)
 

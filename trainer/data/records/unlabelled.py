@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from trainer.data.cache import ArrayWriter, private_arrays
 from trainer.data.image.unlabelled import UnlabelledImages
 from trainer.data.patterns import find_files
 from trainer.data.records.cells import Dialect, Notes, report
@@ -21,6 +20,7 @@ from trainer.data.tokens.collation import Padding
 from trainer.data.tokens.tokenizer import Tokenizing
 from trainer.errors import UserError
 from trainer.protocols import DataInfo, UnreadableSample
+from trainer.storage.arrays import ArrayWriter, private_arrays
 
 _TAKEN = re.compile(r"(input_)*(error|truncated|labels|top_k|(class|value|output)(_\d+)?|probability(_.*)?)")
 

@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 
 from trainer.config.schema import SPLITS
-from trainer.data.cache import ArrayWriter, stamps
 from trainer.data.holdout import review_text, text_spans
 from trainer.data.patterns import find_files
 from trainer.data.records.samples import Packed
@@ -21,6 +20,7 @@ from trainer.data.tokens.corpus import decoded_lines
 from trainer.data.tokens.tokenizer import USUAL_LENGTH, Tokenizing, in_words
 from trainer.errors import UserError
 from trainer.protocols import DataInfo, Purpose
+from trainer.storage.arrays import ArrayWriter, stamps
 
 log = logging.getLogger(__name__)
 

@@ -14,10 +14,10 @@ from typing import Any
 import numpy as np
 
 from trainer.config.schema import require_int
-from trainer.data.cache import ArrayWriter, CacheDir, MappedArrays, cached_arrays
 from trainer.data.records.index import Records
 from trainer.errors import UserError
 from trainer.protocols import DataInfo
+from trainer.storage.arrays import ArrayWriter, CacheDir, MappedArrays, cached_arrays
 
 log = logging.getLogger(__name__)
 

@@ -9,9 +9,9 @@ from pathlib import Path
 
 import numpy as np
 
-from trainer.data.cache import ArrayWriter, CacheDir, cached_arrays, stamps
 from trainer.data.tokens.corpus import read_lines
 from trainer.errors import UserError
+from trainer.storage.arrays import ArrayWriter, CacheDir, cached_arrays, stamps
 
 _BLOCK_TOKENS = 1 << 20
 

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from trainer.data.downloads import exclusively
 from trainer.errors import UserError, first_line
 from trainer.models.hub.side_files import copy_side_files, module_folders
+from trainer.storage.downloads import exclusively
 from trainer.storage.files import read_json, replacing_folder, write_json
 from trainer.storage.run_folder import RunFolder
 

@@ -18,10 +18,10 @@ from typing import Any, BinaryIO
 import numpy as np
 import torch
 
-from trainer.data.cache_pruning import mark_in_use, prune
-from trainer.data.downloads import exclusively
 from trainer.protocols import report_progress
+from trainer.storage.downloads import exclusively
 from trainer.storage.files import open_large, replacing
+from trainer.storage.pruning import mark_in_use, prune
 
 # A file holds the arrays, then JSON that describes them, and last the offset of that JSON.
 _FOOTER = struct.Struct("<Q")

@@ -17,11 +17,11 @@ from hub_models import write_csv
 from hypothesis import given
 from hypothesis import strategies as st
 
-from trainer.data.records.cells import Dialect, Notes
-from trainer.data.records.table_file import read_rows
 from trainer.data.records.unlabelled import UnlabelledRows
 from trainer.data.table import Table
 from trainer.errors import UserError
+from trainer.formats.cells import Dialect, Notes
+from trainer.formats.table import read_rows
 from trainer.protocols import DataInfo
 
 ROWS = [("#hi, there", "NA"), ("'tis; café", "007"), ("boys'", "1.0"), ('say "x"\nand y', "null"), ("2020-01-01", "1")]

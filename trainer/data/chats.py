@@ -28,16 +28,16 @@ from trainer.data.chat.layouts import (
 from trainer.data.chat.messages import BadSample, truth_of
 from trainer.data.chat.samples import ChatSamples, ChatStream, write_samples
 from trainer.data.limits import is_too_many, refuse_many_skipped
-from trainer.data.records.cells import Dialect, Notes
 from trainer.data.records.index import Columns, Record, Records, write_records
-from trainer.data.records.nulls import shape_of_feature, without_filling, without_nulls
 from trainer.data.records.source import names_in
-from trainer.data.records.table_file import is_table, read_rows
 from trainer.data.samples import Selection
 from trainer.data.streams import as_stream
 from trainer.data.table import Table, row_name
 from trainer.data.tokens.tokenizer import Tokenizing
 from trainer.errors import UserError, some
+from trainer.formats.cells import Dialect, Notes
+from trainer.formats.nulls import shape_of_feature, without_filling, without_nulls
+from trainer.formats.table import is_table, read_rows
 from trainer.protocols import DataInfo, Purpose
 from trainer.storage.arrays import ArrayWriter, MappedArrays, private_arrays
 from trainer.storage.files import open_text

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from trainer.config.schema import SPLITS
-from trainer.data.patterns import find_files
 from trainer.errors import UserError
+from trainer.formats.patterns import find_files
 
 
 def sources_in(settings: Mapping[str, Any]) -> list[Any]:

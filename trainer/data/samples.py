@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from trainer.data.records.cells import folded
 from trainer.errors import UserError, some
+from trainer.formats.cells import folded
 from trainer.protocols import DataInfo
 
 log = logging.getLogger(__name__)

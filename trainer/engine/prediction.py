@@ -16,7 +16,6 @@ from trainer.config.job import Job
 from trainer.config.schema import Config
 from trainer.config.targets import build
 from trainer.data.image.unlabelled import Listing, UnlabelledImages
-from trainer.data.records.table_file import is_table
 from trainer.data.records.unlabelled import UnlabelledRows
 from trainer.device.choice import autocast
 from trainer.device.cuda import without_cudnn_attention
@@ -26,6 +25,7 @@ from trainer.engine.parts import Parts
 from trainer.engine.placement import move, place, shard
 from trainer.engine.trained import Trained, find_weights, load_trained
 from trainer.errors import UserError, some
+from trainer.formats.table import is_table
 from trainer.loader.base import Loaded, Loader
 from trainer.loader.sampler import MicroBatch, ceil_div, evaluation_batch_size
 from trainer.loader.split import OpenSplit

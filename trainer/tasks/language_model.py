@@ -8,8 +8,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from trainer.compat import uncompiled
-from trainer.data.tokens.corpus import END_OF_LINE, UNKNOWN, split_line
 from trainer.errors import UserError
+from trainer.formats.lines import END_OF_LINE, UNKNOWN, split_line
 from trainer.protocols import IGNORED_LABEL, DataInfo, Outcome
 from trainer.tasks.decoder_loss import DecoderLoss
 from trainer.tasks.scores import perplexity

@@ -23,10 +23,10 @@ from trainer.data.chat.messages import (
     reasoning_in,
     truth_of,
 )
-from trainer.data.records.cells import folded
 from trainer.data.tokens.collation import LOSS_MASKS
 from trainer.data.tokens.tokenizer import shared_length
 from trainer.errors import some
+from trainer.formats.cells import folded
 from trainer.protocols import IGNORED_LABEL
 
 Example = dict[str, Any]

@@ -14,9 +14,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from trainer.data.records.cells import Nested, Notes, tidied
 from trainer.data.samples import match_labels
 from trainer.errors import UserError
+from trainer.formats.cells import Nested, Notes, tidied
 from trainer.protocols import DataInfo
 from trainer.storage.arrays import ArrayWriter, MappedArrays, Ragged
 

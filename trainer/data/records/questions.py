@@ -9,13 +9,13 @@ from typing import Any
 
 from trainer.data.chat.layouts import KNOWN_COLUMNS
 from trainer.data.chat.messages import BadSample
-from trainer.data.patterns import find_files
-from trainer.data.records.cells import Dialect, Notes, folded, report
 from trainer.data.records.index import in_batches
 from trainer.data.records.source import names_in
-from trainer.data.records.table_file import is_table, read_rows
-from trainer.data.tokens.corpus import decoded_lines
 from trainer.errors import UserError, some
+from trainer.formats.cells import Dialect, Notes, folded, report
+from trainer.formats.lines import decoded_lines
+from trainer.formats.patterns import find_files
+from trainer.formats.table import is_table, read_rows
 from trainer.storage.arrays import ArrayWriter, private_arrays
 
 

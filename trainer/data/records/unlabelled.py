@@ -10,15 +10,15 @@ from typing import Any
 import numpy as np
 
 from trainer.data.image.unlabelled import UnlabelledImages
-from trainer.data.patterns import find_files
-from trainer.data.records.cells import Dialect, Notes, report
 from trainer.data.records.index import in_batches, refuse_nested
 from trainer.data.records.source import names_in
-from trainer.data.records.table_file import read_rows
 from trainer.data.table import image_path
 from trainer.data.tokens.collation import Padding
 from trainer.data.tokens.tokenizer import Tokenizing
 from trainer.errors import UserError
+from trainer.formats.cells import Dialect, Notes, report
+from trainer.formats.patterns import find_files
+from trainer.formats.table import read_rows
 from trainer.protocols import DataInfo, UnreadableSample
 from trainer.storage.arrays import ArrayWriter, private_arrays
 

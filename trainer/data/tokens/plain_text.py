@@ -11,14 +11,14 @@ import numpy as np
 
 from trainer.config.schema import SPLITS
 from trainer.data.holdout import review_text, text_spans
-from trainer.data.patterns import find_files
 from trainer.data.records.samples import Packed
 from trainer.data.records.source import LabelledSource
-from trainer.data.records.table_file import is_table
 from trainer.data.text import find_text_files
-from trainer.data.tokens.corpus import decoded_lines
 from trainer.data.tokens.tokenizer import USUAL_LENGTH, Tokenizing, in_words
 from trainer.errors import UserError
+from trainer.formats.lines import decoded_lines
+from trainer.formats.patterns import find_files
+from trainer.formats.table import is_table
 from trainer.protocols import DataInfo, Purpose
 from trainer.storage.arrays import ArrayWriter, stamps
 

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import numpy as np
 
-from trainer.data.tokens.corpus import read_lines
 from trainer.errors import UserError
+from trainer.formats.lines import read_lines
 from trainer.storage.arrays import ArrayWriter, CacheDir, cached_arrays, stamps
 
 _BLOCK_TOKENS = 1 << 20

@@ -8,9 +8,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from trainer.data.records.cells import MOST_CHARACTERS, Nested, Wanted, as_cell, find_column, too_long
-from trainer.data.records.nulls import Shape, without_filling
 from trainer.errors import UserError, first_line
+from trainer.formats.cells import MOST_CHARACTERS, Nested, Wanted, as_cell, find_column, too_long
+from trainer.formats.nulls import Shape, without_filling
 
 _MOST_JSON_BYTES = 6 * MOST_CHARACTERS + 1000  # an escaped character takes six
 _ROWS_AT_ONCE = 256

@@ -9,8 +9,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
-from trainer.data.records.cells import MOST_CHARACTERS, Dialect, Notes, Wanted, find_column, folded, too_long
 from trainer.errors import UserError
+from trainer.formats.cells import MOST_CHARACTERS, Dialect, Notes, Wanted, find_column, folded, too_long
 from trainer.storage.files import open_text
 
 _SEPARATORS = (",", ";", "\t", "|")

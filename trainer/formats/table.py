@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from trainer.data.records.cells import Dialect, Notes, Wanted
-from trainer.data.records.csv_file import read_csv
-from trainer.data.records.typed_file import read_json, read_parquet
 from trainer.errors import UserError, first_line
+from trainer.formats.cells import Dialect, Notes, Wanted
+from trainer.formats.csv import read_csv
+from trainer.formats.typed import read_json, read_parquet
 from trainer.protocols import report_progress
 from trainer.storage.files import open_text
 

@@ -18,10 +18,10 @@ from common import hardware, run, seconds, spread
 from torch.utils.data import DataLoader
 from torchvision import datasets, transforms
 
-from trainer.data.image.index import open_index
 from trainer.data.image_folder import ImageFolder
 from trainer.data.text import Text
 from trainer.device.host import keep_freed_memory
+from trainer.images.index import open_index
 from trainer.loader.base import load
 from trainer.loader.sampler import BatchSampler
 from trainer.loader.split import OpenSplit

@@ -15,7 +15,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from trainer.config.schema import Config, OptimizerConfig
-from trainer.data.image.pixels import Normalizer
 from trainer.device import cuda, host
 from trainer.device.choice import check_visible_devices, choose_device
 from trainer.doctor import inspection
@@ -25,6 +24,7 @@ from trainer.engine.parts import Parts
 from trainer.engine.step import Staged
 from trainer.engine.task import BoundTask
 from trainer.errors import UserError
+from trainer.images.pixels import Normalizer
 from trainer.launcher import Launch
 from trainer.loader.recurrent_state import RecurrentState
 from trainer.loader.sampler import BatchSampler

@@ -26,13 +26,13 @@ from inprocess import alone
 from PIL import Image
 
 from trainer.config.schema import Config, TrainConfig
-from trainer.data.image import dataset, device_decoder
 from trainer.data.image_folder import ImageFolder
 from trainer.device import cuda, host
 from trainer.device.cuda_graph import CudaGraph
 from trainer.device.marks import Marks
+from trainer.images import dataset, device_decoder
+from trainer.images.trial import try_images
 from trainer.loader.choice import settle_decoding
-from trainer.loader.image_trial import try_images
 from trainer.loader.split import OpenSplit
 from trainer.watch.heartbeat import Heartbeat
 
@@ -158,7 +158,7 @@ def test_a_photo_that_the_gpu_cannot_shrink_enough_goes_the_cpus_way():
 @on_simulated_gpu
 @in_own_process
 def test_the_cache_on_the_gpu_is_compared_with_the_workers_crops():
-    from trainer.data.image import device_cache
+    from trainer.images import device_cache
 
     generated.photos("photos")
     with cuda.bound(GPU), pytest.MonkeyPatch.context() as patch:

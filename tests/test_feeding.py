@@ -12,9 +12,9 @@ from inprocess import alone
 from PIL import Image, ImageFilter
 
 from trainer.config.schema import Config, LoaderConfig
-from trainer.data.image import device_decoder
 from trainer.data.image_folder import ImageFolder
 from trainer.device.host import usable_cores
+from trainer.images import device_decoder
 from trainer.loader.choice import count_workers, settle_decoding
 from trainer.loader.indexed import IndexedLoader
 from trainer.loader.resident import ResidentLoader

@@ -70,7 +70,7 @@ def test_the_cache_is_reused_until_a_photo_changes_and_names_a_damaged_one(kind,
     pack()
     opened(kind, "val", cache=True)
     with monkeypatch.context() as patch:
-        patch.setattr("trainer.data.image.cache.decode", None)
+        patch.setattr("trainer.images.cache.decode", None)
         assert opened(kind, "val", cache=True)[0][0].max() > 200
     Image.new("RGB", (40, 40)).save("photos/val/blue/0.jpg")
     Path("photos/val/blue/1.jpg").write_bytes(b"not a photo")

@@ -18,11 +18,11 @@ import torchvision
 from harness import assert_same_weights, solo, summary, torchrun
 from PIL import Image
 
-from trainer.data.image import index as image_index
-from trainer.data.image.decoder import decode
 from trainer.data.image_folder import ImageFolder
 from trainer.data.samples import match_labels
 from trainer.errors import UserError
+from trainer.images import index as image_index
+from trainer.images.decoder import decode
 from trainer.protocols import DataInfo, UnreadableSample
 from trainer.storage.arrays import cached_arrays
 from trainer.tasks.classification import Classification
@@ -178,7 +178,7 @@ def test_the_index_and_the_cache_are_reused_until_the_files_change(monkeypatch):
     opened("val", cache=True)
     with monkeypatch.context() as patched:
         patched.setattr(image_index, "_scan", None)
-        patched.setattr("trainer.data.image.cache.decode", None)
+        patched.setattr("trainer.images.cache.decode", None)
         assert opened("val", cache=True)[0][0][..., 2].float().mean() > 200
     Image.new("RGB", (40, 40)).save(root / "val/blue/0.jpg")
     assert opened("val", cache=True)[0][0].max() == 0

@@ -9,8 +9,8 @@ from PIL import Image
 
 from trainer.checkpoint.weights import Weights, load_weights
 from trainer.config.schema import OptimizerConfig
-from trainer.data.image.decoder import read_for_evaluation
-from trainer.data.image.pixels import Normalizer
+from trainer.images.decoder import read_for_evaluation
+from trainer.images.pixels import Normalizer
 from trainer.models import zoo
 from trainer.optim.groups import parameter_groups
 

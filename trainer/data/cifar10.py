@@ -12,8 +12,8 @@ from typing import IO, Any
 import numpy as np
 
 from trainer.data.holdout import PublishedSplits
-from trainer.data.image.pixels import InMemoryImages, small_images
 from trainer.errors import UserError, first_line
+from trainer.images.pixels import InMemoryImages, small_images
 from trainer.protocols import DataInfo
 from trainer.storage.downloads import download
 

@@ -10,14 +10,14 @@ import numpy as np
 
 from trainer.config.schema import require, require_fraction
 from trainer.data.holdout import ContentHoldout, Items
-from trainer.data.image.cache import ImageFiles
-from trainer.data.image.dataset import Images
-from trainer.data.image.index import ImageIndex, content_keys, open_index
-from trainer.data.image.layout import find_splits
-from trainer.data.image.settings import ImageSettings, are_numbers, describe_images
-from trainer.data.image.statistics import mean_and_std, value_range
 from trainer.data.samples import Selection, match_labels
 from trainer.errors import some
+from trainer.images.cache import ImageFiles
+from trainer.images.dataset import Images
+from trainer.images.index import ImageIndex, content_keys, open_index
+from trainer.images.layout import find_splits
+from trainer.images.settings import ImageSettings, are_numbers, describe_images
+from trainer.images.statistics import mean_and_std, value_range
 from trainer.protocols import DataInfo
 
 log = logging.getLogger(__name__)

@@ -7,9 +7,9 @@ from typing import Any, ClassVar
 import numpy as np
 
 from trainer.data.holdout import PublishedSplits
-from trainer.data.image.pixels import InMemoryImages, small_images
 from trainer.errors import UserError
 from trainer.formats.idx import read_idx
+from trainer.images.pixels import InMemoryImages, small_images
 from trainer.protocols import DataInfo
 from trainer.storage.downloads import download
 

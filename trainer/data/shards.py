@@ -12,8 +12,6 @@ import numpy as np
 import torch
 
 from trainer.config.schema import require, require_int
-from trainer.data.image.cache import ImageFiles
-from trainer.data.image.decoder import FileBytes, has_image_extension
 from trainer.data.records.index import Columns, Record, Records
 from trainer.data.records.source import LabelledSource, names_in
 from trainer.data.samples import Samples, Selection, are_whole_numbers
@@ -23,6 +21,8 @@ from trainer.errors import UserError, some
 from trainer.formats.cells import Nested, Notes, as_cell
 from trainer.formats.patterns import find_files
 from trainer.formats.tar import TarSample, read_sample, scan_tar
+from trainer.images.cache import ImageFiles
+from trainer.images.decoder import FileBytes, has_image_extension
 from trainer.protocols import DataInfo, UnreadableSample
 
 _MOST_NUMBERED = 100_000

@@ -8,14 +8,14 @@ from pathlib import Path
 from typing import Any
 
 from trainer.config.schema import require
-from trainer.data.image.cache import ImageFiles
-from trainer.data.image.index import fingerprint
 from trainer.data.records.index import Columns, Record, Records
 from trainer.data.records.source import LabelledSource, names_in
 from trainer.data.tokens.plain_text import PlainText
 from trainer.errors import UserError
 from trainer.formats.cells import Dialect, Notes
 from trainer.formats.table import read_rows
+from trainer.images.cache import ImageFiles
+from trainer.images.index import fingerprint
 
 
 def open_table(target_kind: str, **settings: Any) -> "Table | PlainText":

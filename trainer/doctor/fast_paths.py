@@ -20,16 +20,16 @@ from torch import Tensor
 
 from trainer.config.job import Job
 from trainer.config.schema import Config, OptimizerConfig, TrainConfig
-from trainer.data.image.dataset import Images
-from trainer.data.image.device_decoder import EncodedImages
 from trainer.data.image_folder import ImageFolder
 from trainer.doctor.check import Check
 from trainer.doctor.language_paths import language_trials
 from trainer.engine.data_parts import build_source, open_split
 from trainer.engine.trainer import Trainer
 from trainer.errors import UserError, headline
+from trainer.images.dataset import Images
+from trainer.images.device_decoder import EncodedImages
+from trainer.images.trial import try_images
 from trainer.loader.choice import decoding_workers
-from trainer.loader.image_trial import try_images
 from trainer.loader.resident import ResidentLoader
 from trainer.loader.split import OpenSplit
 from trainer.models.convnet import ConvNet

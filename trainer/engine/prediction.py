@@ -15,7 +15,6 @@ import torch
 from trainer.config.job import Job
 from trainer.config.schema import Config
 from trainer.config.targets import build
-from trainer.data.image.unlabelled import Listing, UnlabelledImages
 from trainer.data.records.unlabelled import UnlabelledRows
 from trainer.device.choice import autocast
 from trainer.device.cuda import without_cudnn_attention
@@ -26,6 +25,7 @@ from trainer.engine.placement import move, place, shard
 from trainer.engine.trained import Trained, find_weights, load_trained
 from trainer.errors import UserError, some
 from trainer.formats.table import is_table
+from trainer.images.unlabelled import Listing, UnlabelledImages
 from trainer.loader.base import Loaded, Loader
 from trainer.loader.sampler import MicroBatch, ceil_div, evaluation_batch_size
 from trainer.loader.split import OpenSplit

@@ -10,7 +10,6 @@ from trainer.checkpoint.weights import Weights, read_on_all_ranks, read_weights
 from trainer.config.job import Job
 from trainer.config.options import is_hub_model
 from trainer.config.schema import PREPROCESSING_KEYS, Config
-from trainer.data.image.decoder import sides
 from trainer.engine.data_parts import build_source, call_optional, source_says
 from trainer.engine.frozen import needs_reference
 from trainer.engine.model_parts import build_model, tokenizer_of, with_base_dtype
@@ -19,6 +18,7 @@ from trainer.engine.strategy_choice import build_to_fit, choose
 from trainer.engine.task import BoundTask
 from trainer.engine.workload import frozen_companions
 from trainer.errors import UserError
+from trainer.images.decoder import sides
 from trainer.parallel.world import World
 from trainer.protocols import DataInfo
 from trainer.runtime.session import Session

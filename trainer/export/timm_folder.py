@@ -8,13 +8,13 @@ import torch
 
 from trainer.config.job import Job
 from trainer.config.options import is_built_in
-from trainer.data.image.decoder import sides
 from trainer.engine.trained import Trained
 from trainer.errors import first_line
 from trainer.export.answers import Differs, difference, require_same_weights
 from trainer.export.card import write_card
 from trainer.export.formats import TOLERANCE
 from trainer.export.rounding import dtype_of, narrowed, round_weights
+from trainer.images.decoder import sides
 from trainer.models.hub.pictures import is_prepared_as, trial_image
 
 

@@ -7,8 +7,8 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from trainer.data.image.decoder import is_litter
 from trainer.errors import UserError
+from trainer.images.decoder import is_litter
 
 _NAME = re.compile(r"((?:.*/|)[^./]+)\.([^/]+)")
 _META = re.compile(r"__[^/]*__($|/)")  # WebDataset's names for what is no sample

@@ -5,11 +5,11 @@ import math
 from dataclasses import replace
 
 from trainer.config.schema import Config
-from trainer.data.image.dataset import Images
-from trainer.data.image.device_decoder import EncodedImages
 from trainer.data.records.samples import Packed
 from trainer.errors import UserError
-from trainer.loader.image_trial import try_images
+from trainer.images.dataset import Images
+from trainer.images.device_decoder import EncodedImages
+from trainer.images.trial import try_images
 from trainer.loader.resident import fits
 from trainer.loader.split import OpenSplit
 from trainer.parallel.world import World

@@ -15,12 +15,12 @@ import numpy as np
 import torch
 from torch.utils.data import ConcatDataset, Subset, TensorDataset
 
-from trainer.data.image.decoder import FileBytes, ImageFile
-from trainer.data.image.pixels import InMemoryImages
 from trainer.data.mixture import Mixture
 from trainer.data.records.samples import Packed
 from trainer.data.samples import Samples
 from trainer.data.text import Streams
+from trainer.images.decoder import FileBytes, ImageFile
+from trainer.images.pixels import InMemoryImages
 
 _PROBES = 32
 _PROBED_VALUES = 16

@@ -14,8 +14,6 @@ import torch
 
 from trainer.config.schema import DATA_OF_KINDS, SPLITS, TARGET_KINDS, require
 from trainer.data.holdout import ContentHoldout, Items, require_val_fraction
-from trainer.data.image.cache import ImageFiles
-from trainer.data.image.settings import ImageSettings, describe_images
 from trainer.data.limits import MOST_SKIPPED, refuse_many_skipped, require_max_skipped
 from trainer.data.records.index import Columns, Record, Records, write_records
 from trainer.data.records.review import review_cells, review_twins
@@ -25,6 +23,8 @@ from trainer.data.tokens.tokenizer import USUAL_LENGTH, Tokenizing
 from trainer.errors import UserError, some
 from trainer.formats.cells import Notes, report
 from trainer.formats.patterns import find_files
+from trainer.images.cache import ImageFiles
+from trainer.images.settings import ImageSettings, describe_images
 from trainer.protocols import DataInfo
 from trainer.storage.arrays import ArrayWriter, cached_arrays, stamps
 

@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from trainer.data.image.unlabelled import UnlabelledImages
 from trainer.data.records.index import in_batches, refuse_nested
 from trainer.data.records.source import names_in
 from trainer.data.table import image_path
@@ -19,6 +18,7 @@ from trainer.errors import UserError
 from trainer.formats.cells import Dialect, Notes, report
 from trainer.formats.patterns import find_files
 from trainer.formats.table import read_rows
+from trainer.images.unlabelled import UnlabelledImages
 from trainer.protocols import DataInfo, UnreadableSample
 from trainer.storage.arrays import ArrayWriter, private_arrays
 

@@ -13,9 +13,9 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
-from trainer.data.image.decoder import ImageFile, decode, resize, sides, to_array
-from trainer.data.image.device_cache import longest_crop
 from trainer.errors import UserError
+from trainer.images.decoder import ImageFile, decode, resize, sides, to_array
+from trainer.images.device_cache import longest_crop
 from trainer.protocols import UnreadableSample
 from trainer.storage.arrays import ArrayWriter, CacheDir, cache_folder, cached_arrays
 

@@ -5,9 +5,9 @@ import os
 from pathlib import Path
 
 from trainer.config.schema import require
-from trainer.data.image.decoder import has_image_extension
-from trainer.data.image.index import class_folders
 from trainer.errors import UserError, some
+from trainer.images.decoder import has_image_extension
+from trainer.images.index import class_folders
 
 log = logging.getLogger(__name__)
 

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from trainer.config.schema import require, require_int
-from trainer.data.image.augmentation import Augmentation
-from trainer.data.image.cache import ImageCache, ImageFiles
-from trainer.data.image.dataset import Images
-from trainer.data.image.decoder import RESAMPLING, sides
 from trainer.data.samples import Selection
 from trainer.errors import UserError
+from trainer.images.augmentation import Augmentation
+from trainer.images.cache import ImageCache, ImageFiles
+from trainer.images.dataset import Images
+from trainer.images.decoder import RESAMPLING, sides
 from trainer.protocols import DataInfo
 
 _IMAGENET = {

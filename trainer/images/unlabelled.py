@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trainer.data.image.decoder import has_image_content, has_image_extension, is_litter, read_for_evaluation
-from trainer.data.image.index import walk
-from trainer.data.image.pixels import Normalizer
 from trainer.errors import UserError
+from trainer.images.decoder import has_image_content, has_image_extension, is_litter, read_for_evaluation
+from trainer.images.index import walk
+from trainer.images.pixels import Normalizer
 
 _EXAMPLES = 5
 

@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 from torch.utils.data import default_collate
 
-from trainer.data.image.augmentation import Crop, erased, resized
-from trainer.data.image.dataset import Images
-from trainer.data.image.decoder import ImageFile, PlainJpeg, decode, read_plain_jpeg, to_array
 from trainer.data.samples import Samples
 from trainer.errors import first_line, is_out_of_memory
+from trainer.images.augmentation import Crop, erased, resized
+from trainer.images.dataset import Images
+from trainer.images.decoder import ImageFile, PlainJpeg, decode, read_plain_jpeg, to_array
 from trainer.protocols import UnreadableSample
 
 _COMPARED_PHOTOS, _FILES_TRIED = 8, 200

@@ -11,8 +11,8 @@ from pathlib import Path
 
 import numpy as np
 
-from trainer.data.image.decoder import is_image, is_litter
 from trainer.errors import UserError
+from trainer.images.decoder import is_image, is_litter
 from trainer.protocols import report_progress
 from trainer.storage.arrays import ArrayWriter, CacheDir, MappedArrays, Ragged, cached_arrays, stamps
 

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from trainer.data.image.decoder import deep_values, read_for_evaluation
-from trainer.data.image.index import ImageIndex
 from trainer.errors import UserError
+from trainer.images.decoder import deep_values, read_for_evaluation
+from trainer.images.index import ImageIndex
 from trainer.protocols import UnreadableSample, report_progress
 
 log = logging.getLogger(__name__)

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trainer.data.image.augmentation import Augmentation, filter_of
-from trainer.data.image.decoder import sides
+from trainer.images.augmentation import Augmentation, filter_of
+from trainer.images.decoder import sides
 from trainer.protocols import Resident
 from trainer.storage.arrays import read_only_tensor
 

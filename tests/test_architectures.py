@@ -13,11 +13,11 @@ from inprocess import here
 
 import trainer
 from trainer.data.table import open_table
-from trainer.data.tokens.collation import Padding
 from trainer.errors import UserError
 from trainer.models.hub import files
 from trainer.protocols import DataInfo
 from trainer.tasks.causal_lm import CausalLM
+from trainer.text.collation import Padding
 
 DATA = "model.name=base", "data.train=t.jsonl", "data.val=t.jsonl", "data.input=q", "data.target=a", "data.workers=0"
 STEP = "optimizer=sgd", "optimizer.lr=0.1", "schedule=constant", "train.clip_norm=null", "train.precision=fp32"
@@ -85,7 +85,7 @@ def test_special_tokens_in_the_cells_are_not_doubled():
 @pytest.mark.parametrize("habits", ["sentencepiece", "bytes", "bytes that begin with the end"])
 @pytest.mark.parametrize("glue", [["\n", "\n\n", " ", "\n "], [" "]])
 def test_a_long_text_has_the_tokens_that_it_has_in_one_piece(habits, glue, monkeypatch):
-    monkeypatch.setattr("trainer.data.tokens.tokenizer._CHARACTERS_AT_ONCE", 500)
+    monkeypatch.setattr("trainer.text.tokenizer._CHARACTERS_AT_ONCE", 500)
     tokenizer, random = architectures.tokenizer(habits), np.random.RandomState(0)
     text = "".join(random.choice(architectures.WORDS) + random.choice(glue) for _ in range(3000)) + "fig\n"
     Path("t.txt").write_text(text)

@@ -10,10 +10,10 @@ import pytest
 from chat_models import CHATML, says, write
 from test_chats import ONE, TWO, shown
 
-from trainer.data.chat.encoding import prompt_tokens
-from trainer.data.chat.template import DEFAULT, ChatTemplate
 from trainer.data.chats import Chats
 from trainer.errors import UserError
+from trainer.text.chat.encoding import prompt_tokens
+from trainer.text.chat.template import DEFAULT, ChatTemplate
 
 
 def marked(**mark):

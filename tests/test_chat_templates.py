@@ -14,10 +14,10 @@ from chat_models import says
 from inprocess import unwatched
 
 from trainer.cli.preview import first_samples
-from trainer.data.chat.template import ChatTemplate
 from trainer.errors import UserError
 from trainer.given import Given
 from trainer.runtime.in_process import session_in_process
+from trainer.text.chat.template import ChatTemplate
 
 FOLDER = Path(trl.__file__).with_name("chat_templates")
 NAMES = sorted(path.stem for path in FOLDER.glob("*.jinja") if not path.stem.endswith("_training"))

@@ -98,7 +98,7 @@ def test_named_columns_and_train_on():
 def test_parquet_adds_no_null_to_a_tool_call_and_arguments_in_json_are_not_quoted_twice():
     import datasets
 
-    from trainer.data.chat.template import DEFAULT
+    from trainer.text.chat.template import DEFAULT
 
     def calling(arguments):
         call = {"type": "function", "function": {"name": "f", "arguments": arguments}}

@@ -17,13 +17,13 @@ from torch import nn
 
 import trainer
 from trainer.data.records.unlabelled import UnlabelledRows
-from trainer.data.tokens.alignment import pieces_of_text
 from trainer.errors import UserError
 from trainer.images.decoder import centre_crop
 from trainer.protocols import DataInfo
 from trainer.tasks.batches import output_rows
 from trainer.tasks.entities import entities, read_scheme
 from trainer.tasks.token_classification import Sentence, Tags
+from trainer.text.alignment import pieces_of_text
 
 CPU = ["devices=cpu"]
 

@@ -16,10 +16,10 @@ from hypothesis import strategies as st
 from torch.nn import functional
 
 from trainer.data.text import Streams, Text
-from trainer.data.tokens import words
 from trainer.errors import UserError
 from trainer.models.recurrent import RecurrentModel
 from trainer.tasks import decoder_loss
+from trainer.text import words
 
 CLEAN = "the café is open\nso is the bar\n"
 

@@ -21,13 +21,13 @@ from test_packing import samples
 from test_token_budget import CHATS, FSDP, JOB, PAIRS, files  # noqa: F401
 
 from trainer.config.schema import Config
-from trainer.data.tokens.collation import Padding
 from trainer.errors import UserError
 from trainer.protocols import DataInfo
 from trainer.tasks.causal_lm import CausalLM
 from trainer.tasks.language.fusion import find_sites
 from trainer.tasks.language.kernels import liger
 from trainer.tasks.setup import Setup
+from trainer.text.collation import Padding
 
 ALL = ["varlen attention", "RMSNorm", "RoPE", "gated MLP", "bf16 residuals"]
 GROUPED = {"num_attention_heads": 4, "num_key_value_heads": 2, "num_hidden_layers": 2, "initializer_range": 0.1}

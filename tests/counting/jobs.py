@@ -27,7 +27,6 @@ from trainer import deferred
 from trainer.cli.estimate import workload_of
 from trainer.config.jobs import local_jobs
 from trainer.config.overrides import parse
-from trainer.data.chat.samples import ChatSamples
 from trainer.device.choice import autocast
 from trainer.device.cuda import map_tensors
 from trainer.engine.data_parts import build_source, open_split
@@ -55,6 +54,7 @@ from trainer.tasks.language.head import Head
 from trainer.tasks.language.log_probabilities import Transform
 from trainer.tasks.language.packing import bare_model
 from trainer.tasks.setup import Setup
+from trainer.text.chat.samples import ChatSamples
 from trainer.watch.heartbeat import Heartbeat
 
 LLAMA_3_8B = {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32, "vocab_size": 128_256}

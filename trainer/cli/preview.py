@@ -9,10 +9,10 @@ from trainer.config.schema import require_int
 from trainer.engine.data_parts import build_source, open_split, target_kind
 from trainer.engine.loaders import build_loaders
 from trainer.engine.model_parts import build_outline, tokenizer_of
-from trainer.engine.preview import first_batch, preview
 from trainer.errors import UserError
 from trainer.protocols import DataInfo
 from trainer.runtime.session import Session
+from trainer.text.preview import first_batch, preview
 
 log = logging.getLogger(__name__)
 

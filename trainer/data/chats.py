@@ -13,8 +13,21 @@ from typing import Any
 import numpy as np
 
 from trainer.config.schema import require
-from trainer.data.chat.encoding import LEFT_OUT, Encoder, describe_counts
-from trainer.data.chat.layouts import (
+from trainer.data.limits import is_too_many, refuse_many_skipped
+from trainer.data.records.index import Columns, Record, Records, write_records
+from trainer.data.records.source import names_in
+from trainer.data.samples import Selection
+from trainer.data.streams import as_stream
+from trainer.data.table import Table, row_name
+from trainer.errors import UserError, some
+from trainer.formats.cells import Dialect, Notes
+from trainer.formats.nulls import shape_of_feature, without_filling, without_nulls
+from trainer.formats.table import is_table, read_rows
+from trainer.protocols import DataInfo, Purpose
+from trainer.storage.arrays import ArrayWriter, MappedArrays, private_arrays
+from trainer.storage.files import open_text
+from trainer.text.chat.encoding import LEFT_OUT, Encoder, describe_counts
+from trainer.text.chat.layouts import (
     KNOWN_COLUMNS,
     OR_IGNORE,
     Example,
@@ -25,22 +38,9 @@ from trainer.data.chat.layouts import (
     read_example,
     use_extras,
 )
-from trainer.data.chat.messages import BadSample, truth_of
-from trainer.data.chat.samples import ChatSamples, ChatStream, write_samples
-from trainer.data.limits import is_too_many, refuse_many_skipped
-from trainer.data.records.index import Columns, Record, Records, write_records
-from trainer.data.records.source import names_in
-from trainer.data.samples import Selection
-from trainer.data.streams import as_stream
-from trainer.data.table import Table, row_name
-from trainer.data.tokens.tokenizer import Tokenizing
-from trainer.errors import UserError, some
-from trainer.formats.cells import Dialect, Notes
-from trainer.formats.nulls import shape_of_feature, without_filling, without_nulls
-from trainer.formats.table import is_table, read_rows
-from trainer.protocols import DataInfo, Purpose
-from trainer.storage.arrays import ArrayWriter, MappedArrays, private_arrays
-from trainer.storage.files import open_text
+from trainer.text.chat.messages import BadSample, truth_of
+from trainer.text.chat.samples import ChatSamples, ChatStream, write_samples
+from trainer.text.tokenizer import Tokenizing
 
 log = logging.getLogger(__name__)
 

@@ -16,10 +16,10 @@ from torch.utils.data import ConcatDataset, DataLoader, Dataset, IterableDataset
 from trainer.config.schema import require_int
 from trainer.data.holdout import random_rows, report_leak, require_val_fraction
 from trainer.data.streams import as_stream
-from trainer.data.tokens.collation import Padding
 from trainer.data.wrappers import View, owners, with_members
 from trainer.errors import UserError, some
 from trainer.protocols import DataInfo, Purpose
+from trainer.text.collation import Padding
 
 log = logging.getLogger(__name__)
 

@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from trainer.config.schema import require
+from trainer.data.plain_text import PlainText
 from trainer.data.records.index import Columns, Record, Records
 from trainer.data.records.source import LabelledSource, names_in
-from trainer.data.tokens.plain_text import PlainText
 from trainer.errors import UserError
 from trainer.formats.cells import Dialect, Notes
 from trainer.formats.table import read_rows

@@ -14,11 +14,11 @@ from trainer.data.records.index import Columns, Records, in_batches
 from trainer.data.records.source import names_in
 from trainer.data.samples import Samples, Selection
 from trainer.data.table import Table
-from trainer.data.tokens.collation import Padding
-from trainer.data.tokens.tokenizer import Tokenizing
 from trainer.errors import UserError
 from trainer.protocols import DataInfo
 from trainer.storage.arrays import ArrayWriter, MappedArrays
+from trainer.text.collation import Padding
+from trainer.text.tokenizer import Tokenizing
 
 log = logging.getLogger(__name__)
 

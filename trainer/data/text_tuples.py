@@ -18,14 +18,14 @@ from trainer.data.records.index import Columns, Record, Records, hash_of, in_bat
 from trainer.data.records.source import names_in
 from trainer.data.samples import Samples, Selection
 from trainer.data.table import Table
-from trainer.data.tokens.collation import Padding
-from trainer.data.tokens.prompts import prompts_for
-from trainer.data.tokens.tokenizer import Tokenizing
 from trainer.errors import UserError
 from trainer.formats.cells import Dialect, Nested, Notes, folded
 from trainer.formats.table import read_rows
 from trainer.protocols import DataInfo
 from trainer.storage.arrays import ArrayWriter, MappedArrays
+from trainer.text.collation import Padding
+from trainer.text.prompts import prompts_for
+from trainer.text.tokenizer import Tokenizing
 
 log = logging.getLogger(__name__)
 

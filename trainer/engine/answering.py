@@ -11,7 +11,6 @@ from typing import Any
 
 import torch
 
-from trainer.data.chat.messages import BadSample
 from trainer.data.records.questions import Questions, names_file
 from trainer.data.records.unlabelled import beside_predictions
 from trainer.device.choice import autocast
@@ -23,6 +22,7 @@ from trainer.loader.sampler import MicroBatch, ceil_div, evaluation_batch_size
 from trainer.loader.seeds import derive
 from trainer.report.console import progress_bar
 from trainer.runtime.session import Session
+from trainer.text.chat.messages import BadSample
 
 Row = dict[str, Any]
 

@@ -32,7 +32,6 @@ from trainer.engine.parts import build_named
 from trainer.engine.pass_limits import last_failure, limit_passes
 from trainer.engine.phased_step import PhasedStepBuilder
 from trainer.engine.placement import place, prepare_blocks, prepare_task, shard
-from trainer.engine.preview import first_batch, preview
 from trainer.engine.step_builder import StepBuilder
 from trainer.engine.task_state import SavedState
 from trainer.engine.tokens import tokens_at_peak
@@ -55,6 +54,7 @@ from trainer.report.recorder import Recorder
 from trainer.runtime.session import Session
 from trainer.storage.torch_files import refuse_unloadable
 from trainer.tasks.phases import Phases
+from trainer.text.preview import first_batch, preview
 
 log = logging.getLogger(__name__)
 

@@ -12,12 +12,12 @@ from torch import nn
 from trainer.config.options import is_built_in, is_hub_model
 from trainer.config.schema import Config
 from trainer.data import chats
-from trainer.data.tokens import tokenizer
 from trainer.engine.activations import Activations, PassStyle, measure, outline_of, roughly, text_config
 from trainer.engine.data_parts import target_kind
 from trainer.loader.split import OpenSplit
 from trainer.parallel.world import World
 from trainer.tasks.setup import wants_tuned_step
+from trainer.text import tokenizer
 
 _LANGUAGE_KINDS = ("text", "preference")
 _KINDS_WITH_TWO_TEXTS = ("preference", "sequence", "vector")

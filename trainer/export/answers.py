@@ -9,12 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trainer.data.tokens.prompts import prompt_length
 from trainer.models.hub.pictures import is_prepared_as, trial_image
 from trainer.models.hub.trials import TEXTS, unwrapped
 from trainer.protocols import report_progress
 from trainer.tasks.embeddings import vectors_of
 from trainer.tasks.language.generation import Generation
+from trainer.text.prompts import prompt_length
 
 _NEW_TOKENS = 4
 _CHAT = [{"role": "user", "content": TEXTS[0]}]

@@ -14,8 +14,6 @@ import torch
 
 from trainer.config.job import Job
 from trainer.config.options import is_built_in
-from trainer.data.tokens.prompts import prompts_for
-from trainer.data.tokens.tokenizer import Tokenizing
 from trainer.engine.trained import Trained
 from trainer.errors import UserError, first_line
 from trainer.export import adapters, timm_folder
@@ -33,6 +31,8 @@ from trainer.storage.files import replacing_folder, write_json
 from trainer.tasks.embeddings import Embeddings
 from trainer.tasks.sentence_head import SentenceHead
 from trainer.tasks.seq2seq import Seq2Seq
+from trainer.text.prompts import prompts_for
+from trainer.text.tokenizer import Tokenizing
 
 log = logging.getLogger(__name__)
 

@@ -5,7 +5,6 @@ import math
 from dataclasses import replace
 
 from trainer.config.schema import Config
-from trainer.data.records.samples import Packed
 from trainer.errors import UserError
 from trainer.images.dataset import Images
 from trainer.images.device_decoder import EncodedImages
@@ -13,6 +12,7 @@ from trainer.images.trial import try_images
 from trainer.loader.resident import fits
 from trainer.loader.split import OpenSplit
 from trainer.parallel.world import World
+from trainer.text.samples import Packed
 
 log = logging.getLogger(__name__)
 

@@ -16,11 +16,11 @@ import torch
 from torch.utils.data import ConcatDataset, Subset, TensorDataset
 
 from trainer.data.mixture import Mixture
-from trainer.data.records.samples import Packed
 from trainer.data.samples import Samples
 from trainer.data.text import Streams
 from trainer.images.decoder import FileBytes, ImageFile
 from trainer.images.pixels import InMemoryImages
+from trainer.text.samples import Packed
 
 _PROBES = 32
 _PROBED_VALUES = 16

@@ -9,10 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from trainer.data.chat.messages import BadSample
 from trainer.data.records.source import names_in
-from trainer.data.tokens.collation import LOSS_MASKS
-from trainer.data.tokens.tokenizer import Tokenizing
 from trainer.errors import UserError
 from trainer.protocols import IGNORED_LABEL, DataInfo, Outcome
 from trainer.tasks.batches import refuse_unused
@@ -24,6 +21,9 @@ from trainer.tasks.language.packing import Packing, Rows, bare_model, choose_pac
 from trainer.tasks.language.tuning import Tuning, tune
 from trainer.tasks.scores import perplexity
 from trainer.tasks.setup import Setup
+from trainer.text.chat.messages import BadSample
+from trainer.text.collation import LOSS_MASKS
+from trainer.text.tokenizer import Tokenizing
 
 _USUAL_KEYS = {"input_ids", "attention_mask", "labels"}
 _PACKING_KEYS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx", "shift_labels")

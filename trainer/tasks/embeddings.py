@@ -10,14 +10,14 @@ from torch.nn import functional
 
 from trainer.config.schema import require
 from trainer.data.records.questions import cell_of
-from trainer.data.tokens.prompts import prompt_length, prompts_for
-from trainer.data.tokens.tokenizer import Tokenizing
 from trainer.errors import UserError
 from trainer.protocols import DataInfo, Outcome, WholeBatch
 from trainer.tasks.batches import rounded
 from trainer.tasks.language.generation import padded
 from trainer.tasks.sentence_head import SentenceHead
 from trainer.tasks.setup import Setup
+from trainer.text.prompts import prompt_length, prompts_for
+from trainer.text.tokenizer import Tokenizing
 
 POOLINGS = ("mean", "cls", "lasttoken")
 _ENTRIES_AT_ONCE = 1 << 24

@@ -11,11 +11,11 @@ from torch import nn
 
 from trainer.config.schema import require, require_int
 from trainer.data.records.questions import cell_of
-from trainer.data.tokens.tokenizer import Tokenizing
 from trainer.errors import UserError
 from trainer.protocols import IGNORED_LABEL, DataInfo, Outcome
 from trainer.tasks.language.generation import Generation, padded, stop_tokens_of
 from trainer.tasks.setup import Setup
+from trainer.text.tokenizer import Tokenizing
 
 _PACKAGES = {"chrf": ("sacrebleu", "sacrebleu"), "rouge": ("rouge_score", "rouge-score")}
 _SHOWN_INPUTS = 3

@@ -10,13 +10,13 @@ from torch import nn
 from torch.nn import functional
 
 from trainer.data.records.questions import cell_of
-from trainer.data.tokens.alignment import Aligner, Piece, Window, listed, pieces_of_text, pieces_of_words
-from trainer.data.tokens.tokenizer import USUAL_LENGTH, Tokenizing
 from trainer.errors import UserError
 from trainer.protocols import IGNORED_LABEL, DataInfo, Outcome
 from trainer.tasks.entities import entities, read_scheme
 from trainer.tasks.language.generation import padded
 from trainer.tasks.setup import Setup
+from trainer.text.alignment import Aligner, Piece, Window, listed, pieces_of_text, pieces_of_words
+from trainer.text.tokenizer import USUAL_LENGTH, Tokenizing
 
 
 @dataclass

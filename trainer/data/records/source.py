@@ -17,9 +17,7 @@ from trainer.data.holdout import ContentHoldout, Items, require_val_fraction
 from trainer.data.limits import MOST_SKIPPED, refuse_many_skipped, require_max_skipped
 from trainer.data.records.index import Columns, Record, Records, write_records
 from trainer.data.records.review import review_cells, review_twins
-from trainer.data.records.samples import Packed, TextSamples, TextWindows
 from trainer.data.samples import Selection, are_whole_numbers, as_whole_number
-from trainer.data.tokens.tokenizer import USUAL_LENGTH, Tokenizing
 from trainer.errors import UserError, some
 from trainer.formats.cells import Notes, report
 from trainer.formats.patterns import find_files
@@ -27,6 +25,8 @@ from trainer.images.cache import ImageFiles
 from trainer.images.settings import ImageSettings, describe_images
 from trainer.protocols import DataInfo
 from trainer.storage.arrays import ArrayWriter, cached_arrays, stamps
+from trainer.text.samples import Packed, TextSamples, TextWindows
+from trainer.text.tokenizer import USUAL_LENGTH, Tokenizing
 
 log = logging.getLogger(__name__)
 

@@ -12,8 +12,6 @@ import numpy as np
 from trainer.data.records.index import in_batches, refuse_nested
 from trainer.data.records.source import names_in
 from trainer.data.table import image_path
-from trainer.data.tokens.collation import Padding
-from trainer.data.tokens.tokenizer import Tokenizing
 from trainer.errors import UserError
 from trainer.formats.cells import Dialect, Notes, report
 from trainer.formats.patterns import find_files
@@ -21,6 +19,8 @@ from trainer.formats.table import read_rows
 from trainer.images.unlabelled import UnlabelledImages
 from trainer.protocols import DataInfo, UnreadableSample
 from trainer.storage.arrays import ArrayWriter, private_arrays
+from trainer.text.collation import Padding
+from trainer.text.tokenizer import Tokenizing
 
 _TAKEN = re.compile(r"(input_)*(error|truncated|labels|top_k|(class|value|output)(_\d+)?|probability(_.*)?)")
 

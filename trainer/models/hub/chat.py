@@ -4,8 +4,8 @@ import logging
 import re
 from typing import Any
 
-from trainer.data.chat.template import DEFAULT, ChatTemplate
-from trainer.data.tokens.tokenizer import added_around
+from trainer.text.chat.template import DEFAULT, ChatTemplate
+from trainer.text.tokenizer import added_around
 
 log = logging.getLogger(__name__)
 

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from trainer import deferred
-from trainer.data.tokens.tokenizer import added_around
 from trainer.errors import UserError
+from trainer.text.tokenizer import added_around
 
 log = logging.getLogger(__name__)
 

@@ -8,13 +8,13 @@ from typing import Any
 
 import torch
 
-from trainer.data.chat.encoding import prompt_tokens
-from trainer.data.chat.layouts import Row, read_question
-from trainer.data.chat.messages import BadSample
-from trainer.data.chat.template import ChatTemplate
-from trainer.data.tokens.tokenizer import CHARACTERS_OF_A_TOKEN, Tokenizing
 from trainer.protocols import IGNORED_LABEL
 from trainer.tasks.language.generation import Generation, padded, stop_tokens_of, until_stop
+from trainer.text.chat.encoding import prompt_tokens
+from trainer.text.chat.layouts import Row, read_question
+from trainer.text.chat.messages import BadSample
+from trainer.text.chat.template import ChatTemplate
+from trainer.text.tokenizer import CHARACTERS_OF_A_TOKEN, Tokenizing
 
 _SHOWN_TOKENS, _OPENING_TOKENS = 64, 8
 

@@ -12,7 +12,10 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from trainer.data.chat.messages import (
+from trainer.errors import some
+from trainer.formats.cells import folded
+from trainer.protocols import IGNORED_LABEL
+from trainer.text.chat.messages import (
     REASONING_KEYS,
     BadSample,
     Message,
@@ -23,11 +26,8 @@ from trainer.data.chat.messages import (
     reasoning_in,
     truth_of,
 )
-from trainer.data.tokens.collation import LOSS_MASKS
-from trainer.data.tokens.tokenizer import shared_length
-from trainer.errors import some
-from trainer.formats.cells import folded
-from trainer.protocols import IGNORED_LABEL
+from trainer.text.collation import LOSS_MASKS
+from trainer.text.tokenizer import shared_length
 
 Example = dict[str, Any]
 

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
-from trainer.data.chat.messages import BadSample, Message
-from trainer.data.chat.template import ANOTHER, ChatTemplate
+from trainer.text.chat.messages import BadSample, Message
+from trainer.text.chat.template import ANOTHER, ChatTemplate
 
 
 def with_shown_tools(template: ChatTemplate, messages: list[Message], options: dict[str, Any]) -> dict[str, Any]:

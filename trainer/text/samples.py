@@ -7,9 +7,9 @@ import torch
 
 from trainer.data.records.index import Records
 from trainer.data.samples import Samples, Selection, parts_of_rows
-from trainer.data.tokens.collation import Padding
 from trainer.protocols import IGNORED_LABEL
 from trainer.storage.arrays import MappedArrays
+from trainer.text.collation import Padding
 
 
 class TextSamples(Samples):

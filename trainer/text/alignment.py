@@ -6,9 +6,9 @@ import json
 import re
 from typing import Any, NamedTuple
 
-from trainer.data.chat.messages import BadSample
-from trainer.data.tokens.tokenizer import Tokenizing, added_around
 from trainer.errors import UserError
+from trainer.text.chat.messages import BadSample
+from trainer.text.tokenizer import Tokenizing, added_around
 
 _PUNCTUATION = "\"'()[]{}.,;:!?\u2018\u2019\u201c\u201d\u201e«»…¿¡"
 

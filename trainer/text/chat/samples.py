@@ -8,15 +8,15 @@ from typing import Any
 import numpy as np
 from torch.utils.data import IterableDataset
 
-from trainer.data.chat.encoding import LEFT_OUT, Encoder, Sequence, describe_counts
-from trainer.data.chat.layouts import Example, lack_of
-from trainer.data.chat.messages import BadSample
 from trainer.data.limits import refuse_many_skipped
 from trainer.data.records.index import Records
 from trainer.data.samples import Samples, Selection, parts_of_rows
-from trainer.data.tokens.collation import Padding
 from trainer.errors import UserError
 from trainer.storage.arrays import ArrayWriter, MappedArrays
+from trainer.text.chat.encoding import LEFT_OUT, Encoder, Sequence, describe_counts
+from trainer.text.chat.layouts import Example, lack_of
+from trainer.text.chat.messages import BadSample
+from trainer.text.collation import Padding
 
 log = logging.getLogger(__name__)
 

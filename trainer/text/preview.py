@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from trainer.data.tokens.collation import LOSS_MASKS
 from trainer.loader.base import Loader
 from trainer.loader.sampler import MicroBatch
 from trainer.protocols import IGNORED_LABEL, DataInfo
+from trainer.text.collation import LOSS_MASKS
 
 
 def first_batch(loader: Loader, count: int) -> Any:

@@ -9,14 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from trainer.data.chat.layouts import Example, scored_turns
-from trainer.data.chat.messages import BadSample, Message, is_marked_off
-from trainer.data.chat.spans import check_nothing_is_dropped, find_spans
-from trainer.data.chat.template import ChatTemplate
-from trainer.data.chat.tools import with_shown_tools
-from trainer.data.tokens.tokenizer import CHARACTERS_OF_A_TOKEN, Tokenizing, in_words, shared_length
 from trainer.errors import UserError
 from trainer.protocols import IGNORED_LABEL
+from trainer.text.chat.layouts import Example, scored_turns
+from trainer.text.chat.messages import BadSample, Message, is_marked_off
+from trainer.text.chat.spans import check_nothing_is_dropped, find_spans
+from trainer.text.chat.template import ChatTemplate
+from trainer.text.chat.tools import with_shown_tools
+from trainer.text.tokenizer import CHARACTERS_OF_A_TOKEN, Tokenizing, in_words, shared_length
 
 Sequence = dict[str, np.ndarray]  # input_ids, and labels that are aligned with them
 

@@ -7,9 +7,9 @@ import re
 from contextlib import suppress
 from typing import Any
 
-from trainer.data.chat.controls import Controls
-from trainer.data.chat.messages import REASONING_KEYS, BadSample, Message
 from trainer.errors import UserError, first_line
+from trainer.text.chat.controls import Controls
+from trainer.text.chat.messages import REASONING_KEYS, BadSample, Message
 
 _LIKE_A_TOKEN = r"<[^<>\s]+>|\[/?[A-Z_]+\]|\[\|\w+\|\]"
 _LIKE_AN_END = re.compile(r"(?i)end|eo[stm]|</s>|turn\|>")

@@ -11,9 +11,9 @@ import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from trainer.data.chat.messages import REASONING_KEYS, BadSample, Message
-from trainer.data.chat.template import ANOTHER, ChatTemplate
-from trainer.data.tokens.tokenizer import shared_length
+from trainer.text.chat.messages import REASONING_KEYS, BadSample, Message
+from trainer.text.chat.template import ANOTHER, ChatTemplate
+from trainer.text.tokenizer import shared_length
 
 _MARKER = re.compile(r"qzqz(\d+)zqzq")
 _UNIT = re.compile(r"<[^<>\s]+>|\w+|.", re.DOTALL)

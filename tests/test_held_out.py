@@ -152,7 +152,7 @@ def test_the_best_weights_are_those_that_were_scored():
 def test_copies_of_a_sample_stay_on_one_side():
     import numpy as np
 
-    from trainer.data.holdout import ContentHoldout, Items
+    from trainer.splits.holdout import ContentHoldout, Items
 
     random = np.random.RandomState(0)
     contents = random.permutation(np.repeat(np.arange(200), random.randint(1, 5, 200)))

@@ -19,11 +19,11 @@ from harness import assert_same_weights, solo, summary, torchrun
 from PIL import Image
 
 from trainer.data.image_folder import ImageFolder
-from trainer.data.samples import match_labels
 from trainer.errors import UserError
 from trainer.images import index as image_index
 from trainer.images.decoder import decode
 from trainer.protocols import DataInfo, UnreadableSample
+from trainer.splits.selection import match_labels
 from trainer.storage.arrays import cached_arrays
 from trainer.tasks.classification import Classification
 

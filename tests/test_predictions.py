@@ -16,10 +16,10 @@ from test_tables import json_lines, parquet, saved
 from torch import nn
 
 import trainer
-from trainer.data.records.unlabelled import UnlabelledRows
 from trainer.errors import UserError
 from trainer.images.decoder import centre_crop
 from trainer.protocols import DataInfo
+from trainer.splits.unlabelled import UnlabelledRows
 from trainer.tasks.batches import output_rows
 from trainer.tasks.entities import entities, read_scheme
 from trainer.tasks.token_classification import Sentence, Tags

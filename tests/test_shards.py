@@ -18,10 +18,10 @@ from hypothesis import strategies as st
 from trainer.config.schema import LoaderConfig
 from trainer.data.image_folder import ImageFolder
 from trainer.data.shards import Shards
-from trainer.data.streams import as_stream
 from trainer.errors import UserError
 from trainer.loader.order import InterleavedOrder
 from trainer.loader.stream_reader import StreamReader
+from trainer.splits.streams import as_stream
 
 
 def write(samples, per_shard=20):

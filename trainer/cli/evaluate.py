@@ -9,7 +9,6 @@ import numpy as np
 
 from trainer.cli.output import check_output, writing
 from trainer.config.job import Job
-from trainer.data.privacy import keep_as_private, sources_in
 from trainer.engine.evaluation import Evaluation, evaluate
 from trainer.loader.base import load
 from trainer.loader.sampler import MicroBatch
@@ -19,6 +18,7 @@ from trainer.report import pictures
 from trainer.report.board import Board
 from trainer.report.classifier import write_report
 from trainer.runtime.session import Session
+from trainer.splits.privacy import keep_as_private, sources_in
 from trainer.storage.files import write_json
 
 log = logging.getLogger(__name__)

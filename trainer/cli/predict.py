@@ -8,13 +8,13 @@ from pathlib import Path
 
 from trainer.cli.output import check_output, writing
 from trainer.config.job import Job
-from trainer.data.privacy import keep_as_private
-from trainer.data.records.questions import names_file
 from trainer.engine.answering import answer, can_answer
 from trainer.engine.prediction import Row, continue_prompt, continues_text, load_for_prediction, predict
 from trainer.protocols import report_progress
 from trainer.report.tables import csv_rows
 from trainer.runtime.session import Session
+from trainer.splits.privacy import keep_as_private
+from trainer.splits.questions import names_file
 from trainer.storage.files import replacing, to_json
 
 log = logging.getLogger(__name__)

@@ -13,17 +13,17 @@ from typing import Any
 import numpy as np
 
 from trainer.config.schema import require
-from trainer.data.limits import is_too_many, refuse_many_skipped
-from trainer.data.records.index import Columns, Record, Records, write_records
-from trainer.data.records.source import names_in
-from trainer.data.samples import Selection
-from trainer.data.streams import as_stream
 from trainer.data.table import Table, row_name
 from trainer.errors import UserError, some
 from trainer.formats.cells import Dialect, Notes
 from trainer.formats.nulls import shape_of_feature, without_filling, without_nulls
 from trainer.formats.table import is_table, read_rows
 from trainer.protocols import DataInfo, Purpose
+from trainer.splits.limits import is_too_many, refuse_many_skipped
+from trainer.splits.record_source import names_in
+from trainer.splits.records import Columns, Record, Records, write_records
+from trainer.splits.selection import Selection
+from trainer.splits.streams import as_stream
 from trainer.storage.arrays import ArrayWriter, MappedArrays, private_arrays
 from trainer.storage.files import open_text
 from trainer.text.chat.encoding import LEFT_OUT, Encoder, describe_counts

@@ -11,10 +11,10 @@ from typing import IO, Any
 
 import numpy as np
 
-from trainer.data.holdout import PublishedSplits
 from trainer.errors import UserError, first_line
 from trainer.images.pixels import InMemoryImages, small_images
 from trainer.protocols import DataInfo
+from trainer.splits.holdout import PublishedSplits
 from trainer.storage.downloads import download
 
 _CLASSES = ["airplane", "automobile", "bird", "cat", "deer", "dog", "frog", "horse", "ship", "truck"]

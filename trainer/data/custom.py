@@ -14,11 +14,11 @@ import torch
 from torch.utils.data import ConcatDataset, DataLoader, Dataset, IterableDataset, Subset
 
 from trainer.config.schema import require_int
-from trainer.data.holdout import random_rows, report_leak, require_val_fraction
-from trainer.data.streams import as_stream
-from trainer.data.wrappers import View, owners, with_members
 from trainer.errors import UserError, some
 from trainer.protocols import DataInfo, Purpose
+from trainer.splits.holdout import random_rows, report_leak, require_val_fraction
+from trainer.splits.streams import as_stream
+from trainer.splits.wrappers import View, owners, with_members
 from trainer.text.collation import Padding
 
 log = logging.getLogger(__name__)

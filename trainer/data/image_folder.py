@@ -9,8 +9,6 @@ from typing import Any
 import numpy as np
 
 from trainer.config.schema import require, require_fraction
-from trainer.data.holdout import ContentHoldout, Items
-from trainer.data.samples import Selection, match_labels
 from trainer.errors import some
 from trainer.images.cache import ImageFiles
 from trainer.images.dataset import Images
@@ -19,6 +17,8 @@ from trainer.images.layout import find_splits
 from trainer.images.settings import ImageSettings, are_numbers, describe_images
 from trainer.images.statistics import mean_and_std, value_range
 from trainer.protocols import DataInfo
+from trainer.splits.holdout import ContentHoldout, Items
+from trainer.splits.selection import Selection, match_labels
 
 log = logging.getLogger(__name__)
 

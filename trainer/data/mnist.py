@@ -6,11 +6,11 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from trainer.data.holdout import PublishedSplits
 from trainer.errors import UserError
 from trainer.formats.idx import read_idx
 from trainer.images.pixels import InMemoryImages, small_images
 from trainer.protocols import DataInfo
+from trainer.splits.holdout import PublishedSplits
 from trainer.storage.downloads import download
 
 _SIDE = 28

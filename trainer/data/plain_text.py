@@ -10,14 +10,14 @@ from typing import Any
 import numpy as np
 
 from trainer.config.schema import SPLITS
-from trainer.data.holdout import review_text, text_spans
-from trainer.data.records.source import LabelledSource
 from trainer.data.text import find_text_files
 from trainer.errors import UserError
 from trainer.formats.lines import decoded_lines
 from trainer.formats.patterns import find_files
 from trainer.formats.table import is_table
 from trainer.protocols import DataInfo, Purpose
+from trainer.splits.holdout import review_text, text_spans
+from trainer.splits.record_source import LabelledSource
 from trainer.storage.arrays import ArrayWriter, stamps
 from trainer.text.samples import Packed
 from trainer.text.tokenizer import USUAL_LENGTH, Tokenizing, in_words

@@ -12,9 +12,6 @@ import numpy as np
 import torch
 
 from trainer.config.schema import require, require_int
-from trainer.data.records.index import Columns, Record, Records
-from trainer.data.records.source import LabelledSource, names_in
-from trainer.data.samples import Samples, Selection, are_whole_numbers
 from trainer.errors import UserError, some
 from trainer.formats.cells import Nested, Notes, as_cell
 from trainer.formats.patterns import find_files
@@ -22,6 +19,9 @@ from trainer.formats.tar import TarSample, read_sample, scan_tar
 from trainer.images.cache import ImageFiles
 from trainer.images.decoder import FileBytes, has_image_extension
 from trainer.protocols import DataInfo, UnreadableSample
+from trainer.splits.record_source import LabelledSource, names_in
+from trainer.splits.records import Columns, Record, Records
+from trainer.splits.selection import Samples, Selection, are_whole_numbers
 from trainer.text.collation import Padding
 from trainer.text.tokenizer import Tokenizing
 

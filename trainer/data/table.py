@@ -9,13 +9,13 @@ from typing import Any
 
 from trainer.config.schema import require
 from trainer.data.plain_text import PlainText
-from trainer.data.records.index import Columns, Record, Records
-from trainer.data.records.source import LabelledSource, names_in
 from trainer.errors import UserError
 from trainer.formats.cells import Dialect, Notes
 from trainer.formats.table import read_rows
 from trainer.images.cache import ImageFiles
 from trainer.images.index import fingerprint
+from trainer.splits.record_source import LabelledSource, names_in
+from trainer.splits.records import Columns, Record, Records
 
 
 def open_table(target_kind: str, **settings: Any) -> "Table | PlainText":

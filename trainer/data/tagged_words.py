@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 
 from trainer.config.schema import require
-from trainer.data.records.index import Columns, Record, Records
-from trainer.data.records.source import names_in
-from trainer.data.samples import Samples, Selection, are_whole_numbers, match_labels, parts_of_rows
 from trainer.data.table import Table, row_name
 from trainer.errors import UserError
 from trainer.formats.cells import Nested, Notes
 from trainer.protocols import IGNORED_LABEL, DataInfo
+from trainer.splits.record_source import names_in
+from trainer.splits.records import Columns, Record, Records
+from trainer.splits.selection import Samples, Selection, are_whole_numbers, match_labels, parts_of_rows
 from trainer.storage.arrays import ArrayWriter, MappedArrays
 from trainer.text.alignment import Aligner, listed
 from trainer.text.chat.messages import BadSample

@@ -13,10 +13,10 @@ import torch
 from torch import Tensor
 
 from trainer.config.schema import require, require_int
-from trainer.data.holdout import review_text, text_spans
 from trainer.errors import UserError, some
 from trainer.formats.lines import END_OF_LINE, UNKNOWN
 from trainer.protocols import IGNORED_LABEL, DataInfo, Purpose, Resident
+from trainer.splits.holdout import review_text, text_spans
 from trainer.storage.arrays import read_only_tensor
 from trainer.text.words import Tokens, open_tokens
 

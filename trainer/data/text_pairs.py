@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 
 from trainer.config.schema import require
-from trainer.data.limits import is_too_many
-from trainer.data.records.index import Columns, Records, in_batches
-from trainer.data.records.source import names_in
-from trainer.data.samples import Samples, Selection
 from trainer.data.table import Table
 from trainer.errors import UserError
 from trainer.protocols import DataInfo
+from trainer.splits.limits import is_too_many
+from trainer.splits.record_source import names_in
+from trainer.splits.records import Columns, Records, in_batches
+from trainer.splits.selection import Samples, Selection
 from trainer.storage.arrays import ArrayWriter, MappedArrays
 from trainer.text.collation import Padding
 from trainer.text.tokenizer import Tokenizing

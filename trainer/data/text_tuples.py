@@ -14,14 +14,14 @@ import numpy as np
 import torch
 
 from trainer.config.schema import require
-from trainer.data.records.index import Columns, Record, Records, hash_of, in_batches
-from trainer.data.records.source import names_in
-from trainer.data.samples import Samples, Selection
 from trainer.data.table import Table
 from trainer.errors import UserError
 from trainer.formats.cells import Dialect, Nested, Notes, folded
 from trainer.formats.table import read_rows
 from trainer.protocols import DataInfo
+from trainer.splits.record_source import names_in
+from trainer.splits.records import Columns, Record, Records, hash_of, in_batches
+from trainer.splits.selection import Samples, Selection
 from trainer.storage.arrays import ArrayWriter, MappedArrays
 from trainer.text.collation import Padding
 from trainer.text.prompts import prompts_for

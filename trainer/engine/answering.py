@@ -11,8 +11,6 @@ from typing import Any
 
 import torch
 
-from trainer.data.records.questions import Questions, names_file
-from trainer.data.records.unlabelled import beside_predictions
 from trainer.device.choice import autocast
 from trainer.engine.placement import move, prepare_task
 from trainer.engine.trained import Trained
@@ -22,6 +20,8 @@ from trainer.loader.sampler import MicroBatch, ceil_div, evaluation_batch_size
 from trainer.loader.seeds import derive
 from trainer.report.console import progress_bar
 from trainer.runtime.session import Session
+from trainer.splits.questions import Questions, names_file
+from trainer.splits.unlabelled import beside_predictions
 from trainer.text.chat.messages import BadSample
 
 Row = dict[str, Any]

@@ -13,12 +13,12 @@ from trainer.config.options import is_built_in, is_hub_model, is_option
 from trainer.config.schema import DATA_OF_KINDS, SPLITS, TARGET_KINDS, Config, named_sets
 from trainer.config.targets import build, locate
 from trainer.data.custom import Datasets
-from trainer.data.privacy import keep_as_private, sources_in
-from trainer.data.sets import Sets
 from trainer.errors import UserError, headline
 from trainer.loader.seeds import derive, seed_host
 from trainer.loader.split import OpenSplit, has_single_samples
 from trainer.protocols import DataInfo, DataSource
+from trainer.splits.named_sets import Sets
+from trainer.splits.privacy import keep_as_private, sources_in
 
 
 def target_kind(config: Config, if_unstated: str = "class") -> str:

@@ -15,7 +15,6 @@ import torch
 from trainer.config.job import Job
 from trainer.config.schema import Config
 from trainer.config.targets import build
-from trainer.data.records.unlabelled import UnlabelledRows
 from trainer.device.choice import autocast
 from trainer.device.cuda import without_cudnn_attention
 from trainer.engine.loaders import build_loaders
@@ -34,6 +33,7 @@ from trainer.parallel.world import World
 from trainer.protocols import WholeBatch
 from trainer.report.console import progress_bar
 from trainer.runtime.session import Session
+from trainer.splits.unlabelled import UnlabelledRows
 from trainer.tasks.batches import argument_names, named_inputs, output_rows, required_arguments
 from trainer.tasks.notices import WarnsOnce
 

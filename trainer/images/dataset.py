@@ -7,13 +7,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trainer.data.samples import Samples, Selection
 from trainer.images.augmentation import Augmentation
 from trainer.images.cache import ImageCache
 from trainer.images.decoder import ImageFile, centre_crop, decode, read_for_evaluation, sides
 from trainer.images.device_cache import CachedOnDevice
 from trainer.images.pixels import Normalizer
 from trainer.protocols import Resident
+from trainer.splits.selection import Samples, Selection
 
 
 class Images(Samples):

@@ -11,12 +11,12 @@ import torch
 from torch import Tensor
 from torch.utils.data import default_collate
 
-from trainer.data.samples import Samples
 from trainer.errors import first_line, is_out_of_memory
 from trainer.images.augmentation import Crop, erased, resized
 from trainer.images.dataset import Images
 from trainer.images.decoder import ImageFile, PlainJpeg, decode, read_plain_jpeg, to_array
 from trainer.protocols import UnreadableSample
+from trainer.splits.selection import Samples
 
 _COMPARED_PHOTOS, _FILES_TRIED = 8, 200
 _MOST_MEAN_DIFFERENCE = 3.0  # of 255; decoders differ in how they enlarge the colour planes

@@ -5,13 +5,13 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from trainer.config.schema import require, require_int
-from trainer.data.samples import Selection
 from trainer.errors import UserError
 from trainer.images.augmentation import Augmentation
 from trainer.images.cache import ImageCache, ImageFiles
 from trainer.images.dataset import Images
 from trainer.images.decoder import RESAMPLING, sides
 from trainer.protocols import DataInfo
+from trainer.splits.selection import Selection
 
 _IMAGENET = {
     "size": 224,

@@ -15,11 +15,11 @@ import numpy as np
 import torch
 from torch.utils.data import ConcatDataset, Subset, TensorDataset
 
-from trainer.data.mixture import Mixture
-from trainer.data.samples import Samples
 from trainer.data.text import Streams
 from trainer.images.decoder import FileBytes, ImageFile
 from trainer.images.pixels import InMemoryImages
+from trainer.splits.mixture import Mixture
+from trainer.splits.selection import Samples
 from trainer.text.samples import Packed
 
 _PROBES = 32

@@ -11,13 +11,13 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset, IterableDataset, Subset, TensorDataset, default_collate
 
-from trainer.data.mixture import Mixture
-from trainer.data.samples import Samples
-from trainer.data.wrappers import owners
 from trainer.device.cuda import map_tensors
 from trainer.errors import UserError
 from trainer.loader.order import MixedOrder, OwnOrder
 from trainer.protocols import Resident, take_rows
+from trainer.splits.mixture import Mixture
+from trainer.splits.selection import Samples
+from trainer.splits.wrappers import owners
 
 _last_told: list[tuple[Any, int]] = []  # the split whose datasets were last given an epoch, and that epoch
 

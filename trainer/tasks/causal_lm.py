@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from trainer.data.records.source import names_in
 from trainer.errors import UserError
 from trainer.protocols import IGNORED_LABEL, DataInfo, Outcome
+from trainer.splits.record_source import names_in
 from trainer.tasks.batches import refuse_unused
 from trainer.tasks.language.answers import Answers, prompts_in
 from trainer.tasks.language.generation import Generation

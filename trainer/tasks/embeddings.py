@@ -9,9 +9,9 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from trainer.config.schema import require
-from trainer.data.records.questions import cell_of
 from trainer.errors import UserError
 from trainer.protocols import DataInfo, Outcome, WholeBatch
+from trainer.splits.questions import cell_of
 from trainer.tasks.batches import rounded
 from trainer.tasks.language.generation import padded
 from trainer.tasks.sentence_head import SentenceHead

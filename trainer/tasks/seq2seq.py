@@ -10,9 +10,9 @@ import torch
 from torch import nn
 
 from trainer.config.schema import require, require_int
-from trainer.data.records.questions import cell_of
 from trainer.errors import UserError
 from trainer.protocols import IGNORED_LABEL, DataInfo, Outcome
+from trainer.splits.questions import cell_of
 from trainer.tasks.language.generation import Generation, padded, stop_tokens_of
 from trainer.tasks.setup import Setup
 from trainer.text.tokenizer import Tokenizing

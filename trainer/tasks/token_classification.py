@@ -9,9 +9,9 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from trainer.data.records.questions import cell_of
 from trainer.errors import UserError
 from trainer.protocols import IGNORED_LABEL, DataInfo, Outcome
+from trainer.splits.questions import cell_of
 from trainer.tasks.entities import entities, read_scheme
 from trainer.tasks.language.generation import padded
 from trainer.tasks.setup import Setup

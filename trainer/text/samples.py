@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from trainer.data.records.index import Records
-from trainer.data.samples import Samples, Selection, parts_of_rows
 from trainer.protocols import IGNORED_LABEL
+from trainer.splits.records import Records
+from trainer.splits.selection import Samples, Selection, parts_of_rows
 from trainer.storage.arrays import MappedArrays
 from trainer.text.collation import Padding
 

@@ -14,9 +14,9 @@ from typing import Any
 import numpy as np
 
 from trainer.config.schema import require_int
-from trainer.data.records.index import Records
 from trainer.errors import UserError
 from trainer.protocols import DataInfo
+from trainer.splits.records import Records
 from trainer.storage.arrays import ArrayWriter, CacheDir, MappedArrays, cached_arrays
 
 log = logging.getLogger(__name__)

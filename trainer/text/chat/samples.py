@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 from torch.utils.data import IterableDataset
 
-from trainer.data.limits import refuse_many_skipped
-from trainer.data.records.index import Records
-from trainer.data.samples import Samples, Selection, parts_of_rows
 from trainer.errors import UserError
+from trainer.splits.limits import refuse_many_skipped
+from trainer.splits.records import Records
+from trainer.splits.selection import Samples, Selection, parts_of_rows
 from trainer.storage.arrays import ArrayWriter, MappedArrays
 from trainer.text.chat.encoding import LEFT_OUT, Encoder, Sequence, describe_counts
 from trainer.text.chat.layouts import Example, lack_of

@@ -13,17 +13,17 @@ import numpy as np
 import torch
 
 from trainer.config.schema import DATA_OF_KINDS, SPLITS, TARGET_KINDS, require
-from trainer.data.holdout import ContentHoldout, Items, require_val_fraction
-from trainer.data.limits import MOST_SKIPPED, refuse_many_skipped, require_max_skipped
-from trainer.data.records.index import Columns, Record, Records, write_records
-from trainer.data.records.review import review_cells, review_twins
-from trainer.data.samples import Selection, are_whole_numbers, as_whole_number
 from trainer.errors import UserError, some
 from trainer.formats.cells import Notes, report
 from trainer.formats.patterns import find_files
 from trainer.images.cache import ImageFiles
 from trainer.images.settings import ImageSettings, describe_images
 from trainer.protocols import DataInfo
+from trainer.splits.holdout import ContentHoldout, Items, require_val_fraction
+from trainer.splits.limits import MOST_SKIPPED, refuse_many_skipped, require_max_skipped
+from trainer.splits.records import Columns, Record, Records, write_records
+from trainer.splits.review import review_cells, review_twins
+from trainer.splits.selection import Selection, are_whole_numbers, as_whole_number
 from trainer.storage.arrays import ArrayWriter, cached_arrays, stamps
 from trainer.text.samples import Packed, TextSamples, TextWindows
 from trainer.text.tokenizer import USUAL_LENGTH, Tokenizing

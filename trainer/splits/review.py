@@ -6,9 +6,9 @@ from collections import Counter
 
 import numpy as np
 
-from trainer.data.limits import MOST_SKIPPED, is_too_many
-from trainer.data.records.index import Records
 from trainer.errors import UserError, some
+from trainer.splits.limits import MOST_SKIPPED, is_too_many
+from trainer.splits.records import Records
 
 log = logging.getLogger(__name__)
 

@@ -9,8 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from trainer.data.records.index import in_batches, refuse_nested
-from trainer.data.records.source import names_in
 from trainer.data.table import image_path
 from trainer.errors import UserError
 from trainer.formats.cells import Dialect, Notes, report
@@ -18,6 +16,8 @@ from trainer.formats.patterns import find_files
 from trainer.formats.table import read_rows
 from trainer.images.unlabelled import UnlabelledImages
 from trainer.protocols import DataInfo, UnreadableSample
+from trainer.splits.record_source import names_in
+from trainer.splits.records import in_batches, refuse_nested
 from trainer.storage.arrays import ArrayWriter, private_arrays
 from trainer.text.collation import Padding
 from trainer.text.tokenizer import Tokenizing

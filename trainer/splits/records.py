@@ -14,10 +14,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from trainer.data.samples import match_labels
 from trainer.errors import UserError
 from trainer.formats.cells import Nested, Notes, tidied
 from trainer.protocols import DataInfo
+from trainer.splits.selection import match_labels
 from trainer.storage.arrays import ArrayWriter, MappedArrays, Ragged
 
 _ROWS_AT_ONCE, _CHARACTERS_AT_ONCE = 4096, 1 << 22

@@ -7,13 +7,13 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from trainer.data.records.index import in_batches
-from trainer.data.records.source import names_in
 from trainer.errors import UserError, some
 from trainer.formats.cells import Dialect, Notes, folded, report
 from trainer.formats.lines import decoded_lines
 from trainer.formats.patterns import find_files
 from trainer.formats.table import is_table, read_rows
+from trainer.splits.record_source import names_in
+from trainer.splits.records import in_batches
 from trainer.storage.arrays import ArrayWriter, private_arrays
 from trainer.text.chat.layouts import KNOWN_COLUMNS
 from trainer.text.chat.messages import BadSample

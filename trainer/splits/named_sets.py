@@ -6,10 +6,10 @@ from dataclasses import replace
 from typing import Any
 
 from trainer.config.schema import SPLITS, named_sets
-from trainer.data.mixture import Mixture, whole_shares
-from trainer.data.samples import are_whole_numbers
 from trainer.errors import UserError
 from trainer.protocols import DataInfo, Purpose
+from trainer.splits.mixture import Mixture, whole_shares
+from trainer.splits.selection import are_whole_numbers
 
 
 class Sets:

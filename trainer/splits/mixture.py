@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 from torch.utils.data import Dataset, IterableDataset
 
-from trainer.data.samples import Samples
-from trainer.data.wrappers import owners
 from trainer.errors import UserError, some
+from trainer.splits.selection import Samples
+from trainer.splits.wrappers import owners
 
 _LONGEST_ROUND = 100_000
 

@@ -1,1 +1,0 @@
-"""The index of labelled samples that tables and shards share."""

@@ -26,10 +26,10 @@ from trainer.engine.task import BoundTask
 from trainer.errors import UserError
 from trainer.images.pixels import Normalizer
 from trainer.launcher import Launch
-from trainer.loader.recurrent_state import RecurrentState
 from trainer.loader.sampler import BatchSampler
 from trainer.models import classic, convnet, recurrent, zoo
 from trainer.protocols import DataInfo
+from trainer.state.recurrent import RecurrentState
 from trainer.tasks.classification import Classification
 from trainer.tasks.language_model import LanguageModel
 from trainer.tasks.regression import Regression

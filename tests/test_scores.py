@@ -12,10 +12,10 @@ from torch import nn
 from torch.nn.functional import cross_entropy
 
 import trainer
-from trainer.checkpoint.progress import monitored_tag
 from trainer.config.schema import Config
 from trainer.errors import JobError, UserError
 from trainer.protocols import Outcome, UnreadableSample
+from trainer.state.progress import monitored_tag
 
 # The loss falls, so a run that wants it high has its best weights after the first epoch.
 FIRST_IS_BEST = ("train.monitor=val/loss", "train.monitor_mode=max", "train.epochs=3")

@@ -1,1 +1,1 @@
-"""The state of a run, and how it is saved, read and resumed."""
+"""Checkpoint files: how they are written, kept and read."""

@@ -7,7 +7,6 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from trainer.checkpoint.files import kept_checkpoints, peek
-from trainer.checkpoint.progress import Progress, beats, direction, find_tag, monitored_tag, tags_of
 from trainer.config.environment import without_secrets
 from trainer.config.job import Job
 from trainer.config.relocation import counterpart, relocated
@@ -16,6 +15,7 @@ from trainer.errors import UserError, some
 from trainer.loader.fingerprint import Fingerprint, differs, fingerprint
 from trainer.loader.split import OpenSplit
 from trainer.protocols import DataInfo
+from trainer.state.progress import Progress, beats, direction, find_tag, monitored_tag, tags_of
 from trainer.storage.run_folder import RunFolder
 
 log = logging.getLogger(__name__)

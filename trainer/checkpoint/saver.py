@@ -6,9 +6,9 @@ from collections.abc import Callable
 
 from trainer.checkpoint.files import CheckpointWriter
 from trainer.checkpoint.shard_writer import ShardWriter
-from trainer.checkpoint.state import TrainState
 from trainer.config.schema import CheckpointConfig
 from trainer.parallel.world import World
+from trainer.state.train_state import TrainState
 from trainer.storage.run_folder import RunFolder
 from trainer.storage.torch_files import SHARDED_FORMAT
 

@@ -7,7 +7,6 @@ from typing import Any
 from torch import nn
 from tqdm import tqdm
 
-from trainer.checkpoint.state import TrainState
 from trainer.config.job import Job
 from trainer.config.schema import Config
 from trainer.engine.cuda_graph.graphed_step import OWN_CODE
@@ -17,6 +16,7 @@ from trainer.loader.sampler import BatchSampler, ceil_div
 from trainer.models.hub.quantization import Packed
 from trainer.parallel.sync_batchnorm import sync_norms
 from trainer.report.console import format_metrics
+from trainer.state.train_state import TrainState
 from trainer.storage.files import read_json
 from trainer.storage.run_folder import RunFolder
 from trainer.tasks.language.head import has_extra_loss

@@ -5,7 +5,6 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from trainer.checkpoint.progress import nested
 from trainer.checkpoint.weights import Weights
 from trainer.config.job import Job
 from trainer.engine.data_parts import build_source, call_optional, names_of, open_given, open_split, split_names
@@ -24,6 +23,7 @@ from trainer.protocols import DataInfo, DataSource, Outcome
 from trainer.report.classifier import Tally
 from trainer.report.console import format_metrics, progress_bar
 from trainer.runtime.session import Session
+from trainer.state.progress import nested
 
 log = logging.getLogger(__name__)
 

@@ -27,13 +27,13 @@ from trainer.engine.task import OwnState
 from trainer.engine.whole_batch import Groups
 from trainer.errors import UserError, some
 from trainer.loader.base import Loaded, Loader, load, seed_micro_batch
-from trainer.loader.recurrent_state import RecurrentState
 from trainer.loader.sampler import MicroBatch, evaluation_batch_size, evaluation_micro_batches
 from trainer.loader.split import OpenSplit
 from trainer.loader.stream import StreamLoader
 from trainer.parallel.buffers import Buffers
 from trainer.parallel.world import World
 from trainer.protocols import Outcome, WholeBatch
+from trainer.state.recurrent import RecurrentState
 
 log = logging.getLogger(__name__)
 

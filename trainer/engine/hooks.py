@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from trainer.checkpoint.progress import Progress
 from trainer.compat import tree_leaves
 from trainer.engine.modes import buffers_guarded, evaluation_mode, modes_guarded
 from trainer.errors import UserError
@@ -15,6 +14,7 @@ from trainer.optim.ema import EMA
 from trainer.parallel.world import World
 from trainer.report import pictures
 from trainer.report.recorder import Recorder
+from trainer.state.progress import Progress
 from trainer.storage.torch_files import refuse_unloadable
 
 _MOMENTS = ("on_start", "after_step", "after_validation")

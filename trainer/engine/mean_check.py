@@ -19,7 +19,6 @@ import torch
 from torch import Tensor, nn
 
 from trainer import compat
-from trainer.checkpoint.attributes import numbers_kept
 from trainer.device.choice import autocast
 from trainer.device.cuda import map_tensors
 from trainer.engine.modes import evaluation_mode, is_random_or_batchwise
@@ -30,6 +29,7 @@ from trainer.loader.seeds import HostGenerators
 from trainer.parallel.buffers import Buffers
 from trainer.parallel.sync_batchnorm import sync_norms
 from trainer.protocols import Outcome, Sums
+from trainer.state.attributes import numbers_kept
 
 log = logging.getLogger(__name__)
 

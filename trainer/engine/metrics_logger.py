@@ -3,8 +3,6 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from trainer.checkpoint.progress import Scores, nested, tags_of
-from trainer.checkpoint.state import TrainState
 from trainer.config.job import Job
 from trainer.config.schema import flatten
 from trainer.engine.step import PendingStep, StepResult
@@ -12,6 +10,8 @@ from trainer.engine.timing import Breakdown, Throughput
 from trainer.parallel.world import World
 from trainer.report.profiler import StepProfiler
 from trainer.report.recorder import Recorder, RunDescription
+from trainer.state.progress import Scores, nested, tags_of
+from trainer.state.train_state import TrainState
 from trainer.storage.run_folder import RunFolder
 
 _ALWAYS_COMPARED = ("seed", "optimizer.name", "optimizer.lr", "schedule.name", "train.batch_size", "train.epochs")

@@ -7,9 +7,9 @@ from functools import partial
 import torch
 from torch import nn
 
-from trainer.checkpoint.state import TrainState
 from trainer.checkpoint.weights import Weights, read_on_all_ranks, read_weights
 from trainer.compat import with_versions_of
+from trainer.state.train_state import TrainState
 from trainer.storage.run_folder import RunFolder
 from trainer.storage.torch_files import copy_out
 

@@ -7,7 +7,6 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from trainer.checkpoint.state import TrainState
 from trainer.config.schema import Config, OptimizerConfig, ParameterGroup
 from trainer.config.value_checks import check
 from trainer.device.cuda import map_tensors
@@ -22,6 +21,7 @@ from trainer.optim.groups import matching
 from trainer.optim.optimizer import Optimizer
 from trainer.parallel.strategy import Strategy
 from trainer.protocols import Phase
+from trainer.state.train_state import TrainState
 
 
 @contextmanager

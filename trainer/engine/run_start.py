@@ -9,7 +9,6 @@ from typing import Any
 
 from trainer.checkpoint.files import newest_checkpoint, settle_on
 from trainer.checkpoint.resume import review_monitor
-from trainer.checkpoint.state import TrainState
 from trainer.checkpoint.weights import Weights
 from trainer.config.job import Job
 from trainer.config.migrations import migrated_checkpoint
@@ -20,6 +19,7 @@ from trainer.report.metrics_file import read_rows
 from trainer.report.trackers import require_trackers
 from trainer.runtime.fault_replay import replay_command
 from trainer.runtime.session import Session
+from trainer.state.train_state import TrainState
 from trainer.storage.files import read_json
 from trainer.storage.run_folder import RunFolder
 

@@ -14,7 +14,6 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch import Tensor
 
-from trainer.checkpoint.state import TrainState
 from trainer.config.schema import Config
 from trainer.device.choice import autocast
 from trainer.device.host_values import HostValues
@@ -34,6 +33,7 @@ from trainer.parallel.buffers import Snapshot
 from trainer.parallel.strategy import StepStats
 from trainer.parallel.world import World
 from trainer.protocols import Outcome, Phase
+from trainer.state.train_state import TrainState
 
 if TYPE_CHECKING:
     from trainer.engine.cuda_graph.graphed_step import GraphedStep

@@ -9,7 +9,6 @@ from typing import Any
 
 from torch import nn
 
-from trainer.checkpoint.state import TrainState
 from trainer.config.schema import Config
 from trainer.engine.cuda_graph.graphed_step import GraphedStep
 from trainer.engine.first_gradients import FirstGradients
@@ -34,6 +33,7 @@ from trainer.parallel.strategy import ModelWithLoss, Strategy
 from trainer.parallel.sync_batchnorm import sync_norms
 from trainer.parallel.world import World
 from trainer.protocols import WholeBatch
+from trainer.state.train_state import TrainState
 from trainer.tasks.phases import Phases
 
 log = logging.getLogger(__name__)

@@ -5,7 +5,6 @@ import functools
 import logging
 from typing import Any
 
-from trainer.checkpoint.attributes import Attributes
 from trainer.checkpoint.weights import Weights, read_on_all_ranks, read_weights
 from trainer.config.job import Job
 from trainer.config.options import is_hub_model
@@ -22,6 +21,7 @@ from trainer.images.decoder import sides
 from trainer.parallel.world import World
 from trainer.protocols import DataInfo
 from trainer.runtime.session import Session
+from trainer.state.attributes import Attributes
 from trainer.storage.torch_files import SHARDED_FORMAT
 
 log = logging.getLogger(__name__)

@@ -8,12 +8,7 @@ from typing import Any
 
 from torch import nn
 
-from trainer.checkpoint.attributes import Attributes, numbers_kept
-from trainer.checkpoint.freezing import Freezing
-from trainer.checkpoint.identity import Identity
-from trainer.checkpoint.progress import Progress
 from trainer.checkpoint.resume import is_finished, review_config, review_samples
-from trainer.checkpoint.state import TrainState
 from trainer.checkpoint.weights import Weights, base_of, read_on_all_ranks
 from trainer.config.job import Job
 from trainer.config.options import is_built_in
@@ -40,7 +35,6 @@ from trainer.engine.validation import Validation
 from trainer.engine.workload import Workload
 from trainer.errors import some
 from trainer.loader.choice import settle_decoding
-from trainer.loader.recurrent_state import RecurrentState
 from trainer.loader.sampler import MicroBatch, training_sampler
 from trainer.loader.split import OpenSplit
 from trainer.loader.stream import StreamLoader
@@ -52,6 +46,12 @@ from trainer.parallel.sync_batchnorm import synchronize_norms
 from trainer.parallel.world import World
 from trainer.report.recorder import Recorder
 from trainer.runtime.session import Session
+from trainer.state.attributes import Attributes, numbers_kept
+from trainer.state.freezing import Freezing
+from trainer.state.identity import Identity
+from trainer.state.progress import Progress
+from trainer.state.recurrent import RecurrentState
+from trainer.state.train_state import TrainState
 from trainer.storage.torch_files import refuse_unloadable
 from trainer.tasks.phases import Phases
 from trainer.text.preview import first_batch, preview

@@ -6,7 +6,6 @@ from typing import Any
 from torch import nn
 from torch.utils.data import Subset
 
-from trainer.checkpoint.progress import direction
 from trainer.checkpoint.resume import review_classes, review_size
 from trainer.checkpoint.weights import RUN_WEIGHTS, Weights, read_on_all_ranks, read_weights
 from trainer.config.job import Job
@@ -25,6 +24,7 @@ from trainer.loader.split import OpenSplit
 from trainer.optim.default_rate import suited_rates
 from trainer.parallel.world import World
 from trainer.protocols import DataInfo
+from trainer.state.progress import direction
 
 log = logging.getLogger(__name__)
 

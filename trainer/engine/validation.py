@@ -3,12 +3,12 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from trainer.checkpoint.progress import Scores, tags_of
-from trainer.checkpoint.state import TrainState
 from trainer.engine.data_parts import names_of
 from trainer.engine.evaluator import Evaluator
 from trainer.engine.other_weights import best_weights
 from trainer.loader.base import Loader
+from trainer.state.progress import Scores, tags_of
+from trainer.state.train_state import TrainState
 from trainer.storage.run_folder import RunFolder
 
 

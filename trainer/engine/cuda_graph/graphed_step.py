@@ -7,7 +7,6 @@ import logging
 from collections.abc import Callable
 from typing import Any
 
-from trainer.checkpoint.state import TrainState
 from trainer.config.options import is_hub_model, is_option
 from trainer.config.schema import Config, flatten
 from trainer.device import host
@@ -22,6 +21,7 @@ from trainer.errors import UserError, headline
 from trainer.loader.base import Loader
 from trainer.loader.sampler import BatchSampler
 from trainer.parallel.world import World
+from trainer.state.train_state import TrainState
 
 log = logging.getLogger(__name__)
 

@@ -5,12 +5,7 @@ from typing import Any, Protocol
 
 from torch import Tensor, nn
 
-from trainer.checkpoint.attributes import Attributes
-from trainer.checkpoint.freezing import Freezing
-from trainer.checkpoint.identity import Identity
-from trainer.checkpoint.progress import Progress
 from trainer.compat import tree_leaves
-from trainer.loader.recurrent_state import RecurrentState
 from trainer.loader.stream import StreamLoader
 from trainer.optim.ema import EMA
 from trainer.optim.loss_scale import LossScale
@@ -18,6 +13,11 @@ from trainer.optim.optimizer import Optimizer
 from trainer.optim.torch_schedule import TorchSchedule
 from trainer.parallel.buffers import Buffers
 from trainer.parallel.strategy import Strategy
+from trainer.state.attributes import Attributes
+from trainer.state.freezing import Freezing
+from trainer.state.identity import Identity
+from trainer.state.progress import Progress
+from trainer.state.recurrent import RecurrentState
 from trainer.storage.torch_files import ADAPTERS_FORMAT, WHOLE_FORMAT
 
 _BY_PARAMETER = ("model", "averaged", "optimizer")

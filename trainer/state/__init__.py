@@ -1,0 +1,1 @@
+"""All that changes in training, and so goes into a checkpoint."""

@@ -9,7 +9,7 @@ from unittest import mock
 
 from trainer import deferred
 from trainer.__main__ import main
-from trainer.engine import placement
+from trainer.assembly import placement
 from trainer.models.hub import quantization
 
 held = []

@@ -9,7 +9,7 @@ import transformers
 from counting import jobs
 from inprocess import here
 
-from trainer.engine.memory import GB
+from trainer.assembly.memory.needs import GB
 from trainer.errors import UserError
 
 BLOCKS = jobs.LLAMA_3_8B["num_hidden_layers"]

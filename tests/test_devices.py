@@ -14,15 +14,15 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from trainer.assembly.optimizer import build_optimizer
+from trainer.assembly.parts import Parts
+from trainer.assembly.task import BoundTask
 from trainer.config.schema import Config, OptimizerConfig
 from trainer.device import cuda, host
 from trainer.device.choice import check_visible_devices, choose_device
 from trainer.doctor import inspection
 from trainer.engine.cuda_graph.capture_check import handling_draws
-from trainer.engine.optimizer_setup import build_optimizer
-from trainer.engine.parts import Parts
 from trainer.engine.step import Staged
-from trainer.engine.task import BoundTask
 from trainer.errors import UserError
 from trainer.images.pixels import Normalizer
 from trainer.launcher import Launch

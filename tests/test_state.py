@@ -9,8 +9,8 @@ from harness import checkpoint
 from torch.optim.lr_scheduler import ChainedScheduler, MultiStepLR
 
 import trainer
+from trainer.assembly.modes import evaluation_mode
 from trainer.config.migrations import migrated_checkpoint
-from trainer.engine.modes import evaluation_mode
 from trainer.optim.ema import EMA
 from trainer.optim.torch_schedule import TorchSchedule
 

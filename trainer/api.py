@@ -9,14 +9,14 @@ from typing import Any
 
 from torch import nn
 
+from trainer.assembly.data import open_given
+from trainer.assembly.for_inference import load_trained, read_run_weights
+from trainer.assembly.task import BoundTask
+from trainer.assembly.task_state import state_of
 from trainer.checkpoint.weights import load_weights, read_weights
 from trainer.config.jobs import local_jobs, named_folder, new_folder
 from trainer.config.overrides import parse
 from trainer.engine import answering, evaluation, prediction
-from trainer.engine.data_parts import open_given
-from trainer.engine.task import BoundTask
-from trainer.engine.task_state import state_of
-from trainer.engine.trained import load_trained, read_run_weights
 from trainer.engine.trainer import train
 from trainer.errors import UserError
 from trainer.given import Given, are_named

@@ -24,21 +24,21 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from counting.meter import Meter
 from trainer import deferred
+from trainer.assembly.data import build_source, open_split
+from trainer.assembly.frozen import needs_reference
+from trainer.assembly.memory.needs import GB
+from trainer.assembly.memory.pass_limits import PassLimits
+from trainer.assembly.memory.workload import Hardware
+from trainer.assembly.model import build_outline, with_base_dtype
+from trainer.assembly.optimizer import build_optimizer
+from trainer.assembly.parts import Parts, build_task
+from trainer.assembly.placement import prepare_blocks
+from trainer.assembly.strategy import choose
 from trainer.cli.estimate import workload_of
 from trainer.config.jobs import local_jobs
 from trainer.config.overrides import parse
 from trainer.device.choice import autocast
 from trainer.device.cuda import map_tensors
-from trainer.engine.data_parts import build_source, open_split
-from trainer.engine.frozen import needs_reference
-from trainer.engine.memory import GB
-from trainer.engine.model_parts import build_outline, with_base_dtype
-from trainer.engine.optimizer_setup import build_optimizer
-from trainer.engine.parts import Parts, build_task
-from trainer.engine.pass_limits import PassLimits
-from trainer.engine.placement import prepare_blocks
-from trainer.engine.strategy_choice import choose
-from trainer.engine.workload import Hardware
 from trainer.errors import UserError
 from trainer.loader.base import load
 from trainer.models.hub import quantization

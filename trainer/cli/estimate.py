@@ -5,16 +5,10 @@ from dataclasses import replace
 
 from torch import nn
 
-from trainer.config.job import Job
-from trainer.config.options import is_hub_model, is_option
-from trainer.config.schema import LEAST_AUTO_BATCH
-from trainer.engine.data_parts import build_source, open_split
-from trainer.engine.frozen import needs_reference
-from trainer.engine.memory import GB, USABLE, Need, checkpoint_bytes, describe, host_bytes, in_gb, needs, table
-from trainer.engine.model_parts import build_outline, tokenizer_of, with_base_dtype
-from trainer.engine.parts import build_task
-from trainer.engine.strategy_choice import advice, as_trained, best_of
-from trainer.engine.workload import (
+from trainer.assembly.data import build_source, open_split
+from trainer.assembly.frozen import needs_reference
+from trainer.assembly.memory.needs import GB, USABLE, Need, checkpoint_bytes, describe, host_bytes, in_gb, needs, table
+from trainer.assembly.memory.workload import (
     Hardware,
     Workload,
     expected_style,
@@ -22,6 +16,12 @@ from trainer.engine.workload import (
     longest_allowed,
     longest_sample,
 )
+from trainer.assembly.model import build_outline, tokenizer_of, with_base_dtype
+from trainer.assembly.parts import build_task
+from trainer.assembly.strategy import advice, as_trained, best_of
+from trainer.config.job import Job
+from trainer.config.options import is_hub_model, is_option
+from trainer.config.schema import LEAST_AUTO_BATCH
 from trainer.loader.sampler import batch_size_for
 from trainer.protocols import DataInfo
 from trainer.runtime.session import Session

@@ -2,10 +2,10 @@
 
 from pathlib import Path
 
+from trainer.assembly.for_inference import find_weights, load_trained
 from trainer.cli.output import check_output, check_output_folder, writing
 from trainer.config.job import Job
 from trainer.config.options import is_hub_model
-from trainer.engine.trained import find_weights, load_trained
 from trainer.export.folder import DESCRIPTION, export_folder
 from trainer.export.formats import WRITERS, require_onnx
 from trainer.export.rounding import dtype_of

@@ -4,11 +4,11 @@ import logging
 from dataclasses import replace
 from typing import Any
 
+from trainer.assembly.data import build_source, open_split, target_kind
+from trainer.assembly.loaders import build_loaders
+from trainer.assembly.model import build_outline, tokenizer_of
 from trainer.config.job import Job
 from trainer.config.schema import require_int
-from trainer.engine.data_parts import build_source, open_split, target_kind
-from trainer.engine.loaders import build_loaders
-from trainer.engine.model_parts import build_outline, tokenizer_of
 from trainer.errors import UserError
 from trainer.protocols import DataInfo
 from trainer.runtime.session import Session

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from trainer.assembly.data import build_source, open_split
 from trainer.checkpoint.files import CheckpointWriter, newest_checkpoint
 from trainer.compat import tree_leaves
 from trainer.config.job import Job
@@ -18,7 +19,6 @@ from trainer.device import host
 from trainer.doctor import inspection
 from trainer.doctor.check import Check
 from trainer.doctor.fast_paths import check_fast_paths
-from trainer.engine.data_parts import build_source, open_split
 from trainer.engine.trainer import Trainer
 from trainer.errors import JobError, UserError, first_line, headline, some
 from trainer.runtime.session import Session

@@ -18,12 +18,12 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from trainer.assembly.data import build_source, open_split
 from trainer.config.job import Job
 from trainer.config.schema import Config, OptimizerConfig, TrainConfig
 from trainer.data.image_folder import ImageFolder
 from trainer.doctor.check import Check
 from trainer.doctor.language_paths import language_trials
-from trainer.engine.data_parts import build_source, open_split
 from trainer.engine.trainer import Trainer
 from trainer.errors import UserError, headline
 from trainer.images.dataset import Images

@@ -7,10 +7,10 @@ from typing import Any
 from torch import nn
 from tqdm import tqdm
 
+from trainer.assembly.modes import is_random_or_batchwise
 from trainer.config.job import Job
 from trainer.config.schema import Config
 from trainer.engine.cuda_graph.graphed_step import OWN_CODE
-from trainer.engine.modes import is_random_or_batchwise
 from trainer.loader.order import MixedOrder
 from trainer.loader.sampler import BatchSampler, ceil_div
 from trainer.models.hub.quantization import Packed

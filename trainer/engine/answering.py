@@ -11,9 +11,9 @@ from typing import Any
 
 import torch
 
+from trainer.assembly.for_inference import Trained
+from trainer.assembly.placement import move, prepare_task
 from trainer.device.choice import autocast
-from trainer.engine.placement import move, prepare_task
-from trainer.engine.trained import Trained
 from trainer.errors import UserError
 from trainer.loader.base import seed_micro_batch
 from trainer.loader.sampler import MicroBatch, ceil_div, evaluation_batch_size

@@ -10,10 +10,10 @@ from dataclasses import replace
 import numpy as np
 import torch
 
+from trainer.assembly.modes import evaluation_mode
+from trainer.assembly.parts import Parts
 from trainer.config.schema import Config
 from trainer.device.choice import autocast
-from trainer.engine.modes import evaluation_mode
-from trainer.engine.parts import Parts
 from trainer.errors import UserError, headline, is_out_of_memory
 from trainer.loader.base import Loader, seed_micro_batch
 from trainer.loader.sampler import ceil_div, training_sampler

@@ -5,16 +5,16 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
+from trainer.assembly.data import build_source, call_optional, names_of, open_given, open_split, split_names
+from trainer.assembly.for_inference import find_weights, load_trained
+from trainer.assembly.frozen import add_reference, copy_given_model, review_frozen
+from trainer.assembly.loaders import build_loaders
+from trainer.assembly.parts import Parts, build_named
+from trainer.assembly.placement import place, prepare_task, shard
 from trainer.checkpoint.weights import Weights
 from trainer.config.job import Job
-from trainer.engine.data_parts import build_source, call_optional, names_of, open_given, open_split, split_names
 from trainer.engine.evaluator import Evaluator, Metrics, first_in_evaluation
-from trainer.engine.frozen import add_reference, copy_given_model, review_frozen
-from trainer.engine.loaders import build_loaders
 from trainer.engine.mean_check import MeanCheck
-from trainer.engine.parts import Parts, build_named
-from trainer.engine.placement import place, prepare_task, shard
-from trainer.engine.trained import find_weights, load_trained
 from trainer.errors import UserError
 from trainer.given import are_named
 from trainer.loader.base import Loaded, Loader

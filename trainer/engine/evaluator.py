@@ -14,16 +14,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from trainer.assembly.modes import evaluation_mode
+from trainer.assembly.parts import Parts
+from trainer.assembly.task import OwnState
 from trainer.compat import tree_map_only
 from trainer.config.schema import Config, LoaderConfig
 from trainer.device.choice import autocast
 from trainer.engine.fingerprint import fingerprint
 from trainer.engine.mean_check import MeanCheck
-from trainer.engine.modes import evaluation_mode
 from trainer.engine.padding import Padding
-from trainer.engine.parts import Parts
 from trainer.engine.stateful_metrics import StatefulMetrics
-from trainer.engine.task import OwnState
 from trainer.engine.whole_batch import Groups
 from trainer.errors import UserError, some
 from trainer.loader.base import Loaded, Loader, load, seed_micro_batch

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from trainer.assembly.modes import buffers_guarded, evaluation_mode, modes_guarded
 from trainer.compat import tree_leaves
-from trainer.engine.modes import buffers_guarded, evaluation_mode, modes_guarded
 from trainer.errors import UserError
 from trainer.optim.ema import EMA
 from trainer.parallel.world import World

@@ -19,11 +19,11 @@ import torch
 from torch import Tensor, nn
 
 from trainer import compat
+from trainer.assembly.modes import evaluation_mode, is_random_or_batchwise
+from trainer.assembly.parts import Parts
+from trainer.assembly.task import BoundTask
 from trainer.device.choice import autocast
 from trainer.device.cuda import map_tensors
-from trainer.engine.modes import evaluation_mode, is_random_or_batchwise
-from trainer.engine.parts import Parts
-from trainer.engine.task import BoundTask
 from trainer.errors import UserError
 from trainer.loader.seeds import HostGenerators
 from trainer.parallel.buffers import Buffers

@@ -4,7 +4,7 @@ import gc
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from trainer.engine.pass_limits import PassLimits
+from trainer.assembly.memory.pass_limits import PassLimits
 from trainer.errors import JobError, is_out_of_memory
 from trainer.parallel.strategy import Strategy
 from trainer.parallel.world import World

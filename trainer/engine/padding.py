@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from trainer import protocols
-from trainer.engine.parts import Parts
+from trainer.assembly.parts import Parts
 from trainer.errors import UserError
 from trainer.loader.base import Loader
 from trainer.loader.sampler import MicroBatch

@@ -7,13 +7,13 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from trainer.assembly.task import BoundTask
 from trainer.config.schema import Config, OptimizerConfig, ParameterGroup
 from trainer.config.value_checks import check
 from trainer.device.cuda import map_tensors
 from trainer.engine.mean_check import MeanCheck
 from trainer.engine.step import PendingStep, StepResult, TrainStep
 from trainer.engine.step_builder import StepBuilder
-from trainer.engine.task import BoundTask
 from trainer.errors import UserError, some, suggest
 from trainer.loader.base import Loaded
 from trainer.loader.seeds import derive

@@ -12,16 +12,16 @@ from typing import Any
 import numpy as np
 import torch
 
+from trainer.assembly.for_inference import Trained, find_weights, load_trained
+from trainer.assembly.loaders import build_loaders
+from trainer.assembly.parts import Parts
+from trainer.assembly.placement import move, place, shard
 from trainer.config.job import Job
 from trainer.config.schema import Config
 from trainer.config.targets import build
 from trainer.device.choice import autocast
 from trainer.device.cuda import without_cudnn_attention
-from trainer.engine.loaders import build_loaders
 from trainer.engine.padding import Padding
-from trainer.engine.parts import Parts
-from trainer.engine.placement import move, place, shard
-from trainer.engine.trained import Trained, find_weights, load_trained
 from trainer.errors import UserError, some
 from trainer.formats.table import is_table
 from trainer.images.unlabelled import Listing, UnlabelledImages

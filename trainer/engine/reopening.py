@@ -9,11 +9,11 @@ from typing import Any
 
 from torch import Tensor
 
+from trainer.assembly.model import build_outline, tokenizer_of, with_base_dtype
 from trainer.checkpoint.weights import Weights, base_of
 from trainer.config.job import Job
 from trainer.config.options import is_hub_model
 from trainer.config.schema import flatten
-from trainer.engine.model_parts import build_outline, tokenizer_of, with_base_dtype
 from trainer.errors import UserError, some
 from trainer.loader.seeds import HostGenerators
 from trainer.models.hub.files import KEPT, Origin, quietly

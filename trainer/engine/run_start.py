@@ -7,8 +7,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from trainer.assembly.resume import review_monitor
 from trainer.checkpoint.files import newest_checkpoint, settle_on
-from trainer.checkpoint.resume import review_monitor
 from trainer.checkpoint.weights import Weights
 from trainer.config.job import Job
 from trainer.config.migrations import migrated_checkpoint

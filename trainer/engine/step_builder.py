@@ -9,18 +9,18 @@ from typing import Any
 
 from torch import nn
 
+from trainer.assembly.memory.pass_limits import PassLimits
+from trainer.assembly.optimizer import build_optimizer, build_scheduler
+from trainer.assembly.parts import Parts
+from trainer.assembly.placement import compiles_blocks
+from trainer.assembly.task import BoundTask
 from trainer.config.schema import Config
 from trainer.engine.cuda_graph.graphed_step import GraphedStep
 from trainer.engine.first_gradients import FirstGradients
 from trainer.engine.mean_check import MeanCheck
 from trainer.engine.memory_guard import MemoryGuard
-from trainer.engine.optimizer_setup import build_optimizer, build_scheduler
 from trainer.engine.padding import Padding
-from trainer.engine.parts import Parts
-from trainer.engine.pass_limits import PassLimits
-from trainer.engine.placement import compiles_blocks
 from trainer.engine.step import DeviceHalf, TrainStep
-from trainer.engine.task import BoundTask
 from trainer.engine.whole_batch import Coupling
 from trainer.errors import UserError
 from trainer.loader.base import Loader

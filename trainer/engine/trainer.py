@@ -8,31 +8,31 @@ from typing import Any
 
 from torch import nn
 
-from trainer.checkpoint.resume import is_finished, review_config, review_samples
+from trainer.assembly.data import names_of, target_kind
+from trainer.assembly.for_training import open_parts
+from trainer.assembly.frozen import FrozenGuard, needs_reference, review_frozen
+from trainer.assembly.loaders import build_loaders
+from trainer.assembly.memory.activations import text_config
+from trainer.assembly.memory.pass_limits import last_failure, limit_passes
+from trainer.assembly.memory.workload import Workload
+from trainer.assembly.optimizer import build_scheduler, dense_gradients
+from trainer.assembly.parts import build_named
+from trainer.assembly.placement import place, prepare_blocks, prepare_task, shard
+from trainer.assembly.resume import is_finished, review_config, review_samples
+from trainer.assembly.task_state import SavedState
 from trainer.checkpoint.weights import Weights, base_of, read_on_all_ranks
 from trainer.config.job import Job
 from trainer.config.options import is_built_in
 from trainer.engine import run_start
-from trainer.engine.activations import text_config
 from trainer.engine.batch_size_finder import largest_micro_batch
-from trainer.engine.data_parts import names_of, target_kind
 from trainer.engine.evaluator import Evaluator
-from trainer.engine.frozen import FrozenGuard, needs_reference, review_frozen
 from trainer.engine.hooks import Hooks
-from trainer.engine.loaders import build_loaders
 from trainer.engine.loop import Loop
 from trainer.engine.mean_check import MeanCheck
-from trainer.engine.optimizer_setup import build_scheduler, dense_gradients
-from trainer.engine.parts import build_named
-from trainer.engine.pass_limits import last_failure, limit_passes
 from trainer.engine.phased_step import PhasedStepBuilder
-from trainer.engine.placement import place, prepare_blocks, prepare_task, shard
 from trainer.engine.step_builder import StepBuilder
-from trainer.engine.task_state import SavedState
 from trainer.engine.tokens import tokens_at_peak
-from trainer.engine.training_parts import open_parts
 from trainer.engine.validation import Validation
-from trainer.engine.workload import Workload
 from trainer.errors import some
 from trainer.loader.choice import settle_decoding
 from trainer.loader.sampler import MicroBatch, training_sampler

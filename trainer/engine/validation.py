@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from trainer.engine.data_parts import names_of
+from trainer.assembly.data import names_of
 from trainer.engine.evaluator import Evaluator
 from trainer.engine.other_weights import best_weights
 from trainer.loader.base import Loader

@@ -16,12 +16,12 @@ import torch
 from torch import Tensor, nn
 
 from trainer import compat
+from trainer.assembly.parts import Parts
+from trainer.assembly.task import checked
 from trainer.device.choice import autocast
 from trainer.device.cuda import map_tensors
 from trainer.engine.mean_check import MeanCheck
 from trainer.engine.padding import Padding
-from trainer.engine.parts import Parts
-from trainer.engine.task import checked
 from trainer.errors import UserError
 from trainer.loader.base import Loaded, seed_micro_batch
 from trainer.loader.sampler import MicroBatch

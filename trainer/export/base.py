@@ -10,12 +10,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from trainer.assembly.for_inference import load_trained, read_run_weights
 from trainer.config.job import Job
 from trainer.config.jobs import local_jobs
 from trainer.config.options import is_hub_model, is_option
 from trainer.config.overrides import parse
 from trainer.config.schema import flatten
-from trainer.engine.trained import load_trained, read_run_weights
 from trainer.errors import UserError, first_line
 from trainer.export.adapters import merged
 from trainer.export.folder import export_folder

@@ -12,9 +12,9 @@ from typing import Any
 
 import torch
 
+from trainer.assembly.for_inference import Trained
 from trainer.config.job import Job
 from trainer.config.options import is_built_in
-from trainer.engine.trained import Trained
 from trainer.errors import UserError, first_line
 from trainer.export import adapters, timm_folder
 from trainer.export.answers import Differs, Trial, compare_vectors, difference, require_same_weights

@@ -11,11 +11,11 @@ import numpy as np
 import torch
 from torch import nn
 
+from trainer.assembly.data import build_source, call_optional, names_of, open_split, split_names
+from trainer.assembly.for_inference import Trained
+from trainer.assembly.task import BoundTask
 from trainer.config.job import Job
 from trainer.config.schema import require
-from trainer.engine.data_parts import build_source, call_optional, names_of, open_split, split_names
-from trainer.engine.task import BoundTask
-from trainer.engine.trained import Trained
 from trainer.errors import UserError
 from trainer.loader.base import load
 from trainer.loader.sampler import MicroBatch

@@ -10,13 +10,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from trainer.assembly.data import build_source, open_split
+from trainer.assembly.for_inference import load_trained
+from trainer.assembly.parts import Parts
 from trainer.checkpoint.weights import Weights
 from trainer.compat import tree_flatten, tree_leaves, tree_unflatten
 from trainer.config.job import Job
 from trainer.config.options import is_hub_model
-from trainer.engine.data_parts import build_source, open_split
-from trainer.engine.parts import Parts
-from trainer.engine.trained import load_trained
 from trainer.errors import UserError, first_line
 from trainer.export.formats import TOLERANCE, WRITERS, Exportable
 from trainer.export.rounding import dtype_of, round_weights

@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
+from trainer.assembly.for_inference import Trained
 from trainer.config.job import Job
 from trainer.config.options import is_built_in
-from trainer.engine.trained import Trained
 from trainer.errors import first_line
 from trainer.export.answers import Differs, difference, require_same_weights
 from trainer.export.card import write_card

@@ -7,6 +7,7 @@ import logging
 from collections.abc import Callable
 from typing import Any
 
+from trainer.assembly.task import BoundTask
 from trainer.config.options import is_hub_model, is_option
 from trainer.config.schema import Config, flatten
 from trainer.device import host
@@ -16,7 +17,6 @@ from trainer.engine.cuda_graph.capture import CapturedStep, Layout
 from trainer.engine.cuda_graph.capture_check import CaptureCheck
 from trainer.engine.cuda_graph.replay_check import ReplayCheck
 from trainer.engine.step import DeviceHalf, Executed, Staged
-from trainer.engine.task import BoundTask
 from trainer.errors import UserError, headline
 from trainer.loader.base import Loader
 from trainer.loader.sampler import BatchSampler

@@ -12,14 +12,14 @@ from typing import Any
 
 from torch import nn
 
+from trainer.assembly.frozen import needs_reference
+from trainer.assembly.memory.needs import GB, Need, in_gb, needs, table, useful_tokens
+from trainer.assembly.memory.workload import Hardware, Workload, expected_style, frozen_companions, texts_in_a_sample
+from trainer.assembly.model import build_model, build_outline, defers_weights, with_base_dtype
 from trainer.checkpoint.weights import Weights
 from trainer.config.job import Job
 from trainer.config.options import is_hub_model
 from trainer.config.schema import LEAST_AUTO_BATCH, Config
-from trainer.engine.frozen import needs_reference
-from trainer.engine.memory import GB, Need, in_gb, needs, table, useful_tokens
-from trainer.engine.model_parts import build_model, build_outline, defers_weights, with_base_dtype
-from trainer.engine.workload import Hardware, Workload, expected_style, frozen_companions, texts_in_a_sample
 from trainer.errors import UserError, some
 from trainer.optim.groups import freeze
 from trainer.parallel.world import World

@@ -9,11 +9,11 @@ from typing import Any
 
 from torch import nn
 
+from trainer.assembly.data import target_kind
+from trainer.assembly.memory.activations import Activations, PassStyle, measure, outline_of, roughly, text_config
 from trainer.config.options import is_built_in, is_hub_model
 from trainer.config.schema import Config
 from trainer.data import chats
-from trainer.engine.activations import Activations, PassStyle, measure, outline_of, roughly, text_config
-from trainer.engine.data_parts import target_kind
 from trainer.loader.split import OpenSplit
 from trainer.parallel.world import World
 from trainer.tasks.setup import wants_tuned_step

@@ -5,17 +5,17 @@ import functools
 import logging
 from typing import Any
 
+from trainer.assembly.data import build_source, call_optional, source_says
+from trainer.assembly.frozen import needs_reference
+from trainer.assembly.memory.workload import frozen_companions
+from trainer.assembly.model import build_model, tokenizer_of, with_base_dtype
+from trainer.assembly.parts import Parts, build_task
+from trainer.assembly.strategy import build_to_fit, choose
+from trainer.assembly.task import BoundTask
 from trainer.checkpoint.weights import Weights, read_on_all_ranks, read_weights
 from trainer.config.job import Job
 from trainer.config.options import is_hub_model
 from trainer.config.schema import PREPROCESSING_KEYS, Config
-from trainer.engine.data_parts import build_source, call_optional, source_says
-from trainer.engine.frozen import needs_reference
-from trainer.engine.model_parts import build_model, tokenizer_of, with_base_dtype
-from trainer.engine.parts import Parts, build_task
-from trainer.engine.strategy_choice import build_to_fit, choose
-from trainer.engine.task import BoundTask
-from trainer.engine.workload import frozen_companions
 from trainer.errors import UserError
 from trainer.images.decoder import sides
 from trainer.parallel.world import World

@@ -10,14 +10,14 @@ import torch
 from torch import Tensor, nn
 
 from trainer import compat, deferred
+from trainer.assembly.memory.activations import text_config
+from trainer.assembly.modes import evaluation_mode
+from trainer.assembly.parts import Parts
 from trainer.config.job import Job
 from trainer.config.schema import Config
 from trainer.device import host
 from trainer.device.choice import DTYPES, autocast
 from trainer.device.cuda import map_tensors
-from trainer.engine.activations import text_config
-from trainer.engine.modes import evaluation_mode
-from trainer.engine.parts import Parts
 from trainer.loader.base import Loader
 from trainer.loader.sampler import MicroBatch
 from trainer.loader.seeds import derive, seed_host

@@ -4,11 +4,11 @@ import logging
 from dataclasses import replace
 from typing import Any
 
+from trainer.assembly.memory.needs import Passes, describe, need_of
+from trainer.assembly.memory.workload import Workload
+from trainer.assembly.parts import Parts
+from trainer.assembly.strategy import as_trained
 from trainer.config.schema import Config
-from trainer.engine.memory import Passes, describe, need_of
-from trainer.engine.parts import Parts
-from trainer.engine.strategy_choice import as_trained
-from trainer.engine.workload import Workload
 from trainer.loader.sampler import BatchSampler, training_sampler
 from trainer.loader.split import OpenSplit
 from trainer.parallel.blocks import Recomputing

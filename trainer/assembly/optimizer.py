@@ -5,9 +5,9 @@ from contextlib import contextmanager
 
 from torch import nn
 
+from trainer.assembly.parts import Parts
 from trainer.config.schema import Config
 from trainer.config.targets import build
-from trainer.engine.parts import Parts
 from trainer.errors import UserError
 from trainer.optim.custom import CustomOptimizer, require_elementwise
 from trainer.optim.groups import parameter_groups

@@ -6,17 +6,17 @@ from typing import Any
 from torch import nn
 from torch.utils.data import Subset
 
-from trainer.checkpoint.resume import review_classes, review_size
+from trainer.assembly.data import build_source, call_optional, names_of, open_split, split_names
+from trainer.assembly.frozen import add_reference, copy_given_model, needs_reference
+from trainer.assembly.memory.workload import Workload, frozen_companions, longest_sample
+from trainer.assembly.model import tokenizer_of
+from trainer.assembly.modes import enter_training_mode
+from trainer.assembly.parts import Parts, build_task
+from trainer.assembly.resume import review_classes, review_size
+from trainer.assembly.strategy import build_to_fit, choose
 from trainer.checkpoint.weights import RUN_WEIGHTS, Weights, read_on_all_ranks, read_weights
 from trainer.config.job import Job
 from trainer.config.schema import Config
-from trainer.engine.data_parts import build_source, call_optional, names_of, open_split, split_names
-from trainer.engine.frozen import add_reference, copy_given_model, needs_reference
-from trainer.engine.model_parts import tokenizer_of
-from trainer.engine.modes import enter_training_mode
-from trainer.engine.parts import Parts, build_task
-from trainer.engine.strategy_choice import build_to_fit, choose
-from trainer.engine.workload import Workload, frozen_companions, longest_sample
 from trainer.errors import UserError, some
 from trainer.loader.order import OwnOrder
 from trainer.loader.sampler import batch_size_for

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 from torch import nn
 
+from trainer.assembly.memory.workload import Workload
 from trainer.config.options import is_hub_model
-from trainer.engine.workload import Workload
 from trainer.loader.sampler import ceil_div
 from trainer.parallel.blocks import find_blocks
 from trainer.parallel.sharding import is_sharded, units_of

@@ -9,13 +9,13 @@ import torch
 from torch import nn
 
 from trainer import compat
+from trainer.assembly.data import target_kind
 from trainer.checkpoint.weights import Weights, load_weights
 from trainer.config.job import Job
 from trainer.config.options import is_built_in, is_hub_model
 from trainer.config.schema import UNSTATED
 from trainer.config.targets import build
 from trainer.deferred import Ranks
-from trainer.engine.data_parts import target_kind
 from trainer.errors import UserError
 from trainer.loader.seeds import derive, seed_host
 from trainer.models.hub.adapters import SavedAdapters

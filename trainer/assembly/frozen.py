@@ -9,13 +9,13 @@ import torch
 from torch import Tensor, nn
 
 from trainer import deferred
+from trainer.assembly.model import build_model, defers_weights
+from trainer.assembly.parts import Parts
+from trainer.assembly.task import BoundTask
 from trainer.checkpoint.weights import load_weights, read_on_all_ranks, read_weights
 from trainer.config.job import Job
 from trainer.config.options import is_hub_model
 from trainer.config.targets import locate
-from trainer.engine.model_parts import build_model, defers_weights
-from trainer.engine.parts import Parts
-from trainer.engine.task import BoundTask
 from trainer.errors import UserError, first_line, some
 from trainer.parallel.world import World
 from trainer.protocols import frozen

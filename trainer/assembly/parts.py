@@ -8,9 +8,9 @@ from typing import Any
 
 from torch import nn
 
+from trainer.assembly.task import BoundTask
 from trainer.config.job import Job
 from trainer.config.targets import build
-from trainer.engine.task import BoundTask
 from trainer.errors import UserError
 from trainer.given import TARGET
 from trainer.loader.split import unchanged

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
+from trainer.assembly.modes import enter_training_mode
+from trainer.assembly.task_state import SavedState, frozen_in, state_of
 from trainer.compat import tree_leaves, tree_map
-from trainer.engine.modes import enter_training_mode
-from trainer.engine.task_state import SavedState, frozen_in, state_of
 from trainer.errors import UserError, first_line
 from trainer.protocols import Outcome, WholeBatch
 from trainer.tasks.batches import required_arguments

@@ -1,0 +1,1 @@
+"""How much memory a job takes, worked out before it takes any."""

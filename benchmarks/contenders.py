@@ -180,7 +180,7 @@ def lightning(tuned):
 
 def ours(overrides):
     from trainer.__main__ import main
-    from trainer.engine.step import TrainStep
+    from trainer.step.host import TrainStep
 
     def recorded(*arguments, step=TrainStep.__call__):
         pending = step(*arguments)

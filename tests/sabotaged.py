@@ -9,10 +9,10 @@ import planted
 import torch.distributed as dist
 
 from trainer.__main__ import main
-from trainer.engine.cuda_graph.capture_check import CaptureCheck
-from trainer.engine.cuda_graph.replay_check import ReplayCheck
 from trainer.optim.optimizer import Optimizer
 from trainer.parallel import probe
+from trainer.step.cuda_graph.capture_check import CaptureCheck
+from trainer.step.cuda_graph.replay_check import ReplayCheck
 
 fault, culprit = os.environ["SABOTAGE"].split(":")
 all_reduce, fsync = dist.all_reduce, os.fsync

@@ -21,8 +21,6 @@ from trainer.config.schema import Config, OptimizerConfig
 from trainer.device import cuda, host
 from trainer.device.choice import check_visible_devices, choose_device
 from trainer.doctor import inspection
-from trainer.engine.cuda_graph.capture_check import handling_draws
-from trainer.engine.step import Staged
 from trainer.errors import UserError
 from trainer.images.pixels import Normalizer
 from trainer.launcher import Launch
@@ -30,6 +28,8 @@ from trainer.loader.sampler import BatchSampler
 from trainer.models import classic, convnet, recurrent, zoo
 from trainer.protocols import DataInfo
 from trainer.state.recurrent import RecurrentState
+from trainer.step.cuda_graph.capture_check import handling_draws
+from trainer.step.host import Staged
 from trainer.tasks.classification import Classification
 from trainer.tasks.language_model import LanguageModel
 from trainer.tasks.regression import Regression

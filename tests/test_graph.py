@@ -24,8 +24,8 @@ from harness import (
 )
 
 from trainer.config.schema import Config, DistributedConfig, TrainConfig
-from trainer.engine.cuda_graph.graphed_step import obstacle
 from trainer.loader.sampler import BatchSampler, evaluation_batch_size
+from trainer.step.cuda_graph.graphed_step import obstacle
 
 EXACT = "train.deterministic=true"  # the first replay must then match to the bit
 OWN = (*CUSTOM, "train.epochs=6", "schedule=cosine", "optimizer.lr=0.1", EXACT)

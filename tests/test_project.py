@@ -38,7 +38,7 @@ def forbidden_imports(package):
 
 def test_imports_run_one_way():
     assert list(forbidden_imports(ROOT / "trainer")) == []
-    planted = {"parallel/a": "import trainer.engine.step", "errors": "from trainer import config"}
+    planted = {"parallel/a": "import trainer.step.host", "errors": "from trainer import config"}
     planted |= {"loader/deep/a": "def f():\n from ...api import parts", "optim/a": "import hydra"}
     for name, code in planted.items():
         Path("planted", name).parent.mkdir(parents=True, exist_ok=True)

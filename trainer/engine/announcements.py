@@ -10,13 +10,13 @@ from tqdm import tqdm
 from trainer.assembly.modes import is_random_or_batchwise
 from trainer.config.job import Job
 from trainer.config.schema import Config
-from trainer.engine.cuda_graph.graphed_step import OWN_CODE
 from trainer.loader.order import MixedOrder
 from trainer.loader.sampler import BatchSampler, ceil_div
 from trainer.models.hub.quantization import Packed
 from trainer.parallel.sync_batchnorm import sync_norms
 from trainer.report.console import format_metrics
 from trainer.state.train_state import TrainState
+from trainer.step.cuda_graph.graphed_step import OWN_CODE
 from trainer.storage.files import read_json
 from trainer.storage.run_folder import RunFolder
 from trainer.tasks.language.head import has_extra_loss

@@ -14,7 +14,6 @@ from trainer.assembly.placement import place, prepare_task, shard
 from trainer.checkpoint.weights import Weights
 from trainer.config.job import Job
 from trainer.engine.evaluator import Evaluator, Metrics, first_in_evaluation
-from trainer.engine.mean_check import MeanCheck
 from trainer.errors import UserError
 from trainer.given import are_named
 from trainer.loader.base import Loaded, Loader
@@ -24,6 +23,7 @@ from trainer.report.classifier import Tally
 from trainer.report.console import format_metrics, progress_bar
 from trainer.runtime.session import Session
 from trainer.state.progress import nested
+from trainer.step.mean_check import MeanCheck
 
 log = logging.getLogger(__name__)
 

@@ -21,10 +21,7 @@ from trainer.compat import tree_map_only
 from trainer.config.schema import Config, LoaderConfig
 from trainer.device.choice import autocast
 from trainer.engine.fingerprint import fingerprint
-from trainer.engine.mean_check import MeanCheck
-from trainer.engine.padding import Padding
 from trainer.engine.stateful_metrics import StatefulMetrics
-from trainer.engine.whole_batch import Groups
 from trainer.errors import UserError, some
 from trainer.loader.base import Loaded, Loader, load, seed_micro_batch
 from trainer.loader.sampler import MicroBatch, evaluation_batch_size, evaluation_micro_batches
@@ -34,6 +31,9 @@ from trainer.parallel.buffers import Buffers
 from trainer.parallel.world import World
 from trainer.protocols import Outcome, WholeBatch
 from trainer.state.recurrent import RecurrentState
+from trainer.step.mean_check import MeanCheck
+from trainer.step.padding import Padding
+from trainer.step.whole_batch import Groups
 
 log = logging.getLogger(__name__)
 

@@ -11,15 +11,15 @@ from typing import TYPE_CHECKING
 from trainer.checkpoint.saver import Saver
 from trainer.engine.announcements import introduce, summarize
 from trainer.engine.evaluator import most_unreadable, refuse_too_many_unreadable
-from trainer.engine.memory_guard import PassTooLarge
 from trainer.engine.metrics_logger import MetricsLogger
-from trainer.engine.step import PendingStep, StepResult
 from trainer.errors import Diverged
 from trainer.loader.base import Loaded
 from trainer.loader.sampler import BatchSampler
 from trainer.protocols import Phase
 from trainer.report.trackers import Trackers
 from trainer.runtime.stop_request import StopRequest
+from trainer.step.host import PendingStep, StepResult
+from trainer.step.memory_guard import PassTooLarge
 from trainer.storage.run_folder import RunFolder
 
 if TYPE_CHECKING:

@@ -21,7 +21,6 @@ from trainer.config.schema import Config
 from trainer.config.targets import build
 from trainer.device.choice import autocast
 from trainer.device.cuda import without_cudnn_attention
-from trainer.engine.padding import Padding
 from trainer.errors import UserError, some
 from trainer.formats.table import is_table
 from trainer.images.unlabelled import Listing, UnlabelledImages
@@ -34,6 +33,7 @@ from trainer.protocols import WholeBatch
 from trainer.report.console import progress_bar
 from trainer.runtime.session import Session
 from trainer.splits.unlabelled import UnlabelledRows
+from trainer.step.padding import Padding
 from trainer.tasks.batches import argument_names, named_inputs, output_rows, required_arguments
 from trainer.tasks.notices import WarnsOnce
 

@@ -28,9 +28,6 @@ from trainer.engine.batch_size_finder import largest_micro_batch
 from trainer.engine.evaluator import Evaluator
 from trainer.engine.hooks import Hooks
 from trainer.engine.loop import Loop
-from trainer.engine.mean_check import MeanCheck
-from trainer.engine.phased_step import PhasedStepBuilder
-from trainer.engine.step_builder import StepBuilder
 from trainer.engine.tokens import tokens_at_peak
 from trainer.engine.validation import Validation
 from trainer.errors import some
@@ -52,6 +49,9 @@ from trainer.state.identity import Identity
 from trainer.state.progress import Progress
 from trainer.state.recurrent import RecurrentState
 from trainer.state.train_state import TrainState
+from trainer.step.builder import StepBuilder
+from trainer.step.mean_check import MeanCheck
+from trainer.step.phases import PhasedStepBuilder
 from trainer.storage.torch_files import refuse_unloadable
 from trainer.tasks.phases import Phases
 from trainer.text.preview import first_batch, preview

@@ -12,16 +12,16 @@ from trainer.config.options import is_hub_model, is_option
 from trainer.config.schema import Config, flatten
 from trainer.device import host
 from trainer.device.cuda import blocks_launches
-from trainer.engine.cuda_graph.attributes import AttributeWatch
-from trainer.engine.cuda_graph.capture import CapturedStep, Layout
-from trainer.engine.cuda_graph.capture_check import CaptureCheck
-from trainer.engine.cuda_graph.replay_check import ReplayCheck
-from trainer.engine.step import DeviceHalf, Executed, Staged
 from trainer.errors import UserError, headline
 from trainer.loader.base import Loader
 from trainer.loader.sampler import BatchSampler
 from trainer.parallel.world import World
 from trainer.state.train_state import TrainState
+from trainer.step.cuda_graph.attributes import AttributeWatch
+from trainer.step.cuda_graph.capture import CapturedStep, Layout
+from trainer.step.cuda_graph.capture_check import CaptureCheck
+from trainer.step.cuda_graph.replay_check import ReplayCheck
+from trainer.step.host import DeviceHalf, Executed, Staged
 
 log = logging.getLogger(__name__)
 

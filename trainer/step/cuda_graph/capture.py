@@ -8,9 +8,9 @@ from torch import Tensor, nn
 from trainer.device.cuda import map_tensors
 from trainer.device.cuda_graph import CudaGraph
 from trainer.device.host_values import HostValues
-from trainer.engine.cuda_graph.capture_check import handling_draws
-from trainer.engine.step import DeviceHalf, Executed, Staged
 from trainer.protocols import Draw
+from trainer.step.cuda_graph.capture_check import handling_draws
+from trainer.step.host import DeviceHalf, Executed, Staged
 
 
 class Layout:

@@ -15,13 +15,6 @@ from trainer.assembly.parts import Parts
 from trainer.assembly.placement import compiles_blocks
 from trainer.assembly.task import BoundTask
 from trainer.config.schema import Config
-from trainer.engine.cuda_graph.graphed_step import GraphedStep
-from trainer.engine.first_gradients import FirstGradients
-from trainer.engine.mean_check import MeanCheck
-from trainer.engine.memory_guard import MemoryGuard
-from trainer.engine.padding import Padding
-from trainer.engine.step import DeviceHalf, TrainStep
-from trainer.engine.whole_batch import Coupling
 from trainer.errors import UserError
 from trainer.loader.base import Loader
 from trainer.loader.sampler import BatchSampler, MicroBatch
@@ -34,6 +27,13 @@ from trainer.parallel.sync_batchnorm import sync_norms
 from trainer.parallel.world import World
 from trainer.protocols import WholeBatch
 from trainer.state.train_state import TrainState
+from trainer.step.cuda_graph.graphed_step import GraphedStep
+from trainer.step.first_gradients import FirstGradients
+from trainer.step.host import DeviceHalf, TrainStep
+from trainer.step.mean_check import MeanCheck
+from trainer.step.memory_guard import MemoryGuard
+from trainer.step.padding import Padding
+from trainer.step.whole_batch import Coupling
 from trainer.tasks.phases import Phases
 
 log = logging.getLogger(__name__)

@@ -11,9 +11,6 @@ from trainer.assembly.task import BoundTask
 from trainer.config.schema import Config, OptimizerConfig, ParameterGroup
 from trainer.config.value_checks import check
 from trainer.device.cuda import map_tensors
-from trainer.engine.mean_check import MeanCheck
-from trainer.engine.step import PendingStep, StepResult, TrainStep
-from trainer.engine.step_builder import StepBuilder
 from trainer.errors import UserError, some, suggest
 from trainer.loader.base import Loaded
 from trainer.loader.seeds import derive
@@ -22,6 +19,9 @@ from trainer.optim.optimizer import Optimizer
 from trainer.parallel.strategy import Strategy
 from trainer.protocols import Phase
 from trainer.state.train_state import TrainState
+from trainer.step.builder import StepBuilder
+from trainer.step.host import PendingStep, StepResult, TrainStep
+from trainer.step.mean_check import MeanCheck
 
 
 @contextmanager

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from trainer import compat
-from trainer.engine.step import Executed
 from trainer.state.train_state import TrainState
+from trainer.step.host import Executed
 
 # A share of the step's own change. Nondeterministic kernels differ by far less, and a frozen value by far more.
 _TOLERANCE = 0.05

@@ -17,10 +17,6 @@ from torch import Tensor
 from trainer.config.schema import Config
 from trainer.device.choice import autocast
 from trainer.device.host_values import HostValues
-from trainer.engine.first_gradients import FirstGradients
-from trainer.engine.mean_check import MeanCheck
-from trainer.engine.memory_guard import MemoryGuard
-from trainer.engine.padding import Padding
 from trainer.engine.tokens import tokens_in
 from trainer.errors import UserError
 from trainer.loader.base import Loaded, seed_micro_batch
@@ -34,10 +30,14 @@ from trainer.parallel.strategy import StepStats
 from trainer.parallel.world import World
 from trainer.protocols import Outcome, Phase
 from trainer.state.train_state import TrainState
+from trainer.step.first_gradients import FirstGradients
+from trainer.step.mean_check import MeanCheck
+from trainer.step.memory_guard import MemoryGuard
+from trainer.step.padding import Padding
 
 if TYPE_CHECKING:
-    from trainer.engine.cuda_graph.graphed_step import GraphedStep
-    from trainer.engine.whole_batch import Coupling
+    from trainer.step.cuda_graph.graphed_step import GraphedStep
+    from trainer.step.whole_batch import Coupling
 
 
 class Staged(NamedTuple):

@@ -20,14 +20,14 @@ from trainer.assembly.parts import Parts
 from trainer.assembly.task import checked
 from trainer.device.choice import autocast
 from trainer.device.cuda import map_tensors
-from trainer.engine.mean_check import MeanCheck
-from trainer.engine.padding import Padding
 from trainer.errors import UserError
 from trainer.loader.base import Loaded, seed_micro_batch
 from trainer.loader.sampler import MicroBatch
 from trainer.parallel.buffers import Buffers
 from trainer.parallel.world import World
 from trainer.protocols import Outcome, WholeBatch, is_padding
+from trainer.step.mean_check import MeanCheck
+from trainer.step.padding import Padding
 
 Embeddings = tuple[Tensor, ...]
 

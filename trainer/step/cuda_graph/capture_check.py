@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from trainer import compat, protocols
-from trainer.engine.cuda_graph.attributes import AttributeWatch
+from trainer.step.cuda_graph.attributes import AttributeWatch
 from trainer.watch.stacks import is_infrastructure
 
 _is_infrastructure = functools.cache(is_infrastructure)
@@ -93,7 +93,7 @@ def _describe(value: Any) -> Any:
 
 def _place() -> str:
     frame: FrameType | None = sys._getframe(1)
-    while frame and not frame.f_code.co_filename.endswith("engine/step.py"):
+    while frame and not frame.f_code.co_filename.endswith("step/host.py"):
         if not _is_infrastructure(frame.f_code.co_filename):
             return f" at {frame.f_code.co_filename}:{frame.f_lineno}"
         frame = frame.f_back

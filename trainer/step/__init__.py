@@ -1,0 +1,1 @@
+"""One optimizer step. Start reading at host.py."""

@@ -10,7 +10,7 @@ import torch
 from harness import CUSTOM, checkpoint, on_cpu_and_gpu, solo, summary, torchrun
 from sklearn import metrics as reference
 
-from trainer.engine.stateful_metrics import StatefulMetrics
+from trainer.inference.metrics import StatefulMetrics
 
 
 def outputs(folder, model, inputs):

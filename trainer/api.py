@@ -16,10 +16,12 @@ from trainer.assembly.task_state import state_of
 from trainer.checkpoint.weights import load_weights, read_weights
 from trainer.config.jobs import local_jobs, named_folder, new_folder
 from trainer.config.overrides import parse
-from trainer.engine import answering, evaluation, prediction
 from trainer.engine.trainer import train
 from trainer.errors import UserError
 from trainer.given import Given, are_named
+from trainer.inference import answering
+from trainer.inference import evaluate as evaluation
+from trainer.inference import predict as prediction
 from trainer.launcher import Launch
 from trainer.protocols import Phase
 from trainer.runtime.in_process import session_in_process

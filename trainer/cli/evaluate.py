@@ -9,7 +9,7 @@ import numpy as np
 
 from trainer.cli.output import check_output, writing
 from trainer.config.job import Job
-from trainer.engine.evaluation import Evaluation, evaluate
+from trainer.inference.evaluate import Evaluation, evaluate
 from trainer.loader.base import load
 from trainer.loader.sampler import MicroBatch
 from trainer.loader.split import OpenSplit

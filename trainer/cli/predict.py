@@ -8,8 +8,8 @@ from pathlib import Path
 
 from trainer.cli.output import check_output, writing
 from trainer.config.job import Job
-from trainer.engine.answering import answer, can_answer
-from trainer.engine.prediction import Row, continue_prompt, continues_text, load_for_prediction, predict
+from trainer.inference.answering import answer, can_answer
+from trainer.inference.predict import Row, continue_prompt, continues_text, load_for_prediction, predict
 from trainer.protocols import report_progress
 from trainer.report.tables import csv_rows
 from trainer.runtime.session import Session

@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING
 
 from trainer.checkpoint.saver import Saver
 from trainer.engine.announcements import introduce, summarize
-from trainer.engine.evaluator import most_unreadable, refuse_too_many_unreadable
 from trainer.engine.metrics_logger import MetricsLogger
 from trainer.errors import Diverged
+from trainer.inference.evaluator import most_unreadable, refuse_too_many_unreadable
 from trainer.loader.base import Loaded
 from trainer.loader.sampler import BatchSampler
 from trainer.protocols import Phase

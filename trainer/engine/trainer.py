@@ -25,12 +25,12 @@ from trainer.config.job import Job
 from trainer.config.options import is_built_in
 from trainer.engine import run_start
 from trainer.engine.batch_size_finder import largest_micro_batch
-from trainer.engine.evaluator import Evaluator
 from trainer.engine.hooks import Hooks
 from trainer.engine.loop import Loop
 from trainer.engine.tokens import tokens_at_peak
 from trainer.engine.validation import Validation
 from trainer.errors import some
+from trainer.inference.evaluator import Evaluator
 from trainer.loader.choice import settle_decoding
 from trainer.loader.sampler import MicroBatch, training_sampler
 from trainer.loader.split import OpenSplit

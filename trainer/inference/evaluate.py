@@ -13,9 +13,9 @@ from trainer.assembly.parts import Parts, build_named
 from trainer.assembly.placement import place, prepare_task, shard
 from trainer.checkpoint.weights import Weights
 from trainer.config.job import Job
-from trainer.engine.evaluator import Evaluator, Metrics, first_in_evaluation
 from trainer.errors import UserError
 from trainer.given import are_named
+from trainer.inference.evaluator import Evaluator, Metrics, first_in_evaluation
 from trainer.loader.base import Loaded, Loader
 from trainer.loader.split import OpenSplit
 from trainer.protocols import DataInfo, DataSource, Outcome

@@ -20,9 +20,9 @@ from trainer.assembly.task import OwnState
 from trainer.compat import tree_map_only
 from trainer.config.schema import Config, LoaderConfig
 from trainer.device.choice import autocast
-from trainer.engine.fingerprint import fingerprint
-from trainer.engine.stateful_metrics import StatefulMetrics
 from trainer.errors import UserError, some
+from trainer.inference.fingerprint import fingerprint
+from trainer.inference.metrics import StatefulMetrics
 from trainer.loader.base import Loaded, Loader, load, seed_micro_batch
 from trainer.loader.sampler import MicroBatch, evaluation_batch_size, evaluation_micro_batches
 from trainer.loader.split import OpenSplit

@@ -20,7 +20,6 @@ from torch.utils.data import TensorDataset
 
 from trainer.config.jobs import local_jobs
 from trainer.config.overrides import parse
-from trainer.engine.trainer import train
 from trainer.given import Given
 from trainer.launcher import Launch
 from trainer.parallel import ddp
@@ -29,6 +28,7 @@ from trainer.parallel.world import World
 from trainer.report.logs import RankLog
 from trainer.runtime.session import Session
 from trainer.storage.files import read_json
+from trainer.training.trainer import train
 from trainer.watch.client import Watch
 
 SAMPLES, SHARE, STEPS = 1_281_167, 32, 1000

@@ -10,10 +10,10 @@ from unittest import mock
 
 import torch
 
-from trainer.engine.trainer import Trainer
 from trainer.given import Given
 from trainer.parallel.world import World
 from trainer.runtime.in_process import session_in_process
+from trainer.training.trainer import Trainer
 from trainer.watch.client import Watch
 from trainer.watch.heartbeat import Heartbeat
 

@@ -294,8 +294,8 @@ class OnAKnownGPU:
     """This hook makes the job's GPU a known one, and has even a tiny vocabulary go in parts."""
 
     def __init__(self):
-        from trainer.engine import tokens
         from trainer.tasks.language import log_probabilities
+        from trainer.training import tokens
 
         tokens._PEAKS[""], log_probabilities.BLOCK_ENTRIES = 1, 4000
 

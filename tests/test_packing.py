@@ -12,7 +12,6 @@ import transformers
 from harness import in_own_process
 
 from trainer.config.schema import Config
-from trainer.engine.tokens import operations_per_token, peak_of
 from trainer.loader.sampler import BatchSampler
 from trainer.models.hub import quantization
 from trainer.protocols import DataInfo
@@ -20,6 +19,7 @@ from trainer.tasks.causal_lm import CausalLM
 from trainer.tasks.language import log_probabilities
 from trainer.tasks.setup import Setup
 from trainer.text.collation import Padding
+from trainer.training.tokens import operations_per_token, peak_of
 
 _SMALL = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "initializer_range": 0.3}
 OTHERS = {

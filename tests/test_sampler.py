@@ -9,11 +9,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from trainer.config.schema import ScheduleConfig, TrainConfig
-from trainer.engine.timing import find_straggler
 from trainer.loader.sampler import BatchSampler, evaluation_micro_batches, training_sampler
 from trainer.loader.seeds import spread
 from trainer.loader.split import OpenSplit
 from trainer.optim.schedule import Schedule
+from trainer.training.throughput import find_straggler
 
 sizes, batches, ranks = st.integers(1, 200), st.integers(1, 70), st.integers(1, 9)
 micro = st.none() | st.integers(1, 80)

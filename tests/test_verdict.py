@@ -7,8 +7,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from trainer.engine.timing import Breakdown, find_straggler
 from trainer.parallel.world import World
+from trainer.training.throughput import Breakdown, find_straggler
 from trainer.watch import stacks
 from trainer.watch.announcement import render
 from trainer.watch.evidence import Evidence

@@ -16,7 +16,6 @@ from trainer.assembly.task_state import state_of
 from trainer.checkpoint.weights import load_weights, read_weights
 from trainer.config.jobs import local_jobs, named_folder, new_folder
 from trainer.config.overrides import parse
-from trainer.engine.trainer import train
 from trainer.errors import UserError
 from trainer.given import Given, are_named
 from trainer.inference import answering
@@ -29,6 +28,7 @@ from trainer.runtime.process_state import borrowed_model, borrowed_process, unch
 from trainer.runtime.spawn import launch
 from trainer.storage.files import read_json
 from trainer.storage.run_folder import RunFolder
+from trainer.training.trainer import train
 
 Location = str | os.PathLike[str]
 

@@ -9,7 +9,6 @@ from collections.abc import Iterator
 from typing import Any
 
 from trainer.config.job import Job
-from trainer.engine.trainer import train
 from trainer.errors import Diverged
 from trainer.export.base import merge_base
 from trainer.report.tables import aligned, write_csv
@@ -17,6 +16,7 @@ from trainer.runtime.session import Session
 from trainer.runtime.stop_request import STOP_SIGNALS
 from trainer.storage.files import read_json
 from trainer.storage.run_folder import RunFolder
+from trainer.training.trainer import train
 from trainer.watch.announcement import write_failure
 from trainer.watch.evidence import Verdict
 

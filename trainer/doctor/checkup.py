@@ -19,10 +19,10 @@ from trainer.device import host
 from trainer.doctor import inspection
 from trainer.doctor.check import Check
 from trainer.doctor.fast_paths import check_fast_paths
-from trainer.engine.trainer import Trainer
 from trainer.errors import JobError, UserError, first_line, headline, some
 from trainer.runtime.session import Session
 from trainer.storage.run_folder import RunFolder
+from trainer.training.trainer import Trainer
 
 _NCCL_SHARED_BYTES = 32 << 20  # a rough allowance for each GPU rank
 

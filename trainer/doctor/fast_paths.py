@@ -24,7 +24,6 @@ from trainer.config.schema import Config, OptimizerConfig, TrainConfig
 from trainer.data.image_folder import ImageFolder
 from trainer.doctor.check import Check
 from trainer.doctor.language_paths import language_trials
-from trainer.engine.trainer import Trainer
 from trainer.errors import UserError, headline
 from trainer.images.dataset import Images
 from trainer.images.device_decoder import EncodedImages
@@ -34,6 +33,7 @@ from trainer.loader.resident import ResidentLoader
 from trainer.loader.split import OpenSplit
 from trainer.models.convnet import ConvNet
 from trainer.runtime.session import Session
+from trainer.training.trainer import Trainer
 
 _SHARE, _FITTING = 16, 6  # samples of a step for each rank, and how many of them the cramped model takes at once
 _WARM_UP_STEPS, _TIMED_STEPS = 14, 24  # a graph is replayed from the 13th step on

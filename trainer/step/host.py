@@ -17,7 +17,6 @@ from torch import Tensor
 from trainer.config.schema import Config
 from trainer.device.choice import autocast
 from trainer.device.host_values import HostValues
-from trainer.engine.tokens import tokens_in
 from trainer.errors import UserError
 from trainer.loader.base import Loaded, seed_micro_batch
 from trainer.loader.sampler import BatchSampler
@@ -34,6 +33,7 @@ from trainer.step.first_gradients import FirstGradients
 from trainer.step.mean_check import MeanCheck
 from trainer.step.memory_guard import MemoryGuard
 from trainer.step.padding import Padding
+from trainer.training.tokens import tokens_in
 
 if TYPE_CHECKING:
     from trainer.step.cuda_graph.graphed_step import GraphedStep

@@ -4,12 +4,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from trainer.assembly.data import names_of
-from trainer.engine.other_weights import best_weights
 from trainer.inference.evaluator import Evaluator
 from trainer.loader.base import Loader
 from trainer.state.progress import Scores, tags_of
 from trainer.state.train_state import TrainState
 from trainer.storage.run_folder import RunFolder
+from trainer.training.best_weights import best_weights
 
 
 @dataclass

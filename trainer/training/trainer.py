@@ -23,12 +23,6 @@ from trainer.assembly.task_state import SavedState
 from trainer.checkpoint.weights import Weights, base_of, read_on_all_ranks
 from trainer.config.job import Job
 from trainer.config.options import is_built_in
-from trainer.engine import run_start
-from trainer.engine.batch_size_finder import largest_micro_batch
-from trainer.engine.hooks import Hooks
-from trainer.engine.loop import Loop
-from trainer.engine.tokens import tokens_at_peak
-from trainer.engine.validation import Validation
 from trainer.errors import some
 from trainer.inference.evaluator import Evaluator
 from trainer.loader.choice import settle_decoding
@@ -55,6 +49,12 @@ from trainer.step.phases import PhasedStepBuilder
 from trainer.storage.torch_files import refuse_unloadable
 from trainer.tasks.phases import Phases
 from trainer.text.preview import first_batch, preview
+from trainer.training import run_start
+from trainer.training.batch_size_finder import largest_micro_batch
+from trainer.training.hooks import Hooks
+from trainer.training.loop import Loop
+from trainer.training.tokens import tokens_at_peak
+from trainer.training.validation import Validation
 
 log = logging.getLogger(__name__)
 

@@ -13,7 +13,6 @@ from trainer.checkpoint.weights import Weights
 from trainer.config.job import Job
 from trainer.config.migrations import migrated_checkpoint
 from trainer.config.schema import Config
-from trainer.engine.reopening import keep_model
 from trainer.errors import UserError
 from trainer.report.metrics_file import read_rows
 from trainer.report.trackers import require_trackers
@@ -22,6 +21,7 @@ from trainer.runtime.session import Session
 from trainer.state.train_state import TrainState
 from trainer.storage.files import read_json
 from trainer.storage.run_folder import RunFolder
+from trainer.training.reopening import keep_model
 
 log = logging.getLogger(__name__)
 

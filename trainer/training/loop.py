@@ -9,8 +9,6 @@ from dataclasses import asdict
 from typing import TYPE_CHECKING
 
 from trainer.checkpoint.saver import Saver
-from trainer.engine.announcements import introduce, summarize
-from trainer.engine.metrics_logger import MetricsLogger
 from trainer.errors import Diverged
 from trainer.inference.evaluator import most_unreadable, refuse_too_many_unreadable
 from trainer.loader.base import Loaded
@@ -21,9 +19,11 @@ from trainer.runtime.stop_request import StopRequest
 from trainer.step.host import PendingStep, StepResult
 from trainer.step.memory_guard import PassTooLarge
 from trainer.storage.run_folder import RunFolder
+from trainer.training.banner import introduce, summarize
+from trainer.training.metrics_logger import MetricsLogger
 
 if TYPE_CHECKING:
-    from trainer.engine.trainer import Trainer
+    from trainer.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
 

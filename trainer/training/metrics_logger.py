@@ -5,7 +5,6 @@ from typing import Any
 
 from trainer.config.job import Job
 from trainer.config.schema import flatten
-from trainer.engine.timing import Breakdown, Throughput
 from trainer.parallel.world import World
 from trainer.report.profiler import StepProfiler
 from trainer.report.recorder import Recorder, RunDescription
@@ -13,6 +12,7 @@ from trainer.state.progress import Scores, nested, tags_of
 from trainer.state.train_state import TrainState
 from trainer.step.host import PendingStep, StepResult
 from trainer.storage.run_folder import RunFolder
+from trainer.training.throughput import Breakdown, Throughput
 
 _ALWAYS_COMPARED = ("seed", "optimizer.name", "optimizer.lr", "schedule.name", "train.batch_size", "train.epochs")
 _TOKENS = "_tokens"

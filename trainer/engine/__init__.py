@@ -1,1 +1,0 @@
-"""The Trainer, its step, evaluation and prediction. Start reading at trainer.py."""

@@ -84,7 +84,11 @@ def doctor(bench):
 
 def tests(bench):
     """As many of the GPU tests as the time allows. `launch/test.sh -m gpu` runs them all."""
-    chosen = ["tests/test_tuned_step.py", "-k", "cudnn"] if bench.tiny else [f"tests/test_{n}.py" for n in FIRST_TESTS]
+    chosen = (
+        ["tests/system/gpu/test_tuned_step.py", "-k", "cudnn"]
+        if bench.tiny
+        else [next(ROOT.glob(f"tests/**/test_{name}.py")) for name in FIRST_TESTS]
+    )
     workers = ["-n", "4", "--dist", "loadgroup"] if importlib.util.find_spec("xdist") and not bench.tiny else []
     command = [sys.executable, "-m", "pytest", "-m", "gpu", "-v", "--tb=short", "-p", "no:cacheprovider"]
     # The tests bring their own path, and their own simulation if they find no GPU.

@@ -1,4 +1,5 @@
 import os
+import sys
 from collections import Counter
 from pathlib import Path
 
@@ -10,6 +11,8 @@ settings.load_profile("seeded")
 # Idle threads of torch's would spin, on the core that the test beside them needs.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 pytest.register_assert_rewrite("harness")
+# Some tests take their samples from a test module in another folder.
+sys.path += sorted({str(path.parent) for path in Path(__file__).parent.rglob("test_*.py")})
 
 
 @pytest.fixture(autouse=True)

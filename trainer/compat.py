@@ -1,4 +1,4 @@
-"""Every private or version-dependent call into torch. tests/test_compat.py fails when torch moves one."""
+"""Every private or version-dependent call into torch. tests/unit/compat/test_compat.py fails when torch moves one."""
 
 import functools
 import inspect

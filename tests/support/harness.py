@@ -22,8 +22,11 @@ import psutil
 import pytest
 import simulated_gpu
 
-TESTS = Path(__file__).parent
+SUPPORT = Path(__file__).parent
+TESTS = SUPPORT.parent
 ROOT = TESTS.parent
+# A job may name a helper or a test's own module as a `_target_`.
+IMPORT_PATH = [SUPPORT, *sorted({path.parent for path in TESTS.rglob("test_*.py")}), ROOT]
 DEADLINE = 150
 MARK = "TRAINER_TEST_JOB"
 NO_PROBE = ("distributed.probe_timeout=0",)  # only the tests of the start spend time on the link probe
@@ -75,7 +78,7 @@ def gpu_overrides():
 
 def _environment(mark, contexts, extra):
     """CPU only, unless the test is a GPU test."""
-    env = {**os.environ, MARK: mark, "PYTHONPATH": f"{TESTS}{os.pathsep}{ROOT}", "CUDA_VISIBLE_DEVICES": ""}
+    env = {**os.environ, MARK: mark, "PYTHONPATH": os.pathsep.join(map(str, IMPORT_PATH)), "CUDA_VISIBLE_DEVICES": ""}
     env["PYTHONDONTWRITEBYTECODE"] = None  # or each job would compile the package anew
     if gpus == "real":
         env.update(CUDA_VISIBLE_DEVICES=os.environ.get("CUDA_VISIBLE_DEVICES"))
@@ -296,7 +299,7 @@ def assert_same_state(first, second):
 
 def line_of(mark, module="planted"):
     """The place of the one line that ends in this comment."""
-    source = TESTS / f"{module}.py"
+    source = SUPPORT / f"{module}.py"
     (number,) = (n for n, line in enumerate(source.read_text().splitlines(), 1) if line.endswith(f"# {mark}"))
     return f"{source}:{number}"
 

@@ -1,6 +1,6 @@
 """Liger's Triton kernels, as torch operators. Like the real ones they keep only their inputs, and overwrite some.
 
-tests/test_tuned_step.py runs the real ones too, in Triton's interpreter.
+tests/system/gpu/test_tuned_step.py runs the real ones too, in Triton's interpreter.
 """
 
 import importlib.util

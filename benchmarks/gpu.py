@@ -87,7 +87,7 @@ def tests(bench):
     chosen = (
         ["tests/system/gpu/test_tuned_step.py", "-k", "cudnn"]
         if bench.tiny
-        else [next(ROOT.glob(f"tests/**/test_{name}.py")) for name in FIRST_TESTS]
+        else [next(HERE.parent.glob(f"tests/**/test_{name}.py")) for name in FIRST_TESTS]
     )
     workers = ["-n", "4", "--dist", "loadgroup"] if importlib.util.find_spec("xdist") and not bench.tiny else []
     command = [sys.executable, "-m", "pytest", "-m", "gpu", "-v", "--tb=short", "-p", "no:cacheprovider"]

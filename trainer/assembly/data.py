@@ -8,9 +8,10 @@ from typing import Any
 
 from torch.utils.data import IterableDataset
 
+from trainer.assembly.task import configured_needs
 from trainer.config.job import Job
 from trainer.config.options import is_built_in, is_hub_model, is_option
-from trainer.config.schema import DATA_OF_KINDS, SPLITS, TARGET_KINDS, Config, named_sets
+from trainer.config.schema import DATA_OF_KINDS, SPLITS, Config, TargetKind, named_sets
 from trainer.config.targets import build, locate
 from trainer.data.custom import Datasets
 from trainer.errors import UserError, headline
@@ -21,20 +22,17 @@ from trainer.splits.named_sets import Sets
 from trainer.splits.privacy import keep_as_private, sources_in
 
 
-def target_kind(config: Config, if_unstated: str = "class") -> str:
+def target_kind(config: Config, if_unstated: TargetKind = "class") -> TargetKind:
     """Return the kind of a table's target column, which also decides the head of a Hugging Face model."""
-    named = config.data.get("target_kind") if is_built_in(config.data) else None
-    task = locate("task", config.task["_target_"])
-    if kind := named or (
-        task.target_kind if getattr(task, "target_kind", None) in (*TARGET_KINDS, *DATA_OF_KINDS) else None
-    ):
-        return kind
-    if getattr(task, "built_in", False) or not is_hub_model(config.model):
+    if is_built_in(config.data) and config.data.get("target_kind"):
+        return config.data["target_kind"]
+    if needs := configured_needs(config):
+        return needs.target
+    if not is_hub_model(config.model):
         return "class"
     is_text_alone = config.choices.get("data") == "table" and not (config.data.get("target") or config.data.get("root"))
-    if own := {**{data: kind for kind, data in DATA_OF_KINDS.items()}, "chats": "text"}.get(
-        config.choices.get("data", "")
-    ):
+    kinds: dict[str, TargetKind] = {**{data: kind for kind, data in DATA_OF_KINDS.items()}, "chats": "text"}
+    if own := kinds.get(config.choices.get("data", "")):
         return own
     return "text" if config.choices.get("experiment") == "causal_lm" or is_text_alone else if_unstated
 

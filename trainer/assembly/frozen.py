@@ -11,11 +11,10 @@ from torch import Tensor, nn
 from trainer import deferred
 from trainer.assembly.model import build_model, defers_weights
 from trainer.assembly.parts import Parts
-from trainer.assembly.task import BoundTask
+from trainer.assembly.task import BoundTask, configured_needs, needs_of
 from trainer.checkpoint.weights import load_weights, read_on_all_ranks, read_weights
 from trainer.config.job import Job
 from trainer.config.options import is_hub_model
-from trainer.config.targets import locate
 from trainer.errors import UserError, first_line, some
 from trainer.parallel.world import World
 from trainer.protocols import frozen
@@ -26,10 +25,9 @@ _SAMPLED = 256  # values of each tensor
 
 
 def needs_reference(job: Job) -> bool:
-    task = job.given.objects.get("task") or locate("task", job.config.task["_target_"])
-    return (
-        getattr(task, "built_in", False) and getattr(task, "needs_reference", False) and job.config.command != "predict"
-    )
+    given = job.given.objects.get("task")
+    needs = configured_needs(job.config) if given is None else needs_of(given)
+    return needs is not None and needs.reference and job.config.command != "predict"
 
 
 def copy_given_model(job: Job) -> nn.Module | None:
@@ -70,7 +68,7 @@ def add_reference(parts: Parts, job: Job, world: World, copied: nn.Module | None
     has_own_base = hub is not None and hub.origin.merged and not start
     if kept and is_training and not is_reopened and not has_own_base:
         world.on_first(lambda: _keep_reference(copied, kept))
-    parts.task.source.reference = frozen(copied)
+    parts.task.built_in.reference = frozen(copied)
     parts.task = BoundTask.of(parts.task.source)  # it looks for the task's modules only once
 
 

@@ -13,11 +13,11 @@ from trainer.config.job import Job
 from trainer.config.targets import build
 from trainer.errors import UserError
 from trainer.given import TARGET
+from trainer.interfaces.phases import as_task
 from trainer.loader.split import unchanged
 from trainer.optim.groups import named_parameters
 from trainer.parallel.sharding import Sharding
 from trainer.protocols import DataInfo
-from trainer.tasks.phases import as_task
 
 log = logging.getLogger(__name__)
 
@@ -50,8 +50,9 @@ class Parts:
 
     def arranger(self) -> Callable[[Any], Any]:
         """Return what turns a batch on the host into the form that the task wants. A subclass gets it as it is."""
-        arrange = None if self.task.is_users else self.task.built_in_member("arrange")
-        return functools.partial(arrange, model=self.model) if arrange else unchanged
+        if self.task.is_users:
+            return unchanged
+        return functools.partial(self.task.built_in.arrange, model=self.model)
 
     @property
     def calls_collectives(self) -> bool:

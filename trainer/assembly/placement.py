@@ -18,6 +18,7 @@ from trainer.config.schema import Config
 from trainer.device import host
 from trainer.device.choice import DTYPES, autocast
 from trainer.device.cuda import map_tensors
+from trainer.interfaces.task import Setup
 from trainer.loader.base import Loader
 from trainer.loader.sampler import MicroBatch
 from trainer.loader.seeds import derive, seed_host
@@ -30,7 +31,6 @@ from trainer.parallel.world import World
 from trainer.patching import forward_replaced
 from trainer.runtime.session import Session
 from trainer.tasks.language.lengths import rotate_each_sample
-from trainer.tasks.setup import Setup
 
 log = logging.getLogger(__name__)
 
@@ -65,15 +65,15 @@ def prepare_task(parts: Parts, config: Config, session: Session, first_batch: An
     spare_casts(parts.model, world.device, session.cleanup)
     for module in (parts.model, *parts.task.frozen.values()):
         rotate_each_sample(module, session.cleanup)
-    if prepare := parts.task.built_in_member("prepare"):
-        setup = Setup(config, world.device, bool(parts.sharding), world.all_agree, session.cleanup, first_batch)
-        setup.dtype = DTYPES.get(precision, torch.float32)
-        if parts.sharding:
-            setup.abandon_pass = parts.sharding.abandon_pass
+    setup = Setup(config, world.device, bool(parts.sharding), world.all_agree, session.cleanup, first_batch)
+    setup.dtype = DTYPES.get(precision, torch.float32)
+    if parts.sharding:
+        setup.abandon_pass = parts.sharding.abandon_pass
+    if parts.task.built_in.prepares:
         with world.slow_start(), evaluation_mode(parts.model), torch.no_grad(), autocast(precision, world.device):
-            prepare(parts.model, setup)
-    if config.command == "train" and (set_modes := parts.task.built_in_member("set_modes")):
-        set_modes(parts.model)
+            parts.task.built_in.prepare(parts.model, setup)
+    if config.command == "train":
+        parts.task.built_in.set_modes(parts.model)
 
 
 def compiles_blocks(parts: Parts, config: Config) -> bool:
@@ -92,7 +92,7 @@ def prepare_blocks(
     """Compile the blocks, and have them recomputed. The compiler never has to look into the recomputing."""
     if config.train.compile and compiles_blocks(parts, config):
         # A reference must round as the model does, or the two would differ before any training.
-        models = filter(None, (parts.model, parts.task.built_in_member("reference")))
+        models = filter(None, (parts.model, parts.task.built_in.reference))
         dynamic = True if text_config(parts.model) else None
         for block in (block for model in models for block in find_blocks(model, config.distributed.blocks)):
             fast = compiled(block.forward, config, world, dynamic)

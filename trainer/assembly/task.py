@@ -13,14 +13,29 @@ from torch import Tensor, nn
 from trainer.assembly.modes import enter_training_mode
 from trainer.assembly.task_state import SavedState, frozen_in, state_of
 from trainer.compat import tree_leaves, tree_map
+from trainer.config.schema import Config
+from trainer.config.targets import locate
 from trainer.errors import UserError, first_line
+from trainer.interfaces.phases import Phases, as_task, trainable_part
+from trainer.interfaces.signatures import required_arguments
+from trainer.interfaces.task import BuiltInTask, TaskNeeds
 from trainer.protocols import Outcome, WholeBatch
-from trainer.tasks.batches import required_arguments
-from trainer.tasks.phases import Phases, as_task, trainable_part
+
+
+def needs_of(task: Any) -> TaskNeeds | None:
+    """Return the needs of a built-in task or of its class, and None for a user's own task."""
+    kind = task if isinstance(task, type) else type(task)
+    return kind.needs if issubclass(kind, BuiltInTask) else None
+
+
+def configured_needs(config: Config) -> TaskNeeds | None:
+    return needs_of(locate("task", config.task["_target_"]))
 
 
 @dataclass
 class BoundTask:
+    """A task, with the optional members of `trainer.protocols.Task` looked up."""
+
     source: Any  # the user's function or object
     check: Callable[[Any], object] | None
     summarize: Callable[[dict[str, Any], dict[str, Any]], Mapping[str, float]]
@@ -48,7 +63,7 @@ class BoundTask:
     @functools.cached_property
     def module(self) -> nn.Module:
         """The task if it is a module, and otherwise one that holds the networks that it refers to."""
-        holds = self.is_users or isinstance(self.source, nn.Module) or getattr(self.source, "reference", None)
+        holds = self.is_users or isinstance(self.source, nn.Module) or self.built_in.reference is not None
         return state_of(self.source) if holds else nn.Module()
 
     @property
@@ -69,9 +84,10 @@ class BoundTask:
         state = SavedState(self.module)
         return state if self.is_users and state.state_dict() else None
 
-    def built_in_member(self, name: str) -> Any:
-        """Return a member that only built-in tasks and their subclasses have, or None."""
-        return getattr(self.source, name, None) if getattr(self.source, "built_in", False) else None
+    @property
+    def built_in(self) -> BuiltInTask:
+        """The task if it is built in or a subclass of one, and otherwise the defaults, which do nothing."""
+        return self.source if isinstance(self.source, BuiltInTask) else BuiltInTask()
 
     def copied(self) -> "BoundTask":
         """Return a copy for trial passes, which shares the frozen modules."""
@@ -80,7 +96,7 @@ class BoundTask:
 
     @property
     def is_users(self) -> bool:
-        return not vars(type(self.source)).get("built_in")  # a subclass of a built-in task is the user's
+        return not isinstance(self.source, BuiltInTask) or self.source.is_users
 
     def load(self, checkpoint: Mapping[str, Any]) -> None:
         try:

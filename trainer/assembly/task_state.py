@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from trainer.errors import some
-from trainer.tasks.phases import as_task, functions_of
+from trainer.interfaces.phases import as_task, functions_of
 
 _DEPTH = 3  # how far lists, dicts and wrappers are searched
 

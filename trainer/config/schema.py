@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Literal
 
 from trainer.config.options import is_option
 from trainer.errors import UserError
@@ -12,10 +12,17 @@ COMMANDS = ("train", "evaluate", "predict", "export", "preview", "estimate", "do
 GROUPS = ("model", "data", "task", "optimizer", "schedule")
 PREPROCESSING_KEYS = ("data.size", "data.resize", "data.interpolation", "data.mean", "data.std", "data.range")
 SPLITS = ("train", "val", "test")
-TARGET_KINDS = ("class", "labels", "number", "text")
+# What a task wants to be given for each sample. A plain text, since runs store it.
+TargetKind = Literal["class", "labels", "number", "text", "preference", "sequence", "tags", "vector", "unstated"]
+TARGET_KINDS: tuple[TargetKind, ...] = ("class", "labels", "number", "text")  # those that any table can give
 # Other kinds of target, each with the option of `data` that reads it.
-DATA_OF_KINDS = {"preference": "chats", "sequence": "text_pairs", "tags": "tagged_words", "vector": "text_tuples"}
-UNSTATED = "unstated"  # the kind of target that a task of the user's own has, unless it or the data says otherwise
+DATA_OF_KINDS: dict[TargetKind, str] = {
+    "preference": "chats",
+    "sequence": "text_pairs",
+    "tags": "tagged_words",
+    "vector": "text_tuples",
+}
+UNSTATED: TargetKind = "unstated"  # that of a user's own task, unless the data says otherwise
 LEAST_AUTO_BATCH = 16
 
 

@@ -12,6 +12,7 @@ from torch import Tensor
 from trainer.config.schema import Config, TrainConfig
 from trainer.device.choice import DTYPES, autocast
 from trainer.doctor.check import Check
+from trainer.interfaces.task import Setup
 from trainer.models.hub.quantization import Packed
 from trainer.parallel.sharding import Sharding
 from trainer.parallel.world import World
@@ -19,7 +20,6 @@ from trainer.protocols import DataInfo
 from trainer.runtime.session import Session
 from trainer.tasks.causal_lm import CausalLM
 from trainer.tasks.language.trials import relative_error
-from trainer.tasks.setup import Setup
 
 _SHAPE = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "vocab_size": 32_003}
 _HEADS = {"num_attention_heads": 4, "num_key_value_heads": 2}

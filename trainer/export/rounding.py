@@ -17,13 +17,13 @@ from trainer.assembly.task import BoundTask
 from trainer.config.job import Job
 from trainer.config.schema import require
 from trainer.errors import UserError
+from trainer.interfaces.task import Setup
 from trainer.loader.base import load
 from trainer.loader.sampler import MicroBatch
 from trainer.protocols import WholeBatch, report_progress
 from trainer.tasks.causal_lm import CausalLM
 from trainer.tasks.dpo import DPO
 from trainer.tasks.seq2seq import Seq2Seq
-from trainer.tasks.setup import Setup
 
 log = logging.getLogger(__name__)
 
@@ -100,8 +100,9 @@ def _loss(parts: Trained, model: nn.Module, batches: list[Any]) -> float | None:
         task = BoundTask.of(Seq2Seq(parts.info, metric=None))
     total = weight = 0.0
     with ExitStack() as undo:
-        if prepare := task.built_in_member("prepare"):
-            prepare(model, Setup(replace(parts.config, command="predict"), torch.device("cpu"), False, bool, undo))
+        task.built_in.prepare(
+            model, Setup(replace(parts.config, command="predict"), torch.device("cpu"), False, bool, undo)
+        )
         for batch in batches:
             outcome: Any = task(model, batch, None)
             if outcome.loss is None:

@@ -31,7 +31,7 @@ _OUTPUTS = ("finished", "entities", "vector")
 
 def can_answer(parts: Trained, given: Any = None) -> bool:
     """`given` are a Python call's inputs. Samples that are already tokens go to the model as they are."""
-    if not parts.task.built_in_member("reads_texts") or parts.info.tokenizer is None:
+    if not parts.task.built_in.needs.raw_inputs or parts.info.tokenizer is None:
         return False
     if given is None:
         return not parts.task.continue_text or names_file(parts.config.input or "")
@@ -58,7 +58,7 @@ def answer(parts: Trained, session: Session, given: Any = None) -> Iterator[Row]
     session.tune(config, parts.info, parts.shard_ranks > 1)
     move(parts, world)
     prepare_task(parts, config, session)
-    answers, size = parts.task.source.answers, evaluation_batch_size(config.train)
+    answers, size = parts.task.built_in.predictor, evaluation_batch_size(config.train)
     with progress_bar(len(given), "input", shown=world.rank == 0 and len(given) > 1) as bar:
         for turn in range(ceil_div(len(given), size * world.size)):
             # The batches and their seeds are the same on any number of ranks, and so are the answers.

@@ -24,6 +24,7 @@ from trainer.device.cuda import without_cudnn_attention
 from trainer.errors import UserError, some
 from trainer.formats.table import is_table
 from trainer.images.unlabelled import Listing, UnlabelledImages
+from trainer.interfaces.signatures import argument_names, required_arguments
 from trainer.loader.base import Loaded, Loader
 from trainer.loader.sampler import MicroBatch, ceil_div, evaluation_batch_size
 from trainer.loader.split import OpenSplit
@@ -34,7 +35,7 @@ from trainer.report.console import progress_bar
 from trainer.runtime.session import Session
 from trainer.splits.unlabelled import UnlabelledRows
 from trainer.step.padding import Padding
-from trainer.tasks.batches import argument_names, named_inputs, output_rows, required_arguments
+from trainer.tasks.batches import named_inputs, output_rows
 from trainer.tasks.notices import WarnsOnce
 
 log = logging.getLogger(__name__)
@@ -212,5 +213,4 @@ def _output(parts: Parts, batch: Any, notices: WarnsOnce) -> Any:
             "default. If it is an input, make the samples dicts with the names of the model's arguments."
         )
     output = parts.model(*arguments, **keywords)
-    at_input_size = parts.task.built_in_member("at_input_size")
-    return at_input_size(output, [*arguments, *keywords.values()]) if at_input_size else output
+    return parts.task.built_in.at_input_size(output, [*arguments, *keywords.values()])

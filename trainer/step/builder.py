@@ -16,6 +16,7 @@ from trainer.assembly.placement import compiles_blocks
 from trainer.assembly.task import BoundTask
 from trainer.config.schema import Config
 from trainer.errors import UserError
+from trainer.interfaces.phases import Phases
 from trainer.loader.base import Loader
 from trainer.loader.sampler import BatchSampler, MicroBatch
 from trainer.optim.schedule import Schedule
@@ -34,7 +35,6 @@ from trainer.step.mean_check import MeanCheck
 from trainer.step.memory_guard import MemoryGuard
 from trainer.step.padding import Padding
 from trainer.step.whole_batch import Coupling
-from trainer.tasks.phases import Phases
 
 log = logging.getLogger(__name__)
 

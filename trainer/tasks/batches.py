@@ -10,6 +10,7 @@ from torch import Tensor
 
 from trainer.compat import uncompiled
 from trainer.errors import UserError, some
+from trainer.interfaces.signatures import argument_names, required_arguments
 
 _TARGET_KEYS = ("label", "labels", "target", "targets", "y")
 _INPUT_KEYS = ("input", "inputs", "image", "images", "img", "x", "features", "data")
@@ -101,16 +102,6 @@ def _parameters_of(forward: Any) -> tuple[list[str], bool]:
     """Return the names of the arguments, and whether there may be any others."""
     parameters = list(inspect.signature(forward).parameters.values())[1:]
     return [each.name for each in parameters], any(each.kind is each.VAR_KEYWORD for each in parameters)
-
-
-def required_arguments(model: Any) -> list[str]:
-    parameters = list(inspect.signature(type(uncompiled(model)).forward).parameters.values())[1:]
-    return [each.name for each in parameters if each.default is each.empty and each.kind <= each.POSITIONAL_OR_KEYWORD]
-
-
-def argument_names(model: Any) -> list[str]:
-    parameters = list(inspect.signature(type(uncompiled(model)).forward).parameters.values())[1:]
-    return [each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD]
 
 
 def named_inputs(batch: Any, model: Any) -> dict[str, Any]:

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from trainer.errors import UserError
+from trainer.interfaces.task import BuiltInTask, Setup, TaskNeeds
 from trainer.protocols import IGNORED_LABEL, DataInfo, Outcome
 from trainer.splits.record_source import names_in
 from trainer.tasks.batches import refuse_unused
@@ -18,9 +19,8 @@ from trainer.tasks.language.generation import Generation
 from trainer.tasks.language.head import Head, has_extra_loss, measure_head
 from trainer.tasks.language.lengths import counts_places_in_row
 from trainer.tasks.language.packing import Packing, Rows, bare_model, choose_packing
-from trainer.tasks.language.tuning import Tuning, tune
+from trainer.tasks.language.tuning import tune
 from trainer.tasks.scores import perplexity
-from trainer.tasks.setup import Setup
 from trainer.text.chat.messages import BadSample
 from trainer.text.collation import LOSS_MASKS
 from trainer.text.tokenizer import Tokenizing
@@ -30,15 +30,14 @@ _PACKING_KEYS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k
 _SHOWN_PROMPTS = 3
 
 
-class CausalLM:
+class CausalLM(BuiltInTask):
     """As in transformers, a batch's `labels` are aligned with its `input_ids`, and the task shifts them by one."""
 
-    built_in, reads_texts, target_kind = True, True, "text"
+    needs = TaskNeeds(target="text", raw_inputs=True, scores_tokens=True)
     _ignores_extras = True  # for a pickled task that has no value of its own
     _head: Head | None = None
     _packing: Packing | None = None
-    tuning: Tuning | None = None
-    _answers: Answers | None = None
+    predictor: Answers | None = None
     _prompts: tuple[list[int], ...] = ()
 
     def __init__(self, info: DataInfo, ignore_extras: bool = False) -> None:
@@ -48,7 +47,9 @@ class CausalLM:
     def prepare(self, model: nn.Module, setup: Setup) -> None:
         data = setup.config.data
         if self._info.tokenizer is not None:
-            self._answers = replace(self.answers, generation=Generation.of(setup), columns=names_in(data.get("input")))
+            self.predictor = replace(
+                self._answers(), generation=Generation.of(setup), columns=names_in(data.get("input"))
+            )
         if setup.config.command == "predict":
             return
         self._head = measure_head(model, setup)
@@ -56,7 +57,7 @@ class CausalLM:
         if (data.get("packing") or has_rows_of_text) and self._head:
             self._packing = choose_packing(self._models(model), setup)
         # Liger's kernels overwrite what a second backward pass would need, and a subclass may make one.
-        if setup.tunes and self._head and vars(type(self)).get("built_in"):
+        if setup.tunes and self._head and not self.is_users:
             self.tuning = tune(self._models(model), self._packing, setup)
         if setup.first_batch and "train_on" in data and hasattr(model, "generate"):
             self._prompts = tuple(prompts_in(setup.first_batch(_SHOWN_PROMPTS)))
@@ -121,17 +122,16 @@ class CausalLM:
     def summarize(self, means: dict[str, float]) -> dict[str, float]:
         return {"perplexity": perplexity(means["loss"])}
 
-    @property
-    def answers(self) -> Answers:
+    def _answers(self) -> Answers:
         is_chat = "chat_template" in self._info.preprocessing
-        return self._answers or Answers(Tokenizing.of(self._info, None), is_chat, Generation())
+        return self.predictor or Answers(Tokenizing.of(self._info, None), is_chat, Generation())
 
     def show(self, model: nn.Module) -> str | None:
-        return self.answers.show(model, list(self._prompts)) if self._prompts else None
+        return self._answers().show(model, list(self._prompts)) if self._prompts else None
 
     def continue_text(self, model: Any, prompt: str, count: int, temperature: float, seed: int) -> str:
         """Return a chat model's answer, or else the prompt followed by up to `count` generated tokens."""
-        answers = replace(self.answers, generation=Generation(count, temperature))
+        answers = replace(self._answers(), generation=Generation(count, temperature))
         try:
             tokens = answers.ask(prompt)
         except BadSample as error:

@@ -11,13 +11,13 @@ from torch.nn import functional
 
 from trainer.config.schema import require, require_fraction
 from trainer.errors import UserError
+from trainer.interfaces.task import BuiltInTask
 from trainer.protocols import IGNORED_LABEL, DataInfo, Outcome, draw_on_host
 from trainer.tasks import scores
 from trainer.tasks.batches import BatchReader, rounded, shape_mismatch, split_output
 
 
-class Classification(nn.Module):
-    built_in = True
+class Classification(nn.Module, BuiltInTask):
     class_weights: Tensor | None
 
     def __init__(

@@ -10,20 +10,17 @@ from torch.nn import functional
 
 from trainer.config.schema import require
 from trainer.errors import UserError
+from trainer.interfaces.task import Setup, TaskNeeds
 from trainer.protocols import DataInfo, Outcome
 from trainer.tasks.causal_lm import CausalLM, scored_in
 from trainer.tasks.language.head import has_extra_loss
 from trainer.tasks.language.packing import Rows
-from trainer.tasks.setup import Setup
 
 
 class DPO(CausalLM):
     """A batch has two rows for each pair, the chosen and then the rejected."""
 
-    built_in, target_kind = True, "preference"
-    # Unless the model has adapters, the trainer puts a frozen copy of the model as it was at the start here.
-    reference: nn.Module | None = None
-    needs_reference = True
+    needs = TaskNeeds(target="preference", reference=True, raw_inputs=True, scores_tokens=True)
 
     def __init__(self, info: DataInfo, beta: float = 0.1) -> None:
         require(isinstance(beta, int | float) and beta > 0, "task.beta", beta, "a number above 0")

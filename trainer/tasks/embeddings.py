@@ -10,12 +10,12 @@ from torch.nn import functional
 
 from trainer.config.schema import require
 from trainer.errors import UserError
+from trainer.interfaces.task import BuiltInTask, Setup, TaskNeeds
 from trainer.protocols import DataInfo, Outcome, WholeBatch
 from trainer.splits.questions import cell_of
 from trainer.tasks.batches import rounded
 from trainer.tasks.language.generation import padded
 from trainer.tasks.sentence_head import SentenceHead
-from trainer.tasks.setup import Setup
 from trainer.text.prompts import prompt_length, prompts_for
 from trainer.text.tokenizer import Tokenizing
 
@@ -51,11 +51,11 @@ class Vectors:
         return [{"vector": list(map(rounded, vector))} for vector in vectors.tolist()]
 
 
-class Embeddings(WholeBatch):
+class Embeddings(WholeBatch, BuiltInTask):
     """The model's own sentence-transformers modules make the vectors, and its own similarity compares them."""
 
-    built_in, reads_texts, target_kind = True, True, "vector"
-    answers: Vectors
+    needs = TaskNeeds(target="vector", raw_inputs=True)
+    predictor: Vectors
 
     def __init__(self, info: DataInfo, scale: float | None = None, pooling: str | None = None) -> None:
         is_positive = isinstance(scale, int | float) and scale > 0
@@ -77,7 +77,7 @@ class Embeddings(WholeBatch):
 
         tokenizing = Tokenizing.of(self._info, data.get("max_length"))
         prompts = prompts_for(tokenizing.tokenizer, data.get("query_prompt"), data.get("document_prompt"))
-        self.answers = Vectors(tokenizing, head, data.get("input"), prompts["query"])
+        self.predictor = Vectors(tokenizing, head, data.get("input"), prompts["query"])
         self._prompt_tokens = [prompt_length(tokenizing.tokenizer, prompt) for prompt in prompts.values()]
         self._similarity: Any = SimilarityFunction.to_similarity_fn(head.similarity)
         is_bounded = head.similarity == "cosine" or head.is_normalized
@@ -87,7 +87,7 @@ class Embeddings(WholeBatch):
         if not isinstance(batch, list) or not all(isinstance(column, Mapping) and "keys" in column for column in batch):
             raise UserError("task=embeddings needs the samples of data=text_tuples. Start from experiment=embeddings.")
         queries, *candidates = (
-            vectors_of(model, self.answers.head, column, self._prompt_tokens[min(number, 1)])
+            vectors_of(model, self.predictor.head, column, self._prompt_tokens[min(number, 1)])
             for number, column in enumerate(batch)
         )
         keys = torch.stack([column["keys"] for column in batch], 1)

@@ -10,6 +10,7 @@ from torch.nn import functional
 from trainer.compat import uncompiled
 from trainer.errors import UserError
 from trainer.formats.lines import END_OF_LINE, UNKNOWN, split_line
+from trainer.interfaces.task import BuiltInTask
 from trainer.protocols import IGNORED_LABEL, DataInfo, Outcome
 from trainer.tasks.decoder_loss import DecoderLoss
 from trainer.tasks.scores import perplexity
@@ -17,10 +18,8 @@ from trainer.tasks.scores import perplexity
 _SAMPLE_TOKENS = {"word": 60, "char": 300}
 
 
-class LanguageModel:
+class LanguageModel(BuiltInTask):
     """Trains a model that maps (tokens, state) to (logits, state)."""
-
-    built_in = True
 
     def __init__(self, info: DataInfo, fused_loss: bool = True) -> None:
         self._vocabulary, self._level = info.vocabulary, info.preprocessing.get("level", "word")

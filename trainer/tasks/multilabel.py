@@ -8,13 +8,14 @@ from torch.nn import functional
 
 from trainer.config.schema import require_fraction
 from trainer.errors import UserError
+from trainer.interfaces.task import BuiltInTask, TaskNeeds
 from trainer.protocols import DataInfo, Outcome
 from trainer.tasks import scores
 from trainer.tasks.batches import BatchReader, rounded, shape_mismatch, split_output
 
 
-class Multilabel:
-    built_in, target_kind = True, "labels"
+class Multilabel(BuiltInTask):
+    needs = TaskNeeds(target="labels")
 
     def __init__(
         self,

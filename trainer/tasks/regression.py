@@ -7,14 +7,15 @@ from torch import nn
 from torch.nn import functional
 
 from trainer.errors import UserError, suggest
+from trainer.interfaces.task import BuiltInTask, TaskNeeds
 from trainer.protocols import Outcome
 from trainer.tasks.batches import BatchReader, shape_mismatch, split_output, value_rows
 
 _LOSSES: dict[str, Any] = {"mse": functional.mse_loss, "mae": functional.l1_loss, "huber": functional.huber_loss}
 
 
-class Regression:
-    built_in, target_kind = True, "number"
+class Regression(BuiltInTask):
+    needs = TaskNeeds(target="number")
 
     def __init__(
         self,

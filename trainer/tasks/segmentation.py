@@ -7,14 +7,13 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from trainer.errors import UserError
+from trainer.interfaces.task import BuiltInTask
 from trainer.protocols import IGNORED_LABEL, Outcome
 from trainer.tasks import scores
 from trainer.tasks.batches import BatchReader, shape_mismatch, split_output
 
 
-class Segmentation:
-    built_in = True
-
+class Segmentation(BuiltInTask):
     def __init__(
         self,
         ignore_index: int | None = 255,

@@ -11,10 +11,10 @@ from torch import nn
 
 from trainer.config.schema import require, require_int
 from trainer.errors import UserError
+from trainer.interfaces.task import BuiltInTask, Setup, TaskNeeds
 from trainer.protocols import IGNORED_LABEL, DataInfo, Outcome
 from trainer.splits.questions import cell_of
 from trainer.tasks.language.generation import Generation, padded, stop_tokens_of
-from trainer.tasks.setup import Setup
 from trainer.text.tokenizer import Tokenizing
 
 _PACKAGES = {"chrf": ("sacrebleu", "sacrebleu"), "rouge": ("rouge_score", "rouge-score")}
@@ -47,9 +47,9 @@ class Outputs:
         ]
 
 
-class Seq2Seq:
-    built_in, reads_texts, target_kind = True, True, "sequence"
-    answers: Outputs
+class Seq2Seq(BuiltInTask):
+    needs = TaskNeeds(target="sequence", raw_inputs=True)
+    predictor: Outputs
 
     def __init__(self, info: DataInfo, metric: str | None = "chrf", beams: int | None = None) -> None:
         require(metric is None or metric in _PACKAGES, "task.metric", metric, "chrf, rouge or null")
@@ -66,7 +66,7 @@ class Seq2Seq:
             )
         generation = replace(Generation.of(setup), **({"temperature": 0.0} if is_scored else {}))  # type: ignore[arg-type]
         tokenizing = Tokenizing.of(self._info, data.get("max_length"))
-        self.answers = Outputs(tokenizing, generation, self._beams, data.get("input"), data.get("prefix") or "")
+        self.predictor = Outputs(tokenizing, generation, self._beams, data.get("input"), data.get("prefix") or "")
         if setup.first_batch and "attention_mask" in (batch := setup.first_batch(_SHOWN_INPUTS)):
             rows = zip(batch["input_ids"], batch["attention_mask"], strict=True)
             self._shown = [row[mask.bool()].tolist() for row, mask in rows]
@@ -84,8 +84,8 @@ class Seq2Seq:
             decode(row[row != IGNORED_LABEL], skip_special_tokens=True) for row in batch["labels"].cpu()
         ]
         # An output that is cut would be scored as a wrong one, so there is always room for the longest reference.
-        room = max(self.answers.generation.tokens, int(batch["room"][0]) if "room" in batch else 0)
-        scoring = replace(self.answers, generation=replace(self.answers.generation, tokens=room))
+        room = max(self.predictor.generation.tokens, int(batch["room"][0]) if "room" in batch else 0)
+        scoring = replace(self.predictor, generation=replace(self.predictor.generation, tokens=room))
         outputs = [row["output"] for row in scoring.generate(model, inputs)]
         return Outcome(loss, count, per_sample={"outputs": outputs, "references": list(references)})
 
@@ -109,5 +109,5 @@ class Seq2Seq:
         if not self._shown:
             return None
         inputs = self._info.tokenizer.batch_decode(self._shown, skip_special_tokens=True)
-        rows = zip(inputs, self.answers.answer(model, self._shown), strict=True)
+        rows = zip(inputs, self.predictor.answer(model, self._shown), strict=True)
         return "\n\n".join(f"{text}\n⟦{row['output']}⟧" for text, row in rows)

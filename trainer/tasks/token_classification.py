@@ -10,11 +10,11 @@ from torch import nn
 from torch.nn import functional
 
 from trainer.errors import UserError
+from trainer.interfaces.task import BuiltInTask, Setup, TaskNeeds
 from trainer.protocols import IGNORED_LABEL, DataInfo, Outcome
 from trainer.splits.questions import cell_of
 from trainer.tasks.entities import entities, read_scheme
 from trainer.tasks.language.generation import padded
-from trainer.tasks.setup import Setup
 from trainer.text.alignment import Aligner, Piece, Window, listed, pieces_of_text, pieces_of_words
 from trainer.text.tokenizer import USUAL_LENGTH, Tokenizing
 
@@ -68,10 +68,10 @@ class Tags:
         return row
 
 
-class TokenClassification:
-    built_in, reads_texts, target_kind = True, True, "tags"
+class TokenClassification(BuiltInTask):
+    needs = TaskNeeds(target="tags", raw_inputs=True)
     monitor = "f1"
-    answers: Tags
+    predictor: Tags
 
     def __init__(self, info: DataInfo) -> None:
         self._info = info
@@ -80,7 +80,7 @@ class TokenClassification:
     def prepare(self, model: nn.Module, setup: Setup) -> None:
         data = setup.config.data
         tokenizing = Tokenizing.of(self._info, data.get("max_length"), USUAL_LENGTH)
-        self.answers = Tags(Aligner(tokenizing), self._info, data.get("input"))
+        self.predictor = Tags(Aligner(tokenizing), self._info, data.get("input"))
 
     def __call__(self, model: nn.Module, batch: Any, state: Any) -> Outcome:
         if not isinstance(batch, Mapping) or not {"input_ids", "labels"} <= batch.keys():

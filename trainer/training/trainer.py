@@ -25,6 +25,7 @@ from trainer.config.job import Job
 from trainer.config.options import is_built_in
 from trainer.errors import some
 from trainer.inference.evaluator import Evaluator
+from trainer.interfaces.phases import Phases
 from trainer.loader.choice import settle_decoding
 from trainer.loader.sampler import MicroBatch, training_sampler
 from trainer.loader.split import OpenSplit
@@ -47,7 +48,6 @@ from trainer.step.builder import StepBuilder
 from trainer.step.mean_check import MeanCheck
 from trainer.step.phases import PhasedStepBuilder
 from trainer.storage.torch_files import refuse_unloadable
-from trainer.tasks.phases import Phases
 from trainer.text.preview import first_batch, preview
 from trainer.training import run_start
 from trainer.training.batch_size_finder import largest_micro_batch
@@ -95,7 +95,7 @@ class Trainer:
 
         # 1. The data, and the model and task that fit it.
         parts, splits, data_record, workload = open_parts(job, resumed, precision, world)
-        config = workload.config.with_settled({"monitor": parts.task.built_in_member("monitor") or "auto"})
+        config = workload.config.with_settled({"monitor": parts.task.built_in.monitor})
         identity.add_code(parts.model, parts.task.source)
         changed_code = world.on_first(partial(identity.changes, known))
         if changed_code:
@@ -123,7 +123,7 @@ class Trainer:
             place(parts, list(self.loaders.values()), first, config, world)
             shown = self.loaders[[*names_of("val", self.loaders), "train"][0]]
             prepare_task(parts, config, session, partial(first_batch, shown))
-            loader.split.is_packed = bool(parts.task.built_in_member("packs"))
+            loader.split.is_packed = parts.task.built_in.packs
             self.thawing = Thawing(parts.model, config.optimizer, parts.task.trainable)
             freeze(parts.model, config.optimizer, parts.task.trainable)
             freezing = Freezing(parts.model, parts.parameters(), world)
@@ -211,7 +211,7 @@ class Trainer:
 
         # 6. The rest of the checkpoint.
         state.load_state_dict(checkpoint)
-        self.tuning = parts.task.built_in_member("tuning")
+        self.tuning = parts.task.built_in.tuning
 
     def shrink_passes(self, tokens: int) -> None:
         """Go on in smaller passes after one of so many tokens has run out of memory. All ranks must call it."""

@@ -40,6 +40,7 @@ from trainer.config.overrides import parse
 from trainer.device.choice import autocast
 from trainer.device.cuda import map_tensors
 from trainer.errors import UserError
+from trainer.interfaces.task import Setup
 from trainer.loader.base import load
 from trainer.models.hub import quantization
 from trainer.models.hub.adapters import spare_casts
@@ -53,7 +54,6 @@ from trainer.tasks.language import attention, kernels, tuning
 from trainer.tasks.language.head import Head
 from trainer.tasks.language.log_probabilities import Transform
 from trainer.tasks.language.packing import bare_model
-from trainer.tasks.setup import Setup
 from trainer.text.chat.samples import ChatSamples
 from trainer.watch.heartbeat import Heartbeat
 

@@ -22,11 +22,11 @@ from test_token_budget import CHATS, FSDP, JOB, PAIRS, files  # noqa: F401
 
 from trainer.config.schema import Config
 from trainer.errors import UserError
+from trainer.interfaces.task import Setup
 from trainer.protocols import DataInfo
 from trainer.tasks.causal_lm import CausalLM
 from trainer.tasks.language.fusion import find_sites
 from trainer.tasks.language.kernels import liger
-from trainer.tasks.setup import Setup
 from trainer.text.collation import Padding
 
 ALL = ["varlen attention", "RMSNorm", "RoPE", "gated MLP", "bf16 residuals"]

@@ -12,12 +12,12 @@ import transformers
 from harness import in_own_process
 
 from trainer.config.schema import Config
+from trainer.interfaces.task import Setup
 from trainer.loader.sampler import BatchSampler
 from trainer.models.hub import quantization
 from trainer.protocols import DataInfo
 from trainer.tasks.causal_lm import CausalLM
 from trainer.tasks.language import log_probabilities
-from trainer.tasks.setup import Setup
 from trainer.text.collation import Padding
 from trainer.training.tokens import operations_per_token, peak_of
 

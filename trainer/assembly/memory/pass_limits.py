@@ -75,9 +75,9 @@ class PassLimits:
 
 def limit_passes(parts: Parts, workload: Workload, settled: dict[str, Any]) -> PassLimits:
     """Call this once the task has tried the model out. A trial that has failed may leave a pass larger."""
-    tuning = parts.task.built_in_member("tuning")
+    tuning = parts.task.built_in.tuning
     is_tuned = workload.style.is_tuned and tuning is not None and not tuning.gave_way
-    style = replace(workload.style, is_tuned=is_tuned, chunks_logits=bool(parts.task.built_in_member("chunks_logits")))
+    style = replace(workload.style, is_tuned=is_tuned, chunks_logits=parts.task.built_in.chunks_logits)
     with as_trained(workload.model, workload.config):
         if style != workload.style:
             workload.style = style

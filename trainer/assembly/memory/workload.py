@@ -11,17 +11,17 @@ from torch import nn
 
 from trainer.assembly.data import target_kind
 from trainer.assembly.memory.activations import Activations, PassStyle, measure, outline_of, roughly, text_config
-from trainer.config.options import is_built_in, is_hub_model
+from trainer.assembly.task import configured_needs
+from trainer.config.options import is_built_in, is_hub_model, is_option
 from trainer.config.schema import Config
 from trainer.data import chats
+from trainer.interfaces.task import wants_tuned_step
 from trainer.loader.split import OpenSplit
 from trainer.parallel.world import World
-from trainer.tasks.setup import wants_tuned_step
 from trainer.text import tokenizer
 
 _LANGUAGE_KINDS = ("text", "preference")
 _KINDS_WITH_TWO_TEXTS = ("preference", "sequence", "vector")
-_LANGUAGE_TASKS = ("trainer.tasks.causal_lm.CausalLM", "trainer.tasks.dpo.DPO")
 
 
 @dataclass(frozen=True)
@@ -80,7 +80,8 @@ class Workload:
 
 def expected_style(config: Config, precision: str, on_gpu: bool) -> PassStyle:
     """How a pass will run if the model passes its trials."""
-    is_language = config.task["_target_"] in _LANGUAGE_TASKS
+    needs = configured_needs(config)
+    is_language = needs is not None and needs.scores_tokens and is_option("task", config.task)
     has_kernels = config.train.compile or importlib.util.find_spec("liger_kernel") is not None
     return PassStyle(precision, on_gpu, is_language and has_kernels and wants_tuned_step(config, on_gpu), is_language)
 

@@ -28,16 +28,6 @@ log = logging.getLogger(__name__)
 _WARM_UP_STEPS = 11  # DDP times its first ten iterations with events, and waits for them
 _TIMED_FROM, _CHECKED_FROM = 3, 8
 _KNOWN_LIBRARIES = ("torch.nn.", "torchvision.", "timm.")  # their modules keep no Python state that changes
-OWN_CODE = (
-    *(f"trainer.models.{module}." for module in ("classic", "convnet", "recurrent", "zoo")),
-    "trainer.tasks.",
-    "trainer.data.",
-    "trainer.loader.",
-    "trainer.protocols.",
-    "torch.nn.",
-    "torchvision.",
-    "timm.",
-)
 OWN_CODE = "the model, the task or a hook is your own or the hub's, and may have Python state that no check sees"
 
 
@@ -66,7 +56,7 @@ def _is_known_code(config: Config, loader: Loader) -> bool:
     """Whether all that a step runs is built in, or comes from a library that is known to replay rightly."""
     nodes = flatten({"model": config.model, "task": config.task, "hooks": config.hooks})
     targets = [str(value) for key, value in nodes.items() if key.endswith("._target_")]
-    on_device = [loader.split.finish_on_device]
+    on_device: list[Callable[..., Any]] = [loader.split.finish_on_device]
     if loader.split.resident:
         on_device.append(loader.split.resident.take)
     are_known = [call.__module__.startswith(("trainer.", *_KNOWN_LIBRARIES)) for call in on_device]

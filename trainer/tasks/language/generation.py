@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
+from trainer.interfaces.task import Setup
 from trainer.protocols import report_progress
-from trainer.tasks.setup import Setup
 
 
 @dataclass(frozen=True)

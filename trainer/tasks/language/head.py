@@ -12,11 +12,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from trainer.interfaces.task import Setup
 from trainer.patching import forward_replaced
 from trainer.protocols import IGNORED_LABEL
 from trainer.tasks.language.log_probabilities import Transform, log_probabilities
 from trainer.tasks.language.packing import Rows, bare_model, trial_rows
-from trainer.tasks.setup import Setup
 
 log = logging.getLogger(__name__)
 

@@ -10,10 +10,10 @@ from torch import Tensor
 
 from trainer.compat import uncompiled
 from trainer.errors import is_out_of_memory
+from trainer.interfaces.task import Setup
 from trainer.protocols import IGNORED_LABEL
 from trainer.tasks.language.attention import Buckets, bounds_of, in_buckets, use_buckets
 from trainer.tasks.language.lengths import counts_places_in_row
-from trainer.tasks.setup import Setup
 
 log = logging.getLogger(__name__)
 

@@ -8,7 +8,6 @@ import functools
 import logging
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -16,13 +15,13 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from trainer.errors import headline, some
+from trainer.interfaces.task import Setup, Tuning
 from trainer.protocols import report_progress
 from trainer.tasks.language import attention
 from trainer.tasks.language.fusion import Site, find_sites, is_rms_norm
 from trainer.tasks.language.kernels import Kernels, liger
 from trainer.tasks.language.packing import Packing, bare_model, trial_rows
 from trainer.tasks.language.trials import Draw, difference, relative_error
-from trainer.tasks.setup import Setup
 
 log = logging.getLogger(__name__)
 
@@ -30,14 +29,6 @@ VARLEN, NARROW_STREAM = "varlen attention", "bf16 residuals"
 _KERNEL_ROUNDING = {torch.float32: 1e-4, torch.float16: 0.005, torch.bfloat16: 0.02}
 _MODEL_ROUNDING = {torch.float32: 0.01, torch.float16: 0.02, torch.bfloat16: 0.1}  # float32 products may use TF32
 _TRIAL_LENGTHS, _TRIAL_WINDOW = (19, 1, 12), 4
-
-
-@dataclass
-class Tuning:
-    """What a job's step uses, and what has failed its trial."""
-
-    used: list[str] = field(default_factory=list)
-    gave_way: dict[str, str] = field(default_factory=dict)  # each with its reason
 
 
 def tune(models: list[Any], packing: Packing | None, setup: Setup) -> Tuning:

@@ -1,0 +1,1 @@
+"""How the core and the built-in parts know each other. Neither imports the other, and both import this."""

@@ -1,0 +1,106 @@
+"""What a built-in task can tell the core and ask of it, beyond `trainer.protocols.Task`."""
+
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Protocol
+
+import torch
+from torch import nn
+
+from trainer.config.schema import Config, TargetKind
+
+
+@dataclass(frozen=True)
+class TaskNeeds:
+    """What must be known of a task before it is built, since the data and the model depend on it."""
+
+    target: TargetKind = "class"  # decides how a table's target is read, and which head a hub model gets
+    reference: bool = False  # whether it compares the model with a frozen copy from the run's start
+    raw_inputs: bool = False  # whether command=predict gives it texts and rows, through its `predictor`
+    scores_tokens: bool = False  # whether it runs a causal language model through `tasks.language`
+
+
+@dataclass
+class Setup:
+    """What a task's `prepare` is told, once the model is on its device."""
+
+    config: Config
+    device: torch.device
+    is_sharded: bool
+    agree: Callable[[bool], bool]  # whether it holds on all ranks; this is a collective
+    undo: ExitStack  # for changes to the model that must not outlast the job
+    first_batch: Callable[[int], Any] | None = None  # given a number, returns so many validation samples as a batch
+    dtype: torch.dtype = torch.float32  # of the products; `prepare` runs under autocast
+    abandon_pass: Callable[[], None] = lambda: None  # after an error in a pass, lets a sharded model begin another
+
+    @property
+    def tunes(self) -> bool:
+        return wants_tuned_step(self.config, self.device.type == "cuda")
+
+
+def wants_tuned_step(config: Config, on_gpu: bool) -> bool:
+    return on_gpu and config.train.fast_paths and config.train.tuned_step
+
+
+@dataclass
+class Tuning:
+    """The parts of the tuned step that a job uses, and those that have failed their trial."""
+
+    used: list[str] = field(default_factory=list)
+    gave_way: dict[str, str] = field(default_factory=dict)  # each with its reason
+
+
+class Predictor(Protocol):
+    """Answers raw inputs, such as texts or the rows of a table, for command=predict."""
+
+    def ask(self, question: Any) -> Any:
+        """Turn one raw input into what `answer` takes."""
+
+    def answer(self, model: Any, inputs: list[Any], /) -> list[dict[str, Any]]:
+        """Return a row of results for each input."""
+
+
+class BuiltInTask:
+    """The base of the tasks in `trainer.tasks`. Its defaults do nothing, and stand in for a user's own task."""
+
+    needs: ClassVar[TaskNeeds] = TaskNeeds()
+    monitor: ClassVar[str] = "auto"  # the metric that chooses best.pt, if it is not the usual one
+    # `prepare` may set these two. With no predictor, command=predict calls the model on samples of the data.
+    tuning: Tuning | None = None
+    predictor: Predictor | None = None
+    reference: nn.Module | None = None  # the copy that `needs` asks for; a model with adapters turns them off instead
+
+    @property
+    def is_users(self) -> bool:
+        """Whether this is a user's subclass, of which nothing may be assumed."""
+        return type(self).__module__.partition(".")[0] != "trainer"
+
+    @property
+    def packs(self) -> bool:
+        """Whether a micro-batch's sequences lie end to end, so that padding costs nothing."""
+        return False
+
+    @property
+    def chunks_logits(self) -> bool:
+        """Whether the loss is computed without holding all logits."""
+        return False
+
+    @property
+    def prepares(self) -> bool:
+        """Whether `prepare` does anything. If not, the model need not change its mode for it."""
+        return type(self).prepare is not BuiltInTask.prepare
+
+    def prepare(self, model: nn.Module, setup: Setup) -> None:
+        """Try the model out before its first pass. It is in eval mode, and all ranks make this call."""
+
+    def set_modes(self, model: nn.Module) -> None:
+        """Change the modes of the model's parts for training, as to turn dropout off."""
+
+    def arrange(self, batch: Any, model: nn.Module) -> Any:
+        """Give a batch the form that the task computes on, while it is still on the host."""
+        return batch
+
+    def at_input_size(self, output: Any, inputs: Iterable[Any]) -> Any:
+        """Give a model's output the size of its input, for command=predict."""
+        return output

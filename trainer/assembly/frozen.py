@@ -13,6 +13,7 @@ from trainer.assembly.model import build_model, defers_weights
 from trainer.assembly.parts import Parts
 from trainer.assembly.task import BoundTask, configured_needs, needs_of
 from trainer.checkpoint.weights import load_weights, read_on_all_ranks, read_weights
+from trainer.compat.peft import has_adapters
 from trainer.config.job import Job
 from trainer.config.options import is_hub_model
 from trainer.errors import UserError, first_line, some
@@ -33,7 +34,7 @@ def needs_reference(job: Job) -> bool:
 def copy_given_model(job: Job) -> nn.Module | None:
     """Copy the model of a Python call for a reference. Call this before a checkpoint is loaded into it."""
     model = job.given.objects.get("model")
-    is_needed = model is not None and not hasattr(model, "peft_config") and needs_reference(job)
+    is_needed = model is not None and not has_adapters(model) and needs_reference(job)
     return copy.deepcopy(model) if is_needed else None
 
 
@@ -42,7 +43,7 @@ def add_reference(parts: Parts, job: Job, world: World, copied: nn.Module | None
     if not needs_reference(job):
         return
     start = job.config.weights if job.config.command == "train" else (job.saved or {}).get("weights")
-    if hasattr(parts.model, "peft_config"):
+    if has_adapters(parts.model):
         if start:
             raise UserError(
                 "with adapters, the reference would be the base without what weights= has learned. "

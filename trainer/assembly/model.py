@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from trainer import compat
 from trainer.assembly.data import target_kind
 from trainer.checkpoint.weights import Weights, load_weights
+from trainer.compat.transformers import kernel_fetchers, set_fetching
 from trainer.config.job import Job
 from trainer.config.options import is_built_in, is_hub_model
 from trainer.config.schema import UNSTATED
@@ -118,7 +118,7 @@ def _construct(job: Job, info: DataInfo, fetch_weights: bool, request: Request, 
         raise UserError(f"model._target_={config.model['_target_']} gave a {type(model).__name__}, not an nn.Module.")
     if any(isinstance(module, nn.DataParallel) for module in model.modules()):
         raise UserError("the model holds an nn.DataParallel. Give the bare module: torchrun spreads it over the GPUs.")
-    if not is_hub_model(config.model) and (fetchers := compat.kernel_fetchers(model)):
-        compat.set_fetching(fetchers, False)
+    if not is_hub_model(config.model) and (fetchers := kernel_fetchers(model)):
+        set_fetching(fetchers, False)
         log.info("transformers downloads no kernels in this job. To let it, give from_pretrained a kernel_config.")
     return model

@@ -10,9 +10,11 @@ import torch
 from torch import Tensor, nn
 
 from trainer import compat, deferred
-from trainer.assembly.memory.activations import text_config
 from trainer.assembly.modes import evaluation_mode
 from trainer.assembly.parts import Parts
+from trainer.compat import forward_replaced
+from trainer.compat.peft import spare_casts
+from trainer.compat.transformers import text_config
 from trainer.config.job import Job
 from trainer.config.schema import Config
 from trainer.device import host
@@ -22,13 +24,11 @@ from trainer.interfaces.task import Setup
 from trainer.loader.base import Loader
 from trainer.loader.sampler import MicroBatch
 from trainer.loader.seeds import derive, seed_host
-from trainer.models.hub.adapters import spare_casts
 from trainer.models.hub.quantization import quantize
 from trainer.parallel.blocks import Recomputing, find_blocks
 from trainer.parallel.sharding import Sharding
 from trainer.parallel.strategy import compiled
 from trainer.parallel.world import World
-from trainer.patching import forward_replaced
 from trainer.runtime.session import Session
 from trainer.tasks.language.lengths import rotate_each_sample
 

@@ -9,14 +9,14 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch.nn import functional
 
+from trainer.compat.peft import PREFIX, bare_model
 from trainer.errors import UserError
 from trainer.export.memory import widen
 from trainer.models.hub import quantization
-from trainer.models.hub.adapters import PREFIX, rows_by_layer
+from trainer.models.hub.adapters import rows_by_layer
 from trainer.models.hub.files import Origin
 from trainer.models.hub.learned import Lineage, layer_named, learned_by, lineage_of, read_learned
 from trainer.models.hub.loading import Loader
-from trainer.models.hub.trials import unwrapped
 
 _WEIGHTS, _CONFIG = "adapter_model.safetensors", "adapter_config.json"
 
@@ -72,9 +72,9 @@ def _join_earlier_stages(model: Any, base: Lineage, file: Path) -> dict[str, Any
         spare = rank - len(term.down)  # servers want one rank for all layers
         tensors[f"{PREFIX}{name}.lora_A.weight"] = functional.pad(term.down, (0, 0, 0, spare)).to(dtype)
         tensors[f"{PREFIX}{name}.lora_B.weight"] = functional.pad(term.up, (0, spare)).to(dtype)
-    rows = rows_by_layer(unwrapped(model), base.tokens)
+    rows = rows_by_layer(bare_model(model), base.tokens)
     for name in rows or ():
-        table = unwrapped(model).get_submodule(name).weight.detach()
+        table = bare_model(model).get_submodule(name).weight.detach()
         tensors[f"{PREFIX}{name}.token_adapter.trainable_tokens_delta"] = table[base.tokens].to(dtype)
     save_file({name: values.clone() for name, values in tensors.items()}, file, {"format": "pt"})
     return {"r": rank, "lora_alpha": rank, "target_modules": sorted(terms), "trainable_token_indices": rows}
@@ -86,7 +86,7 @@ def opened_alone(model: Any, base: Lineage, folder: Path, allows_code: bool) -> 
     import transformers
 
     source = Origin(base.name, base.revision, allows_code).fetch(with_weights=True, is_known=True)
-    maker = model.hub.auto_class if hasattr(model, "hub") else type(unwrapped(model))
+    maker = model.hub.auto_class if hasattr(model, "hub") else type(bare_model(model))
     options = {"trust_remote_code": allows_code} if hasattr(model, "hub") else {}
     loader = Loader(maker, model.config, torch.bfloat16 if base.is_narrow else torch.float32, options)
     published = loader.pretrained(

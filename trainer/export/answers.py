@@ -9,8 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from trainer.compat.peft import bare_model
 from trainer.models.hub.pictures import is_prepared_as, trial_image
-from trainer.models.hub.trials import TEXTS, unwrapped
+from trainer.models.hub.trials import TEXTS
 from trainer.protocols import report_progress
 from trainer.tasks.embeddings import vectors_of
 from trainer.tasks.language.generation import Generation
@@ -58,7 +59,7 @@ class Trial:
 
     def _batches(self, tokenizer: Any) -> list[dict[str, Tensor]]:
         """Return none for a model whose inputs only the user's own task can make."""
-        main_input = unwrapped(self.model).main_input_name
+        main_input = bare_model(self.model).main_input_name
         if main_input == "input_ids" and tokenizer is not None:
             batches = [dict(tokenizer(text, return_tensors="pt", truncation=True)) for text in TEXTS]
         elif main_input == "input_ids":

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from trainer.assembly.for_inference import load_trained, read_run_weights
+from trainer.compat.transformers import quietly
 from trainer.config.job import Job
 from trainer.config.jobs import local_jobs
 from trainer.config.options import is_hub_model, is_option
@@ -20,7 +21,7 @@ from trainer.errors import UserError, first_line
 from trainer.export.adapters import merged
 from trainer.export.folder import export_folder
 from trainer.given import TARGET
-from trainer.models.hub.files import KEPT, Origin, quietly
+from trainer.models.hub.files import KEPT, Origin
 from trainer.models.hub.learned import Lineage, learned_by, lineage_of, read_learned, write_learned
 from trainer.models.hub.side_files import copy_side_files
 from trainer.models.hub.vocabulary import resize_embeddings, with_size

@@ -13,6 +13,9 @@ from typing import Any
 import torch
 
 from trainer.assembly.for_inference import Trained
+from trainer.compat import remove_child
+from trainer.compat.peft import bare_model, has_adapters
+from trainer.compat.transformers import is_transformers_model, quietly, save_every_weight
 from trainer.config.job import Job
 from trainer.config.options import is_built_in
 from trainer.errors import UserError, first_line
@@ -22,11 +25,10 @@ from trainer.export.card import write_card
 from trainer.export.formats import TOLERANCE
 from trainer.export.memory import opened_wide, widen
 from trainer.export.rounding import dtype_of, narrowed, round_weights
-from trainer.models.hub.files import KEPT, quietly
+from trainer.models.hub.files import KEPT
 from trainer.models.hub.learned import Lineage
 from trainer.models.hub.pictures import processor_for
 from trainer.models.hub.side_files import copy_side_files
-from trainer.models.hub.trials import is_transformers_model, unwrapped
 from trainer.storage.files import replacing_folder, write_json
 from trainer.tasks.embeddings import Embeddings
 from trainer.tasks.sentence_head import SentenceHead
@@ -49,7 +51,7 @@ def export_folder(job: Job, parts: Trained, output: Path) -> None:
             f"output={output}/ is a folder, which needs a model of transformers or timm. Name a .pt2, .onnx or "
             ".safetensors file."
         )
-    if job.config.export.adapters == "alone" and not hasattr(model, "peft_config"):
+    if job.config.export.adapters == "alone" and not has_adapters(model):
         raise UserError("export.adapters=alone needs a run with model.lora_rank. Leave it out.")
     output.parent.mkdir(parents=True, exist_ok=True)
     with replacing_folder(output) as aside, _checking():
@@ -105,17 +107,17 @@ class _TransformersExport:
         with quietly():
             widen(self._model, self._folder.parent)
             trial = self._trial()
-            if hasattr(self._model, "peft_config"):
+            if has_adapters(self._model):
                 self._settle_adapters(trial)
             self._settle_generation()
             parameters = [p for p in self._model.parameters() if p.requires_grad or not self._is_alone]
             round_weights(self._job, self._parts, self._model, parameters)
-            self._model._modules.pop("sentence_head", None)  # it is saved in folders of its own
+            remove_child(self._model, "sentence_head")  # it is saved in folders of its own
             with narrowed(parameters, dtype_of(self._job)):
                 if base:
                     adapters.save_alone(self._model, base, self._folder)
                 else:
-                    self._model._keys_to_ignore_on_save = None  # they may have been trained, or rounded
+                    save_every_weight(self._model)  # they may have been trained, or rounded
                     self._model.save_pretrained(self._folder, max_shard_size=_SHARD_SIZE)
             self._save_the_rest(trial)
             try:
@@ -158,7 +160,7 @@ class _TransformersExport:
         """Let a translator generate as command=predict does, with no further argument."""
         config = self._job.config
         if isinstance(self._parts.task.source, Seq2Seq):
-            generation = unwrapped(self._model).generation_config
+            generation = bare_model(self._model).generation_config
             generation.max_new_tokens = min(config.predict.tokens, self._parts.info.tokenizer.model_max_length - 1)
             generation.max_length = None
             generation.num_beams = config.task.get("beams") or generation.num_beams

@@ -61,6 +61,13 @@ class Predictor(Protocol):
         """Return a row of results for each input."""
 
 
+class InputReader(Protocol):
+    """Finds a model's inputs in a batch whose samples each have an input and a target."""
+
+    def inputs(self, batch: Any, model: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """Return the model's positional and keyword arguments."""
+
+
 class BuiltInTask:
     """The base of the tasks in `trainer.tasks`. Its defaults do nothing, and stand in for a user's own task."""
 
@@ -104,3 +111,9 @@ class BuiltInTask:
     def at_input_size(self, output: Any, inputs: Iterable[Any]) -> Any:
         """Give a model's output the size of its input, for command=predict."""
         return output
+
+
+class SupervisedTask(BuiltInTask):
+    """A built-in task whose samples each have an input and a target, which its `reader` tells apart."""
+
+    reader: InputReader

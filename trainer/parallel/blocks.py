@@ -10,8 +10,9 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from trainer.compat import forward_replaced
+from trainer.compat.transformers import block_classes
 from trainer.errors import UserError, suggest
-from trainer.patching import forward_replaced
 
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
 
@@ -24,7 +25,7 @@ def find_blocks(model: nn.Module, classes: list[str]) -> list[nn.Module]:
             f"the model has no module of the class {unknown[0]} (distributed.blocks). {suggest(unknown[0], present)}"
         )
     # transformers lists the classes that must not be split, and often its embeddings among them.
-    listed = {name for module in model.modules() for name in getattr(module, "_no_split_modules", None) or ()}
+    listed = {name for module in model.modules() for name in block_classes(module)}
     names = set(classes) or {name for name in listed & present if "Embed" not in name}
     return list(dict.fromkeys(_outermost(model, names)))
 

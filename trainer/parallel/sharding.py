@@ -17,6 +17,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from trainer import compat, deferred
+from trainer.compat import forward_replaced
 from trainer.config.schema import Config
 from trainer.device.choice import DTYPES, autocast
 from trainer.errors import UserError, some
@@ -25,7 +26,6 @@ from trainer.parallel.lockstep import Lockstep
 from trainer.parallel.rendezvous import NO_TIMEOUT
 from trainer.parallel.shard_guards import Slot, WriteWatch, no_partial_numbers
 from trainer.parallel.world import World
-from trainer.patching import forward_replaced
 from trainer.storage.shard_files import Pieces, span
 
 T = TypeVar("T")

@@ -10,9 +10,10 @@ from torch import Tensor
 
 from trainer.compat import uncompiled
 from trainer.errors import UserError, some
-from trainer.interfaces.signatures import argument_names, required_arguments
+from trainer.interfaces.model_io import TARGET_KEYS, split_output
+from trainer.interfaces.model_io import named_inputs as named_inputs
+from trainer.interfaces.model_io import output_rows as output_rows
 
-_TARGET_KEYS = ("label", "labels", "target", "targets", "y")
 _INPUT_KEYS = ("input", "inputs", "image", "images", "img", "x", "features", "data")
 _CHANGES_THE_LOSS = re.compile(r"(?i)(.*_)?weights?|(loss|label|target)s?_(mask|scale)|w")
 _IF_UNWANTED = "To train on it, use task=custom. To go without it, set task.ignore_extras=true."
@@ -36,7 +37,7 @@ class BatchReader:
         ignore_extras: bool = False,
         more_targets: tuple[str, ...] = (),
     ) -> None:
-        self._input_key, self._target_key, self._targets = input_key, target_key, (*_TARGET_KEYS, *more_targets)
+        self._input_key, self._target_key, self._targets = input_key, target_key, (*TARGET_KEYS, *more_targets)
         self._ignores_extras = ignore_extras
 
     def target(self, batch: Any) -> Tensor:
@@ -104,59 +105,6 @@ def _parameters_of(forward: Any) -> tuple[list[str], bool]:
     return [each.name for each in parameters], any(each.kind is each.VAR_KEYWORD for each in parameters)
 
 
-def named_inputs(batch: Any, model: Any) -> dict[str, Any]:
-    """Return what a dict has for the model's arguments, if it has the first and all that are required."""
-    names = argument_names(model)
-    if not (isinstance(batch, Mapping) and names and batch.keys() >= {names[0], *required_arguments(model)}):
-        return {}
-    return {
-        name: batch[name]
-        for name in names
-        if name in batch and (name not in _TARGET_KEYS or name in required_arguments(model))
-    }
-
-
-def split_output(output: Any) -> tuple[Tensor, list[Tensor]]:
-    """Return the main prediction, and those of auxiliary heads such as Inception's."""
-    if isinstance(output, Tensor):
-        return output, []
-    if isinstance(output, Mapping) and "logits" in output:
-        return output["logits"], []
-    if isinstance(output, Mapping) and "out" in output:  # torchvision's segmenters
-        return output["out"], [output["aux"]] if "aux" in output else []
-    if isinstance(output, list | tuple) and output and isinstance(output[0], Tensor):
-        named = getattr(output, "_fields", ())
-        heads = [head for name, head in zip(named, output, strict=False) if name.startswith("aux") and head is not None]
-        return output[0], heads
-    raise UserError(f"the model returned a {type(output).__name__}, not a tensor. For other outputs use task=custom.")
-
-
 def shape_mismatch(outputs: Tensor, targets: Tensor, remedy: str) -> UserError:
     shapes = f"the model's output has the shape {list(outputs.shape)}, and the targets have {list(targets.shape)}"
     return UserError(f"{shapes}. {remedy}")
-
-
-def rounded(value: float) -> float:
-    return float(f"{value:.6g}")
-
-
-def value_rows(outputs: Tensor, name: str) -> list[dict[str, Any]]:
-    """Return a dict of each sample's outputs, under the key `name`, or `name_1`, `name_2` and so on."""
-    rows = outputs.reshape(len(outputs), -1).double().tolist()
-    return [{name if len(row) == 1 else f"{name}_{n}": rounded(v) for n, v in enumerate(row, 1)} for row in rows]
-
-
-def output_rows(output: Any, count: int) -> list[dict[str, Any]]:
-    """Return a dict for each of the `count` samples, from the output of a model whose task has no `predict`."""
-    if isinstance(output, list | tuple) and len(output) == count and all(isinstance(o, Mapping) for o in output):
-        return [{str(name): _plain(value) for name, value in each.items()} for each in output]  # a detector's
-    if not isinstance(output, Mapping) or "logits" in output:
-        return value_rows(split_output(output)[0], "output")
-    named = {name: part for name, part in output.items() if isinstance(part, Tensor) and part.shape[:1] == (count,)}
-    if not named:
-        raise UserError(f"the model's output ({some(output)}) has no row for each sample. Give the task a predict.")
-    return [{str(name): _plain(part[row]) for name, part in named.items()} for row in range(count)]
-
-
-def _plain(value: Any) -> Any:
-    return value.tolist() if isinstance(value, Tensor) else value

@@ -9,6 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from trainer.compat.peft import bare_model
+from trainer.compat.transformers import has_extra_loss
 from trainer.errors import UserError
 from trainer.interfaces.task import BuiltInTask, Setup, TaskNeeds
 from trainer.protocols import IGNORED_LABEL, DataInfo, Outcome
@@ -16,9 +18,9 @@ from trainer.splits.record_source import names_in
 from trainer.tasks.batches import refuse_unused
 from trainer.tasks.language.answers import Answers, prompts_in
 from trainer.tasks.language.generation import Generation
-from trainer.tasks.language.head import Head, has_extra_loss, measure_head
+from trainer.tasks.language.head import Head, measure_head
 from trainer.tasks.language.lengths import counts_places_in_row
-from trainer.tasks.language.packing import Packing, Rows, bare_model, choose_packing
+from trainer.tasks.language.packing import Packing, Rows, choose_packing
 from trainer.tasks.language.tuning import tune
 from trainer.tasks.scores import perplexity
 from trainer.text.chat.messages import BadSample

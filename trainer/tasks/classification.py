@@ -11,13 +11,15 @@ from torch.nn import functional
 
 from trainer.config.schema import require, require_fraction
 from trainer.errors import UserError
-from trainer.interfaces.task import BuiltInTask
+from trainer.interfaces.model_io import rounded, split_output
+from trainer.interfaces.task import SupervisedTask
 from trainer.protocols import IGNORED_LABEL, DataInfo, Outcome, draw_on_host
 from trainer.tasks import scores
-from trainer.tasks.batches import BatchReader, rounded, shape_mismatch, split_output
+from trainer.tasks.batches import BatchReader, shape_mismatch
 
 
-class Classification(nn.Module, BuiltInTask):
+class Classification(nn.Module, SupervisedTask):
+    reader: BatchReader
     class_weights: Tensor | None
 
     def __init__(

@@ -1,19 +1,19 @@
 """Direct preference optimisation (Rafailov and others, 2023)."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from trainer.compat.peft import adapter_layers, adapters_off, has_adapters
+from trainer.compat.transformers import has_extra_loss
 from trainer.config.schema import require
 from trainer.errors import UserError
 from trainer.interfaces.task import Setup, TaskNeeds
 from trainer.protocols import DataInfo, Outcome
 from trainer.tasks.causal_lm import CausalLM, scored_in
-from trainer.tasks.language.head import has_extra_loss
 from trainer.tasks.language.packing import Rows
 
 
@@ -73,16 +73,8 @@ class DPO(CausalLM):
         return {}
 
 
-@contextmanager
-def _without_adapters(model: nn.Module) -> Iterator[None]:
-    """peft's own switch also sets each adapter's requires_grad, which would undo optimizer.freeze."""
-    layers: list[Any] = [module for module in model.modules() if hasattr(module, "_disable_adapters")]
-    if hasattr(model, "peft_config") and not layers:
+def _without_adapters(model: nn.Module) -> AbstractContextManager[None]:
+    layers = adapter_layers(model)
+    if has_adapters(model) and not layers:
         raise UserError("DPO can turn off only adapters that are layers, such as LoRA's. Use model.lora_rank.")
-    for layer in layers:
-        layer._disable_adapters = True
-    try:
-        yield
-    finally:
-        for layer in layers:
-            layer._disable_adapters = False
+    return adapters_off(layers)

@@ -10,10 +10,10 @@ from torch.nn import functional
 
 from trainer.config.schema import require
 from trainer.errors import UserError
+from trainer.interfaces.model_io import rounded
 from trainer.interfaces.task import BuiltInTask, Setup, TaskNeeds
 from trainer.protocols import DataInfo, Outcome, WholeBatch
 from trainer.splits.questions import cell_of
-from trainer.tasks.batches import rounded
 from trainer.tasks.language.generation import padded
 from trainer.tasks.sentence_head import SentenceHead
 from trainer.text.prompts import prompt_length, prompts_for

@@ -8,13 +8,15 @@ from torch.nn import functional
 
 from trainer.config.schema import require_fraction
 from trainer.errors import UserError
-from trainer.interfaces.task import BuiltInTask, TaskNeeds
+from trainer.interfaces.model_io import rounded, split_output
+from trainer.interfaces.task import SupervisedTask, TaskNeeds
 from trainer.protocols import DataInfo, Outcome
 from trainer.tasks import scores
-from trainer.tasks.batches import BatchReader, rounded, shape_mismatch, split_output
+from trainer.tasks.batches import BatchReader, shape_mismatch
 
 
-class Multilabel(BuiltInTask):
+class Multilabel(SupervisedTask):
+    reader: BatchReader
     needs = TaskNeeds(target="labels")
 
     def __init__(

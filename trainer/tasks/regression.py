@@ -7,14 +7,16 @@ from torch import nn
 from torch.nn import functional
 
 from trainer.errors import UserError, suggest
-from trainer.interfaces.task import BuiltInTask, TaskNeeds
+from trainer.interfaces.model_io import split_output, value_rows
+from trainer.interfaces.task import SupervisedTask, TaskNeeds
 from trainer.protocols import Outcome
-from trainer.tasks.batches import BatchReader, shape_mismatch, split_output, value_rows
+from trainer.tasks.batches import BatchReader, shape_mismatch
 
 _LOSSES: dict[str, Any] = {"mse": functional.mse_loss, "mae": functional.l1_loss, "huber": functional.huber_loss}
 
 
-class Regression(BuiltInTask):
+class Regression(SupervisedTask):
+    reader: BatchReader
     needs = TaskNeeds(target="number")
 
     def __init__(

@@ -7,13 +7,16 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from trainer.errors import UserError
-from trainer.interfaces.task import BuiltInTask
+from trainer.interfaces.model_io import split_output
+from trainer.interfaces.task import SupervisedTask
 from trainer.protocols import IGNORED_LABEL, Outcome
 from trainer.tasks import scores
-from trainer.tasks.batches import BatchReader, shape_mismatch, split_output
+from trainer.tasks.batches import BatchReader, shape_mismatch
 
 
-class Segmentation(BuiltInTask):
+class Segmentation(SupervisedTask):
+    reader: BatchReader
+
     def __init__(
         self,
         ignore_index: int | None = 255,

@@ -11,20 +11,18 @@ from torch import Tensor
 
 from trainer.assembly.model import build_outline, tokenizer_of, with_base_dtype
 from trainer.checkpoint.weights import Weights, base_of
+from trainer.compat.transformers import LOADING_KEYS, commit_of, is_transformers_model, quietly
 from trainer.config.job import Job
 from trainer.config.options import is_hub_model
 from trainer.config.schema import flatten
 from trainer.errors import UserError, some
 from trainer.loader.seeds import HostGenerators
-from trainer.models.hub.files import KEPT, Origin, quietly
+from trainer.models.hub.files import KEPT, Origin
 from trainer.models.hub.side_files import copy_side_files
-from trainer.models.hub.trials import TEXTS, is_transformers_model
+from trainer.models.hub.trials import TEXTS
 from trainer.protocols import DataInfo
 from trainer.storage.files import replacing_folder
 from trainer.storage.run_folder import RunFolder
-
-# These say where a model is and how it is loaded, and not what it computes. What is tied is compared by itself.
-_OF_LOADING = ("_name_or_path", "dtype", "transformers_version", "architectures", "use_cache", "tie_word_embeddings")
 
 
 def keep_model(job: Job, folder: RunFolder, model: Any, info: dict[str, Any]) -> None:
@@ -39,7 +37,7 @@ def keep_model(job: Job, folder: RunFolder, model: Any, info: dict[str, Any]) ->
 def _keep_files_of_own_model(model: Any, target: Path) -> None:
     """The user's code has built the model, so the run keeps what came with it, for the export."""
     name = model.config.name_or_path
-    source = Origin(name, getattr(model.config, "_commit_hash", None), False).on_this_machine() if name else None
+    source = Origin(name, commit_of(model.config), False).on_this_machine() if name else None
     with replacing_folder(target) as aside, quietly():
         if tokenizer := tokenizer_of(model):
             tokenizer.save_pretrained(aside)
@@ -76,7 +74,7 @@ def _differences(model: Any, reopened: Any) -> Iterator[str]:
 
 def _facts(model: Any) -> dict[str, Any]:
     config = flatten(json.loads(model.config.to_json_string(use_diff=False)))
-    facts = {f"config.{key}": value for key, value in config.items() if key.rpartition(".")[2] not in _OF_LOADING}
+    facts = {f"config.{key}": value for key, value in config.items() if key.rpartition(".")[2] not in LOADING_KEYS}
     facts |= {name: list(value.shape) for name, value in model.state_dict().items() if isinstance(value, Tensor)}
     if tokenizer := tokenizer_of(model):
         facts["the tokens of a text"] = tokenizer(TEXTS)["input_ids"]

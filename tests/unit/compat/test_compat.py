@@ -1,4 +1,4 @@
-"""Each private call into torch still does what we count on."""
+"""Each private call into torch still does what we count on, and only compat makes such calls."""
 
 import ast
 import pickle
@@ -15,11 +15,47 @@ from torch.utils.data import DataLoader
 from trainer import compat
 
 
-def test_no_other_module_reaches_into_torch():
-    for path in set(ROOT.glob("trainer/**/*.py")) - {ROOT / "trainer/compat.py"}:
-        for node in ast.walk(ast.parse(path.read_text())):
-            name = ast.unparse(node) if isinstance(node, ast.Attribute) else getattr(node, "module", None) or ""
-            assert not (name.startswith("torch.") and "._" in name.replace(".__", "")), (path, name)
+def is_private(name):
+    is_of_named_tuple = name in ("_replace", "_asdict", "_fields", "_make")
+    return name.startswith("_") and not name.startswith("__") and not is_of_named_tuple
+
+
+def foreign_private_names(source):
+    """Return the private names that the source imports, or reads from an object, and does not define itself."""
+    nodes = list(ast.walk(ast.parse(source)))
+    own = {node.name for node in nodes if isinstance(node, ast.FunctionDef)}
+    own |= {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
+    used = set()
+    for node in nodes:
+        if isinstance(node, ast.Attribute) and ast.unparse(node.value) in ("self", "cls", "super()"):
+            own.add(node.attr)
+        elif isinstance(node, ast.Attribute):
+            used.add(node.attr)
+        elif isinstance(node, ast.Import | ast.ImportFrom):
+            paths = [getattr(node, "module", None) or "", *(alias.name for alias in node.names)]
+            used.update(".".join(paths).split("."))
+        elif isinstance(node, ast.Call) and ast.unparse(node.func) in ("getattr", "hasattr", "setattr", "delattr"):
+            used.update(name.value for name in node.args[1:2] if isinstance(name, ast.Constant))
+    return set(filter(is_private, used - own))
+
+
+@pytest.mark.parametrize(
+    "source",
+    ["model.config._hidden = 1", "getattr(layer, '_hidden', None)", "import a._hidden.b", "from a import _hidden"],
+)
+def test_a_private_name_is_found_in_each_form(source):
+    assert foreign_private_names(source) == {"_hidden"}
+
+
+def test_only_compat_uses_the_private_names_of_others():
+    documented = {"_exit", "_getframe"}  # of os and sys
+    found = {
+        str(path.relative_to(ROOT)): foreign_private_names(path.read_text()) - documented
+        for path in ROOT.glob("trainer/**/*.py")
+        if path.parent.name != "compat"
+    }
+    assert "trainer/api.py" in found
+    assert {path: names for path, names in found.items() if names} == {}
 
 
 def test_lists_of_tensors():
@@ -43,7 +79,15 @@ def test_modules():
     layer = nn.Linear(2, 2)
     assert compat.own_parameter(layer, "weight") is layer.weight and compat.uncompiled(torch.compile(layer)) is layer
     assert compat.own_parameter(nn.utils.parametrizations.weight_norm(layer), "weight") is None
-    assert hasattr(torch.cpu, "_is_avx512_bf16_supported") and isinstance(compat.cpu_has_bf16(), bool)
+
+
+@pytest.mark.parametrize(
+    ("avx512", "amx", "expected"), [(False, False, False), (True, False, True), (False, True, True)]
+)
+def test_either_set_of_instructions_gives_a_cpu_bf16(monkeypatch, avx512, amx, expected):
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: avx512)  # this fails if torch has no such name
+    monkeypatch.setattr(torch.cpu, "_is_amx_tile_supported", lambda: amx)
+    assert compat.cpu_has_bf16() is expected
 
 
 def test_compilation_is_announced():

@@ -13,15 +13,15 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from trainer import compat
+from trainer.compat.peft import bare_model, spare_casts
+from trainer.compat.transformers import attention_of, text_config
 from trainer.device.choice import DTYPES, autocast
 from trainer.errors import headline
-from trainer.models.hub.adapters import spare_casts
 from trainer.parallel.blocks import find_blocks
 from trainer.tasks.language import attention, tuning
 from trainer.tasks.language.fusion import find_sites
 from trainer.tasks.language.kernels import FORMULAS, Kernels
 from trainer.tasks.language.log_probabilities import LEAST_WIDTH
-from trainer.tasks.language.packing import bare_model
 
 log = logging.getLogger(__name__)
 
@@ -50,13 +50,6 @@ class PassStyle:
     chunks_logits: bool = False
 
 
-def text_config(model: Any) -> Any:
-    """Return the config of a transformers model that reads tokens, or None for any other model."""
-    config = getattr(model, "config", None)
-    config = config.get_text_config() if hasattr(config, "get_text_config") else None  # type: ignore[union-attr]
-    return config if getattr(config, "vocab_size", None) else None
-
-
 def roughly(model: nn.Module, longest: int, classes: list[str], style: PassStyle) -> Activations:
     """A generous guess from the sizes of the matrices, for a model that reads tokens. It takes no time."""
     config, width = text_config(model), 4 if style.precision == "fp32" else 2
@@ -69,7 +62,7 @@ def roughly(model: nn.Module, longest: int, classes: list[str], style: PassStyle
     values = sum(sum(matrix.shape[-2:]) * (experts if matrix.ndim == 3 else 1) for matrix in inner)
     blocks = max(len(find_blocks(model, classes)), 1)
     kept = 2 * width * values
-    if not style.on_gpu or getattr(config, "_attn_implementation", "eager") == "eager":
+    if not style.on_gpu or attention_of(config) == "eager":
         kept += _SCORE_BYTES * longest * getattr(config, "num_attention_heads", 0) * blocks
     predicts_tokens = hasattr(model, "can_generate") and bare_model(model).can_generate()
     logits = _LOGIT_BYTES * (min(vocabulary, LEAST_WIDTH) if style.chunks_logits else vocabulary) * predicts_tokens

@@ -10,8 +10,10 @@ from typing import Any
 from torch import nn
 
 from trainer.assembly.data import target_kind
-from trainer.assembly.memory.activations import Activations, PassStyle, measure, outline_of, roughly, text_config
+from trainer.assembly.memory.activations import Activations, PassStyle, measure, outline_of, roughly
 from trainer.assembly.task import configured_needs
+from trainer.compat.peft import has_adapters
+from trainer.compat.transformers import text_config
 from trainer.config.options import is_built_in, is_hub_model, is_option
 from trainer.config.schema import Config
 from trainer.data import chats
@@ -110,5 +112,5 @@ def texts_in_a_sample(config: Config) -> int:
 
 def frozen_companions(model: nn.Module, needs_reference: bool, teachers: Iterable[nn.Module]) -> list[nn.Module]:
     """A reference is of the model's size. With adapters, the model is its own."""
-    has_reference = needs_reference and not hasattr(model, "peft_config")
+    has_reference = needs_reference and not has_adapters(model)
     return [*teachers, model] if has_reference else list(teachers)

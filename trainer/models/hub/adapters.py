@@ -4,7 +4,7 @@ import functools
 import re
 import warnings
 from collections.abc import Mapping
-from contextlib import ExitStack, nullcontext
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,11 +12,11 @@ import torch
 from torch import nn
 
 from trainer import deferred
+from trainer.compat.peft import PREFIX
 from trainer.config.schema import require, require_fraction
 from trainer.errors import UserError, first_line, some, suggest
 from trainer.models.hub.files import Origin
 
-PREFIX = "base_model.model."  # peft puts this before each name
 # peft finds the experts of a mixture by the names that they had as layers of their own.
 _OF_EXPERTS = ("gate_proj", "up_proj", "down_proj", "w1", "w2", "w3")
 
@@ -144,25 +144,6 @@ def with_adapters(
     adapted.register_state_dict_post_hook(functools.partial(_leave_out, frozen))
     adapted.base_weights = base
     return adapted
-
-
-class _OutsideAutocast:
-    """True whenever autocast is off for this kind of device."""
-
-    def __init__(self, device_type: str) -> None:
-        self._device_type = device_type
-
-    def __bool__(self) -> bool:
-        return not torch.is_autocast_enabled(self._device_type)
-
-
-def spare_casts(model: nn.Module, device: torch.device, undo: ExitStack) -> None:
-    """peft casts each input to the adapters' float32. Autocast would cast it back, and autograd would keep the copy."""
-    switch = _OutsideAutocast(device.type)
-    for layer in model.modules():
-        if getattr(layer, "cast_input_dtype_enabled", None) is True:
-            undo.callback(setattr, layer, "cast_input_dtype_enabled", True)
-            layer.cast_input_dtype_enabled = switch  # type: ignore[assignment]
 
 
 def _excluded(model: Any, adapters: Adapters) -> str | None:

@@ -15,12 +15,13 @@ import torch
 from torch import nn
 
 from trainer import deferred
+from trainer.compat.transformers import attention_of, quietly
 from trainer.config.schema import UNSTATED, require, require_int
 from trainer.errors import UserError, first_line, some
 from trainer.models.hub import chat, heads, learned, quantization, vocabulary
 from trainer.models.hub.adapters import Adapters, SavedAdapters, with_adapters
 from trainer.models.hub.configuring import change, context_of, turn_off_layer_drop
-from trainer.models.hub.files import Origin, quietly
+from trainer.models.hub.files import Origin
 from trainer.models.hub.languages import Languages, begin_with_tag, set_languages
 from trainer.models.hub.loading import Loader, keep_positions
 from trainer.models.hub.pictures import preprocessing_of
@@ -157,7 +158,7 @@ def transformers_model(
 
         # 3. The model.
         loader = Loader(maker, settings, getattr(torch, dtype), {"trust_remote_code": trust_remote_code})
-        _refuse_fetched_attention(str(attention or settings._attn_implementation), use_kernels)
+        _refuse_fetched_attention(str(attention or attention_of(settings)), use_kernels)
         if attention:
             loader.options["attn_implementation"] = str(attention)
         earlier = learned.read_learned(origin.merged) if quantize or dtype != "float32" else {}

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from trainer import deferred
+from trainer.compat.transformers import initialize_only, kept_in_float32
 
 
 def without_weights(auto_class: Any, config: Any, **options: Any) -> Any:
@@ -27,7 +28,7 @@ def defer_weights(model: Any, new: set[str], dtype: torch.dtype, generator_state
     as if the model had been loaded in that dtype.
     """
     is_converted = model.dtype != dtype
-    kept_wide = [*(getattr(model, "_keep_in_fp32_modules_strict", None) or ())]
+    kept_wide = kept_in_float32(model)
     for name, parameter in model.named_parameters():
         wanted = torch.float32 if any(part in name for part in kept_wide) else dtype
         if parameter.ndim > 1 and name not in new:
@@ -42,9 +43,4 @@ def defer_weights(model: Any, new: set[str], dtype: torch.dtype, generator_state
             config.dtype = dtype
     if is_converted and new:
         torch.set_rng_state(generator_state)
-        for name, parameter in model.named_parameters():
-            parameter._is_hf_initialized = name not in new
-        for path, module in model.named_modules():
-            if any(f"{path}.{name}" in new for name, _ in module.named_parameters(recurse=False)):
-                module._is_hf_initialized = False
-        model.initialize_weights()
+        initialize_only(model, new)

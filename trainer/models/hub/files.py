@@ -3,12 +3,12 @@
 import os
 import tempfile
 import zlib
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from trainer.compat.transformers import quietly
 from trainer.errors import UserError, first_line
 from trainer.models.hub.side_files import copy_side_files, module_folders
 from trainer.storage.downloads import exclusively
@@ -154,19 +154,3 @@ def _has_weights(folder: Path) -> bool:
         ):
             return True
     return False
-
-
-@contextmanager
-def quietly() -> Iterator[None]:
-    """Silence transformers, or every rank would print its own progress bars and its own report of the new head."""
-    from transformers.utils import logging
-
-    verbosity, has_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
-    logging.set_verbosity_error()
-    logging.disable_progress_bar()
-    try:
-        yield
-    finally:
-        logging.set_verbosity(verbosity)
-        if has_bars:
-            logging.enable_progress_bar()

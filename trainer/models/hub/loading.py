@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from trainer import deferred
+from trainer.compat.transformers import from_config
 from trainer.errors import UserError, first_line
 from trainer.models.hub import vocabulary
 from trainer.models.hub.deferring import defer_weights, without_weights
@@ -27,9 +28,9 @@ class Loader:
         options = dict(self.options)
         if options.get("attn_implementation") != "eager":  # any other kernel keeps as little as SDPA does
             options.pop("attn_implementation", None)
-        build = getattr(self.auto_class, "from_config", None) or self.auto_class._from_config
+        config = copy.deepcopy(self.config)  # building writes the dtype into it
         with torch.device("meta"):
-            return build(copy.deepcopy(self.config), dtype=self.dtype, **options)  # it writes the dtype into the config
+            return from_config(self.auto_class, config, dtype=self.dtype, **options)
 
     def fresh(self, defers: bool) -> Any:
         if defers:

@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from trainer import compat
+from trainer.compat.transformers import attention_of, is_transformers_model, set_attention
 
 _NAME, _VARLEN_NAME = "ddp_trainer_sdpa", "ddp_trainer_varlen"
 _SHORTEST_SHARE = 0.75  # of the longest sequence in its bucket
@@ -143,7 +144,7 @@ def _attend_in_buckets(
 def use_buckets(model: Any, undo: ExitStack) -> bool:
     """Have the model's attention honour `in_buckets`. Return False if it does not use transformers' SDPA function."""
     config = model.config.get_text_config()
-    if config._attn_implementation != "sdpa" or not getattr(model, "_supports_attention_backend", False):
+    if attention_of(config) != "sdpa" or not (is_transformers_model(model) and model.is_backend_compatible()):
         return False
     _switch_to(_NAME, config, undo)
     return True
@@ -153,7 +154,7 @@ def use_varlen(model: Any, undo: ExitStack) -> bool:
     """Let a model that uses buckets take the varlen kernel wherever that suits. Return False if it never does."""
     config = model.config.get_text_config()
     # The mask of a chunk looks like that of a sliding window, and is another.
-    if config._attn_implementation != _NAME or getattr(config, "attention_chunk_size", None):
+    if attention_of(config) != _NAME or getattr(config, "attention_chunk_size", None):
         return False
     _switch_to(_VARLEN_NAME, config, undo)
     return True
@@ -164,5 +165,5 @@ def _switch_to(name: str, config: Any, undo: ExitStack) -> None:
 
     transformers.AttentionInterface.register(name, _attend)
     transformers.AttentionMaskInterface.register(name, functools.partial(_mask, name == _VARLEN_NAME))
-    undo.callback(setattr, config, "_attn_implementation", config._attn_implementation)
-    config._attn_implementation = name
+    undo.callback(set_attention, config, attention_of(config))
+    set_attention(config, name)

@@ -17,7 +17,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from trainer.patching import forward_replaced
+from trainer.compat import forward_replaced
 from trainer.tasks.language.kernels import FORMULAS, Kernels
 from trainer.tasks.language.trials import Draw, difference
 

@@ -12,22 +12,18 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from trainer.compat import forward_replaced
+from trainer.compat.peft import bare_model
+from trainer.compat.transformers import has_extra_loss
 from trainer.interfaces.task import Setup
-from trainer.patching import forward_replaced
 from trainer.protocols import IGNORED_LABEL
 from trainer.tasks.language.log_probabilities import Transform, log_probabilities
-from trainer.tasks.language.packing import Rows, bare_model, trial_rows
+from trainer.tasks.language.packing import Rows, trial_rows
 
 log = logging.getLogger(__name__)
 
 _TINY, _HUGE = 2.0**-12, 2.0**40  # the first shows the scale, and the second the cap
 _TRIAL = [[1, 2, 3, 4, 5]]
-
-
-def has_extra_loss(model: Any) -> bool:
-    config: Any = getattr(model, "config", None)
-    config = config.get_text_config() if hasattr(config, "get_text_config") else config
-    return bool(getattr(config, "output_router_logits", False) or getattr(config, "z_loss_coefficient", 0))
 
 
 class Head(NamedTuple):

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from trainer.patching import forward_replaced
+from trainer.compat import forward_replaced
 
 
 def counts_places_in_row(config: Any) -> bool:

@@ -8,7 +8,8 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from trainer.compat import uncompiled
+from trainer.compat.peft import bare_model
+from trainer.compat.transformers import attention_of
 from trainer.errors import is_out_of_memory
 from trainer.interfaces.task import Setup
 from trainer.protocols import IGNORED_LABEL
@@ -65,11 +66,6 @@ class Rows(NamedTuple):
         return values.new_zeros(self.labels.numel()).index_copy(0, self.slots, values).view(self.labels.shape).sum(1)
 
 
-def bare_model(model: Any) -> Any:
-    model = uncompiled(model)
-    return model.get_base_model() if hasattr(model, "get_base_model") else model
-
-
 def trial_rows(sequences: list[list[int]], packing: Packing | None, device: torch.device) -> Rows:
     width = max(map(len, sequences))
     labels = torch.tensor([row + [IGNORED_LABEL] * (width - len(row)) for row in sequences], device=device)
@@ -92,7 +88,7 @@ def choose_packing(models: list[Any], setup: Setup) -> Packing | None:
             if can and setup.agree(_is_isolated(models[0], "buckets", setup)):
                 setup.undo.enter_context(undo.pop_all())
                 return _announced("buckets")
-        packing: Packing = "flash" if "flash" in str(bare.config._attn_implementation) else "positions"
+        packing: Packing = "flash" if "flash" in str(attention_of(bare.config)) else "positions"
         if setup.agree(_is_isolated(models[0], packing, setup)):
             return _announced(packing)
     log.info("samples are padded and not packed, since this model would let those of one row affect each other")

@@ -14,13 +14,14 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from trainer.compat.peft import bare_model
 from trainer.errors import headline, some
 from trainer.interfaces.task import Setup, Tuning
 from trainer.protocols import report_progress
 from trainer.tasks.language import attention
 from trainer.tasks.language.fusion import Site, find_sites, is_rms_norm
 from trainer.tasks.language.kernels import Kernels, liger
-from trainer.tasks.language.packing import Packing, bare_model, trial_rows
+from trainer.tasks.language.packing import Packing, trial_rows
 from trainer.tasks.language.trials import Draw, difference, relative_error
 
 log = logging.getLogger(__name__)

@@ -8,8 +8,8 @@ import pickle
 import re
 import sys
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any
 
 import torch
@@ -71,9 +71,11 @@ def generator_position() -> list[int]:
 
 def leaves_of(result: Tensor) -> list[Tensor]:
     """Return the tensors to which a backward pass from `result` would give a gradient."""
-    nodes, seen = [result.grad_fn], dict[Any, None]()
+    nodes = [result.grad_fn]
+    seen: dict[Any, None] = {}  # a set that keeps its order
     while nodes:
-        if (node := nodes.pop()) is not None and node not in seen:
+        node = nodes.pop()
+        if node is not None and node not in seen:
             seen[node] = None
             nodes += [following for following, _ in node.next_functions]
     return [node.variable for node in seen if hasattr(node, "variable")]
@@ -105,7 +107,8 @@ def mean_in(loss: Tensor, count: float) -> str | None:
     nodes: list[tuple[Any, bool]] = [(loss.grad_fn, True)] if loss.grad_fn else []  # each, and if it is a plain term
     while nodes and len(findings) < 1000:
         node, is_term = nodes.pop()
-        name, factor = node.name(), _constant_factor(node)
+        name = node.name()
+        factor = _constant_factor(node)
         is_mean = name.startswith("Mean") and count in (
             *node._saved_self_sym_sizes[:1],
             math.prod(node._saved_self_sym_sizes),
@@ -124,7 +127,9 @@ def mean_in(loss: Tensor, count: float) -> str | None:
             nodes += [(before, is_term and adds) for before, _ in node.next_functions if before]
     if set(findings) == {"certain"}:
         return "certain"
-    return "likely" if {"certain", "likely"} & set(findings) else "possible" if "possible" in findings else None
+    if {"certain", "likely"} & set(findings):
+        return "likely"
+    return "possible" if "possible" in findings else None
 
 
 def _is_sum(node: Any, count: float) -> bool:
@@ -154,7 +159,8 @@ def in_plain_tensors(tensor: Any) -> Any:
     """Take a tensor subclass apart, such as a quantised optimizer's moments. A checkpoint holds plain tensors only."""
     if not hasattr(tensor, "__tensor_flatten__"):
         return tensor
-    (names, context), kind = tensor.__tensor_flatten__(), type(tensor)
+    names, context = tensor.__tensor_flatten__()
+    kind = type(tensor)
     inner = {name: getattr(tensor, name) for name in names}
     form = {"context": context, "shape": tuple(tensor.shape), "stride": tensor.stride()}
     return {_SUBCLASS: (kind.__module__, kind.__name__), "inner": inner, **form}
@@ -199,7 +205,8 @@ def import_optimizers_dependencies() -> None:
 
 def set_divisor_and_skip(optimizer: Any, divisor: Tensor, skip: Tensor) -> None:
     """Pass the divisor and the skip flag to a fused optimizer, in the way that GradScaler does."""
-    optimizer.grad_scale, optimizer.found_inf = divisor, skip
+    optimizer.grad_scale = divisor
+    optimizer.found_inf = skip
 
 
 def without_buffer_sync() -> dict[str, Any]:
@@ -266,7 +273,7 @@ class TensorUnpickler(pickle.Unpickler):
 
 
 def cpu_has_bf16() -> bool:
-    return any(getattr(torch.cpu, name, bool)() for name in ("_is_avx512_bf16_supported", "_is_amx_tile_supported"))
+    return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
 
 
 def kill_workers(loader: DataLoader) -> None:
@@ -326,7 +333,8 @@ def abandon_sharded_pass(root: Any) -> None:
             torch.cuda.current_stream().wait_stream(getattr(state._comm_ctx, stream))
     state._comm_ctx.all_gather_state = state._comm_ctx.reduce_scatter_state = None
     state._comm_ctx.post_forward_order.clear()
-    state._state_ctx.iter_forward_root, state._state_ctx.post_backward_final_callback_queued = None, False
+    state._state_ctx.iter_forward_root = None
+    state._state_ctx.post_backward_final_callback_queued = False
     for each in state._state_ctx.all_states:
         each._training_state = idle = type(each._training_state).IDLE
         for group in _parameter_groups(each._modules[0]):
@@ -371,24 +379,32 @@ def set_allocator(settings: str) -> None:
     torch._C._accelerator_setAllocatorSettings(settings)
 
 
-def kernel_fetchers(model: nn.Module) -> list[Any]:
-    """Return transformers' models that would download kernels at their next train() or eval() on a GPU.
-
-    `from_pretrained` turns that on by default. A model with a `kernel_config` has asked for it, and is not listed.
-    """
-    return [
-        part for part in model.modules() if vars(part).get("_use_kernels") and not getattr(part, "kernel_config", None)
-    ]
-
-
-def set_fetching(fetchers: list[Any], fetches: bool) -> None:
-    for part in fetchers:
-        part._use_kernels = fetches  # its public setter would fetch them
-
-
 def sync_batch_norm(inputs: torch.Tensor, *arguments: Any) -> torch.Tensor:
     """Call the kernels of nn.SyncBatchNorm, with weight, bias, running mean, running variance, eps and momentum."""
     from torch.nn.modules._functions import SyncBatchNorm
 
     group = torch.distributed.group.WORLD
     return SyncBatchNorm.apply(inputs, *arguments, group, torch.distributed.get_world_size())
+
+
+@contextmanager
+def forward_replaced(module: nn.Module, forward: Any) -> Iterator[None]:
+    """Replace a module's forward for a while. Unlike a wrapper module, this keeps the parameters' names."""
+    before = vars(module).get("forward")
+    module.forward = forward
+    try:
+        yield
+    finally:
+        vars(module).pop("forward", None)
+        if before is not None:
+            module.forward = before
+
+
+def remove_child(module: nn.Module, name: str) -> None:
+    """Take a child out if the module itself holds it. `hasattr` would also find one that a wrapper only passes on."""
+    module._modules.pop(name, None)
+
+
+def plain_attributes(owner: Any) -> dict[str, Any]:
+    """Return an object's attributes, without the dict in which a module keeps its children."""
+    return {name: value for name, value in getattr(owner, "__dict__", {}).items() if name != "_modules"}

@@ -5,9 +5,10 @@ from __future__ import annotations
 import json
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, TypeVar
+
+from trainer import ambient
 
 if TYPE_CHECKING:
     import torch
@@ -211,25 +212,18 @@ class DataSource(Protocol):
         """Open `train`, `val` or `test` as `info` prescribes; None if there is no such split."""
 
 
-progress_listeners: list[Callable[[], None]] = []
-
-
 def report_progress() -> None:
     """Tell the watchdog that long work, such as building a cache, is moving."""
-    for listener in progress_listeners:
+    for listener in ambient.progress_listeners:
         listener()
-
-
-_padding = ContextVar("padding", default=False)
 
 
 def is_padding() -> bool:
     """Whether the current batch is only padding for `equal_passes`. If so, leave its samples out of collectives."""
-    return _padding.get()
+    return ambient.padding.get()
 
 
 Draw = Callable[[], Sequence[float]]
-draw_handlers: list[Callable[[Draw], Tensor]] = []
 
 
 def draw_on_host(draw: Draw, device: torch.device) -> Tensor:
@@ -239,8 +233,8 @@ def draw_on_host(draw: Draw, device: torch.device) -> Tensor:
     """
     import torch
 
-    if draw_handlers:
-        return draw_handlers[-1](draw)
+    if ambient.draw_handlers:
+        return ambient.draw_handlers[-1](draw)
     return torch.tensor(draw(), dtype=torch.float64, pin_memory=device.type == "cuda").to(device, non_blocking=True)
 
 

@@ -1,6 +1,7 @@
 """The data, the model and the task of a training run, checked against each other and against its checkpoint."""
 
 import logging
+from dataclasses import dataclass
 from typing import Any
 
 from torch import nn
@@ -12,7 +13,7 @@ from trainer.assembly.memory.workload import Workload, frozen_companions, longes
 from trainer.assembly.model import tokenizer_of
 from trainer.assembly.modes import enter_training_mode
 from trainer.assembly.parts import Parts, build_task
-from trainer.assembly.resume import review_classes, review_size
+from trainer.assembly.same_data import review_classes, review_size
 from trainer.assembly.strategy import build_to_fit, choose
 from trainer.checkpoint.weights import RUN_WEIGHTS, Weights, read_on_all_ranks, read_weights
 from trainer.config.job import Job
@@ -29,19 +30,23 @@ from trainer.state.progress import direction
 log = logging.getLogger(__name__)
 
 
-def open_parts(
-    job: Job, resumed: Weights | None, precision: str, world: World
-) -> tuple[Parts, dict[str, OpenSplit], Any, Workload]:
-    """Return the parts, the splits by name, the source's record of what it has held out, and what memory depends on."""
-    config, checkpoint = job.config, resumed.checkpoint if resumed else None
-    if not checkpoint and config.weights in RUN_WEIGHTS:
-        raise UserError(f"weights={config.weights} names no file. To start from a run, name its checkpoints/best.pt.")
-    weights = resumed
-    if not weights and config.weights:
-        weights = read_on_all_ranks(lambda verify: read_weights(str(config.weights), None, verify), world)
-    if (name := config.train.monitor) != "auto":  # report a missing monitor_mode now, not after an epoch
-        so_far = checkpoint["progress"]["monitored"] if checkpoint else None
-        direction(config, name if "/" in name else f"val/{name}", so_far)
+@dataclass
+class Opened:
+    """The parts of a training run while they are still on the host."""
+
+    parts: Parts
+    splits: dict[str, OpenSplit]  # by name, such as train or val/news
+    data_record: Any  # what the source has held out, for the checkpoints
+    workload: Workload  # all that the job's memory depends on
+
+
+def open_parts(job: Job, resumed: Weights | None, precision: str, world: World) -> Opened:
+    config = job.config
+    checkpoint = resumed.checkpoint if resumed else {}
+    weights = resumed or _starting_weights(config, world)
+    _check_monitor(config, checkpoint)
+
+    # The model depends on the data's classes, and the data on the model's tokenizer and preprocessing.
     source = build_source(job)
     if weights and weights.checkpoint.get("data"):
         call_optional(source, "recall", weights.checkpoint["data"], "continue" if resumed else "start")
@@ -65,23 +70,49 @@ def open_parts(
         review_size(len(splits["train"]), checkpoint)
     _enter_training_mode(model)
     _check_same_everywhere(world, splits, config.seed)
+
     parts = Parts(info, model, build_task(job, info))
     _refuse_unused_training_step(job, parts)
     if job.tree["choices"].get("lr") == "default":
         _suit_default_rate(job, parts)
-    settled = {"batch_size": batch_size_for(len(splits["train"])), **(checkpoint or {}).get("settled", {})}
-    workload.config = config.with_settled({key: value for key, value in settled.items() if key != "micro_batch_tokens"})
+    _describe_passes(workload, job, parts, splits["train"], checkpoint)
+    parts.shard_ranks = choose(job, workload, world).shard_ranks
+    add_reference(parts, job, world, copied)
+    return Opened(parts, splits, call_optional(source, "remember"), workload)
+
+
+def _starting_weights(config: Config, world: World) -> Weights | None:
+    if not config.weights:
+        return None
+    if config.weights in RUN_WEIGHTS:
+        raise UserError(f"weights={config.weights} names no file. To start from a run, name its checkpoints/best.pt.")
+    return read_on_all_ranks(lambda verify: read_weights(str(config.weights), None, verify), world)
+
+
+def _check_monitor(config: Config, checkpoint: dict[str, Any]) -> None:
+    """Report a missing train.monitor_mode now, and not after an epoch."""
+    name = config.train.monitor
+    if name != "auto":
+        so_far = checkpoint["progress"]["monitored"] if checkpoint else None
+        direction(config, name if "/" in name else f"val/{name}", so_far)
+
+
+def _describe_passes(workload: Workload, job: Job, parts: Parts, train: OpenSplit, checkpoint: dict[str, Any]) -> None:
+    """Add to the workload what only the data and the task can tell."""
+    config = job.config
+    settled = {"batch_size": batch_size_for(len(train)), **checkpoint.get("settled", {})}
+    settled.pop("micro_batch_tokens", None)  # it is kept only if it still fits, which is found out later
+    workload.config = config.with_settled(settled)
     workload.frozen = frozen_companions(workload.model, needs_reference(job), parts.task.frozen.values())
-    workload.longest, workload.input_shape = longest_sample(config, model, splits["train"]), info.input_shape
-    workload.has_lengths = splits["train"].sample_lengths is not None
-    if type(tokens := config.train.micro_batch_tokens) is int and not workload.longest:
+    workload.longest = longest_sample(config, parts.model, train)
+    workload.input_shape = parts.info.input_shape
+    workload.has_lengths = train.sample_lengths is not None
+    tokens = config.train.micro_batch_tokens
+    if type(tokens) is int and not workload.longest:
         raise UserError(
             f"train.micro_batch_tokens={tokens} has no effect, since these samples have no lengths in tokens. "
             "Set train.micro_batch_size instead."
         )
-    parts.shard_ranks = choose(job, workload, world).shard_ranks
-    add_reference(parts, job, world, copied)
-    return parts, splits, call_optional(source, "remember"), workload
 
 
 def _refuse_unused_training_step(job: Job, parts: Parts) -> None:
@@ -124,11 +155,14 @@ def _check_splits(config: Config, splits: dict[str, OpenSplit]) -> None:
 
 
 def _check_same_everywhere(world: World, splits: dict[str, OpenSplit], seed: int) -> None:
-    is_own = isinstance(order := splits["train"].order(seed), OwnOrder)
-    if is_own and len(set(world.all_gather_object(hash(tuple(order.table.tolist()))))) > 1:  # type: ignore[union-attr]
+    def differs(value: object) -> bool:
+        return len(set(world.all_gather_object(value))) > 1
+
+    order = splits["train"].order(seed)
+    if isinstance(order, OwnOrder) and differs(hash(tuple(order.table.tolist()))):
         raise UserError("the dataset's epoch_order differs between the ranks. Let it depend on the epoch alone.")
     subsets = [split.dataset for split in splits.values() if isinstance(split.dataset, Subset)]
-    if len(set(world.all_gather_object(tuple(hash(tuple(map(int, part.indices[:1000]))) for part in subsets)))) > 1:
+    if differs(tuple(hash(tuple(map(int, subset.indices[:1000]))) for subset in subsets)):
         raise UserError("the ranks have drawn different subsets of the data. Seed the split, or use data.val_fraction.")
     sizes = world.all_gather_object({name: len(split) for name, split in splits.items()})
     if odd := [rank for rank, size in enumerate(sizes) if size != sizes[0]]:

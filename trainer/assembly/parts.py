@@ -24,6 +24,8 @@ log = logging.getLogger(__name__)
 
 @dataclass
 class Parts:
+    """A model and its task, with what is known of their data. Every command works on these."""
+
     info: DataInfo
     model: nn.Module
     task: BoundTask

@@ -7,26 +7,29 @@ from collections.abc import Callable
 from trainer.checkpoint.files import CheckpointWriter
 from trainer.checkpoint.shard_writer import ShardWriter
 from trainer.config.schema import CheckpointConfig
-from trainer.parallel.world import World
 from trainer.state.train_state import TrainState
 from trainer.storage.run_folder import RunFolder
 from trainer.storage.torch_files import SHARDED_FORMAT
 
 
 class Saver:
+    """Takes a run's checkpoints. Rank 0 writes them, or if the model is sharded, every rank writes its rows."""
+
     def __init__(
-        self,
-        state: TrainState,
-        folder: RunFolder,
-        config: CheckpointConfig,
-        world: World,
-        flush_logs: Callable[[], None],
+        self, state: TrainState, folder: RunFolder, config: CheckpointConfig, flush_logs: Callable[[], None]
     ) -> None:
-        self._state, self._world, self._config, self._flush_logs = state, world, config, flush_logs
+        self._state = state
+        self._world = state.strategy.world
+        self._config = config
+        self._flush_logs = flush_logs
+        self._shard_count = state.strategy.shard_count
         of_task = None if state.task is None else state.task.state_dict()
-        arguments = folder, config.keep, state.strategy.state_dict(), world.heartbeat.flag, of_task
-        self._shard_count = count = state.strategy.shard_count
-        self.writer = ShardWriter(world.rank, count, *arguments) if count > 1 else CheckpointWriter(*arguments)
+        arguments = folder, config.keep, state.strategy.state_dict(), self._world.heartbeat.flag, of_task
+        self.writer: CheckpointWriter
+        if self._shard_count > 1:
+            self.writer = ShardWriter(self._world.rank, self._shard_count, *arguments)
+        else:
+            self.writer = CheckpointWriter(*arguments)
         self._last_time = time.monotonic()
         self._shards = ""  # the folder of the last save's shards
 

@@ -23,13 +23,14 @@ from trainer.report.classifier import Tally
 from trainer.report.console import format_metrics, progress_bar
 from trainer.runtime.session import Session
 from trainer.state.progress import nested
-from trainer.step.mean_check import MeanCheck
 
 log = logging.getLogger(__name__)
 
 
 @dataclass
 class Evaluation:
+    """What command=evaluate has found, with all that its report needs."""
+
     results: dict[str, Any]  # the weights' source and step, and each split's metrics
     tallies: dict[str, Tally]  # whole on rank 0
     splits: dict[str, OpenSplit]
@@ -54,11 +55,17 @@ def evaluate(job: Job, session: Session, dataset: Any = None, collate: Any = Non
     shard(parts, job, session)
     place(parts, loaders, first_in_evaluation(loaders[0].split, config, world.rank, world.size), config, world)
     prepare_task(parts, config, session)
-    precision = session.precision(config)
-    mean_check = MeanCheck(parts, precision, world.device, is_new="task" in job.given.objects)
-    evaluator = Evaluator(parts, build_named(job, "metrics"), mean_check, config, precision, world)
+    evaluator = Evaluator(
+        parts,
+        build_named(job, "metrics"),
+        config=config,
+        precision=session.precision(config),
+        world=world,
+        is_task_new="task" in job.given.objects,
+    )
     results: dict[str, Any] = {"weights": weights and weights.source, "step": saved.get("step")}
-    scores, tallies = dict[str, Any](), {}
+    scores: dict[str, Any] = {}
+    tallies = {}
     for name, loader in zip(splits, loaders, strict=True):
         scores[name], tallies[name] = _score(evaluator, loader)
         log.info("%s: %s", name, format_metrics(scores[name]))

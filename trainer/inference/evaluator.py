@@ -22,6 +22,7 @@ from trainer.config.schema import Config, LoaderConfig
 from trainer.device.choice import autocast
 from trainer.errors import UserError, some
 from trainer.inference.fingerprint import fingerprint
+from trainer.inference.groups import Groups
 from trainer.inference.metrics import StatefulMetrics
 from trainer.loader.base import Loaded, Loader, load, seed_micro_batch
 from trainer.loader.sampler import MicroBatch, evaluation_batch_size, evaluation_micro_batches
@@ -33,12 +34,15 @@ from trainer.protocols import Outcome, WholeBatch
 from trainer.state.recurrent import RecurrentState
 from trainer.step.mean_check import MeanCheck
 from trainer.step.padding import Padding
-from trainer.step.whole_batch import Groups
 
 log = logging.getLogger(__name__)
 
 Metrics = dict[str, float]
 _DIVISOR = " (divisor)"
+
+
+def never() -> bool:
+    return False
 
 
 def most_unreadable(config: LoaderConfig, total: int) -> float:
@@ -67,20 +71,30 @@ class _Share:
 
 
 class Evaluator:
+    """Scores the model on a split. Each rank takes a share of the samples, and all get the same metrics."""
+
     def __init__(
         self,
         parts: Parts,
         metrics: dict[str, Any],
-        mean_check: MeanCheck,
+        *,
         config: Config,
         precision: str,
         world: World,
         pads: bool = False,
+        is_task_new: bool = False,
     ) -> None:
-        self._parts, self._model, self._task, self._config = parts, parts.model, parts.task, config
-        self.precision, self.world, self._pads = precision, world, pads or parts.equal_passes
+        """With `pads`, all ranks make equally many passes. `is_task_new` says that no run has trained with the task."""
+        self._parts = parts
+        self._model = parts.model
+        self._task = parts.task
+        self._config = config
+        self.precision = precision
+        self.world = world
+        self._pads = pads or parts.equal_passes
         self._stateful = StatefulMetrics(metrics, parts.task.source, world.device)
-        self._mean_check, self._buffers = mean_check, Buffers(parts.model)
+        self._mean_check = MeanCheck(parts, precision, world.device, is_new=is_task_new)
+        self._buffers = Buffers(parts.model)
         size = config.train.eval_batch_size or config.train.batch_size
         self._groups = Groups(parts, size, world) if isinstance(parts.task.source, WholeBatch) else None
         self._arrange = parts.arranger()
@@ -92,7 +106,7 @@ class Evaluator:
         self,
         loader: Loader,
         observe: Callable[[Loaded, Outcome], None] | None = None,
-        give_up: Callable[[], bool] = bool,
+        give_up: Callable[[], bool] = never,
     ) -> Metrics | None:
         """Return the same metrics on every rank, or None on all of them if any rank gave up."""
         may_tally = self._is_shared and self.world.size > 1 and not self._parts.calls_collectives
@@ -122,9 +136,11 @@ class Evaluator:
                 gathered = world.all_gather_object(own)
         finally:
             self._buffers.restore(buffers)  # a detector gives its loss only in training mode, which a task may enter
-        if len(shares := [share for share in gathered if share]) < len(gathered):
+        shares = [share for share in gathered if share]
+        if len(shares) < len(gathered):  # a rank has given up
             return None
-        shares = shares if self._is_shared else shares[:1]
+        if not self._is_shared:
+            shares = shares[:1]
         unreadable = [reason for share in shares for reason in share.unreadable]
         total = sum(share.samples for share in shares)
         refuse_too_many_unreadable(len(unreadable), total, unreadable, self._config.loader)
@@ -155,7 +171,7 @@ class Evaluator:
         """Return the split's fingerprint in batches of another size, whose padding differs. This is a collective."""
         config = replace(self._config, train=replace(self._config.train, eval_batch_size=batch_size))
         mine = 0
-        for loaded in self._batches(loader, bool, config):
+        for loaded in self._batches(loader, never, config):
             self.world.heartbeat.tick()
             mine += 0 if loaded.batch is None else _fingerprint(loader, loaded)
         return (sum(self.world.all_gather_object(mine)) if self._is_shared else mine) % 2**62
@@ -206,11 +222,13 @@ class Evaluator:
         world.marks.record("evaluation")
         seed_micro_batch(loaded.micro_batch, world)
         batch = loader.finish(world.upload(self._arrange(loaded.batch)))
-        if is_checked := self._mean_check.is_due:
+        is_checked = self._mean_check.is_due
+        if is_checked:
             self._mean_check.before_forward(batch, len(loaded.samples))
         with autocast(self.precision, world.device), world.slow_start() if is_first else nullcontext():
             if self._groups:
-                return self._groups.add(batch, len(loaded.samples))  # type: ignore[func-returns-value]
+                self._groups.add(batch, len(loaded.samples))
+                return None
             outcome = self._task(self._model, batch, recurrent.before(loaded.micro_batch))
         if is_checked:
             self._mean_check.before_backward(outcome)
@@ -239,16 +257,24 @@ class Evaluator:
         world = self.world
         first = first_in_evaluation(loader.split, self._config, world.rank, world.size)
         padding = Padding(self._parts, loader, first, world)
-        while not world.all_agree((loaded := next(batches, None)) is None):
+        while True:
+            loaded = next(batches, None)
+            if world.all_agree(loaded is None):
+                return
             if loaded:
                 yield loaded
             if not loaded or loaded.batch is None:
                 with padding.applied(), self._stateful.unchanged(), autocast(self.precision, world.device):
                     batch = loader.finish(padding.batch())
-                    self._groups.add(batch, None) if self._groups else self._task(self._model, batch, None)
+                    if self._groups:
+                        self._groups.add(batch, None)
+                    else:
+                        self._task(self._model, batch, None)
 
     def _add(self, share: _Share, place: int, outcome: Outcome) -> None:
-        figures = {**(outcome.metrics or {}), **({} if outcome.loss is None else {"loss": outcome.loss})}
+        figures = dict(outcome.metrics or {})
+        if outcome.loss is not None:
+            figures["loss"] = outcome.loss
         # A figure that only some batches have is a mean over those.
         divisors = {name + _DIVISOR: outcome.weight if name == "loss" else outcome.count for name in figures}
         for name, value in {**figures, **divisors, "count": outcome.count}.items():

@@ -38,6 +38,7 @@ class ModelWithLoss(nn.Module):
         model: nn.Module,
         trained: list[nn.Parameter],
         task: Callable[..., Outcome],
+        *,
         config: Config,
         world: World,
         compiles_blocks: bool = False,
@@ -74,6 +75,13 @@ class Strategy(ABC):
     def __init__(self, replica: ModelWithLoss, world: World) -> None:
         self.replica, self.world = replica, world
         self.module: Any = replica  # the wrapped replica, which is called for each micro-batch
+
+    @property
+    def name(self) -> str:
+        """Its value of distributed.strategy."""
+        if self.shard_count == 1:
+            return "ddp"
+        return "fsdp" if self.shard_count == self.world.size else "hsdp"
 
     def own(self, tensor: Any) -> Any:
         """Return the part of a parameter that this rank holds, and that its optimizer works on."""

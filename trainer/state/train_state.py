@@ -1,7 +1,7 @@
 """Everything that changes in training. A new feature joins it with a field and an entry in `_saved`."""
 
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Protocol, TypedDict
 
 from torch import Tensor, nn
 
@@ -9,7 +9,6 @@ from trainer.compat import tree_leaves
 from trainer.loader.stream import StreamLoader
 from trainer.optim.ema import EMA
 from trainer.optim.loss_scale import LossScale
-from trainer.optim.optimizer import Optimizer
 from trainer.optim.torch_schedule import TorchSchedule
 from trainer.parallel.buffers import Buffers
 from trainer.parallel.strategy import Strategy
@@ -24,19 +23,48 @@ _BY_PARAMETER = ("model", "averaged", "optimizer")
 
 
 class Stateful(Protocol):
+    """A part of the state that a checkpoint holds."""
+
     def state_dict(self) -> Any: ...
 
     def load_state_dict(self, saved: Any, /) -> Any: ...
 
 
-@dataclass
+class OptimizerState(Stateful, Protocol):
+    """An optimizer, or those of all phases, as far as saving and rebuilding need to know it."""
+
+    size: int  # how many parameters it has
+
+    def take_over(self, old: Any) -> None:
+        """Take the state of one of its own kind that had fewer parameters."""
+
+
+class _UsualFacts(TypedDict):
+    info: dict[str, Any]  # the DataInfo
+    config: dict[str, Any]
+    train_size: int
+    train_fingerprint: Any  # of the training samples, if they can be told without reading them
+    data: Any  # what the source has held out
+    settled: dict[str, Any]  # what each `auto` chose, by the key's last word
+
+
+class Facts(_UsualFacts, total=False):
+    """The plain values that every checkpoint of a run holds, besides its state."""
+
+    base: dict[str, Any]  # with adapters: which base they belong to
+    frozen: dict[str, str]  # the fingerprints of the task's frozen modules
+
+
+@dataclass(kw_only=True)
 class TrainState:
+    """All that a run needs to go on from its present step. Its state dict is the checkpoint."""
+
     model: nn.Module
     task: Any  # the state of a user's task
     trained: dict[str, nn.Parameter]  # the trained parameters of the model and of the task, or this rank's rows
     buffers: Buffers  # the buffers of both
     strategy: Strategy
-    optimizer: Optimizer
+    optimizer: OptimizerState
     scheduler: TorchSchedule | None
     ema: EMA | None
     loss_scale: LossScale | None
@@ -48,7 +76,7 @@ class TrainState:
     identity: Identity
     progress: Progress
     steps_per_epoch: int
-    facts: dict[str, Any]  # plain values that go into every checkpoint, such as `info` and `config`
+    facts: Facts
 
     def _saved(self) -> dict[str, Stateful | None]:
         """Map each checkpoint key to its part. The weights are left out, as they load before the rest is built."""
@@ -69,12 +97,20 @@ class TrainState:
 
     def state_dict(self) -> dict[str, Any]:
         """Return a checkpoint, complete on rank 0, that shares memory with the live tensors. All ranks must call it."""
-        step, version = self.progress.step, ADAPTERS_FORMAT if "base" in self.facts else WHOLE_FORMAT
-        head = {"format": version, "step": step, "epoch": step // self.steps_per_epoch}
-        head["steps_per_epoch"] = self.steps_per_epoch
         parts = {name: None if part is None else part.state_dict() for name, part in self._saved().items()}
-        content = {**head, "model": self.strategy.state_dict(), **parts, **self.facts}
-        return content | {name: self.strategy.as_saved(content[name]) for name in _BY_PARAMETER if content[name]}
+        content: dict[str, Any] = {
+            "format": ADAPTERS_FORMAT if "base" in self.facts else WHOLE_FORMAT,
+            "step": self.progress.step,
+            "epoch": self.progress.step // self.steps_per_epoch,
+            "steps_per_epoch": self.steps_per_epoch,
+            "model": self.strategy.state_dict(),
+            **parts,
+            **self.facts,
+        }
+        for name in _BY_PARAMETER:
+            if content[name]:
+                content[name] = self.strategy.as_saved(content[name])
+        return content
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         for name, part in self._saved().items():

@@ -1,10 +1,9 @@
 """Builds all that depends on which parameters are trained, and builds it again when users' code changes that."""
 
-import logging
 import math
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import nn
@@ -19,7 +18,10 @@ from trainer.errors import UserError
 from trainer.interfaces.phases import Phases
 from trainer.loader.base import Loader
 from trainer.loader.sampler import BatchSampler, MicroBatch
+from trainer.optim.optimizer import Optimizer
 from trainer.optim.schedule import Schedule
+from trainer.optim.torch_schedule import TorchSchedule
+from trainer.parallel.buffers import Buffers
 from trainer.parallel.ddp import DDPStrategy
 from trainer.parallel.fsdp import FSDPStrategy
 from trainer.parallel.invariant import InvariantStrategy
@@ -27,122 +29,196 @@ from trainer.parallel.strategy import ModelWithLoss, Strategy
 from trainer.parallel.sync_batchnorm import sync_norms
 from trainer.parallel.world import World
 from trainer.protocols import WholeBatch
-from trainer.state.train_state import TrainState
+from trainer.state.train_state import OptimizerState, TrainState
 from trainer.step.cuda_graph.graphed_step import GraphedStep
+from trainer.step.device import DeviceHalf
 from trainer.step.first_gradients import FirstGradients
-from trainer.step.host import DeviceHalf, TrainStep
+from trainer.step.host import TrainStep
 from trainer.step.mean_check import MeanCheck
 from trainer.step.memory_guard import MemoryGuard
 from trainer.step.padding import Padding
-from trainer.step.whole_batch import Coupling
+from trainer.step.types import BatchStage, Step
+from trainer.step.whole_batch import CoupledTask, Coupling
 
-log = logging.getLogger(__name__)
 
+@dataclass(kw_only=True)
+class StepInputs:
+    """What a step is built from, besides the state."""
 
-@dataclass
-class StepBuilder:
     parts: Parts
-    loader: Loader
-    sampler: BatchSampler
-    first: MicroBatch  # its samples serve as padding
-    finish_batch: Callable[[Any], Any]
-    mean_check: MeanCheck
-    sparse: set[nn.Parameter]
     config: Config
     precision: str
     world: World
+    loader: Loader
+    sampler: BatchSampler
     limits: PassLimits
-    _built: ExitStack = field(default_factory=ExitStack)
-    _padding: Padding | None = None
-    _has_rebuilt: bool = False
-    _coupling: Coupling | None = None
+    first: MicroBatch  # its samples serve as padding
+    finish_batch: Callable[[Any], Any]
+    sparse: set[nn.Parameter]  # the weights of embeddings that asked for sparse gradients
 
-    def strategy(self, task: BoundTask | None = None) -> Strategy:
+
+class StepBuilder:
+    """Builds the strategy, then the optimizer, and then the step. Each needs the one before it."""
+
+    _optimizer: Optimizer
+
+    def __init__(self, inputs: StepInputs, task: BoundTask | None = None) -> None:
         """`task` is a phase's, if the job has phases."""
-        parts, config, world = self.parts, self.config, self.world
-        if isinstance(parts.task.source, WholeBatch):
-            if self.loader.split.stream_count:
-                raise UserError("a WholeBatch carries no recurrent state. Give it a dataset with no stream_count.")
-            self._coupling = Coupling(parts, self.finish_batch, self.mean_check, self.precision, world)
-            task = replace(parts.task, source=self._coupling)
-        trained = list(parts.trained().values())
-        replica = ModelWithLoss(parts.model, trained, task or parts.task, config, world, compiles_blocks(parts, config))
+        self.inputs = inputs
+        self._task = task or inputs.parts.task
+        self._mean_check = MeanCheck(replace(inputs.parts, task=self._task), inputs.precision, inputs.world.device)
+        self._built = ExitStack()
+        self._padding: Padding | None = None
+        self._coupled: CoupledTask | None = None
+
+    def strategy(self) -> Strategy:
+        inputs = self.inputs
+        parts = inputs.parts
+        replica = ModelWithLoss(
+            parts.model,
+            list(parts.trained().values()),
+            self._task_of_passes(),
+            config=inputs.config,
+            world=inputs.world,
+            compiles_blocks=compiles_blocks(parts, inputs.config),
+        )
         strategy: Strategy
         if parts.sharding:
-            strategy = FSDPStrategy(replica, parts.trained(), parts.modules, parts.sharding, world)
-        elif config.train.invariant:
-            most_micro_batches = math.ceil(self.sampler.batch_size / self.sampler.micro_batch_size)
-            strategy = InvariantStrategy(replica, parts.modules, most_micro_batches, world)
+            strategy = FSDPStrategy(replica, parts.trained(), parts.modules, parts.sharding, inputs.world)
+        elif inputs.config.train.invariant:
+            most_micro_batches = math.ceil(inputs.sampler.batch_size / inputs.sampler.micro_batch_size)
+            strategy = InvariantStrategy(replica, parts.modules, most_micro_batches, inputs.world)
         else:
-            strategy = DDPStrategy(replica, parts.modules, config, world)
+            strategy = DDPStrategy(replica, parts.modules, inputs.config, inputs.world)
         self._built.callback(strategy.close)
         return strategy
 
-    def optimizer(self, members: dict[str, nn.Parameter]) -> Any:
-        return build_optimizer(self.parts, members, self.config, self.world, self.sparse)
+    def _task_of_passes(self) -> BoundTask:
+        if not isinstance(self._task.source, WholeBatch):
+            return self._task
+        if self.inputs.loader.split.stream_count:
+            raise UserError("a WholeBatch carries no recurrent state. Give it a dataset with no stream_count.")
+        self._coupled = CoupledTask(self._task.source, self._mean_check, self.inputs.world)
+        return replace(self._task, source=self._coupled)
 
-    def step(self, state: TrainState) -> Any:
-        parts, config, world = self.parts, self.config, self.world
-        watched = {} if state.strategy.checks_gradients else state.trained
-        first = FirstGradients(watched, parts.held(), config.distributed.find_unused_parameters)
-        self._built.callback(first.close)
-        device_half = DeviceHalf(state, self.finish_batch, first, self.mean_check, config, self.precision, world)
-        graphed = GraphedStep(device_half, state, parts.task, self.sampler, self.loader, config, world)
-        self._built.callback(graphed.release)
-        if world.size > 1 and (
-            self._coupling or state.strategy.equal_passes or parts.equal_passes or sync_norms(parts.modules)
-        ):
-            self._padding = self._padding or Padding(parts, self.loader, self.first, world)
-        schedule = Schedule(config.schedule, state.steps_per_epoch, config.train.total_steps(state.steps_per_epoch))
-        return TrainStep(
-            state,
+    def optimizer(self, members: dict[str, nn.Parameter]) -> OptimizerState:
+        inputs = self.inputs
+        self._optimizer = build_optimizer(inputs.parts, members, inputs.config, inputs.world, inputs.sparse)
+        return self._optimizer
+
+    def scheduler(self, has_val: bool) -> TorchSchedule | None:
+        """Return the torch scheduler that schedule=custom names."""
+        return build_scheduler(self.inputs.config, self._optimizer, self.inputs.sampler.steps_per_epoch, has_val)
+
+    def step(self, state: TrainState) -> Step:
+        inputs = self.inputs
+        config = inputs.config
+        device_half = self._device_half(state)
+        graphed = GraphedStep(
             device_half,
-            graphed,
-            self.sampler,
-            schedule,
-            self._padding,
-            world,
-            parts.arranger(),
-            self._coupling,
-            self.limits.recomputing,
-            MemoryGuard(self.limits, state.strategy, world) if self._can_repeat_steps(state) else None,
+            state,
+            self._optimizer,
+            task=inputs.parts.task,
+            sampler=inputs.sampler,
+            loader=inputs.loader,
+            config=config,
         )
+        self._built.callback(graphed.release)
+        if self._padding is None and self._needs_equal_passes(state):
+            self._padding = Padding(inputs.parts, inputs.loader, inputs.first, inputs.world)
+        total_steps = config.train.total_steps(state.steps_per_epoch)
+        return TrainStep(
+            state=state,
+            optimizer=self._optimizer,
+            schedule=Schedule(config.schedule, state.steps_per_epoch, total_steps),
+            sampler=inputs.sampler,
+            device_half=device_half,
+            graphed=graphed,
+            world=inputs.world,
+            arrange=inputs.parts.arranger(),
+            padding=self._padding,
+            batch_stage=self._batch_stage(state),
+            recomputing=inputs.limits.recomputing,
+            guard=MemoryGuard(inputs.limits, state.strategy, inputs.world) if self._can_repeat_steps(state) else None,
+        )
+
+    def _device_half(self, state: TrainState) -> DeviceHalf:
+        inputs = self.inputs
+        watched = {} if state.strategy.checks_gradients else state.trained
+        first_gradients = FirstGradients(watched, inputs.parts.held(), inputs.config.distributed.find_unused_parameters)
+        self._built.callback(first_gradients.close)
+        return DeviceHalf(
+            state,
+            self._optimizer,
+            finish_batch=inputs.finish_batch,
+            first_gradients=first_gradients,
+            mean_check=self._mean_check,
+            config=inputs.config.train,
+            precision=inputs.precision,
+        )
+
+    def _batch_stage(self, state: TrainState) -> BatchStage | None:
+        if self._coupled is None:
+            return None
+        return Coupling(
+            task=self._coupled,
+            replica=state.strategy.replica,
+            buffers=Buffers(self.inputs.parts.modules),
+            padding=self._padding,
+            finish_batch=self.inputs.finish_batch,
+            precision=self.inputs.precision,
+            seed=self.inputs.sampler.seed,
+            world=self.inputs.world,
+        )
+
+    def _needs_equal_passes(self, state: TrainState) -> bool:
+        """Whether each pass holds a collective. A rank with fewer micro-batches would then leave the others waiting."""
+        if self.inputs.world.size == 1:
+            return False
+        return state.strategy.equal_passes or self.inputs.parts.equal_passes or self._has_other_collectives()
+
+    def _has_other_collectives(self) -> bool:
+        """Whether a pass holds collectives besides the strategy's."""
+        parts = self.inputs.parts
+        return self._coupled is not None or parts.calls_collectives or bool(sync_norms(parts.modules))
 
     def _can_repeat_steps(self, state: TrainState) -> bool:
         """Whether a step that ran out of memory can be taken again. Otherwise the job ends, and restarts smaller."""
-        parts, config = self.parts, self.config
-        if not self.limits.tokens or config.train.invariant or state.stream or isinstance(parts.task.source, Phases):
+        inputs = self.inputs
+        has_phases = isinstance(inputs.parts.task.source, Phases)
+        if not inputs.limits.tokens or inputs.config.train.invariant or state.stream or has_phases:
             return False
-        # Only the trainer's own collectives can be completed for a pass that has failed.
-        has_others = self._coupling or parts.calls_collectives or sync_norms(parts.modules)
-        return self.world.size == 1 or not (has_others or config.distributed.find_unused_parameters)
+        if inputs.world.size == 1:
+            return True
+        # Only the strategy's own collectives can be completed for a pass that has failed.
+        return not (self._has_other_collectives() or inputs.config.distributed.find_unused_parameters)
 
-    def rebuild(self, state: TrainState, old: Any) -> Any:
+    def rebuild(self, state: TrainState, old: Step) -> Step:
         """Bring the state in line with the sampler and the parameters trained now. All ranks must call it."""
         self.close()
-        with self.world.slow_start():
+        with self.inputs.world.slow_start():
             state.strategy = self.strategy()
-            state.trained = {name: state.strategy.own(parameter) for name, parameter in self.parts.trained().items()}
+            state.trained = own_parameters(self.inputs.parts, state.strategy)
             self._renew_optimizer(state, state.freezing.optimized())
         step = self.step(state)
         step.graphed.replayed_steps = old.graphed.replayed_steps
         return step
 
-    def announce_trained(self, state: TrainState) -> None:
-        size = sum(parameter.numel() for parameter in self.parts.trained().values())
-        message = f"from step {state.progress.step + 1} on, {size:,} parameters are trained"
-        log.info(message, extra={"file_only": self._has_rebuilt})  # a hook may do this in every step
-        self._has_rebuilt = True
-
     def _renew_optimizer(self, state: TrainState, members: dict[str, nn.Parameter]) -> None:
-        if len(members) <= state.optimizer.size:
+        if len(members) <= state.optimizer.size:  # it has every parameter that was ever trained
             return
         optimizer = self.optimizer(members)
         optimizer.take_over(state.optimizer)
-        scheduler = build_scheduler(self.config, optimizer, state.steps_per_epoch, has_val=True)
+        scheduler = self.scheduler(has_val=True)
         if scheduler and state.scheduler:
             scheduler.take_over(state.scheduler)
-        state.optimizer, state.scheduler = optimizer, scheduler
+        state.optimizer = optimizer
+        state.scheduler = scheduler
 
     def close(self) -> None:
         self._built.close()
+
+
+def own_parameters(parts: Parts, strategy: Strategy) -> dict[str, nn.Parameter]:
+    """Return the trained parameters, or if they are sharded, this rank's rows of them."""
+    return {name: strategy.own(parameter) for name, parameter in parts.trained().items()}

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from trainer import protocols
+from trainer import ambient
 from trainer.assembly.parts import Parts
 from trainer.errors import UserError
 from trainer.loader.base import Loader
@@ -35,7 +35,7 @@ class Padding:
     def applied(self) -> Iterator[None]:
         """A pass within this block changes no gradient, no buffer and no norm's statistics."""
         with ExitStack() as undo:
-            undo.callback(protocols._padding.reset, protocols._padding.set(True))
+            undo.callback(ambient.padding.reset, ambient.padding.set(True))
             undo.callback(self._buffers.restore, self._buffers.snapshot())
             for norm in sync_norms(self._modules):
                 if norm.training:

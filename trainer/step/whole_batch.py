@@ -8,7 +8,6 @@ A rank with several micro-batches first embeds them all without gradients, as in
 import functools
 import itertools
 from collections.abc import Callable, Iterable
-from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,22 +15,23 @@ import torch
 from torch import Tensor, nn
 
 from trainer import compat
-from trainer.assembly.parts import Parts
 from trainer.assembly.task import checked
 from trainer.device.choice import autocast
 from trainer.device.cuda import map_tensors
 from trainer.errors import UserError
 from trainer.loader.base import Loaded, seed_micro_batch
 from trainer.loader.sampler import MicroBatch
+from trainer.loader.seeds import derive
 from trainer.parallel.buffers import Buffers
+from trainer.parallel.strategy import ModelWithLoss
 from trainer.parallel.world import World
 from trainer.protocols import Outcome, WholeBatch, is_padding
 from trainer.step.mean_check import MeanCheck
 from trainer.step.padding import Padding
+from trainer.step.types import Prepared
 
 Embeddings = tuple[Tensor, ...]
 
-_ONLY_EMBED = "only embed"
 _ROUNDING = 0.02  # a pass without gradients may use other kernels
 
 
@@ -43,6 +43,20 @@ class Share:
     direct: list[tuple[Tensor, Tensor]]  # the parameters that the loss itself uses, with their gradients
     outcome: Outcome | None  # one micro-batch of the step carries it, and the direct gradients
     first_seen: Embeddings | None = None
+
+
+@dataclass
+class _EmbedOnly:
+    """The state of a pass without gradients, which only hands back its embeddings."""
+
+    samples: int | None  # None for padding
+
+
+@dataclass
+class _OnlyPass:
+    """The state of a rank's only pass in a step. It gathers the others' embeddings itself."""
+
+    samples: int
 
 
 def embedded(task: WholeBatch, model: nn.Module, batch: Any, samples: int | None) -> Embeddings:
@@ -70,7 +84,7 @@ def _widened(tensor: Tensor) -> Tensor:
     return tensor.float() if tensor.is_floating_point() and tensor.element_size() < 4 else tensor
 
 
-class _Store:
+class EmbeddingStore:
     """Copies micro-batches' embeddings into tensors that are allocated once.
 
     A view would keep the whole activation that it was cut from. Separate copies would lie between the freed
@@ -103,105 +117,138 @@ def _require_one_form(forms: Iterable[Any]) -> None:
         )
 
 
+@dataclass(kw_only=True)
 class Coupling:
-    """Stands in for the task in training passes. `begin` must be called before those of each step."""
+    """The BatchStage of a WholeBatch: it finds each micro-batch's share of the gradient before the training passes."""
 
-    def __init__(
-        self, parts: Parts, finish_batch: Callable[[Any], Any], mean_check: MeanCheck, precision: str, world: World
-    ) -> None:
-        self._task, self._finish, self._precision, self._world = parts.task.source, finish_batch, precision, world
-        self._buffers, self._is_first, self._mean_check = Buffers(parts.modules), True, mean_check
-        self._passes, self._samples, self._seed, self._direct = 1, 0, 0, list[tuple[Tensor, Tensor]]()
+    task: "CoupledTask"
+    replica: ModelWithLoss
+    buffers: Buffers
+    padding: Padding | None
+    finish_batch: Callable[[Any], Any]
+    precision: str
+    seed: int
+    world: World
+    _is_first: bool = True
 
-    def begin(self, taken: list[Loaded], passes: int, seed: int, padding: Padding | None, replica: Any) -> list[Any]:
-        """Return the state to pass with each of this rank's micro-batches."""
-        self._passes, self._seed = passes, seed
-        if passes == 1:
-            return [len(loaded.samples) for loaded in taken]
-        world, before, own = self._world, self._buffers.snapshot(), []
-        store = _Store(sum(len(loaded.samples) for loaded in taken))
-        for loaded in [*taken, *[None] * (passes - len(taken))]:
-            world.heartbeat.enter("forward")
+    def begin(self, step: int, micro_batches: list[Loaded], passes: int) -> list[Prepared]:
+        self.task.begin_step(passes, derive(self.seed, step))
+        if passes == 1:  # nothing needs to be embedded twice
+            return [Prepared(loaded, _OnlyPass(len(loaded.samples))) for loaded in micro_batches]
+        own = self._embed_all(micro_batches, passes)
+        shares = self.task.shares(own)
+        if self._is_first:
+            for share, found in zip(shares, own, strict=True):
+                share.first_seen = found
+        self._is_first = False
+        return list(map(Prepared, micro_batches, shares))
+
+    def _embed_all(self, micro_batches: list[Loaded], passes: int) -> list[Embeddings]:
+        """Return the embeddings of each pass. Those of padding have no rows."""
+        before = self.buffers.snapshot()
+        store = EmbeddingStore(sum(len(loaded.samples) for loaded in micro_batches))
+        own = []
+        for loaded, _ in itertools.zip_longest(micro_batches, range(passes)):
+            self.world.heartbeat.enter("forward")
             found: Embeddings = ()
             if loaded and loaded.batch is not None:
-                seed_micro_batch(loaded.micro_batch, world)
-                self._samples = len(loaded.samples)
-                batch = world.upload(map_tensors(Tensor.clone, loaded.batch))
-                found = store.keep(self._embed(replica, batch, nullcontext()))
-            elif padding:
-                found = tuple(each[:0].clone() for each in self._embed(replica, padding.batch(), padding.applied()))
+                seed_micro_batch(loaded.micro_batch, self.world)
+                batch = self.world.upload(map_tensors(Tensor.clone, loaded.batch))
+                found = store.keep(self._embed(batch, len(loaded.samples)))
+            elif self.padding:
+                batch = self.padding.batch()
+                with torch.no_grad(), self.padding.applied():
+                    found = tuple(each[:0].clone() for each in self._embed(batch, None))
             own.append(found)
-        self._buffers.restore(before)
-        shares = self._shares(own)
-        for share, found in zip(shares, own, strict=True):
-            share.first_seen = found if self._is_first else None
-        self._is_first = False
-        return shares[: len(taken)]
+        self.buffers.restore(before)  # the training passes will see these samples again
+        return own
 
     @torch.no_grad()
-    def _embed(self, replica: Any, batch: Any, context: Any) -> Embeddings:
-        with context, autocast(self._precision, self._world.device):
-            return replica(self._finish(batch), _ONLY_EMBED)[1].state
+    def _embed(self, batch: Any, samples: int | None) -> Embeddings:
+        with autocast(self.precision, self.world.device):
+            _, outcome = self.replica(self.finish_batch(batch), _EmbedOnly(samples))
+        return outcome.state
 
-    def __call__(self, model: nn.Module, batch: Any, state: Any) -> Outcome:
-        if state is _ONLY_EMBED:
-            found = embedded(self._task, model, batch, None if is_padding() else self._samples)
+
+class CoupledTask:
+    """Stands in for a WholeBatch in training passes, with a loss that has the pass's share of the true gradient."""
+
+    def __init__(self, task: WholeBatch, mean_check: MeanCheck, world: World) -> None:
+        self._task = task
+        self._mean_check = mean_check
+        self._world = world
+        self._passes = 1
+        self._seed = 0
+        self._direct: list[tuple[Tensor, Tensor]] = []
+
+    def begin_step(self, passes: int, seed: int) -> None:
+        self._passes = passes
+        self._seed = seed
+
+    def __call__(self, model: nn.Module, batch: Any, state: _EmbedOnly | _OnlyPass | Share | None) -> Outcome:
+        samples = state.samples if isinstance(state, _EmbedOnly | _OnlyPass) else None
+        found = embedded(self._task, model, batch, samples)
+        if isinstance(state, _EmbedOnly):
             return Outcome(found[0].new_zeros(()), 0, state=found)
-        found = embedded(self._task, model, batch, state if isinstance(state, int) else None)
+        share = state if isinstance(state, Share) else None
         if self._passes == 1:
-            (state,) = self._shares([tuple(each.detach()[: 0 if is_padding() else None] for each in found)])
-        if state is None or is_padding():
-            state = Share([None] * len(found), self._direct, None)
-        elif state.first_seen:
-            _require_same(found, state.first_seen)
-        outcome = state.outcome
-        terms = [(each, gradient) for each, gradient in zip(found, state.gradients, strict=True) if each.requires_grad]
-        # Every pass must reach every trained parameter, if only with zeros.
-        terms += [(parameter, gradient if outcome else None) for parameter, gradient in state.direct]
-        zero = found[0].new_zeros((), dtype=torch.float32)
-        product = sum(((_widened(each) * (0 if part is None else part)).sum() for each, part in terms), zero)
-        if outcome is None:
-            return Outcome(product - product.detach(), 0)
-        return Outcome(
-            product - product.detach() + outcome.loss.detach(), outcome.count, outcome.metrics, weight=outcome.weight
-        )
+            rows = 0 if is_padding() else None
+            (share,) = self.shares([tuple(each.detach()[:rows] for each in found)])
+        if share is None or is_padding():
+            share = Share([None] * len(found), self._direct, None)
+        elif share.first_seen:
+            _require_same(found, share.first_seen)
+        product = _product(found, share)
+        # Its value is zero, and its gradient is the share's. One pass of the step adds the loss's own value.
+        loss = product - product.detach()
+        if share.outcome is None:
+            return Outcome(loss, 0)
+        whole = share.outcome
+        return Outcome(loss + whole.loss.detach(), whole.count, whole.metrics, weight=whole.weight)
 
-    def _shares(self, own: list[Embeddings]) -> list[Share]:
-        world, forms = self._world, [_form(found) for found in own if found][:1]
-        gathered = world.all_gather_object(([len(found[0]) if found else 0 for found in own], forms))
+    def shares(self, own: list[Embeddings]) -> list[Share]:
+        """Gather all ranks' embeddings, take the loss, and return the share of each of this rank's passes."""
+        world = self._world
+        own_rows = [len(found[0]) if found else 0 for found in own]
+        own_forms = [_form(found) for found in own if found][:1]
+        gathered = world.all_gather_object((own_rows, own_forms))
         _require_one_form(form for _, forms in gathered for form in forms)
         # Micro-batches are dealt in turn, so this is their order in the batch.
         ends = [0, *itertools.accumulate(rows[number] for number in range(len(own)) for rows, _ in gathered)]
         places = list(itertools.starmap(slice, itertools.pairwise(ends)))[world.rank :: world.size]
         if not ends[-1]:
             return [Share([None] * len(found), self._direct, None) for found in own]
-        whole = [
-            self._joined([found[n] if found else None for found in own], places, ends[-1], *form)
-            for n, form in enumerate(forms[0])
-        ]
-        seed_micro_batch(MicroBatch(-1, 0, None, self._seed), world)  # a loss that draws must draw alike on all ranks
+        whole = []
+        for number, (shape, dtype) in enumerate(own_forms[0]):
+            parts = [found[number] if found else None for found in own]
+            whole.append(self._joined(parts, places, (ends[-1], *shape), dtype))
+        outcome, gradients = self._score(whole)
+        shares = []
+        for place in places:
+            own_gradients = [None if gradient is None else gradient[place] for gradient in gradients]
+            is_first_of_batch = place.start == 0 < place.stop
+            shares.append(Share(own_gradients, self._direct, outcome if is_first_of_batch else None))
+        return shares
+
+    def _score(self, whole: list[Tensor]) -> tuple[Outcome, list[Tensor | None]]:
+        """Return the whole batch's outcome, and the gradient of each embedding."""
+        # A loss that draws must draw alike on all ranks.
+        seed_micro_batch(MicroBatch(-1, 0, None, self._seed), self._world)
         with torch.enable_grad():
-            score = functools.partial(whole_loss, device=world.device, training=True)
+            score = functools.partial(whole_loss, device=self._world.device, training=True)
             outcome = score(self._task.loss, whole)
             if self._mean_check.is_whole_due:
                 self._mean_check.of_whole_batch(outcome, whole, score)
             gradients = self._gradients(outcome, whole)
-        outcome = compat.tree_map_only(Tensor, Tensor.detach, outcome._replace(metrics=dict(outcome.metrics or {})))
-        return [
-            Share(
-                [None if gradient is None else gradient[place] for gradient in gradients],
-                self._direct,
-                outcome if place.start == 0 < place.stop else None,
-            )
-            for place in places
-        ]
+        outcome = outcome._replace(metrics=dict(outcome.metrics or {}))
+        return compat.tree_map_only(Tensor, Tensor.detach, outcome), gradients
 
     def _joined(
-        self, parts: list[Any], places: list[slice], rows: int, shape: torch.Size, dtype: torch.dtype
+        self, parts: list[Tensor | None], places: list[slice], shape: tuple[int, ...], dtype: torch.dtype
     ) -> Tensor:
         """Each rank fills in its rows among zeros, so a sum joins shares of any sizes."""
         wide = torch.promote_types(dtype, torch.float32 if dtype.is_floating_point else torch.int64)
-        whole = torch.zeros((rows, *shape), dtype=wide, device=self._world.device)
+        whole = torch.zeros(shape, dtype=wide, device=self._world.device)
         for part, place in zip(parts, places, strict=True):
             if part is not None:
                 whole[place] = part
@@ -218,6 +265,17 @@ class Coupling:
         return gradients
 
 
+def _product(found: Embeddings, share: Share) -> Tensor:
+    """Return the sum of each tensor times its wanted gradient. The gradient of that sum is the wanted one."""
+    terms = [(each, gradient) for each, gradient in zip(found, share.gradients, strict=True) if each.requires_grad]
+    # Every pass must reach every trained parameter, if only with zeros.
+    terms += [(parameter, gradient if share.outcome else None) for parameter, gradient in share.direct]
+    product = found[0].new_zeros((), dtype=torch.float32)
+    for tensor, gradient in terms:
+        product = product + (_widened(tensor) * (0 if gradient is None else gradient)).sum()
+    return product
+
+
 def _require_same(now: Embeddings, before: Embeddings) -> None:
     for new, old in zip(now, before, strict=True):
         new, old = new.detach().double(), old.double()
@@ -226,25 +284,3 @@ def _require_same(now: Embeddings, before: Embeddings) -> None:
                 "WholeBatch's embed gave other values when it was run again, so the gradient would be wrong. Draw only "
                 "from torch's, NumPy's or Python's global generator, or raise train.micro_batch_size to a rank's share."
             )
-
-
-class Groups:
-    """Collects the embeddings of an evaluation's micro-batches, and scores each group once it is whole."""
-
-    def __init__(self, parts: Parts, size: int, world: World) -> None:
-        self._parts, self.size, self._world = parts, size, world
-        self.clear()
-
-    def add(self, batch: Any, samples: int | None) -> None:
-        task = self._parts.task
-        found = task.around(functools.partial(embedded, task.source, self._parts.model, batch, samples))
-        if not is_padding():
-            self._store.keep(found)
-
-    def clear(self) -> None:
-        self._store = _Store(self.size)
-
-    def outcome(self) -> Outcome | None:
-        held = self._store.kept()
-        self.clear()
-        return whole_loss(self._parts.task.source.loss, held, self._world.device, training=False) if held else None

@@ -24,31 +24,19 @@ from trainer.tasks.language.head import has_extra_loss
 log = logging.getLogger(__name__)
 
 
-def introduce(job: Job, state: TrainState, sampler: BatchSampler, precision: str, ranks: int, last_step: int) -> None:
+def introduce(job: Job, state: TrainState, sampler: BatchSampler, precision: str, last_step: int) -> None:
     step = state.progress.step
+    ranks = state.strategy.world.size
     micro_batches = max(ceil_div(sampler.batch_size, sampler.micro_batch_size), len(sampler.dealt(step, 0, 1)))
-    parameters = sum(parameter.numel() for parameter in state.model.parameters())
-    parameters += sum(module.shape.numel() for module in state.model.modules() if isinstance(module, Packed))
-    is_sharded = state.strategy.shard_count > 1
-    trained = sum(p.numel() for p in (state.strategy.replica.trained if is_sharded else state.trained.values()))
-    some_frozen = f" ({trained:,} trained)" * (trained < parameters)
     samples = "a stream of" if state.stream else f"{sampler.size:,}"
+    noun = "micro-batches" if micro_batches > 1 else "micro-batch"
     log.info("run folder: %s", job.config.run.dir)
     log.info(
-        f"{parameters:,} parameters{some_frozen}, {samples} training samples, "
-        f"{sampler.steps_per_epoch:,} steps an epoch; "
-        f"batch {sampler.batch_size} in {micro_batches} micro-batch{'es' * (micro_batches > 1)}, {precision}"
+        f"{_count_parameters(state)}, {samples} training samples, {sampler.steps_per_epoch:,} steps an epoch; "
+        f"batch {sampler.batch_size} in {micro_batches} {noun}, {precision}"
     )
-    if ranks > 1 and not job.config.train.invariant and any(map(is_random_or_batchwise, state.model.modules())):
-        log.info(
-            "dropout, BatchNorm and spectral norms work on micro-batches, so this model's results depend on the number "
-            "of ranks. With train.invariant=true they do not."
-        )
-    if ranks > 1 and not job.config.train.invariant and has_extra_loss(state.model):
-        log.info(
-            "the router's loss is taken over a micro-batch, so this model's results depend on the number of ranks. "
-            "With train.invariant=true they do not."
-        )
+    if ranks > 1 and not job.config.train.invariant:
+        _say_what_depends_on_ranks(state.model)
     _name_optimizer(job)
     size = state.facts["settled"].get("micro_batch_size")
     if step and size and job.config.train.micro_batch_size == "auto":
@@ -60,16 +48,44 @@ def introduce(job: Job, state: TrainState, sampler: BatchSampler, precision: str
     if micro_batches < ranks:
         remedy = "Raise train.batch_size or lower train.micro_batch_size."
         log.warning("only %d of %d ranks get samples. %s", micro_batches, ranks, remedy)
-    smallest = min(len(micro_batch.samples) for micro_batch in sampler.micro_batches(sampler.steps_per_epoch - 1))
-    has_flat_norm = any(type(module) is nn.BatchNorm1d for module in state.model.modules())
-    if smallest == 1 and has_flat_norm and not sync_norms(state.model):
-        log.warning(
-            "each epoch ends in a micro-batch of one sample, which BatchNorm1d refuses. Set train.drop_last=true."
-        )
+    _warn_of_lone_sample(state.model, sampler)
     if step >= last_step:
         log.info("the run has taken its %d steps; raise train.epochs or train.max_steps to extend it", step)
     elif step:
         log.info("continuing from step %d", step)
+
+
+def _count_parameters(state: TrainState) -> str:
+    total = sum(parameter.numel() for parameter in state.model.parameters())
+    total += sum(module.shape.numel() for module in state.model.modules() if isinstance(module, Packed))
+    is_sharded = state.strategy.shard_count > 1  # the state then has only this rank's rows
+    trained_parameters = state.strategy.replica.trained if is_sharded else state.trained.values()
+    trained = sum(parameter.numel() for parameter in trained_parameters)
+    if trained < total:
+        return f"{total:,} parameters ({trained:,} trained)"
+    return f"{total:,} parameters"
+
+
+def _say_what_depends_on_ranks(model: nn.Module) -> None:
+    if any(map(is_random_or_batchwise, model.modules())):
+        log.info(
+            "dropout, BatchNorm and spectral norms work on micro-batches, so this model's results depend on the number "
+            "of ranks. With train.invariant=true they do not."
+        )
+    if has_extra_loss(model):
+        log.info(
+            "the router's loss is taken over a micro-batch, so this model's results depend on the number of ranks. "
+            "With train.invariant=true they do not."
+        )
+
+
+def _warn_of_lone_sample(model: nn.Module, sampler: BatchSampler) -> None:
+    smallest = min(len(micro_batch.samples) for micro_batch in sampler.micro_batches(sampler.steps_per_epoch - 1))
+    has_flat_norm = any(type(module) is nn.BatchNorm1d for module in model.modules())
+    if smallest == 1 and has_flat_norm and not sync_norms(model):
+        log.warning(
+            "each epoch ends in a micro-batch of one sample, which BatchNorm1d refuses. Set train.drop_last=true."
+        )
 
 
 def _name_optimizer(job: Job) -> None:
@@ -90,12 +106,13 @@ def summarize(folder: RunFolder, config: Config, ended_early: bool) -> None:
     summary = read_json(folder.summary)
     if not summary:
         return
-    speed, best = summary["samples_per_second"], summary.get("best", {})
-    lines = [
-        f"{summary['status']} at step {summary['step']} after {tqdm.format_interval(summary.get('seconds', 0))}"
-        + (f", {speed:,.0f} samples/s" if speed else "")
-        + (", stopped early by train.patience or a hook" if ended_early else "")
-    ]
+    best = summary.get("best", {})
+    duration = tqdm.format_interval(summary.get("seconds", 0))
+    lines = [f"{summary['status']} at step {summary['step']} after {duration}"]
+    if speed := summary["samples_per_second"]:
+        lines[0] += f", {speed:,.0f} samples/s"
+    if ended_early:
+        lines[0] += ", stopped early by train.patience or a hook"
     splits = ("val", "val_averaged", "test", "test_averaged")
     for split in filter(summary.get, splits):
         sets = {f"{split}/{name}": each for name, each in summary[split].items() if isinstance(each, dict)}

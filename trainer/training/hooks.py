@@ -2,10 +2,11 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 
 from trainer.assembly.modes import buffers_guarded, evaluation_mode, modes_guarded
 from trainer.compat import tree_leaves
@@ -17,16 +18,19 @@ from trainer.report.recorder import Recorder
 from trainer.state.progress import Progress
 from trainer.storage.torch_files import refuse_unloadable
 
-_MOMENTS = ("on_start", "after_step", "after_validation")
+Moment = Literal["on_start", "after_step", "after_validation"]
+_MOMENTS: tuple[Moment, ...] = ("on_start", "after_step", "after_validation")
 
 
 class Hooks:
-    """The hooks are given this object, as a `trainer.protocols.RunView`."""
+    """Calls the hooks. They are given this object, as a `trainer.protocols.RunView`."""
 
     def __init__(
         self,
         hooks: dict[str, Any],
         model: nn.Module,
+        *,
+        ema: EMA | None,
         progress: Progress,
         epoch_steps: int,
         recorder: Recorder,
@@ -41,7 +45,7 @@ class Hooks:
         self._progress, self._epoch_steps, self._world, self._has_any = progress, epoch_steps, world, bool(hooks)
         self.model, self.rank, self.recorder, self.wants_stop = model, world.rank, recorder, False
         self.device = world.device
-        self.ema: EMA | None = None
+        self.ema = ema
         self._modules = list(model.modules())
         self.metrics: dict[str, float] = {}  # the MetricsLogger keeps this up to date
         refuse_unloadable(self.state_dict() or {}, "the hooks")
@@ -57,7 +61,8 @@ class Hooks:
     def log_scalar(self, tag: str, value: float | Tensor) -> None:
         if tag == "step":
             raise UserError("a hook cannot log a scalar called step, which is the log's own. Give it another tag.")
-        value = value.full_tensor() if hasattr(value, "full_tensor") else value  # it comes from a sharded parameter
+        if isinstance(value, DTensor):  # it comes from a sharded parameter
+            value = value.full_tensor()
         self.recorder.scalars(self.step, {tag: float(value.detach() if isinstance(value, Tensor) else value)})
 
     def log_image(self, tag: str, image: Any) -> None:
@@ -80,13 +85,13 @@ class Hooks:
     def request_stop(self) -> None:
         self.wants_stop = True
 
-    def call(self, moment: str) -> None:
+    def call(self, moment: Moment) -> None:
         for call in self._calls[moment]:
             self._world.heartbeat.enter("hook", self.step)
             with modes_guarded(self.model, self._modules, moment == "after_validation"), buffers_guarded(self._modules):
                 call(self)
 
-    def act_at(self, moment: str) -> bool:
+    def act_at(self, moment: Moment) -> bool:
         return bool(self._calls[moment])
 
     def agree_to_stop(self) -> bool:
@@ -96,7 +101,7 @@ class Hooks:
     def state_dict(self) -> dict[str, Any] | None:
         states = {name: hook.state_dict() for name, hook in self._stateful.items()}
         for name, state in states.items():
-            if any(hasattr(leaf, "full_tensor") for leaf in tree_leaves(state)):
+            if any(isinstance(leaf, DTensor) for leaf in tree_leaves(state)):
                 raise UserError(
                     f"the state of hooks.{name} holds sharded weights. Keep their full_tensor(), or for an average of "
                     "the weights, use train.ema_decay."

@@ -7,7 +7,6 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from trainer.assembly.resume import review_monitor
 from trainer.checkpoint.files import newest_checkpoint, settle_on
 from trainer.checkpoint.weights import Weights
 from trainer.config.job import Job
@@ -22,6 +21,7 @@ from trainer.state.train_state import TrainState
 from trainer.storage.files import read_json
 from trainer.storage.run_folder import RunFolder
 from trainer.training.reopening import keep_model
+from trainer.training.resume import review_monitor
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +29,8 @@ log = logging.getLogger(__name__)
 @contextmanager
 def claiming(job: Job, folder: RunFolder, session: Session) -> Iterator[None]:
     """Lock the folder. It becomes this job's if the block succeeds, and is left as it was otherwise."""
-    world, watch = session.world, session.watch
+    world = session.world
+    watch = session.watch
     world.heartbeat.enter("start-up", 0)
     replay = replay_command(session.rendezvous.launch, folder)
     watch.configure(**dataclasses.asdict(job.config.watch), run_dir=str(folder.path), owns_run=False, replay=replay)
@@ -63,9 +64,11 @@ def read_resume_point(folder: RunFolder, verify: bool) -> Weights | None:
 
 
 def begin(
-    job: Job, config: Config, folder: RunFolder, checkpoint: Path | None, state: TrainState, files: dict[str, bytes]
-) -> Any:
+    job: Job, config: Config, state: TrainState, *, checkpoint: Path | None, files: dict[str, bytes]
+) -> dict[str, Any]:
     """On rank 0, write what a run starts with. Return the progress, which a changed train.monitor may have changed."""
+    folder = job.folder
+    assert folder
     progress = review_monitor(config, folder, state.progress).state_dict()
     try:
         folder.begin(job.config_text)

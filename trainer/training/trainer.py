@@ -1,241 +1,344 @@
-"""The Trainer: all that a run needs, set up in reading order."""
+"""The Trainer: it sets a run up, and then takes its steps.
 
+Every branch of the loop depends only on values that all ranks share. A rank that went its own way would leave the
+others waiting in a collective.
+"""
+
+import itertools
 import logging
-from collections.abc import Callable
-from dataclasses import replace
+import math
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
+from typing import Literal
 
-from torch import nn
-
-from trainer.assembly.data import names_of, target_kind
-from trainer.assembly.for_training import open_parts
-from trainer.assembly.frozen import FrozenGuard, needs_reference, review_frozen
-from trainer.assembly.loaders import build_loaders
-from trainer.assembly.memory.activations import text_config
-from trainer.assembly.memory.pass_limits import last_failure, limit_passes
-from trainer.assembly.memory.workload import Workload
-from trainer.assembly.optimizer import build_scheduler, dense_gradients
-from trainer.assembly.parts import build_named
-from trainer.assembly.placement import place, prepare_blocks, prepare_task, shard
-from trainer.assembly.resume import is_finished, review_config, review_samples
-from trainer.assembly.task_state import SavedState
-from trainer.checkpoint.weights import Weights, base_of, read_on_all_ranks
+from trainer.assembly.frozen import FrozenGuard
+from trainer.checkpoint.saver import Saver
+from trainer.checkpoint.weights import Weights, read_on_all_ranks
 from trainer.config.job import Job
-from trainer.config.options import is_built_in
-from trainer.errors import some
-from trainer.inference.evaluator import Evaluator
-from trainer.interfaces.phases import Phases
-from trainer.loader.choice import settle_decoding
-from trainer.loader.sampler import MicroBatch, training_sampler
-from trainer.loader.split import OpenSplit
-from trainer.loader.stream import StreamLoader
-from trainer.optim.ema import EMA
-from trainer.optim.groups import Thawing, freeze
-from trainer.optim.loss_scale import LossScale
-from trainer.parallel.buffers import Buffers
-from trainer.parallel.sync_batchnorm import synchronize_norms
-from trainer.parallel.world import World
+from trainer.errors import Diverged
+from trainer.loader.base import Loaded
+from trainer.loader.sampler import BatchSampler
 from trainer.report.recorder import Recorder
+from trainer.report.trackers import Trackers
 from trainer.runtime.session import Session
-from trainer.state.attributes import Attributes, numbers_kept
-from trainer.state.freezing import Freezing
-from trainer.state.identity import Identity
+from trainer.runtime.stop_request import StopRequest
 from trainer.state.progress import Progress
-from trainer.state.recurrent import RecurrentState
-from trainer.state.train_state import TrainState
-from trainer.step.builder import StepBuilder
-from trainer.step.mean_check import MeanCheck
-from trainer.step.phases import PhasedStepBuilder
-from trainer.storage.torch_files import refuse_unloadable
-from trainer.text.preview import first_batch, preview
+from trainer.step.memory_guard import PassTooLarge
+from trainer.step.types import PendingStep, Step
+from trainer.storage.run_folder import RunFolder
 from trainer.training import run_start
-from trainer.training.batch_size_finder import largest_micro_batch
-from trainer.training.hooks import Hooks
-from trainer.training.loop import Loop
-from trainer.training.tokens import tokens_at_peak
-from trainer.training.validation import Validation
+from trainer.training.banner import introduce, summarize
+from trainer.training.faults import StepFaults
+from trainer.training.hooks import Moment
+from trainer.training.metrics_logger import MetricsLogger
+from trainer.training.resume import Resumption
+from trainer.training.setup import assemble, build_state, build_validator, plan_batches, preview_of, step_builder
 
 log = logging.getLogger(__name__)
 
 
-def train(job: Job, session: Session, fetch_base: Callable[[Job], None] | None = None) -> str:
+Status = Literal["finished", "interrupted", "failed"]
+
+
+def train(job: Job, session: Session, fetch_base: Callable[[Job], None] | None = None) -> Status:
     """Start a run, or continue the one that run.dir holds. Return its status.
 
     Rank 0 calls `fetch_base` once the folder is locked.
     """
-    world, folder = session.world, job.folder
-    assert folder
-    with run_start.claiming(job, folder, session):
+    assert job.folder
+    with run_start.claiming(job, job.folder, session):
         if fetch_base:
-            world.on_first(partial(fetch_base, job))
-        pickles = job.given.pickles() if world.rank == 0 else {}
-        resumed = read_on_all_ranks(partial(run_start.read_resume_point, folder), world, folder)
-        trainer = Trainer(job, session, resumed)
-        if trainer.progress.step >= trainer.last_step and not trainer.scores_are_stale:
-            pickles = {name: content for name, content in pickles.items() if not (folder.path / name).exists()}
-        checkpoint_file = resumed.files[0] if resumed else None
-        begin = partial(run_start.begin, job, trainer.config, folder, checkpoint_file, trainer.state, pickles)
-        trainer.progress.load_state_dict(world.on_first(begin))
-    del resumed, begin, pickles  # the checkpoint's file would stay mapped, and keep its room on the disk
-    return Loop(trainer).train(folder)
+            session.world.on_first(partial(fetch_base, job))
+        trainer = _set_up(job, job.folder, session)
+    return trainer.run(job.folder)
+
+
+def _set_up(job: Job, folder: RunFolder, session: Session) -> "Trainer":
+    """The checkpoint is let go on return. Its file would otherwise stay mapped, and keep its room on the disk."""
+    world = session.world
+    pickles = job.given.pickles() if world.rank == 0 else {}
+    resumed = read_on_all_ranks(partial(run_start.read_resume_point, folder), world, folder)
+    trainer = Trainer(job, session, resumed)
+    if trainer.progress.step >= trainer.plan.last_step and not trainer.parts.scores_are_stale:
+        # The run is over, so what it has stored of the caller's objects stays as it is.
+        pickles = {name: content for name, content in pickles.items() if not (folder.path / name).exists()}
+    checkpoint_file = resumed.files[0] if resumed else None
+    begin = partial(run_start.begin, job, trainer.config, trainer.state, checkpoint=checkpoint_file, files=pickles)
+    trainer.progress.load_state_dict(world.on_first(begin))
+    return trainer
 
 
 class Trainer:
+    """One rank's part of a training run. The constructor builds all that the run needs, and `run` trains.
+
+    Building changes nothing in the run's folder, so a job that is refused leaves no trace.
+    """
+
+    saver: Saver  # only `run` has one, as the doctor builds a Trainer that has no folder
+    _wants_stop: Callable[[], bool]
+
     def __init__(self, job: Job, session: Session, resumed: Weights | None = None) -> None:
-        self.job, self.session, self.world, world = job, session, session.world, session.world
-        checkpoint = resumed.checkpoint if resumed else {}
-        settled = dict(checkpoint.get("settled", {}))  # what `auto` chose at the run's start is kept for the whole run
-        config, precision = job.config, _settle_precision(job, session, settled)
+        self.job = job
+        self.session = session
+        self.world = session.world
+        self.recorder = Recorder()
 
-        identity, known = Identity(job.given.objects), checkpoint.get("identity") or {}
-        if known:
-            world.on_first(lambda: identity.review(known, str(config.run.dir), is_finished(config, checkpoint)))
-        changed_keys = review_config(job, checkpoint) if checkpoint else []
+        resumption = Resumption.review(job, session, resumed)  # refuses a job that may not continue this run
+        self.parts = assemble(job, session, resumption)  # the data, the model and the task, on the device
+        self.plan = plan_batches(self.parts, job, session, resumption)  # the samples of each step and pass
+        self.config = self.plan.config  # the job's, with each `auto` settled
+        self.builder = step_builder(self.parts, self.plan, self.recorder, self.world)
+        session.cleanup.callback(self.builder.close)
+        self.state, self.hooks = build_state(self.builder, self.parts, job, resumption, self.recorder)
+        self.frozen_guard = FrozenGuard(self.parts.task.frozen, self.world)
+        self.step: Step = self.builder.step(self.state)
+        self.validator = build_validator(self.parts, self.state, job, self.config)
+        self.preview = "" if resumption.step else preview_of(self.parts, self.config)
+        self.logger = MetricsLogger(job, self.parts, self.state, self.recorder, self.plan.last_step)
+        self.faults = StepFaults(self.state, self.plan, self.parts.loaders["train"])
+        self.state.load_state_dict(resumption.checkpoint)
 
-        # 1. The data, and the model and task that fit it.
-        parts, splits, data_record, workload = open_parts(job, resumed, precision, world)
-        config = workload.config.with_settled({"monitor": parts.task.built_in.monitor})
-        identity.add_code(parts.model, parts.task.source)
-        changed_code = world.on_first(partial(identity.changes, known))
-        if changed_code:
-            log.info("changed: %s", some(changed_code))
-        # The run's scores are then those of other code, or of other settings for it.
-        self.scores_are_stale = any(key.startswith(("model", "task")) for key in (*changed_keys, *changed_code))
-        if job.config.train.batch_size == "auto":
-            settled["batch_size"] = config.train.batch_size
-        train_fingerprint = world.on_first(partial(review_samples, splits["train"], checkpoint))
-        fingerprints = review_frozen(parts, checkpoint, world)
-        session.tune(config, parts.info, parts.shard_ranks > 1)
-        if (decode := config.data.get("decode")) and is_built_in(config.data):
-            decode, cores = settled.get("decode", decode) if decode == "auto" else decode, session.own_cores()
-            splits["train"], settled["decode"] = settle_decoding(splits["train"], decode, config, world, cores)
-        self.loaders = build_loaders(splits, config, parts.info, session, parts.task.check)
-        loader = self.loaders["train"]
+        self._pending: deque[PendingStep] = deque()  # launched steps whose results have not been read
+        self._is_step_new = True  # `self.step` has not been called since it was built
+        self._has_stepped = False
+        self._has_validated = False
+        self._is_stopping = False
+        self._is_save_wanted = False
+        self._is_ended_by_hook = False
+        self._has_announced_trained = False
 
-        # 2. The model on its device, and the size of a micro-batch.
-        step = checkpoint.get("step", 0)
-        first = _first_micro_batch(loader.split, workload, step, world)
-        if not is_built_in(config.data) and isinstance(example := loader.peek(first), list | tuple):
-            parts.info.sample_parts = len(example)
-        with world.slow_start(), numbers_kept(parts.model):
-            shard(parts, job, session)
-            place(parts, list(self.loaders.values()), first, config, world)
-            shown = self.loaders[[*names_of("val", self.loaders), "train"][0]]
-            prepare_task(parts, config, session, partial(first_batch, shown))
-            loader.split.is_packed = parts.task.built_in.packs
-            self.thawing = Thawing(parts.model, config.optimizer, parts.task.trainable)
-            freeze(parts.model, config.optimizer, parts.task.trainable)
-            freezing = Freezing(parts.model, parts.parameters(), world)
-            if checkpoint.get("freezing"):
-                freezing.load_state_dict(checkpoint["freezing"])
-            sharded = parts.sharding.names if parts.sharding else {}
-            refuse_unloadable({k: v for k, v in parts.model.state_dict().items() if k not in sharded}, "the model")
-            refuse_unloadable(SavedState(parts.task.module).state_dict(), "the task")
-            parts.task.load(checkpoint)
-            shared = nn.ModuleList([parts.modules, *parts.task.frozen.values()])
-            world.broadcast([*(p for p in shared.parameters() if not hasattr(p, "to_local")), *shared.buffers()])
-        is_synchronized = synchronize_norms(parts.model, config, world.size, session.cleanup)
-        if is_synchronized and config.distributed.sync_batchnorm == "auto":
-            log.info("a rank has few samples, so BatchNorm takes its statistics over all ranks")
-        config = replace(config, distributed=replace(config.distributed, sync_batchnorm=is_synchronized))
-        self.limits = limits = limit_passes(parts, workload, settled)
-        prepare_blocks(parts, config, limits.recomputing, world, session.cleanup)
-        sparse = session.cleanup.enter_context(dense_gradients(parts.model))
-        if config.train.micro_batch_size == "auto":
-            with numbers_kept(parts.modules):
-                size = None if limits.tokens else largest_micro_batch(parts, loader, config, precision, world)
-            config = config.with_settled({"micro_batch_size": size})
-            settled |= {"micro_batch_size": size} if size else {}
-        if limits.tokens and job.folder and not config.train.invariant:
-            limits.shrink_after(world.on_first(partial(last_failure, job.folder)), loader.split, config)
-        self.config = config = limits.applied_to(config)
-        self.sampler = limits.sampler(loader.split, config)
-        epoch_steps = self.sampler.steps_per_epoch
-        total_steps = config.train.total_steps(epoch_steps)
-        self.last_step = min(total_steps, config.train.max_steps or total_steps)
-        self.thawing.refuse_if_too_late(total_steps, epoch_steps)
+    @property
+    def progress(self) -> Progress:
+        return self.state.progress
 
-        # 3. The strategy. It comes before the optimizer and the EMA, which work on the part that this rank holds.
-        self.progress, self.recorder = Progress(), Recorder()
-        checks = [MeanCheck(parts, precision, world.device) for _ in ("training", "evaluation")]
-        feed = loader, self.sampler, first, lambda batch: self.recorder.inputs(loader.finish(batch))
-        kind = PhasedStepBuilder if isinstance(parts.task.source, Phases) else StepBuilder
-        self.builder = builder = kind(parts, *feed, checks[0], sparse, config, precision, world, limits)
-        session.cleanup.callback(builder.close)
-        with world.slow_start():
-            strategy = builder.strategy()
+    @property
+    def sampler(self) -> BatchSampler:
+        return self.builder.inputs.sampler
 
-        # 4. The optimizer, and all else that changes in training.
-        self.hooks = Hooks(build_named(job, "hooks"), parts.model, self.progress, epoch_steps, self.recorder, world)
-        facts = {"info": parts.info.as_plain_values(), "train_size": len(loader.split), "config": job.tree}
-        facts |= {"train_fingerprint": train_fingerprint}
-        facts |= {"data": data_record, "settled": settled, **({"base": base} if (base := base_of(parts.model)) else {})}
-        facts |= {"frozen": fingerprints} if fingerprints else {}
-        with world.slow_start():
-            optimizer = builder.optimizer(freezing.optimized())
-            self.state = state = TrainState(
-                model=parts.model,
-                task=parts.task.saved,
-                trained={name: strategy.own(parameter) for name, parameter in parts.trained().items()},
-                buffers=Buffers(parts.modules),
-                strategy=strategy,
-                optimizer=optimizer,
-                scheduler=build_scheduler(config, optimizer, epoch_steps, bool(names_of("val", splits))),
-                ema=EMA(parts.model, config.train.ema_decay, strategy.own) if config.train.ema_decay else None,
-                loss_scale=LossScale(world.device) if precision == "fp16" else None,
-                recurrent=RecurrentState(loader.split.stream_count, world),
-                stream=loader if isinstance(loader, StreamLoader) else None,
-                hooks=self.hooks,
-                freezing=freezing,
-                attributes=Attributes(parts.model, parts.task.source, warns=True, world=world),
-                identity=identity,
-                progress=self.progress,
-                steps_per_epoch=epoch_steps,
-                facts=facts,
-            )
+    def run(self, folder: RunFolder) -> Status:
+        """Train to the end or to an agreed stop, with the run's logs open."""
+        config = self.config
+        world = self.world
+        introduce(self.job, self.state, self.sampler, self.parts.precision, self.plan.last_step)
+        if self.plan.limits.tokens:
+            log.info("%s", self.plan.limits.describe())
+        started = time.monotonic()
+        self.logger.open(folder, self.hooks.metrics)
+        if self.preview:
+            self.recorder.text(1, "train/inputs", self.preview)
+        self.saver = Saver(self.state, folder, config.checkpoint, self.logger.flush)
+        trackers = Trackers(config.log.to if world.rank == 0 else [], folder, self.job.tree)
+        # After a GPU fault the job runs slowly, to find the line at fault, but only until that step has passed.
+        restart_after = self.session.restart_after.get(str(folder.path), math.inf)
+        status: Status = "failed"
+        with StopRequest(config.train.max_minutes, world.heartbeat, self.session.embedded_since) as request:
+            self._wants_stop = lambda: request() or restart_after < self.progress.step < self.plan.last_step
+            try:
+                status = self._loop(folder)
+            except Exception:
+                log.info("failed in step %d", self.progress.step + 1, exc_info=True, extra={"file_only": True})
+                raise
+            finally:
+                self.saver.writer.abandon()
+                self.logger.close(status, time.monotonic() - started, self.step.graphed.summary())
+                trackers.finish(world.heartbeat.tick)
+                self.session.stop_signal = request.signal_number
+        if status == "interrupted" and self.progress.step > restart_after and world.all_agree(not request()):
+            self.session.wants_restart = True
+            log.info("step %d has passed this time, so the job restarts without CUDA_LAUNCH_BLOCKING", restart_after)
+        if world.rank == 0:
+            summarize(folder, config, ended_early=status == "finished" and self.progress.step < self.plan.last_step)
+        return status
 
-        self.hooks.ema, self.frozen_guard = state.ema, FrozenGuard(parts.task.frozen, world)
+    def _loop(self, folder: RunFolder) -> Status:
+        self._catch_up(folder)
+        batches = self._batches()
+        while not self._is_stopping and not self._is_done():
+            started = time.perf_counter()
+            samples = self.sampler.span(self.progress.step)[1]
+            try:
+                self._advance(batches)
+            except PassTooLarge as error:
+                self._shrink_passes(error)
+                batches = self._batches()
+                continue
+            is_save_due = self._is_save_wanted or self.saver.is_due(self.progress.step)
+            pauses = self._is_stopping or is_save_due or self._is_at_boundary()
+            if pauses:
+                self._read_results()
+            self.logger.count_step(samples, time.perf_counter() - started)
+            if pauses:
+                self._validate_and_save()
+                if self._is_at_boundary():
+                    batches = self._batches()
+        self.saver.wait()
+        if self._is_done() and self.progress.scored_step == self.progress.step and self._score_test(folder):
+            return "finished"
+        return "interrupted"
 
-        # 5. The step and the evaluator.
-        self.step = builder.step(state)
-        metrics = build_named(job, "metrics")
-        self.evaluator = Evaluator(parts, metrics, checks[1], config, precision, world, strategy.equal_passes)
-        self.validation = Validation(self.evaluator, self.loaders, state)
+    def _catch_up(self, folder: RunFolder) -> None:
+        """Do what comes before this job's first step, and what the last job was stopped before doing."""
+        progress = self.progress
+        is_rescored = self.parts.scores_are_stale and bool(progress.scores)
+        if is_rescored:
+            self.validator.score_best_again(folder)
+        self._call_hooks("on_start")
+        if self.parts.thawing.thaw(progress.step, self.sampler.steps_per_epoch, self.state.freezing.changed()):
+            self._follow_freezing()
+        if is_rescored and progress.scored_step == progress.step:
+            self._validate(is_first=True, counts=False)
+            self.saver.save()
+        if self._is_at_boundary() and progress.scored_step < progress.step:  # it was stopped while scoring
+            self._validate_and_save()
 
-        is_new_text = not step and parts.info.tokenizer is not None and is_built_in(config.data)
-        self.preview = is_new_text and preview(
-            first_batch(loader, config.preview.samples), parts.info, target_kind(config)
-        )
-        self.tokens_at_peak = tokens_at_peak(parts.model, needs_reference(job), precision, world.device, world.size)
+    def _batches(self) -> Iterator[Loaded]:
+        """Read this rank's training batches, but only up to the next validation, which needs the same workers."""
+        first = self.progress.step
+        periods = filter(None, (self.sampler.steps_per_epoch, self.config.train.validate_every_steps))
+        boundaries = [first + period - first % period for period in periods]
+        steps = range(first, min(self.plan.last_step, *boundaries))
+        dealt = (self.sampler.micro_batches(step, self.world.rank, self.world.size) for step in steps)
+        return self.parts.loaders["train"].read(itertools.chain.from_iterable(dealt))
 
-        # 6. The rest of the checkpoint.
-        state.load_state_dict(checkpoint)
-        self.tuning = parts.task.built_in.tuning
+    def _advance(self, batches: Iterator[Loaded]) -> None:
+        """Take one step, and let the hooks act on it."""
+        is_new = self._is_step_new
+        if is_new:
+            self._take_checked_step(batches)
+        else:
+            self._take_step(batches)
+        if self.parts.thawing.thaw(self.progress.step, self.sampler.steps_per_epoch):
+            self._follow_freezing()
+        self._call_hooks("after_step")
+        if is_new:
+            self.frozen_guard.refuse_changes()
 
-    def shrink_passes(self, tokens: int) -> None:
-        """Go on in smaller passes after one of so many tokens has run out of memory. All ranks must call it."""
-        self.limits.shrink(tokens)
-        self.sampler = self.builder.sampler = self.limits.sampler(self.loaders["train"].split, self.config)
-        self.step = self.builder.rebuild(self.state, self.step)
+    def _take_step(self, batches: Iterator[Loaded]) -> None:
+        # A request to stop or to pause travels with the gradients, so all ranks learn of it after the same step.
+        wants_pause = self.saver.is_overdue() or self.hooks.wants_stop or self.state.freezing.is_unsettled()
+        self._pending.append(self.step(self.progress.step, batches, self._wants_stop(), wants_pause))
+        self.progress.step += 1
+        # On a GPU the newest results are left for later, so that the host can launch the next step meanwhile.
+        self._read_results(leave=self.world.steps_ahead)
+
+    def _take_checked_step(self, batches: Iterator[Loaded]) -> None:
+        """A step's first call may compile for minutes, and is where a fault in the set-up shows."""
+        with self.world.slow_start():
+            self._take_step(batches)
+            self._read_results()
+            self.state.strategy.check_replicas(self.state.trained)
+        self._is_step_new = False
+        if not self._has_stepped:
+            self._has_stepped = True
+            self.state.freezing.refuse_new_parameters()
+            self.saver.prepare()
+
+    def _read_results(self, leave: int = 0) -> None:
+        """Wait for all launched steps but the newest `leave`, and act on their results."""
+        while len(self._pending) > leave:
+            pending = self._pending.popleft()
+            self.world.heartbeat.enter("reduce")
+            result = pending.result()
+            self._is_stopping |= result.stop
+            self._is_save_wanted |= result.save
+            try:
+                self.faults.count(pending.number, result)
+            except Diverged:
+                self.saver.wait()  # the checkpoint that is being written may be the last good one
+                raise
+            self.logger.record_step(pending, result, self.sampler.span(pending.number - 1)[1])
+
+    def _is_done(self) -> bool:
+        patience = self.config.train.patience
+        is_out_of_patience = bool(patience and self.progress.stale_epochs >= patience)
+        return self.progress.step >= self.plan.last_step or self._is_ended_by_hook or is_out_of_patience
+
+    def _is_at_boundary(self) -> bool:
+        """Whether a validation is due."""
+        ends_epoch = self.progress.step % self.sampler.steps_per_epoch == 0
+        return ends_epoch or self._counts_for_patience() or self._is_done()
+
+    def _counts_for_patience(self) -> bool:
+        period = self.config.train.validate_every_steps or self.sampler.steps_per_epoch
+        return self.progress.step % period == 0
+
+    def _validate_and_save(self) -> None:
+        self._is_save_wanted = False
+        self._is_ended_by_hook = self.hooks.agree_to_stop()
+        self._follow_freezing()
+        is_saved = False
+        if self._is_at_boundary() and not self._is_stopping:
+            is_first = not self._has_validated
+            self._has_validated = True
+            # A bug in evaluation shows the first time, and must not cost the training before it.
+            is_saved = is_first and len(self.parts.loaders) > 1
+            if is_saved:
+                self.saver.save()
+            self._validate(is_first, self._counts_for_patience())
+        self.saver.save(same_weights=is_saved and not self.hooks.act_at("after_validation"))
+        self.state.freezing.refuse_new_parameters()
+        self.frozen_guard.refuse_changes()
+
+    def _validate(self, is_first: bool, counts: bool) -> None:
+        """With `counts`, the score also counts for train.patience and for a schedule that waits for plateaus."""
+        progress = self.progress
+        scores = self.validator.score_val(self._wants_stop)
+        if scores is None:
+            self._is_stopping = True
+            return
+        progress.scores = scores
+        progress.scored_step = progress.step
+        if scores:
+            self.validator.notice_other_data(is_first)
+            value = progress.judge(self.config, counts)
+            if self.state.scheduler and counts:
+                self.state.scheduler.judge(value, str(progress.monitored).startswith("lowest"))
+        self.logger.record_validation(self.validator.evaluator.sample_text())
+        self._call_hooks("after_validation")
+        self._is_ended_by_hook = self.hooks.agree_to_stop()
+        self.step.graphed.review()
+
+    def _score_test(self, folder: RunFolder) -> bool:
+        """Return False if a stop came first."""
+        scores = self.validator.score_test(folder, self._wants_stop)
+        self.logger.record_scores(scores or {})
+        return scores is not None
+
+    def _call_hooks(self, moment: Moment) -> None:
+        if not self.hooks.act_at(moment):
+            return
+        self.hooks.call(moment)
+        if moment == "on_start":  # in a continued run, it must not undo what a later step has done
+            self.state.attributes.restore()
+        self._follow_freezing(keep_saved=moment == "on_start")
+
+    def _follow_freezing(self, keep_saved: bool = False) -> None:
+        """Bring the step in line with what users' code has frozen or unfrozen on any rank."""
+        changes = self.state.freezing.settle(keep_saved)
+        if changes and changes["requires_grad"]:
+            self._read_results()
+            self._rebuild_step()
+            size = sum(parameter.numel() for parameter in self.parts.trained().values())
+            message = f"from step {self.progress.step + 1} on, {size:,} parameters are trained"
+            log.info(message, extra={"file_only": self._has_announced_trained})  # a hook may do this in every step
+            self._has_announced_trained = True
+        elif changes:
+            self.step.graphed.review()
+
+    def _shrink_passes(self, error: PassTooLarge) -> None:
+        """Go on in smaller passes after one has run out of memory. The step has changed no weight."""
+        self._read_results()
+        limits = self.plan.limits
+        limits.shrink(error.tokens)
+        self.builder.inputs.sampler = limits.sampler(self.parts.loaders["train"].split, self.config)
+        self._rebuild_step()
         self.world.release_memory()
+        self.logger.record_settled()
+        text = "%s. Nothing is lost: step %d is taken again, and from now on %s"
+        log.warning(text, error.message, self.progress.step + 1, limits.describe())
 
-
-def _settle_precision(job: Job, session: Session, settled: dict[str, Any]) -> str:
-    """A run keeps what train.precision=auto chose at its start, or its numbers would depend on where it goes on."""
-    if job.config.train.precision == "auto":
-        fastest = session.precision(job.config)
-        job.config.train.precision = kept = settled.setdefault("precision", fastest)
-        if kept != fastest:
-            log.info("the run began in %s and keeps it. train.precision=%s may be faster here.", kept, fastest)
-    return job.config.train.precision
-
-
-def _first_micro_batch(split: OpenSplit, workload: Workload, step: int, world: World) -> MicroBatch:
-    """Samples of the next step, for trials and as padding. A text goes alone, as its budget is not known yet."""
-    config = workload.config.with_settled({"micro_batch_size": 2})
-    is_text = workload.longest and text_config(workload.model)
-    train = replace(config.train, micro_batch_size=1) if is_text else config.train
-    trial = training_sampler(split, train, config.seed, world.size)
-    own = trial.micro_batches(step, world.rank, world.size) or trial.micro_batches(step)
-    return own[-1 if is_text and trial.lengths is not None else 0]  # the last is the shortest
+    def _rebuild_step(self) -> None:
+        self.step = self.builder.rebuild(self.state, self.step)
+        self._is_step_new = True

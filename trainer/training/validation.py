@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from trainer.assembly.data import names_of
-from trainer.inference.evaluator import Evaluator
+from trainer.inference.evaluator import Evaluator, never
 from trainer.loader.base import Loader
 from trainer.state.progress import Scores, tags_of
 from trainer.state.train_state import TrainState
@@ -13,7 +13,9 @@ from trainer.training.best_weights import best_weights
 
 
 @dataclass
-class Validation:
+class Validator:
+    """Scores a run in training: its validation sets as it goes, and its test sets at the end."""
+
     evaluator: Evaluator
     loaders: dict[str, Loader]
     state: TrainState
@@ -38,7 +40,7 @@ class Validation:
             progress.best = progress.best_of_epochs = None
         elif progress.best is not None and progress.monitored:
             with best_weights(self.state, folder):
-                tags = tags_of(self._score("val", lambda: False) or {})
+                tags = tags_of(self._score("val", never) or {})
             tag = progress.monitored.partition(" ")[2].replace("val_averaged", "val")
             progress.best = progress.best_of_epochs = tags.get(tag)
 

@@ -17,7 +17,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from trainer import protocols
+from trainer import ambient
 from trainer.config.schema import WatchConfig
 from trainer.errors import JobError, UserError, first_line, headline
 from trainer.launcher import Launch
@@ -92,7 +92,7 @@ class Watch:
         self.worker_setup = WorkerSetup(self.folder, launch.rank)
         self._stack_file = _leave_stacks_in(self.folder.stack(launch.rank))
         self.heartbeat = Heartbeat(self.folder.heartbeat(launch.rank))
-        protocols.progress_listeners.append(self.heartbeat.tick)
+        ambient.progress_listeners.append(self.heartbeat.tick)
         self._ensure_monitor()
 
     def _ensure_monitor(self) -> None:
@@ -126,7 +126,7 @@ class Watch:
         if self._monitor:
             with suppress(subprocess.TimeoutExpired):
                 self._monitor.wait(_REPORT_SECONDS)
-        protocols.progress_listeners.remove(self.heartbeat.tick)
+        ambient.progress_listeners.remove(self.heartbeat.tick)
         faulthandler.unregister(signal.SIGUSR2)
         faulthandler.disable()
         os.close(self._stack_file)

@@ -28,8 +28,8 @@ from trainer.loader.sampler import BatchSampler
 from trainer.models import classic, convnet, recurrent, zoo
 from trainer.protocols import DataInfo
 from trainer.state.recurrent import RecurrentState
-from trainer.step.cuda_graph.capture_check import handling_draws
-from trainer.step.host import Staged
+from trainer.ambient import handling_draws
+from trainer.step.types import Staged
 from trainer.tasks.classification import Classification
 from trainer.tasks.language_model import LanguageModel
 from trainer.tasks.regression import Regression

@@ -119,7 +119,7 @@ def impure(kind):
 def test_what_a_graph_would_freeze_is_caught_and_an_unguarded_graph_shows_why(kind, words):
     overrides, env = impure(kind)
     result = solo(*OWN, *overrides, *BOTH, module="sabotaged", env=env)
-    result.refused("train.graph=true", words, *([] if kind == "lr" else [line_of(kind)]))
+    result.refused("train.graph=true", words, *([] if kind in ("lr", "counter") else [line_of(kind)]))
     solo(*OWN, *overrides, "train.graph=true", "run.dir=a", module="sabotaged", env={**env, "UNGUARDED": 1}).ok()
     if kind == "item":
         assert "called a synchronizing CUDA operation" in summary("a")["graph"]["reason"]
@@ -129,12 +129,9 @@ def test_what_a_graph_would_freeze_is_caught_and_an_unguarded_graph_shows_why(ki
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("kind", "advised"), [("none", 1), ("counter", 0)])
-def test_by_default_a_users_model_stays_eager_with_advice_if_it_could_be_graphed(kind, advised):
-    launch_bound = ("data.train._target_=planted.tensors", "+model.delay=0.01", "train.deterministic=false")
-    output = solo(*OWN, *impure(kind)[0], *launch_bound, "run.dir=a").ok().output
-    assert output.count("train.graph=true would speed it up") == advised
-    assert summary("a")["graph"]["replayed_steps"] == 0 and summary("a")["graph"]["reason"]
+def test_by_default_a_users_model_stays_eager():
+    solo(*OWN, *impure("none")[0], "data.train._target_=planted.tensors", "run.dir=a").ok()
+    assert summary("a")["graph"]["replayed_steps"] == 0 and "your own" in summary("a")["graph"]["reason"]
 
 
 @on_simulated_gpu

@@ -9,8 +9,9 @@ from trainer.device.cuda import map_tensors
 from trainer.device.cuda_graph import CudaGraph
 from trainer.device.host_values import HostValues
 from trainer.protocols import Draw
-from trainer.step.cuda_graph.capture_check import handling_draws
-from trainer.step.host import DeviceHalf, Executed, Staged
+from trainer.ambient import handling_draws
+from trainer.step.device import DeviceHalf
+from trainer.step.types import Executed, Staged
 
 
 class Layout:

@@ -5,7 +5,7 @@ import itertools
 import random
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -13,7 +13,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trainer import compat, protocols
+from trainer import ambient, compat, protocols
+from trainer.ambient import handling_draws
 from trainer.step.cuda_graph.attributes import AttributeWatch
 from trainer.watch.stacks import is_infrastructure
 
@@ -134,12 +135,3 @@ class CaptureCheck:
             if old.arguments != new.arguments:
                 return f"a shape or a Python number given to {new.operator} changes between steps{new.place}"
         return None
-
-
-@contextmanager
-def handling_draws(handler: Any) -> Iterator[None]:
-    protocols.draw_handlers.append(handler)
-    try:
-        yield
-    finally:
-        protocols.draw_handlers.pop()

@@ -15,25 +15,29 @@ from trainer.device.cuda import blocks_launches
 from trainer.errors import UserError, headline
 from trainer.loader.base import Loader
 from trainer.loader.sampler import BatchSampler
+from trainer.optim.optimizer import Optimizer
 from trainer.parallel.world import World
 from trainer.state.train_state import TrainState
 from trainer.step.cuda_graph.attributes import AttributeWatch
 from trainer.step.cuda_graph.capture import CapturedStep, Layout
 from trainer.step.cuda_graph.capture_check import CaptureCheck
 from trainer.step.cuda_graph.replay_check import ReplayCheck
-from trainer.step.host import DeviceHalf, Executed, Staged
+from trainer.step.device import DeviceHalf
+from trainer.step.types import Executed, Staged
 
 log = logging.getLogger(__name__)
 
 _WARM_UP_STEPS = 11  # DDP times its first ten iterations with events, and waits for them
-_TIMED_FROM, _CHECKED_FROM = 3, 8
+_CHECKED_FROM = 8
 _KNOWN_LIBRARIES = ("torch.nn.", "torchvision.", "timm.")  # their modules keep no Python state that changes
 OWN_CODE = "the model, the task or a hook is your own or the hub's, and may have Python state that no check sees"
 
 
 def obstacle(config: Config, sampler: BatchSampler, world: World) -> str | None:
     """Return the reason why no step of this job can be replayed, or None."""
-    train, distributed, micro_batches = config.train, config.distributed, len(sampler.dealt(0, 0, 1))
+    train = config.train
+    distributed = config.distributed
+    micro_batches = len(sampler.dealt(0, 0, 1))
     obstacles = {
         "train.graph is false": train.graph is False,
         "the job does not run on GPUs": not world.on_gpu,
@@ -70,43 +74,65 @@ def _is_known_target(target: str) -> bool:
 
 
 class GraphedStep:
+    """Runs the device half eagerly while it warms up, then captures it, checks the capture, and replays it."""
+
     def __init__(
         self,
         device_half: DeviceHalf,
         state: TrainState,
+        optimizer: Optimizer,
+        *,
         task: BoundTask,
         sampler: BatchSampler,
         loader: Loader,
         config: Config,
-        world: World,
     ) -> None:
-        self._device_half, self._state, self._config, self._world = device_half, state, config.train, world
+        self._device_half = device_half
+        self._state = state
+        self._optimizer = optimizer
+        self._config = config.train
+        self._world = state.strategy.world
         self._regular = loader.regular
-        self._only_advises = config.train.graph == "auto" and not _is_known_code(config, loader)
-        self._attributes = AttributeWatch(state.model, task.source, world.device)
-        self._capture_check = CaptureCheck(self._attributes, world.device)
+        self._attributes = AttributeWatch(state.model, task.source, self._world.device)
+        self._capture_check = CaptureCheck(self._attributes, self._world.device)
         self._captured: CapturedStep | None = None
         self._layout: Layout | None = None
-        self._warm_steps = self.replayed_steps = 0
-        sharded = "a sharded step cannot be captured" if state.strategy.shard_count > 1 else None
-        composite = "a step with a WholeBatch or with phases cannot be captured" if task.is_composite else None
-        self.given_up = obstacle(config, sampler, world) or sharded or composite or state.optimizer.graph_obstacle
+        self._warm_steps = 0
+        self.replayed_steps = 0
+        self.given_up = obstacle(config, sampler, self._world) or self._obstacle_in_parts(config, task, loader)
         if self.given_up and config.train.graph is True:
             log.warning("train.graph=true has no effect: %s", self.given_up)
 
+    def _obstacle_in_parts(self, config: Config, task: BoundTask, loader: Loader) -> str | None:
+        if self._state.strategy.shard_count > 1:
+            return "a sharded step cannot be captured"
+        if task.is_composite:
+            return "a step with a WholeBatch or with phases cannot be captured"
+        if self._optimizer.graph_obstacle:
+            return self._optimizer.graph_obstacle
+        if config.train.graph == "auto" and not _is_known_code(config, loader):
+            return OWN_CODE
+        return None
+
     def summary(self) -> dict[str, Any]:
-        reason = self.given_up or (None if self.replayed_steps else "too few steps had a batch of the full size")
-        return {"replayed_steps": self.replayed_steps, **({"reason": reason} if reason else {})}
+        summary: dict[str, Any] = {"replayed_steps": self.replayed_steps}
+        if self.given_up or not self.replayed_steps:
+            summary["reason"] = self.given_up or "too few steps had a batch of the full size"
+        return summary
 
     def run(self, staged: Staged, complete: bool, reseed: Callable[[], None]) -> Executed:
         """Run a step of the full size. `complete` says that no sample of this rank's micro-batch was skipped."""
-        layout, is_warm = Layout(staged), self._warm_steps >= _WARM_UP_STEPS
-        usual = complete and (not is_warm or (self._layout is not None and layout.matches(self._layout)))
-        if not (usual if self._regular else self._world.all_agree(usual)):
+        layout = Layout(staged)
+        is_warm = self._warm_steps >= _WARM_UP_STEPS
+        has_captured_layout = is_warm and self._layout is not None and layout.matches(self._layout)
+        is_usual = complete and (has_captured_layout or not is_warm)
+        if not self._regular:  # then one rank's batch may be odd, and all ranks must take the same path
+            is_usual = self._world.all_agree(is_usual)
+        if not is_usual:
             return self._device_half.run([staged])
         if not is_warm:
             return self._warm_up(staged, layout)
-        if self._captured and self._hyperparameters != self._state.optimizer.frozen:
+        if self._captured and self._hyperparameters != self._optimizer.frozen:
             self.release()
         if not self._captured:
             with self._world.heartbeat.inside("graph"):
@@ -119,50 +145,36 @@ class GraphedStep:
         return executed
 
     def _warm_up(self, staged: Staged, layout: Layout) -> Executed:
-        number, seconds = self._warm_steps, self._world.heartbeat.seconds
+        """Take an eager step. The last few are watched for anything that a graph would freeze."""
         self._warm_steps += 1
-        if number == _TIMED_FROM:
-            self._seconds_before = dict(seconds)
-        # The capture check may change which kernel runs. A deterministic run does not risk that just for a hint.
-        if number == _CHECKED_FROM and self._only_advises and (self._config.deterministic or not self._launch_bound()):
-            self.given_up = OWN_CODE
-        if number < _CHECKED_FROM or self.given_up:
+        if self._warm_steps <= _CHECKED_FROM:
             return self._device_half.run([staged])
         with self._capture_check.watching():
             executed = self._device_half.run([staged])
-        changed = self._layout is not None and not layout.matches(self._layout)
-        self._layout, layout.tensors = layout, []
-        problem = self._capture_check.problem or ("the batches' shapes or Python values change" if changed else None)
+        problem = self._capture_check.problem
+        if not problem and self._layout is not None and not layout.matches(self._layout):
+            problem = "the batches' shapes or Python values change"
+        layout.tensors = []  # only its form is compared, so the batch may be freed
+        self._layout = layout
         if problem := self._world.first_problem(problem):
             if self._config.graph is True:
                 raise UserError(
                     f"train.graph=true cannot work, since {problem}. A graph repeats one step's operations and runs "
                     "no Python. Change that, or set train.graph=auto."
                 )
-            self._give_up(problem, quietly=self._only_advises)
-        elif self._only_advises and self._warm_steps == _WARM_UP_STEPS:
-            self.given_up = OWN_CODE
-            log.info(
-                "this job waits for kernel launches, and train.graph=true would speed it up. Its step passed the "
-                "capture check; make sure that your model and task do not change their behaviour as training goes on."
-            )
+            self._give_up(problem)
         return executed
-
-    def _launch_bound(self) -> bool:
-        """Whether every host spends more time launching kernels than waiting for data or for its device."""
-        spent = {phase: now - self._seconds_before[phase] for phase, now in self._world.heartbeat.seconds.items()}
-        launching = spent["forward"] + spent["backward"] + spent["optimizer"]
-        return self._world.all_agree(launching > spent["data"] + spent["reduce"])
 
     def _capture_and_check(self, staged: Staged, layout: Layout, reseed: Callable[[], None]) -> Executed:
         """Capture and replay the step, undo that, and compare it with an eager pass, which counts as the step."""
-        world, problem = self._world, None
+        world = self._world
+        problem = None
         with world.slow_start():
             try:
                 replay_check = self._capture(staged)
             except Exception as error:
                 problem = f"the capture failed ({headline(error)})"
-            if problem := self._world.first_problem(problem):
+            if problem := world.first_problem(problem):
                 self._give_up(problem)
                 self._state.strategy.reset()
                 world.count_collectives_from_here()  # the ranks' captures stopped at different points
@@ -171,13 +183,14 @@ class GraphedStep:
                 replay_check.keep_and_undo(self._captured.replay(layout))
             reseed()
             executed = self._device_half.run([staged])
-            if not problem and (
-                problem := self._world.first_problem(replay_check.disagreement(executed, self._config.deterministic))
-            ):
-                self._give_up(problem)
+            if not problem:
+                problem = world.first_problem(replay_check.disagreement(executed, self._config.deterministic))
+                if problem:
+                    self._give_up(problem)
         if not problem and not self.replayed_steps:
             log.info("from step %d on, the step is replayed as a CUDA graph", self._state.progress.step + 2)
-        self._frozen, self._hyperparameters = self._attributes.read(), self._state.optimizer.frozen
+        self._frozen = self._attributes.read()
+        self._hyperparameters = self._optimizer.frozen
         return executed
 
     def _capture(self, staged: Staged) -> ReplayCheck:
@@ -190,11 +203,11 @@ class GraphedStep:
             self._captured.capture(self._device_half, staged, self._capture_check.draw_sizes)
         return replay_check
 
-    def _give_up(self, reason: str, quietly: bool = False) -> None:
+    def _give_up(self, reason: str) -> None:
         self.given_up = reason
         self.release()
         self._world.heartbeat.give_up("graph")
-        log.info("the step runs eagerly, since %s", reason, extra={"file_only": quietly})
+        log.info("the step runs eagerly, since %s", reason)
 
     def review(self) -> None:
         """Drop the graph if evaluation or a hook has replaced anything that it reads. All ranks must call it."""

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from trainer import compat
 from trainer.state.train_state import TrainState
-from trainer.step.host import Executed
+from trainer.step.types import Executed
 
 # A share of the step's own change. Nondeterministic kernels differ by far less, and a frozen value by far more.
 _TOLERANCE = 0.05

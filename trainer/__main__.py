@@ -25,7 +25,8 @@ _THREAD_GRACE_SECONDS = 20
 
 
 def main(given: Given | None = None, on_mistake: Callable[[UserError], object] = bool) -> int:
-    launch, watch = Launch.from_environment(), None
+    launch = Launch.from_environment()
+    watch = None
     if launch.attempt_dir:
         die_with_parent()
     for stream in (sys.stdout, sys.stderr):
@@ -35,7 +36,10 @@ def main(given: Given | None = None, on_mistake: Callable[[UserError], object] =
         arguments = parse(sys.argv[1:], given)
         if arguments.for_hydra or arguments.show:
             if launch.rank == 0:
-                let_hydra_answer() if arguments.for_hydra else show_config(arguments)
+                if arguments.for_hydra:
+                    let_hydra_answer()
+                else:
+                    show_config(arguments)
             return 0
         launch.refuse_other_launchers()
         start = Start.of(arguments, launch)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any, TypeVar
+from typing import Any
 
 # True while a rank passes a batch through the model only to join the other ranks' collectives.
 padding = ContextVar("padding", default=False)

@@ -68,7 +68,8 @@ def fit(
             raise UserError(f"a set of {key} is called {odd[0]!r}. Use only letters, digits, _ and -.")
         objects |= {f"{key}.{name}": each for name, each in sets.items()} or {key: given_set}
     objects |= {"data.collate": collate, **{f"hooks.{name}": hook for name, hook in named.items()}}
-    given, words = _given(objects, metrics), _listed(overrides)
+    given = _given(objects, metrics)
+    words = _listed(overrides)
     if type(ranks) is not int or ranks < 1 or (ranks > 1 and Launch.from_environment().distributed):
         raise UserError(f"ranks={ranks} must be a whole number of at least 1, and under torchrun is left out.")
     if ranks == 1:

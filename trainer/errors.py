@@ -20,7 +20,10 @@ class JobError(Exception):
 
     def __init__(self, kind: str, message: str, advice: str, rank: int | None = None) -> None:
         super().__init__(kind, message, advice, rank)
-        self.kind, self.message, self.advice, self.rank = kind, message, advice, rank
+        self.kind = kind
+        self.message = message
+        self.advice = advice
+        self.rank = rank
 
     def __str__(self) -> str:
         return self.message

@@ -47,7 +47,8 @@ class Given:
         """Pickle what later calls need, keyed by file name. Call this before training changes the objects."""
         from torch.nn.parameter import is_lazy
 
-        model, files = self.objects.get("model"), {}
+        model = self.objects.get("model")
+        files = {}
         weights = set() if model is None else {id(value) for value in model.parameters() if not is_lazy(value)}
 
         for name in self.objects.keys() & {"model", "task", "data.collate"}:

@@ -11,7 +11,8 @@ from contextlib import contextmanager
 
 class _Gate:
     def __init__(self) -> None:
-        self.changed, self.busy = threading.Condition(), 0
+        self.changed = threading.Condition()
+        self.busy = 0
 
     def count(self, change: int) -> None:
         with self.changed:

@@ -41,7 +41,8 @@ def find_weights(job: Job, session: Session) -> Weights | None:
 
 def read_run_weights(job: Job, verify: bool = True) -> Weights | None:
     """Read the weights that the job names. Return None if it uses the model's own pretrained weights."""
-    config, folder = job.config, job.folder
+    config = job.config
+    folder = job.folder
     if folder and job.saved is None:
         raise UserError(f"there is no run in run.dir={folder.path}. Name a folder that training wrote.")
     name = config.weights or (folder and "best")
@@ -86,7 +87,8 @@ def load_trained(job: Job, weights: Weights | None, with_task: bool = True, worl
         log.info("weights: %s%s", weights.source, f" (step {saved['step']})" if saved.get("step") else "")
     if described or any(key in PREPROCESSING_KEYS for key in job.overrides):
         fresh = build_source(job).describe(getattr(model, "preprocessing", {}) if described else info.preprocessing)
-        info.preprocessing, info.input_shape = fresh.preprocessing, fresh.input_shape
+        info.preprocessing = fresh.preprocessing
+        info.input_shape = fresh.input_shape
     info.tokenizer = tokenizer_of(model)
     task = build_task(job, info) if with_task else BoundTask.of(None)
     task.load(saved)

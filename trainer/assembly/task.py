@@ -114,7 +114,10 @@ class BoundTask:
         training = model.training
         result = self.around(functools.partial(self.source, model, batch, state))
         if model.training != training:  # the next batch must find the mode that this one found
-            enter_training_mode(model) if training else model.eval()
+            if training:
+                enter_training_mode(model)
+            else:
+                model.eval()
         return checked(result, training)
 
 
@@ -150,7 +153,8 @@ def _copied(leaf: Any) -> Any:
 
 
 def _are_alike(first: Any, second: Any) -> bool:
-    firsts, seconds = tree_leaves(first), tree_leaves(second)
+    firsts = tree_leaves(first)
+    seconds = tree_leaves(second)
     return len(firsts) == len(seconds) and all(map(_is_same_leaf, firsts, seconds))
 
 

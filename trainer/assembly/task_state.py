@@ -41,7 +41,8 @@ class SavedState:
     """The part of a task's state that goes into checkpoints, which is all but its frozen modules."""
 
     def __init__(self, module: nn.Module) -> None:
-        self.module, self._frozen = module, tuple(f"{name}." for name in frozen_in(module))
+        self.module = module
+        self._frozen = tuple(f"{name}." for name in frozen_in(module))
 
     def buffers(self) -> list[Tensor]:
         return [buffer for name, buffer in self.module.named_buffers() if not name.startswith(self._frozen)]

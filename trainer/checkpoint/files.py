@@ -59,7 +59,8 @@ def newest_checkpoint(folder: RunFolder, verify: bool = True) -> tuple[Path, dic
 
 def settle_on(folder: RunFolder, path: Path, progress: dict[str, Any]) -> None:
     """Make the step files, last.pt and best.pt agree with the checkpoint to resume from, wherever the last job died."""
-    step, best_step = progress["step"], progress["best_step"]
+    step = progress["step"]
+    best_step = progress["best_step"]
     for other in folder.step_files():
         if int(other.stem[5:]) >= step and other != path:
             other.replace(other.with_suffix(".damaged"))
@@ -88,7 +89,8 @@ def _remove_unused_shards(folder: RunFolder) -> None:
 
 
 def _keep_former_best(folder: RunFolder, step: int | None) -> None:
-    best, kept = folder.checkpoints / "best.pt", folder.checkpoints / f"best-step-{step}.pt"
+    best = folder.checkpoints / "best.pt"
+    kept = folder.checkpoints / f"best-step-{step}.pt"
     if step is not None and not kept.exists() and peek(best).get("step") == step:
         _alias(best, kept)
 
@@ -121,7 +123,9 @@ class CheckpointWriter:
         flag: Callable[[str], AbstractContextManager[None]],
         task_state: dict[str, Any] | None = None,
     ) -> None:
-        self._folder, self._keep, self._flag = folder, keep, flag
+        self._folder = folder
+        self._keep = keep
+        self._flag = flag
         # An attention mask holds infinity by design.
         self._exempt = {f"{part}/{name}" for name in _non_finite(model_state) for part in ("model", "averaged")}
         self._exempt |= set(_non_finite({"task": task_state}))

@@ -20,14 +20,17 @@ from trainer.storage.files import open_large, replacing
 from trainer.storage.shard_files import SHARD, file_name
 from trainer.threads import at_work
 
-_POLL_SECONDS, _LAST_SECONDS = 0.02, 5
+_POLL_SECONDS = 0.02
+_LAST_SECONDS = 5
 
 
 class ShardWriter(CheckpointWriter):
     def __init__(self, rank: int, count: int, *arguments: Any) -> None:
         """The first `count` ranks write. Under hsdp the others hold copies of their rows."""
         super().__init__(*arguments)
-        self._rank, self._count, self._is_abandoned = rank, count, False
+        self._rank = rank
+        self._count = count
+        self._is_abandoned = False
         self._has_written_own = threading.Event()
         self._has_written_own.set()
 
@@ -41,7 +44,9 @@ class ShardWriter(CheckpointWriter):
 
     def start(self, content: dict[str, Any], is_best: bool, former_best_step: int | None = None) -> None:
         self.wait()
-        step, name, own = content["step"], content["shards"]["folder"], self._copy.take(self._own_part(content))
+        step = content["step"]
+        name = content["shards"]["folder"]
+        own = self._copy.take(self._own_part(content))
 
         def work() -> None:
             folder = self._folder.checkpoints / name
@@ -65,7 +70,9 @@ class ShardWriter(CheckpointWriter):
 
     def _others_arrive(self, folder: Path) -> bool:
         """Wait for all files. Once the job has failed, wait only as long as they grow."""
-        wanted, size, grown_at = set(map(file_name, range(self._count))), 0, time.monotonic()
+        wanted = set(map(file_name, range(self._count)))
+        size = 0
+        grown_at = time.monotonic()
         with self._flag("saving"):
             while not (self._is_abandoned and time.monotonic() - grown_at > _LAST_SECONDS):
                 with suppress(OSError):  # a file may be renamed meanwhile
@@ -73,7 +80,8 @@ class ShardWriter(CheckpointWriter):
                         return True
                     now = sum(path.stat().st_size for path in folder.iterdir()) if self._is_abandoned else -1
                     if now != size or not self._is_abandoned:
-                        size, grown_at = now, time.monotonic()
+                        size = now
+                        grown_at = time.monotonic()
                 time.sleep(_POLL_SECONDS)
         return False
 

@@ -40,7 +40,8 @@ def _interfaces() -> dict[str, str]:
 
 def _reach(host: str, port: int, seconds: float) -> str:
     """Wait for the first host and return our address towards it. torchrun gives up if that host is a minute late."""
-    deadline, told = time.monotonic() + seconds, False
+    deadline = time.monotonic() + seconds
+    told = False
     while True:
         try:
             with socket.create_connection((host, port), 5) as connection:
@@ -54,7 +55,8 @@ def _reach(host: str, port: int, seconds: float) -> str:
 
 
 def main(endpoint: str, seconds: float) -> None:
-    parts, interfaces = urlsplit(f"//{endpoint}"), _interfaces()
+    parts = urlsplit(f"//{endpoint}")
+    interfaces = _interfaces()
     host = parts.hostname or "localhost"
     if host == "localhost" or host.startswith("127.") or ":" in host:  # one machine, or IPv6: left to torchrun
         return print("- - -")

@@ -14,7 +14,8 @@ from trainer.storage.files import write_json
 
 def run(job: Job, session: Session) -> int:
     output = check_output(job, None, (".json",)) if job.config.output else None
-    rendezvous, checks = session.rendezvous, list[Check]()
+    rendezvous = session.rendezvous
+    checks: list[Check] = []
     try:
         check_up(job, session, checks)
     except Exception:

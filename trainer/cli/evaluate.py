@@ -32,7 +32,8 @@ def run(job: Job, session: Session) -> int:
 
 
 def _write(output: Path, evaluation: Evaluation, sources: list[Any]) -> None:
-    tallies, info = evaluation.tallies, evaluation.info
+    tallies = evaluation.tallies
+    info = evaluation.info
     with writing(output):
         output.parent.mkdir(parents=True, exist_ok=True)
         write_json(output, evaluation.results)
@@ -45,7 +46,8 @@ def _write(output: Path, evaluation: Evaluation, sources: list[Any]) -> None:
         board = Board(folder)
         keep_as_private(folder, sources)
         for name, tally in tallies.items():
-            split, samples = evaluation.splits[name], [mistake.sample for mistake in tally.mistakes]
+            split = evaluation.splits[name]
+            samples = [mistake.sample for mistake in tally.mistakes]
             sample_names = [split.sample_name(sample) for sample in samples]
             images = _pictures_of(split, samples[: pictures.MOST_IMAGES], info)
             table = write_report(tally, name.replace("/", "-"), info.classes or [], sample_names, images, folder, board)

@@ -14,7 +14,8 @@ from trainer.storage.files import read_json
 
 def check_output(job: Job, default_name: str | None, extensions: tuple[str, ...]) -> Path:
     """Refuse an output that cannot be written or would overwrite an input or a log. Call this before long work."""
-    config, folder = job.config, job.folder
+    config = job.config
+    folder = job.folder
     if not config.output and not default_name:
         raise UserError(f"command={config.command} needs output=FILE, ending in {', '.join(extensions)}.")
     base = folder.path if folder and job.saved else Path.cwd()

@@ -24,7 +24,8 @@ log = logging.getLogger(__name__)
 
 
 def run(jobs: list[Job], session: Session) -> int:
-    world, statuses = session.world, []
+    world = session.world
+    statuses = []
     for number, job in enumerate(jobs, start=1):
         folder = job.folder
         assert folder
@@ -49,10 +50,11 @@ def _is_finished(job: Job, folder: RunFolder) -> bool:
 def _train(job: Job, folder: RunFolder, session: Session) -> str:
     handlers = {number: signal.getsignal(number) for number in STOP_SIGNALS}
     try:
-        status = train(job, session, merge_base)
+        status: str = train(job, session, merge_base)
     except Diverged as error:
-        for number, handler in handlers.items() if session.stop_signal is None else ():
-            signal.signal(number, handler)  # a job that fails leaves its own, which nothing would listen to
+        if session.stop_signal is None:  # a job that fails leaves its own handlers, which nothing would listen to
+            for number, handler in handlers.items():
+                signal.signal(number, handler)
         status = "diverged"
         log.warning("%s diverged: %s", job.name, error)
         if session.world.rank == 0:

@@ -111,7 +111,8 @@ def _recording(given: Given) -> Iterator[Setting]:
         if any(key.split(".")[0] == group for key in given.objects):
             yield Setting("", group, "custom", implied=True)
     for key in given.objects:
-        node, (section, _, name) = {"_target_": TARGET, "name": key, "run_dir": None}, key.partition(".")
+        node = {"_target_": TARGET, "name": key, "run_dir": None}
+        (section, _, name) = key.partition(".")
         if section == "metrics":  # a metric's name may hold a dot, as f0.5 does
             yield Setting("++", section, {name: node})
         else:

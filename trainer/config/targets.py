@@ -22,7 +22,8 @@ def build(key: str, node: dict[str, Any], given: Given | None = None, /, **offer
     if node.get("_recursive_") is False or "_convert_" in node:  # the arguments are then wanted as Hydra makes them
         prepared = instantiate(node, _partial_=True)
         own = target if isinstance(target, functools.partial) else functools.partial(target)
-        positional, arguments = list(prepared.args[len(own.args) :]), prepared.keywords
+        positional = list(prepared.args[len(own.args) :])
+        arguments = prepared.keywords
     else:
         arguments = {k: _argument(f"{key}.{k}", value, given) for k, value in node.items() if k not in _HYDRA_KEYS}
         positional = _argument(f"{key}._args_", node.get("_args_", []), given)

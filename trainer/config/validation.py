@@ -61,7 +61,8 @@ def _absolute(value: Any) -> Any:
 
 
 def to_config(tree: Tree) -> Config:
-    whole, (tree, targets) = tree, _without_targets(tree)
+    whole = tree
+    (tree, targets) = _without_targets(tree)
     _check_keys(tree, Config(), "")
     for key, value in flatten(whole).items():
         # With pretrained weights alone, these commands open no data.
@@ -106,7 +107,8 @@ def _schema() -> Any:
 
 def _without_targets(tree: Tree) -> tuple[Tree, Tree]:
     """Split a custom optimizer's or schedule's section into our own keys, and its target with the arguments."""
-    tree, targets = dict(tree), {}
+    tree = dict(tree)
+    targets = {}
     for group in ("optimizer", "schedule"):
         if isinstance(section := tree.get(group), dict) and section.get("name") == "custom":
             ours = _keys_of(group, "custom").keys() - {"_target_"}

@@ -108,7 +108,9 @@ def _check_devices(devices: Any) -> None:
 
 
 def _check_combinations(config: Config) -> None:
-    optimizer, schedule, profiled = config.optimizer, config.schedule, config.log.profile_steps
+    optimizer = config.optimizer
+    schedule = config.schedule
+    profiled = config.log.profile_steps
     require(len(optimizer.betas) == 2, "optimizer.betas", optimizer.betas, "two numbers")
     has_momentum = optimizer.momentum > 0
     require(has_momentum or not optimizer.nesterov, "optimizer.nesterov", "true", "false with no momentum")

@@ -36,7 +36,8 @@ def choose_device(devices: Any, launch: Launch, share: bool = False) -> torch.de
         )
     index = indices[launch.local_rank % len(indices)]
     if instances:  # a process sees only the first instance that it is given
-        os.environ["CUDA_VISIBLE_DEVICES"], index = instances[index], 0
+        os.environ["CUDA_VISIBLE_DEVICES"] = instances[index]
+        index = 0
     return torch.device("cuda", index)
 
 

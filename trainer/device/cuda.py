@@ -41,7 +41,8 @@ def bound(device: torch.device) -> Iterator[None]:
     with torch.cuda.device(device) if torch.cuda.is_initialized() else nullcontext():
         torch.cuda.set_device(device)
         torch.cuda.synchronize(device)  # the caller's own work may be queued on the stream that we leave
-        callers, generator = torch.cuda.current_stream(device), torch.cuda.get_rng_state(device)
+        callers = torch.cuda.current_stream(device)
+        generator = torch.cuda.get_rng_state(device)
         torch.cuda.set_stream(ours := torch.cuda.Stream(device))  # the default stream cannot be captured
         try:
             yield
@@ -55,7 +56,8 @@ def bound(device: torch.device) -> Iterator[None]:
 @contextmanager
 def tuned(config: TrainConfig) -> Iterator[None]:
     """Set torch's flags for a job. A caller that has asked torch for deterministic kernels or no TF32 keeps that."""
-    cudnn, matmul = torch.backends.cudnn, torch.backends.cuda.matmul
+    cudnn = torch.backends.cudnn
+    matmul = torch.backends.cuda.matmul
     was_deterministic = torch.are_deterministic_algorithms_enabled()
     turns_on = (config.deterministic or config.invariant) and not was_deterministic
     with ExitStack() as undo:
@@ -177,7 +179,8 @@ class Uploader:
     _LARGE_BYTES = 1 << 20
 
     def __init__(self, device: torch.device) -> None:
-        self._device, self._stream = device, torch.cuda.Stream(device)
+        self._device = device
+        self._stream = torch.cuda.Stream(device)
 
     def __call__(self, batch: Any) -> Any:
         return map_tensors(self._upload, batch, self._upload_object)

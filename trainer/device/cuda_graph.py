@@ -17,7 +17,8 @@ _ROOM_FOR_EAGER_WORK = 1.5
 
 class CudaGraph:
     def __init__(self, device: torch.device) -> None:
-        self._device, self._graph = device, torch.cuda.CUDAGraph()
+        self._device = device
+        self._graph = torch.cuda.CUDAGraph()
 
     def capture(self, work: Callable[[], T]) -> T:
         """Capture `work` without running its kernels. Each replay fills the tensors that it returns."""
@@ -36,7 +37,8 @@ class CudaGraph:
         return result
 
     def _capture(self, graph: torch.cuda.CUDAGraph, work: Callable[[], T]) -> T:
-        stream, pool = torch.cuda.current_stream(self._device), torch.cuda.graph_pool_handle()
+        stream = torch.cuda.current_stream(self._device)
+        pool = torch.cuda.graph_pool_handle()
         try:
             # thread_local: the loader's pinning thread and NCCL's watchdog go on calling CUDA meanwhile.
             with warnings.catch_warnings(), torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):

@@ -7,8 +7,10 @@ import torch
 
 class CudaQueue:
     def __init__(self, device: torch.device) -> None:
-        self._stream, self._aside = torch.cuda.current_stream(device), torch.cuda.Stream(device)
-        self._device, self._note = device, torch.zeros((), dtype=torch.int32, device=device)
+        self._stream = torch.cuda.current_stream(device)
+        self._aside = torch.cuda.Stream(device)
+        self._device = device
+        self._note = torch.zeros((), dtype=torch.int32, device=device)
 
     def prove(self) -> None:
         """Check that marks work: raise unless a note and two marks come back from the GPU."""

@@ -47,7 +47,8 @@ def unfit_torch() -> str | None:
     """If this torch cannot use any of the machine's GPUs, return the reason and the remedy."""
     if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1") or not (gpus := listed_gpus()):
         return None
-    built, offered = torch.version.cuda, newest_cuda_of_driver()
+    built = torch.version.cuda
+    offered = newest_cuda_of_driver()
     if built is None:
         return f"this torch was built without CUDA, and cannot use the {gpus[0].name}. Run: {_INSTALL}"
     if offered and offered < int(built.partition(".")[0]):

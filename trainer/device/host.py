@@ -14,8 +14,10 @@ import torch
 from trainer.device import cuda
 from trainer.launcher import Launch
 
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
-_CGROUPS, _OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_THRESHOLD = -3
+_CGROUPS = Path("/sys/fs/cgroup")
+_OWN_CGROUPS = Path("/proc/self/cgroup")
 
 
 def core_share(allowed: set[int], local_rank: int, local_size: int) -> set[int]:

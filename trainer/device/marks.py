@@ -39,7 +39,9 @@ class Marks:
         self._queue: CudaQueue | None = None
         self._recent: deque[Mark] = deque(maxlen=_KEPT)
         self._in_graph: list[Mark] = []
-        self._capturing, self._no_capture, self._closed = False, threading.Lock(), threading.Event()
+        self._capturing = False
+        self._no_capture = threading.Lock()
+        self._closed = threading.Event()
         self._standing: Mark | None = None
         self._timed_step = 0
         self._thread: threading.Thread | None = None
@@ -73,14 +75,16 @@ class Marks:
     @contextmanager
     def capturing(self) -> Iterator[None]:
         with self._no_capture:  # querying a stream would spoil its capture
-            self._in_graph, self._capturing = [], True
+            self._in_graph = []
+            self._capturing = True
             try:
                 yield
             finally:
                 self._capturing = False
 
     def close(self) -> None:
-        self._queue, signal = None, self._heartbeat.signal
+        self._queue = None
+        signal = self._heartbeat.signal
         signal.gpu_asked_at = signal.gpu_answered_at = signal.reads_marks = 0
         self._closed.set()
         if self._thread and self._thread is not threading.current_thread():
@@ -97,9 +101,11 @@ class Marks:
             queue.attach_thread()
             while not self._closed.wait(_POLL_SECONDS):
                 with self._no_capture, at_work():
-                    signal.gpu_asked_at, signal.reads_marks = milliseconds(), 1
+                    signal.gpu_asked_at = milliseconds()
+                    signal.reads_marks = 1
                     self._publish(queue, list(self._recent))
-                    signal.gpu_answered_at, signal.reads_marks = milliseconds(), 0
+                    signal.gpu_answered_at = milliseconds()
+                    signal.reads_marks = 0
         except Exception as error:
             self._turn_off(error)
 
@@ -108,9 +114,11 @@ class Marks:
         passed = next((mark for mark in reversed(marks) if mark.event.query()), None)
         if passed is None:
             return
-        moved, self._standing = passed is not self._standing, passed
+        moved = passed is not self._standing
+        self._standing = passed
         signal.gpu_ticks += moved
-        signal.gpu_step, signal.gpu_phase = passed.step, PHASES.index(passed.phase)
+        signal.gpu_step = passed.step
+        signal.gpu_phase = PHASES.index(passed.phase)
         signal.gpu_busy = passed is not marks[-1] or (not moved and not queue.is_idle())
         if moved:
             return
@@ -120,7 +128,8 @@ class Marks:
         called: dict[str, int] = defaultdict(int)
         for (phase, before), (_, after) in itertools.pairwise([*own, ("", self._heartbeat.count_collectives())]):
             called[phase] += after - before
-        signal.forward_collectives, signal.backward_collectives = called["forward"], called["backward"]
+        signal.forward_collectives = called["forward"]
+        signal.backward_collectives = called["backward"]
 
     def seconds(self) -> dict[str, float] | None:
         """Return the GPU's mean time in each phase over recent steps. This may wait for the step that is queued."""
@@ -133,7 +142,8 @@ class Marks:
             steps = [step for step in steps if step[1].phase == "forward" and step[-1].event.query()]
             if not steps:
                 return None
-            self._timed_step, in_graph = steps[-1][0].step, {}
+            self._timed_step = steps[-1][0].step
+            in_graph = {}
             if any(step[1].replayed for step in steps):  # a graph's own marks know only its latest replay
                 self._in_graph[-1].event.synchronize()
                 in_graph = _between(self._in_graph)

@@ -42,7 +42,9 @@ def evaluate(job: Job, session: Session, dataset: Any = None, collate: Any = Non
     weights = find_weights(job, session)
     copied = copy_given_model(job)
     parts = load_trained(job, weights, world=session.world)
-    config, world, saved = parts.config, session.world, weights.checkpoint if weights else {}
+    config = parts.config
+    world = session.world
+    saved = weights.checkpoint if weights else {}
     add_reference(parts, job, world, copied)
     review_frozen(parts, {} if "task" in job.given.objects else saved, world)
     if dataset is None:
@@ -74,7 +76,8 @@ def evaluate(job: Job, session: Session, dataset: Any = None, collate: Any = Non
 
 def _open_splits(job: Job, parts: Parts, weights: Weights | None) -> dict[str, OpenSplit]:
     saved = weights.checkpoint if weights else {}
-    source, chosen = build_source(job), job.config.evaluate.split
+    source = build_source(job)
+    chosen = job.config.evaluate.split
     if saved.get("data"):
         call_optional(source, "recall", saved["data"], "evaluate")
     whole = call_optional(source, "open_whole", parts.info)
@@ -112,7 +115,8 @@ def _seems_trained_on(job: Job, source: DataSource, parts: Parts, train_size: in
 
 
 def _score(evaluator: Evaluator, loader: Loader) -> tuple[Metrics | None, Tally]:
-    world, tally = evaluator.world, Tally()
+    world = evaluator.world
+    tally = Tally()
     with progress_bar(len(loader.split), "sample", shown=world.rank == 0) as bar:
 
         def observe(loaded: Loaded, outcome: Outcome) -> None:

@@ -192,7 +192,8 @@ class Evaluator:
     def _score_own_share(
         self, loader: Loader, observe: Callable[[Loaded, Outcome], None] | None, give_up: Callable[[], bool]
     ) -> _Share | None:
-        world, share = self.world, _Share()
+        world = self.world
+        share = _Share()
         recurrent = RecurrentState(loader.split.stream_count, world)
         batches = self._batches(loader, give_up, self._config)
         for loaded in self._in_lockstep(batches, loader) if self._pads else batches:
@@ -217,7 +218,9 @@ class Evaluator:
         return share
 
     def _pass(self, loaded: Loaded, loader: Loader, share: _Share, recurrent: RecurrentState) -> Outcome | None:
-        world, is_first, self._has_begun = self.world, not self._has_begun, True
+        world = self.world
+        is_first = not self._has_begun
+        self._has_begun = True
         share.fingerprint += _fingerprint(loader, loaded)
         world.marks.record("evaluation")
         seed_micro_batch(loaded.micro_batch, world)
@@ -243,7 +246,9 @@ class Evaluator:
         return stop == len(loader.split) or stop % self._groups.size == 0  # type: ignore[union-attr]
 
     def _batches(self, loader: Loader, give_up: Callable[[], bool], config: Config) -> Iterator[Loaded]:
-        world, shape, group = self.world, self._parts.info.input_shape, self._groups.size if self._groups else None
+        world = self.world
+        shape = self._parts.info.input_shape
+        group = self._groups.size if self._groups else None
         if isinstance(loader, StreamLoader):
             return loader.read_through(group or evaluation_batch_size(config.train, shape, world.on_gpu), give_up)
         rank, ranks = (world.rank, world.size) if self._is_shared else (0, 1)

@@ -14,7 +14,8 @@ _ODD_WEIGHTS = spread(0, 0, _VALUES_PER_SAMPLE) * np.uint64(2) + np.uint64(1)
 
 def fingerprint(batch: Any, samples: int) -> int:
     """Return the fingerprint of a batch on the host. A split's fingerprint is the sum over its batches."""
-    totals, tensors = np.zeros(samples, np.uint64), list[torch.Tensor]()
+    totals = np.zeros(samples, np.uint64)
+    tensors: list[torch.Tensor] = []
     map_tensors(lambda tensor: tensors.append(tensor) or tensor, batch)  # type: ignore[func-returns-value]
     for tensor in tensors:
         is_plain = tensor.numel() and tensor.layout == torch.strided and not tensor.is_complex()

@@ -13,7 +13,9 @@ class Groups:
     """Collects the embeddings of an evaluation's micro-batches, and scores each group once it is whole."""
 
     def __init__(self, parts: Parts, size: int, world: World) -> None:
-        self._parts, self.size, self._world = parts, size, world
+        self._parts = parts
+        self.size = size
+        self._world = world
         self.clear()
 
     def add(self, batch: Any, samples: int | None) -> None:

@@ -9,7 +9,8 @@ from torch import nn
 from trainer.errors import UserError
 from trainer.protocols import Outcome, Phase, WholeBatch
 
-_WEIGHT, _COUNT = "(weight)", "(count)"
+_WEIGHT = "(weight)"
+_COUNT = "(count)"
 
 
 @dataclass

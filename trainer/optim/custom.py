@@ -28,7 +28,8 @@ class CustomOptimizer(Optimizer):
         make: Callable[..., torch.optim.Optimizer],
         sparse: set[nn.Parameter],
     ) -> None:
-        kind, self._has_stepped = getattr(make, "func", make), False
+        kind = getattr(make, "func", make)
+        self._has_stepped = False
         self._sparse = sparse if kind is torch.optim.SparseAdam else set()
 
         def takes(parameter: nn.Parameter) -> bool:
@@ -103,7 +104,8 @@ class CustomOptimizer(Optimizer):
     def load_state_dict(self, saved: dict[str, dict[str, Any]]) -> None:
         for inner in self._inner:
             for group in inner.param_groups:
-                first, on_device = group["params"][0], bool(group.get("fused") or group.get("capturable"))
+                first = group["params"][0]
+                on_device = bool(group.get("fused") or group.get("capturable"))
                 names = {parameter: self._names[parameter] for parameter in group["params"]}
                 learned: Any = next((saved[_GROUPS][name] for name in names.values() if name in saved[_GROUPS]), {})
                 group.update(_beside(learned, first, on_device=True))
@@ -134,7 +136,8 @@ def require_elementwise(make: Callable[..., torch.optim.Optimizer], device: torc
         return parameter.detach() - start[rows]
 
     try:
-        whole, apart = stepped(slice(None)), torch.cat([stepped(slice(48)), stepped(slice(48, None))])
+        whole = stepped(slice(None))
+        apart = torch.cat([stepped(slice(48)), stepped(slice(48, None))])
         problem = None if torch.allclose(whole, apart, rtol=1e-3, atol=1e-7) else "its update needs whole matrices"
     except Exception as error:
         problem = first_line(error)

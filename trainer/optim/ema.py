@@ -16,7 +16,9 @@ from trainer.storage.torch_files import copy_out
 class EMA:
     def __init__(self, model: nn.Module, decay: float, own: Callable[[Any], Any] = lambda tensor: tensor) -> None:
         """`own` returns the part of a parameter that this rank holds."""
-        self._model, self._decay, self._own = model, decay, own
+        self._model = model
+        self._decay = decay
+        self._own = own
         self._is_applied = False
         state = self._state()
         # Tied weights have several names and one average; constant masks that hold infinity need none.
@@ -27,7 +29,8 @@ class EMA:
             and (tensor.is_floating_point() or tensor.is_complex())
             and tensor.isfinite().all()
         }
-        self._names, self._live = list(moving.values()), list(moving)
+        self._names = list(moving.values())
+        self._live = list(moving)
         # One flat tensor per dtype. With the lerp's weight on the device, each tensor would need its own kernel.
         self._rows = []
         averages: dict[Tensor, Tensor] = {}

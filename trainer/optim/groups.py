@@ -19,7 +19,8 @@ def named_parameters(model: nn.Module, task: Any = None, remove_duplicate: bool 
     """Return the model's parameters and the task's own, such as a learned temperature."""
     named = dict(model.named_parameters(remove_duplicate=remove_duplicate))
     if isinstance(task, nn.Module):
-        known, prefix = set(named.values()), "task_" if hasattr(model, "task") else "task"
+        known = set(named.values())
+        prefix = "task_" if hasattr(model, "task") else "task"
         named.update({name: value for name, value in task.named_parameters(prefix) if value not in known})
     return named
 
@@ -150,9 +151,12 @@ def _layers_from_the_top(model: nn.Module) -> dict[nn.Parameter, int]:
     blocks = [found and found[0] for name, _ in named for found in [_BLOCK.match(name)]]
     blocks = blocks if any(blocks) else [name.split(".")[0] for name, _ in named]
     last = max(place for place, block in enumerate(blocks) if block)
-    depths, depth, current = {}, 0, None
+    depths = {}
+    depth = 0
+    current = None
     for place, ((_, parameter), block) in enumerate(zip(named, blocks, strict=True)):
         if (block and block != current) or place == last + 1:
-            depth, current = depth + 1, block
+            depth = depth + 1
+            current = block
         depths[parameter] = depth
     return {parameter: depth - own for parameter, own in depths.items()}

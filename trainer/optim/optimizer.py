@@ -30,7 +30,10 @@ class Optimizer(ABC):
     graph_obstacle: str | None = None
 
     def __init__(self, groups: list[Group], names: dict[nn.Parameter, str], config: OptimizerConfig) -> None:
-        self.groups, self._names, self._config, self.size = groups, names, config, len(names)
+        self.groups = groups
+        self._names = names
+        self._config = config
+        self.size = len(names)
         self.base = [{key: value for key, value in group.items() if key != "params"} for group in groups]
         for base in self.base:
             base["lr"] = float(base["lr"])  # some optimizers keep a tensor, which each step overwrites

@@ -17,7 +17,8 @@ class Schedule:
 
     def factor(self, step: int, plateau_drops: int = 0) -> float:
         """Return the factor for every group's learning rate after `step` steps."""
-        config, total = self.config, self.total_steps
+        config = self.config
+        total = self.total_steps
         warmup = max(config.warmup_steps, round(config.warmup_fraction * total))
         epochs_done = step // self.steps_per_epoch
         if config.name == "onecycle" and step < warmup:

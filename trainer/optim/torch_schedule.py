@@ -29,9 +29,12 @@ class _StandIn(torch.optim.Optimizer):
 
 class TorchSchedule:
     def __init__(self, make: Callable[..., Any], groups: list[Group], steps_per_turn: int, total_steps: int) -> None:
-        self._stand_in, self._steps_per_turn, self._turns = _StandIn(groups), steps_per_turn, 0
+        self._stand_in = _StandIn(groups)
+        self._steps_per_turn = steps_per_turn
+        self._turns = 0
         self._first_lr = groups[0]["lr"] or 1.0
-        given, parameters = getattr(make, "keywords", {}), inspect.signature(make).parameters
+        given = getattr(make, "keywords", {})
+        parameters = inspect.signature(make).parameters
         spanned = [name for name in _LENGTHS if name in parameters and not {name, "epochs"} & given.keys()]
         self._spanned = dict.fromkeys(spanned, -(-total_steps // steps_per_turn))
         try:
@@ -71,7 +74,8 @@ class TorchSchedule:
     def take_over(self, old: "TorchSchedule") -> None:
         """Go on from a schedule with other groups. All but a plateau's get there by repeating their steps."""
         if self.needs_scores:
-            mine, theirs = self._scheduler, old._scheduler
+            mine = self._scheduler
+            theirs = old._scheduler
             vars(mine).update(
                 {key: vars(theirs)[key] for key in ("best", "num_bad_epochs", "cooldown_counter", "last_epoch")}
             )

@@ -50,7 +50,8 @@ class MovingBuffers:
     """Keeps the ranks' buffers equal if training changes one that it reads: a codebook, but no norm's statistics."""
 
     def __init__(self, modules: nn.Module, world: World) -> None:
-        self._world, self._all = world, Buffers(modules)
+        self._world = world
+        self._all = Buffers(modules)
         self._read = Buffers(modules, without=lambda module: hasattr(module, "track_running_stats"))
         self._initial = self._read.snapshot()
         self._do_move: bool | None = None if self._initial else False  # known after the first step
@@ -58,6 +59,7 @@ class MovingBuffers:
     def follow_first_rank(self) -> None:
         if self._do_move is None:
             same = all(map(torch.equal, self._read.snapshot(), self._initial))
-            self._do_move, self._initial = not self._world.all_agree(same), []
+            self._do_move = not self._world.all_agree(same)
+            self._initial = []
         if self._do_move:
             self._world.broadcast(self._all.tensors())

@@ -20,7 +20,8 @@ from trainer.parallel.world import World
 class DDPStrategy(Strategy):
     def __init__(self, replica: ModelWithLoss, modules: nn.Module, config: Config, world: World) -> None:
         super().__init__(replica, world)
-        self.averaged_over, self._config = world.size, config.distributed
+        self.averaged_over = world.size
+        self._config = config.distributed
         self._compiles_graphs = world.on_gpu and config.train.compiles_graphs
         # A lone rank has nothing to add up, but compression rounds its gradients all the same.
         self._wrapped = world.size > 1 or (world.gradient_group is not None and self._config.compress != "none")
@@ -68,7 +69,8 @@ class DDPStrategy(Strategy):
         if not self._wrapped:
             return
         self.close()
-        world, config = self.world, self._config
+        world = self.world
+        config = self._config
         # Buffers are not sent with each forward pass. Rank 0's are copied before evaluation.
         options = compat.without_buffer_sync()
         if config.bucket_mb != DistributedConfig.bucket_mb:

@@ -35,8 +35,11 @@ class FSDPStrategy(Strategy):
             raise UserError(
                 "distributed.find_unused_parameters needs a newer torch for a sharded model. Upgrade torch."
             )
-        self.averaged_over, self.shard_count = world.size, sharding.count
-        self._sharding, self._named, self._buffers = sharding, named, MovingBuffers(modules, world)
+        self.averaged_over = world.size
+        self.shard_count = sharding.count
+        self._sharding = sharding
+        self._named = named
+        self._buffers = MovingBuffers(modules, world)
         self._sharded = [parameter for parameter in replica.trained if sharding.own(parameter) is not parameter]
         self._whole = [parameter for parameter in replica.trained if sharding.own(parameter) is parameter]
         self._used: set[Tensor] = set()  # what has had a gradient in this pass, or with find_unused in this step
@@ -91,7 +94,9 @@ class FSDPStrategy(Strategy):
     @torch.no_grad()
     def reduce(self, loss_scale: Tensor | None) -> None:
         """One all-reduce adds up the vectors' gradients, the statistics, and the shards' parts of the norm."""
-        stats, whole, trained = self.replica.stats, self._whole, self.replica.trained
+        stats = self.replica.stats
+        whole = self._whole
+        trained = self.replica.trained
         for parameter in self._sharded:
             self.own(parameter).grad = None if parameter.grad is None else parameter.grad.to_local()  # type: ignore[attr-defined]
         own = [gradient for p in self._sharded if (gradient := self.own(p).grad) is not None and gradient.numel()]

@@ -12,14 +12,16 @@ from trainer.parallel.buffers import Buffers, Snapshot
 from trainer.parallel.strategy import ModelWithLoss, Strategy
 from trainer.parallel.world import World
 
-_GRID, _STATS_GRID = 2.0**40, 2.0**24
+_GRID = 2.0**40
+_STATS_GRID = 2.0**24
 _PIECE = 1 << 16  # on a CPU, converting in pieces keeps the temporaries in the cache
 
 
 class InvariantStrategy(Strategy):
     def __init__(self, replica: ModelWithLoss, modules: nn.Module, most_micro_batches: int, world: World) -> None:
         super().__init__(replica, world)
-        self._parameters, self._buffers = [*replica.trained, replica.stats], Buffers(modules)
+        self._parameters = [*replica.trained, replica.stats]
+        self._buffers = Buffers(modules)
         sizes = [_in_memory_order(parameter).numel() for parameter in self._parameters]
         # The last entries count each parameter's uses, and the micro-batches that the grid could not hold.
         self._totals = torch.zeros(sum(sizes) + len(sizes) + 1, dtype=torch.int64, device=world.device)

@@ -36,8 +36,10 @@ log = logging.getLogger(__name__)
 # Variables that each take one transport away, in the order in which they are added.
 FALLBACKS = {"cuda": ("NCCL_P2P_DISABLE", "NCCL_SHM_DISABLE"), "cpu": ()}
 _SIZES = (8, 1 << 20)  # NCCL moves small and large messages by different protocols
-_PASSED, _WAITED = "passed", "waited in a collective until the time was up"
-_STARTED, _NO_START = "started\n", "could not start its GPU"
+_PASSED = "passed"
+_WAITED = "waited in a collective until the time was up"
+_STARTED = "started\n"
+_NO_START = "could not start its GPU"
 
 
 def verify_links(
@@ -90,7 +92,8 @@ def _judge(results: list[str]) -> dict[str, Any] | None:
 def _trial(
     rendezvous: Rendezvous, device: torch.device, disabled: dict[str, str], seconds: float, heartbeat: Heartbeat
 ) -> str:
-    (reader, writer), name = os.pipe(), f"probe-{len(disabled)}"
+    (reader, writer) = os.pipe()
+    name = f"probe-{len(disabled)}"
     with tempfile.TemporaryFile("w+") as stack:
         task = [str(device), f"{rendezvous.prefix}/{name}", disabled, writer, stack.fileno()]
         # Many a harmless call, such as is_available, leaves forks unable to use CUDA, and that cannot be detected.
@@ -156,7 +159,9 @@ def _await_result(reader: int, seconds: float, heartbeat: Heartbeat) -> str | No
 
 def _exercise(device: torch.device, prefix: str, on_started: Callable[[], object]) -> str:
     launch = Launch.from_environment()
-    rank, size, wrong = launch.rank, launch.world_size, []
+    rank = launch.rank
+    size = launch.world_size
+    wrong = []
     torch.set_num_threads(1)  # OpenMP's threads do not survive a fork
     store = connect_to_store(prefix)
     try:
@@ -177,7 +182,8 @@ def _exercise(device: torch.device, prefix: str, on_started: Callable[[], object
         for length in _SIZES:
             # Small whole numbers add up exactly, and differ by place and by rank.
             pattern = (torch.arange(length, device=device) % 251).float()
-            summed, copied = pattern + rank % 7, pattern + rank % 7 + 1
+            summed = pattern + rank % 7
+            copied = pattern + rank % 7 + 1
             dist.all_reduce(summed)
             dist.broadcast(copied, 0)
             if not torch.equal(summed, pattern * size + sum(other % 7 for other in range(size))):

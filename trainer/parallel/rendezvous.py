@@ -20,7 +20,8 @@ NO_TIMEOUT = timedelta(days=20)
 
 class Rendezvous:
     def __init__(self, launch: Launch, watch: Watch) -> None:
-        self.launch, self._heartbeat = launch, watch.heartbeat
+        self.launch = launch
+        self._heartbeat = watch.heartbeat
         self._rounds = itertools.count()
         if not launch.distributed:
             return

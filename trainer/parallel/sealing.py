@@ -21,7 +21,8 @@ from trainer.errors import JobError, UserError
 from trainer.launcher import Launch
 from trainer.storage.torch_files import Omitted, load_safely
 
-_DIGEST, _DIGEST_BYTES = "sha256", 32
+_DIGEST = "sha256"
+_DIGEST_BYTES = 32
 _DATA = {
     "builtins": "bool int float complex str bytes bytearray list tuple dict set frozenset range slice",
     "collections": "Counter OrderedDict defaultdict deque",
@@ -69,7 +70,8 @@ def seal(value: Any, key: bytes, persistent_id: Callable[[Any], Any] | None = No
 
 
 def unseal(sealed: bytes, key: bytes, persistent_load: Callable[[Any], Any] | None = None) -> Any:
-    signature, content = sealed[:_DIGEST_BYTES], sealed[_DIGEST_BYTES:]
+    signature = sealed[:_DIGEST_BYTES]
+    content = sealed[_DIGEST_BYTES:]
     is_proven = hmac.compare_digest(signature, hmac.digest(key, content, _DIGEST))
 
     class Reader(pickle.Unpickler):

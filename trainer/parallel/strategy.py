@@ -47,7 +47,8 @@ class ModelWithLoss(nn.Module):
         # With a dtype of its own it gets a DDP bucket of its own, which compression leaves alone.
         dtype = torch.float32 if config.distributed.compress == "none" else torch.float64
         self.stats = nn.Parameter(torch.zeros(len(StepStats._fields), dtype=dtype, device=world.device))
-        self.model, self.trained = model, trained
+        self.model = model
+        self.trained = trained
         own = set(model.parameters())
         self.of_the_task = nn.ParameterList([parameter for parameter in trained if parameter not in own])
         self._run = functools.partial(task, model if compiles_blocks else compiled(model, config, world))
@@ -73,7 +74,8 @@ class Strategy(ABC):
     checks_gradients = False  # true if it refuses missing gradients itself
 
     def __init__(self, replica: ModelWithLoss, world: World) -> None:
-        self.replica, self.world = replica, world
+        self.replica = replica
+        self.world = world
         self.module: Any = replica  # the wrapped replica, which is called for each micro-batch
 
     @property

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from trainer import compat
+from trainer.compat import forward_replaced
 from trainer.config.schema import Config
-from trainer.patching import forward_replaced
 
 _NORMS = nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.LazyBatchNorm1d, nn.LazyBatchNorm2d, nn.LazyBatchNorm3d
 _ENOUGH_SAMPLES = 16
@@ -34,7 +34,8 @@ def _ranks_leave_too_few(config: Config, ranks: int) -> bool:
     # A norm that only some ranks call would wait for the others for ever.
     if config.train.invariant or config.distributed.find_unused_parameters:
         return False
-    batch, limit = config.train.batch_size, config.train.micro_batch_size
+    batch = config.train.batch_size
+    limit = config.train.micro_batch_size
     on_one_rank = min(batch, limit) if type(limit) is int else batch
     return math.ceil(batch / ranks) < min(on_one_rank, _ENOUGH_SAMPLES)
 

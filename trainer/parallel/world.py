@@ -44,14 +44,17 @@ class World:
     """A world has one rank until `join` is called. Each collective tells the heartbeat that this rank is waiting."""
 
     def __init__(self, device: torch.device, heartbeat: Heartbeat) -> None:
-        self.device, self.heartbeat = device, heartbeat
+        self.device = device
+        self.heartbeat = heartbeat
         self.on_gpu = device.type == "cuda"
         # On a GPU a step's result is read one step late, so that there always is a step in the queue.
         self.steps_ahead = int(self.on_gpu)
         self.marks = Marks(heartbeat)
         self._binding = ExitStack()
         self._downloads: deque[tuple[int, Any]] = deque(maxlen=3)
-        self.rank, self.size, self.local_size = 0, 1, 1
+        self.rank = 0
+        self.size = 1
+        self.local_size = 1
         self.gradient_group: Any = None
         self.host_group: Any = None
         self.key = b""  # signs the objects that the ranks exchange
@@ -67,7 +70,8 @@ class World:
     def begin_job(self, with_marks: bool) -> None:
         """Reset the marks and free memory, so that an earlier job in this process does not affect this one."""
         self.marks.close()
-        self.marks, self.heartbeat.signal.fast_paths_in_use = Marks(self.heartbeat), 0
+        self.marks = Marks(self.heartbeat)
+        self.heartbeat.signal.fast_paths_in_use = 0
         self.release_memory()
         if with_marks and self.on_gpu:
             with self.slow_start():
@@ -92,7 +96,8 @@ class World:
         enter(phase)
 
     def _start_groups(self, rendezvous: Rendezvous) -> None:
-        self.rank, self.size = rendezvous.launch.rank, rendezvous.launch.world_size
+        self.rank = rendezvous.launch.rank
+        self.size = rendezvous.launch.world_size
         self.local_size = rendezvous.launch.local_size
         self.key = job_key(rendezvous.launch, rendezvous.prefix)
         with self.heartbeat.flag("waiting"):
@@ -122,8 +127,13 @@ class World:
     def abandon(self) -> None:
         with self._binding:
             if self.host_group is not None:
-                self.heartbeat.count_collectives, self.host_group, self.gradient_group = int, None, None
-                compat.abort_groups() if self.on_gpu else dist.destroy_process_group()
+                self.heartbeat.count_collectives = int
+                self.host_group = None
+                self.gradient_group = None
+                if self.on_gpu:
+                    compat.abort_groups()
+                else:
+                    dist.destroy_process_group()
 
     def all_gather_object(self, mine: T) -> list[T]:
         """Every rank's value, on every rank."""

@@ -45,12 +45,15 @@ class Tally:
         self.classes = max(self.classes, other.classes)
 
     def per_class(self, names: list[str]) -> list[list[Any]]:
-        rows, actual, predicted = [], Counter[int](), Counter[int]()
+        rows = []
+        actual = Counter[int]()
+        predicted = Counter[int]()
         for (true, predicted_class), count in self.counts.items():
             actual[true] += count
             predicted[predicted_class] += count
         for number, name in enumerate(names[: self.classes]):
-            right, totals = self.counts[number, number], (predicted[number], actual[number])
+            right = self.counts[number, number]
+            totals = (predicted[number], actual[number])
             rows.append([name, *(right / total if total else None for total in totals), *reversed(totals), right])
         return rows
 
@@ -66,7 +69,8 @@ def write_report(
 ) -> str:
     """`sample_names` and `images` belong to the tally's mistakes. Returns a short table for the console."""
     names = [*classes, *map(str, range(len(classes), tally.classes))]
-    header, rows = ["class", "precision", "recall", "count", "predicted", "correct"], tally.per_class(names)
+    header = ["class", "precision", "recall", "count", "predicted", "correct"]
+    rows = tally.per_class(names)
     write_csv(folder / f"{split}-classes.csv", [header, *rows])
     pairs = ([names[true], names[guess], count] for (true, guess), count in sorted(tally.counts.items()))
     write_csv(folder / f"{split}-confusion.csv", [["true", "predicted", "count"], *pairs])

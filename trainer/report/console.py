@@ -27,8 +27,11 @@ def _number(value: float | None) -> str:
 
 class Console:
     def __init__(self, steps_done: int, last_step: int, epoch_steps: int) -> None:
-        self._first_step, self._last_step, self._epoch_steps = steps_done, last_step, epoch_steps
-        self._started, self._last_line = time.monotonic(), -_LINE_SECONDS
+        self._first_step = steps_done
+        self._last_step = last_step
+        self._epoch_steps = epoch_steps
+        self._started = time.monotonic()
+        self._last_line = -_LINE_SECONDS
         self._bar = None
         if sys.stdout.isatty():
             self._bar = tqdm(
@@ -55,7 +58,8 @@ class Console:
             self._bar.set_postfix_str(figures, refresh=False)
         now = time.monotonic()
         if now - self._last_line >= _LINE_SECONDS:
-            self._last_line, taken = now, step - self._first_step
+            self._last_line = now
+            taken = step - self._first_step
             if taken > 1:
                 figures += f", {tqdm.format_interval((now - self._started) / taken * (self._last_step - step))} left"
             where = f"{self._epoch(step)}, step {step}/{self._last_step}"

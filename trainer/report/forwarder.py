@@ -19,7 +19,8 @@ from trainer.storage.files import read_json, write_json
 from trainer.storage.run_folder import RunFolder
 
 Row = dict[str, Any]
-_PERIOD_SECONDS, _ROWS_AT_ONCE = 3, 40
+_PERIOD_SECONDS = 3
+_ROWS_AT_ONCE = 40
 
 
 class Mlflow:
@@ -34,7 +35,8 @@ class Mlflow:
                 found = client.get_experiment_by_name(name := name or "ddp-trainer")
                 experiment = found.experiment_id if found else client.create_experiment(name)
             run_id = client.create_run(experiment, run_name=folder.path.name).info.run_id
-        self.id, self._config = str(run_id), config
+        self.id = str(run_id)
+        self._config = config
 
     def _exists(self, run_id: str) -> bool:
         from mlflow.exceptions import MlflowException
@@ -85,7 +87,8 @@ def _plain(name: str) -> str:
 class Wandb:
     def __init__(self, run_id: str | None, folder: RunFolder, config: Row) -> None:
         self.id = os.environ.get("WANDB_RUN_ID") or run_id or uuid.uuid4().hex[:12]
-        self._folder, self._config = folder, config
+        self._folder = folder
+        self._config = config
 
     def begin(self) -> None:
         import wandb
@@ -108,7 +111,8 @@ class Wandb:
 class Forwarder:
     def __init__(self, name: str, folder: RunFolder) -> None:
         self._kind = {"mlflow": Mlflow, "wandb": Wandb}[name]
-        self._folder, self._file = folder, folder.path / f"{name}.json"
+        self._folder = folder
+        self._file = folder.path / f"{name}.json"
         self._config = read_json(folder.logs / f"{name}-config.json")
         self._sent: Row = {"id": None, "step": -1, "tags": [], **read_json(self._file)}
         self._tracker: Any = None
@@ -145,9 +149,11 @@ class Forwarder:
 
 
 def main(name: str, folder: str) -> int:
-    forwarder, pause = Forwarder(name, RunFolder(folder)), 0.0
+    forwarder = Forwarder(name, RunFolder(folder))
+    pause = 0.0
     while True:
-        is_last, started = bool(select.select([sys.stdin], [], [], pause)[0]), time.process_time()
+        is_last = bool(select.select([sys.stdin], [], [], pause)[0])
+        started = time.process_time()
         try:
             forwarder.catch_up(is_last)
         except Exception:

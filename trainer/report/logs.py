@@ -23,7 +23,8 @@ class RankLog(logging.Handler):
         self._rank = rank
         self._file: logging.FileHandler | None = None
         self._early: deque[logging.LogRecord] = deque(maxlen=1000)  # from before the run's folder was known
-        _LOGGER.handlers, _LOGGER.propagate = [self], False
+        _LOGGER.handlers = [self]
+        _LOGGER.propagate = False
         _LOGGER.setLevel(logging.INFO)
         tqdm.monitor_interval = 0  # its thread could hold a lock when loader workers are forked
 

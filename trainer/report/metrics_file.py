@@ -27,14 +27,16 @@ class MetricsFile:
         with replacing(path, durable=True) as aside, open(aside, "wb") as file:
             for row in read_rows(path):
                 if row["step"] <= steps_done:
-                    self._last, self._line = row, to_json(row).encode() + b"\n"
+                    self._last = row
+                    self._line = to_json(row).encode() + b"\n"
                     file.write(self._line)
         self.file = GrowingFile(path)
 
     def add(self, step: int, tags: dict[str, float]) -> dict[str, float]:
         """Add the tags to the step's row, and return those that it did not have yet."""
         if self._last.get("step") != step:
-            self._last, self._line = {"step": step}, b""
+            self._last = {"step": step}
+            self._line = b""
         new = {tag: value for tag, value in tags.items() if tag not in self._last}
         self._last.update(tags)
         self.file.take_back(len(self._line))

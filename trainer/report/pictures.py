@@ -13,8 +13,13 @@ from torch import Tensor
 from trainer.errors import UserError
 
 MOST_IMAGES = 32
-_COLUMNS, _TILE, _LINE, _MARGIN = 8, 144, 15, 6
-_MOST_CLASSES, _CELL, _LABEL = 25, 38, 150
+_COLUMNS = 8
+_TILE = 144
+_LINE = 15
+_MARGIN = 6
+_MOST_CLASSES = 25
+_CELL = 38
+_LABEL = 150
 
 
 @functools.cache
@@ -69,10 +74,12 @@ def as_picture(image: Any) -> Image.Image:
 
 def sheet(images: list[Image.Image], captions: list[list[str]] | None = None) -> Image.Image:
     columns = min(len(images), _COLUMNS)
-    width, height = _TILE + _MARGIN, _TILE + _MARGIN + (_LINE * len(captions[0]) + _MARGIN if captions else 0)
+    width = _TILE + _MARGIN
+    height = _TILE + _MARGIN + (_LINE * len(captions[0]) + _MARGIN if captions else 0)
     page = Image.new("RGB", (columns * width + _MARGIN, math.ceil(len(images) / columns) * height + _MARGIN), "white")
     for number, image in enumerate(images):
-        left, top = _MARGIN + number % columns * width, _MARGIN + number // columns * height
+        left = _MARGIN + number % columns * width
+        top = _MARGIN + number // columns * height
         method = Image.Resampling.NEAREST if image.width < _TILE / 2 else Image.Resampling.BICUBIC
         page.paste(image.resize((_TILE, _TILE), method), (left, top))
         for line, text in enumerate(captions[number] if captions else []):
@@ -95,7 +102,8 @@ def confusion(counts: Counter[tuple[int, int]], names: list[str]) -> Image.Image
     draw = ImageDraw.Draw(page)
     draw.text((_MARGIN, side + _MARGIN), title, "black", _font())
     for row, true in enumerate(shown):
-        middle, name = _LABEL + row * _CELL + _CELL // 2, _fit(names[true], _LABEL - 2 * _MARGIN)
+        middle = _LABEL + row * _CELL + _CELL // 2
+        name = _fit(names[true], _LABEL - 2 * _MARGIN)
         draw.text((_LABEL - _MARGIN, middle), name, "black", _font(), "rm")
         heading = Image.new("RGB", (_LABEL, _CELL), "white")
         ImageDraw.Draw(heading).text((_MARGIN, _CELL // 2), name, "black", _font(), "lm")
@@ -104,7 +112,8 @@ def confusion(counts: Counter[tuple[int, int]], names: list[str]) -> Image.Image
             count = counts[true, predicted]
             strength = math.sqrt(count / totals[true]) if count else 0.0
             ink = (30, 100, 180) if true == predicted else (200, 50, 30)
-            left, top = _LABEL + column * _CELL, _LABEL + row * _CELL
+            left = _LABEL + column * _CELL
+            top = _LABEL + row * _CELL
             colour = tuple(round(255 + (part - 255) * strength) for part in ink)
             draw.rectangle((left, top, left + _CELL, top + _CELL), colour, "lightgrey")
             if count:

@@ -59,17 +59,20 @@ class Recorder:
     def open(self, folder: RunFolder, run: RunDescription, **summary: Any) -> None:
         from trainer.report.board import Board  # a slow import that the other ranks can do without
 
-        self._folder, self._run = folder, run
+        self._folder = folder
+        self._run = run
         speed = read_json(folder.summary).get("samples_per_second")
         self._summary: dict[str, Any] = {"samples_per_second": speed, "val": None, "test": None, **summary}
-        self._summary_time, self._has_hyperparameters = 0.0, False
+        self._summary_time = 0.0
+        self._has_hyperparameters = False
         self._has_inputs = run.steps_done > 0
         write_json(folder.summary, self._summary)
         self._metrics = MetricsFile(folder.metrics, run.steps_done)
         self._board = Board(folder.tensorboard, run.steps_done)
         self._board.describe_run(run.config_text, run.steps_done + bool(run.steps_done))
         self._console = Console(run.steps_done, run.last_step, run.epoch_steps)
-        self.files, self.is_open = [self._metrics.file, self._board.file], True
+        self.files = [self._metrics.file, self._board.file]
+        self.is_open = True
 
     def advance(self, step: int) -> None:
         if self.is_open:

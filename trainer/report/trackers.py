@@ -28,7 +28,8 @@ def require_trackers(names: list[str]) -> None:
 
 class Trackers:
     def __init__(self, names: list[str], folder: RunFolder, config: dict[str, Any]) -> None:
-        self._folder, self._processes = folder, {}
+        self._folder = folder
+        self._processes = {}
         for name in dict.fromkeys(names):
             (folder.logs / f"{name}-config.json").write_text(json.dumps(flatten(config), default=str))
             with open(folder.logs / f"{name}.log", "ab") as output:

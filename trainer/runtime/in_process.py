@@ -31,7 +31,9 @@ _calls = itertools.count(1)
 
 @contextmanager
 def session_in_process(overrides: list[str], given: Given) -> Iterator[tuple[Job, Session]]:
-    launch, arguments, began = Launch.from_environment(next(_calls)), parse(overrides, given), time.time()
+    launch = Launch.from_environment(next(_calls))
+    arguments = parse(overrides, given)
+    began = time.time()
     if arguments.multirun or arguments.for_hydra or arguments.show:
         raise UserError("overrides takes only key=value. For a sweep, call trainer.fit in a loop.")
     if dist.is_initialized():

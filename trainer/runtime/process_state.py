@@ -26,7 +26,9 @@ _SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal
 
 @contextmanager
 def borrowed_process() -> Iterator[None]:
-    logger, cudnn, matmul = logging.getLogger("trainer"), torch.backends.cudnn, torch.backends.cuda.matmul
+    logger = logging.getLogger("trainer")
+    cudnn = torch.backends.cudnn
+    matmul = torch.backends.cuda.matmul
     with ExitStack() as undo, warnings.catch_warnings():
         for owner, names in (
             (logger, ("handlers", "propagate")),

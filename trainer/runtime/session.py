@@ -64,7 +64,8 @@ class Session:
         return session
 
     def connect(self, config: Config) -> None:
-        world, launch = self.world, self.rendezvous.launch
+        world = self.world
+        launch = self.rendezvous.launch
         if launch.distributed and launch.one_node:  # nothing then needs to listen on the network
             loopback = socket.if_indextoname(1)
             os.environ.setdefault("GLOO_SOCKET_IFNAME", loopback)
@@ -84,13 +85,15 @@ class Session:
         self._map_devices()
 
     def _map_devices(self) -> None:
-        world, remark = self.world, None
+        world = self.world
+        remark = None
         mine = f"rank {world.rank}: {socket.gethostname()} {world.device}"
         self.watch.describe(launch_blocking=cuda.blocks_launches())
         if world.on_gpu:
             address, uuid = cuda.identity(world.device)
             self.watch.describe(gpu_uuid=uuid)
-            mine, remark = f"{mine} ({address})", drivers.other_numbering(world.device.index, address)
+            mine = f"{mine} ({address})"
+            remark = drivers.other_numbering(world.device.index, address)
         self.device_map, remarks = map(list, zip(*world.all_gather_object((mine, remark)), strict=True))
         log.info("%s", some(self.device_map, 16))
         if any(remarks):
@@ -117,7 +120,8 @@ class Session:
 
     def tune(self, config: Config, info: DataInfo, is_sharded: bool = False) -> None:
         """Tune the device, threads and cores. Call this after preparing the data, which may use every core."""
-        world, launch = self.world, self.rendezvous.launch
+        world = self.world
+        launch = self.rendezvous.launch
         world.begin_job(config.watch.gpu_marks and config.train.fast_paths)
         if world.on_gpu:
             self.cleanup.enter_context(cuda.tuned(config.train))

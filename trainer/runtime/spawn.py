@@ -22,7 +22,8 @@ def launch(ranks: int, words: list[str], objects: dict[str, Any], folder: RunFol
     import cloudpickle  # unlike pickle, it sends classes that a notebook or a script defines
 
     with tempfile.TemporaryDirectory(prefix="ddp-trainer-") as scratch:
-        parcel, mistake_file = Path(scratch, "objects"), Path(scratch, _MISTAKE)
+        parcel = Path(scratch, "objects")
+        mistake_file = Path(scratch, _MISTAKE)
         try:
             with open(parcel, "wb") as file:
                 cloudpickle.dump(objects, file)
@@ -73,5 +74,6 @@ def _note_mistake(error: UserError, path: Path) -> None:
 if __name__ == "__main__":
     from trainer.__main__ import main
 
-    parcel, keys = Path(sys.argv.pop(1)), json.loads(sys.argv.pop(1))
+    parcel = Path(sys.argv.pop(1))
+    keys = json.loads(sys.argv.pop(1))
     sys.exit(main(Given(dict.fromkeys(keys), parcel), lambda error: _note_mistake(error, parcel.with_name(_MISTAKE))))

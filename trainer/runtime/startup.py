@@ -68,7 +68,8 @@ def open_session(
 
 def _agree_on_jobs(arguments: Arguments, rendezvous: Rendezvous, root: str | None, fresh: str) -> list[Job]:
     """Build the same jobs on all ranks. Only rank 0 reads the run's folder and resolves the interpolations."""
-    jobs, first = [], rendezvous.launch.rank == 0
+    jobs = []
+    first = rendezvous.launch.rank == 0
     for name, settings in arguments.jobs():
         folder = job_folder(root or fresh, name, arguments.multirun)
         saved = rendezvous.decide(read_saved_config(folder) if first else None, lambda texts: texts[0])
@@ -100,7 +101,8 @@ def _find_differences(facts: list[dict[str, str]]) -> dict[str, Any] | None:
     if not odd:
         return None
     reference = views.index(commonest)
-    usual, other = facts[reference], facts[odd[0]]
+    usual = facts[reference]
+    other = facts[odd[0]]
     keys = [key for key in {**usual, **other} if usual.get(key) != other.get(key)]
     details = some([f"{key} is {other.get(key)} and not {usual.get(key)}" for key in keys], 3)
     message = f"rank {spans(odd)} differs from rank {reference}: its {details}"

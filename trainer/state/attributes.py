@@ -22,7 +22,8 @@ class Attributes:
 
     def __init__(self, model: nn.Module, task: Any, warns: bool, world: World | None = None) -> None:
         """With `warns`, an attribute that comes to differ between the ranks is reported once."""
-        self._warns, self._world = warns, world
+        self._warns = warns
+        self._world = world
         of_task = task.named_modules(prefix="task") if isinstance(task, nn.Module) else [("task", task)]
         self._owners: dict[str, Any] = {**dict(model.named_modules(prefix="model")), **dict(of_task)}
         own = {id(owner) for owner in _of_own_classes(self._owners.values())}
@@ -90,7 +91,8 @@ class Attributes:
     def _write(self, values: dict[str, Any]) -> None:
         for key in values.keys() & self._at_start.keys():
             path, _, name = key.rpartition(".")
-            value, present = values[key], getattr(self._owners[path], name)
+            value = values[key]
+            present = getattr(self._owners[path], name)
             if isinstance(value, Tensor) and value is not present:
                 value = value.to(present.device if isinstance(present, Tensor) else "cpu", copy=True)
             setattr(self._owners[path], name, value)

@@ -12,7 +12,8 @@ Flags = dict[str, dict[str, bool]]  # under requires_grad by parameter name, and
 
 class Freezing:
     def __init__(self, model: nn.Module, parameters: dict[str, nn.Parameter], world: World) -> None:
-        self._model, self._world = model, world
+        self._model = model
+        self._world = world
         self._owners: dict[str, dict[str, Any]] = {"requires_grad": parameters, "training": dict(model.named_modules())}
         self._changes: Flags = {flag: {} for flag in self._owners}
         self._parameters = list(parameters.values())
@@ -77,7 +78,8 @@ class Freezing:
 
     def optimized(self) -> dict[str, nn.Parameter]:
         """Return the optimizer's parameters. As in a plain loop, one that is frozen for a while keeps its momentum."""
-        named, changed = self._owners["requires_grad"], self._changes["requires_grad"]
+        named = self._owners["requires_grad"]
+        changed = self._changes["requires_grad"]
         return {name: parameter for name, parameter in named.items() if parameter.requires_grad or name in changed}
 
     def state_dict(self) -> Flags | None:

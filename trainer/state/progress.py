@@ -118,22 +118,27 @@ class Progress:
                 self.best_step,
             )
             self.forget_record()
-        self.val_fingerprint, self.val_varies = fingerprint, self.val_varies or (changed and not first_of_job)
+        self.val_fingerprint = fingerprint
+        self.val_varies = self.val_varies or (changed and not first_of_job)
 
     def judge(self, config: Config, counts: bool) -> float:
         """Record this step's validation scores and return the monitored one. With `counts`, update patience too."""
         tags = tags_of(self.scores)
         name = monitored_tag(config, tags)
-        monitored, value = f"{direction(config, name, self.monitored)} {name}", tags[name]
+        monitored = f"{direction(config, name, self.monitored)} {name}"
+        value = tags[name]
         if self.monitored not in (None, monitored):
             self.forget_record()
         self.monitored = monitored
         if beats(value, self.best, monitored):
-            self.best, self.best_step = value, self.step
+            self.best = value
+            self.best_step = self.step
         if not counts:
             return value
         if beats(value, self.best_of_epochs, monitored):
-            self.best_of_epochs, self.stale_epochs, self.plateau_epochs = value, 0, 0
+            self.best_of_epochs = value
+            self.stale_epochs = 0
+            self.plateau_epochs = 0
             return value
         self.stale_epochs += 1
         self.plateau_epochs += 1

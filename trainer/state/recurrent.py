@@ -14,7 +14,8 @@ class RecurrentState:
     """The state is kept per micro-batch, but saved per stream, so that a run can resume on any number of ranks."""
 
     def __init__(self, stream_count: int | None, world: World) -> None:
-        self.stream_count, self._world = stream_count, world
+        self.stream_count = stream_count
+        self._world = world
         self._by_start: dict[int, Any] = {}
         self._loaded: Any = None
 

@@ -8,7 +8,8 @@ from trainer.errors import UserError, some
 class FirstGradients:
     def __init__(self, trained: dict[str, nn.Parameter], held: dict[str, nn.Parameter], allows_unused: bool) -> None:
         """`held` are the parameters that a task refers to, and that no optimizer has."""
-        self._named, self._held = list(trained.items()), held
+        self._named = list(trained.items())
+        self._held = held
         self._allows_unused = allows_unused
         self._reached: set[Tensor] = set()  # what has had a gradient in this pass
         watched = [*trained.values(), *held.values()]

@@ -37,8 +37,10 @@ _LOSS = "loss"
 _TRIALS, _DEVIATIONS = 12, 5  # for a task that draws random numbers
 # A figure's value for each item, in the doubled batch over that in the single one, is 1 for a sum and 0.5 for a mean.
 # It is 2 for a sum that has been multiplied by its count.
-_MEAN, _SUM = (0.3, 0.7), 0.99
-_WHOLE_ROWS, _WHOLE_COPIES = 16, 4
+_MEAN = (0.3, 0.7)
+_SUM = 0.99
+_WHOLE_ROWS = 16
+_WHOLE_COPIES = 4
 _CUT_ROWS = 16
 _ROUNDING = {"fp32": 2e-3, "fp16": 1e-2, "bf16": 3e-2}  # of a loss; fp32 may be TensorFloat-32
 
@@ -47,9 +49,12 @@ class MeanCheck:
     """Looks at the first batch that it is shown. What is surely a mean is refused, and a doubt is a warning."""
 
     def __init__(self, parts: Parts, precision: str, device: torch.device, is_new: bool = False) -> None:
-        self._parts, self._precision, self._device = parts, precision, device
+        self._parts = parts
+        self._precision = precision
+        self._device = device
         self._is_new = is_new  # the task is scored without having been trained with, so there is no graph to go by
-        self.is_due, self._doubts = parts.task.is_users and not parts.task.is_composite, dict[str, str]()
+        self.is_due = parts.task.is_users and not parts.task.is_composite
+        self._doubts: dict[str, str] = {}
         self._has_warned = False
         self.is_whole_due = parts.task.is_users  # a WholeBatch shows its loss to `of_whole_batch`
 
@@ -57,7 +62,8 @@ class MeanCheck:
         self._batch, self._samples = map_tensors(lambda tensor: tensor, batch), samples  # the task may pop a key
 
     def before_backward(self, outcome: Outcome) -> None:
-        self._count, self._doubts = float(outcome.weight or 0), {}
+        self._count = float(outcome.weight or 0)
+        self._doubts = {}
         is_trained = self._parts.model.training and outcome.loss is not None
         self._may_mix = is_trained and (isinstance(outcome.metrics, Sums) or compat.may_mix_samples(outcome.loss))
         if self._count <= 1:
@@ -71,7 +77,9 @@ class MeanCheck:
                 self._doubts.setdefault(name, "possible")
 
     def after_backward(self) -> None:
-        batch, self._batch, self.is_due = self._batch, None, False
+        batch = self._batch
+        self._batch = None
+        self.is_due = False
         if self._doubts.get(_LOSS) == "certain":
             return self._report(_LOSS, "is a mean", True)
         ratios = self._ratios(batch) if self._doubts else {}
@@ -99,7 +107,8 @@ class MeanCheck:
         # Halves may happen to have equally many boxes, so the first sample goes alone.
         cuts = sorted({0, 1, rows // 2, rows})
         parts = [slice(0, rows), *itertools.starmap(slice, itertools.pairwise(cuts))]
-        gaps, sizes = list[float](), list[float]()
+        gaps: list[float] = []
+        sizes: list[float] = []
         with self._trials() as score, torch.no_grad(), ExitStack() as undo:
             for module in filter(is_random_or_batchwise, self._parts.model.modules()):
                 undo.enter_context(evaluation_mode(module))
@@ -121,7 +130,8 @@ class MeanCheck:
     @contextmanager
     def _trials(self) -> Iterator[Callable[[Any], Any] | None]:
         """Yield what scores a batch with a copy of the task, and leaves no trace. An error only ends the block."""
-        parts, buffers = self._parts, Buffers(self._parts.modules)
+        parts = self._parts
+        buffers = Buffers(self._parts.modules)
         if parts.equal_passes:  # the other ranks would not join its collectives
             yield None
             return
@@ -174,7 +184,8 @@ class MeanCheck:
 
         try:
             fresh_loss = _copier(self._parts.task.source.loss, None)
-            once, twice = figures(_WHOLE_COPIES), figures(2 * _WHOLE_COPIES)
+            once = figures(_WHOLE_COPIES)
+            twice = figures(2 * _WHOLE_COPIES)
         except Exception:  # the loss takes batches of one size only, or cannot be copied
             return {}
         return {name: twice[name] / once[name] for name in once.keys() & twice.keys() if once[name]}
@@ -213,7 +224,8 @@ class MeanCheck:
                 return float(outcome.count), values
 
             for _ in range(1 if score(1) == score(1) else _TRIALS):
-                (count, once), (doubled_count, twice) = score(1), score(2)
+                (count, once) = score(1)
+                (doubled_count, twice) = score(2)
                 if not math.isclose(doubled_count, 2 * count, rel_tol=0.25):
                     return {}
                 for name in once.keys() & twice.keys():

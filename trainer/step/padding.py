@@ -21,7 +21,9 @@ class Padding:
     """Holds one batch of real samples, which a rank passes through the model whenever it has none of its own."""
 
     def __init__(self, parts: Parts, loader: Loader, micro_batch: MicroBatch, world: World) -> None:
-        self._modules, self._world, self._batch = parts.modules, world, loader.peek(micro_batch)
+        self._modules = parts.modules
+        self._world = world
+        self._batch = loader.peek(micro_batch)
         if self._batch is None:
             raise UserError("none of the first samples can be read, and the ranks need some as padding. Repair them.")
         self._batch = parts.arranger()(self._batch)

@@ -92,13 +92,15 @@ class EmbeddingStore:
     """
 
     def __init__(self, rows: int) -> None:
-        self._rows, self._used = rows, 0
+        self._rows = rows
+        self._used = 0
         self._tensors: Embeddings = ()
 
     def keep(self, found: Embeddings) -> Embeddings:
         self._tensors = self._tensors or tuple(each.new_empty((self._rows, *each.shape[1:])) for each in found)
         _require_one_form([_form(self._tensors), _form(found)])
-        start, self._used = self._used, self._used + len(found[0])
+        start = self._used
+        self._used = self._used + len(found[0])
         return tuple(room[start : self._used].copy_(each) for room, each in zip(self._tensors, found, strict=True))
 
     def kept(self) -> Embeddings:
@@ -278,7 +280,8 @@ def _product(found: Embeddings, share: Share) -> Tensor:
 
 def _require_same(now: Embeddings, before: Embeddings) -> None:
     for new, old in zip(now, before, strict=True):
-        new, old = new.detach().double(), old.double()
+        new = new.detach().double()
+        old = old.double()
         if new.shape != old.shape or (new.numel() and (new - old).abs().max() > _ROUNDING * old.abs().max()):
             raise UserError(
                 "WholeBatch's embed gave other values when it was run again, so the gradient would be wrong. Draw only "

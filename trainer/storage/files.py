@@ -78,7 +78,8 @@ class GrowingFile:
 
     def __init__(self, path: Path) -> None:
         self._descriptor = os.open(path, os.O_WRONLY | os.O_CREAT, 0o666)
-        self._written, self._pending = os.fstat(self._descriptor).st_size, bytearray()
+        self._written = os.fstat(self._descriptor).st_size
+        self._pending = bytearray()
 
     def write(self, data: bytes) -> None:
         self._pending += data

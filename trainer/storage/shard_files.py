@@ -31,7 +31,10 @@ class ShardFiles:
     def __init__(
         self, folder: Path, count: int, load: Callable[[Path], Any], release: Callable[[Tensor], None]
     ) -> None:
-        self._folder, self.count, self._load, self.release = folder, count, load, release
+        self._folder = folder
+        self.count = count
+        self._load = load
+        self.release = release
         self._opened: dict[int, dict[str, Tensor]] = {}
 
     def tensors(self, number: int) -> dict[str, Tensor]:
@@ -50,7 +53,8 @@ class ShardFiles:
                 raise ValueError(f"{self._folder.name}/{file_name(number)} belongs to another rank or step")
 
     def _problem(self, number: int, checksums: bool) -> str | None:
-        path, name = self._folder / file_name(number), f"{self._folder.name}/{file_name(number)}"
+        path = self._folder / file_name(number)
+        name = f"{self._folder.name}/{file_name(number)}"
         try:
             path.stat()
             if checksums:
@@ -75,7 +79,8 @@ class Pieces(Tensor):
 
     def __new__(cls, files: ShardFiles, entry: dict[str, Any]) -> Any:
         pieces = compat.wrapper_tensor(cls, entry["shape"], entry["dtype"])
-        pieces.files, pieces.key = files, entry[SHARD]
+        pieces.files = files
+        pieces.key = entry[SHARD]
         return pieces
 
     def __init__(self, files: ShardFiles, entry: dict[str, Any]) -> None:

@@ -19,7 +19,9 @@ from trainer.storage.shard_files import ShardFiles, with_pieces
 
 # Format 2 has a `base`, and leaves out its weights. Format 3 is an index to `shards`, with a `base` or without.
 # Other runs keep to format 1, which earlier releases read.
-WHOLE_FORMAT, ADAPTERS_FORMAT, SHARDED_FORMAT = 1, 2, 3
+WHOLE_FORMAT = 1
+ADAPTERS_FORMAT = 2
+SHARDED_FORMAT = 3
 FORMAT = SHARDED_FORMAT
 
 _LARGE_PARTS = ("model", "averaged", "optimizer")

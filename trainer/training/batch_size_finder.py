@@ -67,7 +67,8 @@ def _search(parts: Parts, loader: Loader, config: Config, precision: str, world:
         ballast = None if parts.sharding else _ballast(parts, config, world, accumulates=size < share)
         if (batch := loader.peek(micro_batch)) is not None:
             seed_micro_batch(micro_batch, world)
-            task, batch = parts.task.copied(), copy.deepcopy(world.upload(parts.arranger()(batch)))
+            task = parts.task.copied()
+            batch = copy.deepcopy(world.upload(parts.arranger()(batch)))
             with parts.sharding.training_pass() if parts.sharding else nullcontext():
                 with autocast(precision, world.device):
                     loss = task(parts.model, loader.finish(batch), None).loss
@@ -75,7 +76,8 @@ def _search(parts: Parts, loader: Loader, config: Config, precision: str, world:
         del ballast
 
     # Only the sizes that cut a rank's share evenly make a difference.
-    sizes, found = sorted({ceil_div(share, count) for count in range(1, share + 1)}), 0
+    sizes = sorted({ceil_div(share, count) for count in range(1, share + 1)})
+    found = 0
     if parts.sharding:
         found = _grow(take_pass, sizes, parts, config, world)
         buffers.restore(before)
@@ -84,7 +86,8 @@ def _search(parts: Parts, loader: Loader, config: Config, precision: str, world:
     while sizes:
         with world.slow_start():
             fits, problem = _attempt(functools.partial(take_pass, size))
-            agreed, problem = world.all_agree(fits), world.first_problem(problem)
+            agreed = world.all_agree(fits)
+            problem = world.first_problem(problem)
         for parameter in parts.trained().values():
             parameter.grad = None
         world.release_memory()

@@ -17,7 +17,8 @@ from trainer.storage.torch_files import copy_out
 @contextmanager
 def best_weights(state: TrainState, folder: RunFolder) -> Iterator[None]:
     """All ranks must enter it, and the present step must be saved: its weights come back from their file."""
-    progress, world = state.progress, state.strategy.world
+    progress = state.progress
+    world = state.strategy.world
     is_averaged = "_averaged/" in (progress.monitored or "")
     if progress.best_step in (None, progress.step) and not is_averaged:
         yield
@@ -35,7 +36,8 @@ def best_weights(state: TrainState, folder: RunFolder) -> Iterator[None]:
 
 @torch.no_grad()
 def _load(state: TrainState, weights: Weights) -> None:
-    own, strategy = state.model.state_dict(keep_vars=True), state.strategy
+    own = state.model.state_dict(keep_vars=True)
+    strategy = state.strategy
     others = {}
     for name, value in weights.state.items():
         if isinstance(own.get(name), nn.Parameter):

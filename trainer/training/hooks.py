@@ -42,8 +42,14 @@ class Hooks:
             moment: [getattr(hook, moment) for hook in hooks.values() if hasattr(hook, moment)] for moment in _MOMENTS
         }
         self._stateful = {name: hook for name, hook in hooks.items() if hasattr(hook, "state_dict")}
-        self._progress, self._epoch_steps, self._world, self._has_any = progress, epoch_steps, world, bool(hooks)
-        self.model, self.rank, self.recorder, self.wants_stop = model, world.rank, recorder, False
+        self._progress = progress
+        self._epoch_steps = epoch_steps
+        self._world = world
+        self._has_any = bool(hooks)
+        self.model = model
+        self.rank = world.rank
+        self.recorder = recorder
+        self.wants_stop = False
         self.device = world.device
         self.ema = ema
         self._modules = list(model.modules())

@@ -167,7 +167,8 @@ class MetricsLogger:
         self._recorder.close()
 
     def _standing(self) -> dict[str, Any]:
-        progress, speed = self._progress, self._throughput.steady()
+        progress = self._progress
+        speed = self._throughput.steady()
         return {
             "step": progress.step,
             "epoch": progress.step // self._epoch_steps,

@@ -302,8 +302,8 @@ def build_validator(parts: TrainingParts, state: TrainState, job: Job, config: C
     return Validator(evaluator, parts.loaders, state)
 
 
-def preview_of(parts: TrainingParts, config: Config) -> str:
+def preview_of(parts: TrainingParts, config: Config) -> str | None:
     """Return the first training samples with their scored tokens marked, if the trainer has tokenised them."""
     if parts.info.tokenizer is None or not is_built_in(config.data):
-        return ""
+        return None
     return preview(first_batch(parts.loaders["train"], config.preview.samples), parts.info, target_kind(config))

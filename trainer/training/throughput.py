@@ -36,8 +36,10 @@ class Throughput:
 
     def recent(self) -> float | None:
         """Samples per second since the last call."""
-        samples, seconds = self._samples - self._read_samples, self._seconds - self._read_seconds
-        self._read_samples, self._read_seconds = self._samples, self._seconds
+        samples = self._samples - self._read_samples
+        seconds = self._seconds - self._read_seconds
+        self._read_samples = self._samples
+        self._read_seconds = self._seconds
         return samples / seconds if seconds else None
 
 
@@ -45,7 +47,8 @@ class Breakdown:
     def __init__(self, world: World, step: int) -> None:
         self._world = world
         self._before = self._totals(step, 0)  # the heartbeat's clock may have run through earlier jobs of a sweep
-        self._suspect, self._windows = (-1, ""), 0
+        self._suspect = (-1, "")
+        self._windows = 0
         self._bounds: Counter[str] = Counter()
 
     def _totals(self, step: int, work_done: int) -> list[float]:
@@ -62,7 +65,9 @@ class Breakdown:
         # If the host hardly waits for its GPU, then the GPU is waiting for the host.
         launch_bound = world.steps_ahead and waiting < _HARDLY * (data + compute)
         if own := world.marks.seconds():
-            data, compute, waiting = (min(data, own["data"]), sum(own[p] for p in _PARTS["compute"]), own["reduce"])
+            data = min(data, own["data"])
+            compute = sum(own[p] for p in _PARTS["compute"])
+            waiting = own["reduce"]
         table = torch.zeros(world.size, 5, dtype=torch.float64)
         table[world.rank] = torch.tensor([data, compute, waiting, samples, launch_bound], dtype=torch.float64)
         world.all_reduce(table)

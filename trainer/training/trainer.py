@@ -18,7 +18,7 @@ from trainer.checkpoint.saver import Saver
 from trainer.checkpoint.weights import Weights, read_on_all_ranks
 from trainer.config.job import Job
 from trainer.errors import Diverged
-from trainer.loader.base import Loaded
+from trainer.loader.base import Loaded, Loader
 from trainer.loader.sampler import BatchSampler
 from trainer.report.recorder import Recorder
 from trainer.report.trackers import Trackers
@@ -95,9 +95,9 @@ class Trainer:
         self.frozen_guard = FrozenGuard(self.parts.task.frozen, self.world)
         self.step: Step = self.builder.step(self.state)
         self.validator = build_validator(self.parts, self.state, job, self.config)
-        self.preview = "" if resumption.step else preview_of(self.parts, self.config)
+        self.preview = None if resumption.step else preview_of(self.parts, self.config)
         self.logger = MetricsLogger(job, self.parts, self.state, self.recorder, self.plan.last_step)
-        self.faults = StepFaults(self.state, self.plan, self.parts.loaders["train"])
+        self.faults = StepFaults(self.state, self.plan, self.loaders["train"])
         self.state.load_state_dict(resumption.checkpoint)
 
         self._pending: deque[PendingStep] = deque()  # launched steps whose results have not been read
@@ -116,6 +116,10 @@ class Trainer:
     @property
     def sampler(self) -> BatchSampler:
         return self.builder.inputs.sampler
+
+    @property
+    def loaders(self) -> dict[str, Loader]:
+        return self.parts.loaders
 
     def run(self, folder: RunFolder) -> Status:
         """Train to the end or to an agreed stop, with the run's logs open."""
@@ -200,7 +204,7 @@ class Trainer:
         boundaries = [first + period - first % period for period in periods]
         steps = range(first, min(self.plan.last_step, *boundaries))
         dealt = (self.sampler.micro_batches(step, self.world.rank, self.world.size) for step in steps)
-        return self.parts.loaders["train"].read(itertools.chain.from_iterable(dealt))
+        return self.loaders["train"].read(itertools.chain.from_iterable(dealt))
 
     def _advance(self, batches: Iterator[Loaded]) -> None:
         """Take one step, and let the hooks act on it."""
@@ -273,7 +277,7 @@ class Trainer:
             is_first = not self._has_validated
             self._has_validated = True
             # A bug in evaluation shows the first time, and must not cost the training before it.
-            is_saved = is_first and len(self.parts.loaders) > 1
+            is_saved = is_first and len(self.loaders) > 1
             if is_saved:
                 self.saver.save()
             self._validate(is_first, self._counts_for_patience())
@@ -332,7 +336,7 @@ class Trainer:
         self._read_results()
         limits = self.plan.limits
         limits.shrink(error.tokens)
-        self.builder.inputs.sampler = limits.sampler(self.parts.loaders["train"].split, self.config)
+        self.builder.inputs.sampler = limits.sampler(self.loaders["train"].split, self.config)
         self._rebuild_step()
         self.world.release_memory()
         self.logger.record_settled()

@@ -54,7 +54,8 @@ class Validator:
         return scores | {name.replace(kind, f"{kind}_averaged", 1): each for name, each in averaged.items()}
 
     def _score(self, kind: str, give_up: Callable[[], bool]) -> Scores | None:
-        evaluator, scores = self.evaluator, {}
+        evaluator = self.evaluator
+        scores = {}
         if not (names := names_of(kind, self.loaders)):
             return {}
         evaluator.world.heartbeat.enter("evaluation")
@@ -68,8 +69,11 @@ class Validator:
         return scores
 
     def notice_other_data(self, is_first: bool) -> None:
-        progress, evaluator, names = self.state.progress, self.evaluator, names_of("val", self.loaders)
-        size, known = progress.val_batch_size, progress.val_fingerprint
+        progress = self.state.progress
+        evaluator = self.evaluator
+        names = names_of("val", self.loaders)
+        size = progress.val_batch_size
+        known = progress.val_fingerprint
         is_in_doubt = size and size != evaluator.batch_size and known != self._fingerprint
         if is_in_doubt and known == sum(evaluator.fingerprint_at(self.loaders[name], size or 0) for name in names):
             progress.val_fingerprint = self._fingerprint

@@ -63,7 +63,8 @@ class WorkerSetup:
 
 class Watch:
     def __init__(self, launch: Launch, limits: WatchConfig, run_dir: Path | None, embedded: bool = False) -> None:
-        self._rank, self._closed = launch.rank, threading.Event()
+        self._rank = launch.rank
+        self._closed = threading.Event()
         self._monitor: subprocess.Popen[bytes] | None = None
         self._helper = threading.Thread(target=self._help, name="trainer-watch", daemon=True)
         if launch.attempt_dir:

@@ -71,7 +71,8 @@ class Heartbeat:
     def enter(self, phase: str, step: int | None = None) -> None:
         now = time.perf_counter()
         self.seconds[self.phase] += now - self._since
-        self.phase, self._since = phase, now
+        self.phase = phase
+        self._since = now
         signal = self.signal
         signal.phase = _PHASE_NUMBERS[phase]
         signal.ticks += 1
@@ -96,7 +97,8 @@ class Heartbeat:
     @contextmanager
     def inside(self, fast_path: str) -> Iterator[None]:
         """Record that a fault in this block may be the fast path's. An exception leaves that set, as evidence."""
-        before, self.signal.fast_path = self.signal.fast_path, FAST_PATHS[fast_path]
+        before = self.signal.fast_path
+        self.signal.fast_path = FAST_PATHS[fast_path]
         self.signal.fast_paths_in_use |= FAST_PATHS[fast_path]
         yield
         self.signal.fast_path = before

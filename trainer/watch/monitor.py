@@ -48,10 +48,14 @@ class Monitor:
         self.peers = None
         if len(self.watched_ranks) < self.settings["world_size"]:
             self.peers = Peers(folder, self._report(None))
-        self._step, self._in_step, self._since_sample, self._noted = 0, 0.0, 0.0, False
+        self._step = 0
+        self._in_step = 0.0
+        self._since_sample = 0.0
+        self._noted = False
 
     def run(self) -> None:
-        warned, last = 0.0, time.monotonic()
+        warned = 0.0
+        last = time.monotonic()
         while True:
             time.sleep(_POLL_SECONDS)
             now = time.monotonic()
@@ -67,12 +71,14 @@ class Monitor:
                 # A dying rank's sockets close first, so a survivor's error may be seen before the death.
                 self.states = [watched.state() for watched in self.watched_ranks]
                 return self._end_abandoned() if self._abandoned() else self._conclude(ranks)
-            quiet, timeout = self._job_quiet(), self.settings["timeout"]
+            quiet = self._job_quiet()
+            timeout = self.settings["timeout"]
             if timeout and quiet >= timeout:
                 return self._conclude(self._examine(stuck=True), f"no progress for {quiet:.0f} s")
             if warned and quiet < warned:
                 say("ddp-trainer: progress has returned, and the job goes on.")
-                warned, self.examined = 0.0, None
+                warned = 0.0
+                self.examined = None
             elif not warned and self._warn_after() and quiet >= self._warn_after():
                 warned = quiet
                 self._warn(quiet)
@@ -90,7 +96,9 @@ class Monitor:
         if all(state == "stopped" for state in self.states):
             self.quiet = 0.0  # the whole job is suspended
         elif any(advanced):
-            self.quiet, self.unticked, self._noted = 0.0, 0.0, False
+            self.quiet = 0.0
+            self.unticked = 0.0
+            self._noted = False
         else:
             self.quiet += elapsed
             self.unticked += elapsed
@@ -100,7 +108,8 @@ class Monitor:
         if step != self._step:
             if self._step:
                 self.step_seconds.append(self._in_step)
-            self._step, self._in_step = step, 0.0
+            self._step = step
+            self._in_step = 0.0
         if self.peers:
             self.peers.report = self._report(None)
 

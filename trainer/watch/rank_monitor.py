@@ -29,10 +29,12 @@ _TEARDOWN_SECONDS = 5  # unloading torch takes seconds on a slow machine
 
 class RankMonitor:
     def __init__(self, rank: int, folder: NodeFolder) -> None:
-        self.rank, self._folder = rank, folder
+        self.rank = rank
+        self._folder = folder
         self.signal = map_signal(folder.heartbeat(rank))
         self.process: psutil.Process | None = None
-        self._ticks, self._moved_at = 0, time.monotonic()
+        self._ticks = 0
+        self._moved_at = time.monotonic()
         self._usage: tuple[float, float, int] | None = None
         self._workers: list[psutil.Process] = []
         self._spy: subprocess.Popen[bytes] | None = None
@@ -42,7 +44,8 @@ class RankMonitor:
         return PHASES[self.signal.phase]
 
     def advanced(self) -> bool:
-        before, self._ticks = self._ticks, self.signal.ticks + self.signal.gpu_ticks
+        before = self._ticks
+        self._ticks = self.signal.ticks + self.signal.gpu_ticks
         if self._ticks != before:
             self._moved_at = time.monotonic()
         return self._ticks != before
@@ -91,13 +94,15 @@ class RankMonitor:
         if not self.process or self.signal.waiting or not (cpu_counts or self.phase == "checkpoint"):
             self._usage = None
             return False
-        cpu, transferred = 0.0, 0
+        cpu = 0.0
+        transferred = 0
         for process in self._family():
             with suppress(psutil.Error, AttributeError):
                 cpu += sum(process.cpu_times()[:4])
                 counters = process.io_counters()
                 transferred += counters.read_chars + counters.write_chars + counters.read_bytes  # mapped files too
-        before, self._usage = self._usage, (time.monotonic(), cpu, transferred)
+        before = self._usage
+        self._usage = (time.monotonic(), cpu, transferred)
         if before is None:
             return False
         computing = cpu - before[1] > _BUSY_CORE_SHARE * (self._usage[0] - before[0])
@@ -166,7 +171,8 @@ class RankMonitor:
             error=note.get("error"),
         )
         evidence.quiet_seconds = round(time.monotonic() - self._moved_at, 1)
-        evidence.gpu_uuid, evidence.launch_blocking = note.get("gpu_uuid"), note.get("launch_blocking", False)
+        evidence.gpu_uuid = note.get("gpu_uuid")
+        evidence.launch_blocking = note.get("launch_blocking", False)
         self._read_marks(evidence)
         if with_stacks:
             self._read_stacks(evidence)
@@ -175,11 +181,13 @@ class RankMonitor:
         return evidence
 
     def _read_marks(self, evidence: Evidence) -> None:
-        signal, recently = self.signal, milliseconds() - _STALE_MILLISECONDS
+        signal = self.signal
+        recently = milliseconds() - _STALE_MILLISECONDS
         evidence.gpu_silent = signal.gpu_answered_at < signal.gpu_asked_at < recently
         # A rank that holds the GIL keeps its marks from being read, and what they last said may no longer hold.
         if signal.gpu_answered_at > recently and signal.gpu_step:
-            evidence.gpu_step, evidence.gpu_phase = signal.gpu_step, PHASES[signal.gpu_phase]
+            evidence.gpu_step = signal.gpu_step
+            evidence.gpu_phase = PHASES[signal.gpu_phase]
             evidence.gpu_busy = bool(signal.gpu_busy)
             evidence.gpu_collectives = [signal.forward_collectives, signal.backward_collectives]
             evidence.is_sharded = bool(signal.sharded)

@@ -142,19 +142,25 @@ def _explain_error(failed: list[Evidence], ranks: list[Evidence]) -> Verdict:
     if "advice" in error:
         named = [evidence for evidence in ranks if evidence.rank == error["rank"]]
         verdict = _blame(named, ranks, "exception", "") if named else _nobody(ranks, "exception", "", [])
-        verdict.kind, verdict.message, verdict.advice = error["kind"], error["message"], error["advice"]
+        verdict.kind = error["kind"]
+        verdict.message = error["message"]
+        verdict.advice = error["advice"]
         verdict.waiting = []
         return verdict
     if error["kind"] == "input":
         verdict = _blame([first], ranks, "exception", "")
-        verdict.kind, verdict.message, verdict.advice = "input", error["message"], error["message"]
+        verdict.kind = "input"
+        verdict.message = error["message"]
+        verdict.advice = error["message"]
         return verdict
     kind = next((name for name, pattern in KNOWN_ERRORS.items() if re.search(pattern, error["message"])), "exception")
     if "in rebuild_storage_fd" in error.get("traceback", ""):  # it died while handing over a batch
         kind = "worker_died"
     verdict = _blame([first], ranks, kind, f"raised {error['message']}")
     if kind == "device_assert" and not first.launch_blocking:  # the host heard of it later, somewhere else
-        verdict.step, verdict.where, verdict.innermost = error.get("gpu_step", first.step), None, None
+        verdict.step = error.get("gpu_step", first.step)
+        verdict.where = None
+        verdict.innermost = None
         verdict.phase = first.phase if first.phase == "evaluation" else None
     if kind == "worker_died":
         verdict.phase = "data"  # the rank hears of it by a signal, wherever it happens to be
@@ -169,7 +175,9 @@ def _explain_hang(running: list[Evidence], unknown: list[Evidence], ranks: list[
         behind = [evidence for evidence in busy if _position(evidence) == least]
         if behind[0].unstarted_workers:
             verdict = _blame(behind, ranks, "loader_hang", "waits for a loader worker that never started")
-            verdict.where, verdict.innermost, verdict.advice = None, None, UNSTARTED_WORKER
+            verdict.where = None
+            verdict.innermost = None
+            verdict.advice = UNSTARTED_WORKER
             return verdict
         if behind[0].in_loader_worker:
             return _blame(behind, ranks, "loader_hang", "waits for a loader worker that is stuck")

@@ -14,6 +14,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from trainer.ambient import handling_draws
 from trainer.assembly.optimizer import build_optimizer
 from trainer.assembly.parts import Parts
 from trainer.assembly.task import BoundTask
@@ -28,7 +29,6 @@ from trainer.loader.sampler import BatchSampler
 from trainer.models import classic, convnet, recurrent, zoo
 from trainer.protocols import DataInfo
 from trainer.state.recurrent import RecurrentState
-from trainer.ambient import handling_draws
 from trainer.step.types import Staged
 from trainer.tasks.classification import Classification
 from trainer.tasks.language_model import LanguageModel

@@ -40,7 +40,8 @@ class AttributeWatch:
         now = self.read()
         for key in {**before, **now}:
             if before.get(key) != now.get(key):
-                owner, name = self._owners[key[0]], key[1]
+                owner = self._owners[key[0]]
+                name = key[1]
                 if name in ("_buffers", "_parameters"):  # the entry that was replaced
                     entries = zip(vars(owner)[name], before[key], now[key], strict=False)
                     name = next((entry for entry, old, new in entries if old != new), name)

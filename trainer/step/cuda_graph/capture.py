@@ -5,11 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from trainer.ambient import handling_draws
 from trainer.device.cuda import map_tensors
 from trainer.device.cuda_graph import CudaGraph
 from trainer.device.host_values import HostValues
 from trainer.protocols import Draw
-from trainer.ambient import handling_draws
 from trainer.step.device import DeviceHalf
 from trainer.step.types import Executed, Staged
 
@@ -34,7 +34,8 @@ class Layout:
 
 class CapturedStep:
     def __init__(self, model: nn.Module, device: torch.device) -> None:
-        self._model, self._device = model, device
+        self._model = model
+        self._device = device
         self.graph = CudaGraph(device)
 
     def capture(self, device_half: DeviceHalf, staged: Staged, draw_sizes: list[int]) -> None:

@@ -5,7 +5,7 @@ import itertools
 import random
 import sys
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trainer import ambient, compat, protocols
+from trainer import compat, protocols
 from trainer.ambient import handling_draws
 from trainer.step.cuda_graph.attributes import AttributeWatch
 from trainer.watch.stacks import is_infrastructure
@@ -32,7 +32,8 @@ def reads_device(operator: Any, arguments: list[Any], options: dict[str, Any], d
     tensors = [value for value in arguments if isinstance(value, Tensor)]
     if not any(tensor.device == device for tensor in tensors):
         return False
-    name, tags = str(operator), getattr(operator, "tags", ())
+    name = str(operator)
+    tags = getattr(operator, "tags", ())
     if name.startswith("aten.index."):
         return any(index.dtype == torch.bool for index in tensors[1:])
     if name.startswith("aten._to_copy."):
@@ -46,7 +47,8 @@ class _Recorder(compat.TorchDispatchMode):
 
     def __init__(self, device: torch.device) -> None:
         super().__init__()
-        self.device, self.paused = device, False
+        self.device = device
+        self.paused = False
         self.calls: list[Call] = []
         self.problem: str | None = None
         self.generators = self.host_generators()
@@ -69,7 +71,8 @@ class _Recorder(compat.TorchDispatchMode):
         return operator(*args, **(kwargs or {}))
 
     def _record(self, operator: Any, arguments: list[Any], options: dict[str, Any]) -> str | None:
-        name, place = str(operator), _place()
+        name = str(operator)
+        place = _place()
         if self.host_generators() != self.generators:
             return f"a random number is drawn on the host, for the operation{place}"
         if reads_device(operator, arguments, options, self.device):
@@ -105,14 +108,17 @@ class CaptureCheck:
     """A step is fit for capture when it has no sync, changes no Python state, and repeats itself exactly."""
 
     def __init__(self, attributes: AttributeWatch, device: torch.device) -> None:
-        self._attributes, self._device = attributes, device
+        self._attributes = attributes
+        self._device = device
         self._calls: list[Call] | None = None
         self.problem: str | None = None
         self.draw_sizes: list[int] = []  # of each call to draw_on_host
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        recorder, before, self.draw_sizes = _Recorder(self._device), self._attributes.read(), []
+        recorder = _Recorder(self._device)
+        before = self._attributes.read()
+        self.draw_sizes = []
 
         def draw_unwatched(draw: protocols.Draw) -> Tensor:
             recorder.paused, untouched = True, recorder.host_generators() == recorder.generators

@@ -215,6 +215,7 @@ class GraphedStep:
             self.release()
 
     def release(self) -> None:
-        captured, self._captured = self._captured, None
+        captured = self._captured
+        self._captured = None
         if captured:
             captured.graph.release()

@@ -17,6 +17,7 @@ from trainer.compat.peft import has_adapters
 from trainer.config.job import Job
 from trainer.config.options import is_hub_model
 from trainer.errors import UserError, first_line, some
+from trainer.interfaces.model import info_of
 from trainer.parallel.world import World
 from trainer.protocols import frozen
 from trainer.storage.files import open_large, replacing
@@ -58,15 +59,15 @@ def add_reference(parts: Parts, job: Job, world: World, copied: nn.Module | None
     is_kept = is_reopened and not is_renamed and world.on_first(lambda: bool(kept and kept.exists()))
     source = kept if is_kept else start
     weights = read_on_all_ranks(lambda verify: read_weights(str(source), None, verify), world) if source else None
-    hub = getattr(parts.model, "hub", None) if is_hub_model(job.config.model) else None
+    hub = info_of(parts.model).hub if is_hub_model(job.config.model) else None
     if copied is None:
-        revision = {"revision": hub.origin.revision} if hub else {}
+        revision = {"revision": hub.revision} if hub else {}
         pinned = replace(job, config=replace(job.config, model={**job.config.model, **revision}))
         deferring = hub is not None and defers_weights(world)
         copied = build_model(pinned, parts.info, weights, is_kept, deferring, is_reopened=is_reopened)
     elif weights:
         load_weights(copied, weights, is_kept, job.config.train.fresh)
-    has_own_base = hub is not None and hub.origin.merged and not start
+    has_own_base = hub is not None and hub.has_merged_base and not start
     if kept and is_training and not is_reopened and not has_own_base:
         world.on_first(lambda: _keep_reference(copied, kept))
     parts.task.built_in.reference = frozen(copied)

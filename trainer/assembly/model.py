@@ -17,9 +17,8 @@ from trainer.config.schema import UNSTATED
 from trainer.config.targets import build
 from trainer.deferred import Ranks
 from trainer.errors import UserError
+from trainer.interfaces.model import HubModel, ModelInfo, ModelRequest, SavedAdapters, attach_info, info_of
 from trainer.loader.seeds import derive, seed_host
-from trainer.models.hub.adapters import SavedAdapters
-from trainer.models.hub.building import Request
 from trainer.parallel.world import World
 from trainer.protocols import DataInfo
 
@@ -27,13 +26,13 @@ log = logging.getLogger(__name__)
 
 
 def tokenizer_of(model: nn.Module) -> Any:
-    tokenizer = getattr(model, "tokenizer", None)
-    return tokenizer if hasattr(tokenizer, "pad_token_type_id") else None
+    return info_of(model).tokenizer
 
 
 def with_base_dtype(job: Job, weights: Weights | None, precision: str) -> Job:
     """Settle model.dtype=auto. Adapters that are loaded again get the base that they were trained on."""
-    model, saved = job.config.model, weights.checkpoint if weights else {}
+    model = job.config.model
+    saved = weights.checkpoint if weights else {}
     if not (is_hub_model(model) and model.get("lora_rank") and model.get("dtype") == "auto"):
         return job
     dtype = "bfloat16" if precision == "bf16" else "float32"
@@ -61,7 +60,7 @@ def build_model(
     With `deferring`, the matrices of a hub model are placeholders that know where their values are. `ranks` all make
     this call, and share its work. With `is_reopened`, published weights get the run's own config and tokenizer.
     """
-    request = Request("deferred" if deferring else "whole", is_reopened, ranks=ranks)
+    request = ModelRequest("deferred" if deferring else "whole", is_reopened, ranks=ranks)
     model = _construct(job, info, not (weights and whole), request, weights)
     if weights:
         load_weights(model, weights, whole, job.config.train.fresh)
@@ -76,7 +75,7 @@ def build_outline(
     It gets the adapters that `weights` have.
     """
     logger = logging.getLogger("trainer")
-    request = Request("tokenizer" if with_tokenizer else "outline")
+    request = ModelRequest("tokenizer" if with_tokenizer else "outline")
     with ExitStack() as undo:
         undo.callback(logger.setLevel, logger.level)
         logger.setLevel(logging.ERROR)
@@ -87,7 +86,9 @@ def build_outline(
         return _construct(job, info, False, request, None)  # its constructor looks at values
 
 
-def _construct(job: Job, info: DataInfo, fetch_weights: bool, request: Request, weights: Weights | None) -> nn.Module:
+def _construct(
+    job: Job, info: DataInfo, fetch_weights: bool, request: ModelRequest, weights: Weights | None
+) -> nn.Module:
     config = job.config
     seed_host(derive(config.seed, "model"))
     node = dict(config.model)
@@ -118,7 +119,15 @@ def _construct(job: Job, info: DataInfo, fetch_weights: bool, request: Request, 
         raise UserError(f"model._target_={config.model['_target_']} gave a {type(model).__name__}, not an nn.Module.")
     if any(isinstance(module, nn.DataParallel) for module in model.modules()):
         raise UserError("the model holds an nn.DataParallel. Give the bare module: torchrun spreads it over the GPUs.")
+    _migrate_pickled_info(model)
     if not is_hub_model(config.model) and (fetchers := kernel_fetchers(model)):
         set_fetching(fetchers, False)
         log.info("transformers downloads no kernels in this job. To let it, give from_pretrained a kernel_config.")
     return model
+
+
+def _migrate_pickled_info(model: nn.Module) -> None:
+    """A model.pickle of an earlier release has the parts of a hub model's info as attributes."""
+    attributes = vars(model)
+    if isinstance(attributes.get("hub"), HubModel):
+        attach_info(model, ModelInfo(hub=attributes.pop("hub"), base_weights=attributes.pop("base_weights", None)))

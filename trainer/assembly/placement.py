@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from trainer import compat, deferred
 from trainer.assembly.modes import evaluation_mode
 from trainer.assembly.parts import Parts
+from trainer.assembly.rope import rotate_each_sample
 from trainer.compat import forward_replaced
 from trainer.compat.peft import spare_casts
 from trainer.compat.transformers import text_config
@@ -20,17 +21,16 @@ from trainer.config.schema import Config
 from trainer.device import host
 from trainer.device.choice import DTYPES, autocast
 from trainer.device.cuda import map_tensors
+from trainer.interfaces.model import info_of
 from trainer.interfaces.task import Setup
 from trainer.loader.base import Loader
 from trainer.loader.sampler import MicroBatch
 from trainer.loader.seeds import derive, seed_host
-from trainer.models.hub.quantization import quantize
 from trainer.parallel.blocks import Recomputing, find_blocks
 from trainer.parallel.sharding import Sharding
 from trainer.parallel.strategy import compiled
 from trainer.parallel.world import World
 from trainer.runtime.session import Session
-from trainer.tasks.language.lengths import rotate_each_sample
 
 log = logging.getLogger(__name__)
 
@@ -118,7 +118,8 @@ def _fill(module: nn.Module, world: World) -> None:
         if world.on_gpu:  # torchrun has left each rank one thread
             undo.callback(torch.set_num_threads, torch.get_num_threads())
             torch.set_num_threads(max(int(host.usable_cores(host.allowed_cores()) / world.local_size), 1))
-        quantize(module, world.device, world)
+        if hub := info_of(module).hub:
+            hub.quantize(module, world.device, world)
         for parameter in filter(deferred.is_placeholder, module.parameters()):
             deferred.fill(parameter, torch.empty(parameter.shape, dtype=parameter.dtype, device=world.device))
             world.heartbeat.tick()

@@ -21,6 +21,7 @@ from trainer import deferred
 from trainer.checkpoint.files import newest_checkpoint
 from trainer.compat import tree_leaves, with_versions_of
 from trainer.errors import UserError, first_line, some
+from trainer.interfaces.model import BaseWeights, info_of
 from trainer.parallel import transfer
 from trainer.parallel.world import World
 from trainer.protocols import DataInfo
@@ -151,7 +152,7 @@ def _is_state_dict(value: Any) -> bool:
 
 def load_weights(model: nn.Module, weights: Weights, whole: bool, fresh: Sequence[str] = ()) -> None:
     """Load the weights. With `whole` all must fit. Otherwise the head may differ, and what `fresh` matches."""
-    _refuse_another_base(base_of(model), weights)
+    _refuse_another_base(info_of(model).base_weights, weights)
     own = model.state_dict(keep_vars=True)
     loadable = {k: v for k, v in weights.state.items() if not any(isinstance(x, Omitted) for x in tree_leaves(v))}
     given = {_unwrapped(str(name), own): value for name, value in loadable.items()}
@@ -267,19 +268,18 @@ def _untie(model: Any, groups: list[list[str]], source: str) -> None:
             model.all_tied_weights_keys.pop(name, None)
 
 
-def base_of(model: nn.Module) -> dict[str, Any] | None:
-    """For a model with adapters, identify the base weights that its state dict leaves out."""
-    return getattr(model, "base_weights", None) if hasattr(model, "hub") else None
+def base_of(model: nn.Module) -> Any:
+    return info_of(model).base_weights
 
 
-def _refuse_another_base(base: dict[str, Any] | None, weights: Weights) -> None:
+def _refuse_another_base(base: BaseWeights | None, weights: Weights) -> None:
     saved = weights.checkpoint.get("base")
     if base and not saved:
         raise UserError(
             f"{weights.source} holds a whole model, but model.lora_rank expects adapters. Export it as a folder, and "
             "name that in model.name."
         )
-    if saved and (base or {}).get("fingerprint") != saved["fingerprint"]:
+    if saved and (not base or base["fingerprint"] != saved["fingerprint"]):
         revision = f" (model.revision={saved['revision']})" if saved["revision"] else ""
         problem = (
             f"{base['name']} has other weights now, or another model.dtype" if base else "model.lora_rank is not set"

@@ -16,12 +16,13 @@ from trainer.assembly.memory.workload import (
     longest_allowed,
     longest_sample,
 )
-from trainer.assembly.model import build_outline, tokenizer_of, with_base_dtype
+from trainer.assembly.model import build_outline, with_base_dtype
 from trainer.assembly.parts import build_task
 from trainer.assembly.strategy import advice, as_trained, best_of
 from trainer.config.job import Job
 from trainer.config.options import is_hub_model, is_option
 from trainer.config.schema import LEAST_AUTO_BATCH
+from trainer.interfaces.model import info_of
 from trainer.loader.sampler import batch_size_for
 from trainer.protocols import DataInfo
 from trainer.runtime.session import Session
@@ -51,7 +52,7 @@ def workload_of(job: Job, precision: str, hardware: Hardware) -> Workload:
     source = build_source(job) if has_data else None
     info = source.describe({}) if source else DataInfo()
     model = build_outline(job, info, is_known=job.saved is not None, with_tokenizer=has_data)
-    info.tokenizer = tokenizer_of(model)
+    info.tokenizer = info_of(model).tokenizer
     split = open_split(source, "train", info) if source and info.tokenizer is not None else None
     return Workload(
         model,

@@ -13,7 +13,7 @@ from trainer.config.schema import Config, TrainConfig
 from trainer.device.choice import DTYPES, autocast
 from trainer.doctor.check import Check
 from trainer.interfaces.task import Setup
-from trainer.models.hub.quantization import Packed
+from trainer.models.hub.quantization import NF4Matrix
 from trainer.parallel.sharding import Sharding
 from trainer.parallel.world import World
 from trainer.protocols import DataInfo
@@ -91,7 +91,7 @@ class LanguageTrials:
 
 def _four_bits(name: str, world: World) -> Check:
     matrix = torch.randn(256, 256, generator=torch.Generator().manual_seed(0))
-    packed = Packed(matrix.shape, matrix.dtype).fill(matrix)
+    packed = NF4Matrix(matrix.shape, matrix.dtype).fill(matrix)
     expected = packed.values()
     with world.slow_start():
         error = relative_error(packed.to(world.device).values().cpu(), expected)

@@ -14,9 +14,10 @@ from trainer.errors import UserError
 from trainer.export.memory import widen
 from trainer.models.hub import quantization
 from trainer.models.hub.adapters import rows_by_layer
-from trainer.models.hub.files import Origin
 from trainer.models.hub.learned import Lineage, layer_named, learned_by, lineage_of, read_learned
-from trainer.models.hub.loading import Loader
+from trainer.models.hub.loading import ModelLoader
+from trainer.models.hub.origin import Origin
+from trainer.models.hub.pretrained import merged_base_of, pretrained_of
 
 _WEIGHTS, _CONFIG = "adapter_model.safetensors", "adapter_config.json"
 
@@ -36,7 +37,7 @@ def merged(model: Any) -> Any:
 
 def base_under(model: Any) -> Lineage:
     """Return the published model that the adapters are to be put on."""
-    if not hasattr(model, "hub"):
+    if pretrained_of(model) is None:
         return Lineage(model.config.name_or_path, model.active_peft_config.revision)
     if lineage := lineage_of(model):
         return lineage
@@ -56,14 +57,14 @@ def save_alone(model: Any, base: Lineage, folder: Path) -> None:
     (folder / "README.md").unlink(missing_ok=True)
     config = json.loads((folder / _CONFIG).read_text())
     config |= {"base_model_name_or_path": public_name(base.name), "revision": base.revision}
-    if hasattr(model, "hub") and model.hub.origin.merged:
+    if merged_base_of(model):
         config |= _join_earlier_stages(model, base, folder / _WEIGHTS)
     (folder / _CONFIG).write_text(json.dumps(config, indent=2))
 
 
 def _join_earlier_stages(model: Any, base: Lineage, file: Path) -> dict[str, Any]:
     """Write one adapter whose rank is the sum of all stages' ranks. Return the changes to its config."""
-    terms = learned_by(model, read_learned(model.hub.origin.merged))
+    terms = learned_by(model, read_learned(merged_base_of(model)))
     terms = {name: term for name, term in terms.items() if layer_named(model, name) is not None}
     tensors = load_file(file)
     dtype = next(iter(tensors.values())).dtype
@@ -86,9 +87,10 @@ def opened_alone(model: Any, base: Lineage, folder: Path, allows_code: bool) -> 
     import transformers
 
     source = Origin(base.name, base.revision, allows_code).fetch(with_weights=True, is_known=True)
-    maker = model.hub.auto_class if hasattr(model, "hub") else type(bare_model(model))
-    options = {"trust_remote_code": allows_code} if hasattr(model, "hub") else {}
-    loader = Loader(maker, model.config, torch.bfloat16 if base.is_narrow else torch.float32, options)
+    hub = pretrained_of(model)
+    maker = hub.auto_class if hub else type(bare_model(model))
+    options = {"trust_remote_code": allows_code} if hub else {}
+    loader = ModelLoader(maker, model.config, torch.bfloat16 if base.is_narrow else torch.float32, options)
     published = loader.pretrained(
         source, transformers.AutoConfig.from_pretrained(source, trust_remote_code=allows_code), defers=True
     )[0]

@@ -10,15 +10,16 @@ import torch
 from torch import Tensor
 
 from trainer.compat.peft import bare_model
+from trainer.interfaces.model import TRIAL_TEXTS
 from trainer.models.hub.pictures import is_prepared_as, trial_image
-from trainer.models.hub.trials import TEXTS
+from trainer.models.hub.pretrained import pretrained_of
 from trainer.protocols import report_progress
 from trainer.tasks.embeddings import vectors_of
 from trainer.tasks.language.generation import Generation
 from trainer.text.prompts import prompt_length
 
 _NEW_TOKENS = 4
-_CHAT = [{"role": "user", "content": TEXTS[0]}]
+_CHAT = [{"role": "user", "content": TRIAL_TEXTS[0]}]
 
 
 class Differs(Exception):
@@ -61,7 +62,7 @@ class Trial:
         """Return none for a model whose inputs only the user's own task can make."""
         main_input = bare_model(self.model).main_input_name
         if main_input == "input_ids" and tokenizer is not None:
-            batches = [dict(tokenizer(text, return_tensors="pt", truncation=True)) for text in TEXTS]
+            batches = [dict(tokenizer(text, return_tensors="pt", truncation=True)) for text in TRIAL_TEXTS]
         elif main_input == "input_ids":
             batches = [{"input_ids": torch.tensor([[1, 2, 3, 4]])}]
         elif main_input == "pixel_values":
@@ -70,7 +71,8 @@ class Trial:
             batches = [{"pixel_values": torch.randn(1, *shape, generator=torch.Generator().manual_seed(0))}]
         else:
             batches = self._sound()
-        if not hasattr(self.model, "hub") or self.model.hub.auto_class.__name__ not in _USUAL_CLASSES:
+        hub = pretrained_of(self.model)
+        if hub is None or hub.auto_class.__name__ not in _USUAL_CLASSES:
             try:
                 self.outputs(self.model, batches)
             except (TypeError, ValueError, RuntimeError, AttributeError, IndexError):
@@ -111,11 +113,12 @@ class Trial:
         return difference(self.outputs(exported, batches), self.outputs(self.model))
 
     def _tokens(self, tokenizer: Any) -> list[Any]:
-        too_long = TEXTS[0] * min(self.tokenizer.model_max_length, 1024)
-        tokens = [tokenizer([*TEXTS, too_long], truncation=True)["input_ids"], tokenizer.pad_token_id]
+        too_long = TRIAL_TEXTS[0] * min(self.tokenizer.model_max_length, 1024)
+        tokens = [tokenizer([*TRIAL_TEXTS, too_long], truncation=True)["input_ids"], tokenizer.pad_token_id]
         if getattr(self.tokenizer, "tgt_lang", None):
-            tokens.append(tokenizer(text_target=TEXTS)["input_ids"])
-        if self.tokenizer.chat_template and getattr(getattr(self.model, "hub", None), "stop_tokens", None):
+            tokens.append(tokenizer(text_target=TRIAL_TEXTS)["input_ids"])
+        hub = pretrained_of(self.model)
+        if self.tokenizer.chat_template and hub and hub.stop_tokens:
             tokens.append(tokenizer.apply_chat_template(_CHAT, add_generation_prompt=True, return_dict=False))
         return tokens
 
@@ -147,7 +150,7 @@ def compare_vectors(trial: Trial, head: Any, prompts: Mapping[str, str], folder:
         raise Differs("it has another similarity or length")
     found, expected = [], []
     for role, prompt in prompts.items():
-        for text in TEXTS:
+        for text in TRIAL_TEXTS:
             found.append(getattr(exported, f"encode_{role}")(text, convert_to_tensor=True, show_progress_bar=False))
             inputs = trial.tokenizer(prompt + text, return_tensors="pt", truncation=True, return_attention_mask=True)
             expected.append(vectors_of(trial.model, head, inputs, prompt_length(trial.tokenizer, prompt))[0])

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from trainer.assembly.for_inference import load_trained, read_run_weights
+from trainer.compat.peft import has_adapters
 from trainer.compat.transformers import quietly
 from trainer.config.job import Job
 from trainer.config.jobs import local_jobs
@@ -21,11 +22,12 @@ from trainer.errors import UserError, first_line
 from trainer.export.adapters import merged
 from trainer.export.folder import export_folder
 from trainer.given import TARGET
-from trainer.models.hub.files import KEPT, Origin
 from trainer.models.hub.learned import Lineage, learned_by, lineage_of, read_learned, write_learned
-from trainer.models.hub.side_files import copy_side_files
+from trainer.models.hub.origin import Origin
+from trainer.models.hub.pretrained import merged_base_of
 from trainer.models.hub.vocabulary import resize_embeddings, with_size
 from trainer.storage.files import replacing_folder
+from trainer.storage.model_files import KEPT, copy_side_files
 
 log = logging.getLogger(__name__)
 
@@ -59,9 +61,8 @@ def _merge_run(origin: Origin, target: Path) -> None:
     other = _without_its_code(origin)
     parts = load_trained(other, read_run_weights(other), with_task=False)
     model: Any = parts.model
-    has_adapters = hasattr(model, "peft_config")
-    learned = learned_by(model, read_learned(model.hub.origin.merged)) if has_adapters else {}
-    lineage = lineage_of(model) if has_adapters else None
+    learned = learned_by(model, read_learned(merged_base_of(model))) if has_adapters(model) else {}
+    lineage = lineage_of(model) if has_adapters(model) else None
     export_folder(other, parts, target)
     write_learned(learned, target)
     if lineage:

@@ -25,13 +25,13 @@ from trainer.export.card import write_card
 from trainer.export.formats import TOLERANCE
 from trainer.export.memory import opened_wide, widen
 from trainer.export.rounding import dtype_of, narrowed, round_weights
-from trainer.models.hub.files import KEPT
 from trainer.models.hub.learned import Lineage
 from trainer.models.hub.pictures import processor_for
-from trainer.models.hub.side_files import copy_side_files
+from trainer.models.hub.pretrained import pretrained_of
+from trainer.models.hub.sentence_head import SentenceHead
 from trainer.storage.files import replacing_folder, write_json
+from trainer.storage.model_files import KEPT, copy_side_files
 from trainer.tasks.embeddings import Embeddings
-from trainer.tasks.sentence_head import SentenceHead
 from trainer.tasks.seq2seq import Seq2Seq
 from trainer.text.prompts import prompts_for
 from trainer.text.tokenizer import Tokenizing
@@ -87,7 +87,7 @@ class _TransformersExport:
         self._parts = parts
         self._folder = folder
         self._model: Any = parts.model.eval()
-        self._hub = getattr(self._model, "hub", None)
+        self._hub = pretrained_of(self._model)
         self._allows_code = bool(self._hub and self._hub.origin.allows_code)
         self._is_alone = job.config.export.adapters == "alone"
         self._limit = TOLERANCE

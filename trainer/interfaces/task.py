@@ -11,6 +11,23 @@ from torch import nn
 from trainer.config.schema import Config, TargetKind
 
 
+class TuningImitation(Protocol):
+    """Changes an outline so that a pass of so many tokens keeps what the tuned step would, until `undo` closes."""
+
+    def __call__(
+        self, model: nn.Module, *, tokens: int, precision: str, kernel: Callable[..., torch.Tensor], undo: ExitStack
+    ) -> None:
+        """`kernel` stands for any fused kernel. It keeps its inputs, and returns a tensor like the first."""
+
+
+@dataclass(frozen=True)
+class TokenScoring:
+    """What the memory estimate must know of a task that scores the tokens of a causal language model."""
+
+    logit_width: int  # how many logits of a token its loss holds at once
+    imitate_tuning: TuningImitation
+
+
 @dataclass(frozen=True)
 class TaskNeeds:
     """What must be known of a task before it is built, since the data and the model depend on it."""
@@ -18,7 +35,7 @@ class TaskNeeds:
     target: TargetKind = "class"  # decides how a table's target is read, and which head a hub model gets
     reference: bool = False  # whether it compares the model with a frozen copy from the run's start
     raw_inputs: bool = False  # whether command=predict gives it texts and rows, through its `predictor`
-    scores_tokens: bool = False  # whether it runs a causal language model through `tasks.language`
+    scoring: TokenScoring | None = None  # if it scores a causal language model's tokens without holding all logits
 
 
 @dataclass
@@ -89,9 +106,9 @@ class BuiltInTask:
         return False
 
     @property
-    def chunks_logits(self) -> bool:
-        """Whether the loss is computed without holding all logits."""
-        return False
+    def logit_width(self) -> int | None:
+        """How many logits of a token the loss holds at once, as `prepare` has found. None means all."""
+        return None
 
     @property
     def prepares(self) -> bool:

@@ -1,12 +1,13 @@
 """torchvision's and timm's classifiers by name, with a head that is sized for the data.
 
-A pretrained model has the attribute `preprocessing`. If it keeps its own head, it also has `classes` and `class_ids`.
+A pretrained model's ModelInfo has its preprocessing, and its classes if it keeps its own head.
 """
 
 import math
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from torch import nn
 from trainer.compat import with_versions_of
 from trainer.config.schema import require
 from trainer.errors import UserError, first_line, suggest
+from trainer.interfaces.model import ModelInfo, attach_info
 from trainer.storage.downloads import exclusively
 
 _INCEPTION_SIZE = {"size": 299, "resize": 342}
@@ -43,12 +45,15 @@ def torchvision_model(
     """`pretrained` may name the weights, such as IMAGENET1K_V1."""
     from torchvision import models
 
-    if name not in (names := models.list_models(models)):
+    names = models.list_models(models)
+    if name not in names:
         raise UserError(f"model.name={name} is not a torchvision classifier. {suggest(str(name), names)}")
     offered = models.get_model_weights(name).__members__
     known = isinstance(pretrained, bool) or pretrained in offered
     require(known, "model.pretrained", pretrained, f"true, false or one of {', '.join(offered)}")
-    weights: Any = offered["DEFAULT" if pretrained is True else pretrained] if pretrained else None  # type: ignore[index]
+    weights: Any = None
+    if pretrained:
+        weights = offered["DEFAULT" if pretrained is True else pretrained]
     preprocessing: dict[str, Any] = dict(_INCEPTION_SIZE) if name == "inception_v3" else {}
     if weights:
         steps = weights.transforms()
@@ -71,10 +76,11 @@ def torchvision_model(
         # This leaves out the heads if the number of classes differs.
         body = {name: value for name, value in published.items() if name in own and own[name].shape == value.shape}
         model.load_state_dict(with_versions_of(own, body), strict=False)
-    model.preprocessing = preprocessing
+    info = ModelInfo(preprocessing=preprocessing)
     if weights and num_classes is None:
-        model.classes = weights.meta["categories"]
-        model.class_ids = _imagenet_ids(len(weights.meta["categories"]))
+        classes = weights.meta["categories"]
+        info = replace(info, classes=classes, class_ids=_imagenet_ids(len(classes)))
+    attach_info(model, info)
     return model
 
 
@@ -112,22 +118,29 @@ def timm_model(
             model: Any = timm.create_model(name, pretrained and fetch_weights, num_classes=num_classes, **options)
     except TypeError as error:
         raise UserError(f"cannot build {name}: {first_line(error)}. Check the model.* keys.") from None
-    steps = resolve_model_data_config(model)
-    size = options.get("img_size") or steps["input_size"][1:]
-    height, width = (size, size) if isinstance(size, int) else size
-    resized = [math.floor(side / steps["crop_pct"]) for side in (height, width)]
+    info = ModelInfo()
     if pretrained or model.pretrained_cfg.get("fixed_input_size"):
-        model.preprocessing = {
-            "size": height if height == width else [height, width],
-            "resize": resized[0] if height == width else resized,
-            **({"border": True} if steps["crop_mode"] == "border" else {}),
-            "squash": steps["crop_mode"] == "squash",
-            "interpolation": steps["interpolation"],
-            "mean": list(steps["mean"]),
-            "std": list(steps["std"]),
-        }
+        info = ModelInfo(preprocessing=_timm_preprocessing(resolve_model_data_config(model), options.get("img_size")))
     if pretrained and num_classes is None and (subset := infer_imagenet_subset(model)):
         labels = ImageNetInfo(subset)
-        model.class_ids = labels.label_names()
-        model.classes = [labels.label_name_to_description(label).split(",")[0] for label in model.class_ids]
+        ids = labels.label_names()
+        classes = [labels.label_name_to_description(label).split(",")[0] for label in ids]
+        info = replace(info, classes=classes, class_ids=ids)
+    attach_info(model, info)
     return model
+
+
+def _timm_preprocessing(steps: dict[str, Any], own_size: Any) -> dict[str, Any]:
+    """Translate timm's data config. `own_size` is model.img_size, if that is set."""
+    size = own_size or steps["input_size"][1:]
+    height, width = (size, size) if isinstance(size, int) else size
+    resized = [math.floor(side / steps["crop_pct"]) for side in (height, width)]
+    return {
+        "size": height if height == width else [height, width],
+        "resize": resized[0] if height == width else resized,
+        **({"border": True} if steps["crop_mode"] == "border" else {}),
+        "squash": steps["crop_mode"] == "squash",
+        "interpolation": steps["interpolation"],
+        "mean": list(steps["mean"]),
+        "std": list(steps["std"]),
+    }

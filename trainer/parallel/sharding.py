@@ -21,6 +21,7 @@ from trainer.compat import forward_replaced
 from trainer.config.schema import Config
 from trainer.device.choice import DTYPES, autocast
 from trainer.errors import UserError, some
+from trainer.interfaces.model import info_of
 from trainer.parallel.blocks import find_blocks
 from trainer.parallel.lockstep import Lockstep
 from trainer.parallel.rendezvous import NO_TIMEOUT
@@ -32,11 +33,14 @@ T = TypeVar("T")
 
 
 @dataclass
-class Rows:
+class ShardRows:
     """A rank's rows of a tensor that has `total`."""
 
     own: Tensor
     total: int
+
+
+Rows = ShardRows
 
 
 def is_sharded(parameter: Tensor) -> bool:
@@ -46,7 +50,8 @@ def is_sharded(parameter: Tensor) -> bool:
 def units_of(model: Any, classes: list[str]) -> list[nn.Module]:
     """Return the modules that are gathered one at a time. The rest of the model is gathered for a whole pass."""
     units = find_blocks(model, classes)
-    if hasattr(model, "hub") and not model.hub.takes_images and model.can_generate():
+    hub = info_of(model).hub
+    if hub and not hub.takes_images and model.can_generate():
         units += filter(None, (model.get_input_embeddings(), model.get_output_embeddings()))
 
     def uses(module: nn.Module) -> Counter[nn.Parameter]:

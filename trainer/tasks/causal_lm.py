@@ -12,16 +12,16 @@ from torch.nn import functional
 from trainer.compat.peft import bare_model
 from trainer.compat.transformers import has_extra_loss
 from trainer.errors import UserError
-from trainer.interfaces.task import BuiltInTask, Setup, TaskNeeds
+from trainer.interfaces.task import BuiltInTask, Setup, TaskNeeds, TokenScoring
 from trainer.protocols import IGNORED_LABEL, DataInfo, Outcome
 from trainer.splits.record_source import names_in
 from trainer.tasks.batches import refuse_unused
 from trainer.tasks.language.answers import Answers, prompts_in
 from trainer.tasks.language.generation import Generation
 from trainer.tasks.language.head import Head, measure_head
-from trainer.tasks.language.lengths import counts_places_in_row
-from trainer.tasks.language.packing import Packing, Rows, choose_packing
-from trainer.tasks.language.tuning import tune
+from trainer.tasks.language.log_probabilities import LEAST_WIDTH
+from trainer.tasks.language.packing import Packing, Rows, choose_packing, counts_places_in_row
+from trainer.tasks.language.tuning import imitate_tuning, tune
 from trainer.tasks.scores import perplexity
 from trainer.text.chat.messages import BadSample
 from trainer.text.collation import LOSS_MASKS
@@ -35,7 +35,7 @@ _SHOWN_PROMPTS = 3
 class CausalLM(BuiltInTask):
     """As in transformers, a batch's `labels` are aligned with its `input_ids`, and the task shifts them by one."""
 
-    needs = TaskNeeds(target="text", raw_inputs=True, scores_tokens=True)
+    needs = TaskNeeds(target="text", raw_inputs=True, scoring=TokenScoring(LEAST_WIDTH, imitate_tuning))
     _ignores_extras = True  # for a pickled task that has no value of its own
     _head: Head | None = None
     _packing: Packing | None = None
@@ -69,8 +69,8 @@ class CausalLM(BuiltInTask):
         return self._packing is not None
 
     @property
-    def chunks_logits(self) -> bool:
-        return self._head is not None
+    def logit_width(self) -> int | None:
+        return None if self._head is None else LEAST_WIDTH
 
     def _models(self, model: nn.Module) -> list[nn.Module]:
         return [model]

@@ -1,6 +1,7 @@
 """Direct preference optimisation (Rafailov and others, 2023)."""
 
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from trainer.compat.peft import adapter_layers, adapters_off, has_adapters
 from trainer.compat.transformers import has_extra_loss
 from trainer.config.schema import require
 from trainer.errors import UserError
-from trainer.interfaces.task import Setup, TaskNeeds
+from trainer.interfaces.task import Setup
 from trainer.protocols import DataInfo, Outcome
 from trainer.tasks.causal_lm import CausalLM, scored_in
 from trainer.tasks.language.packing import Rows
@@ -20,7 +21,7 @@ from trainer.tasks.language.packing import Rows
 class DPO(CausalLM):
     """A batch has two rows for each pair, the chosen and then the rejected."""
 
-    needs = TaskNeeds(target="preference", reference=True, raw_inputs=True, scores_tokens=True)
+    needs = replace(CausalLM.needs, target="preference", reference=True)
 
     def __init__(self, info: DataInfo, beta: float = 0.1) -> None:
         require(isinstance(beta, int | float) and beta > 0, "task.beta", beta, "a number above 0")

@@ -12,10 +12,10 @@ from trainer.config.schema import require
 from trainer.errors import UserError
 from trainer.interfaces.model_io import rounded
 from trainer.interfaces.task import BuiltInTask, Setup, TaskNeeds
+from trainer.models.hub.sentence_head import SentenceHead
 from trainer.protocols import DataInfo, Outcome, WholeBatch
 from trainer.splits.questions import cell_of
 from trainer.tasks.language.generation import padded
-from trainer.tasks.sentence_head import SentenceHead
 from trainer.text.prompts import prompt_length, prompts_for
 from trainer.text.tokenizer import Tokenizing
 

@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from trainer.models.hub.quantization import Packed
+from trainer.compat.transformers import config_of
+from trainer.interfaces.model import quantized_size
 
 # The makers' figures for dense products in 16 bits with float32 sums, in TFLOPS. The first name that matches counts.
 _PEAKS = {
@@ -45,22 +46,26 @@ def operations_per_token(model: Any, has_reference: bool) -> float | None:
 
     Attention, embeddings and the head are left out. Return None if not every token passes every other weight.
     """
-    config = getattr(model, "config", None)
-    if not hasattr(config, "get_text_config") or getattr(config, "is_encoder_decoder", False):
+    config = config_of(model)
+    if config is None or getattr(config, "is_encoder_decoder", False):
         return None
     outer = [model.get_output_embeddings(), *(part for part in model.modules() if isinstance(part, nn.Embedding))]
     left_out = {parameter for part in outer if part is not None for parameter in part.parameters()}
     weights = [parameter for parameter in model.parameters() if parameter.ndim > 1 and parameter not in left_out]
     if any(weight.ndim > 2 or not weight.is_floating_point() for weight in weights):  # experts, images or others' codes
         return None
-    packed = sum(module.shape.numel() for module in model.modules() if isinstance(module, Packed))
-    every = packed + sum(weight.numel() for weight in weights)
-    return 2 * every * (2 + has_reference) + 2 * sum(weight.numel() for weight in weights if weight.requires_grad)
+    every = quantized_size(model) + sum(weight.numel() for weight in weights)
+    trained = sum(weight.numel() for weight in weights if weight.requires_grad)
+    passes = 3 if has_reference else 2
+    return 2 * (passes * every + trained)
 
 
 def tokens_at_peak(model: Any, has_reference: bool, precision: str, device: torch.device, ranks: int) -> float | None:
     """Return the tokens a second that the job's GPUs would train on at their peak, if that is known."""
-    if device.type != "cuda" or precision == "fp32" or not (peak := peak_of(torch.cuda.get_device_name(device))):
+    if device.type != "cuda" or precision == "fp32":
+        return None
+    peak = peak_of(torch.cuda.get_device_name(device))
+    if peak is None:
         return None
     operations = operations_per_token(model, has_reference)
     return ranks * peak / operations if operations else None

@@ -14,8 +14,8 @@ from inprocess import here
 import trainer
 from trainer.data.table import open_table
 from trainer.errors import UserError
-from trainer.models.hub import files
 from trainer.protocols import DataInfo
+from trainer.storage.model_files import has_weights
 from trainer.tasks.causal_lm import CausalLM
 from trainer.text.collation import Padding
 
@@ -182,6 +182,6 @@ def test_the_head_of_a_named_class_follows_its_labels_and_is_trained_beside_adap
 
 def test_a_cached_model_that_lacks_a_shard_is_fetched_again():
     saved()[0].save_pretrained("cached", max_shard_size="8KB")
-    assert files._has_weights(Path("cached"))
+    assert has_weights(Path("cached"))
     max(Path("cached").glob("*.safetensors")).unlink()
-    assert not files._has_weights(Path("cached"))
+    assert not has_weights(Path("cached"))

@@ -8,6 +8,7 @@ import torchvision
 from harness import checkpoint, solo
 from test_images import SMALL
 
+from trainer.interfaces.model import info_of
 from trainer.models import classic, zoo
 from trainer.protocols import DataInfo
 from trainer.tasks.classification import Classification
@@ -37,7 +38,7 @@ def test_models_have_the_datas_head_and_every_parameter_learns(name):
             if name[0].isupper()
             else zoo.torchvision_model(name, 7, shape, True, **options)
         )
-        side = getattr(model, "preprocessing", {}).get("size", 224)
+        side = (info_of(model).preprocessing or {}).get("size", 224)
         batch, task = (
             (torch.zeros(2, 3, side, side), torch.zeros(2, dtype=torch.long)),
             Classification(DataInfo()),
@@ -55,7 +56,8 @@ def test_pretrained_torchvision_weights_keep_their_body_and_bring_their_preproce
     assert (
         torch.equal(model.features[0].weight, published["features.0.weight"]) and model.classifier[1].out_channels == 3
     )
-    assert (model.preprocessing["size"], model.preprocessing["resize"]) == (224, 256)
+    steps = info_of(model).preprocessing
+    assert (steps["size"], steps["resize"]) == (224, 256)
 
 
 def test_weights_from_any_file_load_and_the_rest_is_named():

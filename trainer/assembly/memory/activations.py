@@ -17,11 +17,9 @@ from trainer.compat.peft import bare_model, spare_casts
 from trainer.compat.transformers import attention_of, text_config
 from trainer.device.choice import DTYPES, autocast
 from trainer.errors import headline
+from trainer.interfaces.model import info_of
+from trainer.interfaces.task import TuningImitation
 from trainer.parallel.blocks import find_blocks
-from trainer.tasks.language import attention, tuning
-from trainer.tasks.language.fusion import find_sites
-from trainer.tasks.language.kernels import FORMULAS, Kernels
-from trainer.tasks.language.log_probabilities import LEAST_WIDTH
 
 log = logging.getLogger(__name__)
 
@@ -46,26 +44,29 @@ class PassStyle:
 
     precision: str
     on_gpu: bool
-    is_tuned: bool = False
-    chunks_logits: bool = False
+    imitate_tuning: TuningImitation | None = None  # if the pass is the tuned step's
+    logit_width: int | None = None  # how many logits of a token the loss holds at once; None: all
 
 
 def roughly(model: nn.Module, longest: int, classes: list[str], style: PassStyle) -> Activations:
     """A generous guess from the sizes of the matrices, for a model that reads tokens. It takes no time."""
-    config, width = text_config(model), 4 if style.precision == "fp32" else 2
+    config = text_config(model)
     experts = getattr(config, "num_experts_per_tok", None) or 1
     tables = [module.weight for module in model.modules() if isinstance(module, nn.Embedding)]
     outer = {id(table) for table in tables}
     vocabulary = max(map(len, tables), default=0)
     matrices = [p for p in model.parameters() if not nn.parameter.is_lazy(p) and p.ndim > 1 and id(p) not in outer]
     inner = [matrix for matrix in matrices if len(matrix) != vocabulary]
+    # Each matrix keeps a token's input and its output.
     values = sum(sum(matrix.shape[-2:]) * (experts if matrix.ndim == 3 else 1) for matrix in inner)
+    value_bytes = 4 if style.precision == "fp32" else 2
+    kept = 2 * value_bytes * values
     blocks = max(len(find_blocks(model, classes)), 1)
-    kept = 2 * width * values
     if not style.on_gpu or attention_of(config) == "eager":
         kept += _SCORE_BYTES * longest * getattr(config, "num_attention_heads", 0) * blocks
-    predicts_tokens = hasattr(model, "can_generate") and bare_model(model).can_generate()
-    logits = _LOGIT_BYTES * (min(vocabulary, LEAST_WIDTH) if style.chunks_logits else vocabulary) * predicts_tokens
+    logits = 0
+    if hasattr(model, "can_generate") and bare_model(model).can_generate():
+        logits = _LOGIT_BYTES * min(vocabulary, style.logit_width or vocabulary)
     return Activations(kept + logits + 1, kept * min(0.1 + 2 / blocks, 1) + logits + 1, is_measured=False)
 
 
@@ -73,7 +74,7 @@ def outline_of(model: nn.Module) -> nn.Module:
     """Copy the model without its values."""
     tensors: dict[int, Any] = {id(buffer): buffer.to("meta") for buffer in model.buffers()}
     tensors |= {id(p): nn.Parameter(p.detach().to("meta"), p.requires_grad) for p in model.parameters()}
-    shared = [getattr(model, name, None) for name in ("hub", "tokenizer")]
+    shared = [info_of(model).hub, getattr(model, "tokenizer", None)]  # a user's may be of any library
     return copy.deepcopy(model, tensors | {id(each): each for each in shared})
 
 
@@ -98,23 +99,23 @@ def measure(
 
 def _dry_pass(model: Any, shape: list[int], classes: list[str], style: PassStyle, undo: ExitStack) -> Activations:
     config = text_config(model) if len(shape) == 1 else None
-    spare_casts(model, _CPU, undo)
-    if style.is_tuned:
-        _tune(bare_model(model), style, undo)
-    tally = _Tally(find_blocks(model, classes), undo)
-    count = 2  # BatchNorm refuses one sample
+    count = 2  # of the samples, as BatchNorm refuses one, or else of the tokens
     if config:
         count = min(shape[0], getattr(config, "max_position_embeddings", None) or shape[0])
-        undo.enter_context(attention.in_buckets(attention.Buckets.of(torch.tensor([count]))))
+    spare_casts(model, _CPU, undo)
+    if style.imitate_tuning:
+        style.imitate_tuning(model, tokens=count, precision=style.precision, kernel=_Fused.apply, undo=undo)
+    tally = _Tally(find_blocks(model, classes), undo)
     undo.enter_context(compat.fake_tensors())
     state = _fake_state(model, style.precision)
-    arguments, keywords = ((), _text_inputs(model, count)) if config else ((torch.zeros((count, *shape)),), {})
+    arguments = () if config else (torch.zeros((count, *shape)),)
+    keywords = _text_inputs(model, count) if config else {}
     with torch.enable_grad(), autocast(style.precision, _CPU), _FusedAttention(style.on_gpu), tally.counting(state):
         output = torch.func.functional_call(model.train(), state, arguments, keywords, tie_weights=False)
     logits = getattr(output, "logits", output)
     head = _LOGIT_BYTES * logits.numel() if isinstance(logits, Tensor) else 0
-    if config and style.chunks_logits:
-        head = count * (_LOGIT_BYTES * min(config.vocab_size, LEAST_WIDTH) + 8 * config.hidden_size)
+    if config and style.logit_width:
+        head = count * (_LOGIT_BYTES * min(config.vocab_size, style.logit_width) + 8 * config.hidden_size)
     block = max(tally.of_blocks, default=0)
     kept = tally.total + max(head, _BACKWARD_SHARE * block)
     recomputed = tally.total - sum(tally.of_blocks) + tally.inputs + max(head, (1 + _BACKWARD_SHARE) * block)
@@ -129,20 +130,6 @@ def _text_inputs(model: Any, length: int) -> dict[str, Any]:
     if bare_model(model).can_generate():
         inputs["use_cache"] = False
     return inputs
-
-
-def _tune(model: Any, style: PassStyle, undo: ExitStack) -> None:
-    def gate(gate: Tensor, up: Tensor) -> Tensor:
-        return _Fused.apply(gate, up)
-
-    sites = find_sites(model)
-    tuning.fuse(
-        sites, Kernels(lambda hidden, weight, *_: _Fused.apply(hidden, weight), FORMULAS.rope, gate, gate), undo
-    )
-    if attention.use_buckets(model, undo):
-        attention.use_varlen(model, undo)
-    if style.precision == "bf16":
-        tuning.narrow_stream(model, sites, undo)
 
 
 def _fake_state(model: nn.Module, precision: str) -> dict[str, Tensor]:

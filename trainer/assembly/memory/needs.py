@@ -8,6 +8,7 @@ from torch import nn
 
 from trainer.assembly.memory.workload import Workload
 from trainer.config.options import is_hub_model
+from trainer.interfaces.model import is_to_be_quantized
 from trainer.loader.sampler import ceil_div
 from trainer.parallel.blocks import find_blocks
 from trainer.parallel.sharding import is_sharded, units_of
@@ -95,9 +96,7 @@ def _trained(workload: Workload) -> list[nn.Parameter]:
 def _bytes(parameter: nn.Parameter) -> float:
     if nn.parameter.is_lazy(parameter):
         return 0
-    return parameter.numel() * (
-        _NF4_BYTES if getattr(parameter, "to_be_quantized", False) else parameter.element_size()
-    )
+    return parameter.numel() * (_NF4_BYTES if is_to_be_quantized(parameter) else parameter.element_size())
 
 
 def _share(parameter: nn.Parameter, shard_ranks: int) -> float:

@@ -75,9 +75,10 @@ class PassLimits:
 
 def limit_passes(parts: Parts, workload: Workload, settled: dict[str, Any]) -> PassLimits:
     """Call this once the task has tried the model out. A trial that has failed may leave a pass larger."""
-    tuning = parts.task.built_in.tuning
-    is_tuned = workload.style.is_tuned and tuning is not None and not tuning.gave_way
-    style = replace(workload.style, is_tuned=is_tuned, chunks_logits=parts.task.built_in.chunks_logits)
+    task = parts.task.built_in
+    style = replace(workload.style, logit_width=task.logit_width)
+    if task.tuning is None or task.tuning.gave_way:
+        style = replace(style, imitate_tuning=None)
     with as_trained(workload.model, workload.config):
         if style != workload.style:
             workload.style = style

@@ -83,9 +83,11 @@ class Workload:
 def expected_style(config: Config, precision: str, on_gpu: bool) -> PassStyle:
     """How a pass will run if the model passes its trials."""
     needs = configured_needs(config)
-    is_language = needs is not None and needs.scores_tokens and is_option("task", config.task)
+    if needs is None or needs.scoring is None or not is_option("task", config.task):
+        return PassStyle(precision, on_gpu)
     has_kernels = config.train.compile or importlib.util.find_spec("liger_kernel") is not None
-    return PassStyle(precision, on_gpu, is_language and has_kernels and wants_tuned_step(config, on_gpu), is_language)
+    is_tuned = has_kernels and wants_tuned_step(config, on_gpu)
+    return PassStyle(precision, on_gpu, needs.scoring.imitate_tuning if is_tuned else None, needs.scoring.logit_width)
 
 
 def longest_sample(config: Config, model: Any, split: OpenSplit) -> int | None:

@@ -3,19 +3,18 @@
 import functools
 import re
 import warnings
-from collections.abc import Mapping
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import nn
 
 from trainer import deferred
-from trainer.compat.peft import PREFIX
 from trainer.config.schema import require, require_fraction
 from trainer.errors import UserError, first_line, some, suggest
-from trainer.models.hub.files import Origin
+from trainer.interfaces.model import BaseWeights, ModelRequest, SavedAdapters
+from trainer.models.hub.pretrained import Pretrained
 
 # peft finds the experts of a mixture by the names that they had as layers of their own.
 _OF_EXPERTS = ("gate_proj", "up_proj", "down_proj", "w1", "w2", "w3")
@@ -26,25 +25,6 @@ _WITH_MAMBA_KERNELS = ("mamba", "mamba2", "falcon_mamba", "falcon_h1", "nemotron
 
 
 @dataclass
-class SavedAdapters:
-    """What a checkpoint says about its adapters. That decides what is built, whatever has happened to the base."""
-
-    layers: list[str]  # those that have one
-    whole: list[str]  # the modules that are trained in full
-    tokens: list[int] | None  # those whose rows are trained, if they are recorded
-    token_count: int
-    fingerprint: str | None
-
-    @classmethod
-    def of(cls, state: Mapping[str, Any], base: Mapping[str, Any]) -> "SavedAdapters":
-        def owners(mark: str) -> list[str]:
-            return sorted({name.partition(mark)[0].removeprefix(PREFIX) for name in state if mark in name})
-
-        count = max((len(value) for name, value in state.items() if ".trainable_tokens_delta." in name), default=0)
-        return cls(owners(".lora_"), owners(".modules_to_save."), base.get("tokens"), count, base["fingerprint"])
-
-
-@dataclass
 class Adapters:
     """The settings of LoRA."""
 
@@ -52,88 +32,58 @@ class Adapters:
     alpha: Any
     dropout: float
     modules: Any
-    unreached: list[str]  # modules that get none
-    new_tokens: list[int]  # their rows of the embeddings are trained
+    unreached: list[str] = field(default_factory=list)  # modules that get none
+    new_tokens: list[int] = field(default_factory=list)  # their rows of the embeddings are trained
     saved: SavedAdapters | None = None
 
 
 def with_adapters(
-    model: Any,
-    origin: Origin,
-    trained: set[str],
-    target_kind: str,
-    adapters: Adapters,
-    is_outline: bool,
-    ranks: deferred.Ranks | None = None,
-) -> Any:
-    """`trained` names the parameters that are trained in full: the head, and any that the base has no weights for."""
+    model: Any, hub: Pretrained, adapters: Adapters, *, trained: set[str], request: ModelRequest
+) -> tuple[Any, BaseWeights]:
+    """Return the model in peft's wrapper, and the record of its base.
+
+    `trained` names the parameters that are trained in full: the head, and any that the base has no weights for.
+    """
     try:
         import peft
     except ImportError:
         raise UserError("model.lora_rank needs the transformers extra. Install it: pip install peft.") from None
-    rank, alpha, dropout = adapters.rank, adapters.alpha, adapters.dropout
-    require_fraction("model.lora_dropout", dropout)
+    alpha = adapters.alpha
+    require_fraction("model.lora_dropout", adapters.dropout)
     require(alpha is None or (isinstance(alpha, int | float) and alpha > 0), "model.lora_alpha", alpha, "above 0")
-    alpha = alpha or 2 * rank
-    # peft copies a head as one module, and a copy within that copy would never be called.
-    body = f"{model.base_model_prefix}."
-    is_bare = model.base_model is model
-    owners = {
-        name: name.rpartition(".")[0] if is_bare or name.startswith(body) else name.partition(".")[0]
-        for name in trained
-    }
+    alpha = alpha or 2 * adapters.rank
+    owners = _owners(model, trained)
     whole = adapters.saved.whole if adapters.saved else sorted(set(owners.values()))
-    untouched = (parameter for name, parameter in model.named_parameters() if owners.get(name) not in whole)
-    base = {
-        "name": origin.name,
-        "revision": origin.revision,
-        "fingerprint": None if is_outline else deferred.fingerprint(untouched, ranks),
+    base: BaseWeights = {
+        "name": hub.origin.name,
+        "revision": hub.revision,
+        "fingerprint": None if request.is_outline else _fingerprint(model, owners, whole, request),
         "alpha": alpha,
         "dtype": str(model.dtype).removeprefix("torch."),
         "tokens": adapters.new_tokens,
     }
-    if (
-        adapters.saved
-        and adapters.saved.tokens is None
-        and base["fingerprint"] not in (None, adapters.saved.fingerprint)
-    ):
-        # A record without tokens may have counted the published head as a part of the base.
-        with_head = (
-            value for name, value in model.named_parameters() if name not in trained or not name.startswith(body)
-        )
-        base["fingerprint"] = deferred.fingerprint(with_head, ranks)
-    if target_kind == "text":
-        kind = "CAUSAL_LM" if model.can_generate() else None
-    elif target_kind in ("sequence", "tags"):
-        kind = "SEQ_2_SEQ_LM" if target_kind == "sequence" else "TOKEN_CLS"
-    else:
-        kind = "SEQ_CLS" if type(model).__name__.endswith("ForSequenceClassification") else None
     settings = peft.LoraConfig(
-        r=rank,
+        r=adapters.rank,
         lora_alpha=alpha,
-        lora_dropout=dropout,
+        lora_dropout=adapters.dropout,
         target_modules=_layers(model, adapters, whole),
         exclude_modules=_excluded(model, adapters),
         trainable_token_indices=rows_by_layer(model, adapters.new_tokens),
         modules_to_save=whole or None,
-        task_type=kind,
+        task_type=_task_type(model, hub.target_kind),
     )
-    copied = [*whole, *(rows_by_layer(model, adapters.new_tokens) or ())]
-    for name in copied if not is_outline else ():
-        for parameter in model.get_submodule(name).parameters():
-            deferred.fill(parameter)
+    if not request.is_outline:
+        for name in (*whole, *(rows_by_layer(model, adapters.new_tokens) or ())):  # peft copies their values
+            for parameter in model.get_submodule(name).parameters():
+                deferred.fill(parameter)
     try:
-        with warnings.catch_warnings(), torch.device("meta") if is_outline else nullcontext():
+        with warnings.catch_warnings(), torch.device("meta") if request.is_outline else nullcontext():
             warnings.filterwarnings("ignore", "fan_in_fan_out")
-            adapted = peft.get_peft_model(model, settings, revision=origin.revision)
+            adapted = peft.get_peft_model(model, settings, revision=hub.revision)
     except ValueError as error:
         raise UserError(f"cannot add adapters: {first_line(error)[:200]} Name layers in model.lora_modules.") from None
-    if (
-        _has_experts(model)
-        and isinstance(adapters.modules, list)
-        and (named := set(adapters.modules) & set(_OF_EXPERTS))
-    ):
-        _refuse_unmatched(adapted, named)
+    if _has_experts(model) and isinstance(adapters.modules, list):
+        _refuse_unmatched(adapted, set(adapters.modules) & set(_OF_EXPERTS))
     for parameter in adapted.parameters():
         if parameter.requires_grad:
             parameter.data = parameter.data.float()
@@ -142,8 +92,41 @@ def with_adapters(
             model.get_submodule(name).register_forward_pre_hook(_in_float32)
     frozen = {name for name, value in adapted.named_parameters(remove_duplicate=False) if not value.requires_grad}
     adapted.register_state_dict_post_hook(functools.partial(_leave_out, frozen))
-    adapted.base_weights = base
-    return adapted
+    return adapted, base
+
+
+def _owners(model: Any, trained: set[str]) -> dict[str, str]:
+    """Name the module that peft must copy for each parameter that is trained in full."""
+    is_bare = model.base_model is model
+    owners = {}
+    for name in trained:
+        is_of_body = is_bare or name.startswith(f"{model.base_model_prefix}.")
+        # peft copies a head as one module, and a copy within that copy would never be called.
+        owners[name] = name.rpartition(".")[0] if is_of_body else name.partition(".")[0]
+    return owners
+
+
+def _fingerprint(model: Any, owners: dict[str, str], whole: list[str], request: ModelRequest) -> str:
+    untouched = (parameter for name, parameter in model.named_parameters() if owners.get(name) not in whole)
+    fingerprint = deferred.fingerprint(untouched, request.ranks)
+    saved = request.adapters
+    if saved is None or saved.tokens is not None or fingerprint == saved.fingerprint:
+        return fingerprint
+    # A record without tokens may have counted the published head as a part of the base.
+    body = f"{model.base_model_prefix}."
+    with_head = (value for name, value in model.named_parameters() if name not in owners or not name.startswith(body))
+    return deferred.fingerprint(with_head, request.ranks)
+
+
+def _task_type(model: Any, target_kind: str) -> str | None:
+    """Return peft's name for what the model does."""
+    if target_kind == "text":
+        return "CAUSAL_LM" if model.can_generate() else None
+    if target_kind == "sequence":
+        return "SEQ_2_SEQ_LM"
+    if target_kind == "tags":
+        return "TOKEN_CLS"
+    return "SEQ_CLS" if type(model).__name__.endswith("ForSequenceClassification") else None
 
 
 def _excluded(model: Any, adapters: Adapters) -> str | None:
@@ -161,7 +144,7 @@ def _has_experts(model: Any) -> bool:
 
 def _refuse_unmatched(adapted: Any, named: set[str]) -> None:
     trained = [name for name, parameter in adapted.named_parameters() if parameter.requires_grad]
-    if not any(".experts." in name or not named.isdisjoint(name.split(".")) for name in trained):
+    if named and not any(".experts." in name or not named.isdisjoint(name.split(".")) for name in trained):
         raise UserError(f"peft finds no layer {some(sorted(named))} in this model (model.lora_modules). Leave it out.")
 
 
@@ -172,9 +155,13 @@ def own_weight(layer: Any) -> Any:
 
 def rows_by_layer(model: Any, tokens: list[int]) -> dict[str, list[int]] | None:
     """Name the embedding and the head, for peft's trainable_token_indices. It sees to a tied head itself."""
-    layers: Any = [model.get_input_embeddings(), model.get_output_embeddings()] if tokens else [None, None]
-    is_tied = layers[1] is not None and own_weight(layers[0]) is own_weight(layers[1])
-    return {name: tokens for name, module in model.named_modules() if module in layers[: 1 if is_tied else 2]} or None
+    if not tokens:
+        return None
+    embedding = model.get_input_embeddings()
+    head = model.get_output_embeddings()
+    is_tied = head is not None and own_weight(embedding) is own_weight(head)
+    layers = [embedding] if is_tied else [embedding, head]
+    return {name: tokens for name, module in model.named_modules() if module in layers} or None
 
 
 def _layers(model: Any, adapters: Adapters, whole: list[str]) -> list[str] | str:
@@ -185,7 +172,8 @@ def _layers(model: Any, adapters: Adapters, whole: list[str]) -> list[str] | str
         for name, module in model.named_modules()
         if not f"{name}.".startswith(tuple(f"{w}." for w in whole))
     }
-    named, has_experts = adapters.modules, _has_experts(model)
+    named = adapters.modules
+    has_experts = _has_experts(model)
     if named in (None, "all-linear"):
         saved = adapters.saved.layers if adapters.saved else []
         if saved and all(isinstance(modules.get(name), nn.Linear | Conv1D) for name in saved):

@@ -1,12 +1,11 @@
 """Builds a transformers model that fits the data, with its tokenizer or image processor."""
 
-import copy
 import importlib.util
 import logging
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
@@ -18,75 +17,21 @@ from trainer import deferred
 from trainer.compat.transformers import attention_of, quietly
 from trainer.config.schema import UNSTATED, require, require_int
 from trainer.errors import UserError, first_line, some
-from trainer.models.hub import chat, heads, learned, quantization, vocabulary
-from trainer.models.hub.adapters import Adapters, SavedAdapters, with_adapters
+from trainer.interfaces.model import BaseWeights, ModelInfo, ModelRequest, attach_info
+from trainer.models.hub import heads, learned, processor, quantization, sentence_head
+from trainer.models.hub.adapters import Adapters, with_adapters
 from trainer.models.hub.configuring import change, context_of, turn_off_layer_drop
-from trainer.models.hub.files import Origin
-from trainer.models.hub.languages import Languages, begin_with_tag, set_languages
-from trainer.models.hub.loading import Loader, keep_positions
+from trainer.models.hub.loading import ModelLoader, keep_positions
+from trainer.models.hub.origin import Origin
 from trainer.models.hub.pictures import preprocessing_of
-from trainer.models.hub.quantization import check_quantize
-from trainer.models.hub.side_files import module_folders
-from trainer.tasks import sentence_head
+from trainer.models.hub.pretrained import GENERATED_KINDS, Pretrained
+from trainer.storage.model_files import module_folders
 
 log = logging.getLogger(__name__)
 
-_GENERATED = ("text", "sequence")  # the kinds of target that need no new head
 _TOWER = re.compile(r"(\w+\.)?(vision_\w+|visual|audio_tower|multi_modal_projector|embed_vision|embed_audio)")
 _POSITIONS = re.compile(r"position|\bwpe\b")
 _OFTEN_UNPUBLISHED = re.compile(r"pooler|mask_token|masked_spec_embed")
-
-
-@dataclass
-class Pretrained:
-    """Where a transformers model came from and what belongs to it. The model holds this as `model.hub`."""
-
-    origin: Origin
-    folder: Path  # where its config, its processor and its side files were read from
-    config: Any
-    auto_class: Any
-    processor: Any  # its tokenizer or image processor
-    takes_images: bool
-    target_kind: str = "class"
-    generation_config: Any = None
-    padding_side: str | None = None  # as published, for a model that generates
-    new_tokens: list[int] = field(default_factory=list)  # those that the published embeddings have no rows for
-    has_new_template: bool = False  # whether its chat template is another than the one that it came with
-    stop_tokens: list[int] = field(default_factory=list)  # those that end a turn
-
-    def keep(self, run_dir: Path) -> None:
-        parts = [part for part in (self.config, self.processor_to_save(), self.generation_config) if part is not None]
-        self.origin.keep(run_dir, self.folder, parts, self.target_kind)
-
-    def processor_to_save(self) -> Any:
-        """Training pads on the right, but generating in a batch needs the side that the model was published with."""
-        if self.padding_side in (None, getattr(self.processor, "padding_side", None)):
-            return self.processor
-        processor = copy.deepcopy(self.processor)
-        processor.padding_side = self.padding_side
-        processor.init_kwargs["padding_side"] = self.padding_side  # transformers saves only the settings named there
-        return processor
-
-
-@dataclass
-class Request:
-    """What the trainer asks of a model, beside the user's model.* keys."""
-
-    # whole; deferred, where the matrices are placeholders that know their values; outline, which has no values; or
-    # tokenizer, which is an outline with its tokenizer.
-    loading: str = "whole"
-    is_reopened: bool = False  # the run's own config and tokenizer apply, even if published weights are fetched
-    chat_template: str | None = None  # if the data has conversations: the user's own, or empty for the model's
-    trains: bool = True
-    has_built_in_data: bool = False
-    languages: Languages = (None, None)
-    fresh: Sequence[str] = ()  # train.fresh
-    adapters: SavedAdapters | None = None  # those that are to be loaded into it
-    ranks: deferred.Ranks | None = None  # they all make the call, and share its work
-
-    @property
-    def is_outline(self) -> bool:
-        return self.loading in ("outline", "tokenizer")
 
 
 def transformers_model(
@@ -112,12 +57,15 @@ def transformers_model(
     use_kernels: bool = False,
     quantize: str | None = None,
     attention: str | None = None,
-    request: Request | None = None,
+    request: ModelRequest | None = None,
 ) -> nn.Module:
-    """Without `fetch_weights`, the model is one that a checkpoint's weights are loaded into."""
-    request = request or Request()
+    """The target of model=transformers. The arguments up to `run_dir` come from the trainer, and the rest are keys.
+
+    Without `fetch_weights`, the model is one that a checkpoint's weights are loaded into.
+    """
+    request = request or ModelRequest()
     dtype = "float32" if dtype == "auto" else dtype  # a run settles it, by its precision
-    check_quantize(quantize, lora_rank)
+    quantization.check_quantize(quantize, lora_rank)
     _check_settings(
         dtype,
         lora_rank,
@@ -128,106 +76,213 @@ def transformers_model(
     )
     if vocabulary_size:
         raise UserError("data=text has a vocabulary of its own, and this model has a tokenizer. Use data=table.")
+    adapters = None
+    if lora_rank is not None:
+        adapters = Adapters(
+            rank=lora_rank, alpha=lora_alpha, dropout=lora_dropout, modules=lora_modules, saved=request.adapters
+        )
+    builder = _Builder(
+        origin=Origin(str(name), revision and str(revision), trust_remote_code, run_dir),
+        request=request,
+        fetch_weights=fetch_weights,
+        target_kind=target_kind,
+        labels=class_names or (heads.unnamed(num_classes) if num_classes else None),
+        are_labels_named=bool(class_names),
+        has_images=bool(input_shape),
+        pretrained=pretrained,
+        auto_class=auto_class,
+        config_changes=config or {},
+        dtype=getattr(torch, dtype),
+        attention=attention,
+        use_kernels=use_kernels,
+        gradient_checkpointing=gradient_checkpointing,
+        quantize=quantize,
+        adapters=adapters,
+    )
+    return builder.build()
 
-    # 1. The files: the run's own copies, and the published ones if weights are needed or there is no run yet.
-    origin = Origin(str(name), revision and str(revision), trust_remote_code, run_dir)
-    is_new_run = fetch_weights and not request.is_reopened
-    kept = None if is_new_run else origin.kept_in(run_dir)
-    loads_weights = not request.is_outline and pretrained and (fetch_weights or lora_rank is not None)
-    published = kept if kept and not loads_weights else origin.fetch(loads_weights, is_known=kept is not None)
-    labels = class_names or (heads.unnamed(num_classes) if num_classes else None)
 
-    with _loading(origin):
-        # 2. The config and the processor.
-        settings = _read_config(origin, kept or published)
-        vars(settings).pop("quantization_config", None)  # such a base is unpacked
-        published_context = context_of(settings)
-        if is_new_run:
-            turn_off_layer_drop(settings)
-        change(settings, config or {})
-        kind = "text" if target_kind == "preference" else target_kind
+@dataclass
+class _Builder:
+    """What the steps of `build` share: what the trainer and the data ask for, and the user's model.* keys."""
+
+    origin: Origin
+    request: ModelRequest
+    fetch_weights: bool
+    target_kind: str
+    labels: list[str] | None
+    are_labels_named: bool  # otherwise the data gives only their number
+    has_images: bool
+    pretrained: bool
+    auto_class: str | None
+    config_changes: dict[str, Any]
+    dtype: torch.dtype
+    attention: str | None
+    use_kernels: bool
+    gradient_checkpointing: bool
+    quantize: str | None
+    adapters: Adapters | None
+
+    @property
+    def is_new_run(self) -> bool:
+        return self.fetch_weights and not self.request.is_reopened
+
+    @property
+    def loads_weights(self) -> bool:
+        """Whether the published weights are read. A checkpoint of adapters does not hold their base."""
+        are_needed = self.fetch_weights or self.adapters is not None
+        return self.pretrained and are_needed and not self.request.is_outline
+
+    def build(self) -> nn.Module:
+        folder, published = self._find_files()
+        with _loading(self.origin):
+            hub = self._read_config_and_processor(folder)
+            published_labels = heads.labels_of(hub.config)
+            if self.labels and hub.target_kind not in GENERATED_KINDS:
+                heads.name_outputs(hub.config, self.labels, hub.target_kind)
+            loader = self._loader(hub)
+            is_rounded = self.quantize or self.dtype != torch.float32
+            earlier = learned.read_learned(self.origin.merged) if is_rounded else {}
+            defers = self._defers(has_earlier_terms=bool(earlier))
+            model, new = self._make_model(loader, hub, published, defers)
+            head = self._head_of(model, hub)
+            if self.loads_weights and self.is_new_run:
+                self._fit_published_weights(
+                    model, loader=loader, published=published, published_labels=published_labels, new=new, head=head
+                )
+        processor.limit_to_positions(model, hub.processor)
+        _prepare_for_training(model, self.gradient_checkpointing)
+        if self.use_kernels and not self.request.is_outline:
+            _use_hub_kernels(model, self.origin)
+        model, base = self._choose_what_is_trained(model, hub, new, head)
+        if not self.request.is_outline:
+            learned.hold_apart(model, earlier)
+        if defers and self.request.loading == "whole":
+            quantization.quantize(model)
+            for parameter in model.parameters():
+                deferred.fill(parameter)
+        info = ModelInfo(hub=hub, base_weights=base)
+        if not self.request.wants_processor:
+            attach_info(model, info)
+            return model
+        attach_info(model, self._with_inputs_and_classes(info, hub, bool(head), published_labels))
+        if hub.target_kind == "vector":
+            _add_sentence_head(model, hub, self.pretrained)
+        return model.train()
+
+    def _find_files(self) -> tuple[Path, Path]:
+        """Return the folder of the config and the processor, which is the run's own if it has one, and the base's."""
+        kept = None if self.is_new_run else self.origin.kept_in(self.origin.run_dir)
+        if kept and not self.loads_weights:
+            return kept, kept
+        published = self.origin.fetch(self.loads_weights, is_known=kept is not None)
+        return kept or published, published
+
+    def _read_config_and_processor(self, folder: Path) -> Pretrained:
+        config = _read_config(self.origin, folder)
+        vars(config).pop("quantization_config", None)  # such a base is unpacked
+        published_context = context_of(config)
+        if self.is_new_run:
+            turn_off_layer_drop(config)
+        change(config, self.config_changes)
+        kind = "text" if self.target_kind == "preference" else self.target_kind
         if kind == UNSTATED:  # a task of the user's own, which gets the model as it was published
-            kind = "text" if heads.is_language_model(settings) and not (labels or auto_class) else "class"
-        maker, takes_images = heads.choose_class(settings, auto_class, kind, bool(input_shape))
-        hub = Pretrained(origin, kept or published, settings, maker, None, takes_images, kind)
-        if request.loading != "outline":
-            _open_processor(hub, request, is_new_run, is_longer=context_of(settings) > published_context)
-        own_labels = heads.labels_of(settings)
-        if labels and kind not in _GENERATED:
-            heads.name_outputs(settings, labels, kind)
+            kind = "text" if heads.is_language_model(config) and not (self.labels or self.auto_class) else "class"
+        maker, takes_images = heads.choose_class(config, self.auto_class, kind, self.has_images)
+        hub = Pretrained(
+            self.origin, folder, config, maker, processor=None, takes_images=takes_images, target_kind=kind
+        )
+        if self.request.wants_processor:
+            is_longer = context_of(config) > published_context
+            processor.open_processor(hub, self.request, self.is_new_run, is_longer)
+        return hub
 
-        # 3. The model.
-        loader = Loader(maker, settings, getattr(torch, dtype), {"trust_remote_code": trust_remote_code})
-        _refuse_fetched_attention(str(attention or attention_of(settings)), use_kernels)
-        if attention:
-            loader.options["attn_implementation"] = str(attention)
-        earlier = learned.read_learned(origin.merged) if quantize or dtype != "float32" else {}
-        # A model that is built from nothing draws all its weights in one order, and so is built whole.
-        defers = bool(request.loading == "deferred" or quantize or earlier) and (pretrained or not fetch_weights)
+    def _loader(self, hub: Pretrained) -> ModelLoader:
+        _refuse_fetched_attention(str(self.attention or attention_of(hub.config)), self.use_kernels)
+        options: dict[str, Any] = {"trust_remote_code": self.origin.allows_code}
+        if self.attention:
+            options["attn_implementation"] = str(self.attention)
+        return ModelLoader(hub.auto_class, hub.config, self.dtype, options)
+
+    def _defers(self, has_earlier_terms: bool) -> bool:
+        """Whether the model's matrices begin as placeholders."""
+        if self.fetch_weights and not self.pretrained:  # a model from nothing draws all its weights in one order
+            return False
+        return self.request.loading == "deferred" or bool(self.quantize) or has_earlier_terms
+
+    def _make_model(self, loader: ModelLoader, hub: Pretrained, published: Path, defers: bool) -> tuple[Any, set[str]]:
+        """Return the model, and the names of the parameters that the published weights lack."""
         new: set[str] = set()
-        if request.is_outline:
+        if self.request.is_outline:
             model = loader.outline()
-        elif loads_weights:
-            model, new, hub.new_tokens = loader.pretrained(published, _read_config(origin, published), defers)
+        elif self.loads_weights:
+            model, new, hub.new_tokens = loader.pretrained(published, _read_config(self.origin, published), defers)
         else:
             model = loader.fresh(defers)
-        if request.loading != "outline":
-            _settle_generation(model, hub)
+        if self.request.wants_processor:
+            processor.settle_generation(model, hub)
+        return model, new
 
-        # 4. What the published weights lack.
-        has_head = kind not in (*_GENERATED, "vector") and (not auto_class or heads.has_own_head(model))
-        head = heads.parameter_names(model) if has_head else set()
-        for key in head if loads_weights else ():
-            deferred.fill(model.get_parameter(key))
-        if loads_weights and is_new_run:
-            shares_labels = bool(labels and heads.rows_for(own_labels, labels).keys())
-            resized = {key for key in new if (key in head and shares_labels) or _POSITIONS.search(key)}
-            found = loader.as_published(published, _read_config(origin, published), resized) if resized else {}
-            tables = keep_positions(model, {key: value for key, value in found.items() if key not in head})
-            _refuse_random_body(model, origin, new - tables, request.fresh)
-            if head and (class_names or not auto_class):
-                heads.settle(model, origin.name, own_labels, labels, new & head, found)
+    def _head_of(self, model: Any, hub: Pretrained) -> set[str]:
+        """Return the names of the parameters of the head for the task's labels, and give them their values."""
+        if hub.target_kind in (*GENERATED_KINDS, "vector") or (self.auto_class and not heads.has_own_head(model)):
+            return set()
+        head = heads.parameter_names(model)
+        if self.loads_weights:
+            for name in head:
+                deferred.fill(model.get_parameter(name))
+        return head
 
-    # 5. What is trained.
-    _limit_to_positions(model, hub.processor)
-    _prepare_for_training(model, gradient_checkpointing)
-    if use_kernels and not request.is_outline:
-        _use_hub_kernels(model, origin)
-    unreached = [] if takes_images or auto_class else _freeze_towers(model)
-    if kind == "vector" and getattr(model, "pooler", None) is not None:  # the vectors do not pass through it
-        model.pooler.requires_grad_(False)
-        unreached.append("pooler")
-        new = {key for key in new if not key.startswith("pooler.")}
-    if lora_rank is not None:
-        rows = _tokens_to_learn(model, hub, request)
-        adapters = Adapters(lora_rank, lora_alpha, lora_dropout, lora_modules, unreached, rows, request.adapters)
-        model = with_adapters(model, origin, new | head, kind, adapters, request.is_outline, request.ranks)
-    if quantize:
-        model.base_weights["quantize"] = quantize
-        quantization.mark(model)
-    if not request.is_outline:
-        learned.hold_apart(model, earlier)
-    if defers and request.loading == "whole":
-        quantization.quantize(model)
-        for parameter in model.parameters():
-            deferred.fill(parameter)
+    def _fit_published_weights(
+        self,
+        model: Any,
+        *,
+        loader: ModelLoader,
+        published: Path,
+        published_labels: list[str],
+        new: set[str],
+        head: set[str],
+    ) -> None:
+        """Keep what still fits of a head or a table of positions that has another size now."""
+        shares_labels = bool(self.labels and heads.rows_for(published_labels, self.labels))
+        resized = {name for name in new if (name in head and shares_labels) or _POSITIONS.search(name)}
+        found = loader.as_published(published, _read_config(self.origin, published), resized) if resized else {}
+        tables = keep_positions(model, {name: value for name, value in found.items() if name not in head})
+        _refuse_random_body(model, self.origin, new - tables, self.request.fresh)
+        if head and (self.are_labels_named or not self.auto_class):
+            heads.settle(
+                model, self.origin.name, own=published_labels, wanted=self.labels, new=new & head, resized=found
+            )
 
-    # 6. What the data and the task read from it.
-    model.hub = hub
-    if request.loading == "outline":
-        return model
-    if takes_images:
-        is_used_as_published = is_new_run and bool(head) and not labels and not auto_class
-        model.preprocessing = preprocessing_of(
-            hub.processor, must_match=is_used_as_published and request.has_built_in_data
-        )
-    else:
-        model.tokenizer = hub.processor
-    if kind == "vector":
-        _add_sentence_head(model, hub, pretrained)
-    if head and not class_names:
-        model.classes = labels or own_labels
-    return model.train()
+    def _choose_what_is_trained(
+        self, model: Any, hub: Pretrained, new: set[str], head: set[str]
+    ) -> tuple[Any, BaseWeights | None]:
+        """Freeze what the task never reaches, and add the adapters. Return the model, and the record of their base."""
+        unreached = [] if hub.takes_images or self.auto_class else _freeze_towers(model)
+        if hub.target_kind == "vector" and getattr(model, "pooler", None) is not None:
+            model.pooler.requires_grad_(False)  # the vectors do not pass through it
+            unreached.append("pooler")
+            new = {name for name in new if not name.startswith("pooler.")}
+        if self.adapters is None:
+            return model, None
+        new_tokens = processor.tokens_to_learn(model, hub, self.request)
+        adapters = replace(self.adapters, unreached=unreached, new_tokens=new_tokens)
+        model, base = with_adapters(model, hub, adapters, trained=new | head, request=self.request)
+        if self.quantize:
+            base["quantize"] = self.quantize
+            quantization.mark(model)
+        return model, base
+
+    def _with_inputs_and_classes(
+        self, info: ModelInfo, hub: Pretrained, has_head: bool, published_labels: list[str]
+    ) -> ModelInfo:
+        if has_head and not self.are_labels_named:
+            info = replace(info, classes=self.labels or published_labels)
+        if not hub.takes_images:
+            return replace(info, tokenizer=hub.processor)
+        is_used_as_published = self.is_new_run and has_head and not self.labels and not self.auto_class
+        must_match = is_used_as_published and self.request.has_built_in_data
+        return replace(info, preprocessing=preprocessing_of(hub.processor, must_match))
 
 
 def _check_settings(dtype: str, lora_rank: int | None, **switches: bool) -> None:
@@ -264,42 +319,6 @@ def _read_config(origin: Origin, folder: Path) -> Any:
     return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=origin.allows_code)
 
 
-def _open_processor(hub: Pretrained, request: Request, is_new_run: bool, is_longer: bool) -> None:
-    """`is_longer` says that model.config has raised the number of positions."""
-    import transformers
-
-    maker = transformers.AutoImageProcessor if hub.takes_images else transformers.AutoTokenizer
-    folder = hub.origin.with_tokenizer(hub.folder)
-    hub.processor = tokenizer = maker.from_pretrained(folder, trust_remote_code=hub.origin.allows_code)
-    if hub.takes_images:
-        return
-    if is_longer:
-        tokenizer.model_max_length = context_of(hub.config)
-    hub.padding_side = tokenizer.padding_side if hub.target_kind == "text" else None
-    if request.chat_template is not None:
-        published = tokenizer.chat_template
-        hub.stop_tokens = chat.install_template(tokenizer, request.chat_template, is_new_run and request.trains)
-        hub.has_new_template = tokenizer.chat_template != published
-        hub.padding_side = "left"
-    if hub.target_kind == "sequence":
-        set_languages(tokenizer, request.languages, is_new_run)
-    vocabulary.fit_tokenizer(tokenizer, hub.config, hub.target_kind not in _GENERATED)
-
-
-def _settle_generation(model: Any, hub: Pretrained) -> None:
-    import transformers
-
-    if not model.can_generate():
-        return
-    if (hub.folder / "generation_config.json").exists():
-        model.generation_config = hub.generation_config = transformers.GenerationConfig.from_pretrained(hub.folder)
-    if hub.takes_images:
-        return
-    has_tag = begin_with_tag(model.generation_config, hub.processor)
-    if vocabulary.stop_at_end_of_text(model.generation_config, hub.processor, hub.stop_tokens) or has_tag:
-        hub.generation_config = model.generation_config
-
-
 def _refuse_random_body(model: Any, origin: Origin, new: set[str], fresh: Sequence[str]) -> None:
     body = dict(model.named_parameters()).keys() - heads.parameter_names(model)
     lacking = [key for key in sorted(new & body) if not _OFTEN_UNPUBLISHED.search(key)]
@@ -308,29 +327,6 @@ def _refuse_random_body(model: Any, origin: Origin, new: set[str], fresh: Sequen
             f"{origin.name} has no weights that fit {some(strays, 3)}, and only a head may begin at random. Check "
             f"model.config and model.auto_class, or allow it with patterns, as in 'train.fresh=[{strays[0]}]'."
         )
-
-
-def _limit_to_positions(model: Any, tokenizer: Any) -> None:
-    """Models like RoBERTa count their positions from the number of the pad token."""
-    table: Any = getattr(getattr(model.base_model, "embeddings", None), "position_embeddings", None)
-    if tokenizer is not None and getattr(table, "padding_idx", None) is not None:
-        tokenizer.model_max_length = min(tokenizer.model_max_length, table.num_embeddings - table.padding_idx - 1)
-
-
-def _tokens_to_learn(model: Any, hub: Pretrained, request: Request) -> list[int]:
-    """Return the tokens whose rows are trained beside the adapters."""
-    saved = request.adapters
-    if saved and saved.tokens is not None:
-        return saved.tokens
-    if hub.takes_images or request.loading == "outline":
-        return []
-    of_template = chat.template_tokens(hub.processor) if request.chat_template is not None else []
-    if saved:  # its record has no list, but its weights have a row for each
-        return sorted({*hub.new_tokens, *(of_template if saved.token_count > len(hub.new_tokens) else ())})
-    tokens = {*hub.new_tokens, *(of_template if hub.has_new_template else ())}
-    if hub.target_kind in _GENERATED and not request.is_outline:
-        tokens.update(vocabulary.untrained_tokens(model, hub.processor, of_template))
-    return sorted(tokens)
 
 
 def _add_sentence_head(model: Any, hub: Pretrained, pretrained: bool) -> None:

@@ -3,8 +3,7 @@
 from typing import Any
 
 from trainer.errors import UserError, suggest
-
-Languages = tuple[str | None, str | None]  # data.source_language and data.target_language
+from trainer.interfaces.model import Languages
 
 
 def set_languages(tokenizer: Any, languages: Languages, is_new_run: bool) -> None:

@@ -15,6 +15,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from trainer import deferred
+from trainer.interfaces.model import info_of
+from trainer.models.hub.pretrained import merged_base_of
 from trainer.storage.files import read_json, write_json
 
 _LINEAGE = "lineage.json"
@@ -62,7 +64,9 @@ class Lineage:
 
 def lineage_of(model: Any) -> Lineage | None:
     """Return the lineage of a model with adapters, its own stage included."""
-    base, merged = model.base_weights, model.hub.origin.merged
+    base = info_of(model).base_weights
+    assert base
+    merged = merged_base_of(model)
     earlier = Lineage.read(merged) if merged else Lineage(base["name"], base["revision"])
     if earlier is None:
         return None

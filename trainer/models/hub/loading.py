@@ -16,7 +16,7 @@ from trainer.models.hub.deferring import defer_weights, without_weights
 
 
 @dataclass
-class Loader:
+class ModelLoader:
     """An Auto class, or a model's own, with the arguments that every call of it gets."""
 
     auto_class: Any

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from trainer import deferred
 from trainer.config.schema import require
 from trainer.errors import UserError
+from trainer.interfaces.model import QuantizedMatrix, is_to_be_quantized
 from trainer.protocols import report_progress
 
 _BLOCK = 64  # this many weights share a scale
@@ -28,12 +29,13 @@ def check_quantize(quantize: Any, lora_rank: int | None) -> None:
 
 def mark(model: Any) -> None:
     """Choose the layers, as transformers does: every linear one but the head."""
-    head, uses = model.get_output_embeddings(), Counter(p for _, p in model.named_parameters(remove_duplicate=False))
+    head = model.get_output_embeddings()
+    uses = Counter(p for _, p in model.named_parameters(remove_duplicate=False))
     spared = set(head.modules()) if head is not None else set()
     for layer in _linear_layers(model):
         weight: Any = layer.weight
         weight.to_be_quantized = uses[weight] == 1 and not weight.requires_grad and layer not in spared
-    if not any(getattr(parameter, "to_be_quantized", False) for parameter in model.parameters()):
+    if not any(is_to_be_quantized(parameter) for parameter in model.parameters()):
         raise UserError("model.quantize=nf4 finds no frozen linear layer in this model. Leave it out.")
 
 
@@ -42,23 +44,24 @@ def _linear_layers(model: nn.Module) -> Iterator[Any]:
 
 
 def _marked(model: nn.Module) -> list[Any]:
-    return [layer for layer in _linear_layers(model) if getattr(layer.weight, "to_be_quantized", False)]
+    return [layer for layer in _linear_layers(model) if is_to_be_quantized(layer.weight)]
 
 
-def _pack(layer: Any) -> "Packed":
+def _pack(layer: Any) -> "NF4Matrix":
     values = deferred.values_of(layer.weight)
     return _room_for(layer).fill(values if isinstance(layer, nn.Linear) else values.T)
 
 
-def _room_for(layer: Any) -> "Packed":
+def _room_for(layer: Any) -> "NF4Matrix":
     shape = layer.weight.shape
-    return Packed(shape if isinstance(layer, nn.Linear) else torch.Size(shape[::-1]), layer.weight.dtype)
+    return NF4Matrix(shape if isinstance(layer, nn.Linear) else torch.Size(shape[::-1]), layer.weight.dtype)
 
 
 def quantize(model: nn.Module, device: torch.device | None = None, ranks: deferred.Ranks | None = None) -> None:
     """Quantise one layer at a time, so that the base is never held in full precision. Each rank takes a share."""
     layers = sorted(_marked(model), key=lambda layer: layer.weight.numel())
-    rank, size = (ranks.rank, ranks.size) if ranks else (0, 1)
+    rank = ranks.rank if ranks else 0
+    size = ranks.size if ranks else 1
     own = {layer: _pack(layer).to(device) for layer in layers[rank::size]}
     for number, layer in enumerate(layers):
         layer.packed = own.pop(layer) if layer in own else _room_for(layer).to(device)
@@ -76,7 +79,7 @@ def as_quantized(model: nn.Module) -> Iterator[tuple[nn.Parameter, Tensor]]:
         yield layer.weight, values if isinstance(layer, nn.Linear) else values.T
 
 
-class Packed(nn.Module):
+class NF4Matrix(QuantizedMatrix):
     """A matrix in NF4. No checkpoint holds it. It is always made on the CPU, so that it is the same each time."""
 
     codes: Tensor
@@ -84,11 +87,12 @@ class Packed(nn.Module):
 
     def __init__(self, shape: torch.Size, dtype: torch.dtype) -> None:
         super().__init__()
-        self.shape, self.dtype = shape, dtype
+        self.shape = shape
+        self.dtype = dtype
         self.register_buffer("codes", torch.empty((shape.numel() + 1) // 2, 1, dtype=torch.uint8), persistent=False)
         self.register_buffer("scales", torch.empty(math.ceil(shape.numel() / _BLOCK)), persistent=False)
 
-    def fill(self, matrix: Tensor) -> "Packed":
+    def fill(self, matrix: Tensor) -> "NF4Matrix":
         from bitsandbytes.functional import quantize_4bit
 
         parts = []
@@ -119,10 +123,13 @@ class _Product(torch.autograd.Function):
     """Unpacks the matrix again in the backward pass. Autograd would keep every layer's unpacked copy."""
 
     @staticmethod
-    def forward(ctx: Any, inputs: Tensor, packed: Packed) -> Tensor:
+    def forward(ctx: Any, inputs: Tensor, packed: NF4Matrix) -> Tensor:
         ctx.packed = packed
         return nn.functional.linear(inputs, packed.values())
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
         return gradient @ ctx.packed.values().to(gradient.dtype), None
+
+
+Packed = NF4Matrix

@@ -14,7 +14,6 @@ from trainer.errors import is_out_of_memory
 from trainer.interfaces.task import Setup
 from trainer.protocols import IGNORED_LABEL
 from trainer.tasks.language.attention import Buckets, bounds_of, in_buckets, use_buckets
-from trainer.tasks.language.lengths import counts_places_in_row
 
 log = logging.getLogger(__name__)
 
@@ -71,6 +70,15 @@ def trial_rows(sequences: list[list[int]], packing: Packing | None, device: torc
     labels = torch.tensor([row + [IGNORED_LABEL] * (width - len(row)) for row in sequences], device=device)
     inputs = {"input_ids": labels.clamp(min=0), "attention_mask": (labels >= 0).long()}
     return Rows.of(inputs, labels, torch.nn.functional.pad(labels[:, 1:], (0, 1), value=IGNORED_LABEL), packing)
+
+
+def counts_places_in_row(config: Any) -> bool:
+    """Whether attention goes by a token's place in the row and not by its position, as Llama 4's does.
+
+    That begins only after thousands of tokens, so no short trial shows it.
+    """
+    text = config.get_text_config()
+    return bool(getattr(text, "attn_temperature_tuning", False) or getattr(text, "attention_chunk_size", None))
 
 
 def choose_packing(models: list[Any], setup: Setup) -> Packing | None:

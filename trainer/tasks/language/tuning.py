@@ -20,7 +20,7 @@ from trainer.interfaces.task import Setup, Tuning
 from trainer.protocols import report_progress
 from trainer.tasks.language import attention
 from trainer.tasks.language.fusion import Site, find_sites, is_rms_norm
-from trainer.tasks.language.kernels import Kernels, liger
+from trainer.tasks.language.kernels import FORMULAS, Kernels, liger
 from trainer.tasks.language.packing import Packing, trial_rows
 from trainer.tasks.language.trials import Draw, difference, relative_error
 
@@ -54,6 +54,23 @@ def tune(models: list[Any], packing: Packing | None, setup: Setup) -> Tuning:
             setup.undo.enter_context(undo.pop_all())
     _announce(tuning)
     return tuning
+
+
+def imitate_tuning(
+    model: nn.Module, *, tokens: int, precision: str, kernel: Callable[..., Tensor], undo: ExitStack
+) -> None:
+    """Tune an outline for the memory estimate, as if every trial had passed."""
+    bare = bare_model(model)
+    sites = find_sites(bare)
+    stand_ins = Kernels(
+        norm=lambda hidden, weight, *_: kernel(hidden, weight), rope=FORMULAS.rope, swiglu=kernel, geglu=kernel
+    )
+    fuse(sites, stand_ins, undo)
+    if attention.use_buckets(bare, undo):
+        attention.use_varlen(bare, undo)
+    if precision == "bf16":
+        narrow_stream(bare, sites, undo)
+    undo.enter_context(attention.in_buckets(attention.Buckets.of(torch.tensor([tokens]))))
 
 
 def _trial_logits(model: Any, packing: Packing | None, setup: Setup) -> Tensor:

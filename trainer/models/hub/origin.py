@@ -10,15 +10,13 @@ from typing import Any
 
 from trainer.compat.transformers import quietly
 from trainer.errors import UserError, first_line
-from trainer.models.hub.side_files import copy_side_files, module_folders
 from trainer.storage.downloads import exclusively
 from trainer.storage.files import read_json, replacing_folder, write_json
+from trainer.storage.model_files import KEPT, WEIGHT_FILES, cached_folder, copy_side_files, has_weights, module_folders
 from trainer.storage.run_folder import RunFolder
 
-KEPT = "transformers"  # the folder of a run that has the model's config, processor and side files
 _ORIGIN = "origin.json"
 _SETTINGS = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.codes", "*.spm", "*.md", "LICEN*", "NOTICE*"]
-_WEIGHTS = ("model*.safetensors", "pytorch_model*.bin")
 
 
 @dataclass
@@ -92,22 +90,10 @@ class Origin:
             if not Path(self.name, "config.json").exists():
                 raise UserError(f"model.name={self.name} has no config.json. Name a folder that save_pretrained wrote.")
             return Path(self.name)
-        from huggingface_hub import snapshot_download
-
         try:
-            if is_known and (cached := self._cached()):
+            if is_known and (cached := cached_folder(self.name, self.revision)):
                 return cached
-            # On each node, the first rank to get the lock downloads, and the others then find the files.
-            lock = Path(tempfile.gettempdir(), f"ddp-trainer-{os.getuid()}-{zlib.crc32(os.fsencode(self.name))}")
-            with exclusively(lock), quietly() if self._cached() else nullcontext():
-                for weights in _WEIGHTS:
-                    patterns = _SETTINGS + [weights] * with_weights + ["*.py"] * self.allows_code
-                    options: Any = {"allow_patterns": patterns, "ignore_patterns": ["*/*"]}
-                    folder = Path(snapshot_download(self.name, revision=self.revision, **options))
-                    if not with_weights or _has_weights(folder):
-                        break
-                if subfolders := [f"{name}/*" for name in module_folders(folder)]:
-                    snapshot_download(self.name, revision=self.revision, allow_patterns=subfolders)
+            folder = self._download(with_weights)
         except Exception as error:  # the errors of its HTTP library share no class with its own
             raise UserError(
                 f"model.name={self.name} is not a folder, and fetching it failed ({first_line(error)[:200]}). "
@@ -116,20 +102,25 @@ class Origin:
         self.revision = folder.name
         return folder
 
-    def _cached(self) -> Path | None:
-        from huggingface_hub import try_to_load_from_cache
+    def _download(self, with_weights: bool) -> Path:
+        from huggingface_hub import snapshot_download
 
-        config = try_to_load_from_cache(self.name, "config.json", revision=self.revision)
-        return Path(config).parent if isinstance(config, str) and _has_weights(Path(config).parent) else None
-
-    def on_this_machine(self) -> Path | None:
-        """Return the model's folder if it is one, or is in the hub's cache. This needs no network."""
-        if os.path.isdir(self.name):
-            return Path(self.name)
-        try:
-            return self._cached()
-        except ValueError:  # it is no name on the hub
-            return None
+        # On each node, the first rank to get the lock downloads, and the others then find the files.
+        lock = Path(tempfile.gettempdir(), f"ddp-trainer-{os.getuid()}-{zlib.crc32(os.fsencode(self.name))}")
+        with exclusively(lock), quietly() if cached_folder(self.name, self.revision) else nullcontext():
+            for weights in WEIGHT_FILES:
+                patterns = list(_SETTINGS)
+                if with_weights:
+                    patterns.append(weights)
+                if self.allows_code:
+                    patterns.append("*.py")
+                options: Any = {"allow_patterns": patterns, "ignore_patterns": ["*/*"]}
+                folder = Path(snapshot_download(self.name, revision=self.revision, **options))
+                if not with_weights or has_weights(folder):
+                    break
+            if subfolders := [f"{name}/*" for name in module_folders(folder)]:
+                snapshot_download(self.name, revision=self.revision, allow_patterns=subfolders)
+        return folder
 
     def keep(self, run_dir: Path, source: Path, parts: list[Any], target_kind: str) -> None:
         """Save `parts`, such as the tokenizer, in the run's folder, with the side files of `source`."""
@@ -142,15 +133,3 @@ class Origin:
                 part.save_pretrained(aside)
             copy_side_files(source, aside, self.allows_code)
             write_json(aside / _ORIGIN, record)
-
-
-def _has_weights(folder: Path) -> bool:
-    """Whether the weights are all there. A download that was cut leaves some shards out."""
-    for pattern in _WEIGHTS:
-        shards = read_json(folder / f"{pattern.replace('*', '')}.index.json").get("weight_map", {}).values()
-        found = {path.name for path in folder.glob(pattern)}
-        if pattern.replace("*", "") in found or (
-            found and (found >= set(shards) if shards else not any("-of-" in name for name in found))
-        ):
-            return True
-    return False

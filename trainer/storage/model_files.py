@@ -1,11 +1,16 @@
-"""The files that come with a model beside its weights, such as a processor's settings and a licence."""
+"""The folder of a Hugging Face model: its weights, and its side files, such as a tokenizer's and a licence."""
 
 import json
+import os
 import shutil
 from fnmatch import fnmatch
 from pathlib import Path
 
 from trainer.errors import UserError
+from trainer.storage.files import read_json
+
+KEPT = "transformers"  # the folder of a run that has the model's config, processor and side files
+WEIGHT_FILES = ("model*.safetensors", "pytorch_model*.bin")  # the first is preferred
 
 _WEIGHTS = ("*.safetensors", "*.bin", "*.pt", "*.pth", "*.ckpt", "*.h5", "*.msgpack", "*.ot", "*.gguf", "*.tflite")
 _ABOUT_WEIGHTS = ("*.index.json", "*.onnx*", "*.tensors", "adapter_config.json", "quantiz*_config.json")
@@ -43,3 +48,36 @@ def copy_side_files(source: Path, target: Path, with_code: bool) -> None:
     for name in module_folders(source):
         if name not in written and (source / name).is_dir():
             shutil.copytree(source / name, target / name, copy_function=shutil.copyfile)
+
+
+def has_weights(folder: Path) -> bool:
+    """Whether the weights are all there. A download that was cut leaves some shards out."""
+    return any(_is_complete(folder, pattern) for pattern in WEIGHT_FILES)
+
+
+def _is_complete(folder: Path, pattern: str) -> bool:
+    single = pattern.replace("*", "")
+    found = {path.name for path in folder.glob(pattern)}
+    if single in found:
+        return True
+    if shards := read_json(folder / f"{single}.index.json").get("weight_map", {}).values():
+        return found >= set(shards)
+    return bool(found) and not any("-of-" in name for name in found)
+
+
+def cached_folder(name: str, revision: str | None) -> Path | None:
+    """Return the model's folder in the hub's cache, if that has its weights. This needs no network."""
+    from huggingface_hub import try_to_load_from_cache
+
+    config = try_to_load_from_cache(name, "config.json", revision=revision)
+    return Path(config).parent if isinstance(config, str) and has_weights(Path(config).parent) else None
+
+
+def folder_on_this_machine(name: str, revision: str | None) -> Path | None:
+    """Return the folder that `name` is, or else the model's folder in the hub's cache."""
+    if os.path.isdir(name):
+        return Path(name)
+    try:
+        return cached_folder(name, revision)
+    except ValueError:  # it is no name on the hub
+        return None

@@ -1,4 +1,4 @@
-"""Keeps a sample's result from depending on the length of its micro-batch, in models that go by a length."""
+"""Keeps a sample's result from depending on the length of its micro-batch, where its RoPE goes by a length."""
 
 import itertools
 from contextlib import ExitStack
@@ -8,15 +8,6 @@ import torch
 from torch import Tensor, nn
 
 from trainer.compat import forward_replaced
-
-
-def counts_places_in_row(config: Any) -> bool:
-    """Whether attention goes by a token's place in the row and not by its position, as Llama 4's does.
-
-    That begins only after thousands of tokens, so no short trial shows it.
-    """
-    text = config.get_text_config()
-    return bool(getattr(text, "attn_temperature_tuning", False) or getattr(text, "attention_chunk_size", None))
 
 
 def rotate_each_sample(model: nn.Module, undo: ExitStack) -> None:

@@ -14,8 +14,8 @@ from typing import NoReturn
 
 from trainer.cli.display import show_config, show_mistake
 from trainer.cli.help import let_hydra_answer
-from trainer.config.jobs import Start
 from trainer.config.overrides import parse
+from trainer.config.start import Start
 from trainer.errors import Cancelled, UserError, some
 from trainer.given import Given
 from trainer.launcher import Launch
@@ -24,7 +24,7 @@ from trainer.watch.client import Watch, die_with_parent
 _THREAD_GRACE_SECONDS = 20
 
 
-def main(given: Given | None = None, on_mistake: Callable[[UserError], object] = bool) -> int:
+def main(given: Given | None = None, on_mistake: Callable[[UserError], None] | None = None) -> int:
     launch = Launch.from_environment()
     watch = None
     if launch.attempt_dir:
@@ -48,7 +48,7 @@ def main(given: Given | None = None, on_mistake: Callable[[UserError], object] =
         # Any import may ask whether there is a GPU. That must not start the driver, which reads its variables once.
         os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
         gc.disable()  # importing torch makes many objects and no garbage
-        from trainer.runtime.startup import dispatch
+        from trainer.cli.dispatch import dispatch
 
         status = dispatch(arguments, launch, watch, start)
         grace = threading.Timer(
@@ -61,7 +61,8 @@ def main(given: Given | None = None, on_mistake: Callable[[UserError], object] =
         _leave(128 + cancelled.args[0])
     except BaseException as error:
         if isinstance(error, UserError):
-            on_mistake(error)
+            if on_mistake:
+                on_mistake(error)
             show_mistake(error, launch)
         elif watch is None:
             raise

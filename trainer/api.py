@@ -14,8 +14,9 @@ from trainer.assembly.for_inference import load_trained, read_run_weights
 from trainer.assembly.task import BoundTask
 from trainer.assembly.task_state import state_of
 from trainer.checkpoint.weights import load_weights, read_weights
-from trainer.config.jobs import local_jobs, named_folder, new_folder
+from trainer.config.jobs import local_jobs, named_folder
 from trainer.config.overrides import parse
+from trainer.config.start import new_folder
 from trainer.errors import UserError
 from trainer.given import Given, are_named
 from trainer.inference import answering
@@ -35,6 +36,8 @@ Location = str | os.PathLike[str]
 
 @dataclass(frozen=True)
 class Run:
+    """A run that `fit` has trained: its folder, and how it stands."""
+
     dir: Path
     summary: dict[str, Any]  # as in summary.json
 
@@ -83,7 +86,7 @@ def fit(
     arguments = parse(words, given)
     folder = named_folder(arguments, arguments.jobs()[0][1]) or new_folder()
     local_jobs(arguments, folder)  # a mistake in the overrides need not wait for the ranks to start
-    launch(ranks, [*words, f"run.dir={folder}"], given.objects, RunFolder(folder))
+    launch("trainer.spawned", ranks, [*words, f"run.dir={folder}"], given.objects, RunFolder(folder))
     weights = read_weights("last", RunFolder(folder))
     load_weights(model, weights, whole=True)
     BoundTask.of(task).load(weights.checkpoint)

@@ -27,6 +27,8 @@ _MOST_SETTINGS = 1000  # a larger dict is data, such as a vocabulary
 
 @dataclass
 class Given:
+    """The model, data, task, hooks and metrics that a Python call has passed as objects."""
+
     objects: dict[str, Any] = field(default_factory=dict)  # by config key
     parcel: Path | None = None  # with `ranks=N`, the pickle of the objects, loaded once the rank has its device
     device: str = "cpu"
@@ -75,9 +77,10 @@ def _pickled(value: Any, weights: set[int]) -> bytes:
             for name, member in _members(item).items():
                 if isinstance(name, str) and isinstance(member, str) and secrecy.is_secret(name, member):
                     variables.setdefault(member, secrecy.note(name, member))
-            if type(item) is str and (stored := secrecy.stored("text", item, variables)) != item:
-                return stored
-            return None
+            if type(item) is not str:
+                return None
+            stored = secrecy.stored("text", item, variables)
+            return None if stored == item else stored
 
     content = io.BytesIO()
     Pickler(content).dump(value)

@@ -9,6 +9,8 @@ from trainer.errors import UserError
 
 @dataclass(frozen=True)
 class Launch:
+    """This process's rank and node, and which attempt of the job it belongs to."""
+
     rank: int = 0
     world_size: int = 1
     local_rank: int = 0

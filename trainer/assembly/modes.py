@@ -79,7 +79,7 @@ def buffers_guarded(modules: list[nn.Module]) -> Iterator[None]:
         with nn.modules.module.register_module_forward_pre_hook(hold):
             yield
     finally:
-        for module in held.keys() & modules if held else ():
+        for module in filter(held.__contains__, modules):
             for name, (buffer, values) in held[module].items():
                 if buffer.shape == values.shape and getattr(module, name, None) is buffer:
                     buffer.data.copy_(values)

@@ -68,7 +68,8 @@ class Parts:
 
 def build_task(job: Job, info: DataInfo) -> BoundTask:
     task = build("task", job.config.task, job.given, info=info, run_dir=job.config.run.dir)
-    if not callable(task := as_task(task)):
+    task = as_task(task)
+    if not callable(task):
         raise UserError(f"task._target_={job.config.task['_target_']} cannot be called as task(model, batch, state).")
     return BoundTask.of(task)
 

@@ -24,10 +24,11 @@ def state_of(task: Any) -> nn.Module:
     found = list(_networks("", task, _DEPTH))
     for name, function in functions_of(task).items():
         found += [(f"{name}_{path}", value) for path, value in _networks("", function, _DEPTH)]
-    for name, value in (
-        {value: (name, value) for name, value in reversed(found)}.values() if functions_of(task) else found
-    ):
-        setattr(holder, name.replace(".", "_") + "_" * hasattr(holder, name), value)
+    if functions_of(task):  # its functions may share a network, which keeps its first name
+        found = list({value: (name, value) for name, value in reversed(found)}.values())
+    for name, value in found:
+        suffix = "_" if hasattr(holder, name) else ""
+        setattr(holder, name.replace(".", "_") + suffix, value)
     return holder
 
 

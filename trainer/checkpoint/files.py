@@ -115,6 +115,8 @@ def _non_finite(tree: Any, prefix: str = "") -> list[str]:
 
 
 class CheckpointWriter:
+    """Writes a run's checkpoints in the background, and deletes those that are too old."""
+
     def __init__(
         self,
         folder: RunFolder,
@@ -189,8 +191,9 @@ class CheckpointWriter:
         # Through a Python file, a full disk raises an OSError that says so.
         with replacing(path, durable=True) as aside, open_large(aside) as file:
             torch.save(content, file)
-        for name in ("last.pt", "best.pt") if is_best else ("last.pt",):
-            _alias(path, path.with_name(name))
+        _alias(path, path.with_name("last.pt"))
+        if is_best:
+            _alias(path, path.with_name("best.pt"))
         for old in self._folder.step_files()[self._keep :]:
             old.unlink(missing_ok=True)
         _remove_unused_shards(self._folder)

@@ -25,6 +25,8 @@ _LAST_SECONDS = 5
 
 
 class ShardWriter(CheckpointWriter):
+    """The CheckpointWriter of a sharded run. Every rank has one."""
+
     def __init__(self, rank: int, count: int, *arguments: Any) -> None:
         """The first `count` ranks write. Under hsdp the others hold copies of their rows."""
         super().__init__(*arguments)

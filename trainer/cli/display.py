@@ -20,7 +20,8 @@ def show_config(arguments: Arguments) -> None:
     folder = named_folder(arguments, settings)
     node: Any = job_tree(arguments, settings, folder, read_saved_config(folder))
     node = resolve(node) if arguments.resolve else node
-    for name in arguments.package.split(".") if arguments.package else []:
+    path = arguments.package.split(".") if arguments.package else []
+    for name in path:
         if not isinstance(node, dict) or name not in node:
             known = node if isinstance(node, dict) else []
             raise UserError(f"--package {arguments.package} is not in the config. {suggest(name, known)}")

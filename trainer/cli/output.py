@@ -25,7 +25,7 @@ def check_output(job: Job, default_name: str | None, extensions: tuple[str, ...]
     precious = [
         config.weights,
         config.input,
-        *(value for split in SPLITS if isinstance(value := config.data.get(split), str)),
+        *(value for value in map(config.data.get, SPLITS) if isinstance(value, str)),
         *((folder.summary, folder.metrics, folder.failure) if folder else ()),
     ]
     if any(other and os.path.realpath(other) == os.path.realpath(path) for other in precious):

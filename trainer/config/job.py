@@ -15,6 +15,8 @@ Tree = dict[str, Any]
 
 @dataclass
 class Job:
+    """One command with its checked config. A sweep is a list of jobs."""
+
     name: str  # its swept overrides
     config: Config
     tree: Tree  # the same config as it is stored: plain values, only the keys that apply, and no secrets

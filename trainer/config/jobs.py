@@ -5,12 +5,6 @@ import functools
 import hashlib
 import os
 import re
-import secrets
-import sys
-import time
-from contextlib import suppress
-from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 import yaml
@@ -23,15 +17,13 @@ from trainer.config.migrations import migrated_config
 from trainer.config.options import is_hub_model
 from trainer.config.overrides import Arguments, Setting
 from trainer.config.relocation import relocated
-from trainer.config.schema import GROUPS, WatchConfig, flatten, require_local
+from trainer.config.schema import GROUPS, flatten, require_local
 from trainer.config.validation import resolve, to_config
 from trainer.errors import UserError, first_line
 from trainer.given import TARGET, Given
-from trainer.launcher import Launch
 from trainer.storage.files import open_text
 from trainer.storage.run_folder import RunFolder
 
-_RUNS = Path("runs")
 _RECORDED = ("_target_", "name", "run_dir")  # the keys that stand for an object of a Python call
 
 
@@ -54,7 +46,7 @@ def job_folder(root: str | None, name: str, in_sweep: bool) -> str | None:
         raise UserError(f"run.dir={root} holds a single run, and a sweep needs a folder of its own. Name another.")
     safe = re.sub(r"[^\w.,=+\[\]-]", "_", name.replace(", ", ","))
     if safe != name.replace(", ", ",") or len(safe.encode()) > 200:
-        safe = f"{safe.encode()[:200].decode(errors='ignore')}-{_digest(name)}"  # distinct jobs stay distinct
+        safe = f"{safe.encode()[:200].decode(errors='ignore')}-{digest(name)}"  # distinct jobs stay distinct
     return os.path.join(root, safe or "job")
 
 
@@ -86,7 +78,8 @@ def job_tree(arguments: Arguments, settings: list[Setting], folder: str | None, 
     saved = saved_tree(saved_text, folder)
     tree = compose(arguments, settings, saved)
     # A model's folder is stored as an absolute path. `resolve` makes it absolute only while the folder exists.
-    if saved and isinstance(model := tree.get("model"), dict) and is_hub_model(model):
+    model = tree.get("model")
+    if saved and isinstance(model, dict) and is_hub_model(model):
         named = os.path.abspath(os.path.expanduser(str(model.get("name"))))
         model["name"] = named if named == saved["model"].get("name") else model.get("name")
     if isinstance(tree["run"], dict):
@@ -98,7 +91,8 @@ def make_job(name: str, settings: list[Setting], tree: Tree, saved_text: str | N
     """Build a job from `tree`, whose interpolations must already be resolved."""
     overrides = {setting.key: setting.stored_value for setting in settings}
     swept = [setting.key for setting in settings if setting.swept]
-    if tree.get("command") == "train" and (stray := [key for key in ("input", "output") if overrides.get(key)]):
+    stray = [key for key in ("input", "output") if overrides.get(key)]
+    if stray and tree.get("command") == "train":
         raise UserError(
             f"{stray[0]}= means nothing to training. Add command=predict, evaluate or export, or leave it out."
         )
@@ -115,9 +109,10 @@ def _refuse_settings_of_objects(flat: dict[str, Any], overrides: dict[str, Any],
     for part in passed:
         group = part.partition(".")[0]
         stray = [key for key in overrides if key.startswith(f"{part}.") and key[len(part) + 1 :] not in _RECORDED]
-        if part in given.objects:
-            stray += [group] * (group in GROUPS and overrides.get(group) not in ("custom", "chats"))
-            stray += [f"{part}._target_"] * (flat.get(f"{part}._target_") != TARGET)
+        if part in given.objects and group in GROUPS and overrides.get(group) not in ("custom", "chats"):
+            stray.append(group)
+        if part in given.objects and flat.get(f"{part}._target_") != TARGET:
+            stray.append(f"{part}._target_")
         if stray:
             raise UserError(f"{stray[0]} has no effect, since {part} is an object of a Python call. Leave it out.")
 
@@ -142,59 +137,5 @@ def local_jobs(arguments: Arguments, root: str | None) -> list[Job]:
     return jobs
 
 
-class FolderMemory:
-    """Remembers the run's folder for as long as the job lasts: over torchrun's restarts and SLURM's requeues."""
-
-    def __init__(self, launch: Launch) -> None:
-        self._in_torchrun = launch.attempt_dir.parent / f"run-dir-{launch.call}" if launch.attempt_dir else None
-        slurm_job = os.environ.get("SLURM_JOB_ID")
-        command = _digest(sys.argv[1:] + [str(launch.call)] * bool(launch.call))
-        self._in_slurm = _RUNS / f".slurm-{slurm_job}-{command}" if slurm_job else None
-
-    def recall(self) -> str | None:
-        requeued = os.environ.get("SLURM_RESTART_COUNT", "0") != "0"
-        for file in filter(None, [self._in_torchrun, self._in_slurm if requeued else None]):
-            with suppress(OSError):
-                if folder := os.fsdecode(file.read_bytes()):
-                    return folder
-        return None
-
-    def keep(self, folder: str, is_new: bool) -> None:
-        for file in filter(None, [self._in_torchrun, self._in_slurm if is_new else None]):
-            with suppress(OSError):
-                file.parent.mkdir(exist_ok=True)
-                file.write_bytes(os.fsencode(folder))
-
-
-@dataclass
-class Start:
-    """What a process can work out about the run's folder and the watchdog's limits before it meets the others."""
-
-    remembered: str | None
-    fresh: str
-    named: str | None = None
-    limits: WatchConfig = field(default_factory=WatchConfig)
-    failure_dir: Path | None = None
-
-    @classmethod
-    def of(cls, arguments: Arguments, launch: Launch) -> "Start":
-        start = cls(FolderMemory(launch).recall(), new_folder())
-        try:
-            start.named = named_folder(arguments, arguments.jobs()[0][1])
-            first = local_jobs(arguments, start.remembered or start.named)[0].config
-            start.limits = first.watch
-            if first.command == "train":
-                start.failure_dir = Path(first.run.dir or start.fresh)
-        except UserError:
-            # Another node may hold the saved config that makes sense of these overrides.
-            if launch.one_node:
-                raise
-        return start
-
-
-def new_folder() -> str:
-    return str(_RUNS.absolute() / f"{time.strftime('%Y-%m-%d_%H-%M-%S')}_{secrets.token_hex(2)}")
-
-
-def _digest(value: object) -> str:
+def digest(value: object) -> str:
     return hashlib.sha256(repr(value).encode()).hexdigest()[:8]

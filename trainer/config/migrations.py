@@ -79,8 +79,8 @@ def migrated_checkpoint(stored: dict[str, Any]) -> dict[str, Any]:
 def _with_milestones_repaired(scheduler: dict[str, Any]) -> dict[str, Any]:
     """MultiStepLR's Counter({6: 1}) was saved as Counter({(6, 1): 1}), and wrapped again by each continuation."""
     state = dict(scheduler)
-    while isinstance(milestones := state.get("milestones"), Counter) and any(type(key) is tuple for key in milestones):
-        state["milestones"] = Counter(dict(milestones.keys()))
+    while isinstance(state.get("milestones"), Counter) and any(type(key) is tuple for key in state["milestones"]):
+        state["milestones"] = Counter(dict(state["milestones"].keys()))
     if "_schedulers" in state:
         state["_schedulers"] = [_with_milestones_repaired(part) for part in state["_schedulers"]]
     return state

@@ -36,6 +36,8 @@ class Setting:
 
 @dataclass(frozen=True)
 class Arguments:
+    """A command line, or the overrides and objects of a Python call."""
+
     overrides: tuple[list[Setting], ...]  # for each override, the values that it takes
     config_dirs: tuple[str, ...]
     config_path: str | None
@@ -134,7 +136,8 @@ def _parse_override(line: str) -> list[Setting]:
 
 
 def _settings_of(override: Override) -> list[Setting]:
-    prefix = "~" if override.is_delete() else "++" if override.is_force_add() else "+" * override.is_add()
+    prefixes = {"~": override.is_delete(), "++": override.is_force_add(), "+": override.is_add()}
+    prefix = next((sign for sign, is_used in prefixes.items() if is_used), "")
     key = override.key_or_group
     if key == "hydra/launcher" and override.value() != "basic":
         raise UserError(

@@ -104,7 +104,8 @@ def _check_arguments(
         signature.bind(*positional, **arguments)
     except TypeError as error:
         takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in signature.parameters.values())
-        if not takes_any and (unknown := [name for name in arguments if name not in signature.parameters]):
+        unknown = [name for name in arguments if name not in signature.parameters]
+        if unknown and not takes_any:
             hint = suggest(unknown[0], signature.parameters) if signature.parameters else "Leave it out."
             raise UserError(f"{target} takes no argument {unknown[0]} ({key}.{unknown[0]}). {hint}") from None
         name = str(error).rpartition(" ")[2].strip("'")

@@ -32,17 +32,20 @@ _AUTO_OR: dict[tuple[str, str], Any] = {
 def resolve(tree: Tree) -> Tree:
     """Fill in interpolations, and make paths absolute."""
     resolved: Any = _interpolated(tree) if "${" in repr(tree) else copy.deepcopy(tree)  # OmegaConf is slow
-    data = resolved.get("data")
-    if isinstance(data, dict) and data.get("root") is not None:
-        data["root"] = _absolute(data["root"])
-    for split in SPLITS if isinstance(data, dict) else ():
-        data.update({split: sets} if (sets := named_sets(data, split)) else {})
-    if isinstance(data, dict) and is_built_in(data):
-        data.update({key: _absolute(data[key]) for key in (*SPLITS, "chat_template") if data.get(key) is not None})
+    if isinstance(resolved.get("data"), dict):
+        _resolve_paths(resolved["data"])
     model = resolved.get("model")
     if isinstance(model, dict) and is_hub_model(model) and os.path.isdir(os.path.expanduser(str(model.get("name")))):
         model["name"] = _absolute(model["name"])
     return resolved
+
+
+def _resolve_paths(data: Tree) -> None:
+    for split in SPLITS:
+        if sets := named_sets(data, split):
+            data[split] = sets
+    keys = ("root", *SPLITS, "chat_template") if is_built_in(data) else ("root",)
+    data.update({key: _absolute(data[key]) for key in keys if data.get(key) is not None})
 
 
 def _interpolated(tree: Tree) -> Any:
@@ -110,7 +113,8 @@ def _without_targets(tree: Tree) -> tuple[Tree, Tree]:
     tree = dict(tree)
     targets = {}
     for group in ("optimizer", "schedule"):
-        if isinstance(section := tree.get(group), dict) and section.get("name") == "custom":
+        section = tree.get(group)
+        if isinstance(section, dict) and section.get("name") == "custom":
             ours = _keys_of(group, "custom").keys() - {"_target_"}
             targets[group] = {key: value for key, value in section.items() if key not in ours}
             tree[group] = {key: value for key, value in section.items() if key in ours}

@@ -57,7 +57,9 @@ def check_visible_devices() -> None:
 def fastest_precision(device: torch.device) -> str:
     if device.type == "cuda":
         major, _ = torch.cuda.get_device_capability(device)
-        return "bf16" if major >= 8 else "fp16" if major == 7 else "fp32"
+        if major >= 8:
+            return "bf16"
+        return "fp16" if major == 7 else "fp32"
     return "bf16" if cpu_has_bf16() else "fp32"
 
 

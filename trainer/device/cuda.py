@@ -43,7 +43,8 @@ def bound(device: torch.device) -> Iterator[None]:
         torch.cuda.synchronize(device)  # the caller's own work may be queued on the stream that we leave
         callers = torch.cuda.current_stream(device)
         generator = torch.cuda.get_rng_state(device)
-        torch.cuda.set_stream(ours := torch.cuda.Stream(device))  # the default stream cannot be captured
+        ours = torch.cuda.Stream(device)  # the default stream cannot be captured
+        torch.cuda.set_stream(ours)
         try:
             yield
         finally:

@@ -16,6 +16,8 @@ _ROOM_FOR_EAGER_WORK = 1.5
 
 
 class CudaGraph:
+    """Records the kernels of one step, and launches them all again with a single call."""
+
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._graph = torch.cuda.CUDAGraph()

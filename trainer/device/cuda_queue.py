@@ -6,6 +6,8 @@ import torch
 
 
 class CudaQueue:
+    """Puts marks into a GPU's queue of work, and reads them without waiting for it."""
+
     def __init__(self, device: torch.device) -> None:
         self._stream = torch.cuda.current_stream(device)
         self._aside = torch.cuda.Stream(device)
@@ -16,7 +18,8 @@ class CudaQueue:
         """Check that marks work: raise unless a note and two marks come back from the GPU."""
         first = self.mark(in_graph=False)
         self.note(1)
-        (last := self.mark(in_graph=False)).synchronize()
+        last = self.mark(in_graph=False)
+        last.synchronize()
         if not (first.query() and first.elapsed_time(last) >= 0 and self.read_note() == 1):
             raise RuntimeError("a mark did not come back from the GPU")
 

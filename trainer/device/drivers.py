@@ -17,6 +17,8 @@ _INSTALL = "pip install --force-reinstall torch torchvision --index-url https://
 
 
 class Gpu(NamedTuple):
+    """A GPU as the driver lists it."""
+
     index_in_smi: str
     address: str
     name: str
@@ -45,7 +47,10 @@ def newest_cuda_of_driver() -> int | None:
 
 def unfit_torch() -> str | None:
     """If this torch cannot use any of the machine's GPUs, return the reason and the remedy."""
-    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1") or not (gpus := listed_gpus()):
+    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+        return None
+    gpus = listed_gpus()
+    if not gpus:
         return None
     built = torch.version.cuda
     offered = newest_cuda_of_driver()

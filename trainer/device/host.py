@@ -77,7 +77,8 @@ def usable_cores(allowed: set[int], cgroups: Path = _CGROUPS, own: Path = _OWN_C
         for names in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):  # cgroup v2, and v1
             with suppress(OSError, ValueError):
                 quota, period = map(int, " ".join((folder / name).read_text() for name in names).split())
-                limits += [quota / period] * (quota > 0)
+                if quota > 0:
+                    limits.append(quota / period)
     return min(limits)
 
 

@@ -24,6 +24,8 @@ _TIMED_STEPS = 24
 
 
 class Mark(NamedTuple):
+    """A place in a GPU's queue, and the step and phase that the host was in when it put it there."""
+
     step: int
     phase: str  # the phase that begins here; after a step's end it is "data"
     event: Any

@@ -196,7 +196,9 @@ class Evaluator:
         share = _Share()
         recurrent = RecurrentState(loader.split.stream_count, world)
         batches = self._batches(loader, give_up, self._config)
-        for loaded in self._in_lockstep(batches, loader) if self._pads else batches:
+        if self._pads:
+            batches = self._in_lockstep(batches, loader)
+        for loaded in batches:
             world.heartbeat.tick()
             share.samples += len(loaded.micro_batch.samples)
             share.unreadable += loaded.unreadable.values()

@@ -15,6 +15,8 @@ _COUNT = "(count)"
 
 @dataclass
 class Phases:
+    """A checked list of Phase objects, which scores a batch with each one's loss."""
+
     phases: list[Phase]
 
     def __post_init__(self) -> None:
@@ -57,8 +59,8 @@ class Phases:
             phase, _, name = key.partition("/")
             if phase.startswith("_") and name not in (_WEIGHT, _COUNT):
                 figures[key[1:]] = value / (means[f"{phase}/{_WEIGHT if name == 'loss' else _COUNT}"] or float("nan"))
-        losses = [figures[key] for phase in self.phases if (key := f"{phase.name}/loss") in figures]
-        return {**({"loss": sum(losses)} if losses else {}), **figures}
+        losses = [figures[f"{phase.name}/loss"] for phase in self.phases if f"{phase.name}/loss" in figures]
+        return {"loss": sum(losses), **figures} if losses else figures
 
 
 def as_task(task: Any) -> Any:

@@ -18,6 +18,8 @@ _GROUPS = "(groups)"  # the state's key for what an optimizer keeps in its group
 
 
 class CustomOptimizer(Optimizer):
+    """Runs the torch optimizer that optimizer._target_ names."""
+
     graph_obstacle = "optimizer=custom makes the host wait to learn whether a step is skipped"
 
     def __init__(
@@ -46,7 +48,8 @@ class CustomOptimizer(Optimizer):
         except (TypeError, ValueError) as error:
             raise UserError(f"cannot build the optimizer: {first_line(error)}. Check the optimizer.* keys.") from None
         self._check(self._inner[0], groups)
-        self._inner += [torch.optim.AdamW(rest)] if (rest := part(False)) else []
+        if rest := part(False):
+            self._inner.append(torch.optim.AdamW(rest))
         super().__init__([group for inner in self._inner for group in inner.param_groups], names, config)
 
     @staticmethod
@@ -126,7 +129,8 @@ def require_elementwise(make: Callable[..., torch.optim.Optimizer], device: torc
     )
 
     def stepped(rows: slice) -> Tensor:
-        optimizer = make([parameter := nn.Parameter(start[rows].clone())], lr=0.01)
+        parameter = nn.Parameter(start[rows].clone())
+        optimizer = make([parameter], lr=0.01)
         for gradient in gradients:
             parameter.grad = gradient[rows].clone()
             optimizer.step()

@@ -24,7 +24,8 @@ def suited_rates(model: nn.Module, config: Config) -> tuple[dict[str, float], st
     if not _trains_pretrained_weights(model, config):
         return {}, ""
     is_for_images = any(isinstance(module, nn.Conv2d) for module in model.modules())
-    rates = {"lr": 1e-3 if is_sgd else 1e-4 if is_for_images else 5e-5}
+    adaptive_rate = 1e-4 if is_for_images else 5e-5
+    rates = {"lr": 1e-3 if is_sgd else adaptive_rate}
     has_head = any(isinstance(module, nn.Linear) for module in model.modules())
     if is_for_images and has_head and config.choices.get("task") == "classification" and not config.optimizer.head_lr:
         rates["head_lr"] = 1e-2

@@ -14,6 +14,8 @@ from trainer.storage.torch_files import copy_out
 
 
 class EMA:
+    """Keeps the average that train.ema_decay asks for, and lends it to the model for scoring."""
+
     def __init__(self, model: nn.Module, decay: float, own: Callable[[Any], Any] = lambda tensor: tensor) -> None:
         """`own` returns the part of a parameter that this rank holds."""
         self._model = model

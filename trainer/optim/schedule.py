@@ -11,6 +11,8 @@ _ONECYCLE_START = 1 / 25
 
 @dataclass(frozen=True)
 class Schedule:
+    """Gives the factor of the learning rate at each step. It has no state to save."""
+
     config: ScheduleConfig
     steps_per_epoch: int
     total_steps: int

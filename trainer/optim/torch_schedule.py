@@ -28,6 +28,8 @@ class _StandIn(torch.optim.Optimizer):
 
 
 class TorchSchedule:
+    """Runs the torch scheduler that schedule._target_ names."""
+
     def __init__(self, make: Callable[..., Any], groups: list[Group], steps_per_turn: int, total_steps: int) -> None:
         self._stand_in = _StandIn(groups)
         self._steps_per_turn = steps_per_turn
@@ -58,7 +60,8 @@ class TorchSchedule:
     def try_out(self, steps: int) -> None:
         """Refuse a scheduler that would fail in the course of the run. It is of no further use afterwards."""
         last_turn = (steps - 1) // self._steps_per_turn
-        if last_turn > (length := getattr(self._scheduler, "total_steps", math.inf)):
+        length = getattr(self._scheduler, "total_steps", math.inf)
+        if last_turn > length:
             raise UserError(
                 f"the scheduler ends after {length} of the run's {last_turn + 1} steps. Leave its length out."
             )

@@ -18,6 +18,8 @@ from trainer.parallel.world import World
 
 
 class DDPStrategy(Strategy):
+    """Every rank holds the whole model, and torch's DDP averages the gradients."""
+
     def __init__(self, replica: ModelWithLoss, modules: nn.Module, config: Config, world: World) -> None:
         super().__init__(replica, world)
         self.averaged_over = world.size

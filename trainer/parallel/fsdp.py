@@ -20,6 +20,8 @@ from trainer.protocols import is_padding
 
 
 class FSDPStrategy(Strategy):
+    """Every rank holds some rows of each matrix, with their gradients and their optimizer state."""
+
     equal_passes = checks_gradients = True
 
     def __init__(
@@ -99,7 +101,8 @@ class FSDPStrategy(Strategy):
         trained = self.replica.trained
         for parameter in self._sharded:
             self.own(parameter).grad = None if parameter.grad is None else parameter.grad.to_local()  # type: ignore[attr-defined]
-        own = [gradient for p in self._sharded if (gradient := self.own(p).grad) is not None and gradient.numel()]
+        gradients = [self.own(parameter).grad for parameter in self._sharded]
+        own = [gradient for gradient in gradients if gradient is not None and gradient.numel()]
         squares = compat.total_norm(own).float().square() if own else stats.new_zeros(())
         for parameter in whole:
             parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
@@ -109,9 +112,8 @@ class FSDPStrategy(Strategy):
         flat = torch.cat([tensor.reshape(-1) for tensor in summed])
         self.world.all_reduce(flat)
         compat.copy_all(summed, compat.unflatten(flat.div_(self.world.size), summed))
-        for parameter, is_used in (
-            zip(trained, summed[-1].tolist(), strict=True) if self.replica.may_skip_parameters else ()
-        ):
+        uses = zip(trained, summed[-1].tolist(), strict=True) if self.replica.may_skip_parameters else ()
+        for parameter, is_used in uses:
             self.own(parameter).grad = self.own(parameter).grad if is_used else None
         self._shards_norm = summed[0].sqrt()
         self._buffers.follow_first_rank()

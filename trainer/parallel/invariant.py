@@ -18,6 +18,8 @@ _PIECE = 1 << 16  # on a CPU, converting in pieces keeps the temporaries in the 
 
 
 class InvariantStrategy(Strategy):
+    """Adds up the micro-batches' gradients in a way that does not depend on which rank had them."""
+
     def __init__(self, replica: ModelWithLoss, modules: nn.Module, most_micro_batches: int, world: World) -> None:
         super().__init__(replica, world)
         self._parameters = [*replica.trained, replica.stats]

@@ -19,6 +19,8 @@ NO_TIMEOUT = timedelta(days=20)
 
 
 class Rendezvous:
+    """Lets the ranks meet and take decisions together, through the launcher's key-value store."""
+
     def __init__(self, launch: Launch, watch: Watch) -> None:
         self.launch = launch
         self._heartbeat = watch.heartbeat

@@ -89,8 +89,10 @@ def _find_data(module: str, name: str, find: Callable[[str, str], Any]) -> Any:
         return lambda content: load_safely(io.BytesIO(content))
     if name in _DATA.get(module, "").split() or (module == "torch" and isinstance(vars(torch).get(name), torch.dtype)):
         return find(module, name)
-    if module.startswith("trainer.") and "." not in name and _is_record(found := find(module, name), module):
-        return found
+    if module.startswith("trainer.") and "." not in name:
+        found = find(module, name)
+        if _is_record(found, module):
+            return found
     raise UserError(
         f"another rank sent a {module}.{name}, and nothing proves that it belongs to this job, so it is not unpickled. "
         "Set the variable TRAINER_JOB_KEY to one long random text on every node."

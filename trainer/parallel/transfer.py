@@ -21,21 +21,23 @@ def broadcast(value: T, is_wanted: bool, world: World) -> T:
     for number, (shape, dtype) in enumerate(forms):
         tensor = tensors[number].cpu().contiguous() if world.rank == 0 else torch.empty(shape, dtype=dtype)
         _move(dist.broadcast, tensor, 0, world)
-        received += [tensor] * is_wanted
+        if is_wanted:
+            received.append(tensor)
     return unseal(skeleton, world.key, received.__getitem__) if is_wanted else value
 
 
 def gather(value: T, world: World) -> list[T]:
     """Return every rank's value on rank 0, and an empty list on the others."""
     skeleton, tensors = _take_apart(value, world)
-    values = [value] * (world.rank == 0)
+    values = [value] if world.rank == 0 else []
     for source, (theirs, forms) in list(enumerate(world.gather_object((skeleton, _forms(tensors)))))[1:]:
         received = [torch.empty(shape, dtype=dtype) for shape, dtype in forms]
         for tensor in received:
             _move(dist.recv, tensor, source, world)
         values.append(unseal(theirs, world.key, received.__getitem__))
-    for tensor in tensors if world.rank else ():
-        _move(dist.send, tensor.cpu().contiguous(), 0, world)
+    if world.rank:
+        for tensor in tensors:
+            _move(dist.send, tensor.cpu().contiguous(), 0, world)
     world.count_collectives_from_here()  # torch counts sends too, and the watchdog compares the ranks' counts
     return values
 

@@ -20,6 +20,8 @@ _WEAKEST_CLASSES = 10
 
 
 class Mistake(NamedTuple):
+    """A sample that a classifier got wrong."""
+
     probability: float
     sample: int
     true: int
@@ -28,6 +30,8 @@ class Mistake(NamedTuple):
 
 @dataclass
 class Tally:
+    """Counts a classifier's decisions by true and predicted class, and keeps some of its mistakes."""
+
     counts: Counter[tuple[int, int]] = field(default_factory=Counter)  # by (true, predicted)
     mistakes: list[Mistake] = field(default_factory=list)  # the most confident first
     classes: int = 0

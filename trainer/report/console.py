@@ -22,10 +22,14 @@ def progress_bar(total: int, unit: str, shown: bool) -> "tqdm[Any]":
 
 
 def _number(value: float | None) -> str:
-    return "nan" if value is None else str(value) if isinstance(value, int) else f"{value:.5g}"
+    if value is None:
+        return "nan"
+    return str(value) if isinstance(value, int) else f"{value:.5g}"
 
 
 class Console:
+    """Shows a run's progress and scores in the terminal."""
+
     def __init__(self, steps_done: int, last_step: int, epoch_steps: int) -> None:
         self._first_step = steps_done
         self._last_step = last_step

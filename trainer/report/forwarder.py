@@ -24,6 +24,8 @@ _ROWS_AT_ONCE = 40
 
 
 class Mlflow:
+    """Sends a run's figures to MLflow."""
+
     def __init__(self, run_id: str | None, folder: RunFolder, config: Row) -> None:
         from mlflow import MlflowClient
 
@@ -31,8 +33,10 @@ class Mlflow:
         known = filter(None, (os.environ.get("MLFLOW_RUN_ID"), run_id))
         if (run_id := next(filter(self._exists, known), None)) is None:
             name = os.environ.get("MLFLOW_EXPERIMENT_NAME")
-            if name or not (experiment := os.environ.get("MLFLOW_EXPERIMENT_ID")):
-                found = client.get_experiment_by_name(name := name or "ddp-trainer")
+            experiment = os.environ.get("MLFLOW_EXPERIMENT_ID")
+            if name or not experiment:
+                name = name or "ddp-trainer"
+                found = client.get_experiment_by_name(name)
                 experiment = found.experiment_id if found else client.create_experiment(name)
             run_id = client.create_run(experiment, run_name=folder.path.name).info.run_id
         self.id = str(run_id)
@@ -85,6 +89,8 @@ def _plain(name: str) -> str:
 
 
 class Wandb:
+    """Sends a run's figures to Weights & Biases."""
+
     def __init__(self, run_id: str | None, folder: RunFolder, config: Row) -> None:
         self.id = os.environ.get("WANDB_RUN_ID") or run_id or uuid.uuid4().hex[:12]
         self._folder = folder
@@ -109,6 +115,8 @@ class Wandb:
 
 
 class Forwarder:
+    """Follows a run's files, and hands what is new to one tracker."""
+
     def __init__(self, name: str, folder: RunFolder) -> None:
         self._kind = {"mlflow": Mlflow, "wandb": Wandb}[name]
         self._folder = folder

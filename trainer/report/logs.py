@@ -18,6 +18,8 @@ class _WithoutSecrets(logging.Formatter):
 
 
 class RankLog(logging.Handler):
+    """Writes one rank's log messages to the terminal and to its file in the run's folder."""
+
     def __init__(self, rank: int) -> None:
         super().__init__()
         self._rank = rank

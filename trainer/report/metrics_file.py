@@ -20,6 +20,8 @@ def read_rows(path: Path) -> Iterator[dict[str, Any]]:
 
 
 class MetricsFile:
+    """Appends to metrics.jsonl."""
+
     def __init__(self, path: Path, steps_done: int) -> None:
         """Leaves out what was logged after `steps_done`, as those steps will be taken again."""
         self._last: dict[str, Any] = {}

@@ -39,7 +39,9 @@ def _fit(text: str, width: int) -> str:
 
 def images_in(batch: Any, preprocessing: Mapping[str, Any]) -> list[Image.Image]:
     """The batch's inputs as the model sees them; none if they are not pictures."""
-    values = batch.values() if isinstance(batch, Mapping) else batch if isinstance(batch, list | tuple) else []
+    if not isinstance(batch, Mapping | list | tuple):
+        return []
+    values = batch.values() if isinstance(batch, Mapping) else batch
     images = next((v for v in values if isinstance(v, Tensor) and v.ndim == 4 and v.shape[1] in (1, 3)), None)
     if images is None:
         return []

@@ -6,6 +6,8 @@ import torch
 
 
 class StepProfiler:
+    """Traces the steps that log.profile_steps names."""
+
     def __init__(self, steps: list[int], file: Path) -> None:
         self._steps = range(steps[0], steps[-1] + 1) if steps else range(0)
         self._file = file

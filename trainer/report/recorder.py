@@ -21,6 +21,8 @@ P = ParamSpec("P")
 
 @dataclass
 class RunDescription:
+    """What the Recorder must know of a run to lay out its progress bar and its dashboard."""
+
     config_text: str
     hyperparameters: dict[str, Any]
     preprocessing: dict[str, Any]
@@ -91,7 +93,8 @@ class Recorder:
         if not self._has_hyperparameters:  # only now are the metrics' names known
             self._has_hyperparameters = True
             splits = [name for name in scores if name.startswith("val/")] or ["val"]
-            splits += ["test"] * self._run.has_test
+            if self._run.has_test:
+                splits.append("test")
             names = [name for name in next(iter(scores.values()), {}) if name != "count"]
             tags = [f"{split}/{name}" for split in splits for name in names]
             self._board.hyperparameters(self._run.hyperparameters, [*tags, "train/loss"])

@@ -33,7 +33,13 @@ def write_csv(path: Path, rows: Iterable[Iterable[Any]]) -> None:
             write(row)
 
 
+def _shown(value: Any) -> str:
+    if isinstance(value, float):
+        return f"{value:.5g}"
+    return "" if value is None else str(value)
+
+
 def aligned(rows: Sequence[Sequence[Any]]) -> str:
-    cells = [[f"{v:.5g}" if isinstance(v, float) else "" if v is None else str(v) for v in row] for row in rows]
+    cells = [list(map(_shown, row)) for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)

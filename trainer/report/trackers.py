@@ -27,6 +27,8 @@ def require_trackers(names: list[str]) -> None:
 
 
 class Trackers:
+    """Starts a forwarding process for each tracker in log.to, and lets it finish when the run ends."""
+
     def __init__(self, names: list[str], folder: RunFolder, config: dict[str, Any]) -> None:
         self._folder = folder
         self._processes = {}

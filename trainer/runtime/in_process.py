@@ -14,8 +14,8 @@ from types import FrameType
 import torch.distributed as dist
 
 from trainer.config.job import Job
-from trainer.config.jobs import Start
 from trainer.config.overrides import parse
+from trainer.config.start import Start
 from trainer.errors import JobError, UserError
 from trainer.given import Given
 from trainer.launcher import Launch

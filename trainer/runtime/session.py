@@ -25,6 +25,8 @@ log = logging.getLogger(__name__)
 
 @dataclass
 class Session:
+    """A rank's connection to the others, its device and its watchdog. The jobs of a sweep share one."""
+
     rendezvous: Rendezvous
     watch: Watch
     logs: RankLog

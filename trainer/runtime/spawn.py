@@ -1,4 +1,4 @@
-"""Starts torchrun for `ranks=N` and sends it the caller's objects by pickle. Each rank runs this module."""
+"""Starts torchrun for `ranks=N` and sends it the caller's objects by pickle."""
 
 import json
 import os
@@ -6,24 +6,23 @@ import signal
 import subprocess
 import sys
 import tempfile
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from trainer.errors import JobError, UserError, first_line
-from trainer.given import Given
 from trainer.storage.files import read_json
 from trainer.storage.run_folder import RunFolder
 
-_MISTAKE = "mistake"
+MISTAKE = "mistake"
 
 
-def launch(ranks: int, words: list[str], objects: dict[str, Any], folder: RunFolder) -> None:
+def launch(module: str, ranks: int, words: list[str], objects: dict[str, Any], folder: RunFolder) -> None:
+    """Each rank runs `module`, with the pickle's path, the keys of its objects, and the words as arguments."""
     import cloudpickle  # unlike pickle, it sends classes that a notebook or a script defines
 
     with tempfile.TemporaryDirectory(prefix="ddp-trainer-") as scratch:
         parcel = Path(scratch, "objects")
-        mistake_file = Path(scratch, _MISTAKE)
+        mistake_file = Path(scratch, MISTAKE)
         try:
             with open(parcel, "wb") as file:
                 cloudpickle.dump(objects, file)
@@ -32,7 +31,7 @@ def launch(ranks: int, words: list[str], objects: dict[str, Any], folder: RunFol
                 f"the objects cannot be sent to other ranks ({first_line(error)}). Use torchrun and a script."
             ) from None
         launcher = [sys.executable, "-m", "trainer.runtime.torchrun", "--standalone"]
-        command = [*launcher, f"--nproc_per_node={ranks}", "-m", "--", __name__, str(parcel), json.dumps([*objects])]
+        command = [*launcher, f"--nproc_per_node={ranks}", "-m", "--", module, str(parcel), json.dumps([*objects])]
         command += words
         env = {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, sys.path)), "PYTHONUNBUFFERED": "1"}
         status, stopped = _relay(command, env, mistake_file)
@@ -63,17 +62,3 @@ def _relay(command: list[str], env: dict[str, str], mistake_file: Path) -> tuple
             except KeyboardInterrupt:
                 job.send_signal(signal.SIGINT)
                 stopped = True
-
-
-def _note_mistake(error: UserError, path: Path) -> None:
-    """Leave the first rank's message for the caller. The output will not do, as users' code may print anything."""
-    with suppress(FileExistsError), open(path, "x", encoding="utf-8", errors="backslashreplace") as file:
-        file.write(str(error))
-
-
-if __name__ == "__main__":
-    from trainer.__main__ import main
-
-    parcel = Path(sys.argv.pop(1))
-    keys = json.loads(sys.argv.pop(1))
-    sys.exit(main(Given(dict.fromkeys(keys), parcel), lambda error: _note_mistake(error, parcel.with_name(_MISTAKE))))

@@ -1,10 +1,8 @@
-"""Gets all ranks to agree on the jobs, joins them, and runs the command."""
+"""Gets all ranks to agree on the jobs, and joins them in a Session."""
 
 import dataclasses
 import gc
-import importlib
 import json
-import signal
 from collections import Counter
 from typing import Any
 
@@ -12,9 +10,10 @@ import torch
 import yaml
 
 from trainer import compat
-from trainer.config.jobs import FolderMemory, Job, Start, job_folder, job_tree, make_job, read_saved_config
+from trainer.config.jobs import Job, job_folder, job_tree, make_job, read_saved_config
 from trainer.config.overrides import Arguments
 from trainer.config.schema import flatten
+from trainer.config.start import FolderMemory, Start
 from trainer.config.validation import resolve
 from trainer.errors import JobError, UserError, some
 from trainer.launcher import Launch
@@ -24,17 +23,6 @@ from trainer.runtime.fault_replay import block_launches_if_due
 from trainer.runtime.session import Session
 from trainer.watch.client import Watch
 from trainer.watch.verdict import spans
-
-
-def dispatch(arguments: Arguments, launch: Launch, watch: Watch, start: Start) -> int:
-    jobs, session = open_session(arguments, launch, watch, start, RankLog(launch.rank))
-    command = importlib.import_module(f"trainer.cli.{'sweep' if arguments.multirun else jobs[0].config.command}")
-    status = command.run(jobs if arguments.multirun else jobs[0], session)
-    session.close()
-    if status:  # when one rank exits with a failure, torchrun sends the others SIGTERM, which is no new failure
-        signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    # Under torchrun, any other status than 0 would restart a job that was asked to stop.
-    return 128 + session.stop_signal if session.stop_signal and not launch.distributed else status
 
 
 def open_session(

@@ -14,6 +14,8 @@ STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1)
 
 
 class StopRequest:
+    """Within its block, a call tells whether this rank has been asked to stop."""
+
     def __init__(self, max_minutes: float | None, heartbeat: Heartbeat, embedded_since: float | None = None) -> None:
         self.signal_number: int | None = None
         self._heartbeat = heartbeat

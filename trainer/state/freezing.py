@@ -11,6 +11,8 @@ Flags = dict[str, dict[str, bool]]  # under requires_grad by parameter name, and
 
 
 class Freezing:
+    """Notices changes to requires_grad and to modules' modes, and keeps them the same on all ranks."""
+
     def __init__(self, model: nn.Module, parameters: dict[str, nn.Parameter], world: World) -> None:
         self._model = model
         self._world = world

@@ -22,7 +22,8 @@ from trainer.own_code import code_of
 from trainer.protocols import Phase, WholeBatch
 from trainer.secrecy import is_secret
 
-_ROWS, _VALUES = 32, 256  # how many rows of a dataset are looked at, and how many values of each
+_ROWS = 32  # how many rows of a dataset are looked at
+_VALUES = 256  # and how many values of each
 _NAMES = {"data.train": "training data", "data.val": "validation data", "data.test": "test data"}
 
 
@@ -74,7 +75,9 @@ class Identity:
     def review(self, saved: dict[str, str], folder: str, is_finished: bool) -> None:
         changed = [key for key, digest in self._at_start.items() if saved.get(key, digest) != digest]
         # A run that goes on may get other validation data, as it scores that anew.
-        decisive = ("model/structure", "data.train/rows", *(("data.val/rows", "data.test/rows") * is_finished))
+        decisive: tuple[str, ...] = ("model/structure", "data.train/rows")
+        if is_finished:
+            decisive += ("data.val/rows", "data.test/rows")
         if key := next((key.partition("/")[0] for key in changed if key.startswith(decisive)), None):
             what = "another model" if key == "model" else f"other {_NAMES[key]}"
             raise UserError(

@@ -44,7 +44,8 @@ def monitored_tag(config: Config, tags: dict[str, float]) -> str:
     name = config.train.monitor
     names = _USUAL_METRICS if name == "auto" else (name,)
     if not (tag := next(filter(None, (find_tag(each, tags) for each in names)), None)):
-        wanted = "val/loss" if name == "auto" else name if "/" in name else f"val/{name}"
+        metric = "loss" if name == "auto" else name
+        wanted = metric if "/" in metric else f"val/{metric}"
         raise UserError(f"train.monitor={name} is not a metric. {suggest(wanted, tags)}")
     return tag
 
@@ -62,7 +63,7 @@ def direction(config: Config, name: str, so_far: str | None = None) -> str:
     hint = suggest(name, ("val/accuracy", "val/loss", "val/perplexity"))
     raise UserError(
         f"train.monitor={config.train.monitor} may be better when low or when high. Set train.monitor_mode=min or max. "
-        + hint * hint.startswith("Did")
+        + (hint if hint.startswith("Did") else "")
     )
 
 
@@ -74,6 +75,8 @@ def beats(value: float, record: float | None, monitored: str) -> bool:
 
 @dataclass
 class Progress:
+    """The step, the scores so far, and the counters for patience and for skipped steps."""
+
     step: int = 0
     scored_step: int = 0  # when val was last scored
     scores: Scores = field(default_factory=dict)

@@ -6,6 +6,8 @@ from trainer.errors import UserError, some
 
 
 class FirstGradients:
+    """Watches which parameters get a gradient in the first step's passes, and then removes its hooks."""
+
     def __init__(self, trained: dict[str, nn.Parameter], held: dict[str, nn.Parameter], allows_unused: bool) -> None:
         """`held` are the parameters that a task refers to, and that no optimizer has."""
         self._named = list(trained.items())

@@ -157,7 +157,8 @@ class _Feed:
 
 def tokens_in(batch: Any) -> int:
     """Return the tokens of a batch on the host without its padding, or 0 if it has none."""
-    if not isinstance(batch, Mapping) or not isinstance(tokens := batch.get("input_ids"), Tensor):
+    tokens = batch.get("input_ids") if isinstance(batch, Mapping) else None
+    if not isinstance(tokens, Tensor):
         return 0
     mask = batch.get("attention_mask")
     return int(mask.count_nonzero()) if isinstance(mask, Tensor) and mask.shape == tokens.shape else tokens.numel()

@@ -34,7 +34,9 @@ from trainer.state.attributes import numbers_kept
 log = logging.getLogger(__name__)
 
 _LOSS = "loss"
-_TRIALS, _DEVIATIONS = 12, 5  # for a task that draws random numbers
+# A task that draws random numbers is tried so often, and must differ by so many standard errors.
+_TRIALS = 12
+_DEVIATIONS = 5
 # A figure's value for each item, in the doubled batch over that in the single one, is 1 for a sum and 0.5 for a mean.
 # It is 2 for a sum that has been multiplied by its count.
 _MEAN = (0.3, 0.7)
@@ -59,7 +61,8 @@ class MeanCheck:
         self.is_whole_due = parts.task.is_users  # a WholeBatch shows its loss to `of_whole_batch`
 
     def before_forward(self, batch: Any, samples: int) -> None:
-        self._batch, self._samples = map_tensors(lambda tensor: tensor, batch), samples  # the task may pop a key
+        self._batch = map_tensors(lambda tensor: tensor, batch)  # the task may pop a key
+        self._samples = samples
 
     def before_backward(self, outcome: Outcome) -> None:
         self._count = float(outcome.weight or 0)
@@ -241,7 +244,8 @@ def _repeated(batch: Any, samples: int, rows: slice, times: int, is_top: bool = 
         return torch.cat([batch[rows]] * times) if batch.shape[:1] == (samples,) else batch
     if isinstance(batch, Mapping):
         parts = {key: _repeated(value, samples, rows, times, False) for key, value in batch.items()}
-        (copied := map_tensors(lambda tensor: tensor, batch)).update(parts)
+        copied = map_tensors(lambda tensor: tensor, batch)
+        copied.update(parts)
         return copied
     if not isinstance(batch, list | tuple):
         return batch
@@ -268,5 +272,6 @@ def _copier(task: Any, model: nn.Module | None) -> Callable[[], Any]:
         def persistent_load(self, number: int) -> Any:
             return shared[number]
 
-    Pickler(content := io.BytesIO()).dump(task)
+    content = io.BytesIO()
+    Pickler(content).dump(task)
     return lambda: Unpickler(io.BytesIO(content.getvalue())).load()

@@ -112,7 +112,8 @@ def _form(found: Embeddings) -> list[tuple[torch.Size, torch.dtype]]:
 
 
 def _require_one_form(forms: Iterable[Any]) -> None:
-    if len(known := set(map(repr, forms))) > 1:
+    known = set(map(repr, forms))
+    if len(known) > 1:
         raise UserError(
             "WholeBatch's embed returns rows of other shapes for different micro-batches, so they cannot be "
             f"joined: {' and '.join(sorted(known)[:2])}. Pool them, or pad them to a fixed size."

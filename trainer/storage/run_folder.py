@@ -15,6 +15,8 @@ _CONFIG_HEADER = "# The config of a ddp-trainer run. Its _target_ keys name code
 
 
 class RunFolder:
+    """The paths within a run's folder, and its lock."""
+
     def __init__(self, path: str | Path) -> None:
         self.path = Path(os.path.abspath(os.path.expanduser(path)))
         self.config = self.path / "config.yaml"

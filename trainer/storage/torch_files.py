@@ -34,6 +34,8 @@ _NUMPY: list[Any] = [
 
 
 class DamagedFile(UserError):
+    """A file of tensors that is cut short or fails its checksums."""
+
     pass
 
 
@@ -60,7 +62,8 @@ def read_torch_file(path: Path, foreign: bool = False, verify: bool = True) -> A
     try:
         omitted: tuple[str, ...] = ()
         # torch.save stores a CRC-32 with every record, which torch.load never checks.
-        if (is_zip := zipfile.is_zipfile(path)) and verify:
+        is_zip = zipfile.is_zipfile(path)
+        if is_zip and verify:
             with zipfile.ZipFile(path) as archive:
                 if record := archive.testzip():
                     raise ValueError(f"the checksum of {record} is wrong")
@@ -92,7 +95,8 @@ def read_torch_file(path: Path, foreign: bool = False, verify: bool = True) -> A
 def _open_shards(path: Path, index: dict[str, Any], verify: bool) -> None:
     shards = index.pop("shards")
     folder = path.resolve().with_name(Path(shards["folder"]).name)
-    (files := ShardFiles(folder, shards["count"], lambda file: _load_mapped(file, ()), release)).verify(verify)
+    files = ShardFiles(folder, shards["count"], lambda file: _load_mapped(file, ()), release)
+    files.verify(verify)
     for part in _LARGE_PARTS:
         with_pieces(index[part], files)
 
@@ -139,9 +143,8 @@ def refuse_unloadable(state: dict[str, Any], owner: str) -> None:
         if type(value) is torch.Tensor:
             continue
         try:
-            torch.save(
-                compat.tree_map(lambda leaf: 0 if type(leaf) is torch.Tensor else leaf, value), file := io.BytesIO()
-            )
+            file = io.BytesIO()
+            torch.save(compat.tree_map(lambda leaf: 0 if type(leaf) is torch.Tensor else leaf, value), file)
             load_safely(io.BytesIO(file.getvalue()))
         except Exception:
             raise UserError(

@@ -19,6 +19,8 @@ _WINDOWS_IN_A_ROW = 2
 
 
 class Throughput:
+    """Counts samples and seconds, leaving out the first steps."""
+
     def __init__(self) -> None:
         self._steps = 0
         self._samples = self._seconds = self._read_samples = self._read_seconds = 0.0
@@ -44,6 +46,8 @@ class Throughput:
 
 
 class Breakdown:
+    """Splits the time of a step into loading, computing and waiting, and notices a slow rank."""
+
     def __init__(self, world: World, step: int) -> None:
         self._world = world
         self._before = self._totals(step, 0)  # the heartbeat's clock may have run through earlier jobs of a sweep

@@ -62,6 +62,8 @@ class WorkerSetup:
 
 
 class Watch:
+    """A rank's handle on the watchdog: its heartbeat, and the way to report an error."""
+
     def __init__(self, launch: Launch, limits: WatchConfig, run_dir: Path | None, embedded: bool = False) -> None:
         self._rank = launch.rank
         self._closed = threading.Event()

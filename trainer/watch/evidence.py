@@ -6,6 +6,8 @@ from typing import Any
 
 @dataclass
 class Evidence:
+    """All that the monitor has found out about one rank."""
+
     rank: int
     # running, stopped, failed (with an exception), dead, finished, absent (never arrived),
     # unreachable (its node fell silent) or unknown (its node was never heard)
@@ -42,6 +44,8 @@ class Evidence:
 
 @dataclass
 class Verdict:
+    """Why a job has failed: the kind of fault, the rank and line at fault, and what to do."""
+
     kind: str
     message: str
     advice: str

@@ -14,6 +14,8 @@ FAST_PATHS = {name: 1 << place for place, name in enumerate(("graph", "decoding"
 
 
 class Signal(ctypes.Structure):
+    """The numbers that a rank and its monitor share through a mapped file."""
+
     _fields_ = [
         (name, ctypes.c_int64)
         for name in (

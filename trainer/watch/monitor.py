@@ -32,6 +32,8 @@ _SAVE_GRACE_SECONDS = 25  # torchrun kills the survivors of a failure after 30
 
 
 class Monitor:
+    """Watches the ranks of one node from a process of its own, and ends the job with a verdict if it fails or hangs."""
+
     def __init__(self, folder: NodeFolder) -> None:
         self.folder = folder
         self.settings = read_json(folder.settings)

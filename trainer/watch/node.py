@@ -6,6 +6,8 @@ from pathlib import Path
 
 @dataclass(frozen=True)
 class NodeFolder:
+    """The paths of the files through which a node's ranks and its monitor talk."""
+
     path: Path
 
     @property

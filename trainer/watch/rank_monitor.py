@@ -28,6 +28,8 @@ _TEARDOWN_SECONDS = 5  # unloading torch takes seconds on a slow machine
 
 
 class RankMonitor:
+    """The monitor's view of one rank: whether it lives, moves or works, and where it stands."""
+
     def __init__(self, rank: int, folder: NodeFolder) -> None:
         self.rank = rank
         self._folder = folder

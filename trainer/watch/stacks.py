@@ -18,6 +18,8 @@ _SPY_FRAME = re.compile(r"^    (\S+) \((.+\.py):(\d+)\)$", re.MULTILINE)
 
 
 class Frame(NamedTuple):
+    """One line of a stack."""
+
     file: str
     line: int
     function: str

@@ -90,7 +90,8 @@ def _explain_gpus(running: list[Evidence], ranks: list[Evidence]) -> Verdict | N
     is_sharded = any(evidence.is_sharded for evidence in running)
     if not is_sharded and len(running) > 1 and all(map(_may_wait_within_its_pass, running)):
         return None
-    if not is_sharded and (strays := _with_extra_collectives(working, running)):
+    strays = [] if is_sharded else _with_extra_collectives(working, running)
+    if strays:
         return _blame_gpus(strays, ranks, "collective_mismatch", "is in a collective that the others did not call")
     hung = [e for e in running if not (e.gpu_busy or e.gpu_silent or e.waiting or e.in_collective)]
     # A GPU within a pass that has collectives, as SyncBatchNorm's, may only be waiting for a hung host.
@@ -99,7 +100,8 @@ def _explain_gpus(running: list[Evidence], ranks: list[Evidence]) -> Verdict | N
         least = min(_position(_as_its_gpu(evidence)) for evidence in working)
         behind = [evidence for evidence in working if _position(_as_its_gpu(evidence)) == least]
         return _blame_gpus(behind, ranks, "stuck_kernel", "has a GPU kernel that does not end")
-    if not hung and (silent := [evidence for evidence in running if evidence.gpu_silent]):
+    silent = [evidence for evidence in running if evidence.gpu_silent]
+    if silent and not hung:
         return _blame_gpus(silent, ranks, "gpu_unresponsive", "gets no answer from its GPU")
     return None
 

@@ -11,9 +11,10 @@ import yaml
 from harness import CUSTOM, ROOT, contents, run, solo, summary, torchrun
 
 from trainer.cli.help import let_hydra_answer
-from trainer.config.jobs import FolderMemory, local_jobs
+from trainer.config.jobs import local_jobs
 from trainer.config.overrides import parse
 from trainer.config.schema import GROUPS
+from trainer.config.start import FolderMemory
 from trainer.launcher import Launch
 
 OPTIONS = [f"{path.parent.name}={path.stem}" for path in sorted(ROOT.glob("configs/*/*.yaml"))]

@@ -33,6 +33,8 @@ class Layout:
 
 
 class CapturedStep:
+    """A CUDA graph of the device half. Each replay first copies the batch into the graph's own inputs."""
+
     def __init__(self, model: nn.Module, device: torch.device) -> None:
         self._model = model
         self._device = device

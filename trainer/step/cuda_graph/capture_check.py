@@ -22,6 +22,8 @@ _is_infrastructure = functools.cache(is_infrastructure)
 
 
 class Call(NamedTuple):
+    """One operator of a watched step."""
+
     operator: str
     arguments: list[Any]  # tensors as their shapes and types, and host values as they are
     place: str
@@ -121,7 +123,8 @@ class CaptureCheck:
         self.draw_sizes = []
 
         def draw_unwatched(draw: protocols.Draw) -> Tensor:
-            recorder.paused, untouched = True, recorder.host_generators() == recorder.generators
+            untouched = recorder.host_generators() == recorder.generators
+            recorder.paused = True
             values = torch.tensor(draw(), dtype=torch.float64).to(self._device)
             self.draw_sizes.append(len(values))
             if untouched:

@@ -16,6 +16,7 @@ from types import FunctionType
 from typing import Any
 
 from trainer import secrecy
+from trainer.config.migrations import migrated_name
 from trainer.errors import UserError, first_line
 
 log = logging.getLogger(__name__)
@@ -113,6 +114,9 @@ def passed(name: str, run_dir: str | None, device: str = "cpu") -> Any:
     made: dict[int, torch.nn.Parameter] = {}
 
     class WithEmptyWeights(TensorUnpickler):
+        def find_class(self, module: str, name: str) -> Any:
+            return super().find_class(*migrated_name(module, name))
+
         def persistent_load(self, identity: Any) -> Any:
             if isinstance(identity, str):
                 return os.environ if identity == _ENVIRONMENT else _with_secrets(identity)

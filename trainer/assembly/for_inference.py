@@ -5,10 +5,12 @@ import functools
 import logging
 from typing import Any
 
+from torch import nn
+
 from trainer.assembly.data import build_source, call_optional, source_says
 from trainer.assembly.frozen import needs_reference
 from trainer.assembly.memory.workload import frozen_companions
-from trainer.assembly.model import build_model, tokenizer_of, with_base_dtype
+from trainer.assembly.model import build_model, with_base_dtype
 from trainer.assembly.parts import Parts, build_task
 from trainer.assembly.strategy import build_to_fit, choose
 from trainer.assembly.task import BoundTask
@@ -18,6 +20,7 @@ from trainer.config.options import is_hub_model
 from trainer.config.schema import PREPROCESSING_KEYS, Config
 from trainer.errors import UserError
 from trainer.images.decoder import sides
+from trainer.interfaces.model import info_of
 from trainer.parallel.world import World
 from trainer.protocols import DataInfo
 from trainer.runtime.session import Session
@@ -68,29 +71,37 @@ def load_trained(job: Job, weights: Weights | None, with_task: bool = True, worl
         raise UserError(
             f"{config.weights} does not say what its classes are. Name the data that it was trained on: data.root=..."
         )
-    described = info is None
+    is_described_anew = info is None  # a plain file of weights says nothing of its data
     info = info or build_source(job).describe({})
-    model: Any
-    if world:
-        model, workload = build_to_fit(job, info, weights, True, "fp32", world)
-        workload.frozen = frozen_companions(workload.model, with_task and needs_reference(job), [])
-        need = choose(job, workload, world)
-    else:
-        is_large = saved.get("format") == SHARDED_FORMAT or bool(config.model.get("quantize"))
-        deferring = is_large and config.command == "export" and is_hub_model(config.model)
-        model = build_model(with_base_dtype(job, weights, "fp32"), info, weights, deferring=deferring)
+    model, shard_ranks = _build_model(job, info, weights, with_task, world)
+    of_model = info_of(model)
     if weights is None:
-        steps = getattr(model, "preprocessing", info.preprocessing)
+        steps = info.preprocessing if of_model.preprocessing is None else of_model.preprocessing
         shape = [len(steps["mean"]), *sides(steps["size"])] if "mean" in steps else None
-        info = DataInfo(getattr(model, "classes", None), getattr(model, "class_ids", None), None, shape, steps)
+        info = DataInfo(classes=of_model.classes, class_ids=of_model.class_ids, input_shape=shape, preprocessing=steps)
     else:
         log.info("weights: %s%s", weights.source, f" (step {saved['step']})" if saved.get("step") else "")
-    if described or any(key in PREPROCESSING_KEYS for key in job.overrides):
-        fresh = build_source(job).describe(getattr(model, "preprocessing", {}) if described else info.preprocessing)
+    if is_described_anew or any(key in PREPROCESSING_KEYS for key in job.overrides):
+        preferred = (of_model.preprocessing or {}) if is_described_anew else info.preprocessing
+        fresh = build_source(job).describe(preferred)
         info.preprocessing = fresh.preprocessing
         info.input_shape = fresh.input_shape
-    info.tokenizer = tokenizer_of(model)
+    info.tokenizer = of_model.tokenizer
     task = build_task(job, info) if with_task else BoundTask.of(None)
     task.load(saved)
     Attributes(model, task.source, warns=False).load_state_dict(saved.get("attributes") or {})
-    return Trained(info, model.eval(), task, config, saved, shard_ranks=need.shard_ranks if world else 1)
+    return Trained(info, model.eval(), task, config, saved, shard_ranks=shard_ranks)
+
+
+def _build_model(
+    job: Job, info: DataInfo, weights: Weights | None, with_task: bool, world: World | None
+) -> tuple[nn.Module, int]:
+    """Return the model, and over how many ranks it is to be sharded."""
+    if world:
+        model, workload = build_to_fit(job, info, weights, True, "fp32", world)
+        workload.frozen = frozen_companions(workload.model, with_task and needs_reference(job), [])
+        return model, choose(job, workload, world).shard_ranks
+    is_sharded = weights is not None and weights.checkpoint.get("format") == SHARDED_FORMAT
+    is_large = is_sharded or bool(job.config.model.get("quantize"))
+    deferring = is_large and job.config.command == "export" and is_hub_model(job.config.model)
+    return build_model(with_base_dtype(job, weights, "fp32"), info, weights, deferring=deferring), 1

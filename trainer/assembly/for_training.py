@@ -10,7 +10,6 @@ from torch.utils.data import Subset
 from trainer.assembly.data import build_source, call_optional, names_of, open_split, split_names
 from trainer.assembly.frozen import add_reference, copy_given_model, needs_reference
 from trainer.assembly.memory.workload import Workload, frozen_companions, longest_sample
-from trainer.assembly.model import tokenizer_of
 from trainer.assembly.modes import enter_training_mode
 from trainer.assembly.parts import Parts, build_task
 from trainer.assembly.same_data import review_classes, review_size
@@ -19,6 +18,7 @@ from trainer.checkpoint.weights import RUN_WEIGHTS, Weights, read_on_all_ranks, 
 from trainer.config.job import Job
 from trainer.config.schema import Config
 from trainer.errors import UserError, some
+from trainer.interfaces.model import info_of
 from trainer.loader.order import OwnOrder
 from trainer.loader.sampler import batch_size_for
 from trainer.loader.split import OpenSplit
@@ -56,14 +56,15 @@ def open_parts(job: Job, resumed: Weights | None, precision: str, world: World) 
         review_classes(info, checkpoint)
     copied = copy_given_model(job)
     model, workload = build_to_fit(job, info, weights, resumed is not None, precision, world)
-    if not known.preprocessing and getattr(model, "preprocessing", None):
-        info = source.describe(model.preprocessing)  # type: ignore[arg-type]
+    of_model = info_of(model)
+    if of_model.preprocessing and not known.preprocessing:
+        info = source.describe(of_model.preprocessing)
     if weights and known.vocabulary and known.vocabulary != info.vocabulary:
         raise UserError(
             f"{weights.source} was trained with another vocabulary, so its embeddings would mean other words here. "
             "Use the vocabulary that it had, or leave weights= out."
         )
-    info.tokenizer = tokenizer_of(model)
+    info.tokenizer = of_model.tokenizer
     splits = {name: split for name in split_names(source) if (split := open_split(source, name, info))}
     _check_splits(config, splits)
     if checkpoint:

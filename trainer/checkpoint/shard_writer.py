@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from trainer.checkpoint.files import CheckpointWriter
-from trainer.parallel.sharding import Rows
+from trainer.parallel.sharding import ShardRows
 from trainer.storage.files import open_large, replacing
 from trainer.storage.shard_files import SHARD, file_name
 from trainer.threads import at_work
@@ -99,7 +99,7 @@ class ShardWriter(CheckpointWriter):
 
 def _index_of(node: Any, path: str, tensors: dict[str, Tensor]) -> Any:
     """Return the content with an entry in place of each shard, and put the shards into `tensors`."""
-    if isinstance(node, Rows):
+    if isinstance(node, ShardRows):
         tensors[path[:-1]] = node.own
         return {SHARD: path[:-1], "shape": (node.total, *node.own.shape[1:]), "dtype": node.own.dtype}
     if type(node) is not dict:

@@ -40,6 +40,23 @@ _HUB_MODEL_BEFORE_THE_KEY = {"quantize": None, "attention": None}
 _CORRECTED_SOURCES = ("table", "shards", "chats", "text_pairs", "text_tuples", "tagged_words", "text")
 
 
+# Classes that a stored model.pickle, task.pickle or data.collate.pickle may name, and where they are now.
+MOVED = {
+    "trainer.models.hub.adapters._OutsideAutocast": "trainer.compat.peft._OutsideAutocast",
+    "trainer.models.hub.building.Pretrained": "trainer.models.hub.pretrained.Pretrained",
+    "trainer.models.hub.files.Origin": "trainer.models.hub.origin.Origin",
+    "trainer.models.hub.quantization.Packed": "trainer.models.hub.quantization.NF4Matrix",
+    "trainer.tasks.phases.Phases": "trainer.interfaces.phases.Phases",
+}
+
+
+def migrated_name(module: str, name: str) -> tuple[str, str]:
+    """Return today's module and name for what a stored pickle names."""
+    if moved := MOVED.get(f"{module}.{name}"):
+        module, _, name = moved.rpartition(".")
+    return module, name
+
+
 def migrated_config(stored: dict[str, Any]) -> dict[str, Any]:
     """Return a run's config in today's keys."""
     config = copy.deepcopy(stored)

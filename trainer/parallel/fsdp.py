@@ -13,7 +13,7 @@ from trainer.errors import UserError, some
 from trainer.parallel.buffers import MovingBuffers, Snapshot
 from trainer.parallel.replicas import compare_replicas
 from trainer.parallel.shard_guards import refuse_direct_gradient
-from trainer.parallel.sharding import Rows, Sharding
+from trainer.parallel.sharding import Sharding, ShardRows
 from trainer.parallel.strategy import ModelWithLoss, Strategy
 from trainer.parallel.world import World
 from trainer.protocols import is_padding
@@ -143,7 +143,7 @@ class FSDPStrategy(Strategy):
         return {name: value.detach() if isinstance(value, Tensor) else value for name, value in state.items()}
 
     def as_saved(self, by_name: dict[str, Any]) -> dict[str, Any]:
-        return self._map_shards(by_name, lambda own, parameter: Rows(own, len(parameter)))
+        return self._map_shards(by_name, lambda own, parameter: ShardRows(own, len(parameter)))
 
     def as_own(self, by_name: dict[str, Any]) -> dict[str, Any]:
         return self._map_shards(by_name, lambda whole, _: self._sharding.copy_own_rows(whole))

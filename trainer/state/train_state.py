@@ -6,6 +6,7 @@ from typing import Any, Protocol, TypedDict
 from torch import Tensor, nn
 
 from trainer.compat import tree_leaves
+from trainer.interfaces.model import BaseWeights
 from trainer.loader.stream import StreamLoader
 from trainer.optim.ema import EMA
 from trainer.optim.loss_scale import LossScale
@@ -51,7 +52,7 @@ class _UsualFacts(TypedDict):
 class Facts(_UsualFacts, total=False):
     """The plain values that every checkpoint of a run holds, besides its state."""
 
-    base: dict[str, Any]  # with adapters: which base they belong to
+    base: BaseWeights  # with adapters: which base they belong to
     frozen: dict[str, str]  # the fingerprints of the task's frozen modules
 
 

@@ -8,18 +8,18 @@ from torch import nn
 from tqdm import tqdm
 
 from trainer.assembly.modes import is_random_or_batchwise
+from trainer.compat.transformers import has_extra_loss
 from trainer.config.job import Job
 from trainer.config.schema import Config
+from trainer.interfaces.model import quantized_size
 from trainer.loader.order import MixedOrder
 from trainer.loader.sampler import BatchSampler, ceil_div
-from trainer.models.hub.quantization import Packed
 from trainer.parallel.sync_batchnorm import sync_norms
 from trainer.report.console import format_metrics
 from trainer.state.train_state import TrainState
 from trainer.step.cuda_graph.graphed_step import OWN_CODE
 from trainer.storage.files import read_json
 from trainer.storage.run_folder import RunFolder
-from trainer.tasks.language.head import has_extra_loss
 
 log = logging.getLogger(__name__)
 
@@ -57,7 +57,7 @@ def introduce(job: Job, state: TrainState, sampler: BatchSampler, precision: str
 
 def _count_parameters(state: TrainState) -> str:
     total = sum(parameter.numel() for parameter in state.model.parameters())
-    total += sum(module.shape.numel() for module in state.model.modules() if isinstance(module, Packed))
+    total += quantized_size(state.model)
     is_sharded = state.strategy.shard_count > 1  # the state then has only this rank's rows
     trained_parameters = state.strategy.replica.trained if is_sharded else state.trained.values()
     trained = sum(parameter.numel() for parameter in trained_parameters)

@@ -12,7 +12,6 @@ from trainer.assembly.data import names_of, target_kind
 from trainer.assembly.for_training import Opened, open_parts
 from trainer.assembly.frozen import review_frozen
 from trainer.assembly.loaders import build_loaders
-from trainer.assembly.memory.activations import text_config
 from trainer.assembly.memory.pass_limits import PassLimits, last_failure, limit_passes
 from trainer.assembly.memory.workload import Workload
 from trainer.assembly.optimizer import dense_gradients
@@ -20,11 +19,12 @@ from trainer.assembly.parts import Parts, build_named
 from trainer.assembly.placement import place, prepare_blocks, prepare_task, shard
 from trainer.assembly.same_data import review_samples
 from trainer.assembly.task_state import SavedState
-from trainer.checkpoint.weights import base_of
+from trainer.compat.transformers import text_config
 from trainer.config.job import Job
 from trainer.config.options import is_built_in
 from trainer.config.schema import Config
 from trainer.inference.evaluator import Evaluator
+from trainer.interfaces.model import info_of
 from trainer.interfaces.phases import Phases
 from trainer.loader.base import Loader
 from trainer.loader.choice import settle_decoding
@@ -107,7 +107,7 @@ def assemble(job: Job, session: Session, resumption: Resumption) -> TrainingPart
         data=opened.data_record,
         settled=resumption.settled,
     )
-    if base := base_of(parts.model):
+    if base := info_of(parts.model).base_weights:
         facts["base"] = base
     if frozen_fingerprints:
         facts["frozen"] = frozen_fingerprints

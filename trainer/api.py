@@ -9,19 +9,17 @@ from typing import Any
 
 from torch import nn
 
-from trainer.assembly.data import open_given
 from trainer.assembly.for_inference import load_trained, read_run_weights
 from trainer.assembly.task import BoundTask
 from trainer.assembly.task_state import state_of
 from trainer.checkpoint.weights import load_weights, read_weights
+from trainer.cli.predict import predictions
 from trainer.config.jobs import local_jobs, named_folder
 from trainer.config.overrides import parse
 from trainer.config.start import new_folder
 from trainer.errors import UserError
 from trainer.given import Given, are_named
-from trainer.inference import answering
 from trainer.inference import evaluate as evaluation
-from trainer.inference import predict as prediction
 from trainer.launcher import Launch
 from trainer.protocols import Phase
 from trainer.runtime.in_process import session_in_process
@@ -145,15 +143,7 @@ def predict(
     with unchanged(model), unchanged(state_of(task)), session_in_process(words, given) as (job, session):
         if is_named:  # as an override, its quotes and its ${...} would be read as Hydra's
             job.config.input = os.fspath(inputs)
-        parts = prediction.load_for_prediction(job, session)
-        if collate is None and answering.can_answer(parts, None if is_named else inputs):
-            rows = list(answering.answer(parts, session, None if is_named else inputs))
-        elif is_named and prediction.continues_text(parts):
-            return [{"text": prediction.continue_prompt(parts, session)}]
-        else:
-            split = None if is_named else open_given(job, inputs, collate, parts.info)
-            rows = list(prediction.predict(parts, session, split))
-        return session.world.on_first(lambda: rows)
+        return predictions(job, session, None if is_named else inputs, collate)
 
 
 def _summary(folder: str) -> dict[str, Any]:

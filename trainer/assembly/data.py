@@ -8,18 +8,18 @@ from typing import Any
 
 from torch.utils.data import IterableDataset
 
+from trainer.assembly.named_sets import NamedSets
+from trainer.assembly.privacy import keep_as_private, sources_in
 from trainer.assembly.task import configured_needs
 from trainer.config.job import Job
-from trainer.config.options import is_built_in, is_hub_model, is_option
+from trainer.config.options import is_built_in, is_hub_model, is_option, targets_of
 from trainer.config.schema import DATA_OF_KINDS, SPLITS, Config, TargetKind, named_sets
 from trainer.config.targets import build, locate
-from trainer.data.custom import Datasets
 from trainer.errors import UserError, headline
+from trainer.interfaces.source import BuiltInSource, UsersSource, source_traits
 from trainer.loader.seeds import derive, seed_host
 from trainer.loader.split import OpenSplit, has_single_samples
 from trainer.protocols import DataInfo, DataSource
-from trainer.splits.named_sets import Sets
-from trainer.splits.privacy import keep_as_private, sources_in
 
 
 def target_kind(config: Config, if_unstated: TargetKind = "class") -> TargetKind:
@@ -30,29 +30,35 @@ def target_kind(config: Config, if_unstated: TargetKind = "class") -> TargetKind
         return needs.target
     if not is_hub_model(config.model):
         return "class"
-    is_text_alone = config.choices.get("data") == "table" and not (config.data.get("target") or config.data.get("root"))
-    kinds: dict[str, TargetKind] = {**{data: kind for kind, data in DATA_OF_KINDS.items()}, "chats": "text"}
-    if own := kinds.get(config.choices.get("data", "")):
-        return own
+    option = config.choices.get("data")
+    if option == "chats":  # it also reads preference pairs, but only for a task that asks for them
+        return "text"
+    for kind, reader in DATA_OF_KINDS.items():
+        if reader == option:
+            return kind
+    is_text_alone = option == "table" and not (config.data.get("target") or config.data.get("root"))
     return "text" if config.choices.get("experiment") == "causal_lm" or is_text_alone else if_unstated
 
 
-def build_source(job: Job, with_splits: bool = True) -> DataSource:
+def build_source(job: Job, with_splits: bool = True) -> BuiltInSource:
+    """Build the source that `data` names. Without its splits, it only knows how to read samples."""
     config = job.config
     seed_host(derive(config.seed, "data"))  # a dataset that draws its content draws the same on every rank
     if config.command == "train" and config.run.dir:
         keep_as_private(Path(config.run.dir), sources_in(config.data))
-    is_ours = is_option("data", config.data)
     node = {key: value for key, value in config.data.items() if key != "workers"}
-    node |= {} if with_splits else dict.fromkeys(SPLITS)
-    mix, make = node.pop("mix", None) if is_ours else None, functools.partial(_one_source, job)
+    if not with_splits:
+        node |= dict.fromkeys(SPLITS)
+    mix = node.pop("mix", None) if is_option("data", config.data) else None
     if mix is not None and with_splits and not named_sets(node, "train"):
         raise UserError("data.mix needs several training sets, as in 'data.train={web:a.jsonl,code:b.jsonl}'.")
-    return Sets(node, mix, make) if any(named_sets(node, split) for split in SPLITS) else make(node)
+    if any(named_sets(node, split) for split in SPLITS):
+        return NamedSets(node, mix, functools.partial(_one_source, job))
+    return _one_source(job, node)
 
 
-def split_names(source: DataSource) -> Sequence[str]:
-    return source.split_names if isinstance(source, Sets) else SPLITS
+def split_names(source: BuiltInSource) -> Sequence[str]:
+    return source.split_names
 
 
 def names_of(kind: str, names: Iterable[str]) -> list[str]:
@@ -60,21 +66,22 @@ def names_of(kind: str, names: Iterable[str]) -> list[str]:
     return [name for name in names if name.partition("/")[0] == kind]
 
 
-def _one_source(job: Job, node: dict[str, Any]) -> DataSource:
+def _one_source(job: Job, node: dict[str, Any]) -> BuiltInSource:
     config = job.config
     batch_size = config.for_inference({}).train.batch_size
     source = build("data", node, job.given, batch_size=batch_size, target_kind=target_kind(config))
+    if isinstance(source, BuiltInSource):
+        return source
     if not (hasattr(source, "describe") and hasattr(source, "open")):
         raise UserError(
             f"data._target_={node['_target_']} is not a data source. "
             f"For a Dataset, write data=custom data.train._target_={node['_target_']}."
         )
-    return source
+    return UsersSource(source)
 
 
 def source_says(config: Config, name: str) -> bool:
-    """Whether the data source is a built-in one that has this member."""
-    return is_built_in(config.data) and hasattr(locate("data", config.data["_target_"]), name)
+    return source_traits(config.data).gives_chats
 
 
 def call_optional(source: DataSource, method: str, *arguments: Any) -> Any:
@@ -83,6 +90,7 @@ def call_optional(source: DataSource, method: str, *arguments: Any) -> Any:
 
 
 def open_split(source: DataSource, name: str, info: DataInfo) -> OpenSplit | None:
+    """Open a split, and refuse one that no loader could read. Return None if the data has no such split."""
     split = source.open(name, info)
     if split is None:
         return None
@@ -106,20 +114,21 @@ def open_split(source: DataSource, name: str, info: DataInfo) -> OpenSplit | Non
 
 def open_given(job: Job, dataset: Any, collate: Any, info: DataInfo) -> OpenSplit:
     """Open a dataset of the caller's. Without a `collate`, its samples are collated as the run's were."""
-    if collate is None and source_says(job.config, "takes_datasets"):
-        source: Any = build_source(job, with_splits=False)
-        source.val = dataset
-        return OpenSplit.of(source.open("val", info))
+    if collate is None and source_traits(job.config.data).gives_chats:
+        return OpenSplit.of(build_source(job, with_splits=False).open_dataset(dataset, info))
     node = job.config.data.get("collate")
     if collate is None and isinstance(node, dict) and node.get("_target_"):
         collate = RunsCollate(build("data.collate", node, job.given, run_dir=job.config.run.dir))
-    split = open_split(Datasets(None, dataset, collate=collate), "val", info)
+    wrap = locate("data", targets_of("data")["custom"])
+    split = open_split(wrap(train=None, val=dataset, collate=collate), "val", info)
     assert split
     return split
 
 
 @dataclass
 class RunsCollate:
+    """The collate function that a run was trained with, used on a caller's samples, which may not suit it."""
+
     collate: Any
 
     def __call__(self, samples: list[Any]) -> Any:

@@ -11,9 +11,10 @@ from trainer.loader.choice import count_workers
 from trainer.loader.indexed import IndexedLoader
 from trainer.loader.resident import fits, proven_loader
 from trainer.loader.sampler import ceil_div
-from trainer.loader.split import OpenSplit
+from trainer.loader.split import EpochTeller, OpenSplit
 from trainer.loader.stream import StreamLoader
 from trainer.loader.workers import Workers
+from trainer.parallel.world import World
 from trainer.protocols import DataInfo
 from trainer.runtime.session import Session
 
@@ -26,26 +27,48 @@ def build_loaders(
     check: Callable[[Any], object] | None = None,
 ) -> dict[str, Loader]:
     """Build a loader for each split. They share one set of workers, whose number suits the first split."""
-    world, size = session.world, config.train.micro_batch_size
-    share = ceil_div(config.train.batch_size, world.size)
-    samples = min(share, size) if isinstance(size, int) else share
-    values = samples * math.prod(info.input_shape) if info.input_shape else None
-    room = host.free_shared_memory() / world.local_size
-    count = session.worker_count = count_workers(
-        config, next(iter(splits.values())), values, session.own_cores(), room, world.on_gpu
-    )
-    workers = Workers(count, config.loader, world, session.watch.worker_setup)
-    session.cleanup.callback(workers.close)
-    wants_workers = not world.on_gpu and config.data.get("workers", 0) not in (0, "auto")
-    allowed = config.loader.resident_share * (config.train.fast_paths or not world.on_gpu)
+    world = session.world
+    setup = session.watch.worker_setup
+    session.worker_count = _worker_count(next(iter(splits.values())), config, info, session)
+    workers = None
+    if session.worker_count:
+        workers = Workers(session.worker_count, config.loader, world, setup)
+        session.cleanup.callback(workers.close)
+    epochs = EpochTeller()
     loaders: dict[str, Loader] = {}
     for name, split in splits.items():
-        may_reside = not wants_workers or (split.resident and split.resident.draw)
         if split.is_stream:
-            loaders[name] = stream = StreamLoader(name, split, config, world, check, session.watch.worker_setup)
+            stream = StreamLoader(name, split, config, world, check=check, worker_setup=setup)
             session.cleanup.callback(stream.close)
-        elif may_reside and fits(split, allowed, world) and (loader := proven_loader(name, split, world, check)):
-            loaders[name] = loader
+            loaders[name] = stream
+        elif _may_reside(split, config, world) and (resident := proven_loader(name, split, world, check)):
+            loaders[name] = resident
         else:
-            loaders[name] = IndexedLoader(split, world, config.loader, check, workers if count else None)
+            loaders[name] = IndexedLoader(split, world, config.loader, check=check, workers=workers, epochs=epochs)
     return loaders
+
+
+def _worker_count(split: OpenSplit, config: Config, info: DataInfo, session: Session) -> int:
+    world = session.world
+    samples = ceil_div(config.train.batch_size, world.size)
+    if isinstance(config.train.micro_batch_size, int):
+        samples = min(samples, config.train.micro_batch_size)
+    return count_workers(
+        config,
+        split,
+        batch_values=samples * math.prod(info.input_shape) if info.input_shape else None,
+        cores=session.own_cores(),
+        shared_bytes=host.free_shared_memory() / world.local_size,
+        on_gpu=world.on_gpu,
+    )
+
+
+def _may_reside(split: OpenSplit, config: Config, world: World) -> bool:
+    """Whether the split is to be kept whole on the device. This is a collective."""
+    if world.on_gpu and not config.train.fast_paths:
+        return False
+    wants_workers = not world.on_gpu and config.data.get("workers", 0) not in (0, "auto")
+    is_cropped_on_device = split.resident is not None and split.resident.draw is not None
+    if wants_workers and not is_cropped_on_device:
+        return False
+    return fits(split, config.loader.resident_share, world)

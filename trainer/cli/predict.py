@@ -5,52 +5,95 @@ import logging
 import tempfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
+from trainer.assembly.data import open_given
+from trainer.assembly.for_inference import Trained
+from trainer.assembly.privacy import keep_as_private
 from trainer.cli.output import check_output, writing
 from trainer.config.job import Job
-from trainer.inference.answering import answer, can_answer
-from trainer.inference.predict import Row, continue_prompt, continues_text, load_for_prediction, predict
+from trainer.data.inputs import questions_in, read_prompt, read_questions, read_samples
+from trainer.inference.predict import continue_prompt, continues_text, load_for_prediction, predict, takes_raw_inputs
+from trainer.interfaces.data_inputs import RawInputs, Row, SampleInputs
 from trainer.protocols import report_progress
 from trainer.report.tables import csv_rows
 from trainer.runtime.session import Session
-from trainer.splits.privacy import keep_as_private
-from trainer.splits.questions import names_file
 from trainer.storage.files import replacing, to_json
+from trainer.text.questions import names_file
 
 log = logging.getLogger(__name__)
 
 
 def run(job: Job, session: Session) -> int:
-    world, parts = session.world, load_for_prediction(job, session)
-    answers = can_answer(parts)
-    if continues_text(parts) and not answers:
+    world = session.world
+    parts = load_for_prediction(job, session)
+    if _takes_prompt(parts):
         named = world.on_first(lambda: check_output(job, None, (".txt",)) if job.config.output else None)
-        text = continue_prompt(parts, session)
+        text = continue_prompt(parts, session, read_prompt(parts.config))
         world.on_first(lambda: _write_continuation(text, named))
-        return 0
-    if answers and not job.config.output and not names_file(job.config.input or ""):
-        for row in answer(parts, session):
-            shown = row.get("entities", row.get("output", row.get("vector", row.get("error"))))
-            log.info("%s", shown if isinstance(shown, str) else json.dumps(shown, ensure_ascii=False))
-        return 0
-    output = world.on_first(lambda: check_output(job, "predictions.csv", (".csv", ".jsonl")))
-    rows, done, failed = (answer if answers else predict)(parts, session), 0, 0
-    if world.rank:
-        list(rows)
-        return 0
+    elif takes_raw_inputs(parts) and not job.config.output and not names_file(job.config.input or ""):
+        for row in _named_rows(parts, session):
+            _show_answer(row)
+    else:
+        output = world.on_first(lambda: check_output(job, "predictions.csv", (".csv", ".jsonl")))
+        rows = _named_rows(parts, session)
+        if world.rank == 0:
+            _write_rows(rows, output, parts)
+        else:
+            list(rows)  # they go to rank 0
+    return 0
+
+
+def predictions(job: Job, session: Session, dataset: Any = None, collate: Any = None) -> list[Row]:
+    """Return the rows on all ranks, for `trainer.predict`. Without a dataset, `input=` names the inputs."""
+    parts = load_for_prediction(job, session)
+    if dataset is None and _takes_prompt(parts):
+        return [{"text": continue_prompt(parts, session, read_prompt(parts.config))}]
+    if dataset is None:
+        rows = list(_named_rows(parts, session))
+    else:
+        rows = list(predict(parts, session, _given_inputs(job, parts, dataset, collate)))
+    return session.world.on_first(lambda: rows)
+
+
+def _takes_prompt(parts: Trained) -> bool:
+    """Whether `input=` is a text to continue. Most language models can also answer each line of a file."""
+    is_file_to_answer = takes_raw_inputs(parts) and names_file(parts.config.input or "")
+    return continues_text(parts) and not is_file_to_answer
+
+
+def _named_rows(parts: Trained, session: Session) -> Iterator[Row]:
+    config = parts.config
+    inputs = read_questions(config) if takes_raw_inputs(parts) else read_samples(config, parts.info)
+    yield from predict(parts, session, inputs)
+
+
+def _given_inputs(job: Job, parts: Trained, dataset: Any, collate: Any) -> RawInputs | SampleInputs:
+    if collate is None and takes_raw_inputs(parts) and (questions := questions_in(dataset)):
+        return questions
+    return SampleInputs(open_given(job, dataset, collate, parts.info), columns=lambda key: {})
+
+
+def _show_answer(row: Row) -> None:
+    shown = next((row[name] for name in ("entities", "output", "vector", "error") if name in row), None)
+    log.info("%s", shown if isinstance(shown, str) else json.dumps(shown, ensure_ascii=False))
+
+
+def _write_rows(rows: Iterator[Row], output: Path, parts: Trained) -> None:
+    write = _into_json_lines if output.suffix.lower() == ".jsonl" else _into_csv
+    done = 0
+    failed = 0
     with writing(output):
         output.parent.mkdir(parents=True, exist_ok=True)
-        for row in (_into_json_lines if output.suffix.lower() == ".jsonl" else _into_csv)(rows, output):
-            done, failed = done + ("error" not in row), failed + ("error" in row)
-        keep_as_private(output, job.config.input)
-    log.info(
-        "%d %s%s: %s",
-        done,
-        "done" if answers else "labelled",
-        f", {failed} {'with an error' if answers else 'unreadable'}" if failed else "",
-        output,
-    )
-    return 0
+        for row in write(rows, output):
+            if "error" in row:
+                failed += 1
+            else:
+                done += 1
+        keep_as_private(output, parts.config.input)
+    success, failure = ("done", "with an error") if takes_raw_inputs(parts) else ("labelled", "unreadable")
+    counts = f"{done} {success}, {failed} {failure}" if failed else f"{done} {success}"
+    log.info("%s: %s", counts, output)
 
 
 def _write_continuation(text: str, output: Path | None) -> None:

@@ -10,9 +10,9 @@ from trainer.assembly.model import build_outline, tokenizer_of
 from trainer.config.job import Job
 from trainer.config.schema import require_int
 from trainer.errors import UserError
+from trainer.loader.preview import first_batch, preview
 from trainer.protocols import DataInfo
 from trainer.runtime.session import Session
-from trainer.text.preview import first_batch, preview
 
 log = logging.getLogger(__name__)
 

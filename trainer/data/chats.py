@@ -12,15 +12,16 @@ from typing import Any
 
 import numpy as np
 
-from trainer.config.schema import require
-from trainer.data.table import Table, row_name
+from trainer.config.schema import SPLITS, require
+from trainer.data.record_source import TableSource, row_name
 from trainer.errors import UserError, some
-from trainer.formats.cells import Dialect, Notes
+from trainer.formats.cells import Dialect, Notes, names_in
 from trainer.formats.nulls import shape_of_feature, without_filling, without_nulls
 from trainer.formats.table import is_table, read_rows
+from trainer.interfaces.data_inputs import BadSample
+from trainer.interfaces.source import USUAL_CHAT_LENGTH, SourceTraits, require_switches
 from trainer.protocols import DataInfo, Purpose
 from trainer.splits.limits import is_too_many, refuse_many_skipped
-from trainer.splits.record_source import names_in
 from trainer.splits.records import Columns, Record, Records, write_records
 from trainer.splits.selection import Selection
 from trainer.splits.streams import as_stream
@@ -38,17 +39,17 @@ from trainer.text.chat.layouts import (
     read_example,
     use_extras,
 )
-from trainer.text.chat.messages import BadSample, truth_of
-from trainer.text.chat.samples import ChatSamples, ChatStream, write_samples
+from trainer.text.chat.messages import truth_of
+from trainer.text.chat.tokenized import ChatSamples, ChatStream, write_samples
 from trainer.text.tokenizer import Tokenizing
 
 log = logging.getLogger(__name__)
 
-USUAL_LENGTH = 4096
+USUAL_LENGTH = USUAL_CHAT_LENGTH
 
 
 @dataclass(kw_only=True)
-class Chats(Table):
+class Chats(TableSource):
     """Each row is kept in the index as an example in JSON, and tokenised once the model's tokenizer is known."""
 
     train_on: str = "assistant"
@@ -56,23 +57,28 @@ class Chats(Table):
     packing: bool = True
     ignore_extras: bool = False
 
-    takes_datasets = True
+    traits = SourceTraits(usual_length=USUAL_LENGTH, gives_chats=True)
 
     def __post_init__(self) -> None:
-        self._wants_pairs, self.target_kind = self.target_kind == "preference", "text"
-        self._inputs, self.input = names_in(self.input), None
+        self._wants_pairs = self.target_kind == "preference"
+        self._inputs = names_in(self.input)
+        # The base class sees a table with one column of text, the example.
+        self.target_kind = "text"
+        self.input = None
         super().__post_init__()
         choices = ("assistant", "last") if self._wants_pairs else ("assistant", "last", "all")
         require(self.train_on in choices, "data.train_on", self.train_on, f"one of {', '.join(choices)}")
-        self.require_switches("packing", "ignore_extras")
+        require_switches(packing=self.packing, ignore_extras=self.ignore_extras)
         require(not (self._wants_pairs and self.target), "data.target", self.target, "null for preference pairs")
-        self._date, self._is_dated, self._keeps_template = datetime.date.today().isoformat(), False, False
-        self.recall = self._recall  # type: ignore[method-assign]
+        self._date = datetime.date.today().isoformat()
+        self._is_dated = False  # whether the template writes the date into the text
+        self._keeps_template = False
 
-    def _recall(self, record: dict[str, Any], purpose: Purpose) -> None:
-        self._holdout.recall(record, purpose)
+    def recall(self, record: dict[str, Any], purpose: Purpose) -> None:
+        super().recall(record, purpose)
         if purpose != "start":
-            self._date, self._keeps_template = record.get("date", self._date), True
+            self._date = record.get("date", self._date)
+            self._keeps_template = True
 
     def remember(self) -> dict[str, Any] | None:
         return {**(super().remember() or {}), **({"date": self._date} if self._is_dated else {})}
@@ -147,15 +153,13 @@ class Chats(Table):
 
     def describe(self, preferred: Mapping[str, Any]) -> DataInfo:
         """If the data has conversations, `chat_template` holds the user's template, or is empty for the model's."""
-        has_data = any(getattr(self, split) is not None for split in ("train", "val", "test"))
+        has_data = any(map(self.is_given, SPLITS))
         is_indexed = has_data and self._stream(self.first_split()) is None
         if is_indexed and not self.records(self.first_split()).arrays["places"][2::3].any():
             return self._without_conversations()
         if self._keeps_template and "chat_template" in preferred:
             return DataInfo(preprocessing={"chat_template": preferred["chat_template"]})
         return DataInfo(preprocessing={"chat_template": self._template_text()})
-
-    describe_alone = describe
 
     def _without_conversations(self) -> DataInfo:
         if self.chat_template:
@@ -198,6 +202,10 @@ class Chats(Table):
             read = functools.partial(self._example_in, getattr(self, split))
             return ChatStream(f"data.{split}", stream, read, self._encoder(info), self.max_skipped)
         return super().open(split, info)
+
+    def open_dataset(self, dataset: Any, info: DataInfo) -> Any:
+        self.val = dataset
+        return self.open("val", info)
 
     def sample_name(self, records: Records, row: int) -> str:
         return row_name(*records.place(row)[:2])

@@ -13,6 +13,7 @@ import numpy as np
 
 from trainer.errors import UserError, first_line
 from trainer.images.pixels import InMemoryImages, small_images
+from trainer.interfaces.source import BuiltInSource
 from trainer.protocols import DataInfo
 from trainer.splits.holdout import PublishedSplits
 from trainer.storage.downloads import download
@@ -39,7 +40,7 @@ class _ArraysOnly(pickle.Unpickler):
         return allowed[name]
 
 
-class Cifar10:
+class Cifar10(BuiltInSource):
     def __init__(
         self, root: str, url: str, augment: bool = True, val_fraction: float = 0.0, validate_on_test: bool = False
     ) -> None:

@@ -15,17 +15,21 @@ from torch.utils.data import ConcatDataset, DataLoader, Dataset, IterableDataset
 
 from trainer.config.schema import require_int
 from trainer.errors import UserError, some
+from trainer.interfaces.source import USUAL_CHAT_LENGTH, BuiltInSource, SourceTraits
+from trainer.interfaces.split import are_one_function, owners
 from trainer.protocols import DataInfo, Purpose
 from trainer.splits.holdout import random_rows, report_leak, require_val_fraction
 from trainer.splits.streams import as_stream
-from trainer.splits.wrappers import View, owners, with_members
-from trainer.text.collation import Padding
+from trainer.splits.wrappers import View, with_members
+from trainer.text.collation import PadCollator
 
 log = logging.getLogger(__name__)
 
 
 @dataclass
-class Datasets:
+class Datasets(BuiltInSource):
+    """The source of data=custom and of `fit`. It adds a held-out part and a collate function to the datasets."""
+
     train: Any
     val: Any = None
     test: Any = None
@@ -34,6 +38,8 @@ class Datasets:
     val_fraction: float = 0.0
     split_seed: int = 0
     allow_overlap: bool = False
+
+    traits = SourceTraits(usual_length=USUAL_CHAT_LENGTH, wraps_datasets=True)
 
     def __post_init__(self) -> None:
         require_val_fraction(self.val_fraction)
@@ -55,6 +61,9 @@ class Datasets:
         if not isinstance(whole, ConcatDataset) or hasattr(whole, "classes"):
             return [whole]
         return [inner for part in whole.datasets for inner in self._parts(part)]
+
+    def is_given(self, split: str) -> bool:
+        return getattr(self, split) is not None
 
     def remember(self) -> dict[str, Any] | None:
         return {"size": len(self.train), "split_seed": self.split_seed} if self.val_fraction else None
@@ -81,7 +90,7 @@ class Datasets:
         collate = self.collate or _collate_fn_of(f"data.{split}", dataset)
         has_own_way = any(hasattr(dataset, name) for name in ("collate_samples", "fetch_batch", "tensors"))
         if not collate and not has_own_way and info.tokenizer is not None:
-            collate = Padding(info.tokenizer)
+            collate = PadCollator(info.tokenizer)
         if (stream := as_stream(split, dataset, collate)) is not None:
             return stream
         if collate and hasattr(dataset, "__len__"):
@@ -96,9 +105,9 @@ class Datasets:
             dataset = _without_augmentation(dataset)
         return View(dataset, array.array("q", random_rows(len(dataset), self.val_fraction, self.split_seed, split)))
 
-    def review_overlap(self, split: str, other: "Datasets", key: str) -> None:
-        """Compare the training data with the `other` source's split `key`, which messages call `split`."""
-        (trained, trained_rows), (scored, scored_rows) = _origin(self.train), _origin(getattr(other, key))
+    def review_overlap(self, split: str, other: BuiltInSource, key: str) -> None:
+        trained, trained_rows = _origin(self.train)
+        scored, scored_rows = _origin(getattr(other, key))
         if trained_rows is None or scored_rows is None or not _are_alike(trained, scored):
             return
         if shared := int(np.isin(scored_rows, trained_rows).sum()):
@@ -116,7 +125,7 @@ def _collate_fn_of(key: str, dataset: Any) -> Callable[[list[Any]], Any] | None:
     functions = [owner.collate_fn for owner in owners(dataset, "collate_fn")]
     if not functions or hasattr(dataset, "collate_samples"):
         return None
-    if len({getattr(each, "__func__", each) if inspect.isroutine(each) else type(each) for each in functions}) > 1:
+    if not are_one_function(functions):
         raise UserError(f"the parts of {key} share batches, and each has another collate_fn. Name one in data.collate.")
     first = functions[0]
     lacks_self = inspect.ismethod(first) and not inspect.signature(first).parameters  # it is used as Class.collate_fn

@@ -14,9 +14,10 @@ from trainer.images.cache import ImageFiles
 from trainer.images.dataset import Images
 from trainer.images.index import ImageIndex, content_keys, open_index
 from trainer.images.layout import find_splits
-from trainer.images.settings import ImageSettings, are_numbers, describe_images
+from trainer.images.settings import ImageKeys, ImageSettings, are_numbers, describe_images
 from trainer.images.statistics import mean_and_std, value_range
-from trainer.protocols import DataInfo
+from trainer.interfaces.source import BuiltInSource, require_switches
+from trainer.protocols import DataInfo, Purpose
 from trainer.splits.holdout import ContentHoldout, Items
 from trainer.splits.selection import Selection, match_labels
 
@@ -24,7 +25,9 @@ log = logging.getLogger(__name__)
 
 
 @dataclass
-class ImageFolder(ImageSettings):
+class ImageFolder(ImageKeys, BuiltInSource):
+    """The source of data=image_folder. With no folder for validation, it holds out a share of each class."""
+
     root: str
     _: KW_ONLY
     layout: str = "auto"
@@ -35,20 +38,23 @@ class ImageFolder(ImageSettings):
     val_fraction: float = 0.2
     split_seed: int = 0
 
-    can_estimate = True
-
     def __post_init__(self) -> None:
-        super().__post_init__()
+        self._images = ImageSettings(self, can_estimate=True)
         usable = self.range in (None, "by_image") or (are_numbers(self.range, 2) and self.range[0] < self.range[1])
         require(usable, "data.range", self.range, "[black,white] or by_image")
-        self.require_switches("trivial_augment", "balanced")
+        require_switches(trivial_augment=self.trivial_augment, balanced=self.balanced)
         require_fraction("data.erase", self.erase)
         require_fraction("data.val_fraction", self.val_fraction)
         self._folders = find_splits(Path(self.root), self.layout)
         lacks_val = "train" in self._folders and "val" not in self._folders
         self._holdout = ContentHoldout(self.val_fraction, self.split_seed, lacks_val, self._items)
-        self.remember, self.recall = self._holdout.remember, self._holdout.recall
         self._indexes: dict[Path, ImageIndex] = {}
+
+    def remember(self) -> dict[str, Any] | None:
+        return self._holdout.remember()
+
+    def recall(self, record: dict[str, Any], purpose: Purpose) -> None:
+        self._holdout.recall(record, purpose)
 
     def _index(self, folder: Path) -> ImageIndex:
         if folder in self._indexes:
@@ -61,7 +67,7 @@ class ImageFolder(ImageSettings):
 
     def describe(self, preferred: Mapping[str, Any]) -> DataInfo:
         index = self._index(self._folders.get("train") or next(iter(self._folders.values())))
-        preprocessing = self.preprocessing(preferred)
+        preprocessing = self._images.preprocessing(preferred)
         inherited = preprocessing.pop("range", None)  # from the weights that the run starts with
         levels = self.range or inherited
         if not levels and self._holdout.purpose == "start":
@@ -95,7 +101,7 @@ class ImageFolder(ImageSettings):
         targets = match_labels(index.classes, info, folder, index.used_classes())[index.labels]
         files = ImageFiles((folder,), len(index), index.path, index.fingerprint)
         distortions = {"trivial_augment": self.trivial_augment, "erase": self.erase}
-        images = self.images(files, Selection(rows, targets, index.path), split, info, **distortions)
+        images = self._images.open(files, Selection(rows, targets, index.path), split, info, **distortions)
         if split == "train":
             if empty := sorted(set(index.classes) - set(info.classes or [])):
                 log.warning("%s: these folders have no images, so they are not classes: %s", folder, some(empty))

@@ -7,12 +7,13 @@ import torch
 from torch.utils.data import TensorDataset
 
 from trainer.config.schema import require_int
+from trainer.interfaces.source import BuiltInSource
 from trainer.protocols import DataInfo
 
 _NOISE = 0.01
 
 
-class LinearData:
+class LinearData(BuiltInSource):
     def __init__(self, features: int, train_size: int, val_size: int) -> None:
         for key, value in (("features", features), ("train_size", train_size), ("val_size", val_size)):
             require_int(f"data.{key}", value, 1)

@@ -9,6 +9,7 @@ import numpy as np
 from trainer.errors import UserError
 from trainer.formats.idx import read_idx
 from trainer.images.pixels import InMemoryImages, small_images
+from trainer.interfaces.source import BuiltInSource
 from trainer.protocols import DataInfo
 from trainer.splits.holdout import PublishedSplits
 from trainer.storage.downloads import download
@@ -16,7 +17,7 @@ from trainer.storage.downloads import download
 _SIDE = 28
 
 
-class MnistSample:
+class MnistSample(BuiltInSource):
     """Ships with the package. Of each digit: 500 training images, the next 100 to validate on, and 100 test images."""
 
     classes: ClassVar[list[str]] = [str(digit) for digit in range(10)]

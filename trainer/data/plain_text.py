@@ -9,26 +9,26 @@ from typing import Any
 
 import numpy as np
 
+from trainer.config.patterns import find_files
 from trainer.config.schema import SPLITS
-from trainer.data.text import find_text_files
+from trainer.data.record_source import RecordSource
 from trainer.errors import UserError
-from trainer.formats.lines import decoded_lines
-from trainer.formats.patterns import find_files
+from trainer.formats.lines import decoded_lines, find_text_files
 from trainer.formats.table import is_table
+from trainer.interfaces.source import BuiltInSource
 from trainer.protocols import DataInfo, Purpose
 from trainer.splits.holdout import review_text, text_spans
-from trainer.splits.record_source import LabelledSource
 from trainer.storage.arrays import ArrayWriter, stamps
-from trainer.text.samples import Packed
+from trainer.text.samples import JoinedWindows
 from trainer.text.tokenizer import USUAL_LENGTH, Tokenizing, in_words
 
 log = logging.getLogger(__name__)
 
 
-class PlainText:
+class PlainText(BuiltInSource):
     """If there is no validation text, the end of the training text is held out."""
 
-    def __init__(self, settings: LabelledSource, root: str | None) -> None:
+    def __init__(self, settings: RecordSource, root: str | None) -> None:
         self._settings = settings
         self._files = {split: [path] for split, path in find_text_files(Path(root)).items()} if root else {}
         named = {split: value for split in SPLITS if (value := getattr(settings, split)) is not None}
@@ -44,13 +44,16 @@ class PlainText:
     def describe(self, preferred: Mapping[str, Any]) -> DataInfo:
         return DataInfo()
 
+    def is_given(self, split: str) -> bool:
+        return split in self._files
+
     def remember(self) -> dict[str, Any] | None:
         return self._record
 
     def recall(self, record: dict[str, Any], purpose: Purpose) -> None:
         self._recalled = (record, purpose) if "text" in record else None
 
-    def open(self, split: str, info: DataInfo) -> Packed | None:
+    def open(self, split: str, info: DataInfo) -> JoinedWindows | None:
         source = "train" if split == "val" and self._holds_out else split
         if source not in self._files:
             return None
@@ -67,7 +70,7 @@ class PlainText:
         if stop - start < 2 or start < 0:
             raise UserError(f"{files[0]} has too little text for the {split} split. Give it more.")
         log.info(f"{split}: {stop - start:,} tokens, in windows of {tokenizing.max_length}")
-        return Packed(
+        return JoinedWindows(
             tokens, np.array([start]), np.array([stop - start]), tokenizing.max_length, tokens.facts["checksum"]
         )
 

@@ -3,7 +3,7 @@
 import functools
 import io
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -11,31 +11,36 @@ from typing import Any
 import numpy as np
 import torch
 
+from trainer.config.patterns import find_files
 from trainer.config.schema import require, require_int
+from trainer.data.record_source import RecordSource
 from trainer.errors import UserError, some
-from trainer.formats.cells import Nested, Notes, as_cell
-from trainer.formats.patterns import find_files
+from trainer.formats.cells import Nested, Notes, as_cell, names_in
 from trainer.formats.tar import TarSample, read_sample, scan_tar
 from trainer.images.cache import ImageFiles
 from trainer.images.decoder import FileBytes, has_image_extension
+from trainer.images.file_samples import FileSamples
+from trainer.images.settings import ImageKeys, ImageSettings, describe_images
+from trainer.interfaces.data_info import are_whole_numbers
+from trainer.interfaces.data_inputs import Row, SampleInputs
 from trainer.protocols import DataInfo, UnreadableSample
-from trainer.splits.record_source import LabelledSource, names_in
 from trainer.splits.records import Columns, Record, Records
-from trainer.splits.selection import Samples, Selection, are_whole_numbers
-from trainer.text.collation import Padding
+from trainer.splits.selection import Samples, Selection
+from trainer.text.collation import PadCollator
 from trainer.text.tokenizer import Tokenizing
 
 _MOST_NUMBERED = 100_000
 
 
 @dataclass(kw_only=True)
-class Shards(LabelledSource):
-    """`input` and `target` name extensions, or fields of a JSON member as in json:label."""
+class Shards(RecordSource, ImageKeys):
+    """The source of data=shards. `input` and `target` name extensions, or fields of a JSON member as in json:label."""
 
     interleave: int = 32
     transform: Callable[[dict[str, Any]], Any] | None = None
 
     def __post_init__(self) -> None:
+        self._images = ImageSettings(self)
         super().__post_init__()
         require_int("data.interleave", self.interleave, 1)
         require(self.transform is None or callable(self.transform), "data.transform", self.transform, "a function")
@@ -116,20 +121,29 @@ class Shards(LabelledSource):
         name, sample = self._read(records, row)
         return FileBytes(name, b"".join(content or b"" for content in sample.members.values()))
 
-    def image_files(self, records: Records) -> ImageFiles:
+    def _image_files(self, records: Records) -> ImageFiles:
         origin = str(records.files[0]), records.files, records.columns, self.input
         return ImageFiles(origin, len(records), functools.partial(self._input_file, records), lambda: records.version)
+
+    def describe(self, preferred: Mapping[str, Any]) -> DataInfo:
+        info = super().describe(preferred)
+        if not self.has_images:
+            return info
+        return describe_images(info.classes, self._images.preprocessing(preferred))
 
     def samples(self, records: Records, selection: Selection, split: str, info: DataInfo) -> Any:
         selection.interleave = None if records.columns.texts else self.interleave  # texts are read from the index
         if self.transform or self._has_arrays:
             read = self._transformed if self.transform else self._array
             return _ReadSamples(selection, functools.partial(read, records), functools.partial(self._whole, records))
+        if self.has_images:
+            return self._images.open(self._image_files(records), selection, split, info)
         return super().samples(records, selection, split, info)
 
-    def unlabelled(self, wanted: str, info: DataInfo) -> Any:
+    def unlabelled(self, wanted: str, info: DataInfo) -> SampleInputs:
         """Open every sample of these shards for command=predict."""
-        self.train, self.val, self.test = None, wanted, None
+        self.train = self.test = None
+        self.val = wanted
         columns = replace(self.columns(), targets=())
         records = self.index(find_files("input", wanted), columns)
         if skipped := records.arrays.facts["reasons"]:
@@ -139,10 +153,12 @@ class Shards(LabelledSource):
         rows = np.arange(len(records))
         name = functools.partial(self.sample_name, records)
         if columns.texts:
-            return _UnlabelledTexts(Selection(rows, None, name), records, Tokenizing.of(info, self.max_length))
+            texts = _UnlabelledTexts(Selection(rows, None, name), records, Tokenizing.of(info, self.max_length))
+            return SampleInputs(texts, texts.columns)
         targets = np.zeros(len(rows), np.int64) if self.has_images else None
         self.cache = False
-        return self.samples(records, Selection(rows, targets, name), "input", info)
+        samples = self.samples(records, Selection(rows, targets, name), "input", info)
+        return SampleInputs(samples, lambda index: {"sample": samples.sample_name(index)})
 
     def _transformed(self, records: Records, row: int) -> Any:
         assert self.transform
@@ -159,16 +175,12 @@ class Shards(LabelledSource):
         return values.float() if values.is_floating_point() else values
 
 
-class _ReadSamples(Samples):
+class _ReadSamples(FileSamples):
     """A sample is what `read` returns for its row, paired with its target if there is one."""
 
     def __init__(self, selection: Selection, read: Callable[[int], Any], locate: Callable[[int], FileBytes]) -> None:
-        super().__init__(selection)
+        super().__init__(selection, locate)
         self._read = read
-        self._locate = locate
-
-    def file(self, index: int) -> FileBytes:
-        return self._locate(self.row(index))
 
     def __getitem__(self, index: int) -> Any:
         made = self._read(self.row(index))
@@ -182,10 +194,13 @@ class _UnlabelledTexts(Samples):
         super().__init__(selection)
         self._records = records
         self._tokenizing = tokenizing
-        self.collate_samples = Padding(tokenizing.tokenizer)
+        self.collate_samples = PadCollator(tokenizing.tokenizer)
 
-    def is_cut(self, index: int) -> bool:
-        return self._tokenizing.is_cut(*self._records.texts(index))
+    def columns(self, index: int) -> Row:
+        row: Row = {"sample": self.sample_name(index)}
+        if self._tokenizing.is_cut(*self._records.texts(index)):
+            row["truncated"] = True
+        return row
 
     def __getitem__(self, index: int) -> Any:
         return self._tokenizing.one_for_classifier(self._records.texts(index))

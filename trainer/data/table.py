@@ -2,20 +2,21 @@
 
 import functools
 import os
-from collections.abc import Iterator
+from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from trainer.config.schema import require
 from trainer.data.plain_text import PlainText
+from trainer.data.record_source import TableSource
 from trainer.errors import UserError
-from trainer.formats.cells import Dialect, Notes
-from trainer.formats.table import read_rows
+from trainer.formats.cells import names_in
 from trainer.images.cache import ImageFiles
-from trainer.images.index import fingerprint
-from trainer.splits.record_source import LabelledSource, names_in
-from trainer.splits.records import Columns, Record, Records
+from trainer.images.index import fingerprint, image_path
+from trainer.images.settings import ImageKeys, ImageSettings, describe_images
+from trainer.protocols import DataInfo
+from trainer.splits.records import Columns, Records
+from trainer.splits.selection import Selection
 
 
 def open_table(target_kind: str, **settings: Any) -> "Table | PlainText":
@@ -27,16 +28,12 @@ def open_table(target_kind: str, **settings: Any) -> "Table | PlainText":
 
 
 @dataclass(kw_only=True)
-class Table(LabelledSource):
-    root: str | None = None
-    quote: str | None = None
-    separator: str | None = None
+class Table(TableSource, ImageKeys):
+    """The source of data=table. With data.root, its input column holds the paths of images."""
 
     def __post_init__(self) -> None:
+        self._images = ImageSettings(self)
         super().__post_init__()
-        is_quote = self.quote is None or (isinstance(self.quote, str) and len(self.quote) < 2)
-        require(is_quote, "data.quote", self.quote, "null, one character, or ''")
-        require(isinstance(self.separator, str | None), "data.separator", self.separator, "null, or text in quotes")
         require(not self.has_images or len(names_in(self.input)) < 2, "data.input", self.input, "one column of paths")
 
     @property
@@ -44,43 +41,24 @@ class Table(LabelledSource):
         return self.root is not None and self.target_kind != "text"
 
     def columns(self) -> Columns:
-        for key in ("input", "target")[: 1 if self.target_kind == "text" else 2]:
-            if not names_in(getattr(self, key)):
-                raise UserError(f"data.{key} has no value. Name a column: data.{key}=NAME")
+        columns = super().columns()
         if self.has_images and not os.path.isdir(str(self.root)):
             raise UserError(f"data.root={self.root} is not a folder. Name the folder that the image paths start from.")
-        return Columns(
-            names_in(self.input), names_in(self.target), self.target_kind, self.label_separator, self.skip_unlabelled
-        )
+        return columns
 
-    def scan_options(self) -> Any:
-        return self.quote, self.separator
+    def describe(self, preferred: Mapping[str, Any]) -> DataInfo:
+        info = super().describe(preferred)
+        return describe_images(info.classes, self._images.preprocessing(preferred)) if self.has_images else info
 
-    def scan(self, files: list[Path], columns: Columns, notes: Notes) -> Iterator[Record]:
-        wanted = [
-            *(("data.input", name) for name in columns.texts),
-            *(("data.target", name) for name in columns.targets),
-        ]
-        count, dialect = len(columns.texts), Dialect(self.quote, self.separator)
-        for number, path in enumerate(files):
-            for row, *cells in read_rows(path, wanted, dialect, notes):
-                yield Record(row_name(path, row), (number, row, 0), cells[:count], cells[count:], cells[:count])
+    def samples(self, records: Records, selection: Selection, split: str, info: DataInfo) -> Any:
+        if self.has_images:
+            return self._images.open(self._image_files(records), selection, split, info)
+        return super().samples(records, selection, split, info)
 
-    def sample_name(self, records: Records, row: int) -> str:
-        return f"{row_name(*records.place(row)[:2])}: {' | '.join(records.texts(row))[:200]}"
-
-    def image_files(self, records: Records) -> ImageFiles:
-        locate, count = functools.partial(self._image_path, records), len(records)
+    def _image_files(self, records: Records) -> ImageFiles:
+        locate = functools.partial(self._image_path, records)
         origin = str(records.files[0]), records.files, records.columns, self.root
-        return ImageFiles(origin, count, locate, lambda: fingerprint(map(locate, range(count))))
+        return ImageFiles(origin, len(records), locate, lambda: fingerprint(map(locate, range(len(records)))))
 
     def _image_path(self, records: Records, row: int) -> str:
         return image_path(self.root, records.texts(row)[0])
-
-
-def image_path(root: str | None, cell: str) -> str:
-    return os.path.join(root or "", cell.strip())
-
-
-def row_name(path: Path, row: int) -> str:
-    return f"{path.name}, row {row}"

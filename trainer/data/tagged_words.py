@@ -10,22 +10,22 @@ from typing import Any
 import numpy as np
 
 from trainer.config.schema import require
-from trainer.data.table import Table, row_name
+from trainer.data.record_source import TableSource, row_name
 from trainer.errors import UserError
-from trainer.formats.cells import Nested, Notes
+from trainer.formats.cells import Nested, Notes, names_in
+from trainer.interfaces.data_info import are_whole_numbers
+from trainer.interfaces.data_inputs import BadSample
 from trainer.protocols import IGNORED_LABEL, DataInfo
-from trainer.splits.record_source import names_in
-from trainer.splits.records import Columns, Record, Records
-from trainer.splits.selection import Samples, Selection, are_whole_numbers, match_labels, parts_of_rows
+from trainer.splits.records import Columns, Record, Records, RecordSamples
+from trainer.splits.selection import Selection, match_labels
 from trainer.storage.arrays import ArrayWriter, MappedArrays
 from trainer.text.alignment import Aligner, listed
-from trainer.text.chat.messages import BadSample
-from trainer.text.collation import Padding
+from trainer.text.collation import PadCollator
 from trainer.text.tokenizer import USUAL_LENGTH, Tokenizing
 
 
 @dataclass(kw_only=True)
-class TaggedWords(Table):
+class TaggedWords(TableSource):
     """The index holds each row's words, and each row's tags, in a JSON object."""
 
     labels: list[str] | None = None
@@ -107,16 +107,14 @@ def _write(records: Records, align: Aligner, numbers: dict[str, int], writer: Ar
             writer.add_rows("labels", [labels], np.int32)
 
 
-class TaggedSamples(Samples):
+class TaggedSamples(RecordSamples):
     """A word's first token has its tag. `continues` marks the later windows of a long sentence."""
 
     def __init__(self, rows: Selection, records: Records, tokens: MappedArrays, tokenizer: Any) -> None:
-        super().__init__(parts_of_rows(rows, tokens["rows"]))
-        self._records, self._tokens, self.collate_samples = records, tokens, Padding(tokenizer)
+        super().__init__(rows, records, tokens["rows"])
+        self._tokens = tokens
+        self.collate_samples = PadCollator(tokenizer)
         self.sample_lengths = tokens.ragged("input_ids").lengths(self.selection.rows).astype(np.int32)
-
-    def sample_keys(self, indices: np.ndarray) -> np.ndarray:
-        return self._records.keys[self._tokens["rows"][self.selection.rows[indices]], 1]
 
     def __getitem__(self, index: int) -> dict[str, Any]:
         window, rows = self.row(index), self._tokens["rows"]

@@ -2,7 +2,6 @@
 
 import functools
 import logging
-import re
 import zlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -14,7 +13,9 @@ from torch import Tensor
 
 from trainer.config.schema import require, require_int
 from trainer.errors import UserError, some
-from trainer.formats.lines import END_OF_LINE, UNKNOWN
+from trainer.formats.lines import END_OF_LINE, UNKNOWN, find_text_files
+from trainer.interfaces.source import BuiltInSource
+from trainer.interfaces.split import BuiltInSplit
 from trainer.protocols import IGNORED_LABEL, DataInfo, Purpose, Resident
 from trainer.splits.holdout import review_text, text_spans
 from trainer.storage.arrays import read_only_tensor
@@ -23,10 +24,9 @@ from trainer.text.words import Tokens, open_tokens
 log = logging.getLogger(__name__)
 
 _CHECKED_TOKENS = 1 << 20
-_SPLIT_WORDS = {"train": "train|training", "val": "val|valid|validation|dev", "test": "test"}
 
 
-class Text:
+class Text(BuiltInSource):
     def __init__(
         self,
         root: str,
@@ -107,30 +107,7 @@ class Text:
         return Streams(text, translation, numbers[END_OF_LINE], streams, self._steps)
 
 
-def find_text_files(root: Path) -> dict[str, Path]:
-    if root.is_file():
-        return {"train": root}
-    if not root.is_dir():
-        raise UserError(f"data.root={root} does not exist. Name a text file, or a folder with train and valid files.")
-    present = sorted(path for path in root.iterdir() if path.is_file() and path.name[0] != "." and path.name[-1] != "~")
-    files = {}
-    for split, words in _SPLIT_WORDS.items():
-        pattern = rf"(.*[._ -])?({words})(\.txt|\.tokens|\.raw)*"
-        found = [path for path in present if re.fullmatch(pattern, path.name, re.IGNORECASE)]
-        # The Penn Treebank's archive also has ptb.char.* files, with a blank between characters.
-        found = [path for path in found if ".char." not in path.name] or found
-        if len(found) > 1:
-            raise UserError(f"{root} has several {split} files: {some(path.name for path in found)}. Keep only one.")
-        if found:
-            files[split] = found[0]
-    if not files and len(texts := [path for path in present if path.suffix.lower() == ".txt"]) == 1:
-        return {"train": texts[0]}
-    if not files:
-        raise UserError(f"{root} has no train.txt, ptb.train.txt or wiki.train.tokens. Add one, or name one text file.")
-    return files
-
-
-class Streams:
+class Streams(BuiltInSplit):
     """Sample i is a window of stream i % stream_count. Each token is a target exactly once, and padding is ignored."""
 
     def __init__(
@@ -141,8 +118,7 @@ class Streams:
         self._first_input, self._steps, self._length = first_input, steps, -(-len(text) // stream_count)
         self._tensors = [read_only_tensor(text), torch.from_numpy(translation).long(), torch.arange(-1, steps)]
 
-    @property
-    def checksum(self) -> int:
+    def text_checksum(self) -> int:
         text = self._tensors[0].numpy()
         return zlib.crc32(text[:: len(text) // _CHECKED_TOKENS + 1].tobytes())
 

@@ -9,15 +9,15 @@ from typing import Any
 import numpy as np
 
 from trainer.config.schema import require
-from trainer.data.table import Table
+from trainer.data.record_source import TableSource
 from trainer.errors import UserError
+from trainer.formats.cells import names_in
 from trainer.protocols import DataInfo
 from trainer.splits.limits import is_too_many
-from trainer.splits.record_source import names_in
-from trainer.splits.records import Columns, Records, in_batches
-from trainer.splits.selection import Samples, Selection
+from trainer.splits.records import Columns, Records, RecordSamples, in_batches
+from trainer.splits.selection import Selection
 from trainer.storage.arrays import ArrayWriter, MappedArrays
-from trainer.text.collation import Padding
+from trainer.text.collation import PadCollator
 from trainer.text.tokenizer import Tokenizing
 
 log = logging.getLogger(__name__)
@@ -26,7 +26,7 @@ _SPARE = 1.25  # a right output may be longer than its reference
 
 
 @dataclass(kw_only=True)
-class TextPairs(Table):
+class TextPairs(TableSource):
     """The source of data=text_pairs. The model is built for its languages, so its tokenizer has them."""
 
     prefix: str = ""
@@ -96,18 +96,16 @@ class TextPairs(Table):
         writer.facts["longest"] = longest
 
 
-class PairSamples(Samples):
+class PairSamples(RecordSamples):
     """A sample has the text of its target as `reference`, and as `room` the tokens that any output may need."""
 
     def __init__(self, selection: Selection, records: Records, tokens: MappedArrays, tokenizer: Any) -> None:
-        super().__init__(selection)
-        self._records, self._tokens, self.collate_samples = records, tokens, Padding(tokenizer)
+        super().__init__(selection, records)
+        self._tokens = tokens
+        self.collate_samples = PadCollator(tokenizer)
         lengths = (tokens.ragged(name).lengths(selection.rows) for name in ("input_ids", "labels"))
         self.sample_lengths = np.add(*lengths).astype(np.int32)
         self._room = math.ceil(_SPARE * tokens.facts["longest"])
-
-    def sample_keys(self, indices: np.ndarray) -> np.ndarray:
-        return self._records.keys[self.selection.rows[indices], 1]
 
     def __getitem__(self, index: int) -> dict[str, Any]:
         tokens = {name: self._tokens.ragged(name)[self.row(index)] for name in ("input_ids", "labels")}

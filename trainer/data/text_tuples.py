@@ -14,16 +14,15 @@ import numpy as np
 import torch
 
 from trainer.config.schema import require
-from trainer.data.table import Table
+from trainer.data.record_source import TableSource
 from trainer.errors import UserError
-from trainer.formats.cells import Dialect, Nested, Notes, folded
+from trainer.formats.cells import Dialect, Nested, Notes, folded, names_in
 from trainer.formats.table import read_rows
 from trainer.protocols import DataInfo
-from trainer.splits.record_source import names_in
-from trainer.splits.records import Columns, Record, Records, hash_of, in_batches
-from trainer.splits.selection import Samples, Selection
+from trainer.splits.records import Columns, Record, Records, RecordSamples, hash_of, in_batches
+from trainer.splits.selection import Selection
 from trainer.storage.arrays import ArrayWriter, MappedArrays
-from trainer.text.collation import Padding
+from trainer.text.collation import PadCollator
 from trainer.text.prompts import prompts_for
 from trainer.text.tokenizer import Tokenizing
 
@@ -35,7 +34,7 @@ _MOST_SHARED = 64  # matches of one query that also stand in the rows of others
 
 
 @dataclass(kw_only=True)
-class TextTuples(Table):
+class TextTuples(TableSource):
     """The source of data=text_tuples."""
 
     query_prompt: str | None = None
@@ -123,21 +122,20 @@ def _shared_pairs(queries: np.ndarray, matches: np.ndarray, *negatives: np.ndarr
     return np.ascontiguousarray(pairs[np.isin(pairs[:, 1], np.concatenate([keys[counts > 1], *negatives]))].T)
 
 
-class TupleSamples(Samples):
+class TupleSamples(RecordSamples):
     """A batch is a list with a padded batch for each column. Its `keys` are equal for texts of equal tokens.
 
     The first also has each query's `shared_matches`: the sorted keys of its matches that stand in other queries' rows.
     """
 
     def __init__(self, selection: Selection, records: Records, tokens: MappedArrays, tokenizer: Any) -> None:
-        super().__init__(selection)
-        self._records, self._tokens, self._pad = records, tokens, Padding(tokenizer)
+        super().__init__(selection, records)
+        self._tokens = tokens
+        self._pad = PadCollator(tokenizer)
         self._columns = range(len(records.columns.texts))
-        self.sample_lengths = sum(tokens.ragged(f"tokens {n}").lengths(selection.rows) for n in self._columns)
+        lengths = [tokens.ragged(f"tokens {n}").lengths(selection.rows) for n in self._columns]
+        self.sample_lengths = np.sum(lengths, axis=0)
         self._shared_pairs = _shared_pairs(*(np.asarray(tokens[f"keys {n}"]) for n in self._columns))
-
-    def sample_keys(self, indices: np.ndarray) -> np.ndarray:
-        return self._records.keys[self.selection.rows[indices], 1]
 
     def __getitem__(self, index: int) -> list[dict[str, Any]]:
         row, tokens = self.row(index), self._tokens

@@ -83,3 +83,10 @@ def too_long(path: Path, place: str, other_cause: str = "") -> UserError:
 def report(notes: Notes) -> None:
     for number, text in enumerate(notes.remarks):
         log.info("%s", text, extra={"file_only": number >= _MOST_SHOWN})
+
+
+def names_in(value: Any) -> tuple[str, ...]:
+    """Return the names in a config value, which may be one name, a list of names, or null."""
+    if value is None:
+        return ()
+    return tuple(map(str, value)) if isinstance(value, list) else (str(value),)

@@ -5,11 +5,12 @@ import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
 
-from trainer.errors import UserError
+from trainer.errors import UserError, some
 from trainer.protocols import report_progress
 from trainer.storage.files import open_text
 
 END_OF_LINE, UNKNOWN = "<eos>", "<unk>"
+_SPLIT_WORDS = {"train": "train|training", "val": "val|valid|validation|dev", "test": "test"}
 _UNDECODED = re.compile("[\udc80-\udcff]")
 
 
@@ -48,3 +49,26 @@ def decoded_lines(path: Path) -> Iterator[str]:
         raise UserError(f"{path} is not valid {error.encoding.upper()}. Save it as UTF-8.") from None
     except OSError as error:
         raise UserError(f"cannot read {path}: {error.strerror}. Check data.root.") from None
+
+
+def find_text_files(root: Path) -> dict[str, Path]:
+    if root.is_file():
+        return {"train": root}
+    if not root.is_dir():
+        raise UserError(f"data.root={root} does not exist. Name a text file, or a folder with train and valid files.")
+    present = sorted(path for path in root.iterdir() if path.is_file() and path.name[0] != "." and path.name[-1] != "~")
+    files = {}
+    for split, words in _SPLIT_WORDS.items():
+        pattern = rf"(.*[._ -])?({words})(\.txt|\.tokens|\.raw)*"
+        found = [path for path in present if re.fullmatch(pattern, path.name, re.IGNORECASE)]
+        # The Penn Treebank's archive also has ptb.char.* files, with a blank between characters.
+        found = [path for path in found if ".char." not in path.name] or found
+        if len(found) > 1:
+            raise UserError(f"{root} has several {split} files: {some(path.name for path in found)}. Keep only one.")
+        if found:
+            files[split] = found[0]
+    if not files and len(texts := [path for path in present if path.suffix.lower() == ".txt"]) == 1:
+        return {"train": texts[0]}
+    if not files:
+        raise UserError(f"{root} has no train.txt, ptb.train.txt or wiki.train.tokens. Add one, or name one text file.")
+    return files

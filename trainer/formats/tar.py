@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from trainer.errors import UserError
-from trainer.images.decoder import is_litter
+from trainer.formats.litter import is_litter
 
 _NAME = re.compile(r"((?:.*/|)[^./]+)\.([^/]+)")
 _META = re.compile(r"__[^/]*__($|/)")  # WebDataset's names for what is no sample

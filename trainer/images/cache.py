@@ -14,8 +14,9 @@ import numpy as np
 from tqdm import tqdm
 
 from trainer.errors import UserError
-from trainer.images.decoder import ImageFile, decode, resize, sides, to_array
+from trainer.images.decoder import ImageFile, decode, resize, to_array
 from trainer.images.device_cache import longest_crop
+from trainer.interfaces.data_info import sides
 from trainer.protocols import UnreadableSample
 from trainer.storage.arrays import ArrayWriter, CacheDir, cache_folder, cached_arrays
 

@@ -9,14 +9,18 @@ from torch import Tensor
 
 from trainer.images.augmentation import Augmentation
 from trainer.images.cache import ImageCache
-from trainer.images.decoder import ImageFile, centre_crop, decode, read_for_evaluation, sides
+from trainer.images.decoder import ImageFile, centre_crop, decode, read_for_evaluation
 from trainer.images.device_cache import CachedOnDevice
+from trainer.images.device_decoder import EncodedImages
+from trainer.images.file_samples import FileSamples
 from trainer.images.pixels import Normalizer
+from trainer.interfaces.data_info import sides
+from trainer.interfaces.split import ImageSplit
 from trainer.protocols import Resident
-from trainer.splits.selection import Samples, Selection
+from trainer.splits.selection import Selection
 
 
-class Images(Samples):
+class Images(FileSamples, ImageSplit):
     """A sample is a (height, width, channel) tensor of bytes and its target. It is normalised on the device."""
 
     augmentation: Augmentation | None = None
@@ -29,20 +33,31 @@ class Images(Samples):
         preprocessing: Mapping[str, Any],
         cache: ImageCache | None,
     ) -> None:
-        super().__init__(selection)
-        self._locate, self._preprocessing, self._cache = locate, preprocessing, cache
-        self.shape, self.is_cached = (*sides(preprocessing["size"]), len(preprocessing["mean"])), cache is not None
+        super().__init__(selection, locate)
+        self._preprocessing = preprocessing
+        self._cache = cache
+        self.shape = (*sides(preprocessing["size"]), len(preprocessing["mean"]))
+        self.is_cached = cache is not None
         self.finish_on_device = Normalizer(preprocessing)
 
     def without_augmentation(self) -> None:
         self.augmentation = None
 
-    def file(self, index: int) -> ImageFile:
-        return self._locate(self.row(index))
+    @property
+    def is_augmented(self) -> bool:
+        return self.augmentation is not None
+
+    def why_only_on_cpu(self) -> str | None:
+        if (self.augmentation and self.augmentation.trivial_augment) or self.shape[2] != 3:
+            return "data.trivial_augment and grey inputs work only on the CPU"
+        return None
+
+    def encoded(self) -> EncodedImages:
+        return EncodedImages(self)
 
     def cache_as_tensors(self) -> Resident | None:
-        """Return the cache in a form that the device can crop from, or None if an image is unreadable."""
-        cache, rows = self._cache, self.selection.rows
+        cache = self._cache
+        rows = self.selection.rows
         if cache is None or self.augmentation is None or np.isin(list(cache.unreadable), rows).any():
             return None
         targets = self.selection.targets[rows]

@@ -14,13 +14,13 @@ from typing import Any, BinaryIO, NamedTuple
 import numpy as np
 from PIL import ExifTags, Image, ImageOps
 
+from trainer.interfaces.data_info import sides
 from trainer.protocols import UnreadableSample
 
 MOST_PIXELS = 100_000_000
 _MOST_PIXELS_ON_A_GPU = 16_000_000
 # Longer strips are cut, as enlarging their short side could take any amount of memory.
 _MOST_ASPECT = 10
-_LITTER = {"__macosx", "thumbs.db", "ehthumbs.db", "desktop.ini", "@eadir", "$recycle.bin", "__pycache__", "icon\r"}
 # Pillow recognises these formats but cannot decode them itself. For EPS it would run Ghostscript.
 _NOT_IMAGES = {"BUFR", "EPS", "GRIB", "HDF5", "MPEG", "WMF"}
 
@@ -39,11 +39,6 @@ class FileBytes:
 
 
 ImageFile = str | FileBytes
-
-
-def is_litter(name: str) -> bool:
-    """Whether this is a hidden file, or one that operating systems and editors leave in folders."""
-    return name[0] == "." or name[-1] == "~" or name.lower() in _LITTER
 
 
 @functools.cache
@@ -171,11 +166,6 @@ def _to_bytes(image: Image.Image, value_range: list[float] | None) -> Image.Imag
         # Transparent pixels become white, whatever colour they hold.
         return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image
-
-
-def sides(size: int | list[int]) -> tuple[int, int]:
-    """Return the height and the width."""
-    return (size, size) if isinstance(size, int) else (size[0], size[1])
 
 
 def resize(image: Image.Image, preprocessing: Mapping[str, Any]) -> Image.Image:

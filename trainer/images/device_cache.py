@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from trainer.images.augmentation import Augmentation, filter_of
-from trainer.images.decoder import sides
+from trainer.interfaces.data_info import sides
 from trainer.protocols import Resident
 from trainer.storage.arrays import read_only_tensor
 

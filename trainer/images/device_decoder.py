@@ -4,7 +4,7 @@ import functools
 import importlib
 import random
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -12,11 +12,12 @@ from torch import Tensor
 from torch.utils.data import default_collate
 
 from trainer.errors import first_line, is_out_of_memory
-from trainer.images.augmentation import Crop, erased, resized
-from trainer.images.dataset import Images
+from trainer.images.augmentation import Augmentation, Crop, erased, resized
 from trainer.images.decoder import ImageFile, PlainJpeg, decode, read_plain_jpeg, to_array
+from trainer.images.pixels import Normalizer
+from trainer.interfaces.split import EncodedSplit
 from trainer.protocols import UnreadableSample
-from trainer.splits.selection import Samples
+from trainer.splits.selection import Samples, Selection
 
 _COMPARED_PHOTOS, _FILES_TRIED = 8, 200
 _MOST_MEAN_DIFFERENCE = 3.0  # of 255; decoders differ in how they enlarge the colour planes
@@ -90,14 +91,32 @@ def _pillow_planes(path: ImageFile) -> Tensor:
     return torch.tensor(to_array(decode(path))).permute(2, 0, 1)
 
 
-class EncodedImages(Samples):
+class DecodedImages(Protocol):
+    """The images as the CPU prepares them. They stand in for each file that the device cannot decode."""
+
+    selection: Selection
+    shape: tuple[int, int, int]
+    augmentation: Augmentation | None
+    sample_weights: np.ndarray | None
+    finish_on_device: Normalizer
+
+    def file(self, index: int) -> ImageFile: ...
+
+    def __getitem__(self, index: int) -> tuple[Tensor, Any]: ...
+
+
+class EncodedImages(Samples, EncodedSplit):
+    """A sample is a JPEG's bytes with the crop that was drawn for it."""
+
     collate_samples = Encoded
 
-    def __init__(self, images: Images) -> None:
+    def __init__(self, images: DecodedImages) -> None:
         assert images.augmentation
         super().__init__(images.selection)
-        self._images, self._augmentation = images, images.augmentation
-        self.finish_on_device, self.sample_weights = images.finish_on_device, images.sample_weights
+        self._images = images
+        self._augmentation = images.augmentation
+        self.finish_on_device = images.finish_on_device
+        self.sample_weights = images.sample_weights
 
     def _read_for_device(self, path: ImageFile) -> PlainJpeg | None:
         """Return None for a file that must be decoded on the CPU."""
@@ -116,7 +135,6 @@ class EncodedImages(Samples):
         return file.content, Sample(index, len(file.content), crop, hole, file.orientation, pixels)
 
     def difference_from_pillow(self, device: torch.device) -> str | None:
-        """Decode a few photos on the device and with Pillow. Return what is wrong, or None if they agree."""
         indices, compared = random.Random(0).sample(range(len(self)), min(len(self), _FILES_TRIED)), 0
         for path in map(self._images.file, indices):
             if file := self._read_for_device(path):

@@ -12,7 +12,8 @@ from pathlib import Path
 import numpy as np
 
 from trainer.errors import UserError
-from trainer.images.decoder import is_image, is_litter
+from trainer.formats.litter import is_litter
+from trainer.images.decoder import is_image
 from trainer.protocols import report_progress
 from trainer.storage.arrays import ArrayWriter, CacheDir, MappedArrays, Ragged, cached_arrays, stamps
 
@@ -144,3 +145,8 @@ def _content_key(path: str) -> int:
 
 def _key(content: bytes) -> int:
     return int.from_bytes(hashlib.sha256(content).digest()[:8], "little", signed=True)
+
+
+def image_path(root: str | None, cell: str) -> str:
+    """Return the path of the image that a table's cell names."""
+    return os.path.join(root or "", cell.strip())

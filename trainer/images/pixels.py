@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from trainer.errors import UserError
+from trainer.interfaces.split import BuiltInSplit
 from trainer.protocols import DataInfo, Resident, take_rows
 
 
@@ -41,7 +42,11 @@ def small_images(classes: list[str], side: int, mean: list[float], std: list[flo
     return DataInfo(classes=classes, input_shape=[len(mean), side, side], preprocessing=preprocessing)
 
 
-class InMemoryImages:
+class InMemoryImages(BuiltInSplit):
+    """A small dataset whose pixels are one tensor, which may be kept on the device."""
+
+    is_stored = True
+
     def __init__(self, images: np.ndarray, labels: np.ndarray, info: DataInfo, shift: int = 0) -> None:
         """With `shift`, each image is moved by up to that many pixels and mirrored at random."""
         shape = [images.shape[3], *images.shape[1:3]]

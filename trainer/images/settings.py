@@ -2,14 +2,16 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any
 
 from trainer.config.schema import require, require_int
 from trainer.errors import UserError
 from trainer.images.augmentation import Augmentation
 from trainer.images.cache import ImageCache, ImageFiles
 from trainer.images.dataset import Images
-from trainer.images.decoder import RESAMPLING, sides
+from trainer.images.decoder import RESAMPLING
+from trainer.interfaces.data_info import image_shape, sides
+from trainer.interfaces.source import require_switches
 from trainer.protocols import DataInfo
 from trainer.splits.selection import Selection
 
@@ -23,7 +25,9 @@ _IMAGENET = {
 
 
 @dataclass(kw_only=True)
-class ImageSettings:
+class ImageKeys:
+    """Declares the keys as arguments of a source, which gets all of `data` in one flat call."""
+
     size: int | None = None
     resize: int | None = None
     interpolation: str | None = None
@@ -35,55 +39,58 @@ class ImageSettings:
     cache: bool = False
     cache_dir: str | None = None
 
-    can_estimate: ClassVar[bool] = False  # whether `mean` and `std` may be "estimate"
 
-    def __post_init__(self) -> None:
-        self._given = {key: value for key in _IMAGENET if (value := getattr(self, key)) is not None}
+class ImageSettings:
+    """Checks a source's image keys, and describes and opens its images as they say."""
+
+    def __init__(self, keys: ImageKeys, can_estimate: bool = False) -> None:
+        """With `can_estimate`, `mean` and `std` may be "estimate"."""
+        self._keys = keys
+        self._given = {key: getattr(keys, key) for key in _IMAGENET if getattr(keys, key) is not None}
+        self._caches: dict[str, ImageCache] = {}
         for key, value in self._given.items():
             if key in ("size", "resize"):
                 require_int(f"data.{key}", value, 1)
             elif key == "interpolation":
                 require(str(value) in RESAMPLING, "data.interpolation", value, f"one of {', '.join(RESAMPLING)}")
-            elif value != "estimate" or not self.can_estimate:
+            elif value != "estimate" or not can_estimate:
                 usable = are_numbers(value, 3) and (key == "mean" or min(value) > 0)
-                require(usable, f"data.{key}", value, "three numbers" + ", or estimate" * self.can_estimate)
-        in_order = are_numbers(self.crop_scale, 2) and 0 < self.crop_scale[0] <= self.crop_scale[1] <= 1
-        require(in_order, "data.crop_scale", self.crop_scale, "[least,most] with 0 < least <= most <= 1")
-        self.require_switches("flip", "cache")
-        self._caches: dict[str, ImageCache] = {}
-
-    def require_switches(self, *keys: str) -> None:
-        for key in keys:
-            require(isinstance(getattr(self, key), bool), f"data.{key}", getattr(self, key), "true or false")
+                require(usable, f"data.{key}", value, "three numbers, or estimate" if can_estimate else "three numbers")
+        in_order = are_numbers(keys.crop_scale, 2) and 0 < keys.crop_scale[0] <= keys.crop_scale[1] <= 1
+        require(in_order, "data.crop_scale", keys.crop_scale, "[least,most] with 0 < least <= most <= 1")
+        require_switches(flip=keys.flip, cache=keys.cache)
 
     def preprocessing(self, preferred: Mapping[str, Any]) -> dict[str, Any]:
         """The user's keys override what the model prefers, and ImageNet's usual values fill in the rest."""
+        keys = self._keys
         preprocessing: dict[str, Any] = {**_IMAGENET, **preferred}
-        if self.size:  # the crop keeps its share of the resized image
-            resized, cropped = (min(sides(preprocessing[key])) for key in ("resize", "size"))
-            preprocessing["resize"] = round(resized * self.size / cropped)
+        if keys.size:  # the crop keeps its share of the resized image
+            resized = min(sides(preprocessing["resize"]))
+            cropped = min(sides(preprocessing["size"]))
+            preprocessing["resize"] = round(resized * keys.size / cropped)
         preprocessing.update(self._given)
-        if self.resize:
-            require(self.resize >= max(sides(preprocessing["size"])), "data.resize", self.resize, "at least data.size")
+        if keys.resize:
+            require(keys.resize >= max(sides(preprocessing["size"])), "data.resize", keys.resize, "at least data.size")
         return preprocessing
 
-    def images(self, files: ImageFiles, selection: Selection, split: str, info: DataInfo, **distortions: Any) -> Images:
+    def open(self, files: ImageFiles, selection: Selection, split: str, info: DataInfo, **distortions: Any) -> Images:
         """Open one split. `distortions` are further fields of the training split's Augmentation."""
         if "size" not in info.preprocessing:
             raise UserError(
                 "these weights were not trained on images of a known size. Use the data they were made for."
             )
-        if (key := ascii(files.origin)) not in self._caches and self.cache:
-            self._caches[key] = ImageCache(files, info.preprocessing, self.cache_dir)
-        images = Images(selection, files.locate, info.preprocessing, self._caches.get(key))
+        keys = self._keys
+        origin = ascii(files.origin)
+        if keys.cache and origin not in self._caches:
+            self._caches[origin] = ImageCache(files, info.preprocessing, keys.cache_dir)
+        images = Images(selection, files.locate, info.preprocessing, self._caches.get(origin))
         if split == "train":
-            images.augmentation = Augmentation(info.preprocessing, tuple(self.crop_scale), self.flip, **distortions)
+            images.augmentation = Augmentation(info.preprocessing, tuple(keys.crop_scale), keys.flip, **distortions)
         return images
 
 
 def describe_images(classes: list[str] | None, preprocessing: dict[str, Any]) -> DataInfo:
-    shape = [len(preprocessing["mean"]), *sides(preprocessing["size"])]
-    return DataInfo(classes=classes, input_shape=shape, preprocessing=preprocessing)
+    return DataInfo(classes=classes, input_shape=image_shape(preprocessing), preprocessing=preprocessing)
 
 
 def are_numbers(values: Any, count: int) -> bool:

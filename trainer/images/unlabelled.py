@@ -7,11 +7,13 @@ import sqlite3
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from trainer.errors import UserError
-from trainer.images.decoder import has_image_content, has_image_extension, is_litter, read_for_evaluation
+from trainer.formats.litter import is_litter
+from trainer.images.decoder import has_image_content, has_image_extension, read_for_evaluation
 from trainer.images.index import walk
 from trainer.images.pixels import Normalizer
 
@@ -19,8 +21,11 @@ _EXAMPLES = 5
 
 
 class Listing:
+    """The paths of the images that `input=` names, in order and each once."""
+
     def __init__(self, wanted: str) -> None:
-        self.skipped, self.skipped_examples = 0, list[str]()
+        self.skipped = 0
+        self.skipped_examples: list[str] = []
         # An unnamed SQLite database is a temporary file, which sorts more paths than memory would hold.
         self._paths = sqlite3.connect("")
         self._paths.execute("CREATE TABLE paths (path BLOB PRIMARY KEY) WITHOUT ROWID")
@@ -36,10 +41,10 @@ class Listing:
                 f"input={wanted} {problem}. Name an image, a folder or a pattern such as 'photos/**/*.jpg'."
             )
 
-    def batches(self, size: int) -> Iterator[list[str]]:
+    def batches(self, size: int) -> Iterator[np.ndarray]:
         rows = self._paths.execute("SELECT path FROM paths ORDER BY path")
         while batch := [os.fsdecode(path) for (path,) in itertools.islice(rows, size)]:
-            yield batch
+            yield np.array(batch, dtype=object)
 
     def _find(self, wanted: str) -> Iterator[str]:
         if os.path.isfile(wanted):

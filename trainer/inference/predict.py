@@ -1,50 +1,37 @@
-"""A row for each input, or the continuation of a prompt."""
+"""Runs a trained model on inputs that have no targets: a row for each input, or the continuation of a prompt."""
 
 import functools
 import itertools
 import logging
-import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import torch
 
 from trainer.assembly.for_inference import Trained, find_weights, load_trained
 from trainer.assembly.loaders import build_loaders
-from trainer.assembly.parts import Parts
-from trainer.assembly.placement import move, place, shard
+from trainer.assembly.placement import move, place, prepare_task, shard
 from trainer.config.job import Job
-from trainer.config.schema import Config
-from trainer.config.targets import build
 from trainer.device.choice import autocast
 from trainer.device.cuda import without_cudnn_attention
-from trainer.errors import UserError, some
-from trainer.formats.table import is_table
-from trainer.images.unlabelled import Listing, UnlabelledImages
+from trainer.errors import UserError
+from trainer.interfaces.data_inputs import BadSample, RawInputs, Row, SampleInputs, SampleKeys
+from trainer.interfaces.model_io import named_inputs, output_rows
 from trainer.interfaces.signatures import argument_names, required_arguments
-from trainer.loader.base import Loaded, Loader
+from trainer.interfaces.task import SupervisedTask
+from trainer.loader.base import Loaded, seed_micro_batch
 from trainer.loader.sampler import MicroBatch, ceil_div, evaluation_batch_size
+from trainer.loader.seeds import derive
 from trainer.loader.split import OpenSplit
 from trainer.loader.stream import StreamLoader
-from trainer.parallel.world import World
 from trainer.protocols import WholeBatch
 from trainer.report.console import progress_bar
 from trainer.runtime.session import Session
-from trainer.splits.unlabelled import UnlabelledRows
 from trainer.step.padding import Padding
-from trainer.tasks.batches import named_inputs, output_rows
-from trainer.tasks.notices import WarnsOnce
 
 log = logging.getLogger(__name__)
-
-Row = dict[str, Any]
-
-
-def continues_text(parts: Parts) -> bool:
-    return bool(parts.task.continue_text and (parts.info.vocabulary or parts.info.tokenizer is not None))
 
 
 def load_for_prediction(job: Job, session: Session) -> Trained:
@@ -53,164 +40,219 @@ def load_for_prediction(job: Job, session: Session) -> Trained:
     return parts
 
 
-def continue_prompt(parts: Trained, session: Session) -> str:
-    """Return rank 0's text on all ranks. The ranks of a sharded model all generate it, from the same seed."""
-    config, world = parts.config, session.world
-    if config.input and is_table(Path(config.input)) and os.path.isfile(config.input):
-        raise UserError(f"input={config.input} is a table, and this model takes one prompt: input='Some text'.")
+def takes_raw_inputs(parts: Trained) -> bool:
+    """Whether the task will have a Predictor, which tokenises texts and rows by itself."""
+    return parts.task.built_in.needs.raw_inputs and parts.info.tokenizer is not None
+
+
+def continues_text(parts: Trained) -> bool:
+    return bool(parts.task.continue_text and (parts.info.vocabulary or parts.info.tokenizer is not None))
+
+
+def continue_prompt(parts: Trained, session: Session, prompt: str) -> str:
+    """Return rank 0's text on all ranks."""
+    config = parts.config
+    world = session.world
+
+    def generate() -> str:
+        assert parts.task.continue_text
+        settings = config.predict.tokens, config.predict.temperature, config.seed
+        return parts.task.around(functools.partial(parts.task.continue_text, parts.model, prompt, *settings))
+
     move(parts, world)
     precision = "fp32" if parts.info.tokenizer is None else session.precision(config)
     with autocast(precision, world.device), without_cudnn_attention():
-        text = _generate(parts) if parts.sharding else None
-        return world.on_first(lambda: _generate(parts) if text is None else text)
+        if not parts.sharding:
+            return world.on_first(generate)
+        text = generate()  # the ranks need each other's weights, so all generate it, from the same seed
+        return world.on_first(lambda: text)
 
 
-def _generate(parts: Trained) -> str:
-    config = parts.config
-    assert parts.task.continue_text
-    settings = config.input or "", config.predict.tokens, config.predict.temperature, config.seed
-    return parts.task.around(functools.partial(parts.task.continue_text, parts.model, *settings))
-
-
-@dataclass
-class Inputs:
-    split: OpenSplit
-    count: int
-    batches: Callable[[int], Iterator[Any]]  # given a batch size, yields each batch's keys into the split
-    describe: Callable[[Any], Row]  # given a key, returns the first columns of its row
-
-
-def predict(parts: Trained, session: Session, given: OpenSplit | None = None) -> Iterator[Row]:
+def predict(parts: Trained, session: Session, inputs: RawInputs | SampleInputs) -> Iterator[Row]:
     """Yield a row for each input on rank 0, in order. Every rank must run this iterator to its end."""
-    config, world = parts.config, session.world
-    inputs = _files(config, parts) if given is None else _samples(given, lambda _: {})
-    if len(set(world.all_gather_object(inputs.count))) > 1:
+    config = parts.config
+    world = session.world
+    work = _work_for(parts, session, inputs)
+    if len(set(world.all_gather_object(work.count))) > 1:
         raise UserError(f"the ranks see different inputs in {config.input}. Use a place that is complete and shared.")
     session.tune(config, parts.info, parts.shard_ranks > 1)
-    batch_size, precision = evaluation_batch_size(config.train), session.precision(config)
-    loader = build_loaders({"input": inputs.split}, config, parts.info, session)["input"]
-    first = MicroBatch(0, 0, np.arange(2) if inputs.split.is_stream else next(inputs.batches(2)), 0)
-    place(parts, [loader], first, config, world)
-    padding = Padding(parts, loader, first, world) if parts.equal_passes else None
-    if not parts.task.predict:
-        log.info(
-            "the task has no predict method, so these are the model's raw outputs; task=classification gives classes"
-        )
-    notices = WarnsOnce()
-    with progress_bar(inputs.count, "input", shown=world.rank == 0) as bar:
-        for loaded in _turns(loader, inputs, batch_size, world):
+    precision = session.precision(config)
+    work.prepare()
+    with progress_bar(work.count, "input", shown=world.rank == 0 and work.count != 1) as bar:
+        for turn in work.turns(evaluation_batch_size(config.train)):
             world.heartbeat.enter("evaluation")
             with torch.no_grad(), autocast(precision, world.device):
-                rows = _rows(loaded, loader, inputs, parts, config.predict.top_k, world, notices) if loaded else []
-                if padding and (loaded is None or loaded.batch is None):
-                    with padding.applied():
-                        _output(parts, loader.finish(padding.batch()), notices)
+                rows = work.rows(turn)
             # Batches are dealt in turn, so the order of the ranks is the order of the inputs.
             for row in itertools.chain.from_iterable(world.gather_object(rows)):
                 yield row
                 bar.update()
 
 
-def _turns(loader: Loader, inputs: Inputs, size: int, world: World) -> Iterator[Loaded | None]:
-    """Yield this rank's batches. All ranks take equally many turns, so the last may be None."""
-    if isinstance(loader, StreamLoader):
-        for loaded in loader.read_through(size, give_up=lambda: False):
-            yield None if loaded.batch is None else loaded
-        return
-    mine = itertools.islice(inputs.batches(size), world.rank, None, world.size)
-    batches = loader.read(MicroBatch(0, 0, keys, 0) for keys in mine)
-    for _ in range(ceil_div(inputs.count, size * world.size)):
-        world.heartbeat.enter("evaluation")
-        yield next(batches, None)
+class _Work(Protocol):
+    """One rank's part of turning the inputs into rows."""
+
+    count: int  # the inputs of all ranks, or 0 for a stream
+
+    def prepare(self) -> None:
+        """Put the model on its device. This is a collective."""
+
+    def turns(self, batch_size: int) -> Iterator[Any]:
+        """Yield this rank's batches. All ranks take equally many turns, so the last may be empty."""
+
+    def rows(self, turn: Any) -> list[Row]:
+        """Run the model on what `turns` has yielded."""
 
 
-def _samples(split: OpenSplit, describe: Callable[[int], Row]) -> Inputs:
-    def batches(size: int) -> Iterator[np.ndarray]:
-        return (np.arange(start, min(start + size, len(split))) for start in range(0, len(split), size))
-
-    return Inputs(split, len(split), batches, describe)
-
-
-def _files(config: Config, parts: Parts) -> Inputs:
-    named = Path(config.input or "").expanduser()
-    if named.suffix.lower() == ".tar":
-        return _shards(config, parts)
-    if parts.info.tokenizer is not None and not (is_table(named) or named.is_file()):
-        raise UserError("command=predict needs input=: a CSV, TSV, JSON Lines or Parquet file with the texts.")
-    takes_images = {"size", "mean", "std"} <= parts.info.preprocessing.keys()
-    if config.input and (is_table(named) if takes_images else parts.info.tokenizer is not None):
-        rows = UnlabelledRows(os.path.expanduser(config.input), config.data, parts.info)
-        return _samples(OpenSplit.of(rows), rows.row)
-    if not takes_images:
-        raise UserError(
-            "this run does not say how a file becomes an input. For images, give the training dataset a "
-            "`preprocessing` attribute with size, mean and std; otherwise use trainer.predict or command=export."
-        )
-    if not config.input:
-        raise UserError("command=predict needs input=: an image, a folder or a pattern.")
-    listing = Listing(config.input)
-    if listing.skipped:
-        log.warning("skipped %d hidden or other files, such as %s", listing.skipped, some(listing.skipped_examples))
-    return Inputs(
-        OpenSplit.of(UnlabelledImages(parts.info.preprocessing)),
-        listing.count,
-        lambda size: (np.array(paths, dtype=object) for paths in listing.batches(size)),
-        lambda path: {"path": path},
-    )
+def _work_for(parts: Trained, session: Session, inputs: RawInputs | SampleInputs) -> _Work:
+    if isinstance(inputs, SampleInputs):
+        return _Forwarding(parts, session, inputs)
+    return _Answering(parts, session, inputs)
 
 
-def _shards(config: Config, parts: Parts) -> Inputs:
-    """A run on shards reads them as it was trained. Any other takes each sample's image, array or text."""
-    target = "trainer.data.shards.Shards"
-    keys = ["max_length", "cache_dir"] + (["input", "transform"] if config.data["_target_"] == target else [])
-    settings = {key: config.data[key] for key in keys if key in config.data}
-    source = build("data", {"_target_": target, "target_kind": "class", **settings})
-    samples = source.unlabelled(os.path.expanduser(str(config.input)), parts.info)
+class _Answering:
+    """Gives texts and rows to the task's Predictor."""
 
-    def describe(index: int) -> Row:
-        is_cut = hasattr(samples, "is_cut") and samples.is_cut(index)
-        return {"sample": samples.sample_name(index), **({"truncated": True} if is_cut else {})}
+    def __init__(self, parts: Trained, session: Session, inputs: RawInputs) -> None:
+        self._parts = parts
+        self._session = session
+        self._inputs = inputs
+        self.count = len(inputs)
 
-    return _samples(OpenSplit.of(samples), describe)
+    def prepare(self) -> None:
+        move(self._parts, self._session.world)
+        prepare_task(self._parts, self._parts.config, self._session)
+
+    def turns(self, batch_size: int) -> Iterator[list[tuple[Any, Row]]]:
+        world = self._session.world
+        for turn in range(ceil_div(self.count, batch_size * world.size)):
+            # The batches and their seeds are the same on any number of ranks, and so are the answers.
+            start = (turn * world.size + world.rank) * batch_size
+            questions = [self._inputs.question(index) for index in range(start, min(start + batch_size, self.count))]
+            seed_micro_batch(MicroBatch(0, 0, None, derive(self._parts.config.seed, "answers", start)), world)
+            yield questions
+
+    def rows(self, turn: list[tuple[Any, Row]]) -> list[Row]:
+        parts = self._parts
+        predictor = parts.task.built_in.predictor
+        assert predictor
+        rows = []
+        asked = []
+        for question, row in turn:
+            rows.append(row)
+            try:
+                asked.append(predictor.ask(question))
+            except BadSample as error:
+                row["error"] = str(error)
+            except LookupError as error:
+                raise UserError(f"the input {error.args[0]}") from None
+        if not asked and parts.sharding:  # the other ranks need this one's share of the weights
+            asked.append(predictor.ask("a"))
+        if not asked:
+            return rows
+        answers = iter(parts.task.around(functools.partial(predictor.answer, parts.model, asked)))
+        return [row if "error" in row else row | next(answers) for row in rows]
 
 
-def _rows(
-    loaded: Loaded, loader: Loader, inputs: Inputs, parts: Parts, top_k: int, world: World, notices: WarnsOnce
-) -> list[Row]:
-    predictions: Iterator[Row] = iter(())
-    if loaded.batch is not None:
-        output, predict = _output(parts, loader.finish(world.upload(loaded.batch)), notices), parts.task.predict
-        predictions = iter(predict(output, top_k) if predict else output_rows(output, len(loaded.samples)))
-    errors = (loaded.unreadable.get(place) for place in range(len(loaded.micro_batch.samples)))
-    return [
-        {**inputs.describe(key), **({"error": error.removeprefix(f"{key}: ")} if error else next(predictions))}
-        for key, error in zip(loaded.micro_batch.samples, errors, strict=True)
-    ]
+@dataclass
+class _Numbers:
+    """The keys of an ordinary dataset."""
+
+    count: int
+
+    def batches(self, size: int) -> Iterator[np.ndarray]:
+        for start in range(0, self.count, size):
+            yield np.arange(start, min(start + size, self.count))
 
 
-def _output(parts: Parts, batch: Any, notices: WarnsOnce) -> Any:
-    # Samples may come with a target or without one.
-    batch = [batch] if isinstance(batch, torch.Tensor) else batch
-    if isinstance(parts.task.source, WholeBatch):
-        return parts.task.around(functools.partial(parts.task.source.embeddings, parts.model, batch))
-    if not hasattr(parts.task.source, "reader") and (named := named_inputs(batch, parts.model)):
-        return parts.model(**named)
-    trained_parts = parts.info.sample_parts if hasattr(parts.task.source, "reader") else None
-    inputs_in_training = trained_parts - 1 if trained_parts else max(len(required_arguments(parts.model)), 1)
-    if isinstance(batch, list) and len(batch) <= inputs_in_training:
-        batch = [*batch, None]
-    arguments, keywords = parts.task.model_inputs(batch, parts.model)
-    unset = argument_names(parts.model)[len(arguments) :]
-    if (
-        unset
-        and not trained_parts
-        and isinstance(batch, list)
-        and len(batch) > len(arguments)
-        and isinstance(batch[len(arguments)], torch.Tensor)
-    ):
-        notices.warn_once(
-            f"part {len(arguments) + 1} of a sample is taken for its target, so the model's {unset[0]} keeps its "
-            "default. If it is an input, make the samples dicts with the names of the model's arguments."
-        )
-    output = parts.model(*arguments, **keywords)
-    return parts.task.built_in.at_input_size(output, [*arguments, *keywords.values()])
+class _Forwarding:
+    """Loads samples as evaluation does, calls the model on them, and has the task's `predict` read its output."""
+
+    def __init__(self, parts: Trained, session: Session, inputs: SampleInputs) -> None:
+        self._parts = parts
+        self._session = session
+        self._columns = inputs.columns
+        self._split = inputs.dataset if isinstance(inputs.dataset, OpenSplit) else OpenSplit.of(inputs.dataset)
+        self._keys: SampleKeys = inputs.keys or _Numbers(len(self._split))
+        self._has_warned = False
+        self.count = self._keys.count
+
+    def prepare(self) -> None:
+        parts = self._parts
+        world = self._session.world
+        self._loader = build_loaders({"input": self._split}, parts.config, parts.info, self._session)["input"]
+        first = MicroBatch(0, 0, np.arange(2) if self._split.is_stream else next(self._keys.batches(2)), 0)
+        place(parts, [self._loader], first, parts.config, world)
+        self._padding = Padding(parts, self._loader, first, world) if parts.equal_passes else None
+        if not parts.task.predict:
+            log.info(
+                "the task has no predict method, so these are the model's raw outputs; task=classification gives "
+                "classes"
+            )
+
+    def turns(self, batch_size: int) -> Iterator[Loaded | None]:
+        world = self._session.world
+        if isinstance(self._loader, StreamLoader):
+            for loaded in self._loader.read_through(batch_size, give_up=lambda: False):
+                yield None if loaded.batch is None else loaded
+            return
+        mine = itertools.islice(self._keys.batches(batch_size), world.rank, None, world.size)
+        batches = self._loader.read(MicroBatch(0, 0, keys, 0) for keys in mine)
+        for _ in range(ceil_div(self.count, batch_size * world.size)):
+            world.heartbeat.enter("evaluation")
+            yield next(batches, None)
+
+    def rows(self, turn: Loaded | None) -> list[Row]:
+        predictions: Iterator[Row] = iter(())
+        if turn and turn.batch is not None:
+            predictions = iter(self._predictions(turn))
+        elif self._padding:
+            with self._padding.applied():
+                self._output(self._loader.finish(self._padding.batch()))
+        if turn is None:
+            return []
+        rows = []
+        for position, key in enumerate(turn.micro_batch.samples):
+            error = turn.unreadable.get(position)
+            found = {"error": error.removeprefix(f"{key}: ")} if error else next(predictions)
+            rows.append({**self._columns(key), **found})
+        return rows
+
+    def _predictions(self, loaded: Loaded) -> list[Row]:
+        parts = self._parts
+        output = self._output(self._loader.finish(self._session.world.upload(loaded.batch)))
+        if parts.task.predict:
+            return parts.task.predict(output, parts.config.predict.top_k)
+        return output_rows(output, len(loaded.samples))
+
+    def _output(self, batch: Any) -> Any:
+        """Call the model. The samples may come with a target or without one."""
+        task = self._parts.task
+        model = self._parts.model
+        if isinstance(batch, torch.Tensor):
+            batch = [batch]
+        if isinstance(task.source, WholeBatch):
+            return task.around(functools.partial(task.source.embeddings, model, batch))
+        has_reader = isinstance(task.source, SupervisedTask)
+        if not has_reader and (named := named_inputs(batch, model)):
+            return model(**named)
+        trained_parts = self._parts.info.sample_parts if has_reader else None
+        inputs_in_training = trained_parts - 1 if trained_parts else max(len(required_arguments(model)), 1)
+        if isinstance(batch, list) and len(batch) <= inputs_in_training:
+            batch = [*batch, None]  # stands for the target
+        arguments, keywords = task.model_inputs(batch, model)
+        if not trained_parts:
+            self._warn_of_unused_part(batch, len(arguments))
+        output = model(*arguments, **keywords)
+        return task.built_in.at_input_size(output, [*arguments, *keywords.values()])
+
+    def _warn_of_unused_part(self, batch: Any, used: int) -> None:
+        """The run does not say how many parts its samples had, so a tensor after the inputs may be one more input."""
+        unset = argument_names(self._parts.model)[used:]
+        has_more = isinstance(batch, list) and len(batch) > used and isinstance(batch[used], torch.Tensor)
+        if unset and has_more and not self._has_warned:
+            self._has_warned = True
+            log.warning(
+                f"part {used + 1} of a sample is taken for its target, so the model's {unset[0]} keeps its default. "
+                "If it is an input, make the samples dicts with the names of the model's arguments."
+            )

@@ -10,7 +10,7 @@ from torch import Tensor
 from trainer.device import cuda
 from trainer.loader.sampler import MicroBatch
 from trainer.loader.seeds import derive, seed_host, spread
-from trainer.loader.split import OpenSplit
+from trainer.loader.split import EpochTeller, OpenSplit
 from trainer.parallel.world import World
 from trainer.protocols import UnreadableSample
 
@@ -56,10 +56,10 @@ def seed_micro_batch(micro_batch: MicroBatch, world: World) -> None:
         cuda.seed(world.device, seed)
 
 
-def load(split: OpenSplit, micro_batch: MicroBatch) -> Loaded:
-    """Load and collate the micro-batch's samples on the host."""
+def load(split: OpenSplit, micro_batch: MicroBatch, epochs: EpochTeller | None = None) -> Loaded:
+    """Load and collate the micro-batch's samples on the host. With `epochs`, set_epoch is called only on a change."""
     if split.epoch_listeners:
-        split.enter_epoch(micro_batch.epoch)
+        (epochs or EpochTeller()).enter(split, micro_batch.epoch)
     if split.resident and not split.resident.draw:
         return Loaded(micro_batch, split.resident.take(split.resident.tensors, *indices_and_seeds(micro_batch)), {})
     seeds = spread(micro_batch.step_seed, micro_batch.start, len(micro_batch.samples))

@@ -6,31 +6,29 @@ from dataclasses import replace
 
 from trainer.config.schema import Config
 from trainer.errors import UserError
-from trainer.images.dataset import Images
-from trainer.images.device_decoder import EncodedImages
-from trainer.images.trial import try_images
+from trainer.interfaces.split import ImageSplit
+from trainer.loader.image_trial import try_images
 from trainer.loader.resident import fits
 from trainer.loader.split import OpenSplit
 from trainer.parallel.world import World
-from trainer.text.samples import Packed
 
 log = logging.getLogger(__name__)
 
-_MOST_WORKERS, _MOST_READERS = 16, 3
+_MOST_WORKERS = 16
+_MOST_READERS = 3  # workers that only read files, which the GPU decodes
 _UNKNOWN_SAMPLE_BYTES = 1 << 20
 
 
 def settle_decoding(split: OpenSplit, wanted: str, config: Config, world: World, cores: float) -> tuple[OpenSplit, str]:
     """Return the training split to read, and the value of data.decode that the run keeps. Every rank must call it."""
     images = split.dataset
-    if not isinstance(images, Images) or images.augmentation is None or wanted == "cpu":
+    if not isinstance(images, ImageSplit) or not images.is_augmented or wanted == "cpu":
         return split, wanted
     if wanted == "auto" and not world.on_gpu:
         return split, "cpu"
     if not config.train.fast_paths:
         return _on_the_cpu(split, wanted, "train.fast_paths is false")
-    if images.augmentation.trivial_augment or images.shape[2] != 3:
-        problem = "data.trivial_augment and grey inputs work only on the CPU"
+    if problem := images.why_only_on_cpu():
         if wanted == "gpu":
             raise UserError(f"{problem}. Set data.decode=cpu.")
         return _on_the_cpu(split, wanted, problem)
@@ -43,11 +41,13 @@ def settle_decoding(split: OpenSplit, wanted: str, config: Config, world: World,
             problem = "the cache has unreadable images, or takes more than loader.resident_share of the GPU's memory"
             return _on_the_cpu(split, wanted, problem)
     else:
-        on_device = OpenSplit.of(EncodedImages(images))
+        on_device = OpenSplit.of(images.encoded())
     if world.on_gpu:
         trial = try_images(split, on_device, decoding_workers(config, cores), world)
-        is_slower = goes_by_speed and trial.gpu_rate <= trial.cpu_rate
-        if found := world.first_problem(trial.problem or (trial.rates() if is_slower else None)):
+        problem = trial.problem
+        if not problem and goes_by_speed and trial.gpu_rate <= trial.cpu_rate:
+            problem = trial.rates()
+        if found := world.first_problem(problem):
             world.heartbeat.give_up("decoding")
             return _on_the_cpu(split, wanted, found)
         world.release_memory()
@@ -63,7 +63,8 @@ def _on_the_cpu(split: OpenSplit, wanted: str, reason: str) -> tuple[OpenSplit, 
 
 def decoding_workers(config: Config, cores: float) -> int:
     """Return how many workers could decode images at once for a rank that trains on a GPU."""
-    wanted, spare = config.data.get("workers", "auto"), max(math.floor(cores - 1), 1)
+    wanted = config.data.get("workers", "auto")
+    spare = max(math.floor(cores - 1), 1)
     return min(_MOST_WORKERS if wanted == "auto" else max(wanted, 1), spare)
 
 
@@ -77,12 +78,13 @@ def count_workers(
     wanted = config.data.get("workers", 0)
     size = config.train.micro_batch_size if isinstance(config.train.micro_batch_size, int) else config.train.batch_size
     # A worker holds its prefetched batches and the one it is making. Half of /dev/shm is left to NCCL and others.
-    room = math.floor(shared_bytes / 2 / (config.loader.prefetch + 1) / (batch_values or size * _UNKNOWN_SAMPLE_BYTES))
+    batch_bytes = batch_values or size * _UNKNOWN_SAMPLE_BYTES
+    room = math.floor(shared_bytes / 2 / (config.loader.prefetch + 1) / batch_bytes)
     if wanted != "auto":
         if batch_values and wanted > 2 * room:
             log.warning("/dev/shm has room for about %d workers a rank. Enlarge it (docker --shm-size).", 2 * room)
         return wanted
-    if training.resident or training.sample_lengths is not None or isinstance(training.dataset, Packed):
+    if training.resident or training.sample_lengths is not None or training.is_quick_to_read:
         return 0
     # On a GPU the rank itself keeps one core busy, and on a CPU most of them.
     by_cores = max(math.floor(cores - 1 if on_gpu else cores / 4), 1)

@@ -15,12 +15,8 @@ import numpy as np
 import torch
 from torch.utils.data import ConcatDataset, Subset, TensorDataset
 
-from trainer.data.text import Streams
-from trainer.images.decoder import FileBytes, ImageFile
-from trainer.images.pixels import InMemoryImages
-from trainer.splits.mixture import Mixture
-from trainer.splits.selection import Samples
-from trainer.text.samples import Packed
+from trainer.interfaces.split import FileSplit, KeyedSplit, built_in_members
+from trainer.loader.mixture import Mixture
 
 _PROBES = 32
 _PROBED_VALUES = 16
@@ -28,6 +24,8 @@ _PROBED_BYTES = 1 << 16
 
 
 class Fingerprint(TypedDict):
+    """What a checkpoint stores of the training data."""
+
     checksum: str
     probes: list[str]
 
@@ -38,13 +36,18 @@ def fingerprint(dataset: Any) -> Fingerprint | None:
         parts = [part for part in map(fingerprint, dataset.parts) if part]
         probes = [probe for part in parts for probe in part["probes"]]
         return Fingerprint(checksum=_hash([part["checksum"] for part in parts]), probes=probes)
-    if isinstance(dataset, Packed | Streams):
-        return Fingerprint(checksum=str(dataset.checksum), probes=[])
-    if isinstance(dataset, Samples):
-        return _of_built_in(dataset)
-    if not _is_stored(dataset):
-        return None
-    return Fingerprint(checksum="", probes=[_hash(list(_values(_stored(dataset, n)))) for n in _spaced(len(dataset))])
+    if (checksum := built_in_members(dataset).text_checksum()) is not None:
+        return Fingerprint(checksum=str(checksum), probes=[])
+    if isinstance(dataset, KeyedSplit):
+        keys = dataset.sample_keys(np.arange(len(dataset)))
+        return Fingerprint(checksum=_hash(keys.tobytes()), probes=[])
+    if isinstance(dataset, FileSplit):
+        files = (dataset.probe(index, _PROBED_BYTES) for index in _spaced(len(dataset)))
+        return Fingerprint(checksum="", probes=[_hash([content, *_values(target)]) for content, target in files])
+    if _is_stored(dataset):
+        samples = (_stored(dataset, index) for index in _spaced(len(dataset)))
+        return Fingerprint(checksum="", probes=[_hash(list(_values(sample))) for sample in samples])
+    return None
 
 
 def differs(before: Fingerprint | None, now: Fingerprint | None) -> bool:
@@ -52,26 +55,6 @@ def differs(before: Fingerprint | None, now: Fingerprint | None) -> bool:
         return False
     changed = sum(old != new for old, new in zip(before["probes"], now["probes"], strict=False))
     return before["checksum"] != now["checksum"] or 2 * changed > len(before["probes"])
-
-
-def _of_built_in(dataset: Any) -> Fingerprint | None:
-    if hasattr(dataset, "sample_keys"):
-        return Fingerprint(checksum=_hash(dataset.sample_keys(np.arange(len(dataset))).tobytes()), probes=[])
-    if not hasattr(dataset, "file"):
-        return None
-    probes = []
-    for index in _spaced(len(dataset)):
-        target = None if dataset.selection.targets is None else dataset.target(index)
-        probes.append(_hash([_beginning(dataset.file(index)), *_values(target)]))
-    return Fingerprint(checksum="", probes=probes)
-
-
-def _beginning(file: ImageFile) -> bytes:
-    if isinstance(file, FileBytes):
-        return file.content[:_PROBED_BYTES]
-    with suppress(OSError, ValueError), open(file, "rb") as opened:
-        return opened.read(_PROBED_BYTES)
-    return b""
 
 
 def _is_stored(dataset: Any) -> bool:
@@ -83,7 +66,7 @@ def _is_stored(dataset: Any) -> bool:
         return all(map(_is_stored, dataset.datasets))
     if type(dataset) is getattr(sys.modules.get("datasets"), "Dataset", None):
         return dataset.format["type"] != "custom"
-    return getitem is TensorDataset.__getitem__ or type(dataset) in (list, tuple, InMemoryImages)
+    return getitem is TensorDataset.__getitem__ or type(dataset) in (list, tuple) or built_in_members(dataset).is_stored
 
 
 def _stored(dataset: Any, index: int) -> Any:

@@ -9,7 +9,7 @@ import numpy as np
 from trainer.config.schema import LoaderConfig
 from trainer.loader.base import Loaded, load
 from trainer.loader.sampler import MicroBatch
-from trainer.loader.split import OpenSplit
+from trainer.loader.split import EpochTeller, OpenSplit
 from trainer.loader.workers import Workers
 from trainer.parallel.world import World
 
@@ -31,9 +31,15 @@ class IndexedLoader:
         config: LoaderConfig,
         check: Callable[[Any], object] | None = None,
         workers: Workers | None = None,
+        epochs: EpochTeller | None = None,
     ) -> None:
-        self.split, self._max_unreadable, self._check, self._workers = split, config.max_unreadable, check, workers
-        self._world, self._has_warned = world, False
+        self.split = split
+        self._world = world
+        self._max_unreadable = config.max_unreadable
+        self._check = check
+        self._workers = workers
+        self._epochs = epochs or EpochTeller()
+        self._has_warned = False
         self.unreadable: dict[str, None] = {}
         self._number = workers.add(split) if workers else 0
         self._peeked: Loaded | None = None
@@ -64,7 +70,7 @@ class IndexedLoader:
             and np.array_equal(peeked.micro_batch.samples, micro_batch.samples)
         ):
             return peeked
-        return load(self.split, micro_batch)
+        return load(self.split, micro_batch, self._epochs)
 
     def read(self, micro_batches: Iterable[MicroBatch]) -> Iterator[Loaded]:
         items = self._workers.read(self._number, micro_batches) if self._workers else map(self._load, micro_batches)

@@ -1,7 +1,6 @@
 """A dataset with its optional members looked up once. `trainer.protocols.Split` describes them."""
 
 import functools
-import weakref
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -13,13 +12,10 @@ from torch.utils.data import Dataset, IterableDataset, Subset, TensorDataset, de
 
 from trainer.device.cuda import map_tensors
 from trainer.errors import UserError
+from trainer.interfaces.split import KeyedSplit, built_in_members, owners
+from trainer.loader.mixture import Mixture
 from trainer.loader.order import MixedOrder, OwnOrder
 from trainer.protocols import Resident, take_rows
-from trainer.splits.mixture import Mixture
-from trainer.splits.selection import Samples
-from trainer.splits.wrappers import owners
-
-_last_told: list[tuple[Any, int]] = []  # the split whose datasets were last given an epoch, and that epoch
 
 
 def unchanged(item: Any) -> Any:
@@ -28,6 +24,8 @@ def unchanged(item: Any) -> Any:
 
 @dataclass(eq=False)
 class OpenSplit:
+    """A split as the loaders and the sampler see it. A member that the dataset lacks is None or a default."""
+
     dataset: Any
     fetch_batch: Callable[[np.ndarray, np.ndarray], Any] | None
     get_samples: Callable[[list[int]], Any] | None  # torch's __getitems__, where there is no __getitem__
@@ -45,30 +43,32 @@ class OpenSplit:
     sample_lengths: np.ndarray | None  # in tokens, for samples that are padded
     sample_keys: Callable[[np.ndarray], np.ndarray] | None  # hashes of the samples, which no padding changes
     interleave: int | None  # shuffle so that this many places are read forward at a time
+    is_quick_to_read: bool  # loader workers would cost more than they save
     is_packed: bool = False  # the task lays its samples end to end
     plain_layout: bool = False  # built-in images arrive as channels_last, which activations would inherit
 
     @classmethod
     def of(cls, dataset: Any) -> "OpenSplit":
-        fetch_batch = getattr(dataset, "fetch_batch", None)
-        built_in = dataset if isinstance(dataset, Samples) else None
+        built_in = built_in_members(dataset)
+        is_stream = isinstance(dataset, IterableDataset)
         return cls(
-            dataset,
-            fetch_batch,
-            None if has_single_samples(dataset) else getattr(dataset, "__getitems__", None),
-            dataset.as_tensors() if hasattr(dataset, "as_tensors") else _as_tensors(dataset),
-            getattr(dataset, "collate_samples", _collate),
-            getattr(dataset, "decode_on_device", None),
-            getattr(dataset, "finish_on_device", unchanged),
-            getattr(dataset, "sample_weights", None),
-            getattr(dataset, "stream_count", None),
-            functools.partial(_call_on_owners, dataset, "without_augmentation"),
-            getattr(dataset, "sample_name", str),
-            isinstance(dataset, IterableDataset),
-            [] if isinstance(dataset, IterableDataset) else list(owners(dataset, "set_epoch")),
-            getattr(built_in, "sample_lengths", None),
-            getattr(built_in, "sample_keys", None),
-            getattr(built_in, "interleave", None),
+            dataset=dataset,
+            fetch_batch=getattr(dataset, "fetch_batch", None),
+            get_samples=None if has_single_samples(dataset) else getattr(dataset, "__getitems__", None),
+            resident=dataset.as_tensors() if hasattr(dataset, "as_tensors") else _as_tensors(dataset),
+            collate_samples=getattr(dataset, "collate_samples", _collate),
+            decode_on_device=getattr(dataset, "decode_on_device", None),
+            finish_on_device=getattr(dataset, "finish_on_device", unchanged),
+            sample_weights=getattr(dataset, "sample_weights", None),
+            stream_count=getattr(dataset, "stream_count", None),
+            without_augmentation=functools.partial(_call_on_owners, dataset, "without_augmentation"),
+            sample_name=getattr(dataset, "sample_name", str),
+            is_stream=is_stream,
+            epoch_listeners=[] if is_stream else list(owners(dataset, "set_epoch")),
+            sample_lengths=built_in.sample_lengths,
+            sample_keys=built_in.sample_keys if isinstance(built_in, KeyedSplit) else None,
+            interleave=built_in.interleave,
+            is_quick_to_read=built_in.is_quick_to_read,
         )
 
     def order(self, seed: int) -> MixedOrder | OwnOrder | None:
@@ -89,23 +89,33 @@ class OpenSplit:
     def __bool__(self) -> bool:
         return True
 
-    def enter_epoch(self, epoch: int) -> None:
-        """Call set_epoch in the process that reads. Splits may share a dataset, so a change of split calls it again."""
-        if _last_told[:] != [(weakref.ref(self), epoch)]:
-            size = len(self)
-            for listener in self.epoch_listeners:
-                listener.set_epoch(epoch)
-            if len(self) != size:
-                raise UserError(
-                    f"set_epoch({epoch}) changed the dataset's length from {size} to {len(self)}. Keep the length "
-                    "fixed, or make the dataset a stream."
-                )
-            _last_told[:] = [(weakref.ref(self), epoch)]
-
     def finish(self, batch: Any) -> Any:
         batch = self.finish_on_device(batch)
         is_relaid = self.plain_layout and self.finish_on_device is not unchanged
         return map_tensors(_in_plain_layout, batch) if is_relaid else batch
+
+
+class EpochTeller:
+    """Calls the datasets' set_epoch in the process that reads them.
+
+    Splits may share a dataset, so all splits of a job share one teller, and a change of split calls set_epoch again.
+    """
+
+    def __init__(self) -> None:
+        self._last: tuple[OpenSplit, int] | None = None
+
+    def enter(self, split: OpenSplit, epoch: int) -> None:
+        if self._last == (split, epoch):
+            return
+        size = len(split)
+        for listener in split.epoch_listeners:
+            listener.set_epoch(epoch)
+        if len(split) != size:
+            raise UserError(
+                f"set_epoch({epoch}) changed the dataset's length from {size} to {len(split)}. Keep the length "
+                "fixed, or make the dataset a stream."
+            )
+        self._last = split, epoch
 
 
 def _collate(samples: list[Any]) -> Any:

@@ -17,11 +17,11 @@ from trainer.device.cuda import map_tensors, pinnable
 from trainer.errors import UserError
 from trainer.loader.base import Loaded, load
 from trainer.loader.sampler import MicroBatch
-from trainer.loader.split import OpenSplit, unchanged
+from trainer.loader.split import EpochTeller, OpenSplit, unchanged
 from trainer.parallel.world import World
 from trainer.threads import none_at_work
 
-Order = tuple[int, MicroBatch]  # the split's number, and what to load of it
+Request = tuple[int, MicroBatch]  # the split's number, and what to load of it
 _NOTICEABLE_MB = 100
 
 
@@ -40,11 +40,16 @@ def end_workers(loader: DataLoader) -> None:
 
 class _BatchReader(Dataset):
     def __init__(self, splits: list[OpenSplit], for_pinning: bool) -> None:
-        self.splits, self._for_pinning, self._batches, self._own_mb = splits, for_pinning, 0, list[int]()
+        self._splits = splits
+        self._for_pinning = for_pinning
+        self._epochs = EpochTeller()
+        self._batches = 0
+        self._own_mb: list[int] = []
 
-    def __getitem__(self, order: Order) -> Loaded | UserError:
+    def __getitem__(self, request: Request) -> Loaded | UserError:
+        number, micro_batch = request
         try:
-            loaded = load(self.splits[order[0]], order[1])
+            loaded = load(self._splits[number], micro_batch, self._epochs)
             batch = map_tensors(pinnable, loaded.batch) if self._for_pinning else loaded.batch
             return loaded._replace(batch=batch, worker_growth_mb=self._growth_mb())
         except UserError as error:
@@ -69,12 +74,12 @@ class Workers:
     def __init__(self, count: int, config: LoaderConfig, world: World, setup: Callable[[int], None] | None) -> None:
         self._count, self._config, self._world, self._setup = count, config, world, setup
         self._splits: list[OpenSplit] = []
-        self._orders: Iterator[Order] = iter(())
+        self._requests: Iterator[Request] = iter(())
         self._loader: DataLoader | None = None
 
-    def __iter__(self) -> Iterator[Order]:
+    def __iter__(self) -> Iterator[Request]:
         """The DataLoader takes this object as its sampler, whose content is set anew for each pass."""
-        return self._orders
+        return self._requests
 
     def add(self, split: OpenSplit) -> int:
         self.close()  # running workers would not know the new split
@@ -82,7 +87,7 @@ class Workers:
         return len(self._splits) - 1
 
     def read(self, number: int, micro_batches: Iterable[MicroBatch]) -> Iterator[Loaded]:
-        self._orders = ((number, micro_batch) for micro_batch in micro_batches)
+        self._requests = ((number, micro_batch) for micro_batch in micro_batches)
         for item in self._start() if self._loader is None else self._loader:
             if isinstance(item, UserError):
                 raise item

@@ -16,8 +16,9 @@ import numpy as np
 
 from trainer.errors import UserError
 from trainer.formats.cells import Nested, Notes, tidied
+from trainer.interfaces.split import KeyedSplit
 from trainer.protocols import DataInfo
-from trainer.splits.selection import match_labels
+from trainer.splits.selection import Samples, Selection, match_labels, parts_of_rows
 from trainer.storage.arrays import ArrayWriter, MappedArrays, Ragged
 
 _ROWS_AT_ONCE, _CHARACTERS_AT_ONCE = 4096, 1 << 22
@@ -82,6 +83,22 @@ class Records:
         if self.columns.kind == "class":
             return labels
         return _MultiHot(Ragged(labels, self.arrays["labels ends"]), len(info.classes or []))
+
+
+class RecordSamples(Samples, KeyedSplit):
+    """Samples that are made of records, and are known by those records' hashes."""
+
+    def __init__(self, rows: Selection, records: Records, owners: np.ndarray | None = None) -> None:
+        """If a record may give several samples or none, `owners` has each sample's record, in ascending order."""
+        super().__init__(rows if owners is None else parts_of_rows(rows, owners))
+        self._records = records
+        self._record_of = owners
+
+    def sample_keys(self, indices: np.ndarray) -> np.ndarray:
+        rows = self.selection.rows[indices]
+        if self._record_of is not None:
+            rows = self._record_of[rows]
+        return self._records.keys[rows, 1]
 
 
 @dataclass

@@ -4,7 +4,7 @@ import functools
 import logging
 import re
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +13,8 @@ import torch
 
 from trainer.errors import UserError, some
 from trainer.formats.cells import folded
+from trainer.interfaces.data_info import are_whole_numbers
+from trainer.interfaces.split import BuiltInSplit
 from trainer.protocols import DataInfo
 
 log = logging.getLogger(__name__)
@@ -42,11 +44,12 @@ def _name_of_row(name: Callable[[int], str], owners: np.ndarray, sample: int) ->
     return name(int(owners[sample]))
 
 
-class Samples:
+class Samples(BuiltInSplit):
     """A dataset over a Selection. Subclasses add `__getitem__`."""
 
     def __init__(self, selection: Selection) -> None:
-        self.selection, self.interleave = selection, selection.interleave
+        self.selection = selection
+        self.interleave = selection.interleave
 
     def __len__(self) -> int:
         return len(self.selection.rows)
@@ -61,10 +64,6 @@ class Samples:
         """Return a class as an int, and any other target as a tensor."""
         value = self.selection.targets[self.row(index)]
         return torch.tensor(value) if value.ndim else int(value)
-
-
-def are_whole_numbers(labels: Sequence[str]) -> bool:
-    return bool(labels) and all(re.fullmatch("0|[1-9][0-9]{0,17}", label) for label in labels)
 
 
 def as_whole_number(label: str) -> str:

@@ -9,7 +9,7 @@ from typing import Any
 from torch.utils.data import DataLoader, IterableDataset
 
 from trainer.errors import UserError
-from trainer.splits.wrappers import wrapped
+from trainer.interfaces.split import wrapped
 
 _PASSED_ON = ("set_epoch", "state_dict", "load_state_dict", "finish_on_device", "collate_samples")
 

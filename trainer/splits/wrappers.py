@@ -1,33 +1,17 @@
 """torch's Subset, ConcatDataset and ChainDataset hide the optional members of what they wrap. These pass them on."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from torch.utils.data import ChainDataset, ConcatDataset, Dataset, StackDataset, Subset
+from torch.utils.data import ChainDataset, ConcatDataset, Dataset, Subset
 
 from trainer.errors import UserError
+from trainer.interfaces.split import owners, wrapped
 
 # These change what is trained on, unlike those that only make loading faster.
 _TREATING_BATCHES = ("collate_samples", "finish_on_device", "decode_on_device")
 _DECISIVE = (*_TREATING_BATCHES, "sample_weights", "stream_count", "epoch_order")
-
-
-def wrapped(dataset: Any) -> list[Any]:
-    if isinstance(dataset, Subset):
-        return [dataset.dataset]
-    if isinstance(dataset, ConcatDataset | ChainDataset | StackDataset):
-        return list(dataset.datasets.values() if isinstance(dataset.datasets, dict) else dataset.datasets)
-    return []
-
-
-def owners(dataset: Any, member: str) -> Iterator[Any]:
-    """Yield the outermost datasets that have the member."""
-    if getattr(dataset, member, None) is not None:
-        yield dataset
-    else:
-        for part in wrapped(dataset):
-            yield from owners(part, member)
 
 
 def hidden_members(dataset: Any) -> list[str]:

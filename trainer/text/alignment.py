@@ -7,7 +7,7 @@ import re
 from typing import Any, NamedTuple
 
 from trainer.errors import UserError
-from trainer.text.chat.messages import BadSample
+from trainer.interfaces.data_inputs import BadSample
 from trainer.text.tokenizer import Tokenizing, added_around
 
 _PUNCTUATION = "\"'()[]{}.,;:!?\u2018\u2019\u201c\u201d\u201e«»…¿¡"

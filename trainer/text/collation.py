@@ -7,12 +7,11 @@ import numpy as np
 import torch
 from torch.utils.data import default_collate
 
+from trainer.interfaces.split import LOSS_MASKS
 from trainer.protocols import IGNORED_LABEL
 
-LOSS_MASKS = ("completion_mask", "assistant_masks", "loss_mask")  # these have a 1 for each token that is scored
 
-
-class Padding:
+class PadCollator:
     """Collates dicts with `input_ids`, padding to the longest. Other samples go to torch's default_collate."""
 
     def __init__(self, tokenizer: Any) -> None:
@@ -39,3 +38,6 @@ class Padding:
         for target, row in zip(padded, rows, strict=True):
             target[len(target) - len(row) if self._on_the_left else 0 :][: len(row)] = row
         return torch.from_numpy(padded)
+
+
+Padding = PadCollator

@@ -5,23 +5,22 @@ from typing import Any
 import numpy as np
 import torch
 
+from trainer.interfaces.split import BuiltInSplit
 from trainer.protocols import IGNORED_LABEL
-from trainer.splits.records import Records
-from trainer.splits.selection import Samples, Selection, parts_of_rows
+from trainer.splits.records import Records, RecordSamples
+from trainer.splits.selection import Selection
 from trainer.storage.arrays import MappedArrays
-from trainer.text.collation import Padding
+from trainer.text.collation import PadCollator
 
 
-class TextSamples(Samples):
+class TextSamples(RecordSamples):
     """A sample is a text with its target, or a prompt with its completion."""
 
     def __init__(self, selection: Selection, records: Records, tokens: MappedArrays, tokenizer: Any) -> None:
-        super().__init__(selection)
-        self._records, self._tokens, self.collate_samples = records, tokens, Padding(tokenizer)
+        super().__init__(selection, records)
+        self._tokens = tokens
+        self.collate_samples = PadCollator(tokenizer)
         self.sample_lengths = tokens.ragged("input_ids").lengths(selection.rows).astype(np.int32)
-
-    def sample_keys(self, indices: np.ndarray) -> np.ndarray:
-        return self._records.keys[self.selection.rows[indices], 1]
 
     def __getitem__(self, index: int) -> dict[str, Any]:
         row, tokens = self.row(index), self._tokens
@@ -33,7 +32,7 @@ class TextSamples(Samples):
         return {**sample, "labels": labels}
 
 
-class TextWindows(Samples):
+class TextWindows(RecordSamples):
     """Each row is a text of its own. A long one is cut into windows that overlap by one token."""
 
     def __init__(self, rows: Selection, records: Records, tokens: MappedArrays, tokenizer: Any, window: int) -> None:
@@ -41,15 +40,11 @@ class TextWindows(Samples):
         counts = -(-(lengths - 1) // (window - 1))
         self._owners = np.repeat(np.arange(len(records)), counts)
         self._starts = (np.arange(counts.sum()) - (counts.cumsum() - counts)[self._owners]) * (window - 1)
-        super().__init__(parts_of_rows(rows, self._owners))
-        self._records = records
+        super().__init__(rows, records, self._owners)
         self._tokens = tokens
-        self.collate_samples = Padding(tokenizer)
+        self.collate_samples = PadCollator(tokenizer)
         left = lengths[self._owners] - self._starts
-        self.sample_lengths = np.minimum(left, window)[self.selection.rows].astype(np.int32)
-
-    def sample_keys(self, indices: np.ndarray) -> np.ndarray:
-        return self._records.keys[self._owners[self.selection.rows[indices]], 1]
+        self.sample_lengths: np.ndarray = np.minimum(left, window)[self.selection.rows].astype(np.int32)
 
     def __getitem__(self, index: int) -> dict[str, Any]:
         window = self.row(index)
@@ -60,19 +55,26 @@ class TextWindows(Samples):
         return {"input_ids": tokens, "labels": labels}
 
 
-class Packed:
+class JoinedWindows(BuiltInSplit):
     """Joins spans of tokens and cuts them into windows.
 
     The windows overlap by one token, so every token but the first is a target exactly once.
     """
 
+    is_quick_to_read = True
+
     def __init__(
         self, tokens: MappedArrays, starts: np.ndarray, lengths: np.ndarray, window: int, checksum: int
     ) -> None:
-        self.checksum = checksum  # of the text
-        self._tokens, self._ends, self._window = tokens, np.cumsum(lengths), window
+        self._checksum = checksum
+        self._tokens = tokens
+        self._ends = np.cumsum(lengths)
+        self._window = window
         self._shifts = starts - (self._ends - lengths)
         self._size = int(self._ends[-1])
+
+    def text_checksum(self) -> int:
+        return self._checksum
 
     def __len__(self) -> int:
         return -(-(self._size - 1) // (self._window - 1))

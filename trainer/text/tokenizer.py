@@ -15,13 +15,14 @@ import numpy as np
 
 from trainer.config.schema import require_int
 from trainer.errors import UserError
+from trainer.interfaces.source import USUAL_TEXT_LENGTH
 from trainer.protocols import DataInfo
 from trainer.splits.records import Records
 from trainer.storage.arrays import ArrayWriter, CacheDir, MappedArrays, cached_arrays
 
 log = logging.getLogger(__name__)
 
-USUAL_LENGTH = 512  # of the windows of a text, which lose nothing of it
+USUAL_LENGTH = USUAL_TEXT_LENGTH
 _LONGEST_SAMPLE = 8192  # where the rest would be lost
 _AT_ONCE = 256
 _CHARACTERS_AT_ONCE = 1 << 20  # a tokenizer needs up to 200 bytes for each

@@ -16,11 +16,11 @@ from test_tables import json_lines, parquet, saved
 from torch import nn
 
 import trainer
+from trainer.data.unlabelled import UnlabelledRows
 from trainer.errors import UserError
 from trainer.images.decoder import centre_crop
+from trainer.interfaces.model_io import output_rows
 from trainer.protocols import DataInfo
-from trainer.splits.unlabelled import UnlabelledRows
-from trainer.tasks.batches import output_rows
 from trainer.tasks.entities import entities, read_scheme
 from trainer.tasks.token_classification import Sentence, Tags
 from trainer.text.alignment import pieces_of_text

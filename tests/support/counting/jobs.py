@@ -35,6 +35,7 @@ from trainer.assembly.parts import Parts, build_task
 from trainer.assembly.placement import prepare_blocks
 from trainer.assembly.strategy import choose
 from trainer.cli.estimate import workload_of
+from trainer.compat.peft import bare_model, spare_casts
 from trainer.config.jobs import local_jobs
 from trainer.config.overrides import parse
 from trainer.device.choice import autocast
@@ -43,7 +44,6 @@ from trainer.errors import UserError
 from trainer.interfaces.task import Setup
 from trainer.loader.base import load
 from trainer.models.hub import quantization
-from trainer.models.hub.adapters import spare_casts
 from trainer.parallel import sharding as sharding_module
 from trainer.parallel.ddp import DDPStrategy
 from trainer.parallel.fsdp import FSDPStrategy
@@ -53,8 +53,7 @@ from trainer.protocols import frozen
 from trainer.tasks.language import attention, kernels, tuning
 from trainer.tasks.language.head import Head
 from trainer.tasks.language.log_probabilities import Transform
-from trainer.tasks.language.packing import bare_model
-from trainer.text.chat.samples import ChatSamples
+from trainer.text.chat.tokenized import ChatSamples
 from trainer.watch.heartbeat import Heartbeat
 
 LLAMA_3_8B = {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32, "vocab_size": 128_256}

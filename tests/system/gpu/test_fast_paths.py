@@ -31,8 +31,8 @@ from trainer.device import cuda, host
 from trainer.device.cuda_graph import CudaGraph
 from trainer.device.marks import Marks
 from trainer.images import dataset, device_decoder
-from trainer.images.trial import try_images
 from trainer.loader.choice import settle_decoding
+from trainer.loader.image_trial import try_images
 from trainer.loader.split import OpenSplit
 from trainer.watch.heartbeat import Heartbeat
 

@@ -18,11 +18,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from trainer.data.table import Table
+from trainer.data.unlabelled import UnlabelledRows
 from trainer.errors import UserError
 from trainer.formats.cells import Dialect, Notes
 from trainer.formats.table import read_rows
 from trainer.protocols import DataInfo
-from trainer.splits.unlabelled import UnlabelledRows
 
 ROWS = [("#hi, there", "NA"), ("'tis; café", "007"), ("boys'", "1.0"), ('say "x"\nand y', "null"), ("2020-01-01", "1")]
 CLEAN = 'text,label\n"#hi, there",NA\n\'tis; café,007\nboys\',1.0\n"say ""x""\nand y",null\n2020-01-01,1\n'
@@ -138,7 +138,7 @@ def test_a_table_that_cannot_be_read_gets_the_cause(name, data, cause):
 
 
 def test_empty_cells_are_skipped_and_reported_also_from_the_cache(monkeypatch):
-    monkeypatch.setattr("trainer.splits.record_source.log.warning", lambda text, *values: said.append(text % values))
+    monkeypatch.setattr("trainer.data.record_source.log.warning", lambda text, *values: said.append(text % values))
     saved("t.csv", 'text,label\na,x\n,y\nb," "\nc,y\n')
     for said in ([], []):
         assert content(table("t.csv")) == [("a", "x"), ("c", "y")]

@@ -18,11 +18,11 @@ from PIL import Image
 from test_tables import content, json_lines, parquet, saved, table, targets
 from torch.utils.data import Subset, TensorDataset
 
+from trainer.assembly.privacy import keep_as_private
 from trainer.data.image_folder import ImageFolder
 from trainer.errors import UserError
 from trainer.loader.fingerprint import differs, fingerprint
 from trainer.protocols import DataInfo
-from trainer.splits.privacy import keep_as_private
 from trainer.storage.arrays import cached_arrays
 from trainer.storage.downloads import download
 from trainer.tasks.causal_lm import CausalLM

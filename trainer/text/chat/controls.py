@@ -10,7 +10,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from trainer.text.chat.messages import BadSample
+from trainer.interfaces.data_inputs import BadSample
 
 _PRIVATE_USE = 0x10FF00
 _STAND_IN_AS_JSON = "\\udbff\\udf"  # as a template writes it that escapes all but ASCII

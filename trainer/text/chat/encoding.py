@@ -10,9 +10,10 @@ from typing import Any
 import numpy as np
 
 from trainer.errors import UserError
+from trainer.interfaces.data_inputs import BadSample
 from trainer.protocols import IGNORED_LABEL
 from trainer.text.chat.layouts import Example, scored_turns
-from trainer.text.chat.messages import BadSample, Message, is_marked_off
+from trainer.text.chat.messages import Message, is_marked_off
 from trainer.text.chat.spans import check_nothing_is_dropped, find_spans
 from trainer.text.chat.template import ChatTemplate
 from trainer.text.chat.tools import with_shown_tools

@@ -14,10 +14,11 @@ from typing import Any
 
 from trainer.errors import some
 from trainer.formats.cells import folded
+from trainer.interfaces.data_inputs import BadSample
+from trainer.interfaces.split import LOSS_MASKS
 from trainer.protocols import IGNORED_LABEL
 from trainer.text.chat.messages import (
     REASONING_KEYS,
-    BadSample,
     Message,
     is_marked_off,
     parsed,
@@ -26,7 +27,6 @@ from trainer.text.chat.messages import (
     reasoning_in,
     truth_of,
 )
-from trainer.text.collation import LOSS_MASKS
 from trainer.text.tokenizer import shared_length
 
 Example = dict[str, Any]

@@ -5,6 +5,8 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from trainer.interfaces.data_inputs import BadSample
+
 Message = dict[str, Any]
 
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
@@ -24,10 +26,6 @@ _LIKE_A_MARK = re.compile(r"loss|(?<!s)train|learn|mask|weight")
 _TRUTHS = {"0": 0, "0.0": 0, "false": 0, "1": 1, "1.0": 1, "true": 1}
 _TEXT_TYPES = ("text", "input_text", "output_text")
 _REASONING_TYPES = ("thinking", "reasoning", "reasoning.text", "reasoning.summary")
-
-
-class BadSample(Exception):
-    """Says what is wrong with a sample. Whoever catches it adds the sample's name."""
 
 
 def parsed(name: str, value: Any) -> Any:

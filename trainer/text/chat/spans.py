@@ -11,7 +11,8 @@ import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from trainer.text.chat.messages import REASONING_KEYS, BadSample, Message
+from trainer.interfaces.data_inputs import BadSample
+from trainer.text.chat.messages import REASONING_KEYS, Message
 from trainer.text.chat.template import ANOTHER, ChatTemplate
 from trainer.text.tokenizer import shared_length
 

@@ -8,8 +8,9 @@ from contextlib import suppress
 from typing import Any
 
 from trainer.errors import UserError, first_line
+from trainer.interfaces.data_inputs import BadSample
 from trainer.text.chat.controls import Controls
-from trainer.text.chat.messages import REASONING_KEYS, BadSample, Message
+from trainer.text.chat.messages import REASONING_KEYS, Message
 
 _LIKE_A_TOKEN = r"<[^<>\s]+>|\[/?[A-Z_]+\]|\[\|\w+\|\]"
 _LIKE_AN_END = re.compile(r"(?i)end|eo[stm]|</s>|turn\|>")

@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
-from trainer.text.chat.messages import BadSample, Message
+from trainer.interfaces.data_inputs import BadSample
+from trainer.text.chat.messages import Message
 from trainer.text.chat.template import ANOTHER, ChatTemplate
 
 

@@ -9,21 +9,21 @@ import numpy as np
 from torch.utils.data import IterableDataset
 
 from trainer.errors import UserError
+from trainer.interfaces.data_inputs import BadSample
 from trainer.splits.limits import refuse_many_skipped
-from trainer.splits.records import Records
-from trainer.splits.selection import Samples, Selection, parts_of_rows
+from trainer.splits.records import Records, RecordSamples
+from trainer.splits.selection import Selection
 from trainer.storage.arrays import ArrayWriter, MappedArrays
 from trainer.text.chat.encoding import LEFT_OUT, Encoder, Sequence, describe_counts
 from trainer.text.chat.layouts import Example, lack_of
-from trainer.text.chat.messages import BadSample
-from trainer.text.collation import Padding
+from trainer.text.collation import PadCollator
 
 log = logging.getLogger(__name__)
 
 _ROWS_BETWEEN_REVIEWS = 1000
 
 
-class SequencePadding(Padding):
+class SequenceCollator(PadCollator):
     """A batch of pairs has a row for each side: the first pair's chosen, then its rejected, and so on."""
 
     def __call__(self, samples: list[list[Sequence]]) -> Any:
@@ -38,17 +38,15 @@ def write_samples(row: int, samples: list[list[Sequence]], writer: ArrayWriter) 
             writer.add_rows(name, [sequence[name].tolist() for sequence in sample], np.int32)
 
 
-class ChatSamples(Samples):
+class ChatSamples(RecordSamples):
     """A row may have no sample, as when it is too long, or several, as a long text has."""
 
     def __init__(self, rows: Selection, records: Records, tokens: MappedArrays, tokenizer: Any) -> None:
-        super().__init__(parts_of_rows(rows, tokens["rows"]))
-        self._records, self._tokens = records, tokens
+        super().__init__(rows, records, tokens["rows"])
+        self._tokens = tokens
         self._width = len(tokens["input_ids ends"]) // len(tokens["rows"])
-        self.collate_samples, self.sample_lengths = SequencePadding(tokenizer), tokens["lengths"][self.selection.rows]
-
-    def sample_keys(self, indices: np.ndarray) -> np.ndarray:
-        return self._records.keys[self._tokens["rows"][self.selection.rows[indices]], 1]
+        self.collate_samples = SequenceCollator(tokenizer)
+        self.sample_lengths = tokens["lengths"][self.selection.rows]
 
     def __getitem__(self, index: int) -> list[Sequence]:
         first = self.row(index) * self._width
@@ -62,7 +60,7 @@ class ChatStream(IterableDataset):
     ) -> None:
         self._max_skipped = max_skipped
         self._key, self._rows, self._read, self._encoder = key, rows, read, encoder
-        self.collate_samples = SequencePadding(encoder.tokenizing.tokenizer)
+        self.collate_samples = SequenceCollator(encoder.tokenizing.tokenizer)
 
     def __iter__(self) -> Iterator[list[Sequence]]:
         encoder, skipped, reported = self._encoder, 0, 0

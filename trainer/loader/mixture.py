@@ -1,7 +1,6 @@
 """Several training sets as one dataset."""
 
 import bisect
-import inspect
 import itertools
 import math
 from fractions import Fraction
@@ -11,8 +10,7 @@ import numpy as np
 from torch.utils.data import Dataset, IterableDataset
 
 from trainer.errors import UserError, some
-from trainer.splits.selection import Samples
-from trainer.splits.wrappers import owners
+from trainer.interfaces.split import BuiltInSplit, are_one_function, built_in_members, owners
 
 _LONGEST_ROUND = 100_000
 
@@ -30,32 +28,25 @@ def whole_shares(mix: Any, names: list[str]) -> list[int] | None:
     return [max(round(share * length), 1) for share in shares]
 
 
-class Mixture(Samples):
+class Mixture(BuiltInSplit):
     """The sets' samples follow each other. The sampler draws from them in the `shares`."""
 
     def __init__(self, sets: dict[str, Any], shares: list[int] | None) -> None:
         for name, part in sets.items():
-            is_indexed = getattr(type(part), "__getitem__", Dataset.__getitem__) is not Dataset.__getitem__
-            if isinstance(part, IterableDataset) or not is_indexed or not hasattr(part, "__len__") or not len(part):
-                raise UserError(f"data.train.{name} is empty or a stream, and a mixture needs samples with indices.")
-            if own := [
-                m for m in ("stream_count", "sample_weights", "epoch_order") if getattr(part, m, None) is not None
-            ]:
-                raise UserError(f"data.train.{name} has {own[0]}, and a mixture decides the order itself. Remove it.")
-        self.parts, self.sizes, self.shares = list(sets.values()), {n: len(part) for n, part in sets.items()}, shares
-        self._firsts, self.interleave = [0, *itertools.accumulate(self.sizes.values())], None
-        self.widths = [part.interleave if isinstance(part, Samples) else None for part in self.parts]
+            _refuse_unmixable(name, part)
+        self.parts = list(sets.values())
+        self.sizes = {name: len(part) for name, part in sets.items()}
+        self.shares = shares
+        self._firsts = [0, *itertools.accumulate(self.sizes.values())]  # the index at which each set begins
+        self.widths = [built_in_members(part).interleave for part in self.parts]
         for name in ("collate_samples", "finish_on_device", "decode_on_device"):
             members = [getattr(part, name, None) for part in self.parts]
-            if (
-                len({getattr(each, "__func__", each) if inspect.isroutine(each) else type(each) for each in members})
-                > 1
-            ):
+            if not are_one_function(members):
                 raise UserError(f"the sets of data.train share batches, and so must have the same {name}.")
             if members[0]:
                 setattr(self, name, members[0])
-        lengths: list[Any] = [getattr(part, "sample_lengths", None) for part in self.parts if isinstance(part, Samples)]
-        if len(lengths) == len(sets) and all(each is not None for each in lengths):
+        lengths: list[Any] = [built_in_members(part).sample_lengths for part in self.parts]
+        if all(each is not None for each in lengths):
             self.sample_lengths = np.concatenate(lengths)
         if self._owners("set_epoch"):
             self.set_epoch = self._set_epoch
@@ -85,3 +76,12 @@ class Mixture(Samples):
     def sample_name(self, index: int) -> str:
         number, row = self._find(index)
         return f"{list(self.sizes)[number]}: {getattr(self.parts[number], 'sample_name', str)(row)}"
+
+
+def _refuse_unmixable(name: str, part: Any) -> None:
+    is_indexed = getattr(type(part), "__getitem__", Dataset.__getitem__) is not Dataset.__getitem__
+    if isinstance(part, IterableDataset) or not is_indexed or not hasattr(part, "__len__") or not len(part):
+        raise UserError(f"data.train.{name} is empty or a stream, and a mixture needs samples with indices.")
+    for member in ("stream_count", "sample_weights", "epoch_order"):
+        if getattr(part, member, None) is not None:
+            raise UserError(f"data.train.{name} has {member}, and a mixture decides the order itself. Remove it.")

@@ -2,35 +2,24 @@
 
 import functools
 import json
-import re
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from trainer.data.table import image_path
+from trainer.config.patterns import find_files
 from trainer.errors import UserError
-from trainer.formats.cells import Dialect, Notes, report
-from trainer.formats.patterns import find_files
+from trainer.formats.cells import Dialect, Notes, names_in, report
 from trainer.formats.table import read_rows
+from trainer.images.index import image_path
 from trainer.images.unlabelled import UnlabelledImages
 from trainer.protocols import DataInfo, UnreadableSample
-from trainer.splits.record_source import names_in
 from trainer.splits.records import in_batches, refuse_nested
 from trainer.storage.arrays import ArrayWriter, private_arrays
-from trainer.text.collation import Padding
+from trainer.text.collation import PadCollator
+from trainer.text.questions import beside_predictions
 from trainer.text.tokenizer import Tokenizing
-
-_TAKEN = re.compile(r"(input_)*(error|truncated|labels|top_k|(class|value|output)(_\d+)?|probability(_.*)?)")
-
-
-def beside_predictions(cells: Mapping[str, Any], taken: Collection[str] = ()) -> dict[str, Any]:
-    """A column whose name clashes with a prediction's, or with one that is `taken`, gets the prefix `input_`."""
-    return {
-        "input_" * bool(_TAKEN.fullmatch(name) or re.sub("^(input_)*", "", name) in taken) + name: value
-        for name, value in cells.items()
-    }
 
 
 class UnlabelledRows:
@@ -44,7 +33,7 @@ class UnlabelledRows:
             self.finish_on_device = self._images.finish_on_device
         else:
             self._tokenizing = Tokenizing.of(info, settings.get("max_length"))
-            self.collate_samples = Padding(info.tokenizer)
+            self.collate_samples = PadCollator(info.tokenizer)
         dialect = Dialect(settings.get("quote"), settings.get("separator"), keeps_blank_rows=True)
         write = functools.partial(self._write, find_files("input", wanted), dialect)
         self._arrays = private_arrays(write)

@@ -1,8 +1,9 @@
 #!/usr/bin/env bash
-# Runs the tests: launch/test.sh [pytest arguments]. `-m gpu` picks the GPU's, which are simulated if need be.
+# Runs the quick tests: launch/test.sh [pytest arguments]. `--all` runs all, and `-m gpu` the GPU's.
 set -euo pipefail
 # shellcheck source=launch/venv.sh
 source "$(dirname "${BASH_SOURCE[0]}")/venv.sh"
 use_venv test
 cd "$root"
-exec "$python" -m pytest "$@"
+# A test mostly keeps one core busy, or waits for a time limit.
+exec "$python" -m pytest -n 2 --dist loadgroup "$@"

@@ -15,6 +15,26 @@ pytest.register_assert_rewrite("harness")
 sys.path += sorted({str(path.parent) for path in Path(__file__).parent.rglob("test_*.py")})
 
 
+def pytest_addoption(parser):
+    parser.addoption("--all", action="store_true", help="also run tests/system, and the GPU half of all other tests")
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    """With no choice of tests, run the quick ones. Start the longest first, so that no worker ends long after."""
+    has_chosen = config.option.markexpr or config.option.keyword or config.option.file_or_dir
+    if not (config.option.all or has_chosen):
+        slow = [item for item in items if _is_slow(item)]
+        config.hook.pytest_deselected(items=slow)
+        items[:] = [item for item in items if not _is_slow(item)]
+    items.sort(key=lambda item: not _is_slow(item))
+
+
+def _is_slow(item):
+    needs_gpu = item.get_closest_marker("gpu") and not item.get_closest_marker("quick")
+    return bool(needs_gpu) or _SYSTEM in item.path.parents
+
+
 @pytest.fixture(autouse=True)
 def scratch(tmp_path, monkeypatch):
     """Each test works in a folder of its own, with a cache of its own."""
@@ -54,4 +74,5 @@ def pytest_terminal_summary(terminalreporter):
         )
 
 
+_SYSTEM = Path(__file__).parent / "system"
 _MODEL_CACHE = os.environ.get("HF_HOME", Path("~/.cache/huggingface").expanduser())

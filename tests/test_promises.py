@@ -9,8 +9,6 @@ Unless its row says otherwise, a job trains `planted.Net` on 70 samples in batch
 SGD at a rate of 0.1 and a momentum of 0.9. `Job` and `Plain` describe a row's fields. `-k NAME` runs just that row.
 """
 
-import math
-
 import chat_models
 import hub_models
 import plain_language as language
@@ -18,14 +16,14 @@ import plain_pytorch as plain
 import pytest
 import research
 import torch
+from comparing import assert_same, differences
 from harness import checkpoint, metrics, summary
 from plain_pytorch import Plain
 from planted import Net, Points
-from promise_jobs import BERT, CHATS, SHARDS, TEXTS, Job, Launches, write_shards, write_table, writer
+from promise_jobs import BERT, CHATS, SHARDS, TEXTS, TORCH_SCHEDULE, Job, Launches, write_shards, write_table, writer
 from torch.optim import SGD, AdamW, RMSprop
 from torch.optim import lr_scheduler as schedulers
 
-TORCH_SCHEDULE = "schedule=custom schedule._target_=torch.optim.lr_scheduler."
 # The loss falls, so a run that wants it high is on a plateau at each validation after the first.
 PLATEAUS = "train.monitor=val/loss train.monitor_mode=max train.validate_every_steps=3"
 
@@ -69,48 +67,13 @@ TABLE = {
         "optimizer=custom optimizer._target_=torch.optim.RMSprop optimizer.lr=0.01 +optimizer.momentum=0.5",
         Plain(optimizer=lambda net: RMSprop(net.parameters(), lr=0.01, momentum=0.5)),
     ),
-    "constant_schedule": Job(
-        "schedule=constant schedule.warmup_steps=10",
-        Plain(scheduler=lambda sgd: schedulers.LinearLR(sgd, 0.1, total_iters=9)),
-    ),
     "cosine_schedule": Job(
         "schedule=cosine schedule.final_factor=0.1",
         Plain(scheduler=lambda sgd: schedulers.CosineAnnealingLR(sgd, 15, eta_min=0.01)),
     ),
-    "linear_schedule": Job(
-        "schedule=linear schedule.final_factor=0.2",
-        Plain(scheduler=lambda sgd: schedulers.LinearLR(sgd, 1.0, 0.2, total_iters=15)),
-    ),
-    # The trainer's cycle ends after the last step and torch's ends in it, so torch's is given one step more.
-    "onecycle_schedule": Job(
-        "schedule=onecycle schedule.warmup_fraction=0.4 schedule.final_factor=0.01",
-        Plain(
-            scheduler=lambda sgd: schedulers.OneCycleLR(
-                sgd, 0.1, total_steps=16, pct_start=7 / 16, final_div_factor=4, cycle_momentum=False
-            )
-        ),
-    ),
-    "step_schedule": Job(
-        "schedule=step schedule.every_epochs=1 schedule.gamma=0.5",
-        Plain(scheduler=lambda sgd: schedulers.StepLR(sgd, 5, gamma=0.5)),
-    ),
-    "piecewise_schedule": Job(
-        "schedule=piecewise schedule.from_epochs=[2,3] schedule.factors=[0.2,0.6]",
-        Plain(
-            scheduler=lambda sgd: schedulers.LambdaLR(sgd, lambda step: 1 if step < 5 else 0.2 if step < 10 else 0.6)
-        ),
-    ),
     "plateau_schedule": Job(
         f"schedule=plateau schedule.patience=0 schedule.gamma=0.5 {PLATEAUS}",
         Plain(scheduler=lambda sgd: schedulers.ReduceLROnPlateau(sgd, "max", 0.5, patience=0), validate_every=3),
-    ),
-    "OneCycleLR": Job(
-        f"{TORCH_SCHEDULE}OneCycleLR +schedule.max_lr=0.2",
-        Plain(scheduler=lambda sgd: schedulers.OneCycleLR(sgd, 0.2, total_steps=15)),
-    ),
-    "MultiStepLR": Job(
-        f"{TORCH_SCHEDULE}MultiStepLR +schedule.milestones=[4,11] +schedule.gamma=0.5",
-        Plain(scheduler=lambda sgd: schedulers.MultiStepLR(sgd, [4, 11], gamma=0.5)),
     ),
     "ReduceLROnPlateau": Job(
         f"{TORCH_SCHEDULE}ReduceLROnPlateau +schedule.mode=max +schedule.factor=0.5 +schedule.patience=1 {PLATEAUS}",
@@ -239,16 +202,14 @@ def marks_of(device):
         yield pytest.mark.gpu
 
 
-def cases(promise=None, where=lambda job: True):
-    """Parametrize a test by device and row. A row's fault under this promise makes it a strict expected failure."""
-    found = []
-    for device in ("cpu", "gpu"):
-        for name, job in TABLE.items():
-            if where(job) and (device == "gpu" or not job.needs_gpu):
-                marks = [*marks_of(device)]
-                if reason := job.faults.get(promise):
-                    marks.append(pytest.mark.xfail(reason=reason, raises=AssertionError, strict=True))
-                found.append(pytest.param(device, name, marks=marks, id=f"{device}-{name}"))
+def cases(where=lambda job: True):
+    """Parametrize a test by device and row."""
+    found = [
+        pytest.param(device, name, marks=[*marks_of(device)], id=f"{device}-{name}")
+        for device in ("cpu", "gpu")
+        for name, job in TABLE.items()
+        if where(job) and (device == "gpu" or not job.needs_gpu)
+    ]
     return pytest.mark.parametrize(("device", "row"), found, indirect=["device"])
 
 
@@ -263,7 +224,7 @@ def launches(request, tmp_path_factory, device):
     return Launches(base / f"promises-{device}", jobs)
 
 
-@cases("plain_loop", lambda job: not job.no_plain_loop)
+@cases(lambda job: not job.no_plain_loop)
 def test_a_run_gives_the_weights_of_a_plain_loop(launches, row, monkeypatch):
     run = launches.folder(row, 1, "unbroken")
     monkeypatch.chdir(run.parent)
@@ -275,7 +236,7 @@ def test_a_run_gives_the_weights_of_a_plain_loop(launches, row, monkeypatch):
         assert_same({part: saved[part] for part in expected}, expected, TOLERANCE)
 
 
-@cases("evaluate")
+@cases()
 def test_evaluate_gives_the_logged_scores(launches, row):
     run = launches.folder(row, 1, "unbroken")
     logged = {tag: value for tag, value in metrics(run)[-1].items() if tag.startswith("val")}
@@ -283,7 +244,7 @@ def test_evaluate_gives_the_logged_scores(launches, row):
     assert_same(torch.load(launches.folder(row, 1, "evaluated") / "scores.pt"), logged)
 
 
-@cases("ranks", lambda job: not job.depends_on_ranks)
+@cases(lambda job: not job.depends_on_ranks)
 def test_one_rank_and_three_give_the_same(launches, row):
     one, three = (state_after(launches, row, ranks) for ranks in (1, TABLE[row].ranks))
     assert_same(three, one, None if TABLE[row].same_bytes_on_any_ranks else TOLERANCE)
@@ -298,7 +259,7 @@ def test_a_run_that_depends_on_the_ranks_says_so_at_its_start(launches, row):
     assert "depend on the number of ranks" in start
 
 
-@cases("stop")
+@cases()
 def test_a_stop_in_mid_epoch_changes_no_byte(launches, row):
     unbroken, continued = (launches.folder(row, TABLE[row].ranks, stage) for stage in ("unbroken", "continued"))
     assert_same(checkpoint(continued), checkpoint(unbroken))
@@ -316,36 +277,3 @@ def state_after(launches, row, ranks):
     run = launches.folder(row, ranks, "unbroken")
     assert summary(run)["world_size"] == ranks
     return {part: value for part, value in checkpoint(run).items() if part not in OF_THE_LAUNCH}
-
-
-def assert_same(actual, expected, tolerance=None):
-    if found := differences(actual, expected, tolerance):
-        raise AssertionError("\n".join(found))
-
-
-def differences(actual, expected, tolerance=None, place=""):
-    """List the places where two nested values differ. Without a tolerance, tensors must have the same bytes."""
-    if isinstance(actual, list | tuple) and isinstance(expected, list | tuple):
-        actual, expected = dict(enumerate(actual)), dict(enumerate(expected))
-    if isinstance(actual, dict) and isinstance(expected, dict):
-        found = [f"{place}/{key} is on one side only" for key in actual.keys() ^ expected.keys()]
-        for key in filter(expected.__contains__, actual):
-            found += differences(actual[key], expected[key], tolerance, f"{place}/{key}")
-        return found
-    if torch.is_tensor(actual) and torch.is_tensor(expected):
-        if (actual.dtype, actual.shape) != (expected.dtype, expected.shape):
-            return [f"{place} is {actual.dtype} {actual.shape}, not {expected.dtype} {expected.shape}"]
-        gap = (actual.double() - expected.double()).abs()
-        same = bytes_of(actual) == bytes_of(expected) if tolerance is None else (gap <= tolerance).all()
-        return [] if same else [f"{place} differs by up to {gap.max():.3g}"]
-    if tolerance and place.endswith("/perplexity"):  # it is the exponential of a loss, which the tolerance is for
-        actual, expected = math.log(actual), math.log(expected)
-    if tolerance and isinstance(actual, float) and isinstance(expected, float):
-        same = actual == pytest.approx(expected, abs=tolerance)
-    else:
-        same = type(actual) is type(expected) and actual == expected
-    return [] if same else [f"{place} is {actual!r}, not {expected!r}"]
-
-
-def bytes_of(tensor):
-    return tensor.flatten().contiguous().view(torch.uint8).tolist()

@@ -16,8 +16,8 @@ from types import FunctionType
 from typing import Any
 
 from trainer import secrecy
-from trainer.config.migrations import migrated_name
 from trainer.errors import UserError, first_line
+from trainer.migrations import migrated_name
 
 log = logging.getLogger(__name__)
 

@@ -164,7 +164,9 @@ def run(command, **options):
 _forks = multiprocessing.get_context("forkserver")
 _forks.set_forkserver_preload(
     ["torch", "torch._dynamo", "torchvision", "torch.utils.tensorboard", "torch.distributed.run", "hydra", "harness"]
-    + [f"trainer.{name}" for name in ("__main__", "runtime.startup", "cli.sweep", "cli.evaluate", "report.board")]
+    + [f"trainer.{name}" for name in ("__main__", "api", "cli.dispatch", "cli.sweep", "cli.evaluate", "report.board")]
+    + [f"trainer.{name}" for name in ("cli.train", "cli.predict", "cli.export", "data.custom", "tasks.classification")]
+    + ["torch._inductor.compile_fx"]
     + ["timm", "peft", "transformers.models.auto.tokenization_auto"]
     + [f"transformers.models.{name}.modeling_{name}" for name in ("bert", "gpt2", "llama", "t5")]
 )
@@ -283,7 +285,7 @@ def assert_same_weights(first, second, tolerance=0.0, part="model"):
 
 def assert_same_state(first, second):
     """Compare every part of the checkpoints that training changes. A stop at train.max_steps adds a validation."""
-    from test_promises import assert_same
+    from comparing import assert_same
 
     def changing(folder):
         saved = {

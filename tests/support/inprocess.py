@@ -2,6 +2,7 @@
 
 import importlib
 import json
+import os
 import shutil
 import sys
 from contextlib import contextmanager
@@ -33,7 +34,7 @@ def unwatched():
         try:
             yield
         finally:
-            for folder in folders:
+            for folder in folders if "TORCHELASTIC_RUN_ID" not in os.environ else ():  # ranks share theirs
                 shutil.rmtree(folder)
 
 

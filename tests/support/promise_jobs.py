@@ -13,7 +13,7 @@ import sys
 import tarfile
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 
 import chat_models
@@ -36,6 +36,8 @@ SHARDS = "data=shards data.train=train-*.tar data.val=val-*.tar data.transform._
 SHARDS += " data.target=cls data.interleave=2 data.workers=0"
 BERT = "model=transformers model.name=bert data=table data.train=train.csv data.val=val.csv"
 BERT += " data.input=text data.target=label data.workers=0 optimizer.lr=0.02"
+
+TORCH_SCHEDULE = "schedule=custom schedule._target_=torch.optim.lr_scheduler."
 
 _FILES = "model=transformers model.name=base data.train=train.jsonl data.val=val.jsonl predict.tokens=3"
 CHATS = f"{_FILES} data=chats optimizer.lr=0.01"
@@ -66,8 +68,6 @@ class Job:
     # A row that cannot keep the first or the second promise says why.
     no_plain_loop: str | None = None
     depends_on_ranks: str | None = None
-    # A fault of the trainer is described under the promise that it breaks: plain_loop, ranks, stop or evaluate.
-    faults: dict[str, str] = field(default_factory=dict)
 
     def train(self, *more):
         own = self.settings.split()
@@ -129,7 +129,6 @@ class Launches:
         self._root, self._jobs = root, jobs
 
     def folder(self, row, ranks, stage):
-        """A stage that crashed fails the test with no AssertionError, so it cannot pass for an expected failure."""
         folder = self._launched(ranks) / row / stage
         if not folder.exists():
             error = folder.with_name("error.txt")
@@ -239,6 +238,7 @@ def _be_a_rank(overrides, rows):
                 open(os.devnull if rank() else f"{stage}.txt", "w", buffering=1) as printed,
                 contextlib.redirect_stdout(printed),
                 contextlib.redirect_stderr(printed),
+                inprocess.unwatched(),  # the launch has deadlines of its own
             ):
                 _run_stage(TABLE[row], stage, overrides)
             if rank() == 0:

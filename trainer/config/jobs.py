@@ -13,7 +13,6 @@ from omegaconf import OmegaConf
 from trainer.config.composition import Tree, compose
 from trainer.config.environment import without_secrets
 from trainer.config.job import Job
-from trainer.config.migrations import migrated_config
 from trainer.config.options import is_hub_model
 from trainer.config.overrides import Arguments, Setting
 from trainer.config.relocation import relocated
@@ -21,6 +20,7 @@ from trainer.config.schema import GROUPS, flatten, require_local
 from trainer.config.validation import resolve, to_config
 from trainer.errors import UserError, first_line
 from trainer.given import TARGET, Given
+from trainer.migrations import migrated_config
 from trainer.storage.files import open_text
 from trainer.storage.run_folder import RunFolder
 

@@ -10,9 +10,9 @@ from typing import Any
 from trainer.checkpoint.files import newest_checkpoint, settle_on
 from trainer.checkpoint.weights import Weights
 from trainer.config.job import Job
-from trainer.config.migrations import migrated_checkpoint
 from trainer.config.schema import Config
 from trainer.errors import UserError
+from trainer.migrations import migrated_checkpoint
 from trainer.report.metrics_file import read_rows
 from trainer.report.trackers import require_trackers
 from trainer.runtime.fault_replay import replay_command

@@ -1,5 +1,6 @@
 """The scripts in examples/, shortened, one after another on two ranks."""
 
+import re
 from pathlib import Path
 
 from harness import ROOT, metrics, summary, torchrun
@@ -9,7 +10,7 @@ RUNNER = f"""
 import runpy, sys
 sys.path.insert(0, {str(ROOT / "examples")!r})
 for name in ("gan", "diffusion", "simclr", "distillation", "k_fold", "detection"):
-    short = [*{SHORT}, "run.dir=runs/" + name] * (name != "detection")
+    short = ["train.epochs=2"] if name == "detection" else [*{SHORT}, "run.dir=runs/" + name]
     sys.argv = [name, *short, "devices=cpu"]
     runpy.run_module(name)
 """
@@ -17,13 +18,14 @@ for name in ("gan", "diffusion", "simclr", "distillation", "k_fold", "detection"
 
 def test_every_example_runs():
     Path("runner.py").write_text(RUNNER)
-    assert "accuracy: 0." in torchrun(2, module="runner").ok().output
+    output = torchrun(2, module="runner").ok().output
+    assert float(re.search(r"accuracy: (\S+) ±", output)[1]) > 0.4  # of the folds, where chance gives 0.1
     assert {path.stem for path in (ROOT / "examples").glob("*.py")} - {"digits"} <= set(RUNNER.split('"'))
     for name in ("gan", "diffusion"):
         (events,) = Path("runs", name, "tensorboard").glob("events.*")
         assert b"samples" in events.read_bytes() and b"\x89PNG" in events.read_bytes()
     assert {"train/d/loss", "train/g/loss"} <= metrics("runs/gan")[0].keys()
-    for name in ("diffusion", "simclr", "student"):
+    for name in ("diffusion", "simclr", "student", "boxes"):
         losses = [row["train/loss"] for row in metrics(f"runs/{name}") if "train/loss" in row]
         assert losses[-1] < losses[0]
     assert summary("runs/fold-2")["status"] == "finished"

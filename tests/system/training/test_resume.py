@@ -287,7 +287,7 @@ def test_a_failed_write_is_one_clear_error_and_leaves_the_earlier_checkpoints_wh
     result = run([sys.executable, "-c", limit, *torchrun_command(2, "run.dir=a", "train.epochs=50")])
     assert result.code != 0 and result.output.count("step-15.pt: File too large") == 1
     assert contents("a/checkpoints") == before
-    assert all("step-15.pt" in log.read_text() for log in Path("a/logs").glob("rank-*.log"))
+    assert all("step-15.pt" in Path(f"a/logs/rank-{rank}.log").read_text() for rank in range(2))
 
 
 def test_a_weights_file_cannot_run_code_or_name_a_target():

@@ -10,7 +10,7 @@ from torch.optim.lr_scheduler import ChainedScheduler, MultiStepLR
 
 import trainer
 from trainer.assembly.modes import evaluation_mode
-from trainer.config.migrations import migrated_checkpoint
+from trainer.migrations import migrated_checkpoint
 from trainer.optim.ema import EMA
 from trainer.optim.torch_schedule import TorchSchedule
 

@@ -4,8 +4,6 @@ import copy
 from collections import Counter
 from typing import Any
 
-from trainer.config.options import is_hub_model
-
 # A run that was not refused at its start is not refused now, for rows that are skipped, shared or have more columns.
 _TOLERANT = {"max_skipped": 1.0, "allow_overlap": True}
 _TOLERANT_OF_LABELS = {**_TOLERANT, "verbatim": True, "skip_unlabelled": True, "decode": "cpu", "cache": False}
@@ -33,9 +31,9 @@ _BEFORE_THE_KEY: dict[str, dict[str, Any]] = {
     "trainer.data.text.Text": {"cache_dir": None},
     "trainer.data.text_pairs.TextPairs": _TOLERANT,
     "trainer.data.text_tuples.TextTuples": _TOLERANT,
+    "trainer.models.hub.building.transformers_model": {"quantize": None, "attention": None},
     **{f"trainer.tasks.{task}": {"ignore_extras": True} for task in _TASKS},
 }
-_HUB_MODEL_BEFORE_THE_KEY = {"quantize": None, "attention": None}
 # The sources that now find other rows or tokens in some files than they did before checkpoints had a fingerprint.
 _CORRECTED_SOURCES = ("table", "shards", "chats", "text_pairs", "text_tuples", "tagged_words", "text")
 
@@ -64,8 +62,6 @@ def migrated_config(stored: dict[str, Any]) -> dict[str, Any]:
         if not isinstance(section, dict):
             continue
         missing = _BEFORE_THE_KEY.get(name) or _BEFORE_THE_KEY.get(str(section.get("_target_")), {})
-        if is_hub_model(section):
-            missing = _HUB_MODEL_BEFORE_THE_KEY
         for key, value in missing.items():
             section.setdefault(key, copy.copy(value))
         if name == "run":

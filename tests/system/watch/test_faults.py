@@ -53,12 +53,13 @@ def sabotaged(ranks, sabotage, *overrides, **env):
 
 
 def assert_verdict(result, kind, rank, phase, line, timeout=TIMEOUT):
+    """A planted fault notes when it struck. One that spoils the job from its start has `timeout=None`."""
     assert result.code != 0, result.output
     found = failure("a")
     assert (found["kind"], found["rank"], found["phase"]) == (kind, rank, phase), result.output
     assert found["where"] == (line and line_of(line)), result.output
     assert found["advice"] and result.output.count("ddp-trainer verdict") == 1
-    if Path("struck").exists():
+    if timeout:
         assert time.time() - float(Path("struck").read_text()) < timeout + 10
     return found
 
@@ -136,25 +137,25 @@ def test_a_rank_that_never_arrives(culprit):
     ("ranks", "sabotage", "words"), [(2, "link-hangs:0", "hung"), (3, "link-corrupts:2", "wrong values")]
 )
 def test_a_faulty_link(ranks, sabotage, words):
-    found = assert_verdict(sabotaged(ranks, sabotage), "link", int(sabotage[-1]), "start-up", None)
+    found = assert_verdict(sabotaged(ranks, sabotage), "link", int(sabotage[-1]), "start-up", None, timeout=None)
     assert words in found["message"]
 
 
 def test_the_first_setting_that_passes_the_probe_is_kept_unless_the_user_has_set_it():
     result = sabotaged(2, "link-corrupts:1", TRY_NCCL_FALLBACKS=1, NCCL_SHM_DISABLE=0)
-    assert_verdict(result, "link", 1, "start-up", None)
+    assert_verdict(result, "link", 1, "start-up", None, timeout=None)
     result = sabotaged(2, "link-hangs:1", TRY_NCCL_FALLBACKS=1).ok()
     assert "Going on with NCCL_P2P_DISABLE=1 NCCL_SHM_DISABLE=1" in result.output
 
 
 def test_a_rank_with_another_config_is_named():
-    found = assert_verdict(sabotaged(2, "other-config:1"), "mismatch", 1, "start-up", None)
+    found = assert_verdict(sabotaged(2, "other-config:1"), "mismatch", 1, "start-up", None, timeout=None)
     assert "optimizer.lr is 0.5" in found["message"]
 
 
 def test_replicas_that_drift_apart_are_never_saved():
     result = torchrun(3, *WATCHED, *in_model("drift", "forward", 0))
-    assert "out.bias" in assert_verdict(result, "replicas_differ", 0, "checkpoint", None)["message"]
+    assert "out.bias" in assert_verdict(result, "replicas_differ", 0, "checkpoint", None, timeout=None)["message"]
     assert not list(Path("a/checkpoints").iterdir())
 
 

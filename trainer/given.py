@@ -76,8 +76,9 @@ def _pickled(value: Any, weights: set[int]) -> bytes:
                 return _ENVIRONMENT
             # The pickler meets what holds a text, and so its name, before the text itself.
             for name, member in _members(item).items():
-                if isinstance(name, str) and isinstance(member, str) and secrecy.is_secret(name, member):
-                    variables.setdefault(member, secrecy.note(name, member))
+                for key, text in _texts(str(name), member).items():
+                    if secrecy.is_secret(key, text):
+                        variables.setdefault(text, secrecy.note(key, text))
             if type(item) is not str:
                 return None
             stored = secrecy.stored("text", item, variables)
@@ -86,6 +87,13 @@ def _pickled(value: Any, weights: set[int]) -> bytes:
     content = io.BytesIO()
     Pickler(content).dump(value)
     return content.getvalue()
+
+
+def _texts(name: str, value: Any) -> dict[str, str]:
+    """Return the value by its name if it is a text, or the texts of a short list such as (user, password)."""
+    if isinstance(value, list | tuple) and len(value) <= _MOST_SETTINGS:
+        return {f"{name}.{place}": item for place, item in enumerate(value) if isinstance(item, str)}
+    return {name: value} if isinstance(value, str) else {}
 
 
 def _members(item: Any) -> Mapping[Any, Any]:

@@ -35,6 +35,7 @@ _seen: set[str] = set()  # the secrets that this process was given in other ways
 def is_secret(name: str, value: str) -> bool:
     """Whether a key, an attribute or a variable of this name holds a secret in this value."""
     words = re.sub(r"(?<=[a-z])(?=[A-Z])|\W", "_", name).lower()
+    words = re.sub(r"(_\d+)+$", "", words)  # an item of a list, as in auth=[user,password], goes by the list's name
     if not value or value == "???" or "${" in value:
         return False
     if _PASSWORD.search(words):

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from trainer.assembly.data import build_source, call_optional, source_says
+from trainer.assembly.data import build_source
 from trainer.assembly.frozen import needs_reference
 from trainer.assembly.memory.workload import frozen_companions
 from trainer.assembly.model import build_model, with_base_dtype
@@ -19,8 +19,9 @@ from trainer.config.job import Job
 from trainer.config.options import is_hub_model
 from trainer.config.schema import PREPROCESSING_KEYS, Config
 from trainer.errors import UserError
-from trainer.images.decoder import sides
+from trainer.interfaces.data_info import image_shape
 from trainer.interfaces.model import info_of
+from trainer.interfaces.source import source_traits
 from trainer.parallel.world import World
 from trainer.protocols import DataInfo
 from trainer.runtime.session import Session
@@ -65,8 +66,8 @@ def load_trained(job: Job, weights: Weights | None, with_task: bool = True, worl
     saved = weights.checkpoint if weights else {}
     config = job.config.for_inference(saved.get("settled", {}))
     info = weights.info if weights else DataInfo()
-    if not weights and source_says(config, "describe_alone"):
-        info = call_optional(build_source(job), "describe_alone", {})
+    if not weights and source_traits(config.data).gives_chats:
+        info = build_source(job).describe({})
     if info is None and config.data.get("root") == "???":
         raise UserError(
             f"{config.weights} does not say what its classes are. Name the data that it was trained on: data.root=..."
@@ -77,7 +78,7 @@ def load_trained(job: Job, weights: Weights | None, with_task: bool = True, worl
     of_model = info_of(model)
     if weights is None:
         steps = info.preprocessing if of_model.preprocessing is None else of_model.preprocessing
-        shape = [len(steps["mean"]), *sides(steps["size"])] if "mean" in steps else None
+        shape = image_shape(steps) if "mean" in steps else None
         info = DataInfo(classes=of_model.classes, class_ids=of_model.class_ids, input_shape=shape, preprocessing=steps)
     else:
         log.info("weights: %s%s", weights.source, f" (step {saved['step']})" if saved.get("step") else "")

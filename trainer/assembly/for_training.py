@@ -7,15 +7,16 @@ from typing import Any
 from torch import nn
 from torch.utils.data import Subset
 
-from trainer.assembly.data import build_source, call_optional, names_of, open_split, split_names
+from trainer.assembly.data import build_source, names_of
 from trainer.assembly.frozen import add_reference, copy_given_model, needs_reference
 from trainer.assembly.memory.workload import Workload, frozen_companions, longest_sample
 from trainer.assembly.modes import enter_training_mode
-from trainer.assembly.parts import Parts, build_task
+from trainer.assembly.parts import Parts, build_task, open_splits
 from trainer.assembly.same_data import review_classes, review_size
 from trainer.assembly.strategy import build_to_fit, choose
 from trainer.checkpoint.weights import RUN_WEIGHTS, Weights, read_on_all_ranks, read_weights
 from trainer.config.job import Job
+from trainer.config.options import is_hub_model
 from trainer.config.schema import Config
 from trainer.errors import UserError, some
 from trainer.interfaces.model import info_of
@@ -26,6 +27,7 @@ from trainer.optim.default_rate import suited_rates
 from trainer.parallel.world import World
 from trainer.protocols import DataInfo
 from trainer.state.progress import direction
+from trainer.storage.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
 
@@ -48,8 +50,10 @@ def open_parts(job: Job, resumed: Weights | None, precision: str, world: World) 
 
     # The model depends on the data's classes, and the data on the model's tokenizer and preprocessing.
     source = build_source(job)
-    if weights and weights.checkpoint.get("data"):
-        call_optional(source, "recall", weights.checkpoint["data"], "continue" if resumed else "start")
+    # What the starting weights were trained on must stay out of validation.
+    record = weights.checkpoint.get("data") if weights else world.on_first(lambda: _record_of_earlier_stage(config))
+    if record:
+        source.recall(record, "continue" if resumed else "start")
     known = weights.info if weights and weights.info else DataInfo()
     info = source.describe(known.preprocessing)
     if checkpoint:
@@ -65,7 +69,7 @@ def open_parts(job: Job, resumed: Weights | None, precision: str, world: World) 
             "Use the vocabulary that it had, or leave weights= out."
         )
     info.tokenizer = of_model.tokenizer
-    splits = {name: split for name in split_names(source) if (split := open_split(source, name, info))}
+    splits = open_splits(source, source.split_names, info)
     _check_splits(config, splits)
     if checkpoint:
         review_size(len(splits["train"]), checkpoint)
@@ -79,7 +83,7 @@ def open_parts(job: Job, resumed: Weights | None, precision: str, world: World) 
     _describe_passes(workload, job, parts, splits["train"], checkpoint)
     parts.shard_ranks = choose(job, workload, world).shard_ranks
     add_reference(parts, job, world, copied)
-    return Opened(parts, splits, call_optional(source, "remember"), workload)
+    return Opened(parts, splits, source.remember(), workload)
 
 
 def _starting_weights(config: Config, world: World) -> Weights | None:
@@ -88,6 +92,14 @@ def _starting_weights(config: Config, world: World) -> Weights | None:
     if config.weights in RUN_WEIGHTS:
         raise UserError(f"weights={config.weights} names no file. To start from a run, name its checkpoints/best.pt.")
     return read_on_all_ranks(lambda verify: read_weights(str(config.weights), None, verify), world)
+
+
+def _record_of_earlier_stage(config: Config) -> dict[str, Any] | None:
+    """If model.name is a run, return its record of what it has held out."""
+    folder = RunFolder(str(config.model.get("name")))
+    if not (is_hub_model(config.model) and folder.holds_run()):
+        return None
+    return read_weights("last", folder, verify=False).checkpoint.get("data")
 
 
 def _check_monitor(config: Config, checkpoint: dict[str, Any]) -> None:

@@ -2,19 +2,21 @@
 
 import functools
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
 from torch import nn
 
+from trainer.assembly.data import open_split
 from trainer.assembly.task import BoundTask
 from trainer.config.job import Job
 from trainer.config.targets import build
 from trainer.errors import UserError
 from trainer.given import TARGET
 from trainer.interfaces.phases import as_task
-from trainer.loader.split import unchanged
+from trainer.interfaces.source import BuiltInSource
+from trainer.loader.split import OpenSplit, unchanged
 from trainer.optim.groups import named_parameters
 from trainer.parallel.sharding import Sharding
 from trainer.protocols import DataInfo
@@ -83,3 +85,9 @@ def build_named(job: Job, section: str) -> dict[str, Any]:
         else:
             built[name] = build(f"{section}.{name}", node, job.given)
     return built
+
+
+def open_splits(source: BuiltInSource, names: Iterable[str], info: DataInfo) -> dict[str, OpenSplit]:
+    """Open those of the named splits that the data has."""
+    opened = {name: open_split(source, name, info) for name in names}
+    return {name: split for name, split in opened.items() if split is not None}

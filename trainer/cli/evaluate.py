@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from trainer.assembly.privacy import keep_as_private, sources_in
 from trainer.cli.output import check_output, writing
 from trainer.config.job import Job
 from trainer.inference.evaluate import Evaluation, evaluate
@@ -18,7 +19,6 @@ from trainer.report import pictures
 from trainer.report.board import Board
 from trainer.report.classifier import write_report
 from trainer.runtime.session import Session
-from trainer.splits.privacy import keep_as_private, sources_in
 from trainer.storage.files import write_json
 
 log = logging.getLogger(__name__)

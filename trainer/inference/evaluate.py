@@ -5,20 +5,21 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from trainer.assembly.data import build_source, call_optional, names_of, open_given, open_split, split_names
+from trainer.assembly.data import build_source, names_of, open_given
 from trainer.assembly.for_inference import find_weights, load_trained
 from trainer.assembly.frozen import add_reference, copy_given_model, review_frozen
 from trainer.assembly.loaders import build_loaders
-from trainer.assembly.parts import Parts, build_named
+from trainer.assembly.parts import Parts, build_named, open_splits
 from trainer.assembly.placement import place, prepare_task, shard
 from trainer.checkpoint.weights import Weights
 from trainer.config.job import Job
 from trainer.errors import UserError
 from trainer.given import are_named
 from trainer.inference.evaluator import Evaluator, Metrics, first_in_evaluation
+from trainer.interfaces.source import BuiltInSource
 from trainer.loader.base import Loaded, Loader
 from trainer.loader.split import OpenSplit
-from trainer.protocols import DataInfo, DataSource, Outcome
+from trainer.protocols import DataInfo, Outcome
 from trainer.report.classifier import Tally
 from trainer.report.console import format_metrics, progress_bar
 from trainer.runtime.session import Session
@@ -79,16 +80,16 @@ def _open_splits(job: Job, parts: Parts, weights: Weights | None) -> dict[str, O
     source = build_source(job)
     chosen = job.config.evaluate.split
     if saved.get("data"):
-        call_optional(source, "recall", saved["data"], "evaluate")
-    whole = call_optional(source, "open_whole", parts.info)
+        source.recall(saved["data"], "evaluate")
+    whole = source.open_whole(parts.info)
     if whole and weights and not saved.get("data") and _seems_trained_on(job, source, parts, saved.get("train_size")):
         whole = None
     if whole and chosen == "auto":
         log.info("this is not the run's own data, so all of it that was never trained on is scored as val")
         return {"val": OpenSplit.of(whole)}
     names = ("val", "test") if chosen == "auto" else (chosen,)
-    present = [name for kind in names for name in names_of(kind, split_names(source))]
-    splits = {name: split for name in present if (split := open_split(source, name, parts.info)) is not None}
+    present = [name for kind in names for name in names_of(kind, source.split_names)]
+    splits = open_splits(source, present, parts.info)
     if not splits:
         raise UserError(f"the data has no {' or '.join(names)} split. Check data.root and evaluate.split.")
     for split in splits.values():
@@ -96,7 +97,7 @@ def _open_splits(job: Job, parts: Parts, weights: Weights | None) -> dict[str, O
     return splits
 
 
-def _seems_trained_on(job: Job, source: DataSource, parts: Parts, train_size: int | None) -> bool:
+def _seems_trained_on(job: Job, source: BuiltInSource, parts: Parts, train_size: int | None) -> bool:
     """Guess from its path and size whether this is the training data, for weights that have no record of theirs."""
     root = job.config.data.get("root")
     same_place = job.saved is not None and job.saved["data"].get("root") == root

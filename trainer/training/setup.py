@@ -28,6 +28,7 @@ from trainer.interfaces.model import info_of
 from trainer.interfaces.phases import Phases
 from trainer.loader.base import Loader
 from trainer.loader.choice import settle_decoding
+from trainer.loader.preview import first_batch, preview
 from trainer.loader.sampler import BatchSampler, MicroBatch, training_sampler
 from trainer.loader.split import OpenSplit
 from trainer.loader.stream import StreamLoader
@@ -47,7 +48,6 @@ from trainer.state.train_state import Facts, TrainState
 from trainer.step.builder import StepBuilder, StepInputs, own_parameters
 from trainer.step.phases import PhasedStepBuilder
 from trainer.storage.torch_files import refuse_unloadable
-from trainer.text.preview import first_batch, preview
 from trainer.training.batch_size_finder import largest_micro_batch
 from trainer.training.hooks import Hooks
 from trainer.training.resume import Resumption

@@ -36,6 +36,7 @@ WAYS = {
     "a variable within a text": ("user='id ${oc.env:STORE}'", {"user": f"id {SECRET}"}),
     "typed": (f"token={SECRET}", {"token": SECRET}),
     "typed in a dict": (f"options={{apiKey:{SECRET}}}", {"options": {"apiKey": SECRET}}),
+    "a user and a password": (f"auth=[me,{SECRET}]", {"auth": ["me", SECRET]}),
     "a header": (f"headers=['Bearer {SECRET}']", {"headers": [f"Bearer {SECRET}"]}),
     "a password in a URL": (f"url='s3://me:{SECRET}@localhost/a'", {"url": f"s3://me:{SECRET}@localhost/a"}),
     "a token as a URL's user": (f"url='https://{SECRET}@localhost/a'", {"url": f"https://{SECRET}@localhost/a"}),
@@ -87,6 +88,8 @@ def the_environment(model, batch, state):
     return environ and loss(model, batch)
 def a_default(model, batch, state, token="{SECRET}"):
     return loss(model, batch)
+def a_pair(model, batch, state, auth=("me", "{SECRET}")):
+    return loss(model, batch)
 def closing_over(password):
     return lambda model, batch, state: password and loss(model, batch)
 a_closure = closing_over(API_KEY)
@@ -98,7 +101,9 @@ an_attribute.url = "https://me:" + API_KEY + "@localhost"
 """
 
 
-@pytest.mark.parametrize("way", ["a_global", "a_variable", "the_environment", "a_default", "a_closure", "an_attribute"])
+@pytest.mark.parametrize(
+    "way", ["a_global", "a_variable", "the_environment", "a_default", "a_pair", "a_closure", "an_attribute"]
+)
 def test_the_pickle_of_a_task_holds_no_secret(way, monkeypatch):
     is_in_environment = way in ("a_variable", "the_environment")
     if is_in_environment:

@@ -22,7 +22,7 @@ from trainer.loader.base import load
 from trainer.loader.sampler import MicroBatch
 from trainer.protocols import WholeBatch, report_progress
 from trainer.tasks.causal_lm import CausalLM
-from trainer.tasks.dpo import DPO
+from trainer.tasks.preference import PreferenceTask
 from trainer.tasks.seq2seq import Seq2Seq
 
 log = logging.getLogger(__name__)
@@ -40,7 +40,8 @@ def dtype_of(job: Job) -> torch.dtype:
 @torch.no_grad()
 def round_weights(job: Job, parts: Trained, model: nn.Module, parameters: list[nn.Parameter]) -> None:
     """Give the parameters the values that they have in export.dtype. They stay in float32."""
-    if (dtype := dtype_of(job)) == torch.float32:
+    dtype = dtype_of(job)
+    if dtype == torch.float32:
         return
     try:
         batches, reason = _validation_batches(job, parts), "the run has no validation data"
@@ -78,7 +79,8 @@ def _validation_batches(job: Job, parts: Trained) -> list[Any]:
     if record := parts.checkpoint.get("data"):
         call_optional(source, "recall", record, "evaluate")
     name = next(iter(names_of("val", split_names(source))), "val")
-    if (split := open_split(source, name, parts.info)) is None:
+    split = open_split(source, name, parts.info)
+    if split is None:
         return []
     split.without_augmentation()
     size = _SAMPLES if isinstance(parts.task.source, WholeBatch) else _AT_ONCE
@@ -94,15 +96,15 @@ def _validation_batches(job: Job, parts: Trained) -> list[Any]:
 
 def _loss(parts: Trained, model: nn.Module, batches: list[Any]) -> float | None:
     task = parts.task
-    if isinstance(task.source, DPO):  # its reference is no part of the export, so this is the loss of the answers
+    if isinstance(task.source, PreferenceTask):
+        # A reference is no part of the export, so this is the loss of the answers.
         task = BoundTask.of(CausalLM(parts.info))
     elif isinstance(task.source, Seq2Seq) and not task.is_users:
         task = BoundTask.of(Seq2Seq(parts.info, metric=None))
     total = weight = 0.0
     with ExitStack() as undo:
-        task.built_in.prepare(
-            model, Setup(replace(parts.config, command="predict"), torch.device("cpu"), False, bool, undo)
-        )
+        config = replace(parts.config, command="predict")  # it needs none of the trials of training
+        task.built_in.prepare(model, Setup(config, torch.device("cpu"), is_sharded=False, agree=_alone, undo=undo))
         for batch in batches:
             outcome: Any = task(model, batch, None)
             if outcome.loss is None:
@@ -111,3 +113,8 @@ def _loss(parts: Trained, model: nn.Module, batches: list[Any]) -> float | None:
             weight += float(outcome.weight)
             report_progress()
     return total / weight if weight else None
+
+
+def _alone(holds: bool) -> bool:
+    """One rank makes an export, so what holds for it holds for all."""
+    return holds

@@ -18,7 +18,7 @@ from trainer.compat.transformers import has_extra_loss
 from trainer.interfaces.task import Setup
 from trainer.protocols import IGNORED_LABEL
 from trainer.tasks.language.log_probabilities import Transform, log_probabilities
-from trainer.tasks.language.packing import Rows, trial_rows
+from trainer.tasks.language.packing import TokenBatch, trial_batch
 
 log = logging.getLogger(__name__)
 
@@ -30,7 +30,7 @@ class Head(NamedTuple):
     size: int  # of the vocabulary
     transform: Transform
 
-    def score(self, model: Any, rows: Rows, with_terms: bool = False) -> tuple[Tensor, Any]:
+    def score(self, model: Any, rows: TokenBatch, with_terms: bool = False) -> tuple[Tensor, Any]:
         """Return each scored token's log-probability, and if asked the terms that the model adds to its mean loss."""
         head = bare_model(model).get_output_embeddings()
         scoring = functools.partial(_scored, head, head.forward, self, rows)
@@ -42,12 +42,14 @@ class Head(NamedTuple):
 
 
 @torch.compiler.disable
-def _scored(module: Any, forward: Any, head: Head, rows: Rows, hidden: Tensor) -> Tensor:
+def _scored(module: Any, forward: Any, head: Head, rows: TokenBatch, hidden: Tensor) -> Tensor:
     chosen = hidden.flatten(0, 1).index_select(0, rows.places)
     return log_probabilities(module, forward, head.size, head.transform, chosen, rows.targets)
 
 
-def _run(model: Any, rows: Rows, forward: Callable[..., Any], logits: Tensor, **more: Any) -> tuple[Any, list[Any]]:
+def _run(
+    model: Any, rows: TokenBatch, forward: Callable[..., Any], logits: Tensor, **more: Any
+) -> tuple[Any, list[Any]]:
     """Run the model with `forward` as its head's, and hand it `logits`. Return its output, and what `forward` gave."""
     head, found = bare_model(model).get_output_embeddings(), list[Any]()
     # A hook takes the result, because that must first pass the hooks by which a sharded head gathers its weight.
@@ -66,7 +68,7 @@ def measure_head(model: Any, setup: Setup) -> Head | None:
     bare = bare_model(model)
     if not hasattr(getattr(bare, "config", None), "get_text_config") or bare.get_output_embeddings() is None:
         return None
-    rows = trial_rows(_TRIAL, None, setup.device)
+    rows = trial_batch(_TRIAL, None, setup.device)
     head = _fitted(model, rows)
     if (
         setup.agree(head is not None)
@@ -78,7 +80,7 @@ def measure_head(model: Any, setup: Setup) -> Head | None:
     return None
 
 
-def _fitted(model: Any, rows: Rows) -> Head | None:
+def _fitted(model: Any, rows: TokenBatch) -> Head | None:
     module = bare_model(model).get_output_embeddings()
     size = len(getattr(getattr(module, "original_module", module), "weight", ()))  # peft's wrapper would merge its rows
     ramp = torch.linspace(-40, 40, max(size, 2), device=rows.slots.device)
@@ -92,7 +94,7 @@ def _fitted(model: Any, rows: Rows) -> Head | None:
     return Head(size, transform) if torch.allclose(transform(ramp), given, rtol=1e-5, atol=1e-6) else None
 
 
-def _adds_up(model: Any, head: Head, rows: Rows) -> bool:
+def _adds_up(model: Any, head: Head, rows: TokenBatch) -> bool:
     if getattr(bare_model(model).config.get_text_config(), "z_loss_coefficient", 0):  # it is a function of the logits
         return False
     found, terms = head.score(model, rows, with_terms=True)

@@ -24,7 +24,7 @@ _LONGEST_MASKED_ROW = 2048  # beyond it, a mask over the whole row costs more th
 _LEAK, _ROUNDING, _COARSE_ROUNDING = 1e-5, 1e-3, 0.05
 
 
-class Rows(NamedTuple):
+class TokenBatch(NamedTuple):
     """A micro-batch as the model gets it. It is made on the host, where finding the scored tokens waits for nothing."""
 
     inputs: dict[str, Any]
@@ -35,7 +35,7 @@ class Rows(NamedTuple):
     buckets: Buckets | None = None
 
     @classmethod
-    def of(cls, inputs: dict[str, Any], labels: Tensor, targets: Tensor, packing: Packing | None) -> "Rows":
+    def of(cls, inputs: dict[str, Any], labels: Tensor, targets: Tensor, packing: Packing | None) -> "TokenBatch":
         slots = (targets.flatten() != IGNORED_LABEL).nonzero()[:, 0]
         padded = cls(inputs, labels, slots, slots, targets.flatten()[slots])
         is_plain = inputs.keys() == {"input_ids", "attention_mask"} and inputs["attention_mask"] is not None
@@ -65,11 +65,11 @@ class Rows(NamedTuple):
         return values.new_zeros(self.labels.numel()).index_copy(0, self.slots, values).view(self.labels.shape).sum(1)
 
 
-def trial_rows(sequences: list[list[int]], packing: Packing | None, device: torch.device) -> Rows:
+def trial_batch(sequences: list[list[int]], packing: Packing | None, device: torch.device) -> TokenBatch:
     width = max(map(len, sequences))
     labels = torch.tensor([row + [IGNORED_LABEL] * (width - len(row)) for row in sequences], device=device)
     inputs = {"input_ids": labels.clamp(min=0), "attention_mask": (labels >= 0).long()}
-    return Rows.of(inputs, labels, torch.nn.functional.pad(labels[:, 1:], (0, 1), value=IGNORED_LABEL), packing)
+    return TokenBatch.of(inputs, labels, torch.nn.functional.pad(labels[:, 1:], (0, 1), value=IGNORED_LABEL), packing)
 
 
 def counts_places_in_row(config: Any) -> bool:
@@ -114,7 +114,7 @@ def _is_isolated(model: Any, packing: Packing, setup: Setup) -> bool:
     first, other, second = ([(start + 7 * n) % size for n in range(count)] for start, count in ((3, 7), (5, 7), (8, 6)))
     try:
         after_first, after_other, alone = (
-            trial_rows(rows, layout, setup.device).run(model).logits[0, -len(second) :]
+            trial_batch(rows, layout, setup.device).run(model).logits[0, -len(second) :]
             for rows, layout in (([first, second], packing), ([other, second], packing), ([second], None))
         )
     except (TypeError, ValueError, AttributeError, RuntimeError, IndexError) as error:

@@ -21,7 +21,7 @@ from trainer.protocols import report_progress
 from trainer.tasks.language import attention
 from trainer.tasks.language.fusion import Site, find_sites, is_rms_norm
 from trainer.tasks.language.kernels import FORMULAS, Kernels, liger
-from trainer.tasks.language.packing import Packing, trial_rows
+from trainer.tasks.language.packing import Packing, trial_batch
 from trainer.tasks.language.trials import Draw, difference, relative_error
 
 log = logging.getLogger(__name__)
@@ -76,7 +76,7 @@ def imitate_tuning(
 def _trial_logits(model: Any, packing: Packing | None, setup: Setup) -> Tensor:
     size = min(bare_model(model).config.get_text_config().vocab_size, 1000)
     sequences = [[(3 + length + 7 * place) % size for place in range(length)] for length in (13, 6)]
-    logits = trial_rows(sequences, packing, setup.device).run(model).logits.float().nan_to_num(neginf=0)
+    logits = trial_batch(sequences, packing, setup.device).run(model).logits.float().nan_to_num(neginf=0)
     return logits - logits.mean(-1, keepdim=True)  # a shift of all logits changes no probability
 
 

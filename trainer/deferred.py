@@ -22,7 +22,9 @@ def is_placeholder(parameter: Any) -> bool:
 
 
 def defer(parameter: Any, values: Tensor | None, dtype: torch.dtype | None = None) -> None:
-    parameter.data, parameter.deferred_values = _hollow(parameter.shape, dtype or parameter.dtype), values
+    """Turn the parameter into a placeholder for `values`, which are None if a checkpoint is still to bring them."""
+    parameter.data = _hollow(parameter.shape, dtype or parameter.dtype)
+    parameter.deferred_values = values
 
 
 def values_of(parameter: Any) -> Tensor:
@@ -56,7 +58,8 @@ class Ranks(Protocol):
 
 def fingerprint(tensors: Iterable[Any], ranks: Ranks | None = None) -> str:
     """Hash weights or their placeholders. Names and order are left out, as releases of transformers change them."""
-    by_size, digests = sorted(tensors, key=Tensor.numel), []
+    by_size = sorted(tensors, key=Tensor.numel)
+    digests = []
     for tensor in by_size[ranks.rank :: ranks.size] if ranks else by_size:
         digests.append(hashlib.sha256(values_of(tensor).cpu().reshape(-1).view(torch.uint8).numpy().data).digest())
         report_progress()

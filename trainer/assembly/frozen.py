@@ -43,19 +43,30 @@ def add_reference(parts: Parts, job: Job, world: World, copied: nn.Module | None
     """Give the task the model as it was at the run's start. With adapters, it turns those off instead."""
     if not needs_reference(job):
         return
-    start = job.config.weights if job.config.command == "train" else (job.saved or {}).get("weights")
     if has_adapters(parts.model):
-        if start:
+        if _starting_weights(job):
             raise UserError(
                 "with adapters, the reference would be the base without what weights= has learned. "
                 "Name that run's folder in model.name instead."
             )
         return
-    folder, is_training = job.folder, job.config.command == "train"
+    parts.task.built_in.reference = frozen(_build_reference(parts, job, world, copied))
+    parts.task = BoundTask.of(parts.task.source)  # it looks for the task's modules only once
+
+
+def _starting_weights(job: Job) -> str | None:
+    """Return the weights= that the run began with. In any other command, that key names what is evaluated."""
+    return job.config.weights if job.config.command == "train" else (job.saved or {}).get("weights")
+
+
+def _build_reference(parts: Parts, job: Job, world: World, copied: nn.Module | None) -> nn.Module:
+    """A new run builds it as it has built the model, and keeps a copy, which later commands read."""
+    folder = job.folder
+    start = _starting_weights(job)
     is_reopened = world.on_first(lambda: bool(folder and folder.step_files()))
     kept = folder.base / _REFERENCE if folder else None
-    is_renamed = job.saved is not None and job.saved["model"].get("name") != job.config.model.get("name")
     # A base that is named anew is read, so that its fingerprint can tell whether it is the same.
+    is_renamed = job.saved is not None and job.saved["model"].get("name") != job.config.model.get("name")
     is_kept = is_reopened and not is_renamed and world.on_first(lambda: bool(kept and kept.exists()))
     source = kept if is_kept else start
     weights = read_on_all_ranks(lambda verify: read_weights(str(source), None, verify), world) if source else None
@@ -64,24 +75,20 @@ def add_reference(parts: Parts, job: Job, world: World, copied: nn.Module | None
         revision = {"revision": hub.revision} if hub else {}
         pinned = replace(job, config=replace(job.config, model={**job.config.model, **revision}))
         deferring = hub is not None and defers_weights(world)
-        copied = build_model(pinned, parts.info, weights, is_kept, deferring, is_reopened=is_reopened)
-    elif weights:
-        load_weights(copied, weights, is_kept, job.config.train.fresh)
+        reference = build_model(pinned, parts.info, weights, is_kept, deferring=deferring, is_reopened=is_reopened)
+    else:
+        reference = copied
+        if weights:
+            load_weights(reference, weights, is_kept, job.config.train.fresh)
     has_own_base = hub is not None and hub.has_merged_base and not start
-    if kept and is_training and not is_reopened and not has_own_base:
-        world.on_first(lambda: _keep_reference(copied, kept))
-    parts.task.built_in.reference = frozen(copied)
-    parts.task = BoundTask.of(parts.task.source)  # it looks for the task's modules only once
+    if kept and job.config.command == "train" and not is_reopened and not has_own_base:
+        world.on_first(lambda: _keep_reference(reference, kept))
+    return reference
 
 
 def _keep_reference(reference: nn.Module, path: Path) -> None:
     """With a copy of its own, the run goes on whatever becomes of its base and of its starting weights."""
-    state = {}
-    for name, value in reference.state_dict(keep_vars=True).items():
-        mapped = getattr(value, "deferred_values", None)  # this is written as it is in its file, and takes no memory
-        state[name] = (
-            mapped if type(mapped) is Tensor else deferred.values_of(value) if isinstance(value, Tensor) else value
-        )
+    state = {name: _to_save(value) for name, value in reference.state_dict(keep_vars=True).items()}
     try:
         path.parent.mkdir(exist_ok=True)
         with replacing(path, durable=True) as aside, open_large(aside) as file:
@@ -90,9 +97,16 @@ def _keep_reference(reference: nn.Module, path: Path) -> None:
         raise UserError(f"cannot write {path}: {first_line(error)}. Free some space.") from None
 
 
+def _to_save(value: Any) -> Any:
+    if deferred.is_placeholder(value) and type(value.deferred_values) is Tensor:
+        return value.deferred_values  # this is written as it is in its file, and takes no memory
+    return deferred.values_of(value) if isinstance(value, Tensor) else value
+
+
 def review_frozen(parts: Parts, checkpoint: dict[str, Any], world: World) -> dict[str, str]:
     """Return the fingerprints of the task's frozen modules, and refuse others than the checkpoint's."""
-    if not (modules := parts.task.frozen) and not checkpoint.get("frozen"):
+    modules = parts.task.frozen
+    if not modules and not checkpoint.get("frozen"):
         return {}
     now = world.on_first(
         lambda: {name: deferred.fingerprint([*m.parameters(), *_saved_buffers(m)]) for name, m in modules.items()}
@@ -111,7 +125,8 @@ class FrozenGuard:
 
     def __init__(self, modules: dict[str, nn.Module], world: World) -> None:
         self._tensors = {name: [*module.parameters(), *_saved_buffers(module)] for name, module in modules.items()}
-        self._world, self._at_start = world, self._samples()
+        self._world = world
+        self._at_start = self._samples()
 
     @torch.no_grad()
     def _samples(self) -> dict[str, list[Tensor]]:

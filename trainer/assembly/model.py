@@ -51,6 +51,7 @@ def build_model(
     info: DataInfo,
     weights: Weights | None,
     whole: bool = True,
+    *,
     deferring: bool = False,
     ranks: Ranks | None = None,
     is_reopened: bool = False,
@@ -61,7 +62,7 @@ def build_model(
     this call, and share its work. With `is_reopened`, published weights get the run's own config and tokenizer.
     """
     request = ModelRequest("deferred" if deferring else "whole", is_reopened, ranks=ranks)
-    model = _construct(job, info, not (weights and whole), request, weights)
+    model = _construct(job, info, request, weights, fetch_weights=not (weights and whole))
     if weights:
         load_weights(model, weights, whole, job.config.train.fresh)
     return model
@@ -80,14 +81,14 @@ def build_outline(
         undo.callback(logger.setLevel, logger.level)
         logger.setLevel(logging.ERROR)
         if is_hub_model(job.config.model):
-            return _construct(job, info, not is_known, request, weights)
+            return _construct(job, info, request, weights, fetch_weights=not is_known)
         with suppress(RuntimeError, NotImplementedError), torch.device("meta"):
-            return _construct(job, info, False, request, None)
-        return _construct(job, info, False, request, None)  # its constructor looks at values
+            return _construct(job, info, request, weights=None, fetch_weights=False)
+        return _construct(job, info, request, weights=None, fetch_weights=False)  # its constructor looks at values
 
 
 def _construct(
-    job: Job, info: DataInfo, fetch_weights: bool, request: ModelRequest, weights: Weights | None
+    job: Job, info: DataInfo, request: ModelRequest, weights: Weights | None, *, fetch_weights: bool
 ) -> nn.Module:
     config = job.config
     seed_host(derive(config.seed, "model"))
@@ -120,7 +121,8 @@ def _construct(
     if any(isinstance(module, nn.DataParallel) for module in model.modules()):
         raise UserError("the model holds an nn.DataParallel. Give the bare module: torchrun spreads it over the GPUs.")
     _migrate_pickled_info(model)
-    if not is_hub_model(config.model) and (fetchers := kernel_fetchers(model)):
+    fetchers = [] if is_hub_model(config.model) else kernel_fetchers(model)
+    if fetchers:
         set_fetching(fetchers, False)
         log.info("transformers downloads no kernels in this job. To let it, give from_pretrained a kernel_config.")
     return model

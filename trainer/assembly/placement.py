@@ -2,6 +2,7 @@
 
 import functools
 import logging
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
@@ -42,31 +43,44 @@ def shard(parts: Parts, job: Job, session: Session) -> None:
     """Shard the model if its strategy says so. That also moves it to the device."""
     if parts.shard_ranks == 1:
         return
-    config, world = job.config, session.world
-    parts.sharding = sharding = Sharding(parts.model, config, session.precision(config), parts.shard_ranks, world)
-    session.cleanup.callback(sharding.close)
-    with world.slow_start():
-        sharding.apply(restores="model" in job.given.objects and not job.given.parcel)
-    parts.task.around = sharding.gathered
+    config = job.config
+
+    def sharded(module: nn.Module, own_config: Config, given_as: str) -> Sharding:
+        precision = session.precision(config)
+        sharding = Sharding(module, own_config, precision, shard_ranks=parts.shard_ranks, world=session.world)
+        session.cleanup.callback(sharding.close)
+        with session.world.slow_start():
+            # A caller in this process goes on to use the object that it gave.
+            sharding.apply(restores=given_as in job.given.objects and not job.given.parcel)
+        return sharding
+
+    parts.sharding = sharded(parts.model, config, "model")
+    parts.task.around = parts.sharding.gathered
     for module in parts.task.frozen.values():  # each is gathered by itself, when the task calls it
         present = {type(part).__name__ for part in module.modules()}
         blocks = [name for name in config.distributed.blocks if name in present]
-        own = replace(config, distributed=replace(config.distributed, blocks=blocks))
-        companion = Sharding(module, own, session.precision(config), parts.shard_ranks, world)
-        session.cleanup.callback(companion.close)
-        sharding.companions.append(companion)
-        with world.slow_start():
-            companion.apply(restores="task" in job.given.objects and not job.given.parcel)
+        own_config = replace(config, distributed=replace(config.distributed, blocks=blocks))
+        parts.sharding.companions.append(sharded(module, own_config, "task"))
 
 
-def prepare_task(parts: Parts, config: Config, session: Session, first_batch: Any = None) -> None:
+def prepare_task(
+    parts: Parts, config: Config, session: Session, first_batch: Callable[[int], Any] | None = None
+) -> None:
     """Let a built-in task try the model out, and set its modes."""
-    world, precision = session.world, session.precision(config)
+    world = session.world
+    precision = session.precision(config)
     spare_casts(parts.model, world.device, session.cleanup)
     for module in (parts.model, *parts.task.frozen.values()):
         rotate_each_sample(module, session.cleanup)
-    setup = Setup(config, world.device, bool(parts.sharding), world.all_agree, session.cleanup, first_batch)
-    setup.dtype = DTYPES.get(precision, torch.float32)
+    setup = Setup(
+        config=config,
+        device=world.device,
+        is_sharded=parts.sharding is not None,
+        agree=world.all_agree,
+        undo=session.cleanup,
+        first_batch=first_batch,
+        dtype=DTYPES.get(precision, torch.float32),
+    )
     if parts.sharding:
         setup.abandon_pass = parts.sharding.abandon_pass
     if parts.task.built_in.prepares:
@@ -96,9 +110,8 @@ def prepare_blocks(
         dynamic = True if text_config(parts.model) else None
         for block in (block for model in models for block in find_blocks(model, config.distributed.blocks)):
             fast = compiled(block.forward, config, world, dynamic)
-            undo.enter_context(
-                forward_replaced(block, functools.partial(_in_training, parts.model, fast, block.forward))
-            )
+            forward = functools.partial(_in_training, parts.model, fast, block.forward)
+            undo.enter_context(forward_replaced(block, forward))
     elif config.train.compile:
         undo.enter_context(compat.compiling_recomputed_blocks())
     if recomputing:
@@ -126,7 +139,7 @@ def _fill(module: nn.Module, world: World) -> None:
 
 
 def move(parts: Parts, world: World) -> None:
-    """All ranks must call it."""
+    """Put the model and the task on the rank's device. All ranks must call it."""
     for module in (parts.model, parts.task.module):
         _fill(module, world)
     if parts.sharding and parts.task.frozen:  # those are on the device already
@@ -161,11 +174,11 @@ def place(parts: Parts, loaders: list[Loader], first: MicroBatch, config: Config
     with evaluation_mode(model), torch.no_grad():
         if _is_lazy(model):
             seed_host(derive(config.seed, "lazy"))
-            if _try_model(parts, batch(True)):  # only the task knows how the model is called
-                parts.task.copied().source(model, batch(True), None)
+            if _try_model(parts, batch(plain_layout=True)):  # only the task knows how the model is called
+                parts.task.copied().source(model, batch(plain_layout=True), None)
         if tries_layout:
             _lay_out(convolutions, torch.channels_last)
-            error = _try_model(parts, batch(False)) if sent is not None else None
+            error = _try_model(parts, batch(plain_layout=False)) if sent is not None else None
             if any(words in str(error) for words in _NEEDS_PLAIN_LAYOUT):
                 log.info("the model cannot take channels_last, which is faster; .reshape in place of .view allows it")
             if world.all_agree(error is None):
@@ -191,5 +204,6 @@ def _try_model(parts: Parts, batch: Any) -> Exception | None:
 
 def _lay_out(convolutions: list[Any], layout: torch.memory_format) -> None:
     for module in convolutions:
-        if (weight := compat.own_parameter(module, "weight")) is not None:
+        weight = compat.own_parameter(module, "weight")
+        if weight is not None:
             weight.data = torch.empty_like(weight, memory_format=layout).copy_(weight.data)

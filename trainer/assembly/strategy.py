@@ -1,6 +1,5 @@
 """Chooses between DDP and sharding by the job's memory, and refuses a job that cannot fit."""
 
-import itertools
 import logging
 import math
 import secrets
@@ -36,15 +35,16 @@ def build_to_fit(
     job: Job, info: DataInfo, weights: Weights | None, whole: bool, precision: str, world: World
 ) -> tuple[nn.Module, Workload]:
     """Build the model. A hub model is measured before its weights are fetched, and gets them when it is placed."""
-    hardware, is_training = Hardware.of(world), job.config.command in ("train", "doctor")
+    hardware = Hardware.of(world)
+    is_training = job.config.command in ("train", "doctor")
     config = job.config.with_settled({"batch_size": LEAST_AUTO_BATCH})
     style = expected_style(config, precision, world.on_gpu)
     if not is_hub_model(config.model):
         model = build_model(job, info, weights, whole)
-        return model, Workload(model, config, style, hardware, is_training)
+        return model, Workload(model, config, style, hardware, is_training=is_training)
     job = with_base_dtype(job, weights, precision)
     outline = build_outline(job, info, is_known=bool(weights and whole), weights=weights)
-    workload = Workload(outline, config, style, hardware, is_training)
+    workload = Workload(outline, config, style, hardware, is_training=is_training)
     workload.frozen = frozen_companions(outline, is_training and needs_reference(job), [])
     with as_trained(outline, config):
         _refuse_if_too_large(job, workload, best_of(workload))
@@ -67,7 +67,8 @@ def choose(job: Job, workload: Workload, world: World) -> Need:
 
 def _has_room_to_spare(workload: Workload) -> bool:
     """Whether even a generous guess changes nothing, so that the seconds of a measurement can be spared."""
-    ddp, room = needs(workload)[0], workload.hardware.room
+    ddp = needs(workload)[0]
+    room = workload.hardware.room
     if not workload.longest:
         return ddp.total < _WORTH_MEASURING * room and workload.config.train.activation_checkpointing != "auto"
     is_limited = workload.config.train.micro_batch_tokens == "auto" and ddp.passes.tokens != useful_tokens(workload)
@@ -76,10 +77,13 @@ def _has_room_to_spare(workload: Workload) -> bool:
 
 def best_of(workload: Workload) -> Need:
     """Return the need of the strategy that distributed.strategy names or would choose."""
-    config, hardware = workload.config, workload.hardware
-    asked, found = config.distributed.strategy, needs(workload)
+    config = workload.config
+    hardware = workload.hardware
+    asked = config.distributed.strategy
+    found = needs(workload)
     obstacles = _obstacles(config) if workload.is_training else []
-    obstacles += ["model.quantize"] * bool(config.model.get("quantize"))
+    if config.model.get("quantize"):
+        obstacles.append("model.quantize")
     if asked in ("fsdp", "hsdp") and obstacles:
         raise UserError(f"distributed.strategy={asked} cannot work with {some(obstacles)}. Leave one of them out.")
     shard_ranks = config.distributed.shard_ranks or hardware.node_ranks
@@ -99,7 +103,8 @@ def _refuse_if_too_large(job: Job, workload: Workload, need: Need) -> None:
     # A pass of several samples may never come, or can be made smaller. The longest sample is sure to come.
     is_unavoidable = workload.has_lengths and need.passes.largest == workload.longest
     is_sure = is_unavoidable and hardware.on_gpu and workload.activations and workload.activations.is_measured
-    size, what = (need.total, "the job") if is_sure else (need.state, "the model's state")
+    size = need.total if is_sure else need.state
+    what = "the job" if is_sure else "the model's state"
     # A host can swap, and its free memory varies, so there only what is far too large is refused.
     if size > hardware.room * (1 if hardware.on_gpu else 2):
         raise UserError(
@@ -122,6 +127,7 @@ def as_trained(model: nn.Module, config: Config) -> Iterator[None]:
 
 
 def _obstacles(config: Config) -> list[str]:
+    """Name the settings in use that a sharded run cannot have."""
     present = {
         "train.invariant": config.train.invariant,
         "distributed.zero": config.distributed.zero,
@@ -134,7 +140,7 @@ def _obstacles(config: Config) -> list[str]:
 
 def _announce(asked: str, need: Need, ddp: Need, room: float) -> None:
     if need.shard_ranks > 1:
-        why = f", since DDP would take {in_gb(ddp.total)} of a rank's {in_gb(room)} GB" * (asked == "auto")
+        why = f", since DDP would take {in_gb(ddp.total)} of a rank's {in_gb(room)} GB" if asked == "auto" else ""
         log.info(
             "%s shards the model over %d ranks%s; a rank's share of its state is %.3g GB",
             need.strategy,
@@ -148,7 +154,8 @@ def _announce(asked: str, need: Need, ddp: Need, room: float) -> None:
 
 def advice(job: Job, workload: Workload) -> str:
     """Name the keys, or the number of ranks, with which the job would fit."""
-    config, hardware = workload.config, workload.hardware
+    config = workload.config
+    hardware = workload.hardware
 
     def fits(changed: Workload) -> bool:
         options = needs(changed)[: 1 if changed.config.model.get("quantize") else None]
@@ -158,13 +165,16 @@ def advice(job: Job, workload: Workload) -> str:
         return replace(workload, hardware=replace(hardware, ranks=ranks))
 
     ways = []
-    blocking = [*_obstacles(config), *["distributed.strategy=ddp"] * (config.distributed.strategy == "ddp")]
+    blocking = _obstacles(config)
+    if config.distributed.strategy == "ddp":
+        blocking.append("distributed.strategy=ddp")
     if blocking and fits(workload):
         ways.append(f"without {' and '.join(blocking)}")
     for options in (_with_smaller_passes(workload), _with_a_smaller_model(job, workload)):
         ways += [f"with {keys}" for keys, changed in options if fits(changed)][:1]
     counts = (2**power for power in range(1, 14) if 2**power > hardware.ranks)
-    ways += [f"on {count} ranks" for count in itertools.islice(filter(lambda count: fits(on(count)), counts), 1)]
+    if enough := next((count for count in counts if fits(on(count))), None):
+        ways.append(f"on {enough} ranks")
     if not ways:
         return "It needs devices with more memory, or smaller blocks in distributed.blocks."
     return f"It would fit {', or '.join(ways)}."
@@ -188,7 +198,8 @@ def _with_smaller_passes(workload: Workload) -> Iterator[tuple[str, Workload]]:
 
 
 def _with_a_smaller_model(job: Job, workload: Workload) -> Iterator[tuple[str, Workload]]:
-    config, settings = workload.config, dict[str, Any]()
+    config = workload.config
+    settings: dict[str, Any] = {}
     if not (is_hub_model(config.model) and config.model.get("pretrained") and workload.is_training):
         return
     is_narrowed = config.model.get("dtype") == "auto" and workload.style.precision == "bf16"

@@ -39,7 +39,9 @@ _COMPILE_WRAPPER = re.compile(r"(?:^|(?<=\.))_orig_mod\.")
 
 @dataclass
 class Weights:
-    source: str
+    """A state dict that was read from files, with whatever they say about its model."""
+
+    source: str  # names them in messages
     files: list[Path]
     state: dict[str, Any]
     info: DataInfo | None = None
@@ -50,9 +52,9 @@ class Weights:
     def of_checkpoint(cls, path: Path, content: dict[str, Any], averaged: bool = False) -> "Weights":
         info = DataInfo(**content["info"]) if "info" in content else None
         rest = {name: part for name, part in content.items() if name not in ("model", "averaged", "optimizer")}
-        return cls(
-            str(path) + ", averaged" * averaged, [path], content["averaged" if averaged else "model"], info, rest
-        )
+        source = f"{path}, averaged" if averaged else str(path)
+        state = content["averaged" if averaged else "model"]
+        return cls(source, [path], state, info=info, checkpoint=rest)
 
     def stamp(self) -> Any:
         """Return a value that is equal on two ranks only if they have read the same files."""
@@ -74,7 +76,8 @@ def read_on_all_ranks(
         weights = read(world.rank == 0)
         return weights and weights.stamp()
 
-    if not (stamp := world.on_first(stamp_of_reading)):
+    stamp = world.on_first(stamp_of_reading)
+    if not stamp:
         return None
     if folder:  # only rank 0 verifies
         folder.damaged = world.on_first(lambda: folder.damaged)
@@ -111,7 +114,8 @@ def _read_shards(index: Path, verify: bool) -> Weights:
 def _read_file(path: Path, verify: bool) -> Weights:
     if path.is_dir():
         for pattern in ("*.safetensors.index.json", "*.index.json", "*.safetensors"):
-            if len(found := list(path.glob(pattern))) == 1:
+            found = list(path.glob(pattern))
+            if len(found) == 1:
                 return _read_file(found[0], verify)
         raise UserError(f"weights={path} is a folder without a single safetensors file or index of them. Name a file.")
     if not path.is_file():

@@ -33,7 +33,8 @@ _NODE_RANKS = 8
 
 
 def run(job: Job, session: Session) -> int:
-    hardware, precision = Hardware.of(session.world), session.precision(job.config)
+    hardware = Hardware.of(session.world)
+    precision = session.precision(job.config)
     asked = job.config.estimate
     if asked.ranks:
         hardware = replace(hardware, ranks=asked.ranks, node_ranks=min(asked.ranks, _NODE_RANKS))
@@ -47,7 +48,8 @@ def run(job: Job, session: Session) -> int:
 def workload_of(job: Job, precision: str, hardware: Hardware) -> Workload:
     """Without training data, assume the longest sample that the settings allow, and the smallest automatic batch."""
     job = with_base_dtype(job, None, precision)
-    config, is_hub = job.config, is_hub_model(job.config.model)
+    config = job.config
+    is_hub = is_hub_model(job.config.model)
     has_data = not is_hub or config.data.get("train") is not None
     source = build_source(job) if has_data else None
     info = source.describe({}) if source else DataInfo()
@@ -74,10 +76,11 @@ def _report(job: Job, precision: str, hardware: Hardware) -> None:
     workload = workload_of(job, precision, hardware)
     with as_trained(workload.model, job.config):
         workload.measure_activations()
-        sizes = [(parameter.numel(), parameter.requires_grad) for parameter in workload.model.parameters()]
+        total = sum(parameter.numel() for parameter in workload.model.parameters())
+        trained = sum(parameter.numel() for parameter in workload.model.parameters() if parameter.requires_grad)
+        ranks = f"{hardware.ranks} ranks" if hardware.ranks > 1 else "1 rank"
         log.info(
-            f"{sum(size for size, _ in sizes):,} parameters ({sum(size for size, trained in sizes if trained):,} "
-            f"trained) in {precision}, on {hardware.ranks} rank{'s' * (hardware.ranks > 1)} with "
+            f"{total:,} parameters ({trained:,} trained) in {precision}, on {ranks} with "
             f"{in_gb(hardware.room)} GB each, in batches of {workload.config.train.batch_size}"
         )
         log.info("%s", table(needs(workload)[: 1 if job.config.model.get("quantize") else None], hardware.room))
@@ -98,7 +101,8 @@ def _conclude(job: Job, workload: Workload, need: Need) -> None:
     log.info("distributed.strategy=%s would choose %s%s.", job.config.distributed.strategy, need.strategy, passes)
     at_start, saving = host_bytes(workload, need)
     log.info(f"A node's host needs {in_gb(at_start)} GB more at the start, and {in_gb(saving)} GB while it saves.")
-    size, keep = checkpoint_bytes(workload), job.config.checkpoint.keep
+    size = checkpoint_bytes(workload)
+    keep = job.config.checkpoint.keep
     log.info(  # best.pt may be an older one, and one more is being written
         f"A checkpoint takes {in_gb(size)} GB of the disk, and with checkpoint.keep={keep} the run takes up to "
         f"{in_gb((keep + 2) * size)} GB."

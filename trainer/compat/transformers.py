@@ -41,6 +41,14 @@ def has_extra_loss(model: Any) -> bool:
     return bool(getattr(config, "output_router_logits", False) or getattr(config, "z_loss_coefficient", 0))
 
 
+def end_tokens(generation_config: Any) -> list[int]:
+    """Return the tokens that stop generation. The config may hold one, several or none."""
+    known = generation_config.eos_token_id
+    if known is None:
+        return []
+    return known if isinstance(known, list) else [known]
+
+
 def attention_of(config: Any) -> str | None:
     """Return the name of the attention function, such as sdpa. A config of another library counts as eager."""
     return getattr(config, "_attn_implementation", "eager")
@@ -107,7 +115,8 @@ def quietly() -> Iterator[None]:
     """Silence transformers, or every rank would print its own progress bars and its own report of the new head."""
     from transformers.utils import logging
 
-    verbosity, has_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    verbosity = logging.get_verbosity()
+    has_bars = logging.is_progress_bar_enabled()
     logging.set_verbosity_error()
     logging.disable_progress_bar()
     try:

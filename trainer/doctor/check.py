@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 
 class Check(NamedTuple):
+    """What one check has found, and what to do about it."""
+
     name: str
     status: str  # pass, warn or fail
     detail: str

@@ -172,10 +172,10 @@ def _step(job: Job, session: Session, prepared: list[Trainer]) -> Check:
 
 
 def _space(name: str, free: int, need: int, remedy: str) -> Check:
-    status = "fail" if free < need else "warn" if free < 2 * need else "pass"
-    return Check(
-        name, status, f"{free / 2**20:,.0f} MB free, about {need / 2**20:,.1f} MB needed", remedy * (status != "pass")
-    )
+    detail = f"{free / 2**20:,.0f} MB free, about {need / 2**20:,.1f} MB needed"
+    if free >= 2 * need:
+        return Check(name, "pass", detail)
+    return Check(name, "fail" if free < need else "warn", detail, remedy)
 
 
 def _bytes_in(tree: Any) -> int:

@@ -35,8 +35,10 @@ from trainer.models.convnet import ConvNet
 from trainer.runtime.session import Session
 from trainer.training.trainer import Trainer
 
-_SHARE, _FITTING = 16, 6  # samples of a step for each rank, and how many of them the cramped model takes at once
-_WARM_UP_STEPS, _TIMED_STEPS = 14, 24  # a graph is replayed from the 13th step on
+_SHARE = 16  # samples of a step for each rank
+_FITTING = 6  # how many of them the cramped model takes at once
+_WARM_UP_STEPS = 14  # a graph is replayed from the 13th step on
+_TIMED_STEPS = 24
 _PHOTOS = 32
 _ALIKE = 1.15  # speeds within this ratio count as equal, since the timings are short
 _REMEDY = "Set train.fast_paths=false, or turn off this one alone with {}."
@@ -67,13 +69,13 @@ def check_fast_paths(job: Job, session: Session, checks: list[Check]) -> None:
         plain = _train(job, session, lambda _: None)
     trials: dict[str, Callable[[str], Check]] = {
         "CUDA graph": lambda name: _verdict(
-            name, plain, _train(job, session, _with_graph), "graph", "train.graph=false"
+            name, plain, _train(job, session, _with_graph), path="graph", key="train.graph=false"
         ),
         "data on the GPU": lambda name: _verdict(
-            name, plain, _train(job, session, _with_resident_data), "resident", "loader.resident_share=0"
+            name, plain, _train(job, session, _with_resident_data), path="resident", key="loader.resident_share=0"
         ),
         "marks": lambda name: _verdict(
-            name, plain, _train(job, session, _with_marks), "marks", "watch.gpu_marks=false"
+            name, plain, _train(job, session, _with_marks), path="marks", key="watch.gpu_marks=false"
         ),
         "micro-batch search": lambda name: _search(name, job, session),
         "decoding on the GPU": lambda name: _decoding(name, job, session),
@@ -114,7 +116,8 @@ def _with_marks(config: Config) -> None:
 
 def _train(job: Job, session: Session, change: Callable[[Config], None]) -> _Run:
     """Train the small job with deterministic kernels, so that only a fast path can make the weights differ."""
-    world, steps = session.world, _WARM_UP_STEPS + _TIMED_STEPS
+    world = session.world
+    steps = _WARM_UP_STEPS + _TIMED_STEPS
     config = Config(
         model={"_target_": "trainer.models.convnet.ConvNet"},
         data={"_target_": "trainer.data.mnist.MnistSample"},
@@ -123,11 +126,14 @@ def _train(job: Job, session: Session, change: Callable[[Config], None]) -> _Run
         train=TrainConfig(_SHARE * world.size, steps_per_epoch=steps, graph=False, deterministic=True),
         watch=copy.copy(job.config.watch),
     )
-    config.loader.resident_share, config.watch.gpu_marks = 0.0, False
+    config.loader.resident_share = 0.0
+    config.watch.gpu_marks = False
     config.distributed.pin_cores = job.config.distributed.pin_cores
     change(config)
     training = Trainer(Job("doctor", config, {}, None, {}, []), session)
-    loader, pending, started = training.loaders["train"], [], 0.0
+    loader = training.loaders["train"]
+    pending = []
+    started = 0.0
     batches = loader.read(
         micro_batch
         for step in range(steps)
@@ -139,7 +145,8 @@ def _train(job: Job, session: Session, change: Callable[[Config], None]) -> _Run
             while len(pending) > (0 if step + 1 in (_WARM_UP_STEPS, steps) else world.steps_ahead):
                 pending.pop(0).result()
             started = time.perf_counter() if step + 1 == _WARM_UP_STEPS else started
-    seconds, is_timed = (time.perf_counter() - started) / _TIMED_STEPS, bool(world.marks.seconds())
+    seconds = (time.perf_counter() - started) / _TIMED_STEPS
+    is_timed = bool(world.marks.seconds())
     gave_way = {
         "graph": training.step.graphed.summary().get("reason"),
         "resident": None if isinstance(loader, ResidentLoader) else "the GPU could not hold or gather the data",
@@ -170,16 +177,19 @@ def _speed(ratio: float) -> str:
 def _search(name: str, job: Job, session: Session) -> Check:
     def run_with(size: int | str) -> _Run:
         def change(config: Config) -> None:
-            config.model["_target_"], config.train.micro_batch_size = f"{__name__}.CrampedNet", size
+            config.model["_target_"] = f"{__name__}.CrampedNet"
+            config.train.micro_batch_size = size
 
         return _train(job, session, change)
 
-    given, found, key = run_with(_FITTING), run_with("auto"), "a number for train.micro_batch_size"
+    given = run_with(_FITTING)
+    found = run_with("auto")
+    key = "a number for train.micro_batch_size"
     if found.micro_batch_size != _FITTING:
         return Check(
             name, "fail", f"it found {found.micro_batch_size}, and {_FITTING} samples fit", _REMEDY.format(key)
         )
-    return _verdict(name, given, found, "search", key, "it found the size that fits, and gives ")
+    return _verdict(name, given, found, path="search", key=key, remark="it found the size that fits, and gives ")
 
 
 def _decoding(name: str, job: Job, session: Session) -> Check:
@@ -214,9 +224,9 @@ def _made_photos(folder: Path) -> OpenSplit:
     """Generate smooth pictures of the size that is usual in ImageNet."""
     random = np.random.default_rng(0)
     for number in range(_PHOTOS):
-        (path := folder / "photos" / str(number % 2) / f"{number}.jpg").parent.mkdir(parents=True, exist_ok=True)
-        Image.fromarray(random.integers(256, size=(30, 40, 3), dtype=np.uint8)).resize((500, 375)).save(
-            path, quality=90
-        )
+        path = folder / "photos" / str(number % 2) / f"{number}.jpg"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        blobs = Image.fromarray(random.integers(256, size=(30, 40, 3), dtype=np.uint8))
+        blobs.resize((500, 375)).save(path, quality=90)
     source = ImageFolder(str(folder / "photos"), val_fraction=0, cache_dir=str(folder / "cache"))
     return OpenSplit.of(source.open("train", source.describe({})))

@@ -18,6 +18,8 @@ _LARGE_NUMBERS = 4 << 20
 
 
 class Link(NamedTuple):
+    """The measured connection between two ranks."""
+
     ranks: tuple[int, int]
     latency_ms: float
     gigabytes_per_second: float
@@ -45,7 +47,8 @@ def measure_links(world: World) -> list[Link]:
 def _bounce(world: World, first: int, second: int, length: int, trips: int) -> tuple[float, bool]:
     """The best one-way time in seconds, and whether the numbers came back as they were sent."""
     sent = torch.arange(1, length + 1, dtype=torch.float32, device=world.device)
-    received, best = torch.zeros_like(sent), float("inf")
+    received = torch.zeros_like(sent)
+    best = float("inf")
     for _ in range(trips + 1):
         started = time.perf_counter()
         if world.rank == first:

@@ -33,7 +33,8 @@ class LanguageTrials:
     def __init__(self, session: Session) -> None:
         import transformers
 
-        self._session, self._world = session, session.world
+        self._session = session
+        self._world = session.world
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(0)
             self._model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**_SHAPE, **_HEADS))
@@ -56,10 +57,12 @@ class LanguageTrials:
         return self._trial(name, "fp32", "distributed.strategy=ddp", is_sharded=True)
 
     def _trial(self, name: str, precision: str, remedy: str, is_tuned: bool = False, is_sharded: bool = False) -> Check:
-        world, model, task = self._world, copy.deepcopy(self._model), CausalLM(DataInfo())
+        world = self._world
+        model = copy.deepcopy(self._model)
+        task = CausalLM(DataInfo())
         config = Config(data={"packing": True}, train=TrainConfig(tuned_step=is_tuned))
         with ExitStack() as undo, world.slow_start():
-            sharding = Sharding(model, config, precision, world.size, world) if is_sharded else None
+            sharding = Sharding(model, config, precision, shard_ranks=world.size, world=world) if is_sharded else None
             if sharding:
                 undo.callback(sharding.close)
                 sharding.apply(restores=False)
@@ -67,7 +70,8 @@ class LanguageTrials:
                 model.to(world.device)
             dtype = DTYPES.get(precision, torch.float32)
             with torch.no_grad(), autocast(precision, world.device):
-                task.prepare(model, Setup(config, world.device, is_sharded, world.all_agree, undo, dtype=dtype))
+                setup = Setup(config, world.device, is_sharded, agree=world.all_agree, undo=undo, dtype=dtype)
+                task.prepare(model, setup)
             if sharding:
                 undo.enter_context(sharding.training_pass())
             with autocast(precision, world.device):
@@ -85,7 +89,8 @@ class LanguageTrials:
     def _error(self, name: str, gradient: Any, sharding: Sharding | None) -> float:
         expected: Tensor = self._expected[name]
         if sharding and name in sharding.names:
-            gradient, expected = gradient.to_local(), sharding.copy_own_rows(expected)
+            gradient = gradient.to_local()
+            expected = sharding.copy_own_rows(expected)
         return relative_error(gradient, expected) if expected.numel() else 0.0
 
 

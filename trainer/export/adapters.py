@@ -19,7 +19,8 @@ from trainer.models.hub.loading import ModelLoader
 from trainer.models.hub.origin import Origin
 from trainer.models.hub.pretrained import merged_base_of, pretrained_of
 
-_WEIGHTS, _CONFIG = "adapter_model.safetensors", "adapter_config.json"
+_WEIGHTS = "adapter_model.safetensors"
+_CONFIG = "adapter_config.json"
 
 
 def merged(model: Any) -> Any:

@@ -67,7 +67,8 @@ class Trial:
             batches = [{"input_ids": torch.tensor([[1, 2, 3, 4]])}]
         elif main_input == "pixel_values":
             side = getattr(self.model.config, "image_size", None)
-            shape = self.input_shape or (3, *[side if isinstance(side, int) else 224] * 2)
+            side = side if isinstance(side, int) else 224
+            shape = self.input_shape or (3, side, side)
             batches = [{"pixel_values": torch.randn(1, *shape, generator=torch.Generator().manual_seed(0))}]
         else:
             batches = self._sound()
@@ -148,7 +149,8 @@ def compare_vectors(trial: Trial, head: Any, prompts: Mapping[str, str], folder:
     exported: Any = SentenceTransformer(str(folder), device="cpu", **options)  # type: ignore[arg-type]
     if exported.similarity_fn_name != head.similarity or exported.max_seq_length != trial.tokenizer.model_max_length:
         raise Differs("it has another similarity or length")
-    found, expected = [], []
+    found = []
+    expected = []
     for role, prompt in prompts.items():
         for text in TRIAL_TEXTS:
             found.append(getattr(exported, f"encode_{role}")(text, convert_to_tensor=True, show_progress_bar=False))

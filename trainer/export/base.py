@@ -36,7 +36,8 @@ _TABLE = "trainer.data.table.Table"
 
 
 def merge_base(job: Job) -> None:
-    folder, model = job.folder, job.config.model
+    folder = job.folder
+    model = job.config.model
     if folder is None or not is_hub_model(model):
         return
     is_same_start = job.saved is not None and job.saved["model"].get("name") == model["name"]
@@ -81,7 +82,8 @@ def _without_its_code(origin: Origin) -> Job:
         raise UserError(f"{origin.name} brings code of its own. If you trust it, set model.trust_remote_code=true.")
     model = {**model, "trust_remote_code": False, "use_kernels": False, "attention": None}
     # Its task and its data are never built. They would be imported only to ask what the model predicts.
-    task, data = job.config.task, job.config.data
+    task = job.config.task
+    data = job.config.data
     if origin.target_kind:
         data = {**data, "_target_": _TABLE, "target_kind": origin.target_kind}
     if not is_option("task", task):
@@ -97,7 +99,8 @@ def _merge_adapters(origin: Origin, base: Origin, target: Path) -> None:
     task: Any = peft.PeftConfig.from_pretrained(origin.name).task_type or "CAUSAL_LM"
     if not (kind := kinds.get(getattr(task, "value", task))):
         raise UserError(f"model.name={origin.name} has the adapters of a classifier. Merge them, or name their run.")
-    published, trust = base.fetch(with_weights=True, is_known=True), {"trust_remote_code": origin.allows_code}
+    published = base.fetch(with_weights=True, is_known=True)
+    trust = {"trust_remote_code": origin.allows_code}
     # Merged into bfloat16 weights, most of a short fine-tune would be rounded away.
     model = getattr(transformers, kind).from_pretrained(published, dtype="float32", use_kernels=False, **trust)
     tokenizer = transformers.AutoTokenizer.from_pretrained(origin.with_tokenizer(published), **trust)

@@ -40,7 +40,8 @@ log = logging.getLogger(__name__)
 
 DESCRIPTION = "ddp_trainer.json"
 # Adapters may change the output by less than the usual tolerance, so the check goes by their change too.
-_SHARE_OF_LEARNED, _ROUNDING = 0.02, 2e-5
+_SHARE_OF_LEARNED = 0.02
+_ROUNDING = 2e-5
 _SHARD_SIZE = "2GB"  # safetensors holds a whole file in memory as it writes
 
 
@@ -59,8 +60,10 @@ def export_folder(job: Job, parts: Trained, output: Path) -> None:
             distance = _TransformersExport(job, parts, aside).write()
         else:
             distance = timm_folder.write(job, parts, aside)
-        prefix = {"prefix": prefix} if (prefix := job.config.data.get("prefix")) else {}
-        write_json(aside / DESCRIPTION, {**parts.info.as_plain_values(), **prefix, "files": sorted(os.listdir(aside))})
+        description = parts.info.as_plain_values()
+        if prefix := job.config.data.get("prefix"):
+            description["prefix"] = prefix
+        write_json(aside / DESCRIPTION, {**description, "files": sorted(os.listdir(aside))})
         for file in aside.rglob("*.safetensors"):  # safetensors makes them unreadable for others, such as a server
             shutil.copymode(aside / DESCRIPTION, file)
     if distance is None:
@@ -92,7 +95,9 @@ class _TransformersExport:
         self._is_alone = job.config.export.adapters == "alone"
         self._limit = TOLERANCE
         kept = job.folder.path / KEPT if job.folder else None
-        self._side_files = self._hub.folder if self._hub else kept if kept and kept.is_dir() else None
+        self._side_files = kept if kept and kept.is_dir() else None
+        if self._hub:
+            self._side_files = self._hub.folder
         self._head: SentenceHead | None = getattr(self._model, "sentence_head", None)
         if isinstance(parts.task.source, Embeddings):
             self._head = parts.task.source.head_of(self._model)
@@ -130,7 +135,8 @@ class _TransformersExport:
     def _trial(self) -> Trial:
         import transformers
 
-        info, data = self._parts.info, self._job.config.data
+        info = self._parts.info
+        data = self._job.config.data
         tokenizer = info.tokenizer
         if tokenizer is None and not self._hub and self._side_files and any(self._side_files.glob("tokenizer*")):
             tokenizer = transformers.AutoTokenizer.from_pretrained(self._side_files, trust_remote_code=False)
@@ -139,7 +145,14 @@ class _TransformersExport:
             tokenizer.model_max_length = Tokenizing.of(info, data["max_length"]).max_length
         images = info.preprocessing if is_built_in(data) and "size" in info.preprocessing else {}
         trust = {"trust_remote_code": self._allows_code}
-        return Trial(self._model, tokenizer, images, info.input_shape, self._side_files, trust)
+        return Trial(
+            self._model,
+            tokenizer,
+            preprocessing=images,
+            input_shape=info.input_shape,
+            side_files=self._side_files,
+            trust=trust,
+        )
 
     def _settle_adapters(self, trial: Trial) -> None:
         expected = trial.outputs(self._model)
@@ -172,7 +185,8 @@ class _TransformersExport:
                 setattr(generation, name, None)
 
     def _save_the_rest(self, trial: Trial) -> None:
-        folder, hub = self._folder, self._hub
+        folder = self._folder
+        hub = self._hub
         if self._is_alone and self._model.can_generate():
             self._model.generation_config.save_pretrained(folder)
         if trial.preprocessing:
@@ -189,10 +203,12 @@ class _TransformersExport:
             self._head.save(folder, self._prompts(trial), trial.tokenizer.model_max_length)
         else:
             (folder / "modules.json").unlink(missing_ok=True)  # the base's, whose weights no longer embed texts
-        library = "peft" if self._is_alone else "sentence-transformers" if self._head else "transformers"
+        library = "sentence-transformers" if self._head else "transformers"
+        if self._is_alone:
+            library = "peft"
         name = hub.origin.name if hub else self._model.config.name_or_path
         published = name if name and adapters.public_name(name) == name else None
-        write_card(folder, self._job, library, published, self._parts.checkpoint.get("step"))
+        write_card(folder, self._job, library, base=published, step=self._parts.checkpoint.get("step"))
 
     def _image_processor(self) -> Any:
         import transformers
@@ -220,5 +236,6 @@ class _TransformersExport:
 
     def _require_near(self, distance: float, remedy: str = "") -> None:
         if math.isnan(distance) or distance > self._limit:
-            remedy = remedy or ". Leave out export.adapters=alone" * self._is_alone
+            if self._is_alone and not remedy:
+                remedy = ". Leave out export.adapters=alone"
             raise Differs(f"it differs from the model by {distance:.2g} of its output{remedy}")

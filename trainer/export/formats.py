@@ -22,6 +22,8 @@ TOLERANCE = 1e-3  # relative to the largest output
 
 @dataclass
 class Exportable:
+    """A model, with all that a writer needs to trace it, describe it and check it."""
+
     model: nn.Module
     metadata: dict[str, Any]
     # The module to trace, its inputs for a given batch size, and the names of its inputs and outputs.

@@ -28,7 +28,8 @@ from trainer.tasks.seq2seq import Seq2Seq
 log = logging.getLogger(__name__)
 
 _TYPES = ("float32", "bfloat16", "float16")
-_SAMPLES, _AT_ONCE = 32, 4  # few, since an export runs on the CPU
+_SAMPLES = 32  # few, since an export runs on the CPU
+_AT_ONCE = 4
 
 
 def dtype_of(job: Job) -> torch.dtype:
@@ -44,9 +45,11 @@ def round_weights(job: Job, parts: Trained, model: nn.Module, parameters: list[n
     if dtype == torch.float32:
         return
     try:
-        batches, reason = _validation_batches(job, parts), "the run has no validation data"
+        batches = _validation_batches(job, parts)
+        reason = "the run has no validation data"
     except UserError as error:  # an export needs no data
-        batches, reason = [], str(error)
+        batches = []
+        reason = str(error)
     before = _loss(parts, model, batches) if batches else None
     for parameter in parameters:
         if not parameter.copy_(parameter.to(dtype)).isfinite().all():

@@ -28,11 +28,14 @@ log = logging.getLogger(__name__)
 
 
 def export(job: Job, weights: Weights | None, output: Path) -> None:
-    parts, extension = load_trained(job, weights), output.suffix.lower()
+    parts = load_trained(job, weights)
+    extension = output.suffix.lower()
     if is_hub_model(job.config.model) and (extension != ".safetensors" or job.config.model.get("lora_rank")):
         raise UserError("this transformers model is exported as a folder. Write output=FOLDER/.")
     metadata = parts.info.as_plain_values()
-    item = Exportable(parts.model, metadata, parts.model, lambda _: (), [], ["output"])
+    item = Exportable(
+        parts.model, metadata, traced=parts.model, inputs=lambda _: (), input_names=[], output_names=["output"]
+    )
     if extension != ".safetensors":
         if dtype_of(job) != torch.float32:
             raise UserError(
@@ -72,9 +75,11 @@ def _describe_inputs(item: Exportable, job: Job, parts: Parts) -> None:
         step = item.traced = _OneToken(parts.model)
         words = len(info.vocabulary)
         item.inputs = lambda size: (torch.randint(words, (size, 1)), torch.randn(size, step.state_size) / 4)
-        item.input_names, item.output_names = ["tokens", "state"], ["logits", "next_state"]
+        item.input_names = ["tokens", "state"]
+        item.output_names = ["logits", "next_state"]
     elif shape := info.input_shape:
-        item.inputs, item.input_names = lambda size: (torch.randn(size, *shape),), ["input"]
+        item.inputs = lambda size: (torch.randn(size, *shape),)
+        item.input_names = ["input"]
     else:
         arguments, keywords = _real_inputs(job, parts)
         example = (*arguments, *keywords.values())
@@ -99,7 +104,8 @@ def _real_inputs(job: Job, parts: Parts) -> tuple[tuple[Tensor, ...], dict[str, 
 class _ByPosition(nn.Module):
     def __init__(self, model: nn.Module, names: list[str]) -> None:
         super().__init__()
-        self.model, self._names = model, names
+        self.model = model
+        self._names = names
         self.eval()
 
     def forward(self, *inputs: Tensor) -> Any:

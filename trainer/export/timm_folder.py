@@ -50,7 +50,7 @@ def write(job: Job, parts: Trained, folder: Path) -> float:
         raise Differs(f"it differs from the model by {distance:.2g} of its output. Name a .pt2 file")
     if licence := model.pretrained_cfg.get("license"):
         (folder / "README.md").write_text(f"---\nlicense: {licence}\n---\n")
-    write_card(folder, job, "timm", published, parts.checkpoint.get("step"))
+    write_card(folder, job, "timm", base=published, step=parts.checkpoint.get("step"))
     return distance
 
 
@@ -62,7 +62,7 @@ def _as_timm_has_it(steps: dict[str, Any]) -> dict[str, Any]:
         "test_input_size": None,
         "crop_pct": 1.0 if resized[0] == size[0] else size[0] / (resized[0] + 1e-6),  # timm rounds the quotient down
         "test_crop_pct": None,
-        "crop_mode": "squash" if steps.get("squash") else "border" if steps.get("border") else "center",
+        "crop_mode": next((mode for mode in ("squash", "border") if steps.get(mode)), "center"),
         "interpolation": steps.get("interpolation", "bilinear"),
         "mean": tuple(steps["mean"]),
         "std": tuple(steps["std"]),

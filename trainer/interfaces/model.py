@@ -114,7 +114,13 @@ class SavedAdapters:
             return sorted({name.partition(mark)[0].removeprefix(PREFIX) for name in state if mark in name})
 
         count = max((len(value) for name, value in state.items() if ".trainable_tokens_delta." in name), default=0)
-        return cls(owners(".lora_"), owners(".modules_to_save."), base.get("tokens"), count, base["fingerprint"])
+        return cls(
+            layers=owners(".lora_"),
+            whole=owners(".modules_to_save."),
+            tokens=base.get("tokens"),
+            token_count=count,
+            fingerprint=base["fingerprint"],
+        )
 
 
 @dataclass

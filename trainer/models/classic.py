@@ -39,13 +39,13 @@ class AlexNet(nn.Sequential):
         require_fraction("model.dropout", dropout)
         channels = _require_side("alexnet", input_shape, 63)
         super().__init__(
-            *_convolution(channels, 64, 11, 4, 2),
+            *_convolution(channels, 64, kernel=11, stride=4, padding=2),
             nn.MaxPool2d(3, 2),
-            *_convolution(64, 192, 5, 1, 2),
+            *_convolution(64, 192, kernel=5, padding=2),
             nn.MaxPool2d(3, 2),
-            *_convolution(192, 384, 3, 1, 1),
-            *_convolution(384, 256, 3, 1, 1),
-            *_convolution(256, 256, 3, 1, 1),
+            *_convolution(192, 384, kernel=3, padding=1),
+            *_convolution(384, 256, kernel=3, padding=1),
+            *_convolution(256, 256, kernel=3, padding=1),
             nn.MaxPool2d(3, 2),
             _PoolToSix(),
             nn.Flatten(),
@@ -111,7 +111,8 @@ class _Residual(nn.Module):
         super().__init__()
         stride = outputs // inputs
         self.body = nn.Sequential(
-            *_convolution(inputs, outputs, 3, stride, 1), *_convolution(outputs, outputs, 3, 1, 1)[:2]
+            *_convolution(inputs, outputs, kernel=3, stride=stride, padding=1),
+            *_convolution(outputs, outputs, kernel=3, padding=1)[:2],
         )
         self.shortcut = nn.Identity() if stride == 1 else nn.Sequential(*_convolution(inputs, outputs, 1, stride)[:2])
 
@@ -126,7 +127,7 @@ class CifarResNet(nn.Sequential):
         require(type(depth) is int and depth >= 8 and depth % 6 == 2, "model.depth", depth, "6n+2, such as 20 or 56")
         widths = [16] + [width for width in (16, 32, 64) for _ in range(depth // 6)]
         super().__init__(
-            *_convolution(_require_side("cifar_resnet", input_shape, 8), 16, 3, 1, 1),
+            *_convolution(_require_side("cifar_resnet", input_shape, 8), 16, kernel=3, padding=1),
             *map(_Residual, widths, widths[1:]),
             nn.AdaptiveAvgPool2d(1),
             nn.Flatten(),

@@ -6,10 +6,13 @@ from torch.nn import functional
 from trainer.config.schema import require_fraction
 from trainer.errors import UserError
 
-_MNIST_SHAPE, _MNIST_CLASSES = [1, 28, 28], 10
+_MNIST_SHAPE = [1, 28, 28]
+_MNIST_CLASSES = 10
 
 
 class ConvNet(nn.Module):
+    """model=convnet: two convolutions and two linear layers, for small images."""
+
     def __init__(self, num_classes: int | None, input_shape: list[int] | None, dropout: float = 0.5) -> None:
         super().__init__()
         require_fraction("model.dropout", dropout)

@@ -50,7 +50,8 @@ class RecurrentModel(nn.Module):
         self, tokens: Tensor, state: list[list[Tensor]] | None = None, decode: bool = True
     ) -> tuple[Tensor, Any]:
         """With `decode=False`, return the features in place of the logits, for a loss that applies the decoder."""
-        features, next_state = self.embedding(tokens), []
+        features = self.embedding(tokens)
+        next_state = []
         for number, layer in enumerate(self.layers):
             features, layer_state = _run_layer(layer, self.dropout(features), state[number] if state else None)
             next_state.append(layer_state)
@@ -59,7 +60,7 @@ class RecurrentModel(nn.Module):
 
 
 def _run_layer(layer: nn.Module, features: Tensor, state: list[Tensor] | None) -> tuple[Tensor, list[Tensor]]:
-    kind, is_lstm = features.device.type, isinstance(layer, nn.LSTM)
+    kind = features.device.type
     dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
     # Under any autocast cuDNN's recurrent layers run in fp16, and bf16 training has no loss scale to protect them.
     if kind == "cuda" and dtype == torch.bfloat16:
@@ -68,5 +69,9 @@ def _run_layer(layer: nn.Module, features: Tensor, state: list[Tensor] | None) -
     # Cast first. torch picks oneDNN by the input's dtype, and it fails if autocast switches to one that the CPU lacks.
     features = features.to(dtype or features.dtype)
     hidden = [part.unsqueeze(0).to(features.dtype) for part in state or []]
-    features, last = layer(features, (tuple(hidden) if is_lstm else hidden[0]) if hidden else None)
-    return features, [part.reshape(-1, part.shape[-1]) for part in (last if is_lstm else [last])]
+    if isinstance(layer, nn.LSTM):
+        features, last = layer(features, tuple(hidden) or None)
+    else:
+        features, only = layer(features, hidden[0] if hidden else None)
+        last = (only,)
+    return features, [part.reshape(-1, part.shape[-1]) for part in last]

@@ -121,7 +121,8 @@ def timm_model(
     info = ModelInfo()
     if pretrained or model.pretrained_cfg.get("fixed_input_size"):
         info = ModelInfo(preprocessing=_timm_preprocessing(resolve_model_data_config(model), options.get("img_size")))
-    if pretrained and num_classes is None and (subset := infer_imagenet_subset(model)):
+    subset = infer_imagenet_subset(model) if pretrained and num_classes is None else None
+    if subset:
         labels = ImageNetInfo(subset)
         ids = labels.label_names()
         classes = [labels.label_name_to_description(label).split(",")[0] for label in ids]

@@ -47,7 +47,8 @@ class Lockstep:
         self._compare()
 
     def _compare(self) -> None:
-        path, self._path = self._path, []
+        path = self._path
+        self._path = []
         digest = hash(tuple(path)) >> 1  # whole numbers hash alike in every process
         extremes = torch.tensor([digest, -digest], device="cpu")
         with self._world.exchanging():

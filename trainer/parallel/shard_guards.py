@@ -55,7 +55,8 @@ class WriteWatch:
     """A gathered weight is a copy, so a change to it is lost when its unit returns."""
 
     def __init__(self, unit: nn.Module, slots: list[Slot]) -> None:
-        self._slots, self._before = slots, list[Any]()
+        self._slots = slots
+        self._before: list[Any] = []
         # torch does not count a write through .data. Only the values show it, and reading them makes the host wait.
         forwards = [code for code in code_of(unit.modules()) if code.co_name != "__init__"]
         self._compares_values = any("data" in code.co_names for code in forwards)

@@ -58,7 +58,12 @@ def units_of(model: Any, classes: list[str]) -> list[nn.Module]:
         return Counter(p for part in module.modules() for p in part.parameters(recurse=False) if is_sharded(p))
 
     everywhere = uses(model)  # a tied weight cannot belong to two units
-    return [unit for unit in dict.fromkeys(units) if (own := uses(unit)) and all(everywhere[p] == own[p] for p in own)]
+
+    def owns_its_weights(unit: nn.Module) -> bool:
+        own = uses(unit)
+        return bool(own) and all(everywhere[parameter] == count for parameter, count in own.items())
+
+    return list(filter(owns_its_weights, dict.fromkeys(units)))
 
 
 class _Root(nn.Module):
@@ -79,9 +84,14 @@ class Sharding:
         """The model is on the host, and its matrices may be placeholders. `shard_ranks` ranks hold one copy of it."""
         if lazy := [name for name, parameter in model.named_parameters() if nn.parameter.is_lazy(parameter)]:
             raise UserError(f"{some(lazy, 2)} is lazy, and so has no shape to shard yet. Give its layer the sizes.")
-        self._model, self._precision, self._world, self._config = model, precision, world, config
-        self.count, self.number = shard_ranks, world.rank % shard_ranks
-        self.is_training_pass = self._is_inside = False
+        self._model = model
+        self._precision = precision
+        self._world = world
+        self._config = config
+        self.count = shard_ranks
+        self.number = world.rank % shard_ranks  # which of the shares this rank holds
+        self.is_training_pass = False
+        self._is_inside = False  # of a call of `gathered`
         self.on_gathered: Callable[[nn.Parameter, nn.Parameter], object] = lambda _sharded, _whole: None
         self.companions: list[Sharding] = []  # those of the frozen modules that a pass also calls
         self._own: dict[Tensor, nn.Parameter] = {}
@@ -89,14 +99,18 @@ class Sharding:
 
     def apply(self, restores: bool) -> None:
         """Shard the model and move it to the device. With `restores`, `close` gives it its former self back."""
-        model, world, device = self._model, self._world, self._world.device
+        model = self._model
+        world = self._world
+        device = self._world.device
         if restores:
             self._undo.callback(_restore, {module: (type(module), _attributes(module)) for module in model.modules()})
-        units, self.root = units_of(model, self._config.distributed.blocks), _Root(model)
+        units = units_of(model, self._config.distributed.blocks)
+        self.root = _Root(model)
         names = {module: name for name, module in model.named_modules()}
         places = [*(names[unit] for unit in units), "the start of a pass"]
         with world.heartbeat.flag("waiting"):
-            self._lockstep, self._mesh = Lockstep(places, world), self._make_mesh()
+            self._lockstep = Lockstep(places, world)
+            self._mesh = self._make_mesh()
         self._undo.callback(dist.destroy_process_group, self._lockstep.group)
         world.heartbeat.signal.sharded = 1
         self._undo.callback(setattr, world.heartbeat.signal, "sharded", 0)
@@ -118,7 +132,8 @@ class Sharding:
     def _make_mesh(self) -> Any:
         from torch.distributed.device_mesh import DeviceMesh
 
-        kind, size = self._world.device.type, self._world.size
+        kind = self._world.device.type
+        size = self._world.size
         ranks = torch.arange(size, device="cpu").view(-1, self.count)
         if len(ranks) == 1:
             return DeviceMesh.from_group(dist.group.WORLD, kind)  # type: ignore[arg-type]
@@ -163,11 +178,13 @@ class Sharding:
             unit.set_unshard_in_backward(False)
         sharded = [(module, name, getattr(module, name)) for module, name, _ in slots]
         unit.register_forward_pre_hook(lambda *_: self._announce(sharded))
-        unit.register_forward_pre_hook((writes := WriteWatch(unit, sharded)).begin)
+        writes = WriteWatch(unit, sharded)
+        unit.register_forward_pre_hook(writes.begin)
         unit.register_forward_hook(writes.end, prepend=True)
         for (_, _, before), (_, _, parameter) in zip(slots, sharded, strict=True):
             own = self._own.setdefault(parameter, nn.Parameter(parameter.detach().to_local()))
-            if (source := sources.pop(before, None)) is not None:
+            source = sources.pop(before, None)
+            if source is not None:
                 self.copy_own_rows(source, own.data)
             before.data = on_host[before] if keeps_values else before.data.new_empty(0)
 
@@ -183,7 +200,8 @@ class Sharding:
         """Do `work`, which may call the model or any part of it. All ranks must call the same blocks."""
         if self._is_inside:
             return work()
-        device, self._is_inside = self._world.device, True
+        device = self._world.device
+        self._is_inside = True
         self._lockstep.begin_pass()
         try:
             with nullcontext() if torch.is_autocast_enabled(device.type) else autocast(self._precision, device):
@@ -191,8 +209,9 @@ class Sharding:
             self._lockstep.end_pass()
         finally:
             self._is_inside = False
-        for unit in () if self.is_training_pass else self._kept:
-            unit.reshard()
+        if not self.is_training_pass:  # no backward pass follows
+            for unit in self._kept:
+                unit.reshard()
         return result
 
     def abandon_pass(self) -> None:

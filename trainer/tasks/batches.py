@@ -37,7 +37,9 @@ class BatchReader:
         ignore_extras: bool = False,
         more_targets: tuple[str, ...] = (),
     ) -> None:
-        self._input_key, self._target_key, self._targets = input_key, target_key, (*TARGET_KEYS, *more_targets)
+        self._input_key = input_key
+        self._target_key = target_key
+        self._targets = (*TARGET_KEYS, *more_targets)
         self._ignores_extras = ignore_extras
 
     def target(self, batch: Any) -> Tensor:
@@ -70,10 +72,12 @@ class BatchReader:
             main = self._find(batch, self._input_key, _INPUT_KEYS, "task.input_key")
             arguments: tuple[Any, ...]
             if main in names[1:]:
-                arguments, keywords = (), {key: value for key, value in rest.items() if takes_any or key in names}
+                arguments = ()
+                keywords = {key: value for key, value in rest.items() if takes_any or key in names}
             else:
                 wanted = rest.keys() - names[:1] if takes_any else names[1:]
-                arguments, keywords = (batch[main],), {k: v for k, v in rest.items() if k in wanted and k != main}
+                arguments = (batch[main],)
+                keywords = {k: v for k, v in rest.items() if k in wanted and k != main}
             if not self._ignores_extras:
                 refuse_unused(rest.keys() - {main, *keywords})
             return arguments, {**keywords, **{key: value for key, value in others.items() if key != main}}

@@ -19,6 +19,8 @@ from trainer.tasks.batches import BatchReader, shape_mismatch
 
 
 class Classification(nn.Module, SupervisedTask):
+    """task=classification: one class for each sample, or for each place of a sequence."""
+
     reader: BatchReader
     class_weights: Tensor | None
 
@@ -45,9 +47,12 @@ class Classification(nn.Module, SupervisedTask):
         require(usable, "task.class_weights", class_weights, "a list with a number, 0 or more, for each class")
         self.register_buffer("class_weights", None if class_weights is None else torch.tensor(class_weights).float())
         self.reader = BatchReader(input_key, target_key, ignore_extras)
-        self._smoothing, self._aux_weight = label_smoothing, aux_weight
-        self._mixup, self._cutmix = mixup, cutmix
-        self._names, self._macro_f1 = info.classes or [], macro_f1
+        self._smoothing = label_smoothing
+        self._aux_weight = aux_weight
+        self._mixup = mixup
+        self._cutmix = cutmix
+        self._names = info.classes or []
+        self._macro_f1 = macro_f1
         self._classes: list[int] = []  # holds the model's number of classes after its first call
 
     def check(self, batch: Any) -> None:
@@ -99,7 +104,8 @@ class Classification(nn.Module, SupervisedTask):
         if self._macro_f1:
             metrics["_classes"] = scores.class_counts(logits.argmax(1), labels, logits.shape[1])
         decisions = (logits, labels) if labels.ndim == 1 else None
-        count, scored = (labels != IGNORED_LABEL).sum(), (logits.float().softmax(1), labels)
+        count = (labels != IGNORED_LABEL).sum()
+        scored = (logits.float().softmax(1), labels)
         return Outcome(loss, count, metrics, weight=weight, decisions=decisions, scored=scored)
 
     def summarize(self, means: dict[str, Any]) -> dict[str, float]:
@@ -144,7 +150,8 @@ class Classification(nn.Module, SupervisedTask):
         """Mix each sample with its neighbour in the micro-batch. Return the mixture and the two labels' shares."""
         sides = inputs.shape[-2:]
         drawn = draw_on_host(lambda: self._draw(sides), inputs.device)
-        mixed, neighbours = inputs, inputs.roll(1, 0)
+        mixed = inputs
+        neighbours = inputs.roll(1, 0)
         if self._mixup:
             mixed = torch.lerp(neighbours, inputs, drawn[2].to(inputs.dtype))
         if self._cutmix:
@@ -174,13 +181,17 @@ def _is_weight(value: Any) -> bool:
 
 
 def _span(length: int, side: float) -> tuple[int, int]:
-    centre, half = random.randrange(length), round(length * side / 2)
+    centre = random.randrange(length)
+    half = round(length * side / 2)
     return max(centre - half, 0), min(centre + half, length)
 
 
 def _blend(terms: list[tuple[Tensor, Tensor | float]]) -> Tensor:
-    first, *rest = (
-        term * factor.float() if isinstance(factor, Tensor) else term if factor == 1.0 else term * factor
-        for term, factor in terms
-    )
+    first, *rest = (_scaled(term, factor) for term, factor in terms)
     return sum(rest, first)
+
+
+def _scaled(term: Tensor, factor: Tensor | float) -> Tensor:
+    if isinstance(factor, Tensor):
+        return term * factor.float()
+    return term if factor == 1.0 else term * factor  # the usual case takes no kernel

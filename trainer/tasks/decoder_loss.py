@@ -27,9 +27,12 @@ class DecoderLoss(torch.autograd.Function):
         # The bias is one more column, so that the matrix products yield its gradient too.
         inputs = torch.cat([features.to(dtype), torch.ones_like(counted, dtype=dtype)], dim=1)
         table = weight.new_empty((len(weight), inputs.shape[1]), dtype=dtype)
-        table[:, :-1], table[:, -1] = weight, bias
+        table[:, :-1] = weight
+        table[:, -1] = bias
         rows = max(1, _BLOCK_ENTRIES // len(weight))
-        chosen, feature_gradients, table_gradient = [], [], None
+        chosen = []
+        feature_gradients = []
+        table_gradient = None
         for block, column, mask in zip(inputs.split(rows), columns.split(rows), counted.split(rows), strict=True):
             errors = block @ table.T
             torch.softmax(errors, dim=1, out=errors)

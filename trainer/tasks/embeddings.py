@@ -45,7 +45,8 @@ class Vectors:
         return self.tokenizing.for_classifier([self.prompt + str(cell_of(question, self.column))])["input_ids"][0]
 
     def answer(self, model: Any, texts: list[list[int]]) -> list[dict[str, Any]]:
-        tokenizer, device = self.tokenizing.tokenizer, next(model.parameters()).device
+        tokenizer = self.tokenizing.tokenizer
+        device = next(model.parameters()).device
         inputs = {name: value.to(device) for name, value in padded(texts, tokenizer.pad_token_id or 0, "right").items()}
         vectors = vectors_of(model, self.head, inputs, prompt_length(tokenizer, self.prompt))
         return [{"vector": list(map(rounded, vector))} for vector in vectors.tolist()]
@@ -72,7 +73,8 @@ class Embeddings(WholeBatch, BuiltInTask):
         return head
 
     def prepare(self, model: nn.Module, setup: Setup) -> None:
-        data, head = setup.config.data, self.head_of(model)
+        data = setup.config.data
+        head = self.head_of(model)
         from sentence_transformers import SimilarityFunction  # after the head, which says if it is not installed
 
         tokenizing = Tokenizing.of(self._info, data.get("max_length"))

@@ -17,8 +17,8 @@ def read_scheme(classes: list[str]) -> Scheme:
     """Return an empty scheme for tags that mark no entities, such as parts of speech."""
     names = [name for name in classes if name.lower() not in _OUTSIDE]
     for form in _FORMS:
-        matches = {name: found for name in names if (found := re.fullmatch(form, name))}
-        parts = {name: (found["place"].upper(), found["type"] or _UNTYPED) for name, found in matches.items()}
+        matches = {name: re.fullmatch(form, name) for name in names}
+        parts = {name: (found["place"].upper(), found["type"] or _UNTYPED) for name, found in matches.items() if found}
         scheme = {name: (_PLACES[place], kind) for name, (place, kind) in parts.items() if place in _PLACES}
         is_whole = len(scheme) == len(names) > 0
         has_typed_beginning = any(place == "B" and kind != _UNTYPED for place, kind in scheme.values())

@@ -22,7 +22,8 @@ class LanguageModel(BuiltInTask):
     """Trains a model that maps (tokens, state) to (logits, state)."""
 
     def __init__(self, info: DataInfo, fused_loss: bool = True) -> None:
-        self._vocabulary, self._level = info.vocabulary, info.preprocessing.get("level", "word")
+        self._vocabulary = info.vocabulary
+        self._level = info.preprocessing.get("level", "word")
         self._fused_loss = fused_loss
         self._model_can_fuse: bool | None = None
 
@@ -30,12 +31,14 @@ class LanguageModel(BuiltInTask):
         tokens, targets = batch
         if self._model_can_fuse is None:
             self._model_can_fuse = _inspect(model, tokens, targets)
-        targets, kind = targets.flatten(), tokens.device.type
+        targets = targets.flatten()
+        kind = tokens.device.type
         dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
         # fp16 has too small a range for the probabilities of rare words.
         if model.training and self._fused_loss and self._model_can_fuse and dtype != torch.float16:
             features, state = model(tokens, state, decode=False)
-            weight, bias = model.decoder.weight, model.decoder.bias
+            weight = model.decoder.weight
+            bias = model.decoder.bias
             with torch.autocast(kind, enabled=False):
                 loss = DecoderLoss.apply(features.flatten(0, 1), weight, bias, targets, dtype or weight.dtype)
         else:
@@ -47,7 +50,9 @@ class LanguageModel(BuiltInTask):
         return {"perplexity": perplexity(means["loss"])}
 
     def show(self, model: nn.Module) -> str:
-        return self.continue_text(model, "", _SAMPLE_TOKENS[self._level], 1.0, 0) if self._vocabulary else ""
+        if not self._vocabulary:
+            return ""
+        return self.continue_text(model, "", _SAMPLE_TOKENS[self._level], 1.0, 0)
 
     @torch.no_grad()
     def continue_text(self, model: nn.Module, prompt: str, count: int, temperature: float, seed: int) -> str:
@@ -55,14 +60,20 @@ class LanguageModel(BuiltInTask):
         assert self._vocabulary
         numbers = {word: number for number, word in enumerate(self._vocabulary)}
         given = [word for line in prompt.split("\n") for word in (END_OF_LINE, *split_line(line, self._level))]
-        device, generator = next(model.parameters()).device, torch.Generator().manual_seed(seed)
-        tokens, state, text = [numbers.get(word, numbers[UNKNOWN]) for word in given], None, prompt
+        device = next(model.parameters()).device
+        generator = torch.Generator().manual_seed(seed)
+        tokens = [numbers.get(word, numbers[UNKNOWN]) for word in given]
+        state = None
+        text = prompt
         for _ in range(count):
             logits, state = model(torch.tensor([tokens], device=device), state)
             tokens = [_draw(logits[0, -1].double().cpu().nan_to_num(), temperature, generator)]
             word = self._vocabulary[tokens[0]]
             needs_blank = self._level == "word" and text and not text[-1].isspace()
-            text += "\n" if word == END_OF_LINE else f" {word}" if needs_blank else word
+            if word == END_OF_LINE:
+                text += "\n"
+            else:
+                text += f" {word}" if needs_blank else word
         return text
 
 

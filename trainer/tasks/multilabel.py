@@ -16,6 +16,8 @@ from trainer.tasks.batches import BatchReader, shape_mismatch
 
 
 class Multilabel(SupervisedTask):
+    """task=multilabel: each label is a yes or a no of its own."""
+
     reader: BatchReader
     needs = TaskNeeds(target="labels")
 
@@ -28,11 +30,9 @@ class Multilabel(SupervisedTask):
         ignore_extras: bool = False,
     ) -> None:
         require_fraction("task.threshold", threshold)
-        self.reader, self._threshold, self._names = (
-            BatchReader(input_key, target_key, ignore_extras),
-            threshold,
-            info.classes or [],
-        )
+        self.reader = BatchReader(input_key, target_key, ignore_extras)
+        self._threshold = threshold
+        self._names = info.classes or []
 
     def check(self, batch: Any) -> None:
         targets = self.reader.target(batch)
@@ -40,14 +40,16 @@ class Multilabel(SupervisedTask):
             raise UserError("task=multilabel needs a 0 or a 1 for each label, not the labels' numbers.")
 
     def __call__(self, model: nn.Module, batch: Any, state: Any) -> Outcome:
-        targets, (arguments, keywords) = self.reader.target(batch), self.reader.inputs(batch, model)
+        targets = self.reader.target(batch)
+        arguments, keywords = self.reader.inputs(batch, model)
         logits = self.reader.outputs(model(*arguments, **keywords))[0].float()
         if logits.shape != targets.shape or logits.ndim != 2:
             raise shape_mismatch(logits, targets, "task=multilabel needs (batch, labels) for both.")
         loss = functional.binary_cross_entropy_with_logits(logits, targets.float(), reduction="sum") / logits.shape[1]
         if model.training:
             return Outcome(loss, len(targets))
-        chances, truth = logits.sigmoid(), targets >= 0.5
+        chances = logits.sigmoid()
+        truth = targets >= 0.5
         chosen = chances >= self._threshold
         counts = {"_labels": torch.stack([chosen & truth, chosen, truth]).sum(1)}
         return Outcome(

@@ -16,6 +16,8 @@ _LOSSES: dict[str, Any] = {"mse": functional.mse_loss, "mae": functional.l1_loss
 
 
 class Regression(SupervisedTask):
+    """task=regression: the squared, the absolute or the Huber error of numbers."""
+
     reader: BatchReader
     needs = TaskNeeds(target="number")
 

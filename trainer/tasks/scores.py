@@ -11,7 +11,8 @@ from torch import Tensor
 def class_counts(predicted: Tensor, labels: Tensor, classes: int) -> Tensor:
     """Count each class's true positives, predictions and labels, as three rows. Negative labels are left out."""
     counted = (labels >= 0).flatten()
-    predicted, labels = predicted.flatten(), labels.flatten().clamp(min=0)
+    predicted = predicted.flatten()
+    labels = labels.flatten().clamp(min=0)
     counts = torch.zeros(3, classes, dtype=torch.int64, device=labels.device)
     counts[0].index_add_(0, labels, (counted & (predicted == labels)).long())
     counts[1].index_add_(0, predicted, counted.long())

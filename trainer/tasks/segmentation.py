@@ -15,6 +15,8 @@ from trainer.tasks.batches import BatchReader, shape_mismatch
 
 
 class Segmentation(SupervisedTask):
+    """task=segmentation: one class for each pixel. The logits are enlarged to the size of the mask."""
+
     reader: BatchReader
 
     def __init__(
@@ -25,10 +27,8 @@ class Segmentation(SupervisedTask):
         target_key: str | None = None,
         ignore_extras: bool = False,
     ) -> None:
-        self.reader, self._aux_weight = (
-            BatchReader(input_key, target_key, ignore_extras, more_targets=("mask", "masks")),
-            aux_weight,
-        )
+        self.reader = BatchReader(input_key, target_key, ignore_extras, more_targets=("mask", "masks"))
+        self._aux_weight = aux_weight
         self._ignored = IGNORED_LABEL if ignore_index is None else ignore_index
         self._classes = 0  # the model's number of classes, known after its first call
 
@@ -50,7 +50,8 @@ class Segmentation(SupervisedTask):
         return labels.masked_fill(labels == self._ignored, IGNORED_LABEL)
 
     def __call__(self, model: nn.Module, batch: Any, state: Any) -> Outcome:
-        labels, (arguments, keywords) = self._labels(batch), self.reader.inputs(batch, model)
+        labels = self._labels(batch)
+        arguments, keywords = self.reader.inputs(batch, model)
         logits, auxiliary = self.reader.outputs(model(*arguments, **keywords))
         auxiliary = auxiliary if model.training else []
         labels = labels.squeeze(1) if labels.ndim == logits.ndim else labels
@@ -60,7 +61,8 @@ class Segmentation(SupervisedTask):
         if not self._classes:
             self._classes = logits.shape[1]
             self.check(batch)
-        logits, count = _enlarged(logits, labels.shape[1:]), (labels != IGNORED_LABEL).sum()
+        logits = _enlarged(logits, labels.shape[1:])
+        count = (labels != IGNORED_LABEL).sum()
         loss = _summed_loss(logits, labels)
         for head in auxiliary:
             loss = loss + self._aux_weight * _summed_loss(_enlarged(head, labels.shape[1:]), labels)

@@ -9,12 +9,13 @@ from typing import Any
 import torch
 from torch import nn
 
+from trainer.compat.transformers import end_tokens
 from trainer.config.schema import require, require_int
 from trainer.errors import UserError
 from trainer.interfaces.task import BuiltInTask, Setup, TaskNeeds
 from trainer.protocols import IGNORED_LABEL, DataInfo, Outcome
 from trainer.splits.questions import cell_of
-from trainer.tasks.language.generation import Generation, padded, stop_tokens_of
+from trainer.tasks.language.generation import Generation, padded
 from trainer.text.tokenizer import Tokenizing
 
 _PACKAGES = {"chrf": ("sacrebleu", "sacrebleu"), "rouge": ("rouge_score", "rouge-score")}
@@ -23,6 +24,8 @@ _SHOWN_INPUTS = 3
 
 @dataclass
 class Outputs:
+    """Generates the output for each input text, for command=predict and for the scores."""
+
     tokenizing: Tokenizing
     generation: Generation
     beams: int | None
@@ -36,7 +39,8 @@ class Outputs:
         return self.generate(model, padded(inputs, self.tokenizing.tokenizer.pad_token_id or 0, "right"))
 
     def generate(self, model: Any, inputs: dict[str, torch.Tensor]) -> list[dict[str, Any]]:
-        tokenizer, stops = self.tokenizing.tokenizer, set(stop_tokens_of(model))
+        tokenizer = self.tokenizing.tokenizer
+        stops = set(end_tokens(model.generation_config))
         generation = self.generation.at_most(tokenizer.model_max_length - 1)
         rows = generation.generate(model, inputs, **({"num_beams": self.beams} if self.beams else {}))
         texts = tokenizer.batch_decode(rows, skip_special_tokens=True)
@@ -48,6 +52,8 @@ class Outputs:
 
 
 class Seq2Seq(BuiltInTask):
+    """task=seq2seq: trains on the model's own loss, and scores the texts that it generates."""
+
     needs = TaskNeeds(target="sequence", raw_inputs=True)
     predictor: Outputs
 
@@ -55,19 +61,27 @@ class Seq2Seq(BuiltInTask):
         require(metric is None or metric in _PACKAGES, "task.metric", metric, "chrf, rouge or null")
         if beams is not None:
             require_int("task.beams", beams, 1)
-        self._info, self._metric, self._beams = info, metric, beams
+        self._info = info
+        self._metric = metric
+        self._beams = beams
         self._shown: list[list[int]] = []
 
     def prepare(self, model: nn.Module, setup: Setup) -> None:
-        data, is_scored = setup.config.data, setup.config.command != "predict"
+        data = setup.config.data
+        is_scored = setup.config.command != "predict"
         if is_scored and self._metric and not importlib.util.find_spec(_PACKAGES[self._metric][0]):
             raise UserError(
                 f"task.metric={self._metric} needs the seq2seq extra: pip install {_PACKAGES[self._metric][1]}."
             )
-        generation = replace(Generation.of(setup), **({"temperature": 0.0} if is_scored else {}))  # type: ignore[arg-type]
+        generation = Generation.of(setup)
+        if is_scored:
+            generation = replace(generation, temperature=0.0)
         tokenizing = Tokenizing.of(self._info, data.get("max_length"))
-        self.predictor = Outputs(tokenizing, generation, self._beams, data.get("input"), data.get("prefix") or "")
-        if setup.first_batch and "attention_mask" in (batch := setup.first_batch(_SHOWN_INPUTS)):
+        self.predictor = Outputs(
+            tokenizing, generation, self._beams, column=data.get("input"), prefix=data.get("prefix") or ""
+        )
+        batch = setup.first_batch(_SHOWN_INPUTS) if setup.first_batch else {}
+        if "attention_mask" in batch:
             rows = zip(batch["input_ids"], batch["attention_mask"], strict=True)
             self._shown = [row[mask.bool()].tolist() for row, mask in rows]
 

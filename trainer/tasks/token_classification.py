@@ -63,12 +63,15 @@ class Tags:
         row["entities"] = []
         for kind, first, end in entities(tags, scheme):
             if words := [piece for piece in sentence.pieces[first:end] if piece.is_word]:
-                start, stop = words[0].start, words[-1].stop
+                start = words[0].start
+                stop = words[-1].stop
                 row["entities"].append({"type": kind, "text": sentence.text[start:stop], "start": start, "end": stop})
         return row
 
 
 class TokenClassification(BuiltInTask):
+    """task=token_classification: the cross-entropy of each word's tag, and the F1 score of whole entities."""
+
     needs = TaskNeeds(target="tags", raw_inputs=True)
     monitor = "f1"
     predictor: Tags
@@ -104,11 +107,16 @@ class TokenClassification(BuiltInTask):
         scheme = read_scheme(classes)
         if not scheme:
             return {}
-        true, given = list[str](), list[str]()
+        true: list[str] = []
+        given: list[str] = []
         for pairs, continues in zip(per_sample["pairs"], per_sample["continues"], strict=True):
-            for tags, side in ((true, 0), (given, 1)):
-                tags += [""] * (not continues) + [classes[pair[side]] for pair in pairs]
-        wanted, found = set(entities(true, scheme)), set(entities(given, scheme))
+            if not continues:  # no entity reaches from one sentence into the next
+                true.append("")
+                given.append("")
+            true += [classes[label] for label, _ in pairs]
+            given += [classes[best] for _, best in pairs]
+        wanted = set(entities(true, scheme))
+        found = set(entities(given, scheme))
         right = len(wanted & found)
         return {
             "f1": 2 * right / max(len(wanted) + len(found), 1),

@@ -3,6 +3,7 @@
 import math
 import re
 import shutil
+from dataclasses import replace
 
 import chat_models
 import pytest
@@ -10,9 +11,11 @@ import torch
 import transformers
 from harness import checkpoint, metrics, summary
 from inprocess import here
+from torch.nn import functional
 
 import trainer
 from trainer.errors import UserError
+from trainer.tasks.preference import PairLoss, PreferenceTask
 
 DPO = ("experiment=dpo", "data.train=t.jsonl", "data.val=t.jsonl", "train.precision=fp32", "predict.tokens=2")
 FAST = ("optimizer.lr=0.01", "schedule=constant", "train.batch_size=4")
@@ -71,6 +74,30 @@ def test_a_run_keeps_its_reference_and_refuses_another(start):
     shutil.rmtree("start")
     here("run.dir=a", "train.max_steps=null")
     assert summary("a")["val"] == summary("whole")["val"]
+
+
+class MeanLogProbability(PreferenceTask):
+    needs = replace(PreferenceTask.needs, reference=False)
+
+    def loss(self, pairs):
+        chosen, rejected = (pairs.log_probabilities() / pairs.lengths()).unbind(1)
+        return PairLoss(-functional.logsigmoid(chosen - rejected), chosen, rejected)
+
+
+def test_another_loss_is_one_method_and_may_go_without_a_reference():
+    model, own = chat_models.saved()
+    chat_models.write("t.jsonl", [{"prompt": "it is", "chosen": " so so", "rejected": " no"}])
+    here(*DPO, "model.name=base", "task=custom", f"task._target_={__name__}.MeanLogProbability", "run.dir=a")
+    rewards = []
+    for text in ("it is so so", "it is no"):
+        tokens = torch.tensor([[*own(text)["input_ids"], own.eos_token_id]])
+        labels = tokens.clone()
+        labels[:, : len(own("it is")["input_ids"])] = -100
+        rewards.append(-model(tokens, labels=labels).loss)
+    first = metrics("a")[0]
+    assert first["train/reward_chosen"] == pytest.approx(rewards[0].item(), abs=1e-5)
+    assert first["train/loss"] == pytest.approx(-functional.logsigmoid(rewards[0] - rewards[1]).item(), abs=1e-5)
+    assert "frozen" not in checkpoint("a")
 
 
 def test_the_routers_loss_is_added():

@@ -91,7 +91,7 @@ def measure(
             undo.callback(torchs_log.setLevel, torchs_log.level)
             torchs_log.setLevel(logging.CRITICAL)
             # The pass gets a copy, since adapters on experts do not survive the swap of their parameters.
-            return _dry_pass(outline_of(outline()), shape, classes, style, undo)
+            return _dry_pass(outline_of(outline()), shape, classes, style, undo=undo)
     except Exception as error:  # it may be anything that a model raises
         log.info("a pass on fake tensors failed: %s", headline(error), extra={"file_only": True})
         return None

@@ -65,8 +65,11 @@ def needs(workload: Workload) -> list[Need]:
     """Return the need of each strategy that this many ranks allow, with the least communication first."""
     ranks = workload.hardware.ranks
     shard_ranks = workload.config.distributed.shard_ranks or workload.hardware.node_ranks
-    options = {"ddp": 1, **({"hsdp": shard_ranks} if 1 < shard_ranks < ranks and not ranks % shard_ranks else {})}
-    options |= {"fsdp": ranks} if ranks > 1 else {}
+    options = {"ddp": 1}
+    if 1 < shard_ranks < ranks and ranks % shard_ranks == 0:
+        options["hsdp"] = shard_ranks
+    if ranks > 1:
+        options["fsdp"] = ranks
     return [need_of(workload, name, count) for name, count in options.items()]
 
 
@@ -110,7 +113,9 @@ def _saved_weights(workload: Workload) -> float:
 
 
 def _copies_under_ddp(workload: Workload, trained: float) -> float:
-    train, model, ranks = workload.config.train, workload.model, workload.hardware.ranks
+    train = workload.config.train
+    model = workload.model
+    ranks = workload.hardware.ranks
     if not workload.is_training:
         return 0
     # Until a step's last pass, the gradients add up beside the buckets. A step of one pass has them in the buckets.
@@ -125,7 +130,8 @@ def _copies_under_ddp(workload: Workload, trained: float) -> float:
 
 def _gathered(workload: Workload) -> float:
     """The rest of the model with its gradients, two units, and one unit's gradients on their way to the others."""
-    model, is_trained = workload.model, set(_trained(workload))
+    model = workload.model
+    is_trained = set(_trained(workload))
 
     def size(module: nn.Module) -> float:
         return sum(_bytes(p) for p in module.parameters() if is_sharded(p))
@@ -148,21 +154,21 @@ def _samples_in_a_pass(workload: Workload) -> int:
 
 def _plan_passes(workload: Workload, spare: float) -> Passes:
     """Fit the passes into `spare` bytes, with as little recomputing as the settings allow."""
-    config, activations, longest = workload.config, workload.activations, workload.longest or 1
-    recomputes = config.train.activation_checkpointing or False
-    if config.model.get("gradient_checkpointing"):
-        recomputes = True
-    elif recomputes == "auto" and not find_blocks(workload.model, config.distributed.blocks):
-        recomputes = False
+    activations = workload.activations
+    longest = workload.longest or 1
+    recomputes = _recomputing(workload)
     largest = _samples_in_a_pass(workload) * longest
     if activations is None:
         return Passes(None, largest, 0 if recomputes is True else math.inf)
-    fitting = max(int(spare / activations.kept), 0)
+
+    fitting = max(int(spare / activations.kept), 0)  # the largest pass that can keep all its activations
     above: float = fitting if recomputes else math.inf
-    tokens = config.train.micro_batch_tokens if workload.longest else None
+    tokens = workload.config.train.micro_batch_tokens if workload.longest else None
     wanted = min(largest, _LEAST_USEFUL_TOKENS, tokens if type(tokens) is int else largest)
-    if recomputes is True or (recomputes and fitting < wanted):
-        above, fitting = 0, max(int(spare / activations.recomputed), 0)
+    if recomputes is True or (recomputes and fitting < wanted):  # then every pass recomputes, and can be larger
+        above = 0
+        fitting = max(int(spare / activations.recomputed), 0)
+
     if tokens == "auto":
         tokens = _budget(workload, fitting, longest)
     if tokens:
@@ -171,6 +177,16 @@ def _plan_passes(workload: Workload, spare: float) -> Passes:
     if largest > above:
         memory = max(memory, activations.recomputed * largest)
     return Passes(tokens, largest, above, memory)
+
+
+def _recomputing(workload: Workload) -> bool | str:
+    """Return whether passes recompute their blocks, or `auto` if only those do that would not fit otherwise."""
+    config = workload.config
+    if config.model.get("gradient_checkpointing"):
+        return True
+    if config.train.activation_checkpointing == "auto" and not find_blocks(workload.model, config.distributed.blocks):
+        return False
+    return config.train.activation_checkpointing or False
 
 
 def _budget(workload: Workload, fitting: int, longest: int) -> int:
@@ -196,7 +212,8 @@ def checkpoint_bytes(workload: Workload) -> float:
 
 def host_bytes(workload: Workload, need: Need) -> tuple[float, float]:
     """Return what a node's host holds beside the ranks' state: while the job starts, and while it saves."""
-    model, node_ranks = workload.config.model, workload.hardware.node_ranks
+    model = workload.config.model
+    node_ranks = workload.hardware.node_ranks
     sizes = [4 * p.numel() for module in (workload.model, *workload.frozen) for p in module.parameters() if _bytes(p)]
     # Pretrained weights go from their mapped file to the device, one tensor at a time.
     at_start = max(sizes, default=0) if is_hub_model(model) and model.get("pretrained") else sum(sizes)
@@ -204,11 +221,9 @@ def host_bytes(workload: Workload, need: Need) -> tuple[float, float]:
 
 
 def in_gb(size: float) -> str:
-    return (
-        f"{size / GB:,.0f}"
-        if size >= 100 * GB
-        else np.format_float_positional(size / GB, 3, fractional=False, trim="-")
-    )
+    if size >= 100 * GB:
+        return f"{size / GB:,.0f}"
+    return np.format_float_positional(size / GB, 3, fractional=False, trim="-")
 
 
 def table(found: list[Need], room: float) -> str:
@@ -217,8 +232,14 @@ def table(found: list[Need], room: float) -> str:
     for need in found:
         parts = need.weights, need.gradients, need.optimizer, need.copies, need.passes.memory, need.total
         sizes = ("?" if part is None else in_gb(part) for part in parts)
-        rows.append([need.strategy, *sizes, "yes" if need.fits(room) else "barely" if need.total <= room else "no"])
+        rows.append([need.strategy, *sizes, _whether_it_fits(need, room)])
     return aligned([head, *rows])
+
+
+def _whether_it_fits(need: Need, room: float) -> str:
+    if need.fits(room):
+        return "yes"
+    return "barely" if need.total <= room else "no"
 
 
 def describe(passes: Passes) -> str:

@@ -98,5 +98,6 @@ def _plan(workload: Workload, shard_ranks: int, kept: int | None) -> Passes:
 
 def last_failure(folder: RunFolder) -> tuple[int, int] | None:
     """If the run's last attempt ran out of memory under a budget, return its step and that budget."""
-    failure, tokens = read_json(folder.failure), read_json(folder.summary).get("settled", {}).get(_KEY)
+    failure = read_json(folder.failure)
+    tokens = read_json(folder.summary).get("settled", {}).get(_KEY)
     return (failure.get("step") or 1, tokens) if failure.get("kind") == "out_of_memory" and tokens else None

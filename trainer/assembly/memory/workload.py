@@ -99,7 +99,8 @@ def longest_sample(config: Config, model: Any, split: OpenSplit) -> int | None:
 
 def longest_allowed(config: Config, model: Any) -> int | None:
     """Return the most tokens that a sample can have, from the settings alone."""
-    if (settings := text_config(model)) is None:
+    settings = text_config(model)
+    if settings is None:
         return None
     is_table = is_built_in(config.data) and "train_on" not in config.data
     usual = tokenizer.USUAL_LENGTH if is_table else chats.USUAL_LENGTH

@@ -20,7 +20,8 @@ def install_template(tokenizer: Any, text: str, will_learn: bool) -> list[int]:
         log.info("the model has no chat template, so it learns ChatML. To choose another, set data.chat_template.")
     if is_new:
         begins = tokenizer.bos_token_id is not None and added_around(tokenizer)[0] == [tokenizer.bos_token_id]
-        tokenizer.chat_template = text or "{{- bos_token }}" * begins + DEFAULT
+        opening = "{{- bos_token }}" if begins else ""
+        tokenizer.chat_template = text or opening + DEFAULT
     template = ChatTemplate(tokenizer)
     wanted = [*(token for token in template.control_tokens() if re.fullmatch(r"<\|.+\|>", token)), *template.ends]
     missing = [token for token in dict.fromkeys(wanted) if token not in tokenizer.added_tokens_encoder]
@@ -35,5 +36,6 @@ def install_template(tokenizer: Any, text: str, will_learn: bool) -> list[int]:
 
 def template_tokens(tokenizer: Any) -> list[int]:
     """Return the tokens by which the template marks its turns."""
-    template, added = ChatTemplate(tokenizer), tokenizer.added_tokens_encoder
+    template = ChatTemplate(tokenizer)
+    added = tokenizer.added_tokens_encoder
     return [added[token] for token in (*template.control_tokens(), *template.ends) if token in added]

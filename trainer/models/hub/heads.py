@@ -33,20 +33,29 @@ def choose_class(config: Any, named: str | None, target_kind: str, has_images: b
         is_masked = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
         sees_ahead = config.is_encoder_decoder or (is_masked and not getattr(config, "is_decoder", False))
         can = fits("CausalLM", transformers.MODEL_FOR_CAUSAL_LM_MAPPING) and not sees_ahead
-        maker, what = "CausalLM", "continue text"
+        maker = "CausalLM"
+        what = "continue text"
     elif target_kind == "sequence":
-        maker, what = "Seq2SeqLM", "turn one text into another (for a model with no encoder, use experiment=sft)"
+        maker = "Seq2SeqLM"
+        what = "turn one text into another (for a model with no encoder, use experiment=sft)"
         can = fits(maker, transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING)
     elif target_kind == "vector":
         is_t5 = config.model_type in ("t5", "mt5", "umt5")  # sentence-transformers takes their encoder alone
-        can, maker, what = is_t5 or not config.is_encoder_decoder, "TextEncoding" if is_t5 else "", "embed text"
+        can = is_t5 or not config.is_encoder_decoder
+        maker = "TextEncoding" if is_t5 else ""
+        what = "embed text"
     elif target_kind == "tags":
-        maker, what = "TokenClassification", "tag words"
+        maker = "TokenClassification"
+        what = "tag words"
         can = fits(maker, transformers.MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING)
     elif takes_images:
-        can, maker, what = for_images, "ImageClassification", "classify images (in a table, data.root means images)"
+        can = for_images
+        maker = "ImageClassification"
+        what = "classify images (in a table, data.root means images)"
     else:
-        can, maker, what = for_text, "SequenceClassification", "classify text"
+        can = for_text
+        maker = "SequenceClassification"
+        what = "classify text"
     if not can:
         raise UserError(
             f"a {config.model_type} model cannot {what}. Choose another model.name, or set model.auto_class."
@@ -74,7 +83,8 @@ def labels_of(config: Any) -> list[str]:
 
 def name_outputs(config: Any, labels: list[str], target_kind: str) -> None:
     """A pipeline reads these fields to name the outputs, and to decide whether to apply a softmax."""
-    config.id2label, config.label2id = dict(enumerate(labels)), {label: number for number, label in enumerate(labels)}
+    config.id2label = dict(enumerate(labels))
+    config.label2id = {label: number for number, label in enumerate(labels)}
     config.problem_type = _PROBLEMS.get(target_kind)
 
 

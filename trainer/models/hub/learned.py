@@ -71,11 +71,11 @@ def lineage_of(model: Any) -> Lineage | None:
     if earlier is None:
         return None
     return Lineage(
-        earlier.name,
-        earlier.revision,
-        sorted({*earlier.tokens, *base["tokens"]}),
-        earlier.is_quantized or bool(base.get("quantize")),
-        earlier.is_narrow or base["dtype"] == "bfloat16",
+        name=earlier.name,
+        revision=earlier.revision,
+        tokens=sorted({*earlier.tokens, *base["tokens"]}),
+        is_quantized=earlier.is_quantized or bool(base.get("quantize")),
+        is_narrow=earlier.is_narrow or base["dtype"] == "bfloat16",
     )
 
 

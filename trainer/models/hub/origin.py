@@ -91,7 +91,8 @@ class Origin:
                 raise UserError(f"model.name={self.name} has no config.json. Name a folder that save_pretrained wrote.")
             return Path(self.name)
         try:
-            if is_known and (cached := cached_folder(self.name, self.revision)):
+            cached = cached_folder(self.name, self.revision) if is_known else None
+            if cached:
                 return cached
             folder = self._download(with_weights)
         except Exception as error:  # the errors of its HTTP library share no class with its own

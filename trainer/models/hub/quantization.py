@@ -106,7 +106,7 @@ class NF4Matrix(QuantizedMatrix):
     def values(self) -> Tensor:
         from bitsandbytes.functional import QuantState, dequantize_4bit
 
-        state = QuantState(self.scales, self.shape, None, _BLOCK, "nf4", self.dtype)
+        state = QuantState(self.scales, self.shape, blocksize=_BLOCK, quant_type="nf4", dtype=self.dtype)
         return dequantize_4bit(self.codes, state)
 
 

@@ -11,7 +11,8 @@ from torch import Tensor, nn
 from trainer.errors import UserError
 from trainer.storage.files import read_json, write_json
 
-_SETTINGS, _ENCODER_SETTINGS = "config_sentence_transformers.json", "sentence_bert_config.json"
+_SETTINGS = "config_sentence_transformers.json"
+_ENCODER_SETTINGS = "sentence_bert_config.json"
 _KINDS = ("Pooling", "Dense", "Normalize", "LayerNorm", "Dropout")
 _PROMPT_NAMES = {"query": ("query",), "document": ("document", "passage", "corpus")}
 # With these, sentence-transformers prepares a text in another way than its tokenizer alone does.

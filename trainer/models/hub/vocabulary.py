@@ -8,7 +8,9 @@ from typing import Any
 import torch
 
 from trainer import deferred
+from trainer.compat.transformers import end_tokens
 from trainer.errors import UserError
+from trainer.models.hub.configuring import context_of
 from trainer.text.tokenizer import added_around
 
 log = logging.getLogger(__name__)
@@ -23,7 +25,7 @@ def fit_tokenizer(tokenizer: Any, config: Any, is_classifier: bool) -> None:
     if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:  # missing files give an empty tokenizer
         raise UserError(f"{tokenizer.name_or_path} has no tokenizer. Save one there: tokenizer.save_pretrained.")
     text = config.get_text_config()
-    if (positions := getattr(text, "max_position_embeddings", None) or 0) > 0:
+    if positions := context_of(config):
         tokenizer.model_max_length = min(tokenizer.model_max_length, positions)
     # On the left, padding would shift the positions, and a sample's result would depend on its neighbours.
     if getattr(config, "summary_type", None) != "last":
@@ -31,8 +33,11 @@ def fit_tokenizer(tokenizer: Any, config: Any, is_classifier: bool) -> None:
     if is_classifier:
         _choose_padding(tokenizer, config)
     # A language model never looks at its padding, so that token alone needs no row.
-    needed = len(tokenizer) - (not is_classifier and _pads_with_last_token(tokenizer))
-    if needed > (size := getattr(text, "vocab_size", None) or needed):
+    needed = len(tokenizer)
+    if not is_classifier and _pads_with_last_token(tokenizer):
+        needed -= 1
+    size = getattr(text, "vocab_size", None) or needed
+    if needed > size:
         log.info(
             "the tokenizer has %d more tokens than the model, which gets a new row for each", len(tokenizer) - size
         )
@@ -45,8 +50,10 @@ def _pads_with_last_token(tokenizer: Any) -> bool:
 
 def _choose_padding(tokenizer: Any, config: Any) -> None:
     """A decoder's head reads the last token that is not padding, so the pad token must not be what ends a text."""
-    text, ending = config.get_text_config(), added_around(tokenizer)[1][-1:]
-    published, chosen = getattr(text, "pad_token_id", None), tokenizer.pad_token_id
+    text = config.get_text_config()
+    ending = added_around(tokenizer)[1][-1:]
+    published = getattr(text, "pad_token_id", None)
+    chosen = tokenizer.pad_token_id
     if chosen is None and isinstance(published, int) and 0 <= published < len(tokenizer):
         tokenizer.pad_token = tokenizer.convert_ids_to_tokens(published)
     elif chosen is None or (published is None and [chosen] == ending):
@@ -58,7 +65,8 @@ def _choose_padding(tokenizer: Any, config: Any) -> None:
 
 def with_size(config: Any, size: Any) -> Any:
     """Return a copy of the config for a vocabulary of this size."""
-    text = (config := copy.deepcopy(config)).get_text_config()
+    config = copy.deepcopy(config)
+    text = config.get_text_config()
     text.vocab_size = size
     if (getattr(text, "pad_token_id", None) or 0) >= size:
         text.pad_token_id = None
@@ -68,8 +76,11 @@ def with_size(config: Any, size: Any) -> Any:
 @torch.no_grad()
 def resize_embeddings(model: Any, config: Any) -> list[int]:
     """Give the model the config's vocabulary, and return the new tokens. Each begins as the mean of the old ones."""
-    own, wanted = model.config.get_text_config(), config.get_text_config()
-    old, size, own.pad_token_id = own.vocab_size, wanted.vocab_size, getattr(wanted, "pad_token_id", None)
+    own = model.config.get_text_config()
+    wanted = config.get_text_config()
+    old = own.vocab_size
+    size = wanted.vocab_size
+    own.pad_token_id = getattr(wanted, "pad_token_id", None)
     for layer in filter(None, (model.get_input_embeddings(), model.get_output_embeddings())):
         deferred.fill(layer.weight)
     model.resize_token_embeddings(size, mean_resizing=False)
@@ -103,8 +114,7 @@ def untrained_tokens(model: Any, tokenizer: Any, of_template: list[int]) -> list
 
 def stop_at_end_of_text(generation: Any, tokenizer: Any, of_turns: list[int]) -> bool:
     """Make generation stop at the tokens that training ends a text or a turn with. Return whether that is a change."""
-    known = generation.eos_token_id
-    known = known if isinstance(known, list) else [] if known is None else [known]
+    known = end_tokens(generation)
     if new := [token for token in dict.fromkeys([*of_turns, tokenizer.eos_token_id]) if token not in (None, *known)]:
         generation.eos_token_id = [*new, *known]
     return bool(new)

@@ -8,19 +8,23 @@ from typing import Any
 
 import torch
 
+from trainer.compat.transformers import end_tokens
 from trainer.protocols import IGNORED_LABEL
-from trainer.tasks.language.generation import Generation, padded, stop_tokens_of, until_stop
+from trainer.tasks.language.generation import Generation, padded, until_stop
 from trainer.text.chat.encoding import prompt_tokens
 from trainer.text.chat.layouts import Row, read_question
 from trainer.text.chat.messages import BadSample
 from trainer.text.chat.template import ChatTemplate
 from trainer.text.tokenizer import CHARACTERS_OF_A_TOKEN, Tokenizing
 
-_SHOWN_TOKENS, _OPENING_TOKENS = 64, 8
+_SHOWN_TOKENS = 64
+_OPENING_TOKENS = 8
 
 
 @dataclass
 class Answers:
+    """Turns prompts into tokens and generates what follows, for command=predict and for the samples that a run shows."""
+
     tokenizing: Tokenizing
     is_chat: bool
     generation: Generation
@@ -32,10 +36,13 @@ class Answers:
 
     def ask(self, question: str | Mapping[str, Any]) -> list[int]:
         """Return the tokens of the prompt for a text, or for a row of a table."""
-        tokenizing, limit = self.tokenizing, self.tokenizing.tokenizer.model_max_length
+        tokenizing = self.tokenizing
+        limit = self.tokenizing.tokenizer.model_max_length
         is_row = not isinstance(question, str)
-        example = read_question(Row(question if is_row else {"prompt": question}), self.columns * is_row, self.is_chat)
-        if not (text := example.get("prompt") or example.get("messages")) and (is_row or self.is_chat):
+        row = Row(question if is_row else {"prompt": question})
+        example = read_question(row, self.columns if is_row else (), self.is_chat)
+        text = example.get("prompt") or example.get("messages")
+        if not text and (is_row or self.is_chat):
             raise BadSample("it has no prompt.")
         most_characters = CHARACTERS_OF_A_TOKEN * limit
         if self.is_chat:
@@ -47,8 +54,9 @@ class Answers:
         return tokens
 
     def answer(self, model: Any, prompts: list[list[int]]) -> list[dict[str, Any]]:
-        tokenizer, width = self.tokenizing.tokenizer, max(map(len, prompts))
-        stops = [*(self._template.stop_tokens() if self.is_chat else ()), *stop_tokens_of(model)]
+        tokenizer = self.tokenizing.tokenizer
+        width = max(map(len, prompts))
+        stops = [*(self._template.stop_tokens() if self.is_chat else ()), *end_tokens(model.generation_config)]
         # A pad token may have no embedding, and an end token always has one.
         filler = stops[0] if stops else 0
         generation = self.generation.at_most(tokenizer.model_max_length - width)

@@ -18,7 +18,8 @@ from torch.nn import functional
 from trainer import compat
 from trainer.compat.transformers import attention_of, is_transformers_model, set_attention
 
-_NAME, _VARLEN_NAME = "ddp_trainer_sdpa", "ddp_trainer_varlen"
+_NAME = "ddp_trainer_sdpa"
+_VARLEN_NAME = "ddp_trainer_varlen"
 _SHORTEST_SHARE = 0.75  # of the longest sequence in its bucket
 _WIDEST_HEAD = 256  # that the flash kernel takes
 UNLIMITED = -1  # a window that reaches back to the sequence's start
@@ -34,18 +35,23 @@ class Buckets(NamedTuple):
 
     @classmethod
     def of(cls, lengths: Tensor) -> "Buckets":
-        sizes, starts, groups = lengths.tolist(), lengths.cumsum(0) - lengths, list[list[int]]()
+        sizes = lengths.tolist()
+        starts = lengths.cumsum(0) - lengths
+        groups: list[list[int]] = []
         for number in sorted(range(len(sizes)), key=lambda number: -sizes[number]):
             if groups and sizes[number] >= _SHORTEST_SHARE * sizes[groups[-1][0]]:
                 groups[-1].append(number)
             else:
                 groups.append([number])
-        spread, is_real = [], []
+        spread = []
+        is_real = []
         for group in groups:  # padding repeats the last token, and causal attention keeps it from the real ones
-            steps, own = torch.arange(sizes[group[0]], device=lengths.device), lengths[group, None]
+            steps = torch.arange(sizes[group[0]], device=lengths.device)
+            own = lengths[group, None]
             spread.append((starts[group, None] + steps.minimum(own - 1)).flatten())
             is_real.append((steps < own).flatten())
-        tokens, places = torch.cat(spread), torch.cat(is_real).nonzero()[:, 0]
+        tokens = torch.cat(spread)
+        places = torch.cat(is_real).nonzero()[:, 0]
         shapes = [(len(group), sizes[group[0]]) for group in groups]
         collect = torch.empty_like(places).index_copy_(0, tokens[places], places)
         return cls(shapes, tokens, collect, bounds_of(lengths))
@@ -102,10 +108,12 @@ def _attend(module: Any, query: Tensor, key: Tensor, value: Tensor, attention_ma
         return sdpa_attention_forward(module, query, key, value, masks, **options)
     if masks.allows_varlen and _suits_varlen(query, value, options):
         query, key, value = (each.squeeze(0).transpose(0, 1) for each in (query, key, value))
-        return varlen(query, key, value, masks.buckets.bounds, masks.longest, options.get("scaling"), masks.window)[
-            None
-        ], None
-    return _attend_in_buckets(module, query, key, value, masks, options), None
+        bounds = masks.buckets.bounds
+        output = varlen(
+            query, key, value, bounds=bounds, longest=masks.longest, scale=options.get("scaling"), window=masks.window
+        )
+        return output[None], None
+    return _attend_in_buckets(module, query, key, value, masks=masks, options=options), None
 
 
 def _suits_varlen(query: Tensor, value: Tensor, options: dict[str, Any]) -> bool:

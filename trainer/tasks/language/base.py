@@ -85,7 +85,8 @@ class CausalTask(BuiltInTask):
         if not isinstance(batch, Mapping) or "input_ids" not in batch:
             raise UserError("task=causal_lm needs samples with input_ids. Start from experiment=causal_lm.")
         batch = self._usable(batch, model)
-        tokens, mask = batch.pop("input_ids"), batch.pop("attention_mask", None)
+        tokens = batch.pop("input_ids")
+        mask = batch.pop("attention_mask", None)
         labels = batch.pop("labels", tokens)
         positions = batch.get("position_ids")  # where they begin again, a text begins that nothing predicts
         if positions is not None and mask is None:

@@ -21,7 +21,8 @@ from trainer.compat import forward_replaced
 from trainer.tasks.language.kernels import FORMULAS, Kernels
 from trainer.tasks.language.trials import Draw, difference
 
-_ROWS, _TOKENS = 2, 5
+_ROWS = 2
+_TOKENS = 5
 _SAME_FORMULA = 1e-5
 _ROPE = "apply_rotary_pos_emb"
 _EPS_NAMES = ("variance_epsilon", "eps")

@@ -11,6 +11,8 @@ from trainer.protocols import report_progress
 
 @dataclass(frozen=True)
 class Generation:
+    """How a model generates: at most so many new tokens, and greedily if the temperature is 0."""
+
     tokens: int = 50
     temperature: float = 0.0
     in_lockstep: bool = False  # the ranks of a sharded model must all go on until the last has finished
@@ -45,11 +47,6 @@ def padded(rows: list[list[int]], filler: int, side: str) -> dict[str, torch.Ten
 
     tensors = [torch.tensor(row) for row in rows]
     return {"input_ids": joined(tensors, filler), "attention_mask": joined(list(map(torch.ones_like, tensors)), 0)}
-
-
-def stop_tokens_of(model: Any) -> list[int]:
-    known = model.generation_config.eos_token_id
-    return known if isinstance(known, list) else [] if known is None else [known]
 
 
 def until_stop(tokens: list[int], stops: list[int]) -> tuple[list[int], bool]:

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from trainer.compat import forward_replaced
 from trainer.compat.peft import bare_model
-from trainer.compat.transformers import has_extra_loss
+from trainer.compat.transformers import config_of, has_extra_loss
 from trainer.interfaces.task import Setup
 from trainer.protocols import IGNORED_LABEL
 from trainer.tasks.language.log_probabilities import Transform, log_probabilities
@@ -22,11 +22,14 @@ from trainer.tasks.language.packing import TokenBatch, trial_batch
 
 log = logging.getLogger(__name__)
 
-_TINY, _HUGE = 2.0**-12, 2.0**40  # the first shows the scale, and the second the cap
+_TINY = 2.0**-12  # a logit that shows the scale
+_HUGE = 2.0**40  # and one that shows the cap
 _TRIAL = [[1, 2, 3, 4, 5]]
 
 
 class Head(NamedTuple):
+    """What a trial has shown of a model's output layer, so that the task can compute its logits in parts."""
+
     size: int  # of the vocabulary
     transform: Transform
 
@@ -44,14 +47,15 @@ class Head(NamedTuple):
 @torch.compiler.disable
 def _scored(module: Any, forward: Any, head: Head, rows: TokenBatch, hidden: Tensor) -> Tensor:
     chosen = hidden.flatten(0, 1).index_select(0, rows.places)
-    return log_probabilities(module, forward, head.size, head.transform, chosen, rows.targets)
+    return log_probabilities(module, forward, head.size, head.transform, hidden=chosen, targets=rows.targets)
 
 
 def _run(
     model: Any, rows: TokenBatch, forward: Callable[..., Any], logits: Tensor, **more: Any
 ) -> tuple[Any, list[Any]]:
     """Run the model with `forward` as its head's, and hand it `logits`. Return its output, and what `forward` gave."""
-    head, found = bare_model(model).get_output_embeddings(), list[Any]()
+    head = bare_model(model).get_output_embeddings()
+    found: list[Any] = []
     # A hook takes the result, because that must first pass the hooks by which a sharded head gathers its weight.
     with forward_replaced(head, forward), head.register_forward_hook(functools.partial(_exchange, found, logits)):
         return rows.run(model, **more), found
@@ -66,15 +70,14 @@ def _exchange(found: list[Any], logits: Tensor, _module: nn.Module, _inputs: Any
 def measure_head(model: Any, setup: Setup) -> Head | None:
     """Return None if the model's loss cannot be had from its head alone."""
     bare = bare_model(model)
-    if not hasattr(getattr(bare, "config", None), "get_text_config") or bare.get_output_embeddings() is None:
+    if config_of(bare) is None or bare.get_output_embeddings() is None:
         return None
     rows = trial_batch(_TRIAL, None, setup.device)
     head = _fitted(model, rows)
-    if (
-        setup.agree(head is not None)
-        and head
-        and (not has_extra_loss(model) or setup.agree(_adds_up(model, head, rows)))
-    ):
+    is_usable = setup.agree(head is not None)
+    if is_usable and head and has_extra_loss(model):
+        is_usable = setup.agree(_adds_up(model, head, rows))
+    if is_usable:
         return head
     log.info("this model's loss needs the logits of all tokens, which takes more memory")
     return None
@@ -89,7 +92,8 @@ def _fitted(model: Any, rows: TokenBatch) -> Head | None:
     if [each.shape[:-1] for each in found] != [rows.labels.shape] or output.logits.shape != (1, 1, size):
         return None
     given = output.logits[0, 0].float()
-    scale, top = float(given[0]) / _TINY, float(given[1])
+    scale = float(given[0]) / _TINY
+    top = float(given[1])
     transform = Transform(scale, top if top < scale * _HUGE / 2 else None)
     return Head(size, transform) if torch.allclose(transform(ramp), given, rtol=1e-5, atol=1e-6) else None
 

@@ -16,7 +16,8 @@ from torch.utils.checkpoint import checkpoint
 
 BLOCK_ENTRIES = 1 << 24  # 64 MB of float32 logits
 LEAST_WIDTH = 4096  # the backward pass reads and writes the whole gradient of the hidden states for each part
-_TILE, _ALIGNMENT = 256, 8  # cuBLAS is fastest on whole tiles, and uses tensor cores fully only on aligned rows
+_TILE = 256  # cuBLAS is fastest on whole tiles
+_ALIGNMENT = 8  # and uses tensor cores fully only on aligned rows
 
 
 class Transform(NamedTuple):
@@ -57,11 +58,8 @@ def _blocks(hidden: Tensor, weight: Tensor, bias: Tensor | None, transform: Tran
     for start, stop in itertools.pairwise(sorted({*range(0, aligned, width), aligned, len(weight)})):
         part = slice(start, stop)
         rows = weight[part].to(hidden.dtype)
-        yield (
-            part,
-            rows,
-            transform(functional.linear(hidden, rows, None if bias is None else bias[part].to(rows.dtype))),
-        )
+        offsets = None if bias is None else bias[part].to(rows.dtype)
+        yield part, rows, transform(functional.linear(hidden, rows, offsets))
 
 
 def _within(targets: Tensor, part: slice, width: int) -> tuple[Tensor, Tensor]:
@@ -74,7 +72,8 @@ class _ByVocabulary(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, transform: Any) -> Any:
-        chosen, totals = hidden.new_zeros((len(hidden), 1), dtype=torch.float32), []
+        chosen = hidden.new_zeros((len(hidden), 1), dtype=torch.float32)
+        totals = []
         for part, rows, logits in _blocks(hidden, weight, bias, transform):
             columns, is_here = _within(targets, part, len(rows))
             chosen = torch.where(is_here, logits.gather(1, columns), chosen)
@@ -87,7 +86,8 @@ class _ByVocabulary(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Any:  # type: ignore[override]
-        (hidden, weight, bias, targets, total), (scale, cap) = ctx.saved_tensors, ctx.transform
+        hidden, weight, bias, targets, total = ctx.saved_tensors
+        scale, cap = ctx.transform
         of_hidden = torch.zeros_like(hidden, dtype=torch.float32)
         of_weight, of_bias = (
             torch.empty_like(each) if is_needed else None

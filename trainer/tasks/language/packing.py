@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from trainer.compat.peft import bare_model
-from trainer.compat.transformers import attention_of
+from trainer.compat.transformers import attention_of, config_of
 from trainer.errors import is_out_of_memory
 from trainer.interfaces.task import Setup
 from trainer.protocols import IGNORED_LABEL
@@ -21,7 +21,10 @@ log = logging.getLogger(__name__)
 Packing = Literal["buckets", "positions", "flash"]
 
 _LONGEST_MASKED_ROW = 2048  # beyond it, a mask over the whole row costs more than padding does
-_LEAK, _ROUNDING, _COARSE_ROUNDING = 1e-5, 1e-3, 0.05
+# How far a sequence's logits may move, as a share of the largest.
+_LEAK = 1e-5  # when the sequence before it changes
+_ROUNDING = 1e-3  # when it is packed, in float32 on a CPU
+_COARSE_ROUNDING = 0.05  # when it is packed, anywhere else
 
 
 class TokenBatch(NamedTuple):
@@ -37,7 +40,7 @@ class TokenBatch(NamedTuple):
     @classmethod
     def of(cls, inputs: dict[str, Any], labels: Tensor, targets: Tensor, packing: Packing | None) -> "TokenBatch":
         slots = (targets.flatten() != IGNORED_LABEL).nonzero()[:, 0]
-        padded = cls(inputs, labels, slots, slots, targets.flatten()[slots])
+        padded = cls(inputs, labels, slots, places=slots, targets=targets.flatten()[slots])
         is_plain = inputs.keys() == {"input_ids", "attention_mask"} and inputs["attention_mask"] is not None
         if not packing or not is_plain:
             return padded
@@ -85,11 +88,7 @@ def choose_packing(models: list[Any], setup: Setup) -> Packing | None:
     """Return the fastest way that passes the proof on all ranks. `models` are the model and any reference."""
     bare = bare_model(models[0])
     takes_positions = "position_ids" in inspect.signature(type(bare).forward).parameters
-    if (
-        takes_positions
-        and hasattr(getattr(bare, "config", None), "get_text_config")
-        and not counts_places_in_row(bare.config)
-    ):
+    if takes_positions and config_of(bare) is not None and not counts_places_in_row(bare.config):
         with ExitStack() as undo:
             # Those modes compile the model as a whole, and would make a CUDA graph for each layout of buckets.
             can = not setup.config.train.compiles_graphs and all(use_buckets(bare_model(m), undo) for m in models)
@@ -126,5 +125,7 @@ def _is_isolated(model: Any, packing: Packing, setup: Setup) -> bool:
     after_first, after_other, alone = (
         logits.float().nan_to_num(neginf=0) for logits in (after_first, after_other, alone)
     )
-    leak, shift, scale = ((after_first - after_other).abs().max(), (after_first - alone).abs().max(), alone.abs().max())
+    leak = (after_first - after_other).abs().max()
+    shift = (after_first - alone).abs().max()
+    scale = alone.abs().max()
     return bool(leak <= _LEAK * scale and shift <= (_ROUNDING if is_exact else _COARSE_ROUNDING) * scale)

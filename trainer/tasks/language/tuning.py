@@ -26,15 +26,18 @@ from trainer.tasks.language.trials import Draw, difference, relative_error
 
 log = logging.getLogger(__name__)
 
-VARLEN, NARROW_STREAM = "varlen attention", "bf16 residuals"
+VARLEN = "varlen attention"
+NARROW_STREAM = "bf16 residuals"
 _KERNEL_ROUNDING = {torch.float32: 1e-4, torch.float16: 0.005, torch.bfloat16: 0.02}
 _MODEL_ROUNDING = {torch.float32: 0.01, torch.float16: 0.02, torch.bfloat16: 0.1}  # float32 products may use TF32
-_TRIAL_LENGTHS, _TRIAL_WINDOW = (19, 1, 12), 4
+_TRIAL_LENGTHS = (19, 1, 12)
+_TRIAL_WINDOW = 4
 
 
 def tune(models: list[Any], packing: Packing | None, setup: Setup) -> Tuning:
     """`models` are the model and any reference, which must compute alike. All ranks must call it."""
-    tuning, bare = Tuning(), [bare_model(model) for model in models]
+    tuning = Tuning()
+    bare = [bare_model(model) for model in models]
     sites = [site for model in bare for site in find_sites(model)]
     logits = functools.partial(_trial_logits, models[0], packing, setup)
     expected = logits()
@@ -46,8 +49,10 @@ def tune(models: list[Any], packing: Packing | None, setup: Setup) -> Tuning:
             _fuse(sites, tuning, setup, undo)
         if setup.dtype == torch.bfloat16 and all(narrow_stream(model, sites, undo) for model in bare):
             tuning.used.append(NARROW_STREAM)
-        tolerance = _MODEL_ROUNDING[setup.dtype]
-        if tuning.used and (problem := _problem(lambda: relative_error(logits(), expected), tolerance, setup)):
+        problem = None
+        if tuning.used:
+            problem = _problem(lambda: relative_error(logits(), expected), _MODEL_ROUNDING[setup.dtype], setup)
+        if problem:
             setup.abandon_pass()
             tuning = Tuning([], tuning.gave_way | dict.fromkeys(tuning.used, f"in the whole model {problem}"))
         else:

@@ -272,10 +272,6 @@ def _untie(model: Any, groups: list[list[str]], source: str) -> None:
             model.all_tied_weights_keys.pop(name, None)
 
 
-def base_of(model: nn.Module) -> Any:
-    return info_of(model).base_weights
-
-
 def _refuse_another_base(base: BaseWeights | None, weights: Weights) -> None:
     saved = weights.checkpoint.get("base")
     if base and not saved:

@@ -27,8 +27,8 @@ from trainer.doctor.language_paths import language_trials
 from trainer.errors import UserError, headline
 from trainer.images.dataset import Images
 from trainer.images.device_decoder import EncodedImages
-from trainer.images.trial import try_images
 from trainer.loader.choice import decoding_workers
+from trainer.loader.image_trial import try_images
 from trainer.loader.resident import ResidentLoader
 from trainer.loader.split import OpenSplit
 from trainer.models.convnet import ConvNet

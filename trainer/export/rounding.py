@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from trainer.assembly.data import build_source, call_optional, names_of, open_split, split_names
+from trainer.assembly.data import build_source, names_of, open_split
 from trainer.assembly.for_inference import Trained
 from trainer.assembly.task import BoundTask
 from trainer.config.job import Job
@@ -80,8 +80,8 @@ def narrowed(parameters: list[nn.Parameter], dtype: torch.dtype) -> Iterator[Non
 def _validation_batches(job: Job, parts: Trained) -> list[Any]:
     source = build_source(job)
     if record := parts.checkpoint.get("data"):
-        call_optional(source, "recall", record, "evaluate")
-    name = next(iter(names_of("val", split_names(source))), "val")
+        source.recall(record, "evaluate")
+    name = next(iter(names_of("val", source.split_names)), "val")
     split = open_split(source, name, parts.info)
     if split is None:
         return []

@@ -14,7 +14,7 @@ from trainer.export.answers import Differs, difference, require_same_weights
 from trainer.export.card import write_card
 from trainer.export.formats import TOLERANCE
 from trainer.export.rounding import dtype_of, narrowed, round_weights
-from trainer.images.decoder import sides
+from trainer.interfaces.data_info import sides
 from trainer.models.hub.pictures import is_prepared_as, trial_image
 
 

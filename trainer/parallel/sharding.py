@@ -40,9 +40,6 @@ class ShardRows:
     total: int
 
 
-Rows = ShardRows
-
-
 def is_sharded(parameter: Tensor) -> bool:
     return parameter.ndim > 1
 

@@ -11,8 +11,6 @@ from torch import Tensor
 from trainer.compat import uncompiled
 from trainer.errors import UserError, some
 from trainer.interfaces.model_io import TARGET_KEYS, split_output
-from trainer.interfaces.model_io import named_inputs as named_inputs
-from trainer.interfaces.model_io import output_rows as output_rows
 
 _INPUT_KEYS = ("input", "inputs", "image", "images", "img", "x", "features", "data")
 _CHANGES_THE_LOSS = re.compile(r"(?i)(.*_)?weights?|(loss|label|target)s?_(mask|scale)|w")

@@ -14,9 +14,9 @@ from trainer.interfaces.model_io import rounded
 from trainer.interfaces.task import BuiltInTask, Setup, TaskNeeds
 from trainer.models.hub.sentence_head import SentenceHead
 from trainer.protocols import DataInfo, Outcome, WholeBatch
-from trainer.splits.questions import cell_of
 from trainer.tasks.language.generation import padded
 from trainer.text.prompts import prompt_length, prompts_for
+from trainer.text.questions import cell_of
 from trainer.text.tokenizer import Tokenizing
 
 POOLINGS = ("mean", "cls", "lasttoken")

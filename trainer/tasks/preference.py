@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from trainer.compat.peft import adapter_layers, adapters_off, has_adapters
 from trainer.compat.transformers import has_extra_loss
 from trainer.errors import UserError
+from trainer.interfaces.source import source_traits
 from trainer.interfaces.task import Setup
 from trainer.protocols import Outcome
 from trainer.tasks.language.base import CausalTask, scored_in
@@ -69,7 +70,7 @@ class PreferenceTask(CausalTask, ABC):
         """Return each pair's loss, and the rewards that the metrics are made from."""
 
     def prepare(self, model: nn.Module, setup: Setup) -> None:
-        if "train_on" not in setup.config.data:
+        if not source_traits(setup.config.data).gives_chats:
             raise UserError(f"{type(self).__name__} needs the pairs of data=chats. Start from experiment=dpo.")
         super().prepare(model, setup)
 

@@ -41,7 +41,8 @@ class Regression(SupervisedTask):
         if [n for n in outputs.shape if n != 1] != [n for n in targets.shape if n != 1]:
             raise shape_mismatch(outputs, targets, "Give the model one output for each target value.")
         outputs = outputs if outputs.element_size() >= 4 else outputs.float()
-        outputs, targets = outputs.reshape(targets.shape), targets.to(outputs.dtype)
+        outputs = outputs.reshape(targets.shape)
+        targets = targets.to(outputs.dtype)
         width = math.prod(targets.shape[1:])
         loss = self._loss(outputs, targets, reduction="sum") / width
         if model.training:

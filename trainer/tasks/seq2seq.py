@@ -14,8 +14,8 @@ from trainer.config.schema import require, require_int
 from trainer.errors import UserError
 from trainer.interfaces.task import BuiltInTask, Setup, TaskNeeds
 from trainer.protocols import IGNORED_LABEL, DataInfo, Outcome
-from trainer.splits.questions import cell_of
 from trainer.tasks.language.generation import Generation, padded
+from trainer.text.questions import cell_of
 from trainer.text.tokenizer import Tokenizing
 
 _PACKAGES = {"chrf": ("sacrebleu", "sacrebleu"), "rouge": ("rouge_score", "rouge-score")}

@@ -12,10 +12,10 @@ from torch.nn import functional
 from trainer.errors import UserError
 from trainer.interfaces.task import BuiltInTask, Setup, TaskNeeds
 from trainer.protocols import IGNORED_LABEL, DataInfo, Outcome
-from trainer.splits.questions import cell_of
 from trainer.tasks.entities import entities, read_scheme
 from trainer.tasks.language.generation import padded
 from trainer.text.alignment import Aligner, Piece, Window, listed, pieces_of_text, pieces_of_words
+from trainer.text.questions import cell_of
 from trainer.text.tokenizer import USUAL_LENGTH, Tokenizing
 
 

@@ -1,10 +1,9 @@
-"""Counts tokens, and estimates which share of the GPUs' peak a rate of them is."""
+"""Estimates how many tokens a second the GPUs would train on at their peak."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from trainer.compat.transformers import config_of
 from trainer.interfaces.model import quantized_size
@@ -26,14 +25,6 @@ _PEAKS = {
     "V100-SXM": 125,
     "Tesla T4": 65,
 }
-
-
-def tokens_in(batch: Any) -> int:
-    """Return the tokens of a batch on the host without its padding, or 0 if it has none."""
-    if not isinstance(batch, Mapping) or not isinstance(tokens := batch.get("input_ids"), Tensor):
-        return 0
-    mask = batch.get("attention_mask")
-    return int(mask.count_nonzero()) if isinstance(mask, Tensor) and mask.shape == tokens.shape else tokens.numel()
 
 
 def peak_of(name: str) -> float | None:

@@ -17,7 +17,7 @@ from trainer.errors import UserError
 from trainer.protocols import DataInfo
 from trainer.storage.model_files import has_weights
 from trainer.tasks.causal_lm import CausalLM
-from trainer.text.collation import Padding
+from trainer.text.collation import PadCollator
 
 DATA = "model.name=base", "data.train=t.jsonl", "data.val=t.jsonl", "data.input=q", "data.target=a", "data.workers=0"
 STEP = "optimizer=sgd", "optimizer.lr=0.1", "schedule=constant", "train.clip_norm=null", "train.precision=fp32"
@@ -117,7 +117,7 @@ def test_masks_and_positions_of_samples_count():
         {"input_ids": texts[0] + texts[1], "position_ids": [0, 1, 2, 3, 0, 1, 2], "completion_mask": [0, 0, *[1] * 5]},
         {"input_ids": texts[2], "position_ids": [0, 1, 2, 3, 4], "completion_mask": [1] * 5},
     ]
-    outcome = CausalLM(DataInfo())(model, Padding(tokenizer)(packed), None)
+    outcome = CausalLM(DataInfo())(model, PadCollator(tokenizer)(packed), None)
     labels = [[-100, -100, 8, 9], *texts[1:]]
     means = [model(torch.tensor([x]), labels=torch.tensor([y])).loss for x, y in zip(texts, labels, strict=True)]
     assert outcome.count == 8

@@ -27,7 +27,7 @@ from trainer.protocols import DataInfo
 from trainer.tasks.causal_lm import CausalLM
 from trainer.tasks.language.fusion import find_sites
 from trainer.tasks.language.kernels import liger
-from trainer.text.collation import Padding
+from trainer.text.collation import PadCollator
 
 ALL = ["varlen attention", "RMSNorm", "RoPE", "gated MLP", "bf16 residuals"]
 GROUPED = {"num_attention_heads": 4, "num_key_value_heads": 2, "num_hidden_layers": 2, "initializer_range": 0.1}
@@ -53,7 +53,7 @@ def test_each_architecture_gets_the_kernels_that_suit_it_and_its_own_gradient():
             tokens, labels = (torch.tensor(values, device=device)[None] for values in sample.values())
             (plain(input_ids=tokens, labels=labels).loss * (labels[:, 1:] >= 0).sum()).backward()
         task, config = CausalLM(DataInfo()), Config(data={"packing": True})
-        batch = {name: value.to(device) for name, value in Padding(chat_models.tokenizer())(samples()).items()}
+        batch = {name: value.to(device) for name, value in PadCollator(chat_models.tokenizer())(samples()).items()}
         with ExitStack() as undo:
             with torch.no_grad(), torch.autocast("cuda", torch.bfloat16):
                 task.prepare(model, Setup(config, device, False, bool, undo, dtype=torch.bfloat16))
@@ -202,7 +202,7 @@ def test_a_block_with_varlen_attention_is_one_graph_for_any_lengths(monkeypatch)
             block.forward = torch.compile(block.forward, dynamic=True)
         for lengths in ((19, 3, 11), (25, 4, 6, 7, 12), (30,)):
             with torch.autocast("cpu", torch.bfloat16):
-                task(model, Padding(chat_models.tokenizer())(samples(lengths)), None).loss.backward()
+                task(model, PadCollator(chat_models.tokenizer())(samples(lengths)), None).loss.backward()
     assert len(graphs) == 1 and all(any(word in name for name in graphs[0]) for word in ("varlen", "silu"))
 
 

@@ -18,7 +18,7 @@ from trainer.models.hub import quantization
 from trainer.protocols import DataInfo
 from trainer.tasks.causal_lm import CausalLM
 from trainer.tasks.language import log_probabilities
-from trainer.text.collation import Padding
+from trainer.text.collation import PadCollator
 from trainer.training.tokens import operations_per_token, peak_of
 
 _SMALL = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "initializer_range": 0.3}
@@ -71,7 +71,7 @@ def test_the_loss_and_its_gradient_are_the_models_own_and_a_model_that_leaks_is_
     expected = gradients(expected, model)
     with ExitStack() as undo:
         task = prepared(model, undo)
-        rows = task.arrange(Padding(chat_models.tokenizer())(samples()), model)
+        rows = task.arrange(PadCollator(chat_models.tokenizer())(samples()), model)
         assert task._head and rows.inputs["input_ids"].shape == ((6, 19) if kind in LEAKING else (1, 64))
         assert rows.buckets or kind not in ("llama", "mistral", "qwen3", "gpt2", "phi3")
         torch.testing.assert_close(gradients(task(model, rows, None).loss, model), expected, atol=2e-4, rtol=1e-4)
@@ -80,7 +80,7 @@ def test_the_loss_and_its_gradient_are_the_models_own_and_a_model_that_leaks_is_
 @pytest.mark.parametrize("kind", ["mixtral", "qwen3_moe"])
 def test_the_routers_term_is_added_without_logits(kind):
     model = model_of(kind, output_router_logits=True, router_aux_loss_coef=0.5)
-    batch = Padding(chat_models.tokenizer())(samples())
+    batch = PadCollator(chat_models.tokenizer())(samples())
     expected = gradients(model(**batch).loss, model)
     with ExitStack() as undo:
         task = prepared(model, undo)
@@ -94,7 +94,7 @@ def test_a_head_with_adapters_and_one_in_bf16_give_the_models_loss(monkeypatch):
 
     monkeypatch.setattr(log_probabilities, "BLOCK_ENTRIES", 2000)
     monkeypatch.setattr(log_probabilities, "LEAST_WIDTH", 64)
-    batch = Padding(chat_models.tokenizer())(samples())
+    batch = PadCollator(chat_models.tokenizer())(samples())
     settings = peft.LoraConfig(target_modules=["lm_head", "q_proj"], init_lora_weights=False)
     for model, precision, error in (
         (peft.get_peft_model(model_of("llama"), settings), False, 1e-5),

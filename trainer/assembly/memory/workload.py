@@ -14,13 +14,12 @@ from trainer.assembly.memory.activations import Activations, PassStyle, measure,
 from trainer.assembly.task import configured_needs
 from trainer.compat.peft import has_adapters
 from trainer.compat.transformers import text_config
-from trainer.config.options import is_built_in, is_hub_model, is_option
+from trainer.config.options import is_hub_model, is_option
 from trainer.config.schema import Config
-from trainer.data import chats
+from trainer.interfaces.source import source_traits
 from trainer.interfaces.task import wants_tuned_step
 from trainer.loader.split import OpenSplit
 from trainer.parallel.world import World
-from trainer.text import tokenizer
 
 _LANGUAGE_KINDS = ("text", "preference")
 _KINDS_WITH_TWO_TEXTS = ("preference", "sequence", "vector")
@@ -102,10 +101,8 @@ def longest_allowed(config: Config, model: Any) -> int | None:
     settings = text_config(model)
     if settings is None:
         return None
-    is_table = is_built_in(config.data) and "train_on" not in config.data
-    usual = tokenizer.USUAL_LENGTH if is_table else chats.USUAL_LENGTH
     limit = getattr(settings, "max_position_embeddings", None) or math.inf
-    length = config.data.get("max_length") or min(limit, usual)
+    length = config.data.get("max_length") or min(limit, source_traits(config.data).usual_length)
     return int(length) * texts_in_a_sample(config)
 
 

@@ -7,7 +7,8 @@ import numpy as np
 from PIL import Image
 
 from trainer.errors import UserError
-from trainer.images.decoder import RESAMPLING, centre_crop, resize, sides, to_array
+from trainer.images.decoder import RESAMPLING, centre_crop, resize, to_array
+from trainer.interfaces.data_info import sides
 
 _UNCROPPED_FROM = 384  # ConvNeXt's processor, which ResNets use too, squashes from this size on
 _MOST_DIFFERENCE = 0.01  # the mean over all pixels, on a scale from 0 to 1

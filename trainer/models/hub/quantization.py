@@ -130,6 +130,3 @@ class _Product(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
         return gradient @ ctx.packed.values().to(gradient.dtype), None
-
-
-Packed = NF4Matrix

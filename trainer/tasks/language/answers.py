@@ -9,11 +9,11 @@ from typing import Any
 import torch
 
 from trainer.compat.transformers import end_tokens
+from trainer.interfaces.data_inputs import BadSample
 from trainer.protocols import IGNORED_LABEL
 from trainer.tasks.language.generation import Generation, padded, until_stop
 from trainer.text.chat.encoding import prompt_tokens
 from trainer.text.chat.layouts import Row, read_question
-from trainer.text.chat.messages import BadSample
 from trainer.text.chat.template import ChatTemplate
 from trainer.text.tokenizer import CHARACTERS_OF_A_TOKEN, Tokenizing
 
@@ -23,7 +23,7 @@ _OPENING_TOKENS = 8
 
 @dataclass
 class Answers:
-    """Turns prompts into tokens and generates what follows, for command=predict and for the samples that a run shows."""
+    """Turns prompts into tokens and generates what follows, for command=predict and for what a run shows."""
 
     tokenizing: Tokenizing
     is_chat: bool

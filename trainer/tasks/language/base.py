@@ -12,9 +12,12 @@ from torch.nn import functional
 from trainer.compat.peft import bare_model
 from trainer.compat.transformers import config_of
 from trainer.errors import UserError
+from trainer.formats.cells import names_in
+from trainer.interfaces.data_inputs import BadSample
+from trainer.interfaces.source import source_traits
+from trainer.interfaces.split import LOSS_MASKS
 from trainer.interfaces.task import BuiltInTask, Setup, TaskNeeds, TokenScoring
 from trainer.protocols import IGNORED_LABEL, DataInfo
-from trainer.splits.record_source import names_in
 from trainer.tasks.batches import refuse_unused
 from trainer.tasks.language.answers import Answers, prompts_in
 from trainer.tasks.language.generation import Generation
@@ -22,8 +25,6 @@ from trainer.tasks.language.head import Head, measure_head
 from trainer.tasks.language.log_probabilities import LEAST_WIDTH
 from trainer.tasks.language.packing import Packing, TokenBatch, choose_packing, counts_places_in_row
 from trainer.tasks.language.tuning import imitate_tuning, tune
-from trainer.text.chat.messages import BadSample
-from trainer.text.collation import LOSS_MASKS
 from trainer.text.tokenizer import Tokenizing
 
 _USUAL_KEYS = {"input_ids", "attention_mask", "labels"}
@@ -63,7 +64,7 @@ class CausalTask(BuiltInTask):
         # Liger's kernels overwrite what a second backward pass would need, and a subclass may make one.
         if setup.tunes and self._head and not self.is_users:
             self.tuning = tune(self._models(model), self._packing, setup)
-        if setup.first_batch and "train_on" in data and hasattr(model, "generate"):
+        if setup.first_batch and source_traits(data).gives_chats and hasattr(model, "generate"):
             self._prompts = tuple(prompts_in(setup.first_batch(_SHOWN_PROMPTS)))
 
     @property

@@ -11,6 +11,7 @@ from trainer.checkpoint.weights import Weights, load_weights
 from trainer.config.schema import OptimizerConfig
 from trainer.images.decoder import read_for_evaluation
 from trainer.images.pixels import Normalizer
+from trainer.interfaces.model import info_of
 from trainer.models import zoo
 from trainer.optim.groups import parameter_groups
 
@@ -56,7 +57,7 @@ def test_every_kind_of_timm_preprocessing_gives_timms_pixels(monkeypatch):
             model = torch.nn.Identity()
             model.pretrained_cfg = timm.models.get_pretrained_cfg(name).to_dict()
             monkeypatch.setattr(timm, "create_model", lambda *_, model=model, **__: model)
-            steps = zoo.timm_model(name, 2, None, False, pretrained=True).preprocessing
+            steps = info_of(zoo.timm_model(name, 2, None, False, pretrained=True)).preprocessing
             ours = Normalizer(steps)([torch.tensor(read_for_evaluation("photo.png", steps))[None], None])[0][0]
             theirs = timm.data.create_transform(**timm.data.resolve_model_data_config(model))(Image.open("photo.png"))
             torch.testing.assert_close(ours, theirs, msg=name)

@@ -18,7 +18,8 @@ import torch
 from torch import nn
 from tqdm import tqdm
 
-from trainer.compat import kernel_fetchers, set_fetching, tree_map_only, with_versions_of
+from trainer.compat import tree_map_only, with_versions_of
+from trainer.compat.transformers import kernel_fetchers, set_fetching
 from trainer.device import host
 
 _SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGURG, signal.SIGCHLD)

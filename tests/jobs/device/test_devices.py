@@ -61,7 +61,7 @@ def test_ranks_may_share_gpus_as_hosts_of_their_own(four_gpus, monkeypatch):
     for launch in launches:
         cuda.allow_sharing(launch)
         hosts.add(os.environ.pop("NCCL_HOSTID"))
-    assert len(hosts) == 3 and os.environ == {"NCCL_IB_DISABLE": "1", "NCCL_SOCKET_IFNAME": "lo"}
+    assert len(hosts) == 3 and os.environ == {"NCCL_IB_DISABLE": "1"}
 
 
 def test_impossible_device_maps_are_refused(four_gpus, monkeypatch):

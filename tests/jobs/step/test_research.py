@@ -159,7 +159,7 @@ def test_a_phase_that_is_never_finite_ends_the_job_though_the_others_go_on():
 def test_a_continued_run_tells_of_a_changed_phase(capsys):
     for epochs, rate in ((1, 0.1), (2, 0.2)):
         fit("run.dir=a", f"train.epochs={epochs}", task=[Phase("a", research.agreeing, optimizer={"lr": rate})])
-    assert "differs from it in task: phase a" in "".join(capsys.readouterr())
+    assert "changed: task: phase a" in "".join(capsys.readouterr())
 
 
 @pytest.mark.parametrize("moment", ["on_start", "after_step", "after_validation"])

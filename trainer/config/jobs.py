@@ -5,6 +5,7 @@ import functools
 import hashlib
 import os
 import re
+from pathlib import Path
 from typing import Any
 
 import yaml
@@ -21,10 +22,19 @@ from trainer.config.validation import resolve, to_config
 from trainer.errors import UserError, first_line
 from trainer.given import TARGET, Given
 from trainer.migrations import migrated_config
-from trainer.storage.files import open_text
+from trainer.storage.files import open_text, read_json
 from trainer.storage.run_folder import RunFolder
 
 _RECORDED = ("_target_", "name", "run_dir")  # the keys that stand for an object of a Python call
+# A model has learned to expect these, so a job that starts from it keeps them unless it sets its own.
+_INHERITED = (
+    "data.prefix",
+    "data.source_language",
+    "data.target_language",
+    "data.query_prompt",
+    "data.document_prompt",
+    "task.pooling",
+)
 
 
 def named_folder(arguments: Arguments, settings: list[Setting]) -> str | None:
@@ -87,6 +97,41 @@ def job_tree(arguments: Arguments, settings: list[Setting], folder: str | None, 
     return tree
 
 
+def resolved_tree(tree: Tree, settings: list[Setting], saved_text: str | None) -> Tree:
+    """Resolve the config, and let a new job inherit from the run that it starts from. Only rank 0 calls this."""
+    resolved = resolve(tree)
+    if saved_text is not None:
+        return resolved
+    typed = {setting.key for setting in settings}
+    earlier = _config_of_start(resolved)
+    for key in _INHERITED:
+        section, name = key.split(".")
+        own = resolved.get(section)
+        is_unset = isinstance(own, dict) and name in own and own[name] in (None, "") and key not in typed
+        if is_unset and earlier.get(key) is not None:
+            if "${" in str(earlier[key]):  # another's folder must not read this job's environment
+                raise UserError(f"the run that this job starts from has {key}={earlier[key]}. Set that key yourself.")
+            resolved[section][name] = earlier[key]
+    return resolved
+
+
+def _config_of_start(tree: Tree) -> dict[str, Any]:
+    """Return the flat config of the run that weights= or model.name names, or what an export keeps of it."""
+    model = tree.get("model")
+    if not isinstance(model, dict) or not is_hub_model(model):
+        return {}
+    places = [Path(str(model.get("name")))]
+    if tree.get("weights"):
+        weights = Path(str(tree["weights"])).expanduser().absolute()
+        places = [weights, weights.parent, weights.parent.parent, *places]  # as in RUN/checkpoints/best.pt
+    for place in filter(os.path.isdir, places):
+        if text := read_saved_config(str(place)):
+            return flatten(parse_yaml(text))
+        if described := read_json(place / "ddp_trainer.json"):
+            return {"data.prefix": described.get("prefix")}  # its tokenizer and its modules have the rest
+    return {}
+
+
 def make_job(name: str, settings: list[Setting], tree: Tree, saved_text: str | None, arguments: Arguments) -> Job:
     """Build a job from `tree`, whose interpolations must already be resolved."""
     overrides = {setting.key: setting.stored_value for setting in settings}
@@ -132,7 +177,7 @@ def local_jobs(arguments: Arguments, root: str | None) -> list[Job]:
     for name, settings in arguments.jobs():
         folder = job_folder(root, name, arguments.multirun)
         saved = read_saved_config(folder)
-        tree = resolve(job_tree(arguments, settings, folder, saved))
+        tree = resolved_tree(job_tree(arguments, settings, folder, saved), settings, saved)
         jobs.append(make_job(name, settings, tree, saved, arguments))
     return jobs
 

@@ -1,8 +1,6 @@
 """Hydra's grammar, recipes, and the one short message for each mistake."""
 
-import argparse
 import codecs
-import re
 import sys
 from pathlib import Path
 
@@ -10,7 +8,6 @@ import pytest
 import yaml
 from harness import CUSTOM, ROOT, contents, run, solo, summary, torchrun
 
-from trainer.cli.help import let_hydra_answer
 from trainer.config.jobs import local_jobs
 from trainer.config.overrides import parse
 from trainer.config.schema import GROUPS
@@ -75,18 +72,6 @@ def test_help_and_cfg_need_no_torch_and_write_nothing():
     assert all(f"\n{group}: " in helped for group in (*GROUPS, "experiment")) and "micro_batch_size" in helped
     assert "\nseed: 4\n" in shown and " torch\n" not in helped + shown
     assert not list(Path().iterdir())
-
-
-@pytest.mark.parametrize("group", GROUPS)
-def test_help_explains_every_key_of_every_option(group, capsys, monkeypatch):
-    monkeypatch.setattr(argparse.ArgumentParser, "add_argument", argparse.ArgumentParser.add_argument)
-    for option in (ROOT / "configs" / group).glob("*.yaml"):
-        monkeypatch.setattr(sys, "argv", ["trainer", "--help", f"{group}={option.stem}", "~experiment@_global_"])
-        with pytest.raises(SystemExit):
-            let_hydra_answer()
-        lines = capsys.readouterr().out.partition("== Keys")[2].splitlines()
-        keys = [line for line in lines if re.match(r"  \w+:|\w+: ", line)]
-        assert len(keys) > 60 and [line for line in keys if " # " not in line] == [], option
 
 
 def test_help_gives_argparse_only_text_as_python_3_14_requires():

@@ -2,7 +2,7 @@
 
     PYTHONPATH=tests/support/simulated_gpu/boot SIMULATED_GPUS=4 torchrun --nproc_per_node=2 -m trainer 'devices=[2,1]'
 
-It finds faults in our code, and proves nothing about hardware or speed. docs/testing.md lists its settings and gaps.
+It finds faults in our code, and proves nothing about hardware or speed. CONTRIBUTING.md lists its settings and gaps.
 """
 
 import importlib

@@ -2,6 +2,7 @@
 
 import json
 import os
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -38,14 +39,26 @@ def merged(model: Any) -> Any:
 
 def base_under(model: Any) -> Lineage:
     """Return the published model that the adapters are to be put on."""
-    if pretrained_of(model) is None:
+    hub = pretrained_of(model)
+    if hub is None:
         return Lineage(model.config.name_or_path, model.active_peft_config.revision)
-    if lineage := lineage_of(model):
+    lineage = lineage_of(model)
+    if lineage is None:
+        raise UserError(
+            "this run began from another run, and no published model is known that its adapters would fit. Leave out "
+            "export.adapters=alone."
+        )
+    if not lineage.is_gone:
         return lineage
-    raise UserError(
-        "this run began from another run, and no published model is known that its adapters would fit. Leave out "
-        "export.adapters=alone."
-    )
+    # A next stage has its starting weights in its own folder, so its model.name is free to name the first base.
+    # The export's check refuses a wrong one.
+    named = hub.origin
+    if named.is_local and not Path(named.name, "config.json").exists():
+        raise UserError(
+            f"these adapters are for the base {lineage.name}, which is no folder any more. Give its new place in "
+            "model.name, or leave out export.adapters=alone."
+        )
+    return replace(lineage, name=named.name, revision=named.revision)
 
 
 def public_name(name: str) -> str:
@@ -82,19 +95,29 @@ def _join_earlier_stages(model: Any, base: Lineage, file: Path) -> dict[str, Any
     return {"r": rank, "lora_alpha": rank, "target_modules": sorted(terms), "trainable_token_indices": rows}
 
 
-def opened_alone(model: Any, base: Lineage, folder: Path, allows_code: bool) -> Any:
-    """Put the exported adapters on the published base, rounded as training had it."""
-    import peft
+def published_files(base: Lineage, allows_code: bool) -> tuple[Path, Any]:
+    """Return the folder of the published base, and its config."""
     import transformers
 
     source = Origin(base.name, base.revision, allows_code).fetch(with_weights=True, is_known=True)
+    return source, transformers.AutoConfig.from_pretrained(source, trust_remote_code=allows_code)
+
+
+def maker_of(model: Any) -> Any:
+    """Return the class whose `from_pretrained` builds this model, without its adapters."""
     hub = pretrained_of(model)
-    maker = hub.auto_class if hub else type(bare_model(model))
+    return hub.auto_class if hub else type(bare_model(model))
+
+
+def opened_alone(model: Any, base: Lineage, folder: Path, allows_code: bool) -> Any:
+    """Put the exported adapters on the published base, rounded as training had it."""
+    import peft
+
+    source, config = published_files(base, allows_code)
+    hub = pretrained_of(model)
     options = {"trust_remote_code": allows_code} if hub else {}
-    loader = ModelLoader(maker, model.config, torch.bfloat16 if base.is_narrow else torch.float32, options)
-    published = loader.pretrained(
-        source, transformers.AutoConfig.from_pretrained(source, trust_remote_code=allows_code), defers=True
-    )[0]
+    loader = ModelLoader(maker_of(model), model.config, torch.bfloat16 if base.is_narrow else torch.float32, options)
+    published = loader.pretrained(source, config, defers=True)[0]
     if base.is_quantized:
         whole = tuple(f"{name}." for name in model.active_peft_config.modules_to_save or ())
         for name, parameter in published.named_parameters():

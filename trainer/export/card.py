@@ -12,14 +12,18 @@ from trainer.storage.files import read_json
 _INHERITED = ("base_model", "license", "license_name", "license_link")
 _OPENED_BY = {
     "transformers": "`from_pretrained` of transformers",
-    "peft": "`PeftModel.from_pretrained(base, FOLDER)` of peft",
     "sentence-transformers": "`SentenceTransformer(FOLDER)`",
     "timm": '`timm.create_model("local-dir:FOLDER", pretrained=True)`',
 }
 
 
-def write_card(folder: Path, job: Job, library: str, base: str | None, step: int | None) -> None:
-    """Replace the base's card, if `folder` has it, and keep its licence. `base` is a name on the hub."""
+def write_card(
+    folder: Path, job: Job, library: str, *, base: str | None, step: int | None, code: str | None = None
+) -> None:
+    """Replace the base's card, if `folder` has it, and keep its licence. `base` is a name on the hub.
+
+    `code` opens the export, if one call of its library does not.
+    """
     card = folder / "README.md"
     header = {key: value for key, value in _header_of(card).items() if key in _INHERITED}
     header |= {"library_name": library, **({"base_model": base} if base else {})}
@@ -34,7 +38,10 @@ def write_card(folder: Path, job: Job, library: str, base: str | None, step: int
             f"validation {name}": f"{value:.5g}" for name, value in (scores or {}).items() if type(value) is float
         }
     lines = ["---", yaml.safe_dump(header).strip(), "---", "", "# Model card", ""]
-    lines += [f"This model was exported by ddp-trainer. Open it with {_OPENED_BY[library]}.", ""]
+    if code:
+        lines += ["These adapters were exported by ddp-trainer. Open them so:", "", "```python", code, "```", ""]
+    else:
+        lines += [f"This model was exported by ddp-trainer. Open it with {_OPENED_BY[library]}.", ""]
     if config.data.get("prefix"):
         lines += ["Begin each input with the `prefix` in `ddp_trainer.json`, as training did.", ""]
     lines += ["| | |", "|---|---|", *(f"| {name} | {value} |" for name, value in facts.items() if value is not None)]

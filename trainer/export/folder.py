@@ -24,6 +24,7 @@ from trainer.export.answers import Differs, Trial, compare_vectors, difference, 
 from trainer.export.card import write_card
 from trainer.export.formats import TOLERANCE
 from trainer.export.memory import opened_wide, widen
+from trainer.export.opening import opening_code
 from trainer.export.rounding import dtype_of, narrowed, round_weights
 from trainer.models.hub.learned import Lineage
 from trainer.models.hub.pictures import processor_for
@@ -125,6 +126,7 @@ class _TransformersExport:
                     save_every_weight(self._model)  # they may have been trained, or rounded
                     self._model.save_pretrained(self._folder, max_shard_size=_SHARD_SIZE)
             self._save_the_rest(trial)
+            self._write_card(base)
             try:
                 distance = self._compare(trial, base)
             except (ValueError, RuntimeError, KeyError) as error:
@@ -203,12 +205,18 @@ class _TransformersExport:
             self._head.save(folder, self._prompts(trial), trial.tokenizer.model_max_length)
         else:
             (folder / "modules.json").unlink(missing_ok=True)  # the base's, whose weights no longer embed texts
+
+    def _write_card(self, base: Lineage | None) -> None:
         library = "sentence-transformers" if self._head else "transformers"
-        if self._is_alone:
+        name = self._hub.origin.name if self._hub else self._model.config.name_or_path
+        code = None
+        if base:
             library = "peft"
-        name = hub.origin.name if hub else self._model.config.name_or_path
+            name = base.name
+            code = opening_code(self._model, base, self._folder, self._allows_code)
         published = name if name and adapters.public_name(name) == name else None
-        write_card(folder, self._job, library, base=published, step=self._parts.checkpoint.get("step"))
+        step = self._parts.checkpoint.get("step")
+        write_card(self._folder, self._job, library, base=published, step=step, code=code)
 
     def _image_processor(self) -> Any:
         import transformers

@@ -33,6 +33,13 @@ def assert_nothing_private():
     assert "plum" not in Path("out/README.md").read_text()
 
 
+def opened_by_its_card():
+    (code,) = re.findall(r"```python\n(.*?)```", Path("out/README.md").read_text(), re.DOTALL)
+    names = {}
+    exec(code.replace("FOLDER", "out"), names)
+    return names["model"]
+
+
 def test_side_files_and_the_licence_outlive_the_base_and_stale_files_do_not():
     architectures.saved(), write_pairs()
     kept = {"LICENSE": "terms", "normalizer.json": "{}", "preprocessor_config.json": "{}"}
@@ -68,9 +75,7 @@ def test_another_type_is_written_and_its_cost_is_that_of_the_written_weights(cap
 
 @pytest.mark.parametrize("words", [(), ("model.dtype=bfloat16",), ("model.quantize=nf4",)])
 def test_the_adapters_of_a_next_stage_hold_the_first_and_name_the_published_base(words):
-    import peft
-
-    base, _ = chat_models.saved(own=chat_models.tokenizer(None, ()), hidden_size=64, intermediate_size=64)
+    chat_models.saved(own=chat_models.tokenizer(None, ()), hidden_size=64, intermediate_size=64)
     chat_models.write("t.jsonl", chat_models.chats(4))
     job = ("experiment=sft", *TABLE, *FAST, *words)
     here(*job, "model.name=base", "model.lora_rank=2", "run.dir=first")
@@ -78,13 +83,46 @@ def test_the_adapters_of_a_next_stage_hold_the_first_and_name_the_published_base
     export("export.adapters=alone")
     assert_nothing_private()
     assert json.loads(Path("out/adapter_config.json").read_text())["base_model_name_or_path"] == "./base"
-    if not words:
-        base.resize_token_embeddings(base.config.vocab_size + 2, mean_resizing=False)
-        tokens = torch.tensor([[259, 40, 50, 260]])
-        expected = trainer.load_model("a")(tokens).logits
-        torch.testing.assert_close(
-            peft.PeftModel.from_pretrained(base, "out")(tokens).logits, expected, atol=1e-4, rtol=0
-        )
+    tokens = torch.tensor([[259, 40, 50, 260]])  # the first and the last are new
+    opened, ours = opened_by_its_card(), trainer.load_model("a")
+    if "model.dtype=bfloat16" in words:  # the same rounded weights, without the rounding of each product
+        opened, ours = opened.float(), ours.float()
+    torch.testing.assert_close(opened(tokens).logits, ours(tokens).logits, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(("kind", "words"), [("bert", ()), ("bert", ("model.quantize=nf4",)), ("gpt", ())])
+def test_the_card_opens_a_classifiers_adapters_whose_base_has_another_head(kind, words):
+    hub_models.bert("base", labels="ab") if kind == "bert" else hub_models.gpt("base")
+    hub_models.write_csv("t.csv", hub_models.rows(12))
+    data = ("data.train=t.csv", "data.val=t.csv", "data.input=text", "data.target=label", "data.workers=0")
+    here("experiment=text_classifier", "model.name=base", "model.lora_rank=2", *data, *FAST, *words, "run.dir=a")
+    export("export.adapters=alone")
+    assert_nothing_private()
+    batch = transformers.AutoTokenizer.from_pretrained("out")(["the cat", "a very red dog"], padding=True)
+    inputs = {name: torch.tensor(batch[name]) for name in ("input_ids", "attention_mask")}
+    opened, ours = opened_by_its_card(), trainer.load_model("a")
+    assert opened.config.id2label == ours.config.id2label and len(ours.config.id2label) == 3
+    torch.testing.assert_close(opened(**inputs).logits, ours(**inputs).logits, atol=1e-4, rtol=0)
+
+
+def test_a_next_stage_finds_its_first_base_after_a_move(monkeypatch):
+    Path("project").mkdir()
+    with monkeypatch.context() as inside:
+        inside.chdir("project")
+        architectures.saved(), write_pairs()
+        here(*LANGUAGE, "model.lora_rank=2", "run.dir=first")
+        here(*LANGUAGE, "model.name=first", "model.lora_rank=2", "run.dir=a")
+    shutil.move("project", "moved")
+    export("export.adapters=alone", run="moved/a")
+    shutil.move("moved/base", "elsewhere")
+    for run in ("moved/first", "moved/a"):
+        with pytest.raises(UserError, match=r"its new place in model\.name"):
+            export("export.adapters=alone", run=run)
+    export("export.adapters=alone", "model.name=elsewhere", run="moved/a")
+    assert json.loads(Path("out/adapter_config.json").read_text())["base_model_name_or_path"] == "./elsewhere"
+    architectures.saved(initializer_range=0.5)
+    with pytest.raises(UserError, match="not kept"):
+        export("export.adapters=alone", "model.name=base", run="moved/a")
 
 
 def test_adapters_on_a_run_without_any_are_not_exported_alone():

@@ -4,6 +4,7 @@ A fine-tune changes the weights by less than a step of bfloat16, let alone of fo
 would undo it. Such a base is therefore rounded without these terms, and adds them in its forward pass.
 """
 
+import os
 from collections import Counter
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -55,11 +56,23 @@ class Lineage:
 
     @classmethod
     def read(cls, folder: Path) -> "Lineage | None":
+        """If the model's own folder is gone, look where it would be had it moved along with `folder`."""
         saved = read_json(folder / _LINEAGE)
-        return cls(**saved) if saved else None
+        if not saved:
+            return None
+        relative = saved.pop("relative_name", None)
+        lineage = cls(**saved)
+        if relative and lineage.is_gone and os.path.isdir(os.path.abspath(folder / relative)):
+            lineage.name = os.path.abspath(folder / relative)
+        return lineage
+
+    @property
+    def is_gone(self) -> bool:
+        return os.path.isabs(self.name) and not os.path.isdir(self.name)
 
     def write(self, folder: Path) -> None:
-        write_json(folder / _LINEAGE, asdict(self))
+        relative = os.path.relpath(self.name, folder) if os.path.isabs(self.name) else None
+        write_json(folder / _LINEAGE, {**asdict(self), "relative_name": relative})
 
 
 def lineage_of(model: Any) -> Lineage | None:

@@ -27,6 +27,7 @@ class Origin:
     revision: str | None
     allows_code: bool
     run_dir: str | None = None
+    named_in: str = "model.name"  # where the user can correct the name
 
     @property
     def is_run(self) -> bool:
@@ -38,8 +39,9 @@ class Origin:
         settings = {} if Path(self.name, "config.json").exists() else read_json(Path(self.name, "adapter_config.json"))
         name = settings.get("base_model_name_or_path")
         if name and name.startswith("./") and not os.path.isdir(name):  # it may lie beside the adapters
-            name = str(Path(self.name).parent / name)
-        return Origin(name, settings.get("revision"), self.allows_code) if name else None
+            name = os.path.abspath(Path(self.name).parent / name)
+        named_in = f"base_model_name_or_path of {Path(self.name, 'adapter_config.json')}"
+        return Origin(name, settings.get("revision"), self.allows_code, named_in=named_in) if name else None
 
     @property
     def is_local(self) -> bool:
@@ -90,6 +92,10 @@ class Origin:
             if not Path(self.name, "config.json").exists():
                 raise UserError(f"model.name={self.name} has no config.json. Name a folder that save_pretrained wrote.")
             return Path(self.name)
+        if self.name.startswith(("/", ".", "~")):  # no name on the hub begins so
+            raise UserError(
+                f"{self.name} is not a folder. If the model has been moved, give its new place in {self.named_in}."
+            )
         try:
             cached = cached_folder(self.name, self.revision) if is_known else None
             if cached:

@@ -54,5 +54,3 @@ from trainer.compat.torch import with_versions_of as with_versions_of
 from trainer.compat.torch import without_buffer_sync as without_buffer_sync
 from trainer.compat.torch import wrapper_tensor as wrapper_tensor
 from trainer.compat.torch import writes_so_far as writes_so_far
-from trainer.compat.transformers import kernel_fetchers as kernel_fetchers
-from trainer.compat.transformers import set_fetching as set_fetching

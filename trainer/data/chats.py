@@ -50,7 +50,7 @@ USUAL_LENGTH = USUAL_CHAT_LENGTH
 
 @dataclass(kw_only=True)
 class Chats(TableSource):
-    """Each row is kept in the index as an example in JSON, and tokenised once the model's tokenizer is known."""
+    """The source of data=chats. It indexes each row as an example in JSON, and tokenises it for the model later."""
 
     train_on: str = "assistant"
     chat_template: str | None = None
@@ -124,7 +124,7 @@ class Chats(TableSource):
                 verdicts.add(truth_of(row.cells["label"]))
             place = file, number, is_conversation(example)  # a table has no use for the third number
             lack = lack_of(example, self.train_on)
-            yield Record(row_name(path, number), place, [text], [], [text], lack, [prompt_of(example)])
+            yield Record(row_name(path, number), place, texts=[text], targets=[], identity=[text], lacks=lack, group=[prompt_of(example)])
         if verdicts == {0, 1} and not self.ignore_extras:
             raise UserError(
                 f"the label of {path.name} is 0 or 1, as if some answers were not to be learned. Keep only the rows to "
@@ -134,7 +134,8 @@ class Chats(TableSource):
             notes.remarks.append(f"these columns of {path.name} are not used: {some(unread, 8)}")
 
     def read_records(self, split: str) -> Records:
-        dataset, path = getattr(self, split), Path(f"data.{split}")
+        dataset = getattr(self, split)
+        path = Path(f"data.{split}")
         if _names_files(dataset):
             return super().read_records(split)
         if not hasattr(dataset, "__len__"):
@@ -143,7 +144,7 @@ class Chats(TableSource):
         def write(writer: ArrayWriter) -> None:
             notes = Notes()
             rows = ((index + 1, dataset[index]) for index in range(len(dataset)))
-            write_records(self._records(path, 0, rows, notes, dataset), self.columns(), writer, notes)
+            write_records(self._records(path, 0, rows, notes, dataset=dataset), self.columns(), writer, notes)
 
         return Records([path], self.columns(), private_arrays(write), None)
 
@@ -200,7 +201,7 @@ class Chats(TableSource):
             self._holdout.lacks_val = False
         if (stream := self._stream(split)) is not None:
             read = functools.partial(self._example_in, getattr(self, split))
-            return ChatStream(f"data.{split}", stream, read, self._encoder(info), self.max_skipped)
+            return ChatStream(f"data.{split}", stream, read=read, encoder=self._encoder(info), max_skipped=self.max_skipped)
         return super().open(split, info)
 
     def open_dataset(self, dataset: Any, info: DataInfo) -> Any:
@@ -239,7 +240,7 @@ class Chats(TableSource):
         too_long = counts.get(LEFT_OUT, 0)
         why = f"{too_long} have no whole answer within {limit} tokens, and {skipped} nothing to learn from"
         remedy = "Shorten them or raise data.max_length"
-        refuse_many_skipped(f"data.{split}", skipped + too_long, skipped + len(records), self.max_skipped, why, remedy)
+        refuse_many_skipped(f"data.{split}", count=skipped + too_long, total=skipped + len(records), share=self.max_skipped, why=why, remedy=remedy)
         for finding in describe_counts(counts, limit):
             log.warning("of the %d samples in %s, there are %s", len(records), records.files[0].name, finding)
 

@@ -19,8 +19,11 @@ from trainer.splits.holdout import PublishedSplits
 from trainer.storage.downloads import download
 
 _CLASSES = ["airplane", "automobile", "bird", "cat", "deer", "dog", "frog", "horse", "ship", "truck"]
-_ARCHIVE, _MD5, _FOLDER = "cifar-10-python.tar.gz", "c58f30108f718f92721af3b95e74349a", "cifar-10-batches-py"
-_TRAIN, _TEST = [f"data_batch_{number}" for number in range(1, 6)], ["test_batch"]
+_ARCHIVE = "cifar-10-python.tar.gz"
+_MD5 = "c58f30108f718f92721af3b95e74349a"
+_FOLDER = "cifar-10-batches-py"
+_TRAIN = [f"data_batch_{number}" for number in range(1, 6)]
+_TEST = ["test_batch"]
 _SHIFT_PIXELS = 4
 
 
@@ -41,10 +44,14 @@ class _ArraysOnly(pickle.Unpickler):
 
 
 class Cifar10(BuiltInSource):
+    """The source of data=cifar10. It downloads the archive if data.root does not have it."""
+
     def __init__(
         self, root: str, url: str, augment: bool = True, val_fraction: float = 0.0, validate_on_test: bool = False
     ) -> None:
-        self._root, self._url, self._augment = Path(root), str(url), augment
+        self._root = Path(root)
+        self._url = str(url)
+        self._augment = augment
         self._splits = PublishedSplits(val_fraction, validate_on_test)
 
     def describe(self, preferred: Mapping[str, Any]) -> DataInfo:
@@ -63,13 +70,15 @@ class Cifar10(BuiltInSource):
     @functools.cached_property
     def _batches(self) -> dict[str, tuple[np.ndarray, np.ndarray]]:
         folder = next((f for f in (self._root / _FOLDER, self._root) if (f / _TEST[0]).exists()), None)
-        path, batches = self._root / _ARCHIVE, {}
+        path = self._root / _ARCHIVE
+        batches = {}
         if folder is None and not path.exists():
             download(f"{self._url.rstrip('/')}/{_ARCHIVE}", path, _MD5)
         try:
             if folder:
                 for name in _TRAIN + _TEST:
-                    with open(path := folder / name, "rb") as file:
+                    path = folder / name
+                    with open(path, "rb") as file:
                         batches[name] = _read_batch(file)
                 return batches
             with tarfile.open(path) as archive:

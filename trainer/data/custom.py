@@ -133,7 +133,9 @@ def _collate_fn_of(key: str, dataset: Any) -> Callable[[list[Any]], Any] | None:
 
 
 def _holds_datasets(given: Any) -> bool:
-    items = given.values() if isinstance(given, dict) else given if isinstance(given, list | tuple) else ()
+    if not isinstance(given, dict | list | tuple):
+        return False
+    items = given.values() if isinstance(given, dict) else given
     return isinstance(next(iter(items), None), Dataset | DataLoader)
 
 
@@ -192,7 +194,8 @@ def _classes_of(dataset: Any) -> list[str] | None:
 
 
 def _check_classes(split: str, dataset: Any, info: DataInfo) -> None:
-    own, known = _classes_of(dataset) or [], info.classes or []
+    own = _classes_of(dataset) or []
+    known = info.classes or []
     for number, (name, expected) in enumerate(zip(own, known, strict=False)):
         if name != expected and name in known:
             raise UserError(

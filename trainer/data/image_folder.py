@@ -89,7 +89,8 @@ class ImageFolder(ImageKeys, BuiltInSource):
 
     def open_whole(self, info: DataInfo) -> Images | None:
         """Open all that was never trained on, if the folder has class folders, no splits, and is not the run's own."""
-        root, is_recalled = Path(self.root), self._holdout.record is not None
+        root = Path(self.root)
+        is_recalled = self._holdout.record is not None
         if self._folders != {"train": root} or (is_recalled and self._holdout.division.is_own_data):
             return None
         return self._open(root, "val" if is_recalled else "test", info)

@@ -14,12 +14,15 @@ _NOISE = 0.01
 
 
 class LinearData(BuiltInSource):
+    """The source of data=linear. It needs no files, and its samples are the same in every run."""
+
     def __init__(self, features: int, train_size: int, val_size: int) -> None:
         for key, value in (("features", features), ("train_size", train_size), ("val_size", val_size)):
             require_int(f"data.{key}", value, 1)
         generator = torch.Generator().manual_seed(0)
         matrix = torch.randn(features, features, generator=generator)
-        self._features, self._splits = features, {}
+        self._features = features
+        self._splits = {}
         for name, size in (("train", train_size), ("val", val_size)):
             inputs, noise = torch.randn(2, size, features, generator=generator)
             self._splits[name] = TensorDataset(inputs, inputs @ matrix + _NOISE * noise)

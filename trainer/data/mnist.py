@@ -21,7 +21,8 @@ class MnistSample(BuiltInSource):
     """Ships with the package. Of each digit: 500 training images, the next 100 to validate on, and 100 test images."""
 
     classes: ClassVar[list[str]] = [str(digit) for digit in range(10)]
-    mean, std = 0.1307, 0.3081
+    mean = 0.1307
+    std = 0.3081
 
     def describe(self, preferred: Mapping[str, Any]) -> DataInfo:
         return small_images(self.classes, _SIDE, [self.mean], [self.std])
@@ -36,6 +37,8 @@ class MnistSample(BuiltInSource):
 
 
 class Mnist(MnistSample):
+    """The source of data=mnist. It reads the IDX files in data.root, and downloads those that are missing."""
+
     torchvision_folder = "MNIST"
     checksums: ClassVar[dict[str, str]] = {
         "train-images-idx3-ubyte": "f68b3c2dcbeaaa9fbdd348bbdeb94873",
@@ -45,7 +48,8 @@ class Mnist(MnistSample):
     }
 
     def __init__(self, root: str, url: str, val_fraction: float = 0.0, validate_on_test: bool = False) -> None:
-        self._root, self._url = Path(root), str(url)
+        self._root = Path(root)
+        self._url = str(url)
         self._splits = PublishedSplits(val_fraction, validate_on_test)
 
     def open(self, split: str, info: DataInfo) -> InMemoryImages | None:
@@ -57,8 +61,10 @@ class Mnist(MnistSample):
         return InMemoryImages(images[rows, ..., None], labels[rows], info)
 
     def _read(self, part: str) -> tuple[np.ndarray, np.ndarray]:
-        image_file, label_file = self._find(f"{part}-images-idx3-ubyte"), self._find(f"{part}-labels-idx1-ubyte")
-        images, labels = read_idx(image_file, 3), read_idx(label_file, 1)
+        image_file = self._find(f"{part}-images-idx3-ubyte")
+        label_file = self._find(f"{part}-labels-idx1-ubyte")
+        images = read_idx(image_file, 3)
+        labels = read_idx(label_file, 1)
         if images.shape[1:] != (_SIDE, _SIDE):
             raise UserError(
                 f"{image_file} has images of {images.shape[1]} by {images.shape[2]}, not 28 by 28. Replace it."
@@ -82,12 +88,15 @@ class Mnist(MnistSample):
 
 
 class FashionMnist(Mnist):
+    """The source of data=fashion_mnist, whose files have MNIST's names and format."""
+
     torchvision_folder = "FashionMNIST"
     classes: ClassVar[list[str]] = [
         *("T-shirt/top", "Trouser", "Pullover", "Dress", "Coat"),
         *("Sandal", "Shirt", "Sneaker", "Bag", "Ankle boot"),
     ]
-    mean, std = 0.2860, 0.3530
+    mean = 0.2860
+    std = 0.3530
     checksums: ClassVar[dict[str, str]] = {
         "train-images-idx3-ubyte": "8d4fb7e6c68d591d4c3dfef9ec88bf0d",
         "train-labels-idx1-ubyte": "25c81989df183df01b3e8a0aad5dffbe",

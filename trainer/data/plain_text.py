@@ -26,12 +26,12 @@ log = logging.getLogger(__name__)
 
 
 class PlainText(BuiltInSource):
-    """If there is no validation text, the end of the training text is held out."""
+    """The source of data=table for text files. With no validation text, the training text's end is held out."""
 
     def __init__(self, settings: RecordSource, root: str | None) -> None:
         self._settings = settings
         self._files = {split: [path] for split, path in find_text_files(Path(root)).items()} if root else {}
-        named = {split: value for split in SPLITS if (value := getattr(settings, split)) is not None}
+        named = {split: getattr(settings, split) for split in SPLITS if settings.is_given(split)}
         self._files.update({split: find_files(f"data.{split}", value) for split, value in named.items()})
         if not self._files:
             raise UserError("data.train has no value. Give it one: data.train=FILE")
@@ -57,28 +57,31 @@ class PlainText(BuiltInSource):
         source = "train" if split == "val" and self._holds_out else split
         if source not in self._files:
             return None
-        files, tokenizing = self._files[source], Tokenizing.of(info, self._settings.max_length, USUAL_LENGTH)
+        files = self._files[source]
+        tokenizing = Tokenizing.of(info, self._settings.max_length, USUAL_LENGTH)
         write = functools.partial(_write, files, tokenizing)
         tokens = tokenizing.cached(self._settings.cache_dir, files, stamps(files), write)
-        start, stop = 0, len(tokens["input_ids"])
+        start = 0
+        stop = len(tokens["input_ids"])
         if source == "train":
             spans = text_spans(stop, self._settings.val_fraction, 2, ["val"] if self._holds_out else [])
             self._record = {"file": str(files[0]), "text": tokens.facts["checksum"], "trained": spans["train"][1]}
             if self._recalled and self._holds_out:  # only now, with the tokenizer, is the text's length known
                 review_text(self._recalled[0], self._record, "text", self._recalled[1])
-            (start, stop), self._recalled = spans[split], None
+            self._recalled = None
+            start, stop = spans[split]
         if stop - start < 2 or start < 0:
             raise UserError(f"{files[0]} has too little text for the {split} split. Give it more.")
         log.info(f"{split}: {stop - start:,} tokens, in windows of {tokenizing.max_length}")
         return JoinedWindows(
-            tokens, np.array([start]), np.array([stop - start]), tokenizing.max_length, tokens.facts["checksum"]
+            tokens, starts=np.array([start]), lengths=np.array([stop - start]), window=tokenizing.max_length, checksum=tokens.facts["checksum"]
         )
 
 
 def _write(files: list[Path], tokenizing: Tokenizing, writer: ArrayWriter) -> None:
     checksum = 0
     for number, path in enumerate(files):
-        writer.add("input_ids", tokenizing.closing * bool(number), np.int32)
+        writer.add("input_ids", tokenizing.closing if number else [], np.int32)  # it ends the file before
         lines = (line + "\n" for line in decoded_lines(path))
         pieces = (piece for line in lines for piece in (in_words(line) if len(line) > 10_000 else [line]))
         for place, tokens in enumerate(tokenizing.in_passages(pieces)):

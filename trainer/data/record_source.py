@@ -128,7 +128,7 @@ class RecordSource(BuiltInSource):
         if skipped:
             total = skipped + len(records)
             examples = "; ".join(reasons[:3])
-            refuse_many_skipped(f"data.{split}", skipped, total, self.max_skipped, examples, "Mend them")
+            refuse_many_skipped(f"data.{split}", count=skipped, total=total, share=self.max_skipped, why=examples, remedy="Mend them")
             log.warning("data.%s: skipped %d of %d samples: %s", split, skipped, total, examples)
             log.info("skipped:\n%s", "\n".join(reasons), extra={"file_only": True})
         report(Notes(**facts["notes"]))
@@ -169,7 +169,7 @@ class RecordSource(BuiltInSource):
         if self.target_kind == "class" and records.label_names:
             return Items(root, records.label_names, records.arrays["labels"], records.keys)
         groups = records.arrays["groups"] if "groups" in records.arrays else None  # noqa: SIM401
-        return Items(root, [""], np.zeros(len(records), np.int32), records.keys, groups)
+        return Items(root, classes=[""], labels=np.zeros(len(records), np.int32), keys=records.keys, groups=groups)
 
     def remember(self) -> dict[str, Any] | None:
         if held_out := self._holdout.remember():
@@ -217,11 +217,11 @@ class RecordSource(BuiltInSource):
         tokenizing = Tokenizing.of(info, self.max_length, USUAL_LENGTH)
         tokens = tokenizing.of_records(records, self.cache_dir)
         if not self.join_rows:
-            return TextWindows(selection, records, tokens, info.tokenizer, tokenizing.max_length)
+            return TextWindows(selection, records, tokens, info.tokenizer, window=tokenizing.max_length)
         texts = tokens.ragged("input_ids")
         lengths = texts.lengths(selection.rows)
         checksum = zlib.crc32(records.keys[selection.rows].tobytes())
-        return JoinedWindows(tokens, texts.ends[selection.rows] - lengths, lengths, tokenizing.max_length, checksum)
+        return JoinedWindows(tokens, starts=texts.ends[selection.rows] - lengths, lengths=lengths, window=tokenizing.max_length, checksum=checksum)
 
 
 @dataclass(kw_only=True)

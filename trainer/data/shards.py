@@ -74,7 +74,7 @@ class Shards(RecordSource, ImageKeys):
         texts = () if self.transform or self.has_images or self._has_arrays else self._inputs
         usual = () if self.transform or self.target_kind == "text" else ("cls",)
         return Columns(
-            texts, names_in(self.target) or usual, self.target_kind, self.label_separator, self.skip_unlabelled
+            texts=texts, targets=names_in(self.target) or usual, kind=self.target_kind, separator=self.label_separator, skips_unlabelled=self.skip_unlabelled
         )
 
     def in_order(self, labels: list[str]) -> list[str]:
@@ -92,12 +92,11 @@ class Shards(RecordSource, ImageKeys):
             for sample in scan_tar(path, wanted):
                 name = f"{path.name}, {sample.key}"
                 absent = [part for part in (*self._inputs, *columns.targets) if self._member(sample, part) is None]
-                texts, targets = (
-                    [_cell(sample, part, name) for part in parts] for parts in (columns.texts, columns.targets)
-                )
+                texts = [_cell(sample, part, name) for part in columns.texts]
+                targets = [_cell(sample, part, name) for part in columns.targets]
                 identity = texts or [name, str(sample.stop - sample.start)]
                 lacks = f"it has no {absent[0]}, only {some(sample.members)}" if absent else None
-                yield Record(name, (number, sample.start, sample.stop), texts, targets, identity, lacks)
+                yield Record(name, (number, sample.start, sample.stop), texts=texts, targets=targets, identity=identity, lacks=lacks)
 
     def _member(self, sample: TarSample, name: str) -> str | None:
         """Return the extension under which the sample has `name`. With no data.input, any image format will do."""
@@ -215,7 +214,8 @@ def _is_image(name: str) -> bool:
 
 
 def _cell(sample: TarSample, part: str, name: str) -> str | None:
-    content, field = sample.members.get(_extension(part)), part.partition(":")[2]
+    content = sample.members.get(_extension(part))
+    field = part.partition(":")[2]
     try:
         if content is None or not field:
             return None if content is None else content.decode("utf-8-sig")

@@ -26,7 +26,7 @@ from trainer.text.tokenizer import USUAL_LENGTH, Tokenizing
 
 @dataclass(kw_only=True)
 class TaggedWords(TableSource):
-    """The index holds each row's words, and each row's tags, in a JSON object."""
+    """The source of data=tagged_words. Its index holds each row's words, and its tags, in a JSON object."""
 
     labels: list[str] | None = None
 
@@ -60,7 +60,8 @@ class TaggedWords(TableSource):
             yield record._replace(texts=texts[:1], targets=texts[1:], identity=words)
 
     def _name_of(self, tag: str) -> str:
-        names, tag = list(map(str, self.labels or ())), tag.strip()
+        names = list(map(str, self.labels or ()))
+        tag = tag.strip()
         if not names and are_whole_numbers([tag]):
             raise BadSample("its tags are numbers, which do not show where an entity begins. Name them in data.labels.")
         if names and tag not in names and not (are_whole_numbers([tag]) and int(tag) < len(names)):
@@ -77,7 +78,8 @@ class TaggedWords(TableSource):
         return f"{row_name(*records.place(row)[:2])}: {' '.join(_entries(records, 'text 0', row))[:200]}"
 
     def samples(self, records: Records, selection: Selection, split: str, info: DataInfo) -> Any:
-        tokenizing, names = Tokenizing.of(info, self.max_length, USUAL_LENGTH), self._tags(records)
+        tokenizing = Tokenizing.of(info, self.max_length, USUAL_LENGTH)
+        names = self._tags(records)
         numbers = dict(zip(names, match_labels(names, info, records.files[0]).tolist(), strict=True))
         write = functools.partial(_write, records, Aligner(tokenizing), numbers)
         tokens = tokenizing.cached(
@@ -117,6 +119,7 @@ class TaggedSamples(RecordSamples):
         self.sample_lengths = tokens.ragged("input_ids").lengths(self.selection.rows).astype(np.int32)
 
     def __getitem__(self, index: int) -> dict[str, Any]:
-        window, rows = self.row(index), self._tokens["rows"]
+        window = self.row(index)
+        rows = self._tokens["rows"]
         tokens = {name: self._tokens.ragged(name)[window] for name in ("input_ids", "labels")}
         return {**tokens, "continues": bool(window and rows[window - 1] == rows[window])}

@@ -27,6 +27,8 @@ _CHECKED_TOKENS = 1 << 20
 
 
 class Text(BuiltInSource):
+    """The source of data=text. It makes a vocabulary from the training text."""
+
     def __init__(
         self,
         root: str,
@@ -47,11 +49,17 @@ class Text(BuiltInSource):
             require_int("data.max_vocabulary", max_vocabulary, 3)
         in_range = isinstance(held_out_fraction, float) and 0 < held_out_fraction < 0.5
         require(in_range, "data.held_out_fraction", held_out_fraction, "a number between 0 and 0.5")
-        self._level, self._steps, self._streams, self._eval_streams = level, steps, batch_size, eval_streams
-        self._max_vocabulary, self._min_count, self._held_out = max_vocabulary, min_count, held_out_fraction
+        self._level = level
+        self._steps = steps
+        self._streams = batch_size
+        self._eval_streams = eval_streams
+        self._max_vocabulary = max_vocabulary
+        self._min_count = min_count
+        self._held_out = held_out_fraction
         if keep_blank_lines is None:  # between words a blank line is only layout, but a character model should learn it
             keep_blank_lines = level == "char"
-        self._files, self._is_own_text = find_text_files(Path(root)), False
+        self._files = find_text_files(Path(root))
+        self._is_own_text = False
         self._holds_out = "train" in self._files and "val" not in self._files
         self._read = functools.cache(lambda path: open_tokens(path, level, keep_blank_lines, cache_dir))
 
@@ -79,7 +87,8 @@ class Text(BuiltInSource):
     def describe(self, preferred: Mapping[str, Any]) -> DataInfo:
         if (training := self._tokens("train")) is None:
             raise UserError(f"there is no training text beside {some(self._files.values())}. Add a train.txt.")
-        words, counts = training.words, training.counts
+        words = training.words
+        counts = training.counts
         frequent = [words[number] for number in np.argsort(-counts, kind="stable") if counts[number] >= self._min_count]
         vocabulary = list(dict.fromkeys([END_OF_LINE, UNKNOWN, *frequent]))[: self._max_vocabulary]
         return DataInfo(vocabulary=vocabulary, input_shape=[self._steps], preprocessing={"level": self._level})
@@ -98,13 +107,14 @@ class Text(BuiltInSource):
             raise UserError(
                 f"these weights have no vocabulary of data.level={self._level}. Use the data that they were made for."
             )
-        words, text = found.words, found.text
+        words = found.words
+        text = found.text
         numbers = {word: number for number, word in enumerate(info.vocabulary)}
         translation = np.array([numbers.get(word, numbers[UNKNOWN]) for word in words], np.int32)
         unknown = int(found.counts[[word not in numbers for word in words]].sum())
         log.info(f"{split}: {len(text):,} tokens, {unknown:,} of them outside the vocabulary of {len(numbers):,}")
         streams = self._streams if split == "train" else self._eval_streams
-        return Streams(text, translation, numbers[END_OF_LINE], streams, self._steps)
+        return Streams(text, translation, first_input=numbers[END_OF_LINE], stream_count=streams, steps=self._steps)
 
 
 class Streams(BuiltInSplit):
@@ -114,8 +124,11 @@ class Streams(BuiltInSplit):
         self, text: np.ndarray, translation: np.ndarray, first_input: int, stream_count: int, steps: int
     ) -> None:
         """`translation` maps the numbers in `text` to those of the vocabulary, so the text need not be copied."""
-        self.stream_count, self.token_count = stream_count, len(text)
-        self._first_input, self._steps, self._length = first_input, steps, -(-len(text) // stream_count)
+        self.stream_count = stream_count
+        self.token_count = len(text)
+        self._first_input = first_input
+        self._steps = steps
+        self._length = -(-len(text) // stream_count)
         self._tensors = [read_only_tensor(text), torch.from_numpy(translation).long(), torch.arange(-1, steps)]
 
     def text_checksum(self) -> int:

@@ -78,8 +78,12 @@ class TextPairs(TableSource):
                 log.warning("%s", problem)
 
     def _write(self, records: Records, tokenizing: Tokenizing, writer: ArrayWriter) -> None:
-        limit, cut, completions = tokenizing.max_length, [0, 0], records.arrays.ragged("completions")
-        tokenizer, writer.facts["unknown"] = tokenizing.tokenizer, 0
+        limit = tokenizing.max_length
+        cut_inputs = 0
+        cut_targets = 0
+        completions = records.arrays.ragged("completions")
+        tokenizer = tokenizing.tokenizer
+        writer.facts["unknown"] = 0
         unknown = None if tokenizer.unk_token_id == tokenizer.eos_token_id else tokenizer.unk_token_id
         pairs = ((self.prefix + records.texts(row)[0], completions.text(row)) for row in range(len(records)))
         longest = 0
@@ -89,10 +93,11 @@ class TextPairs(TableSource):
             targets = tokenizer(text_target=texts, verbose=False)["input_ids"]
             writer.add_rows("input_ids", inputs, np.int32)
             writer.add_rows("labels", [row[:limit] for row in targets], np.int32)
-            cut = [cut[0] + sum(len(row) >= limit for row in inputs), cut[1] + sum(len(row) > limit for row in targets)]
+            cut_inputs += sum(len(row) >= limit for row in inputs)
+            cut_targets += sum(len(row) > limit for row in targets)
             writer.facts["unknown"] += sum(unknown in row for row in targets)
             longest = max(longest, *map(len, targets))
-        writer.facts["cut"] = cut
+        writer.facts["cut"] = [cut_inputs, cut_targets]
         writer.facts["longest"] = longest
 
 

@@ -49,7 +49,9 @@ class TextTuples(TableSource):
                 "data.input takes the one column of the queries, and data.target that of their matches. Labelled or "
                 "scored pairs are not supported: keep only the rows that match."
             )
-        self.target_kind, self._matches, self.target = "text", names_in(self.target), None
+        self.target_kind = "text"
+        self._matches = names_in(self.target)
+        self.target = None
         super().__post_init__()
 
     def columns(self) -> Columns:
@@ -57,7 +59,8 @@ class TextTuples(TableSource):
         return Columns((*super().columns().texts, *self._matches), (), "text", "")
 
     def scan(self, files: list[Path], columns: Columns, notes: Notes) -> Iterator[Record]:
-        wanted, dialect = [("data.input", columns.texts[0])], Dialect(self.quote, self.separator)
+        wanted = [("data.input", columns.texts[0])]
+        dialect = Dialect(self.quote, self.separator)
         for path in files:
             _refuse_mismatches(path, read_rows(path, wanted, dialect, Notes(), whole=True), columns)
         for record in super().scan(files, columns, notes):
@@ -138,7 +141,8 @@ class TupleSamples(RecordSamples):
         self._shared_pairs = _shared_pairs(*(np.asarray(tokens[f"keys {n}"]) for n in self._columns))
 
     def __getitem__(self, index: int) -> list[dict[str, Any]]:
-        row, tokens = self.row(index), self._tokens
+        row = self.row(index)
+        tokens = self._tokens
         sample = [
             {"input_ids": tokens.ragged(f"tokens {n}")[row], "keys": torch.tensor(tokens[f"keys {n}"][row])}
             for n in self._columns

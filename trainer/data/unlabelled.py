@@ -23,9 +23,12 @@ from trainer.text.tokenizer import Tokenizing
 
 
 class UnlabelledRows:
+    """A dataset of a table's texts or images. It keeps the other columns too, for the output."""
+
     def __init__(self, wanted: str, settings: Mapping[str, Any], info: DataInfo) -> None:
         """`settings` are the config's data keys."""
-        self._columns, self._root = names_in(settings.get("input")), settings.get("root")
+        self._columns = names_in(settings.get("input"))
+        self._root = settings.get("root")
         if not self._columns:
             raise UserError("this run does not know which column of a table is its input. Add ++data.input=NAME.")
         self._images = UnlabelledImages(info.preprocessing) if "size" in info.preprocessing else None

@@ -20,6 +20,8 @@ Wanted = list[tuple[str, str]]  # pairs of a config key and the column that it n
 
 
 class Dialect(NamedTuple):
+    """How a table is to be read, where its file does not say so itself."""
+
     quote: str | None = None  # None: the double quote, and the file is searched for stray ones
     separator: str | None = None  # None: the one with which the header has the wanted columns
     likely: Collection[str] = ()  # further names by which the header is known

@@ -12,13 +12,15 @@ from typing import Any, NamedTuple, TextIO
 from trainer.errors import UserError
 from trainer.formats.cells import MOST_CHARACTERS, Dialect, Notes, Wanted, find_column, folded, too_long
 from trainer.storage.files import open_text
+from trainer.formats.lines import checked_line
+import operator
 
 _SEPARATORS = (",", ";", "\t", "|")
 _NO_SEPARATOR = "\x1f"  # a table of one column has none, and the csv module takes only one character
-_TITLE_ROWS, _HEAD_LINES = 10, 200
+_TITLE_ROWS = 10
+_HEAD_LINES = 200
 _MOST_REMEMBERED = 10_000
 _MOST_LONG_ROWS_FOR_A_STRAY = 20
-_UNDECODED = re.compile("[\0\udc80-\udcff]")
 _TITLE_ADVICE = f" The header must be among the first {_TITLE_ROWS} rows, below any title."
 _QUOTE_ADVICE = "If quotes are text, set data.quote=\"''\"."
 _IF_QUOTED = """If the cell is meant to be so, set data.quote="'\\"'"."""
@@ -37,13 +39,14 @@ def read_csv(path: Path, wanted: Wanted, dialect: Dialect, whole: bool, notes: N
         lines = _lines(path, file)
         head = _head(lines)
         header = _find_header(path, head, wanted, dialect)
-        places = [find_column(path, key, name, header.names, _TITLE_ADVICE) for key, name in wanted]
+        places = [find_column(path, key, name, header.names, advice=_TITLE_ADVICE) for key, name in wanted]
         _report_title(path, header, notes)
         for name in set(dialect.likely) & set(map(folded, header.names)):
             find_column(path, "its layout", name, header.names)  # refuses a column that is there twice
         names = _distinct(path, header.names, notes) if whole else []
         read = places or list(range(len(header.names)))  # a source that names no column reads them all
-        for number, cells in _rows(path, itertools.chain(head[header.lines :], lines), header, read, dialect, notes):
+        body = itertools.chain(head[header.lines :], lines)
+        for number, cells in _rows(path, body, header, places=read, dialect=dialect, notes=notes):
             entire = [json.dumps({n: cell or None for n, cell in zip(names, cells, strict=True)})] if whole else []
             yield number, *(cells[place] or None for place in places), *entire
 
@@ -61,27 +64,24 @@ def _lines(path: Path, file: TextIO) -> Iterator[str]:
     for number, line in enumerate(iter(lambda: file.readline(MOST_CHARACTERS + 2), ""), start=1):
         if len(line) > MOST_CHARACTERS + 1:
             raise too_long(path, f"line {number}")
-        if found := _UNDECODED.search(line):
-            cause = "has NUL bytes, so the file is damaged or not text" if found[0] == "\0" else "is not UTF-8"
-            raise UserError(f"{path}: line {number} {cause}. Save the table as CSV UTF-8.")
-        yield line.lstrip("\ufeff").rstrip("\x1a")  # joined files have marks in the middle, and DOS ends with Ctrl-Z
+        yield checked_line(path, number, line)
 
 
 def _head(lines: Iterator[str]) -> list[str]:
-    head, size = [], 0
+    head = []
+    size = 0
     for line in itertools.islice(lines, _HEAD_LINES):
         head.append(line)
-        if (size := size + len(line)) > 100_000 and len(head) > _TITLE_ROWS:
+        size += len(line)
+        if size > 100_000 and len(head) > _TITLE_ROWS:
             break
     return head
 
 
 def _reader(lines: Any, separator: str, dialect: Dialect, **options: Any) -> Any:
     if len(separator) > 1:
-        lines, separator = (
-            (line.replace(old, _NO_SEPARATOR) for line, old in zip(lines, itertools.repeat(separator))),
-            _NO_SEPARATOR,
-        )
+        lines = map(operator.methodcaller("replace", separator, _NO_SEPARATOR), lines)
+        separator = _NO_SEPARATOR
     quote = '"' if dialect.quote is None else dialect.quote
     quoting: Any = {"quotechar": quote} if quote else {"quoting": csv.QUOTE_NONE, "quotechar": None}
     return csv.reader(lines, delimiter=separator, **quoting, **options)
@@ -96,14 +96,15 @@ def _find_header(path: Path, head: list[str], wanted: Wanted, dialect: Dialect) 
     names = {folded(name) for _, name in wanted} or set(dialect.likely)
     candidates = []
     for separator in [dialect.separator.replace("\\t", "\t")] if dialect.separator else _SEPARATORS:
-        reader, title = _reader(head, separator, dialect, skipinitialspace=separator != " "), list[list[str]]()
+        reader = _reader(head, separator, dialect, skipinitialspace=separator != " ")
+        title: list[list[str]] = []
         with suppress(csv.Error):
             for cells in itertools.islice(itertools.filterfalse(_is_blank, reader), _TITLE_ROWS):
                 last_line = head[reader.line_num - 1]
                 is_spaced = len(cells) > 1 and last_line.count(f"{separator} ") == len(cells) - 1
                 used = separator if len(cells) > 1 else _NO_SEPARATOR
                 rank = len(names & {folded(cell[:1000]) for cell in cells}), len(cells) > 1, -len(title), len(cells)
-                candidates.append((rank, _Header(cells, used, list(title), reader.line_num, is_spaced)))
+                candidates.append((rank, _Header(cells, used, list(title), lines=reader.line_num, is_spaced=is_spaced)))
                 title.append(cells)
     if not candidates:
         raise UserError(f"{path} is empty. Check the file.")
@@ -115,7 +116,9 @@ def _find_header(path: Path, head: list[str], wanted: Wanted, dialect: Dialect) 
 def _report_title(path: Path, header: _Header, notes: Notes) -> None:
     if title := [cells for cells in header.title if not re.fullmatch("sep=.?", "".join(cells), re.IGNORECASE)]:
         text = f"{path.name}: what stands above the header in line {header.lines} is left out as a title: "
-        text += repr(header.separator.join(title[0])[:60]) + f" and {len(title) - 1} more" * (len(title) > 1)
+        text += repr(header.separator.join(title[0])[:60])
+        if len(title) > 1:
+            text += f" and {len(title) - 1} more"
         notes.remarks.append(text)
 
 
@@ -123,7 +126,9 @@ def _distinct(path: Path, columns: list[str], notes: Notes) -> list[str]:
     names: dict[str, None] = {}
     for place, column in enumerate(columns):
         name = first = column.strip() or f"column{place}"
-        for number in itertools.takewhile(lambda _: name in names, itertools.count(1)):  # noqa: B023
+        number = 0
+        while name in names:
+            number += 1
             name = f"{first}_{number}"
         if name != first:
             notes.remarks.append(f"{path.name} has the column {first} twice, so the output calls the second {name}")
@@ -147,9 +152,13 @@ def _rows(
             yield line
 
     reader = _reader(noted(), header.separator, dialect, strict=True, skipinitialspace=header.is_spaced)
-    width, names = len(header.names), [folded(name) for name in header.names]
+    width = len(header.names)
+    names = [folded(name) for name in header.names]
     least = max(place for place, name in enumerate(names) if name) + 1  # a header may end in separators
-    strays, repeats, number, line = _StrayQuotes(header, places), [], 0, header.lines + 1
+    strays = _StrayQuotes(header, places)
+    repeats = []
+    number = 0
+    line = header.lines + 1
     blanks: list[int] = []
     try:
         for cells in reader:
@@ -210,7 +219,9 @@ class _StrayQuotes:
     """Two stray quotes make one cell of all the rows between them. Its lines then look like rows."""
 
     def __init__(self, header: _Header, places: list[int]) -> None:
-        self._separator, self._width, self._place = header.separator, len(header.names), places[-1]
+        self._separator = header.separator
+        self._width = len(header.names)
+        self._place = places[-1]
         self._labels: set[str] = set()
         self._suspects: list[tuple[int, list[str] | None]] = []  # a row's line, and the labels that its lines may have
         self._joined = 0  # lines that continue a cell
@@ -223,7 +234,8 @@ class _StrayQuotes:
             return
         self._joined += len(lines) - 1
         self._long_rows += 1
-        rows = [parts for each in lines[:50] if len(parts := each.split(self._separator)) >= self._width > 1]
+        split_lines = (each.split(self._separator) for each in lines[:50])
+        rows = [parts for parts in split_lines if len(parts) >= self._width > 1]
         if len(rows) < 2 or len(self._suspects) >= _MOST_REMEMBERED:
             return
         all_fit = [len(parts) for parts in rows] == [self._width] * len(lines[:50])

@@ -1,4 +1,4 @@
-"""Reads text files in any Unicode encoding and with any line ends, and splits them into tokens."""
+"""Finds text files, reads them in any Unicode encoding and with any line ends, and splits them into tokens."""
 
 import re
 import unicodedata
@@ -9,7 +9,8 @@ from trainer.errors import UserError, some
 from trainer.protocols import report_progress
 from trainer.storage.files import open_text
 
-END_OF_LINE, UNKNOWN = "<eos>", "<unk>"
+END_OF_LINE = "<eos>"
+UNKNOWN = "<unk>"
 _SPLIT_WORDS = {"train": "train|training", "val": "val|valid|validation|dev", "test": "test"}
 _UNDECODED = re.compile("[\udc80-\udcff]")
 
@@ -21,30 +22,38 @@ def split_line(line: str, level: str) -> list[str]:
 
 def read_lines(path: Path, level: str, keep_blank_lines: bool) -> Iterator[list[str]]:
     """Yield each line's tokens and an <eos>. Blank lines at the start and the end of the file are always dropped."""
-    blank_lines, started = 0, False
+    blank_lines = 0
+    started = False
     for line in decoded_lines(path):
         if not line.strip():
             blank_lines += started and keep_blank_lines
             continue
         yield from [[END_OF_LINE]] * blank_lines
         yield [*split_line(line, level), END_OF_LINE]
-        blank_lines, started = 0, True
+        blank_lines = 0
+        started = True
+
+
+def checked_line(path: Path, number: int, line: str) -> str:
+    """Refuse a line, read with "surrogateescape", that is not text. Return it without the marks that are no text."""
+    if "\0" in line:
+        raise UserError(
+            f"{path}, line {number}: it has NUL bytes, so the file is damaged or not text. Save it as UTF-8."
+        )
+    if not line.isascii() and (found := _UNDECODED.search(line)):
+        byte = ord(found[0]) & 0xFF
+        raise UserError(f"{path}, line {number}: the byte 0x{byte:02x} is not UTF-8. Save the file as UTF-8.")
+    # Concatenated files have byte order marks in the middle, and DOS ends a file with Ctrl-Z.
+    return line.lstrip("\ufeff").rstrip("\x1a")
 
 
 def decoded_lines(path: Path) -> Iterator[str]:
+    """Yield the lines without their ends."""
     try:
         with open_text(path, errors="surrogateescape") as file:
             for number, line in enumerate(file, start=1):
-                if "\0" in line:
-                    raise UserError(f"{path}, line {number}: it has NUL bytes, so it is not text. Save it as UTF-8.")
-                if not line.isascii() and (found := _UNDECODED.search(line)):
-                    byte = ord(found[0]) & 0xFF
-                    raise UserError(
-                        f"{path}, line {number}: the byte 0x{byte:02x} is not UTF-8. Save the file as UTF-8."
-                    )
                 report_progress()
-                # Concatenated files have byte order marks in the middle, and DOS ends a file with Ctrl-Z.
-                yield line.rstrip("\n\x1a").lstrip("\ufeff")
+                yield checked_line(path, number, line).rstrip("\n\x1a")
     except UnicodeDecodeError as error:
         raise UserError(f"{path} is not valid {error.encoding.upper()}. Save it as UTF-8.") from None
     except OSError as error:

@@ -13,7 +13,9 @@ from trainer.formats.typed import read_json, read_parquet
 from trainer.protocols import report_progress
 from trainer.storage.files import open_text
 
-JSON, PARQUET, _CSV = (".jsonl", ".ndjson", ".json"), (".parquet", ".pq"), (".csv", ".tsv", ".tab")
+JSON = (".jsonl", ".ndjson", ".json")
+PARQUET = (".parquet", ".pq")
+_CSV = (".csv", ".tsv", ".tab")
 _SPREADSHEETS = (".xlsx", ".xls", ".ods", ".numbers")
 
 
@@ -41,7 +43,7 @@ def read_rows(
             _check_json(path)
             yield from read_json(path, wanted, whole, dialect.keeps_blank_rows)
         else:
-            yield from read_csv(path, wanted, dialect, whole, notes)
+            yield from read_csv(path, wanted, dialect, whole=whole, notes=notes)
     except (EOFError, gzip.BadGzipFile, zlib.error) as error:
         raise UserError(f"{path} is cut short, damaged or not gzipped ({first_line(error)}). Copy it again.") from None
     except UnicodeDecodeError:

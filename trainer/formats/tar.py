@@ -17,6 +17,8 @@ _MOST_ZEROS = 2 * tarfile.BLOCKSIZE + tarfile.RECORDSIZE
 
 @dataclass
 class TarSample:
+    """The files of one sample, and where they lie in their shard."""
+
     key: str
     start: int  # the offset of its first header
     stop: int = 0
@@ -72,7 +74,8 @@ def _samples(archive: tarfile.TarFile, wanted: Collection[str] | None, path: Pat
             raise UserError(
                 f"{path}: {member.name} is a link. Write the shard with tar --dereference --hard-dereference."
             )
-        key, extension = parts[1], parts[2].lower()
+        key = parts[1]
+        extension = parts[2].lower()
         if sample is None or sample.key != key:
             if sample:
                 yield sample
@@ -80,6 +83,7 @@ def _samples(archive: tarfile.TarFile, wanted: Collection[str] | None, path: Pat
         if extension in sample.members:
             raise UserError(f"{path} has {member.name} twice in a row. Give each sample a key of its own.")
         file = archive.extractfile(member) if wanted is None or extension in wanted else None
-        sample.members[extension], sample.stop = file.read() if file else None, archive.offset
+        sample.members[extension] = file.read() if file else None
+        sample.stop = archive.offset
     if sample:
         yield sample

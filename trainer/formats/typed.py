@@ -126,7 +126,8 @@ def _shape(kind: Any) -> Shape:
 
 def _top_level(schema: list[tuple[str, int | None]]) -> list[str]:
     """Return the columns' names, from a schema that lists the root and then each column before its parts."""
-    names, parts_left = [], 0
+    names = []
+    parts_left = 0
     for name, children in schema[1:]:
         names += [] if parts_left else [name]
         parts_left = max(parts_left - 1, 0) + (children or 0)

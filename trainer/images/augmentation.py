@@ -14,21 +14,28 @@ from torch.nn import functional
 
 from trainer.interfaces.data_info import sides
 
-_CROP_ASPECT, _ERASED_ASPECT, _ERASED_AREA = 4 / 3, 3.3, (0.02, 0.33)
+_CROP_ASPECT = 4 / 3
+_ERASED_ASPECT = 3.3
+_ERASED_AREA = (0.02, 0.33)
 
 
 def _random_box(height: int, width: int, area: tuple[float, float], aspect: float) -> tuple[int, int, int, int]:
     """Draw a box's top, left, height and width. If ten draws do not fit, take the largest central box that does."""
     for _ in range(10):
-        pixels, ratio = height * width * random.uniform(*area), aspect ** random.uniform(-1, 1)
-        rows, columns = round(math.sqrt(pixels / ratio)), round(math.sqrt(pixels * ratio))
+        pixels = height * width * random.uniform(*area)
+        ratio = aspect ** random.uniform(-1, 1)
+        rows = round(math.sqrt(pixels / ratio))
+        columns = round(math.sqrt(pixels * ratio))
         if 0 < rows <= height and 0 < columns <= width:
             return random.randint(0, height - rows), random.randint(0, width - columns), rows, columns
-    rows, columns = min(height, round(width * aspect)), min(width, round(height * aspect))
+    rows = min(height, round(width * aspect))
+    columns = min(width, round(height * aspect))
     return (height - rows) // 2, (width - columns) // 2, rows, columns
 
 
 class Crop(NamedTuple):
+    """A box in an image, in pixels, and whether it is to be mirrored."""
+
     top: int
     left: int
     rows: int

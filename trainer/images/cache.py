@@ -37,8 +37,11 @@ class ImageFiles:
 
 
 class ImageCache:
+    """Gives each image's resized pixels by its number. The first job that needs the file writes it."""
+
     def __init__(self, files: ImageFiles, preprocessing: Mapping[str, Any], cache_dir: CacheDir) -> None:
-        self._channels, self._folder = len(preprocessing["mean"]), cache_folder(cache_dir)
+        self._channels = len(preprocessing["mean"])
+        self._folder = cache_folder(cache_dir)
         name = [
             *files.origin,
             self._channels,
@@ -47,7 +50,7 @@ class ImageCache:
         ]
         try:
             self._arrays = cached_arrays(
-                cache_dir, name, files.version(), partial(self._write, files, preprocessing), "images", required=True
+                cache_dir, name, files.version(), partial(self._write, files, preprocessing), prefix="images", required=True
             )
         except OSError as error:
             raise UserError(

@@ -110,13 +110,17 @@ def decode(
         image = image if image.mode == mode else image.convert(mode)
     longest = _MOST_ASPECT * min(image.size)
     if max(image.size) > longest:
-        width, height = min(image.width, longest), min(image.height, longest)
-        left, top = round((image.width - width) / 2), round((image.height - height) / 2)
+        width = min(image.width, longest)
+        height = min(image.height, longest)
+        left = round((image.width - width) / 2)
+        top = round((image.height - height) / 2)
         image = image.crop((left, top, left + width, top + height))
     return image
 
 
 class PlainJpeg(NamedTuple):
+    """A JPEG file that the GPU can decode, with what its header says."""
+
     content: bytes
     orientation: int  # from EXIF; the caller applies it
     height: int  # after turning it upright and dividing by `reduction`, as `decode` would
@@ -170,7 +174,8 @@ def _to_bytes(image: Image.Image, value_range: list[float] | None) -> Image.Imag
 
 def resize(image: Image.Image, preprocessing: Mapping[str, Any]) -> Image.Image:
     """Scale the image to cover `resize`, or with `border` to fit into it. Sizes are rounded as in torchvision."""
-    (height, width), short = sides(preprocessing["resize"]), min(image.size)
+    height, width = sides(preprocessing["resize"])
+    short = min(image.size)
     if preprocessing.get("squash"):
         size = width, height
     elif height == width and not preprocessing.get("border"):
@@ -188,13 +193,14 @@ def centre_crop(pixels: np.ndarray, preprocessing: Mapping[str, Any]) -> np.ndar
     """
     height, width = sides(preprocessing["size"])
     rounds_down = preprocessing.get("crop_rounding") == "down"
-    rows, columns = max(height - pixels.shape[0], 0), max(width - pixels.shape[1], 0)
+    rows = max(height - pixels.shape[0], 0)
+    columns = max(width - pixels.shape[1], 0)
     if rows or columns:
-        fill = [round(255 * value) * bool(preprocessing.get("border")) for value in preprocessing["mean"]]
+        fill = [round(255 * value) if preprocessing.get("border") else 0 for value in preprocessing["mean"]]
         padded = np.full((pixels.shape[0] + rows, pixels.shape[1] + columns, len(fill)), fill, np.uint8)
-        padded[(rows + rounds_down) // 2 :, (columns + rounds_down) // 2 :][: pixels.shape[0], : pixels.shape[1]] = (
-            pixels
-        )
+        top = (rows + rounds_down) // 2
+        left = (columns + rounds_down) // 2
+        padded[top : top + pixels.shape[0], left : left + pixels.shape[1]] = pixels
         pixels = padded
     rounded: Any = math.floor if rounds_down else round
     top = rounded((pixels.shape[0] - height) / 2)

@@ -15,9 +15,14 @@ from trainer.storage.arrays import read_only_tensor
 
 
 class CachedOnDevice:
+    """Makes a Resident of the cache. The host draws each crop, and the device cuts and resizes it."""
+
     def __init__(self, pixels: np.ndarray, table: np.ndarray, labels: np.ndarray, augmentation: Augmentation) -> None:
         """`table` has each sample's offset, height and width."""
-        self._pixels, self._table, self._labels, self._augmentation = pixels, table, labels, augmentation
+        self._pixels = pixels
+        self._table = table
+        self._labels = labels
+        self._augmentation = augmentation
         self._channels = len(augmentation.preprocessing["mean"])
         self._window = longest_crop(int(table[:, 1:].min(1).max()))
 
@@ -33,14 +38,17 @@ class CachedOnDevice:
         for (offset, height, width), seed in zip(self._table[indices].tolist(), seeds.tolist(), strict=True):
             random.seed(seed)
             top, left, *rest = self._augmentation.draw_crop(height, width)
-            start, stride = offset + (top * width + left) * self._channels, width * self._channels
+            start = offset + (top * width + left) * self._channels
+            stride = width * self._channels
             drawn.append([start, stride, *rest, *self._augmentation.draw_erased()])
         return np.array(drawn, np.int64).T
 
     def _take(self, tensors: Sequence[Tensor], indices: Tensor, drawn: Tensor) -> list[Tensor]:
         pixels, labels, fill = tensors
         start, stride, rows, columns, mirrored, *erased = drawn[:, :, None].unbind()
-        count, window, preprocessing = len(indices), self._window, self._augmentation.preprocessing
+        count = len(indices)
+        window = self._window
+        preprocessing = self._augmentation.preprocessing
         height, width = sides(preprocessing["size"])
         places = torch.arange(window, device=pixels.device)
         # Every crop is read through a window of the same size. Pixels beyond the crop get a weight of zero.

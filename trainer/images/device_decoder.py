@@ -19,7 +19,8 @@ from trainer.interfaces.split import EncodedSplit
 from trainer.protocols import UnreadableSample
 from trainer.splits.selection import Samples, Selection
 
-_COMPARED_PHOTOS, _FILES_TRIED = 8, 200
+_COMPARED_PHOTOS = 8
+_FILES_TRIED = 200
 _MOST_MEAN_DIFFERENCE = 3.0  # of 255; decoders differ in how they enlarge the colour planes
 _PIXELS_AT_ONCE = 64_000_000
 _MOST_SHRINKING = 40  # the GPU's antialiased bicubic resize refuses more than 46 times
@@ -40,6 +41,8 @@ class _Undecodable(Exception):
 
 
 class Sample(NamedTuple):
+    """What a worker sends along with a file's bytes, so that the device can finish the image."""
+
     index: int  # type: ignore[assignment]
     length: int  # in bytes: of the JPEG, or of the finished pixels if `crop` is None
     crop: Crop | None = None  # in the whole, upright image
@@ -131,11 +134,13 @@ class EncodedImages(Samples, EncodedSplit):
             return content, Sample(index, len(content))
         *box, mirrored = self._augmentation.draw_crop(file.height, file.width)
         crop = Crop._make([*(side * file.reduction for side in box), mirrored])
-        hole, pixels = self._augmentation.draw_erased(), file.height * file.width * file.reduction**2
-        return file.content, Sample(index, len(file.content), crop, hole, file.orientation, pixels)
+        hole = self._augmentation.draw_erased()
+        pixels = file.height * file.width * file.reduction**2
+        return file.content, Sample(index, len(file.content), crop, erased=hole, orientation=file.orientation, pixels=pixels)
 
     def difference_from_pillow(self, device: torch.device) -> str | None:
-        indices, compared = random.Random(0).sample(range(len(self)), min(len(self), _FILES_TRIED)), 0
+        indices = random.Random(0).sample(range(len(self)), min(len(self), _FILES_TRIED))
+        compared = 0
         for path in map(self._images.file, indices):
             if file := self._read_for_device(path):
                 try:
@@ -148,7 +153,8 @@ class EncodedImages(Samples, EncodedSplit):
                     return f"its decoder failed ({first_line(error)})"
                 if difference > _MOST_MEAN_DIFFERENCE:
                     return f"its pixels of {path} differ from Pillow's by {difference:.1f} of 255"
-                if (compared := compared + 1) == _COMPARED_PHOTOS:
+                compared += 1
+                if compared == _COMPARED_PHOTOS:
                     break
         return None if compared else "the images are not JPEG files that the GPU can decode"
 
@@ -156,7 +162,9 @@ class EncodedImages(Samples, EncodedSplit):
         files = batch.content.split([sample.length for sample in batch.samples])
         # Decode in groups, as a whole batch of camera photos would take gigabytes.
         groups = np.cumsum([sample.pixels for sample in batch.samples]) // _PIXELS_AT_ONCE
-        crops, targets, unreadable = [], [], {}
+        crops = []
+        targets = []
+        unreadable = {}
         fill = self._augmentation.fill.to(device, non_blocking=True)
         for group in np.unique(groups):
             places = np.flatnonzero(groups == group).tolist()

@@ -29,8 +29,13 @@ def canonical(name: str) -> str:
 
 
 class ImageIndex:
+    """The path and the class of each image under a folder, by number."""
+
     def __init__(self, root: Path, arrays: MappedArrays) -> None:
-        self.root, self.names, self.ends, self.labels = root, arrays["names"], arrays["names ends"], arrays["labels"]
+        self.root = root
+        self.names = arrays["names"]
+        self.ends = arrays["names ends"]
+        self.labels = arrays["labels"]
         self.classes: list[str] = arrays.facts["classes"]
         self.skipped: list[str] = arrays.facts["skipped"]
 
@@ -63,7 +68,7 @@ def open_index(root: Path, cache_dir: CacheDir) -> ImageIndex:
         return unchanged and arrays.facts["settled"]
 
     try:
-        arrays = cached_arrays(cache_dir, root, stamps([root]), lambda writer: _scan(root, writer), "index", is_valid)
+        arrays = cached_arrays(cache_dir, root, stamps([root]), lambda writer: _scan(root, writer), prefix="index", is_valid=is_valid)
     except OSError as error:
         raise UserError(f"cannot list {error.filename}: {error.strerror}. Check data.root and permissions.") from None
     if "labels" not in arrays or not len(arrays["labels"]):
@@ -72,8 +77,11 @@ def open_index(root: Path, cache_dir: CacheDir) -> ImageIndex:
 
 
 def _scan(root: Path, writer: ArrayWriter) -> None:
-    times, folders, prefix = {"": root.stat().st_mtime_ns}, class_folders(root), f"{root}/"
-    skipped, classes = [prefix + name for name in sorted(set(os.listdir(root)) - set(folders))], dict[str, int]()
+    times = {"": root.stat().st_mtime_ns}
+    folders = class_folders(root)
+    prefix = f"{root}/"
+    skipped = [prefix + name for name in sorted(set(os.listdir(root)) - set(folders))]
+    classes: dict[str, int] = {}
 
     def in_order(folder: str) -> list[os.DirEntry[str]]:
         times[folder.removeprefix(prefix)] = os.stat(folder).st_mtime_ns
@@ -131,7 +139,7 @@ def content_keys(index: ImageIndex, cache_dir: CacheDir) -> np.ndarray:
                 contents = pool.map(_content_key, map(index.path, numbers))
                 writer.add("keys", list(zip(contents, names, strict=True)), np.int64)
 
-    arrays = cached_arrays(cache_dir, index.root, index.fingerprint(), write, "keys")
+    arrays = cached_arrays(cache_dir, index.root, index.fingerprint(), write, prefix="keys")
     return arrays["keys"].reshape(-1, 2)
 
 

@@ -16,7 +16,8 @@ class Normalizer:
     """Turns (batch, height, width, channel) bytes into normalised (batch, channel, height, width) floats."""
 
     def __init__(self, preprocessing: Mapping[str, Any]) -> None:
-        self._mean, self._std = preprocessing["mean"], preprocessing["std"]
+        self._mean = preprocessing["mean"]
+        self._std = preprocessing["std"]
         self._on_device: dict[torch.device, Tensor] = {}
 
     def __call__(self, batch: Any) -> list[Tensor]:
@@ -54,7 +55,8 @@ class InMemoryImages(BuiltInSplit):
             raise UserError(
                 f"these images have the shape {shape}, and the model takes {info.input_shape}. Use other data."
             )
-        self._images, self._labels = torch.from_numpy(images), torch.from_numpy(labels.astype(np.int64))
+        self._images = torch.from_numpy(images)
+        self._labels = torch.from_numpy(labels.astype(np.int64))
         self._shift = shift
         self.finish_on_device = Normalizer(info.preprocessing)
 
@@ -78,8 +80,12 @@ class InMemoryImages(BuiltInSplit):
 def _shift_and_mirror(images: Tensor, seeds: Tensor, shift: int) -> Tensor:
     count, height, width, _ = images.shape
     padded = torch.nn.functional.pad(images, (0, 0, shift, shift, shift, shift))
-    choices, seeds = 2 * shift + 1, seeds[:, None]
-    top, left, mirrored = seeds % choices, seeds // choices % choices, seeds // choices**2 % 2
+    choices = 2 * shift + 1
+    seeds = seeds[:, None]
+    top = seeds % choices
+    left = seeds // choices % choices
+    mirrored = seeds // choices**2 % 2
     samples, down, across = (torch.arange(length, device=images.device) for length in (count, height, width))
-    rows, columns = top + down, left + torch.where(mirrored > 0, width - 1 - across, across)
+    rows = top + down
+    columns = left + torch.where(mirrored > 0, width - 1 - across, across)
     return padded[samples[:, None, None], rows[:, :, None], columns[:, None, :]]

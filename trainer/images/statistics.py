@@ -36,12 +36,17 @@ def mean_and_std(index: ImageIndex, members: np.ndarray, preprocessing: Mapping[
 
 def value_range(index: ImageIndex, members: np.ndarray) -> list[float] | None:
     """Find one black and one white level for all images of more than 8 bits, so their brightness stays comparable."""
-    lowest, highest, whole, seen = 0.0, 0.0, True, 0
+    lowest = 0.0
+    highest = 0.0
+    whole = True
+    seen = 0
     for path in _sample(index, members):
         report_progress()
         if not path.lower().endswith((".jpg", ".jpeg")) and (values := deep_values(path)) is not None and values.size:
-            lowest, highest = min(lowest, float(values.min())), max(highest, float(values.max()))
-            whole, seen = whole and values.dtype.kind != "f", seen + 1
+            lowest = min(lowest, float(values.min()))
+            highest = max(highest, float(values.max()))
+            whole = whole and values.dtype.kind != "f"
+            seen = seen + 1
     if not seen or highest == lowest:
         return None
     highest = float(2 ** int(highest).bit_length() - 1) if whole else highest  # round up to a whole number of bits

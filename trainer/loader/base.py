@@ -16,6 +16,8 @@ from trainer.protocols import UnreadableSample
 
 
 class Loaded(NamedTuple):
+    """A micro-batch with its batch, as a loader yields it on the host."""
+
     micro_batch: MicroBatch
     batch: Any  # as it goes to the device; None if no sample could be read
     # Each skipped sample's place in the micro-batch, and what is wrong with it.
@@ -28,6 +30,8 @@ class Loaded(NamedTuple):
 
 
 class Loader(Protocol):
+    """Turns micro-batches into batches. There is one for indexed datasets, one for resident ones and one for streams."""
+
     split: OpenSplit
     unreadable: dict[str, None]  # why this rank has skipped samples, in order
     regular: bool  # micro-batches of one size always give batches of one shape
@@ -43,8 +47,10 @@ class Loader(Protocol):
 
 
 def indices_and_seeds(micro_batch: MicroBatch) -> Tensor:
+    """Return a row of the samples' indices, and a row of their seeds."""
     both = np.empty((2, len(micro_batch.samples)), np.int64)
-    both[0], both[1] = micro_batch.samples, spread(micro_batch.step_seed, micro_batch.start, len(micro_batch.samples))
+    both[0] = micro_batch.samples
+    both[1] = spread(micro_batch.step_seed, micro_batch.start, len(micro_batch.samples))
     return torch.from_numpy(both)
 
 
@@ -68,7 +74,8 @@ def load(split: OpenSplit, micro_batch: MicroBatch, epochs: EpochTeller | None =
     if split.get_samples:
         seed_host(int(seeds[0]))
         return Loaded(micro_batch, split.collate_samples(split.get_samples(micro_batch.samples.tolist())), {})
-    samples, unreadable = [], {}
+    samples = []
+    unreadable = {}
     for place, (index, seed) in enumerate(zip(micro_batch.samples.tolist(), seeds.tolist(), strict=True)):
         seed_host(seed)
         try:

@@ -22,6 +22,8 @@ _GROWING = (
 
 
 class IndexedLoader:
+    """Reads samples by their indices. It skips and reports those that cannot be read."""
+
     regular = False
 
     def __init__(
@@ -52,18 +54,20 @@ class IndexedLoader:
         return self._decoded(loaded).batch
 
     def _decoded(self, loaded: Loaded) -> Loaded:
-        decode, world = self.split.decode_on_device, self._world
+        decode = self.split.decode_on_device
+        world = self._world
         if decode is None or loaded.batch is None:
             return loaded
         with world.heartbeat.inside("decoding"):
             batch, failed = world.on_side_stream(lambda: decode(loaded.batch, world.device))
         places = [place for place in range(len(loaded.micro_batch.samples)) if place not in loaded.unreadable]
-        return loaded._replace(
-            batch=batch, unreadable={**loaded.unreadable, **{places[n]: why for n, why in failed.items()}}
-        )
+        undecodable = {places[number]: reason for number, reason in failed.items()}
+        return loaded._replace(batch=batch, unreadable=loaded.unreadable | undecodable)
 
     def _load(self, micro_batch: MicroBatch) -> Loaded:
-        peeked, self._peeked = self._peeked, None
+        """Load the micro-batch, unless `peek` has just done so."""
+        peeked = self._peeked
+        self._peeked = None
         if (
             peeked
             and peeked.micro_batch.step_seed == micro_batch.step_seed

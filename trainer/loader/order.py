@@ -16,12 +16,15 @@ _LONGEST_BLOCK = 256
 
 
 class Order:
+    """A plain shuffle, anew for each pass. With `weights`, samples are drawn with replacement."""
+
     def __init__(self, size: int, seed: int, weights: Any = None) -> None:
-        self._size, self._seed = size, seed
+        self._size = size
+        self._seed = seed
         self._cumulative = None if weights is None else np.cumsum(np.asarray(weights, dtype=np.float64))
         self._side = math.isqrt(size - 1) + 1
         self._pass = -1
-        self._table: Any = None
+        self._table: Any = None  # of the current pass: all its samples, or the shifts for `_scramble`
 
     def part(self, number: int, start: int, stop: int) -> np.ndarray:
         """Return the samples at positions `start` to `stop` of pass `number`."""
@@ -32,11 +35,10 @@ class Order:
         if number != self._pass:
             # Unlike NumPy's newer generators, this one is promised to stay the same in every release.
             generator = np.random.RandomState([self._seed, number])
-            self._table = (
-                generator.permutation(self._size)
-                if listed
-                else generator.randint(self._side, size=(_ROUNDS, self._side))
-            )
+            if listed:
+                self._table = generator.permutation(self._size)
+            else:
+                self._table = generator.randint(self._side, size=(_ROUNDS, self._side))
             self._pass = number
         return self._table[start:stop] if listed else self._scramble(np.arange(start, stop))
 
@@ -59,40 +61,49 @@ class InterleavedOrder:
     """
 
     def __init__(self, size: int, seed: int, width: int) -> None:
-        self._size, self._seed = size, seed
+        self._size = size
+        self._seed = seed
         self._block = min(max(size // (8 * width), 1), _LONGEST_BLOCK)
-        self._window, self._blocks = width * self._block, Order(max(size // self._block, 1), seed)
+        self._window = width * self._block
+        self._blocks = Order(max(size // self._block, 1), seed)
         self._held: tuple[tuple[int, int], np.ndarray] | None = None
 
     def part(self, number: int, start: int, stop: int) -> np.ndarray:
-        first, last = start // self._window, (stop - 1) // self._window
+        first = start // self._window
+        last = (stop - 1) // self._window
         samples = np.concatenate([self._samples(number, window) for window in range(first, last + 1)])
         return samples[start - first * self._window :][: stop - start]
 
     def _samples(self, number: int, window: int) -> np.ndarray:
         if self._held is None or self._held[0] != (number, window):
-            places = np.arange(window * self._window, min((window + 1) * self._window, self._size))
-            blocks, whole = (
-                np.arange(places[0] // self._block, places[-1] // self._block + 1),
-                self._size // self._block,
-            )
-            shuffled = blocks[blocks < whole]  # a short last block stays last
-            if len(shuffled):
-                blocks[: len(shuffled)] = self._blocks.part(number, int(shuffled[0]), int(shuffled[-1]) + 1)
-            owners = (places - places[0]) // self._block
-            turns = np.random.RandomState([self._seed, number, window]).permutation(owners)
-            samples, shift = np.empty_like(places), derive(self._seed, "shift", number) % self._size
-            samples[np.argsort(turns, kind="stable")] = blocks[owners] * self._block + places % self._block
-            self._held = (number, window), (samples + shift) % self._size
+            self._held = (number, window), self._draw_window(number, window)
         return self._held[1]
+
+    def _draw_window(self, number: int, window: int) -> np.ndarray:
+        """Return the samples of those `width` blocks that are read side by side."""
+        places = np.arange(window * self._window, min((window + 1) * self._window, self._size))
+        blocks = np.arange(places[0] // self._block, places[-1] // self._block + 1)
+        whole_blocks = blocks[blocks < self._size // self._block]  # a short last block stays last
+        if len(whole_blocks):
+            blocks[: len(whole_blocks)] = self._blocks.part(number, int(whole_blocks[0]), int(whole_blocks[-1]) + 1)
+        owners = (places - places[0]) // self._block
+        turns = np.random.RandomState([self._seed, number, window]).permutation(owners)
+        samples = np.empty_like(places)
+        samples[np.argsort(turns, kind="stable")] = blocks[owners] * self._block + places % self._block
+        shift = derive(self._seed, "shift", number) % self._size  # so that each pass is cut at other places
+        return (samples + shift) % self._size
 
 
 class MixedOrder:
     """Draws from several sets in turn, in their shares. Each set is gone through in shuffled passes of its own."""
 
     def __init__(self, sizes: dict[str, int], shares: list[int] | None, seed: int, widths: list[int | None]) -> None:
-        self._names, self._sizes, self._shares = list(sizes), list(sizes.values()), shares or list(sizes.values())
-        self._firsts, self._size = np.cumsum([0, *self._sizes]), sum(self._sizes)
+        """With no `shares`, the sets are shuffled as one. A set that has a width is read in an InterleavedOrder."""
+        self._names = list(sizes)
+        self._sizes = list(sizes.values())
+        self._shares = shares or list(sizes.values())
+        self._firsts = np.cumsum([0, *self._sizes])
+        self._size = sum(self._sizes)
         self._whole = None if shares else Order(self._size, seed)
         seeds = [derive(seed, "set", name) % 2**32 for name in sizes]
         self._orders = [
@@ -100,8 +111,10 @@ class MixedOrder:
             for size, own, width in zip(self._sizes, seeds, widths, strict=True)
         ]
         # Each set's turns are spread evenly over one round, which then repeats.
-        times = np.concatenate([(np.arange(share) + 0.5) / share for share in shares or [1]])
-        self._owners = np.repeat(np.arange(len(shares or [1])), shares or [1])[np.argsort(times, kind="stable")]
+        turns_in_round = shares or [1]
+        times = np.concatenate([(np.arange(turns) + 0.5) / turns for turns in turns_in_round])
+        sets = np.repeat(np.arange(len(turns_in_round)), turns_in_round)
+        self._owners = sets[np.argsort(times, kind="stable")]  # the set that gives each sample of a round
         self._turns = [np.flatnonzero(self._owners == number) for number in range(len(sizes))]
 
     def _drawn(self, number: int, position: int) -> int:
@@ -113,9 +126,11 @@ class MixedOrder:
         if self._whole:
             return self._whole.part(number, start, stop)
         positions = number * self._size + np.arange(start, stop)
-        owners, samples = self._owners[positions % len(self._owners)], np.empty(len(positions), np.int64)
+        owners = self._owners[positions % len(self._owners)]
+        samples = np.empty(len(positions), np.int64)
         for owner in np.unique(owners).tolist():
-            first, count = self._drawn(owner, int(positions[0])), int((owners == owner).sum())
+            first = self._drawn(owner, int(positions[0]))
+            count = int((owners == owner).sum())
             own = across_passes(self._orders[owner].part, self._sizes[owner], first, first + count)
             samples[owners == owner] = self._firsts[owner] + own
         return samples
@@ -133,7 +148,10 @@ class OwnOrder:
     """The order that a dataset's `epoch_order` gives. It may draw from the global generators, which are seeded."""
 
     def __init__(self, give: Callable[[int], Any], samples: int, seed: int) -> None:
-        self._give, self._samples, self._seed, self._number = give, samples, seed, 0
+        self._give = give
+        self._samples = samples
+        self._seed = seed
+        self._number = 0
         self.table = self._read(0)
         self.size = len(self.table)
 
@@ -147,7 +165,8 @@ class OwnOrder:
 
     def part(self, number: int, start: int, stop: int) -> np.ndarray:
         if number != self._number:
-            self.table, self._number = self._read(number), number
+            self.table = self._read(number)
+            self._number = number
         if len(self.table) != self.size:
             raise UserError(
                 f"epoch_order({number}) gave {len(self.table)} indices, and the first epoch had {self.size}. Give "

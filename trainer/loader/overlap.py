@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 _KEPT = 256
-_LEAST_SHARED, _LEAST_SHARE = 4, 0.2
+_LEAST_SHARED = 4
+_LEAST_SHARE = 0.2
 
 
 @dataclass

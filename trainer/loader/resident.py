@@ -19,7 +19,8 @@ from trainer.parallel.world import World
 log = logging.getLogger(__name__)
 
 _CHECKED_AT_ONCE = 1024
-_TRIAL_SAMPLES, _BURST = 32, 16
+_TRIAL_SAMPLES = 32
+_BURST = 16
 
 
 def fits(split: OpenSplit, share: float, world: World) -> bool:
@@ -40,7 +41,9 @@ def proven_loader(name: str, split: OpenSplit, world: World, check: Callable[[An
     assert split.resident
     if not world.on_gpu or split.resident.draw:  # crops are compared when the decoding is settled
         return ResidentLoader(split, world, check)
-    loader, problem, micro_batch = None, None, trial_micro_batch(split)
+    loader = None
+    problem = None
+    micro_batch = trial_micro_batch(split)
     expected = load(split, micro_batch).batch
     with world.slow_start(), world.heartbeat.inside("resident"):
         try:
@@ -55,7 +58,8 @@ def proven_loader(name: str, split: OpenSplit, world: World, check: Callable[[An
 
 
 def _are_alike(on_device: Any, on_host: Any) -> bool:
-    found, expected = ([leaf for leaf in tree_leaves(batch) if torch.is_tensor(leaf)] for batch in (on_device, on_host))
+    found = [leaf for leaf in tree_leaves(on_device) if torch.is_tensor(leaf)]
+    expected = [leaf for leaf in tree_leaves(on_host) if torch.is_tensor(leaf)]
     return len(found) == len(expected) and all(
         first.shape == second.shape and _are_close(first.cpu(), second.cpu())
         for first, second in zip(found, expected, strict=True)
@@ -70,14 +74,20 @@ def _are_close(first: Tensor, second: Tensor) -> bool:
 
 
 class ResidentLoader:
+    """Keeps the split's tensors on the device. What it reads is only indices, and `finish` makes the batch."""
+
     regular = True
 
     def __init__(self, split: OpenSplit, world: World, check: Callable[[Any], object] | None = None) -> None:
         assert split.resident
-        self.split, self._world, self._check, self._resident = split, world, check, split.resident
+        self.split = split
+        self._world = world
+        self._check = check
+        self._resident = split.resident
         self.unreadable: dict[str, None] = {}
         self._tensors = [tensor.to(world.device) for tensor in split.resident.tensors]
-        self._has_begun, self._burst = False, 1 if split.resident.draw else _BURST
+        self._has_begun = False
+        self._burst = 1 if split.resident.draw else _BURST
 
     def peek(self, micro_batch: MicroBatch) -> Tensor:
         sent = indices_and_seeds(micro_batch)
@@ -92,13 +102,14 @@ class ResidentLoader:
     def read(self, micro_batches: Iterable[MicroBatch]) -> Iterator[Loaded]:
         # Indices are worked out in bursts, as this code runs several times slower after a step has emptied the caches.
         ahead = (Loaded(micro_batch, self.peek(micro_batch), {}) for micro_batch in micro_batches)
-        for loaded in itertools.chain.from_iterable(iter(lambda: list(itertools.islice(ahead, self._burst)), [])):
-            if self._check and self._has_begun:
-                self._check_all(self._check)
-            elif self._check:
-                self._check(self._on_host(loaded.micro_batch))
-            self._has_begun = True
-            yield loaded
+        while burst := list(itertools.islice(ahead, self._burst)):
+            for loaded in burst:
+                if self._check and self._has_begun:
+                    self._check_all(self._check)
+                elif self._check:
+                    self._check(self._on_host(loaded.micro_batch))
+                self._has_begun = True
+                yield loaded
 
     def _check_all(self, check: Callable[[Any], object]) -> None:
         """Check the whole split once. This follows the first batch, from which the task learns what the model takes."""

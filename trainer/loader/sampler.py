@@ -24,15 +24,19 @@ from trainer.loader.split import OpenSplit
 # An invariant run's micro-batches may not depend on the number of ranks.
 _INVARIANT_MICRO_BATCHES = 4
 _STREAM_GROUPS = 4
-_AUTO_BATCHES, _LEAST_AUTO_STEPS = (32, 64, 128), 500
+_AUTO_BATCHES = (32, 64, 128)
+_LEAST_AUTO_STEPS = 500
 _KEPT_CUTS = 64
-_MOST_EVALUATION_SAMPLES, _MOST_ON_A_GPU = 64, 1024
+_MOST_EVALUATION_SAMPLES = 64
+_MOST_ON_A_GPU = 1024
 _GPU_EVALUATION_VALUES = 1 << 20  # as many as seven ImageNet inputs have
 
 
 @dataclass(frozen=True)
 class MicroBatch:
-    index: int
+    """The samples of one forward and backward pass. Its seeds follow from its place, and not from its rank."""
+
+    index: int  # its number within the step
     start: int  # its first sample's place in the global batch
     samples: Any  # indices into the split
     step_seed: int
@@ -54,6 +58,8 @@ def ceil_div(dividend: int, divisor: int) -> int:
 
 @dataclass
 class BatchSampler:
+    """Gives the micro-batches of any step, for any rank. It has no position to save."""
+
     size: int
     batch_size: int
     micro_batch_size: int
@@ -69,7 +75,7 @@ class BatchSampler:
     most_samples: int | None = None  # in such a micro-batch
     packs: bool = False  # samples are laid end to end, so the micro-batches get like sums of lengths
     order: MixedOrder | OwnOrder | None = None
-    budget: "TokenBudget | None" = None
+    budget: TokenBudget | None = None
     _recent_cuts: dict[int, list[np.ndarray]] = field(default_factory=dict, repr=False)
 
     @property
@@ -101,14 +107,14 @@ class BatchSampler:
             parts = self._cut_by_lengths(step)
             starts = [0, *itertools.accumulate(map(len, parts))]
             dealt = self.dealt(step, rank, ranks)
-            return [MicroBatch(index, starts[index], parts[index], step_seed, epoch) for index in dealt]
+            return [MicroBatch(index, starts[index], parts[index], step_seed, epoch=epoch) for index in dealt]
         micro_batches = []
         for index in self.dealt(step, rank, ranks):
             # Even cuts: 33 samples become 16 and 17, not 32 and a lone one, which BatchNorm would refuse.
-            start, stop = samples * index // count, samples * (index + 1) // count
-            micro_batches.append(
-                MicroBatch(index, start, self._take(position + start, position + stop), step_seed, epoch)
-            )
+            start = samples * index // count
+            stop = samples * (index + 1) // count
+            chosen = self._take(position + start, position + stop)
+            micro_batches.append(MicroBatch(index, start, chosen, step_seed, epoch=epoch))
         return micro_batches
 
     def _cut_by_lengths(self, step: int) -> list[np.ndarray]:
@@ -133,16 +139,20 @@ class BatchSampler:
         return len(micro_batch.samples) * (self.budget.longest if self.budget else 1)
 
     def _take(self, start: int, stop: int) -> np.ndarray:
-        part = self._order.part if self.shuffle else lambda _, start, stop: np.arange(start, stop)
+        part = self._order.part if self.shuffle else _in_stored_order
         return across_passes(part, self.size, start, stop)
 
     @functools.cached_property
-    def _order(self) -> Any:
+    def _order(self) -> Order | InterleavedOrder | MixedOrder | OwnOrder:
         if self.order:
             return self.order
         if self.interleave:
             return InterleavedOrder(self.size, self.seed, self.interleave)
         return Order(self.size, self.seed, self.weights)
+
+
+def _in_stored_order(number: int, start: int, stop: int) -> np.ndarray:
+    return np.arange(start, stop)
 
 
 def _tokens(lengths: list[int], packs: bool) -> int:
@@ -165,15 +175,17 @@ class _Cutter:
 
     def within(self, budget: TokenBudget, least: int) -> list[list[int]]:
         """Return at least `least` groups, and no more than the budget makes necessary."""
-        if self._keeps(budget, groups := self.into(least)):
+        groups = self.into(least)
+        if self._keeps(budget, groups):
             return groups
-        lone = sum(length > budget.tokens for length in self.lengths)
+        lone = sum(length > budget.tokens for length in self.lengths)  # so many samples each go alone
         rest = _Cutter(self.lengths[lone:], self.most_samples, self.packs)
         needed = lone + max(ceil_div(sum(rest.lengths), budget.tokens), ceil_div(len(rest.lengths), self.most_samples))
         first = ceil_div(max(needed, least), budget.ranks) * budget.ranks
         groups = [[place] for place in range(len(self.lengths))]
         for count in range(first, len(self.lengths), budget.ranks):
-            if rest._keeps(budget, others := rest.into(count - lone)):
+            others = rest.into(count - lone)
+            if rest._keeps(budget, others):
                 groups = [*groups[:lone], *([lone + place for place in group] for group in others)]
                 break
         # The ranks of a sharded model take each round of passes together, so a round should hold like sizes.
@@ -198,12 +210,14 @@ def _balanced_cuts(lengths: list[int], count: int, most_samples: int) -> list[in
 
     longest = max(lengths[0], 1)
     limits = range(longest, longest * len(lengths) + 1)
-    return cuts(limits[bisect.bisect_left(limits, len(lengths), key=lambda limit: cuts(limit)[-1])])
+    lowest_that_takes_all = bisect.bisect_left(limits, len(lengths), key=lambda limit: cuts(limit)[-1])
+    return cuts(limits[lowest_that_takes_all])
 
 
 def _balanced_groups(lengths: list[int], count: int, most_samples: int) -> list[list[int]]:
     """Give each of the descending lengths to the micro-batch that has the fewest tokens, and still has room."""
-    groups, loads = [list[int]() for _ in range(count)], [(0, number) for number in range(count)]
+    groups = [list[int]() for _ in range(count)]
+    loads = [(0, number) for number in range(count)]
     for place, length in enumerate(lengths):
         load, number = heapq.heappop(loads)
         groups[number].append(place)
@@ -218,27 +232,19 @@ def training_sampler(
 ) -> BatchSampler:
     """With the tokens of the `longest` sample, the micro-batches keep to train.micro_batch_tokens."""
     own = split.order(seed)
-    size, batch = own.size if isinstance(own, OwnOrder) else len(split), config.batch_size
+    size = own.size if isinstance(own, OwnOrder) else len(split)
+    batch = config.batch_size
     if split.is_stream and not config.steps_per_epoch:
         raise UserError("data.train is a stream, so an epoch has no length of its own. Set train.steps_per_epoch.")
     if config.drop_last and size < batch and not config.steps_per_epoch:
         raise UserError(
             f"train.drop_last leaves nothing of {size} samples at train.batch_size={batch}. Lower the batch size."
         )
-    budget = TokenBudget(config.micro_batch_tokens, longest, ranks) if longest and config.micro_batch_tokens else None
-    most_samples = config.micro_batch_size
-    if budget and (split.sample_lengths is None or config.invariant):  # all steps are cut alike, for the worst case
-        usual = ceil_div(batch, _INVARIANT_MICRO_BATCHES) if config.invariant else batch
-        most_samples = min(most_samples or usual, max(budget.tokens // budget.longest, 1))
-    if config.invariant:
-        micro_batch_size = most_samples or ceil_div(batch, _INVARIANT_MICRO_BATCHES)
-    else:
-        micro_batch_size = most_samples or batch
-        if ceil_div(batch, micro_batch_size) < ranks:
-            micro_batch_size = ceil_div(batch, ranks)
-        elif config.even_shares:
-            finer = ceil_div(batch, ceil_div(ceil_div(batch, micro_batch_size), ranks) * ranks)
-            micro_batch_size = min(micro_batch_size, finer, key=lambda size: _largest_share(batch, size, ranks))
+    budget = None
+    if longest and config.micro_batch_tokens:
+        budget = TokenBudget(config.micro_batch_tokens, longest, ranks)
+    most_samples = _most_samples(config, budget, has_lengths=split.sample_lengths is not None)
+    micro_batch_size = _micro_batch_size(config, most_samples, ranks)
     streams = split.stream_count
     if streams and streams != batch:
         raise UserError(f"the training data has {streams} streams. Set train.batch_size={streams}.")
@@ -264,12 +270,37 @@ def training_sampler(
     )
 
 
+def _most_samples(config: TrainConfig, budget: TokenBudget | None, has_lengths: bool) -> int | None:
+    """Return the limit on the samples of a micro-batch, if there is one."""
+    if budget is None or (has_lengths and not config.invariant):
+        return config.micro_batch_size
+    # All steps are cut alike, for the worst case.
+    usual = ceil_div(config.batch_size, _INVARIANT_MICRO_BATCHES) if config.invariant else config.batch_size
+    return min(config.micro_batch_size or usual, max(budget.tokens // budget.longest, 1))
+
+
+def _micro_batch_size(config: TrainConfig, most_samples: int | None, ranks: int) -> int:
+    """Return the size within the limit that keeps all ranks busy."""
+    batch = config.batch_size
+    if config.invariant:
+        return most_samples or ceil_div(batch, _INVARIANT_MICRO_BATCHES)
+    size = most_samples or batch
+    count = ceil_div(batch, size)
+    if count < ranks:
+        return ceil_div(batch, ranks)
+    if not config.even_shares:
+        return size
+    finer = ceil_div(batch, ceil_div(count, ranks) * ranks)  # every rank then gets equally many
+    return min(size, finer, key=lambda each: _largest_share(batch, each, ranks))
+
+
 def batch_size_for(samples: int) -> int:
     """train.batch_size=auto: large enough to keep many ranks busy, and small enough to leave an epoch its steps."""
     return max((size for size in _AUTO_BATCHES if samples >= _LEAST_AUTO_STEPS * size), default=LEAST_AUTO_BATCH)
 
 
 def _largest_share(batch: int, micro_batch_size: int, ranks: int) -> int:
+    """Return the samples of the busiest rank, for which the others wait."""
     count = ceil_div(batch, micro_batch_size)
     sizes = np.diff(batch * np.arange(count + 1) // count)
     return int(np.bincount(np.arange(count) % ranks, sizes).max())
@@ -278,7 +309,9 @@ def _largest_share(batch: int, micro_batch_size: int, ranks: int) -> int:
 def evaluation_batch_size(config: TrainConfig, input_shape: list[int] | None = None, on_gpu: bool = False) -> int:
     usual = min(config.micro_batch_size or config.batch_size, _MOST_EVALUATION_SAMPLES)
     # A GPU waits for launches unless small inputs come in large batches.
-    roomy = min(_GPU_EVALUATION_VALUES // math.prod(input_shape), _MOST_ON_A_GPU) if on_gpu and input_shape else 0
+    roomy = 0
+    if on_gpu and input_shape:
+        roomy = min(_GPU_EVALUATION_VALUES // math.prod(input_shape), _MOST_ON_A_GPU)
     return config.eval_batch_size or max(usual, roomy)
 
 
@@ -304,20 +337,25 @@ def evaluation_micro_batches(
             yield from sampler.micro_batches(step, rank, ranks)
     else:
         batch = evaluation_batch_size(config, input_shape, on_gpu)
-        sampler = BatchSampler(
-            len(split), group or batch, min(batch, config.micro_batch_size or batch) if group else batch, seed
-        )
+        micro_batch_size = min(batch, config.micro_batch_size or batch) if group else batch
+        sampler = BatchSampler(len(split), group or batch, micro_batch_size, seed)
         for step in range(rank, sampler.steps_per_epoch, ranks):
             for micro_batch in sampler.micro_batches(step):
                 yield from _runs_within(micro_batch, split.sample_lengths, config.micro_batch_tokens)
 
 
-def _runs_within(micro_batch: MicroBatch, lengths: np.ndarray | None, tokens: Any) -> Iterator[MicroBatch]:
+def _runs_within(micro_batch: MicroBatch, lengths: np.ndarray | None, tokens: object) -> Iterator[MicroBatch]:
     """Cut the micro-batch, in its order, so that no part has more padded tokens."""
-    start, widest, samples = 0, 0, micro_batch.samples
-    for place, length in enumerate(lengths[samples].tolist() if lengths is not None and type(tokens) is int else ()):
+    if lengths is None or type(tokens) is not int:
+        yield micro_batch
+        return
+    samples = micro_batch.samples
+    start = 0
+    widest = 0
+    for place, length in enumerate(lengths[samples].tolist()):
         widest = max(widest, length)
         if place > start and (place + 1 - start) * widest > tokens:
             yield replace(micro_batch, start=micro_batch.start + start, samples=samples[start:place])
-            start, widest = place, length
-    yield replace(micro_batch, start=micro_batch.start + start, samples=samples[start:]) if start else micro_batch
+            start = place
+            widest = length
+    yield replace(micro_batch, start=micro_batch.start + start, samples=samples[start:])

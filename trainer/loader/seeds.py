@@ -11,6 +11,7 @@ import torch
 
 
 def derive(*keys: int | str) -> int:
+    """Return a 64-bit seed that depends on all the keys, such as the run's seed and a step."""
     return int.from_bytes(hashlib.blake2b(repr(keys).encode(), digest_size=8).digest(), "little")
 
 
@@ -37,7 +38,8 @@ class HostGenerators:
 
     @classmethod
     def seeded(cls, seed: int) -> "HostGenerators":
-        with (generators := cls()).applied():
+        generators = cls()
+        with generators.applied():
             seed_host(seed)
         return generators
 
@@ -53,6 +55,7 @@ class HostGenerators:
 
     @contextmanager
     def applied(self) -> Iterator[None]:
+        """Within this block, draws come from these states and advance them. The outer states stay as they were."""
         others = HostGenerators()
         self._install()
         try:

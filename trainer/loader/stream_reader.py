@@ -49,12 +49,15 @@ def _own_copy(sample: Any) -> Any:
 
 @dataclass
 class _InChunks(IterableDataset):
+    """The stream as a worker reads it. It yields the worker's number with several samples at a time."""
+
     dataset: Any
     seed: int
 
     def __iter__(self) -> Iterator[tuple[int, bytes]]:
         seed_host(self.seed)
-        worker, samples = get_worker_info(), map(_own_copy, self.dataset)
+        worker = get_worker_info()
+        samples = map(_own_copy, self.dataset)
         assert worker
         object.__setattr__(worker, "dataset", self.dataset)
         while chunk := list(itertools.islice(samples, LOOK)):
@@ -62,13 +65,19 @@ class _InChunks(IterableDataset):
 
 
 class StreamReader:
-    """The stream draws from generators of its own, seeded alike on all ranks, so that they shuffle alike."""
+    """One rank's place in a stream, from which it can look ahead.
+
+    The stream draws from generators of its own, seeded alike on all ranks, so that they shuffle alike.
+    """
 
     def __init__(
         self, dataset: Any, seed: int, workers: int, config: LoaderConfig, setup: Callable[[int], None] | None
     ) -> None:
-        self.dataset, self.workers = dataset, workers
-        self._seed, self._config, self._setup = seed, config, setup
+        self.dataset = dataset
+        self.workers = workers
+        self._seed = seed
+        self._config = config
+        self._setup = setup
         self._loader: DataLoader | None = None
         self.has_state = not workers and hasattr(dataset, "state_dict") and hasattr(dataset, "load_state_dict")
         self.is_sketching = True
@@ -81,13 +90,14 @@ class StreamReader:
             self.dataset.set_epoch(number)
         if state is not None:
             self.dataset.load_state_dict(copy.deepcopy(state))
-        self.number, self.position = number, 0
+        self.number = number
+        self.position = 0
         self._generators = HostGenerators.seeded(derive(self._seed, "stream", number))
         self._start = self._own_state() if state is None else state
         self._ahead: deque[Any] = deque()
         self._samples: Iterator[Any] | None = None
-        self._anchor: dict[str, Any] | None = None
-        self._is_dry = False
+        self._anchor: dict[str, Any] | None = None  # the dataset's latest usable state, and where it was taken
+        self._is_dry = False  # the pass has no samples beyond `_ahead`
         self.first_of_workers: dict[int, int] = {}
         self.sketches: defaultdict[int, Sketch] = defaultdict(Sketch)  # of this pass, by worker
 
@@ -168,7 +178,9 @@ class StreamReader:
         """
         if (anchor := saved["anchor"]) and self.has_state:
             self.begin(saved["pass"], anchor["state"])
-            self._start, self._anchor, self.position = saved["start"], anchor, anchor["position"]
+            self._start = saved["start"]
+            self._anchor = anchor
+            self.position = anchor["position"]
             self._generators = HostGenerators.of(anchor["generators"])
             if self._reaches(saved):
                 return True
@@ -193,6 +205,7 @@ class StreamReader:
         return list(map(digest, self.look()))
 
     def _reaches(self, saved: dict[str, Any]) -> bool:
+        """Read forward to the saved position, and say whether the samples there are the saved ones."""
         while self.position < saved["position"] and self.take(min(saved["position"] - self.position, 64)):
             pass
         return self.position == saved["position"] and list(map(digest, self.look())) == saved["next"]

@@ -69,10 +69,13 @@ class _BatchReader(Dataset):
 
 
 class Workers:
-    """The workers serve one pass at a time. Beginning a new pass abandons the last."""
+    """A rank's loader processes. They serve one pass at a time, and beginning a new pass abandons the last."""
 
     def __init__(self, count: int, config: LoaderConfig, world: World, setup: Callable[[int], None] | None) -> None:
-        self._count, self._config, self._world, self._setup = count, config, world, setup
+        self._count = count
+        self._config = config
+        self._world = world
+        self._setup = setup
         self._splits: list[OpenSplit] = []
         self._requests: Iterator[Request] = iter(())
         self._loader: DataLoader | None = None
@@ -88,7 +91,8 @@ class Workers:
 
     def read(self, number: int, micro_batches: Iterable[MicroBatch]) -> Iterator[Loaded]:
         self._requests = ((number, micro_batch) for micro_batch in micro_batches)
-        for item in self._start() if self._loader is None else self._loader:
+        items = self._start() if self._loader is None else self._loader
+        for item in items:
             if isinstance(item, UserError):
                 raise item
             yield item
@@ -120,4 +124,5 @@ class Workers:
     def close(self) -> None:
         if self._loader is not None:
             end_workers(self._loader)
-            self._loader, self._world.heartbeat.signal.workers = None, 0
+            self._loader = None
+            self._world.heartbeat.signal.workers = 0

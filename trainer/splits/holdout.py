@@ -36,7 +36,8 @@ def report_leak(problem: str, remedy: str, purpose: Purpose, is_same_data: bool 
 
 
 def random_rows(size: int, fraction: float, seed: int, split: str) -> np.ndarray:
-    order, held = np.random.RandomState(seed % 2**32).permutation(size), max(round(size * fraction), 1)
+    order = np.random.RandomState(seed % 2**32).permutation(size)
+    held = max(round(size * fraction), 1)
     return np.sort(order[held:] if split == "train" else order[:held])
 
 
@@ -93,6 +94,8 @@ class Items(NamedTuple):
 
 
 class Division(NamedTuple):
+    """Which of the Items are trained on, and which are held out."""
+
     train: np.ndarray  # indices into the Items
     val: np.ndarray
     is_own_data: bool = True  # false when a run is evaluated on other data than it was trained on
@@ -124,7 +127,8 @@ class ContentHoldout:
     def remember(self) -> dict[str, Any] | None:
         if not self.divides("val"):
             return None
-        items, (train, val, _) = self._items, self.division
+        items = self._items
+        train, val, _ = self.division
         return {"root": items.root, "train": torch.tensor(items.keys[train]), "val": torch.tensor(items.keys[val])}
 
     def recall(self, record: dict[str, Any], purpose: Purpose) -> None:
@@ -144,7 +148,8 @@ class ContentHoldout:
 
     @functools.cached_property
     def division(self) -> Division:
-        items, record = self._items, self.record
+        items = self._items
+        record = self.record
         if not record:
             is_seen = np.isin(items.keys[:, 0], [] if self.seen is None else self.seen)
             if is_seen.all():
@@ -156,13 +161,16 @@ class ContentHoldout:
         known = np.concatenate([record["train"].numpy(), record["val"].numpy()])
         is_own = record["root"] == items.root or np.isin(known[:, 0], items.keys[:, 0]).mean() >= 0.5
         trained, held = np.split(_find(known, items.keys, by_name=is_own), [len(record["train"])])
-        new, held = np.setdiff1d(np.arange(len(items.labels)), np.concatenate([trained, held])), held[held >= 0]
+        new = np.setdiff1d(np.arange(len(items.labels)), np.concatenate([trained, held]))
+        held = held[held >= 0]
         if self.purpose == "continue":  # new samples take the places of those that are gone, which keeps the order
             gaps = np.flatnonzero(trained < 0)[: len(new)]
-            trained[gaps], new = new[: len(gaps)], new[len(gaps) :]
+            trained[gaps] = new[: len(gaps)]
+            new = new[len(gaps) :]
             return Division(np.concatenate([trained[trained >= 0], new]), held)
         copies = np.isin(items.keys[new, 0], known[: len(record["train"]), 0])  # these count as trained on
-        trained, new = np.concatenate([trained[trained >= 0], new[copies]]), new[~copies]
+        trained = np.concatenate([trained[trained >= 0], new[copies]])
+        new = new[~copies]
         if self.purpose == "start":
             return self._with_new(trained, held, new)
         if is_own and len(new):
@@ -189,7 +197,8 @@ class ContentHoldout:
 
 def _stratified(classes: list[str], labels: np.ndarray, fraction: float, seed: int) -> np.ndarray:
     """Return a mask that holds out the same share of each class, and leaves each at least one training sample."""
-    held_out, order = np.zeros(len(labels), bool), np.argsort(labels, kind="stable")
+    held_out = np.zeros(len(labels), bool)
+    order = np.argsort(labels, kind="stable")
     starts = np.searchsorted(labels[order], np.arange(len(classes) + 1))
     for name, start, stop in zip(classes, starts, starts[1:], strict=False):
         share = min(max(round((stop - start) * fraction), fraction > 0), stop - start - 1)
@@ -203,8 +212,10 @@ def _find(known: np.ndarray, present: np.ndarray, by_name: bool) -> np.ndarray:
 
     Samples are matched by content and name first, then by content alone, and last, for edited ones, by name alone.
     """
-    found, free = np.full(len(known), -1), np.ones(len(present), bool)
-    for columns in ([0, 1], [0], [1])[: 2 + by_name]:
+    found = np.full(len(known), -1)
+    free = np.ones(len(present), bool)
+    rounds = [[0, 1], [0], [1]] if by_name else [[0, 1], [0]]
+    for columns in rounds:
         known_keys, present_keys = (np.bitwise_xor.reduce(keys[:, columns], 1).tolist() for keys in (known, present))
         candidates = defaultdict(list)
         for number in np.flatnonzero(free)[::-1].tolist():

@@ -21,13 +21,16 @@ from trainer.protocols import DataInfo
 from trainer.splits.selection import Samples, Selection, match_labels, parts_of_rows
 from trainer.storage.arrays import ArrayWriter, MappedArrays, Ragged
 
-_ROWS_AT_ONCE, _CHARACTERS_AT_ONCE = 4096, 1 << 22
+_ROWS_AT_ONCE = 4096
+_CHARACTERS_AT_ONCE = 1 << 22
 _MARKS = ("0", "1", "0.0", "1.0", "false", "true")
 _LIKE_A_LIST = re.compile(r"""\[\s*(\{\s*["']|\d+[, ] *\d+[, ] *\d+)""")
 _MOST_LISTED = 1000
 
 
 class Record(NamedTuple):
+    """One row of a table or one sample of a shard, as it is scanned."""
+
     name: str  # for messages
     place: tuple[int, int, int]  # its file's number, then its row in a table or its start and stop in a shard
     texts: Sequence[str | None]
@@ -39,6 +42,8 @@ class Record(NamedTuple):
 
 @dataclass(frozen=True)
 class Columns:
+    """Which cells of a record are its input and its target, and how the target is read."""
+
     texts: tuple[str, ...]
     targets: tuple[str, ...]
     kind: str  # of the target: class, labels, number or text
@@ -48,6 +53,8 @@ class Columns:
 
 @dataclass
 class Records:
+    """The index of one split's files. `write_records` makes its arrays."""
+
     files: list[Path]
     columns: Columns
     arrays: MappedArrays
@@ -146,13 +153,15 @@ def write_records(records: Iterable[Record], columns: Columns, writer: ArrayWrit
 
 def in_batches(rows: Iterable[Any], cells_of: Callable[[Any], Iterable[Any]]) -> Iterator[list[Any]]:
     """Yield lists of rows that take little memory, even if the texts are long."""
-    batch, size = [], 0
+    batch = []
+    size = 0
     for row in rows:
         batch.append(row)
         size += sum(len(cell or "") for cell in cells_of(row))
         if len(batch) == _ROWS_AT_ONCE or size > _CHARACTERS_AT_ONCE:
             yield batch
-            batch, size = [], 0
+            batch = []
+            size = 0
     if batch:
         yield batch
 
@@ -227,7 +236,8 @@ def _labels(record: Record, columns: Columns) -> list[str]:
             ) from None
         if not all(isinstance(name, str | bool) for name in names):
             raise UserError(f"{record.name}: its {columns.targets[0]} is {cells[0][:40]}. List only names or numbers.")
-    return [label for name in names if (label := tidied(str(name)))]
+    labels = (tidied(str(name)) for name in names)
+    return [label for label in labels if label]
 
 
 def _is_marked(record: Record, name: str, cell: str) -> bool:

@@ -76,7 +76,8 @@ def match_labels(labels: list[str], info: DataInfo, origin: object, used: list[s
 
     Labels are matched by name, and in another letter case or with a .0 where that is unambiguous.
     """
-    classes, used = info.classes or [], labels if used is None else used
+    classes = info.classes or []
+    used = labels if used is None else used
     known = {name: number for names in (info.class_ids, classes) for number, name in enumerate(names or [])}
     synsets = sorted(label for label in labels if re.fullmatch(r"n\d{8}", label) and label not in known)
     if len(synsets) == len(classes) == _IMAGENET_CLASSES:  # ImageNet's classes are numbered in sorted order

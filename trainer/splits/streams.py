@@ -35,7 +35,8 @@ def as_stream(split: str, source: Any, collate: Callable[[list[Any]], Any] | Non
 
 class _Stream(IterableDataset):
     def __init__(self, source: Any, collate: Callable[[list[Any]], Any] | None) -> None:
-        self._source, self._collate = source, collate
+        self._source = source
+        self._collate = collate
         if collate:
             self.collate_samples = collate
 
@@ -56,7 +57,8 @@ class _Counted(_Stream):
 
     def __init__(self, source: Any, collate: Callable[[list[Any]], Any] | None, parts: list[Any]) -> None:
         super().__init__(source, collate)
-        self._parts, self._number = parts, 0
+        self._parts = parts
+        self._number = 0
 
     def set_epoch(self, number: int) -> None:
         self._number = number

@@ -28,6 +28,7 @@ _FOOTER = struct.Struct("<Q")
 _LAYOUT = 5
 _ALWAYS_CHECKED_BYTES = _BLOCK_BYTES = 64 << 20
 _SEALED_SECONDS = 1024
+_DAMAGE = (OSError, ValueError, KeyError, TypeError, struct.error)  # what reading a damaged file may raise
 
 CacheDir = str | Path | None  # the value of data.cache_dir
 
@@ -57,7 +58,8 @@ class ArrayWriter:
 
     def __init__(self, target: BinaryIO, spool: Callable[[], BinaryIO]) -> None:
         self.facts: dict[str, Any] = {}
-        self._target, self._spool = target, spool
+        self._target = target
+        self._spool = spool
         self._arrays: dict[str, tuple[BinaryIO, np.dtype]] = {}
         self._checksums: dict[str, int] = {}
 
@@ -66,7 +68,8 @@ class ArrayWriter:
         if name not in self._arrays:
             self._arrays[name] = self._spool() if self._arrays else self._target, np.dtype(dtype)
         file, kind = self._arrays[name]
-        start, content = file.tell() // kind.itemsize, np.asarray(values, kind).tobytes()
+        start = file.tell() // kind.itemsize
+        content = np.asarray(values, kind).tobytes()
         file.write(content)
         self._checksums[name] = zlib.crc32(content, self._checksums.get(name, 0))
         report_progress()
@@ -84,7 +87,8 @@ class ArrayWriter:
         self.add(f"{name} ends", start + np.fromiter(lengths, np.int64).cumsum(), np.int64)
 
     def finish(self) -> None:
-        target, places = self._target, {}
+        target = self._target
+        places = {}
         for name, (file, kind) in self._arrays.items():
             size = file.tell()
             if file is not target:
@@ -108,7 +112,9 @@ class MappedArrays:
             self._content = np.asarray(np.memmap(opened, np.uint8, "r"))
             mark_in_use(opened.fileno())
             described = _described(opened)
-        self._places, self._checksums, self.facts = described["places"], described["checksums"], described["facts"]
+        self._places = described["places"]
+        self._checksums = described["checksums"]
+        self.facts = described["facts"]
 
     def __contains__(self, name: str) -> bool:
         return name in self._places
@@ -123,7 +129,8 @@ class MappedArrays:
     def is_intact(self) -> bool:
         """Compare every array with its checksum, which reads the whole file."""
         for name, expected in self._checksums.items():
-            content, checksum = self[name].view(np.uint8), 0
+            content = self[name].view(np.uint8)
+            checksum = 0
             for start in range(0, len(content), _BLOCK_BYTES):
                 checksum = zlib.crc32(content[start : start + _BLOCK_BYTES].data, checksum)
                 report_progress()
@@ -143,8 +150,9 @@ class MappedArrays:
     def seal(self) -> None:
         """Round a large file's modification time down, to a value that no later write will give it by chance."""
         if self._path and len(self._content) > _ALWAYS_CHECKED_BYTES:
+            now = time.time()
             with suppress(OSError):
-                os.utime(self._path, (now := time.time(), now // _SEALED_SECONDS * _SEALED_SECONDS))
+                os.utime(self._path, (now, now // _SEALED_SECONDS * _SEALED_SECONDS))
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         """A spawned worker maps the file again instead of receiving a copy of the arrays."""
@@ -159,7 +167,7 @@ def _described(file: BinaryIO) -> dict[str, Any]:
 
 
 def _source_of(path: Path) -> str | None:
-    with suppress(OSError, ValueError, KeyError, TypeError, struct.error), open(path, "rb") as file:
+    with suppress(*_DAMAGE), open(path, "rb") as file:
         before = os.fstat(file.fileno())
         source = _described(file)["facts"]["source"]
         os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))  # this look is no use of the file
@@ -203,7 +211,8 @@ def cached_arrays(
 
     If the folder cannot be written, each process makes a temporary copy, or with `required` the OSError is raised.
     """
-    folder, family = cache_folder(cache_dir), f"{prefix}-{_digest(ascii(name))}"
+    folder = cache_folder(cache_dir)
+    family = f"{prefix}-{_digest(ascii(name))}"
     stem = f"{family}-{_digest(ascii((_LAYOUT, version)))}"
     host = _digest(f"{socket.gethostname()} {os.getuid()}")[:8]
 
@@ -213,7 +222,7 @@ def cached_arrays(
 
     def find() -> MappedArrays | None:
         for path in folder.glob(f"{stem}-*.bin"):
-            with suppress(OSError, ValueError, KeyError, TypeError, struct.error):
+            with suppress(*_DAMAGE):
                 if (arrays := MappedArrays(path)).is_trusted() and is_valid(arrays):
                     return arrays
         return None

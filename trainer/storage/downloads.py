@@ -27,7 +27,8 @@ _SILENCE_SECONDS = 20
 def exclusively(path: Path) -> Iterator[None]:
     """Let one process at a time make `path`. The others wait, and then find it there."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(lock := path.with_name(f".{path.name}.lock")):
+    lock = path.with_name(f".{path.name}.lock")
+    with FileLock(lock):
         yield
         with suppress(OSError):  # whoever comes now finds `path`, and needs no lock
             lock.unlink()

@@ -14,6 +14,8 @@ _PUNCTUATION = "\"'()[]{}.,;:!?\u2018\u2019\u201c\u201d\u201e«»…¿¡"
 
 
 class Window(NamedTuple):
+    """The tokens of a sentence, or of as many of its words as fit in the model."""
+
     tokens: list[int]
     firsts: list[int]  # the place of each word's first token
 
@@ -63,17 +65,21 @@ def listed(name: str, cell: Any) -> list[str]:
 
 
 class Aligner:
+    """Tokenises a sentence's words, and tells which token each begins with."""
+
     def __init__(self, tokenizing: Tokenizing) -> None:
         if not getattr(tokenizing.tokenizer, "is_fast", False):
             raise UserError("the model's tokenizer cannot tell where in a text a token is. Convert it to a fast one.")
-        self._tokenizer, (self._before, self._after) = tokenizing.tokenizer, added_around(tokenizing.tokenizer)
+        self._tokenizer = tokenizing.tokenizer
+        self._before, self._after = added_around(tokenizing.tokenizer)
         self._room = tokenizing.max_length - len(self._before) - len(self._after)
 
     def __call__(self, words: list[str]) -> list[Window]:
         """A sentence that is too long is cut between words, so that each word is in exactly one window."""
         windows = [Window(list(self._before), [])]
-        for tokens in self._by_word(words):
-            if len(windows[-1].tokens) - len(self._before) + len(tokens := tokens[: self._room]) > self._room:
+        for all_tokens in self._by_word(words):
+            tokens = all_tokens[: self._room]
+            if len(windows[-1].tokens) - len(self._before) + len(tokens) > self._room:
                 windows.append(Window(list(self._before), []))
             windows[-1].firsts.append(len(windows[-1].tokens))
             windows[-1].tokens.extend(tokens)
@@ -82,7 +88,8 @@ class Aligner:
     def _by_word(self, words: list[str]) -> list[list[int]]:
         """The words are tokenised as running text, which is what the model gets after its export."""
         encoded = self._tokenizer(" ".join(words), add_special_tokens=False, return_offsets_mapping=True, verbose=False)
-        ends, found = list(itertools.accumulate(len(word) + 1 for word in words)), [list[int]() for _ in words]
+        ends = list(itertools.accumulate(len(word) + 1 for word in words))
+        found = [list[int]() for _ in words]
         for token, (_, stop) in zip(encoded["input_ids"], encoded["offset_mapping"], strict=True):
             found[min(bisect.bisect_right(ends, stop), len(words) - 1)].append(token)
         # A tokenizer drops some characters, such as a soft hyphen, and each word needs a token for its tag.

@@ -23,7 +23,8 @@ class TextSamples(RecordSamples):
         self.sample_lengths = tokens.ragged("input_ids").lengths(selection.rows).astype(np.int32)
 
     def __getitem__(self, index: int) -> dict[str, Any]:
-        row, tokens = self.row(index), self._tokens
+        row = self.row(index)
+        tokens = self._tokens
         sample = {name: tokens.ragged(name)[row] for name in tokens.facts["fields"]}
         if "prompt lengths" not in tokens:
             return {**sample, "labels": self.target(index)}

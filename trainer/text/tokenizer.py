@@ -26,7 +26,8 @@ USUAL_LENGTH = USUAL_TEXT_LENGTH
 _LONGEST_SAMPLE = 8192  # where the rest would be lost
 _AT_ONCE = 256
 _CHARACTERS_AT_ONCE = 1 << 20  # a tokenizer needs up to 200 bytes for each
-CHARACTERS_OF_A_TOKEN, _CONTEXT = 100, 200
+CHARACTERS_OF_A_TOKEN = 100
+_CONTEXT = 200
 
 
 def added_around(tokenizer: Any) -> tuple[list[int], list[int]]:
@@ -43,6 +44,8 @@ def shared_length(first: Iterable[Any], second: Iterable[Any]) -> int:
 
 @dataclass
 class Tokenizing:
+    """A tokenizer with the run's limit on a sample's length."""
+
     tokenizer: Any
     max_length: int
 
@@ -97,14 +100,18 @@ class Tokenizing:
 
     def in_passages(self, pieces: Iterable[str]) -> Iterator[list[int]]:
         """Tokenise a long text bit by bit. It is cut where no token spans the cut, and each bit sees the one before."""
-        held, size, context = list[str](), 0, ""
+        held: list[str] = []
+        size = 0
+        context = ""
         for piece in pieces:
             if size >= _CHARACTERS_AT_ONCE:
                 end = "".join(held[-_CONTEXT:])[-_CONTEXT:]
                 alone, joined = self.bare([end, end + piece[:_CONTEXT]])
                 if (piece.strip() and joined[: len(alone)] == alone) or size >= 1.1 * _CHARACTERS_AT_ONCE:
                     yield self._after(context, "".join(held))
-                    held, size, context = [], 0, end
+                    held = []
+                    size = 0
+                    context = end
             held.append(piece)
             size += len(piece)
         yield self._after(context, "".join(held))
@@ -182,7 +189,8 @@ class Tokenizing:
         """
         # A token that spans the boundary, as " blue" does after "Answer: ", belongs to the completion.
         shared = shared_length(prompt, whole)
-        prompt, completion = self.opened(whole[:shared])[len(self.opening) :], self.closed(whole[shared:])
+        prompt = self.opened(whole[:shared])[len(self.opening) :]
+        completion = self.closed(whole[shared:])
         room = self.max_length - len(self.opening)
         prompt = self.opening + prompt[-max(room - len(completion), room // 2) :]
         return (prompt + completion)[: self.max_length], len(prompt)
@@ -197,10 +205,12 @@ def _texts_of(records: Records) -> Iterator[list[list[str]]]:
     """Yield the records' texts in batches, column by column."""
     names = [f"text {number}" for number in range(len(records.columns.texts))]
     columns = [records.arrays.ragged(name) for name in (*names, "completions") if name in records.arrays]
-    batch, size = [], 0
+    batch = []
+    size = 0
     for row in range(len(records)):
         batch.append([column.text(row) for column in columns])
         size += sum(map(len, batch[-1]))
         if len(batch) == _AT_ONCE or size > _CHARACTERS_AT_ONCE or row == len(records) - 1:
             yield [list(texts) for texts in zip(*batch, strict=True)]
-            batch, size = [], 0
+            batch = []
+            size = 0

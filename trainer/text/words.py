@@ -18,6 +18,8 @@ _BLOCK_TOKENS = 1 << 20
 
 @dataclass
 class Tokens:
+    """A text as numbers of its own, before any vocabulary is chosen."""
+
     words: list[str]  # each distinct token once
     text: np.ndarray  # indices into `words`
     counts: np.ndarray  # how often each of `words` occurs in `text`
@@ -25,7 +27,8 @@ class Tokens:
 
     def part(self, start: int, stop: int) -> "Tokens":
         """Return a slice. Its counts come from reading the slice or the rest, whichever is shorter."""
-        text, size = self.text, len(self.words)
+        text = self.text
+        size = len(self.words)
         if stop - start < len(text) / 2:
             counts = _count(text[start:stop], size)
         else:
@@ -40,13 +43,15 @@ def _count(text: np.ndarray, size: int) -> np.ndarray:
 
 def open_tokens(path: Path, level: str, keep_blank_lines: bool, cache_dir: CacheDir) -> Tokens:
     write = functools.partial(_write, path, level, keep_blank_lines)
-    arrays = cached_arrays(cache_dir, (path.absolute(), level, keep_blank_lines), stamps([path]), write, "words")
+    arrays = cached_arrays(cache_dir, (path.absolute(), level, keep_blank_lines), stamps([path]), write, prefix="words")
     return Tokens(arrays.facts["words"], arrays["text"], arrays["counts"], arrays.facts["checksum"])
 
 
 def _write(path: Path, level: str, keep_blank_lines: bool, writer: ArrayWriter) -> None:
     numbers: defaultdict[str, int] = defaultdict(lambda: len(numbers))
-    lines, counts, checksum = read_lines(path, level, keep_blank_lines), np.zeros(0, np.int64), 0
+    lines = read_lines(path, level, keep_blank_lines)
+    counts = np.zeros(0, np.int64)
+    checksum = 0
     while True:
         block = array.array("i")
         for tokens in lines:

@@ -21,11 +21,14 @@ from trainer.text.tokenizer import CHARACTERS_OF_A_TOKEN, Tokenizing, in_words, 
 
 Sequence = dict[str, np.ndarray]  # input_ids, and labels that are aligned with them
 
-SHORTENED, LEFT_OUT = "shortened", "left out"
+SHORTENED = "shortened"
+LEFT_OUT = "left out"
 
 
 @dataclass
 class Encoder:
+    """Tokenises examples and labels what is scored. `counts` has how many were shortened or left out."""
+
     tokenizing: Tokenizing
     train_on: str
     date: str | None = None
@@ -44,7 +47,7 @@ class Encoder:
             return [[window] for window in self._windows(example["text"])]
         is_pair = "chosen" in example
         sides = [example["chosen"], example["rejected"]] if is_pair else [example]
-        sequences = [sequence for side in sides if (sequence := self._sequence(side, is_pair))]
+        sequences = list(filter(None, [self._sequence(side, is_pair) for side in sides]))
         self.counts[LEFT_OUT] += len(sequences) < len(sides)
         return [sequences] if len(sequences) == len(sides) else []
 
@@ -55,30 +58,35 @@ class Encoder:
         return _as_sequence(tokens, labels) if 0 < len(tokens) <= self.tokenizing.max_length else None
 
     def _ready(self, example: Example) -> tuple[list[int], list[int]]:
-        tokens, labels, size = example["input_ids"], example["labels"], len(self.tokenizing.tokenizer)
+        tokens = example["input_ids"]
+        labels = example["labels"]
+        size = len(self.tokenizing.tokenizer)
         if odd := [t for t in (*tokens, *(label for label in labels if label != IGNORED_LABEL)) if not 0 <= t < size]:
             raise BadSample(f"it has the token {odd[0]}, and the model's tokenizer has only {size}.")
         return tokens, labels
 
     def _completion(self, example: Example) -> tuple[list[int], list[int]]:
-        tokenizing, text = self.tokenizing, example["prompt"] + example["completion"]
+        tokenizing = self.tokenizing
+        text = example["prompt"] + example["completion"]
         if len(text) > CHARACTERS_OF_A_TOKEN * tokenizing.max_length:
             return [], []
         prompt, whole = map(tokenizing.opened, tokenizing.bare([example["prompt"], text]))
         # A token that spans the boundary belongs to the completion.
-        shared = shared_length(prompt, whole) * (self.train_on != "all")
+        shared = 0 if self.train_on == "all" else shared_length(prompt, whole)
         tokens = tokenizing.closed(whole)
         return tokens, [IGNORED_LABEL] * shared + tokens[shared:]
 
     def _windows(self, text: str) -> list[Sequence]:
         """The windows overlap by one token, so every token but the first is scored once."""
-        tokenizing, width = self.tokenizing, self.window or self.tokenizing.max_length
+        tokenizing = self.tokenizing
+        width = self.window or self.tokenizing.max_length
         tokens = tokenizing.closed(tokenizing.opened([*itertools.chain(*tokenizing.in_passages(in_words(text)))]))
         windows = (tokens[start : start + width] for start in range(0, len(tokens) - 1, width - 1))
         return [_as_sequence(window, window) for window in windows]
 
     def _conversation(self, chat: Example, is_side: bool) -> Sequence | None:
-        turns, limit = scored_turns(chat, self.train_on), self.tokenizing.max_length
+        turns = scored_turns(chat, self.train_on)
+        limit = self.tokenizing.max_length
         messages = chat["messages"][: turns[-1] + 1]
         if self.train_on == "all" and any(map(is_marked_off, messages)):
             raise BadSample("a message is marked as not to be learned, and data.train_on=all would score it.")
@@ -90,12 +98,16 @@ class Encoder:
             return None
         tokens, offsets = self.template.controls.encode(text[: spans[-1][1]])
         starts, stops = zip(*offsets, strict=True)
-        labels, ends = [IGNORED_LABEL] * len(tokens), []
+        labels = [IGNORED_LABEL] * len(tokens)
+        ends = []
         for start, stop in spans:
-            first, end = bisect.bisect_right(stops, start), bisect.bisect_left(starts, stop)
-            first += starts[first] < start and tokens[first] in self._added  # a header that swallows blanks
+            first = bisect.bisect_right(stops, start)
+            end = bisect.bisect_left(starts, stop)
+            if starts[first] < start and tokens[first] in self._added:  # a header that swallows blanks
+                first += 1
             labels[first:end] = tokens[first:end]
-            ends += [end] * (end <= limit)
+            if end <= limit:
+                ends.append(end)
         if not ends or (is_side and len(ends) < len(turns)):
             return None
         self.counts[SHORTENED] += len(ends) < len(turns)

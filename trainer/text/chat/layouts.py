@@ -32,7 +32,8 @@ from trainer.text.tokenizer import shared_length
 Example = dict[str, Any]
 
 _CONVERSATIONS = ("messages", "conversations", "conversation")
-_QUESTIONS, _CONTEXTS = ("instruction", "question", "query", "prompt", "input"), ("input", "context")
+_QUESTIONS = ("instruction", "question", "query", "prompt", "input")
+_CONTEXTS = ("input", "context")
 _ANSWERS = ("output", "response", "answer", "completion")
 _MEDIA = ("image", "images", "video", "videos", "audio", "audios")
 _VERDICTS = ("label", "kto_tag", "desirable", "train", "trainable")  # false says that the row is not to be learned
@@ -59,7 +60,8 @@ class Row:
         return next((name for name in names if self.cells.get(name) is not None and name not in self.read), None)
 
     def take(self, name: str | None) -> Any:
-        self.read.add(name := folded(name or ""))
+        name = folded(name or "")
+        self.read.add(name)
         return self.cells.get(name)
 
     def text(self, name: str | None) -> str:
@@ -159,9 +161,12 @@ def read_question(row: Row, inputs: Sequence[str], as_chat: bool) -> Example:
         raise LookupError(f"has no column of prompts; its columns are {some(row.cells, 8)}. Name it in data.input.")
     if not as_chat:
         return {"prompt": row.text(name)}
-    messages = _question(
-        row, inputs if name in list(map(folded, inputs)) else () if name in _QUESTIONS else [name or ""]
-    )
+    if name in list(map(folded, inputs)):
+        messages = _question(row, inputs)
+    elif name in _QUESTIONS:
+        messages = _question(row, ())
+    else:
+        messages = _question(row, [name or ""])
     while messages and messages[-1]["role"] == "assistant":
         messages.pop()
     return chat_of(row, messages)
@@ -181,7 +186,10 @@ def _question(row: Row, names: Sequence[str]) -> list[Message]:
         for role, text in zip(("user", "assistant"), turn, strict=True)
     ]
     question = "\n\n".join(text for text in map(row.text, names) if text.strip())
-    return read_messages("history", earlier) + [{"role": "user", "content": question}] * bool(question)
+    messages = read_messages("history", earlier)
+    if question:
+        messages.append({"role": "user", "content": question})
+    return messages
 
 
 def _answer(row: Row, name: str | None) -> list[Message]:
@@ -201,7 +209,8 @@ def chat_of(row: Row, messages: list[Message], first: int = 0) -> Example:
     """Add the row's system prompt, its tools and its arguments for the template."""
     system = row.text("system_prompt" if row.cells.get("system_prompt") else "system")
     if system.strip() and messages and messages[0]["role"] != "system":
-        messages, first = [{"role": "system", "content": system}, *messages], first + 1
+        messages = [{"role": "system", "content": system}, *messages]
+        first = first + 1
     elif system.strip() and messages and messages[0]["content"] != system:
         raise BadSample("it has one system prompt in a column and another in its messages. Keep one.")
     options = parsed("chat_template_kwargs", row.take("chat_template_kwargs") or {})
@@ -230,7 +239,8 @@ def _pair(row: Row, inputs: Sequence[str]) -> Example:
     chosen, rejected = (_answer(row, side) for side in sides)
     if chosen and chosen[0]["role"] != "assistant":  # each side is a whole conversation, whatever else the row has
         row.read.update((*_QUESTIONS, *_CONVERSATIONS))
-        question, first = [], min(shared_length(chosen, rejected), len(chosen) - 1, max(len(rejected) - 1, 0))
+        question = []
+        first = min(shared_length(chosen, rejected), len(chosen) - 1, max(len(rejected) - 1, 0))
         if chosen[first]["role"] != "assistant" and chosen != rejected:
             raise BadSample(f"its chosen and rejected first differ in message {first + 1}, which is not an answer.")
     else:
@@ -249,7 +259,8 @@ def _tokens(row: Row) -> Example:
             raise BadSample(f"it has {len(lists['input_ids'])} input_ids and {len(values)} {name}.")
     if packed := row.filled("position_ids", "seq_lengths"):
         raise BadSample(f"it has {packed}, so it may hold several texts. Give each text a row: the run packs them.")
-    tokens, labels = lists["input_ids"], lists.get("labels", lists["input_ids"])
+    tokens = lists["input_ids"]
+    labels = lists.get("labels", lists["input_ids"])
     for mask in filter(None, map(lists.get, LOSS_MASKS)):
         labels = [label if is_scored else IGNORED_LABEL for label, is_scored in zip(labels, mask, strict=True)]
     kept = [place for place, is_real in enumerate(lists.get("attention_mask", [1] * len(tokens))) if is_real]
@@ -272,7 +283,8 @@ def lack_of(example: Example, train_on: str) -> str | None:
     if example.get("stops"):
         return None
     if "messages" not in example:
-        return None if example["text" if "text" in example else "completion"].strip() else "its text is empty"
+        text = example["text"] if "text" in example else example["completion"]
+        return None if text.strip() else "its text is empty"
     messages = example["messages"]
     turns = [messages[number] for number in scored_turns(example, train_on)]
     if not turns:

@@ -79,14 +79,16 @@ def _message(where: str, given: Any) -> Message:
     if not isinstance(given, Mapping):
         raise BadSample(f"{where} is {str(given)[:40]!r}, and must be an object with a role and a content.")
     rest = {str(key).strip().lower(): value for key, value in given.items() if value is not None}
-    named, content = rest.pop("role", None) or rest.pop("from", None), rest.pop("content", rest.pop("value", None))
+    named = rest.pop("role", None) or rest.pop("from", None)
+    content = rest.pop("content", rest.pop("value", None))
     if named is None:
         raise BadSample(f"{where} has no role.")
     if not (role := _ROLES.get(named := str(named).strip().lower())):
         raise BadSample(f"{where} has the role {named[:40]!r}. Use system, user, assistant or tool.")
     calls = rest.pop("tool_calls", None) or rest.pop("function_call", None)
     if named == "function_call":
-        calls, content = content, ""
+        calls = content
+        content = ""
     if calls and role != "assistant":
         raise BadSample(f"{where} has tool calls, and is not the assistant's.")
     if content is None and not calls:

@@ -23,18 +23,23 @@ _UNCLEAR = f"so the assistant's turns cannot be found. {ANOTHER}"
 
 
 class Part(NamedTuple):
+    """One text within a message, which gets a marker of its own."""
+
     message: int
     kind: str  # content, reasoning or tool call
     text: str
 
 
 class Marking:
+    """A copy of the messages in which each text ends with a numbered marker."""
+
     def __init__(self, messages: list[Message]) -> None:
         self.parts: list[Part] = []
         self.messages = [self._marked(number, message) for number, message in enumerate(messages)]
 
     def _marked(self, number: int, message: Message) -> Message:
-        marked, is_answer = dict(message), message["role"] == "assistant"
+        marked = dict(message)
+        is_answer = message["role"] == "assistant"
         for key in filter(message.get, REASONING_KEYS):
             marked[key] = self._text(number, "reasoning", message[key])
         *thoughts, content = message["content"].split(_THOUGHT_ENDS) if is_answer else [message["content"]]
@@ -56,7 +61,8 @@ class Marking:
     def _text(self, number: int, kind: str, text: str, is_needed: bool = False) -> str:
         # Templates trim blanks, and look at a closing tag, so the marker goes before both.
         body = text.rstrip()
-        body = body[: tag.start()].rstrip() if (tag := re.search(r"</\w+>$", body)) and tag.start() else body
+        if (tag := re.search(r"</\w+>$", body)) and tag.start():
+            body = body[: tag.start()].rstrip()
         if not is_needed and not body.replace("<think>", "").strip():
             return text
         self.parts.append(Part(number, kind, body))
@@ -74,7 +80,8 @@ def check_nothing_is_dropped(
     template: ChatTemplate, messages: list[Message], options: dict[str, Any], turns: Sequence[int] = ()
 ) -> tuple[str, Marking, list[tuple[int, int]], dict[int, list[int]]]:
     """Return the rendered text, its marking, its markers, and for each message the indices of its own among them."""
-    text, marking = template.render(messages, options), Marking(messages)
+    text = template.render(messages, options)
+    marking = Marking(messages)
     unmarked, markers = _without_markers(template.render(marking.messages, options))
     if unmarked != text:
         raise BadSample(f"the chat template treats it differently when its texts change, {_UNCLEAR}")
@@ -86,11 +93,8 @@ def check_nothing_is_dropped(
         elif part.kind != "reasoning" or part.message in turns:  # when it answers, a model sees no earlier reasoning
             is_earlier = part.kind == "reasoning" and part.message != turns[-1]
             remedy = "Give each answer a row, and set data.train_on=last." if is_earlier else ANOTHER
-            remedy += (
-                " Or remove the reasoning; data.ignore_extras=true ignores a column of it."
-                if part.kind == "reasoning"
-                else ""
-            )
+            if part.kind == "reasoning":
+                remedy += " Or remove the reasoning; data.ignore_extras=true ignores a column of it."
             role = messages[part.message]["role"]
             raise BadSample(f"the chat template drops the {part.kind} of message {part.message + 1} ({role}). {remedy}")
     return text, marking, markers, own
@@ -103,13 +107,17 @@ def find_spans(
     text, marking, markers, own = check_nothing_is_dropped(template, messages, options, turns)
     if template.ends_with_next_role:
         text += template.next_role(after_call="tool_calls" in messages[-1])
-    spans, places, end = [], [place for place, _ in markers], re.compile("|".join(map(re.escape, template.ends)))
+    spans = []
+    places = [place for place, _ in markers]
+    end = re.compile("|".join(map(re.escape, template.ends)))
     for turn in turns:
         if turn not in own:
             raise BadSample(f"message {turn + 1} has only empty tags.")
-        first, last = min(own[turn]), max(own[turn])
-        start = _start(template, marking, options, turn, text, markers[max(first - 1, 0) : first + 1])
-        stop = found.end() if (found := end.search(text, places[last])) else None
+        first = min(own[turn])
+        last = max(own[turn])
+        start = _start(template, marking, options, turn=turn, text=text, near=markers[max(first - 1, 0) : first + 1])
+        found = end.search(text, places[last])
+        stop = found.end() if found else None
         within = markers[first : bisect.bisect_left(places, stop or 0)]
         if stop is None or any(marking.parts[part].message != turn for _, part in within):
             raise BadSample(f"the chat template does not end message {turn + 1} with a token of its own, {_UNCLEAR}")
@@ -127,17 +135,21 @@ def _start(
     template: ChatTemplate, marking: Marking, options: dict[str, Any], turn: int, text: str, near: list[tuple[int, int]]
 ) -> int:
     """`near` has the marker before the turn, if there is one, and then the turn's first."""
-    (place, part), before = near[-1], near[:-1]
-    latest = place - len(marking.parts[part].text.lstrip()) * text.endswith(marking.parts[part].text.lstrip(), 0, place)
+    place, part = near[-1]
+    before = near[:-1]
+    first_text = marking.parts[part].text.lstrip()
+    latest = place - len(first_text) if text.endswith(first_text, 0, place) else place
     if all(message["role"] != "user" for message in marking.messages[:turn]):  # the assistant greets
-        found = text.rfind(template.header, before[0][0] if before else 0, latest) if template.header else -1
+        earliest = before[0][0] if before else 0
+        found = text.rfind(template.header, earliest, latest) if template.header else -1
         if found >= 0:
             return found + len(template.header)
     elif before:
         prompt, markers = _without_markers(template.render(_context(marking.messages, turn), options, True))
         if markers and markers[-1][1] == before[0][1]:
             # The prompt may go on with an opening, such as <think>, which this turn does not have.
-            asked, given = _UNIT.findall(prompt, markers[-1][0]), _UNIT.findall(text, before[0][0], latest)
+            asked = _UNIT.findall(prompt, markers[-1][0])
+            given = _UNIT.findall(text, before[0][0], latest)
             return before[0][0] + sum(map(len, asked[: shared_length(asked, given)]))
     raise BadSample(f"the chat template puts no prompt for an answer before message {turn + 1}, {_UNCLEAR}")
 

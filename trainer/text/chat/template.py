@@ -14,7 +14,10 @@ from trainer.text.chat.messages import REASONING_KEYS, Message
 
 _LIKE_A_TOKEN = r"<[^<>\s]+>|\[/?[A-Z_]+\]|\[\|\w+\|\]"
 _LIKE_AN_END = re.compile(r"(?i)end|eo[stm]|</s>|turn\|>")
-_QUESTION, _ANSWER, _NEXT, _THOUGHT = "Qqqq", "Aaaa", "Nnnn", "Tttt"
+_QUESTION = "Qqqq"
+_ANSWER = "Aaaa"
+_NEXT = "Nnnn"
+_THOUGHT = "Tttt"
 _TRIAL = [
     {"role": role, "content": text} for role, text in (("user", _QUESTION), ("assistant", _ANSWER), ("user", _NEXT))
 ]
@@ -45,11 +48,15 @@ def _clock_stopped_at(date: str) -> str:
 
 
 class ChatTemplate:
+    """Renders conversations with the tokenizer's template, and knows the tokens that open and end a turn."""
+
     def __init__(self, tokenizer: Any, date: str | None = None) -> None:
         """A template that prints today's date is given `date`, so that a continued run gets the same tokens."""
         if not tokenizer.chat_template:
             raise UserError("the model's tokenizer has no chat template. Give it one: tokenizer.chat_template = ...")
-        self.tokenizer, self.source, self._date = tokenizer, json.dumps(tokenizer.chat_template), date
+        self.tokenizer = tokenizer
+        self.source = json.dumps(tokenizer.chat_template)
+        self._date = date
         self._takes_parts = self._takes_json = False
         self._takes_parts = _ANSWER not in self._trial(_TRIAL)  # templates for images want a list of parts
         try:

@@ -55,20 +55,28 @@ class ChatSamples(RecordSamples):
 
 
 class ChatStream(IterableDataset):
+    """Tokenises a stream's rows as they come, and reports those that it leaves out."""
+
     def __init__(
         self, key: str, rows: Any, read: Callable[[Any], Example], encoder: Encoder, max_skipped: float
     ) -> None:
         self._max_skipped = max_skipped
-        self._key, self._rows, self._read, self._encoder = key, rows, read, encoder
+        self._key = key
+        self._rows = rows
+        self._read = read
+        self._encoder = encoder
         self.collate_samples = SequenceCollator(encoder.tokenizing.tokenizer)
 
     def __iter__(self) -> Iterator[list[Sequence]]:
-        encoder, skipped, reported = self._encoder, 0, 0
+        encoder = self._encoder
+        skipped = 0
+        reported = 0
         encoder.counts.clear()
         number = 0
         for number, row in enumerate(self._rows, start=1):
             try:
-                lack = lack_of(example := self._read(row), encoder.train_on)
+                example = self._read(row)
+                lack = lack_of(example, encoder.train_on)
                 samples = [] if lack else encoder(example)
             except BadSample as error:
                 raise UserError(f"{self._key}, sample {number}: {error}") from None
@@ -86,15 +94,16 @@ class ChatStream(IterableDataset):
     def _review(self, read: int, skipped: int) -> None:
         too_long = self._encoder.counts[LEFT_OUT]
         why = f"{skipped} have nothing to learn from, and {too_long} do not fit in data.max_length"
-        refuse_many_skipped(self._key, skipped + too_long, read, self._max_skipped, why, "Filter the stream")
+        refuse_many_skipped(self._key, count=skipped + too_long, total=read, share=self._max_skipped, why=why, remedy="Filter the stream")
 
     def _report(self, read: int, skipped: int) -> None:
         findings = describe_counts(self._encoder.counts, self._encoder.tokenizing.max_length)
-        findings += [f"{skipped} skipped, with nothing to learn from"] * bool(skipped)
+        if skipped:
+            findings.append(f"{skipped} skipped, with nothing to learn from")
         log.warning("of the first %d samples in %s, there are %s", read, self._key, "; ".join(findings))
 
     def __copy__(self) -> "ChatStream":
-        return ChatStream(self._key, copy.copy(self._rows), self._read, self._encoder, self._max_skipped)
+        return ChatStream(self._key, copy.copy(self._rows), read=self._read, encoder=self._encoder, max_skipped=self._max_skipped)
 
     def __getattr__(self, name: str) -> Any:
         if name in ("set_epoch", "state_dict", "load_state_dict"):

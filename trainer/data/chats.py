@@ -124,7 +124,15 @@ class Chats(TableSource):
                 verdicts.add(truth_of(row.cells["label"]))
             place = file, number, is_conversation(example)  # a table has no use for the third number
             lack = lack_of(example, self.train_on)
-            yield Record(row_name(path, number), place, texts=[text], targets=[], identity=[text], lacks=lack, group=[prompt_of(example)])
+            yield Record(
+                row_name(path, number),
+                place,
+                texts=[text],
+                targets=[],
+                identity=[text],
+                lacks=lack,
+                group=[prompt_of(example)],
+            )
         if verdicts == {0, 1} and not self.ignore_extras:
             raise UserError(
                 f"the label of {path.name} is 0 or 1, as if some answers were not to be learned. Keep only the rows to "
@@ -201,7 +209,9 @@ class Chats(TableSource):
             self._holdout.lacks_val = False
         if (stream := self._stream(split)) is not None:
             read = functools.partial(self._example_in, getattr(self, split))
-            return ChatStream(f"data.{split}", stream, read=read, encoder=self._encoder(info), max_skipped=self.max_skipped)
+            return ChatStream(
+                f"data.{split}", stream, read=read, encoder=self._encoder(info), max_skipped=self.max_skipped
+            )
         return super().open(split, info)
 
     def open_dataset(self, dataset: Any, info: DataInfo) -> Any:
@@ -240,7 +250,14 @@ class Chats(TableSource):
         too_long = counts.get(LEFT_OUT, 0)
         why = f"{too_long} have no whole answer within {limit} tokens, and {skipped} nothing to learn from"
         remedy = "Shorten them or raise data.max_length"
-        refuse_many_skipped(f"data.{split}", count=skipped + too_long, total=skipped + len(records), share=self.max_skipped, why=why, remedy=remedy)
+        refuse_many_skipped(
+            f"data.{split}",
+            count=skipped + too_long,
+            total=skipped + len(records),
+            share=self.max_skipped,
+            why=why,
+            remedy=remedy,
+        )
         for finding in describe_counts(counts, limit):
             log.warning("of the %d samples in %s, there are %s", len(records), records.files[0].name, finding)
 

@@ -74,7 +74,11 @@ class PlainText(BuiltInSource):
             raise UserError(f"{files[0]} has too little text for the {split} split. Give it more.")
         log.info(f"{split}: {stop - start:,} tokens, in windows of {tokenizing.max_length}")
         return JoinedWindows(
-            tokens, starts=np.array([start]), lengths=np.array([stop - start]), window=tokenizing.max_length, checksum=tokens.facts["checksum"]
+            tokens,
+            starts=np.array([start]),
+            lengths=np.array([stop - start]),
+            window=tokenizing.max_length,
+            checksum=tokens.facts["checksum"],
         )
 
 

@@ -128,7 +128,9 @@ class RecordSource(BuiltInSource):
         if skipped:
             total = skipped + len(records)
             examples = "; ".join(reasons[:3])
-            refuse_many_skipped(f"data.{split}", count=skipped, total=total, share=self.max_skipped, why=examples, remedy="Mend them")
+            refuse_many_skipped(
+                f"data.{split}", count=skipped, total=total, share=self.max_skipped, why=examples, remedy="Mend them"
+            )
             log.warning("data.%s: skipped %d of %d samples: %s", split, skipped, total, examples)
             log.info("skipped:\n%s", "\n".join(reasons), extra={"file_only": True})
         report(Notes(**facts["notes"]))
@@ -221,7 +223,13 @@ class RecordSource(BuiltInSource):
         texts = tokens.ragged("input_ids")
         lengths = texts.lengths(selection.rows)
         checksum = zlib.crc32(records.keys[selection.rows].tobytes())
-        return JoinedWindows(tokens, starts=texts.ends[selection.rows] - lengths, lengths=lengths, window=tokenizing.max_length, checksum=checksum)
+        return JoinedWindows(
+            tokens,
+            starts=texts.ends[selection.rows] - lengths,
+            lengths=lengths,
+            window=tokenizing.max_length,
+            checksum=checksum,
+        )
 
 
 @dataclass(kw_only=True)

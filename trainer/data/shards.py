@@ -74,7 +74,11 @@ class Shards(RecordSource, ImageKeys):
         texts = () if self.transform or self.has_images or self._has_arrays else self._inputs
         usual = () if self.transform or self.target_kind == "text" else ("cls",)
         return Columns(
-            texts=texts, targets=names_in(self.target) or usual, kind=self.target_kind, separator=self.label_separator, skips_unlabelled=self.skip_unlabelled
+            texts=texts,
+            targets=names_in(self.target) or usual,
+            kind=self.target_kind,
+            separator=self.label_separator,
+            skips_unlabelled=self.skip_unlabelled,
         )
 
     def in_order(self, labels: list[str]) -> list[str]:
@@ -96,7 +100,14 @@ class Shards(RecordSource, ImageKeys):
                 targets = [_cell(sample, part, name) for part in columns.targets]
                 identity = texts or [name, str(sample.stop - sample.start)]
                 lacks = f"it has no {absent[0]}, only {some(sample.members)}" if absent else None
-                yield Record(name, (number, sample.start, sample.stop), texts=texts, targets=targets, identity=identity, lacks=lacks)
+                yield Record(
+                    name,
+                    (number, sample.start, sample.stop),
+                    texts=texts,
+                    targets=targets,
+                    identity=identity,
+                    lacks=lacks,
+                )
 
     def _member(self, sample: TarSample, name: str) -> str | None:
         """Return the extension under which the sample has `name`. With no data.input, any image format will do."""

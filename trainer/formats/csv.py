@@ -3,6 +3,7 @@
 import csv
 import itertools
 import json
+import operator
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -11,9 +12,8 @@ from typing import Any, NamedTuple, TextIO
 
 from trainer.errors import UserError
 from trainer.formats.cells import MOST_CHARACTERS, Dialect, Notes, Wanted, find_column, folded, too_long
-from trainer.storage.files import open_text
 from trainer.formats.lines import checked_line
-import operator
+from trainer.storage.files import open_text
 
 _SEPARATORS = (",", ";", "\t", "|")
 _NO_SEPARATOR = "\x1f"  # a table of one column has none, and the csv module takes only one character

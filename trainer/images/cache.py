@@ -50,7 +50,12 @@ class ImageCache:
         ]
         try:
             self._arrays = cached_arrays(
-                cache_dir, name, files.version(), partial(self._write, files, preprocessing), prefix="images", required=True
+                cache_dir,
+                name,
+                files.version(),
+                partial(self._write, files, preprocessing),
+                prefix="images",
+                required=True,
             )
         except OSError as error:
             raise UserError(

@@ -136,7 +136,9 @@ class EncodedImages(Samples, EncodedSplit):
         crop = Crop._make([*(side * file.reduction for side in box), mirrored])
         hole = self._augmentation.draw_erased()
         pixels = file.height * file.width * file.reduction**2
-        return file.content, Sample(index, len(file.content), crop, erased=hole, orientation=file.orientation, pixels=pixels)
+        return file.content, Sample(
+            index, len(file.content), crop, erased=hole, orientation=file.orientation, pixels=pixels
+        )
 
     def difference_from_pillow(self, device: torch.device) -> str | None:
         indices = random.Random(0).sample(range(len(self)), min(len(self), _FILES_TRIED))

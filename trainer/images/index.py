@@ -68,7 +68,9 @@ def open_index(root: Path, cache_dir: CacheDir) -> ImageIndex:
         return unchanged and arrays.facts["settled"]
 
     try:
-        arrays = cached_arrays(cache_dir, root, stamps([root]), lambda writer: _scan(root, writer), prefix="index", is_valid=is_valid)
+        arrays = cached_arrays(
+            cache_dir, root, stamps([root]), lambda writer: _scan(root, writer), prefix="index", is_valid=is_valid
+        )
     except OSError as error:
         raise UserError(f"cannot list {error.filename}: {error.strerror}. Check data.root and permissions.") from None
     if "labels" not in arrays or not len(arrays["labels"]):

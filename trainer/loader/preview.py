@@ -1,8 +1,8 @@
 """The first samples as the model gets them, with the scored tokens marked."""
 
 import itertools
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -10,8 +10,6 @@ from trainer.interfaces.split import LOSS_MASKS
 from trainer.loader.base import Loader
 from trainer.loader.sampler import MicroBatch
 from trainer.protocols import IGNORED_LABEL, DataInfo
-from typing import NamedTuple
-from collections.abc import Callable
 
 
 def first_batch(loader: Loader, count: int) -> Any:

@@ -206,7 +206,7 @@ def _placed(parts, plan, world, undo):
         quantization.quantize(parts.model)
     prepare_blocks(parts, config, plan.limits.recomputing, world, undo)
     trained = parts.trained()
-    replica = ModelWithLoss(parts.model, list(trained.values()), parts.task, config, world)
+    replica = ModelWithLoss(parts.model, list(trained.values()), parts.task, config=config, world=world)
     if shardings:
         parts.sharding, parts.task.around = shardings[0], shardings[0].gathered
         strategy = FSDPStrategy(replica, trained, parts.modules, parts.sharding, world)

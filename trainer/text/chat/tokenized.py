@@ -94,7 +94,14 @@ class ChatStream(IterableDataset):
     def _review(self, read: int, skipped: int) -> None:
         too_long = self._encoder.counts[LEFT_OUT]
         why = f"{skipped} have nothing to learn from, and {too_long} do not fit in data.max_length"
-        refuse_many_skipped(self._key, count=skipped + too_long, total=read, share=self._max_skipped, why=why, remedy="Filter the stream")
+        refuse_many_skipped(
+            self._key,
+            count=skipped + too_long,
+            total=read,
+            share=self._max_skipped,
+            why=why,
+            remedy="Filter the stream",
+        )
 
     def _report(self, read: int, skipped: int) -> None:
         findings = describe_counts(self._encoder.counts, self._encoder.tokenizing.max_length)
@@ -103,7 +110,9 @@ class ChatStream(IterableDataset):
         log.warning("of the first %d samples in %s, there are %s", read, self._key, "; ".join(findings))
 
     def __copy__(self) -> "ChatStream":
-        return ChatStream(self._key, copy.copy(self._rows), read=self._read, encoder=self._encoder, max_skipped=self._max_skipped)
+        return ChatStream(
+            self._key, copy.copy(self._rows), read=self._read, encoder=self._encoder, max_skipped=self._max_skipped
+        )
 
     def __getattr__(self, name: str) -> Any:
         if name in ("set_epoch", "state_dict", "load_state_dict"):

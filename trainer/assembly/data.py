@@ -1,7 +1,7 @@
 """The data source of a config, and its splits."""
 
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -57,10 +57,6 @@ def build_source(job: Job, with_splits: bool = True) -> BuiltInSource:
     return _one_source(job, node)
 
 
-def split_names(source: BuiltInSource) -> Sequence[str]:
-    return source.split_names
-
-
 def names_of(kind: str, names: Iterable[str]) -> list[str]:
     """Return `val` or `test` if it is among the names, or the names of its sets, such as val/news."""
     return [name for name in names if name.partition("/")[0] == kind]
@@ -78,15 +74,6 @@ def _one_source(job: Job, node: dict[str, Any]) -> BuiltInSource:
             f"For a Dataset, write data=custom data.train._target_={node['_target_']}."
         )
     return UsersSource(source)
-
-
-def source_says(config: Config, name: str) -> bool:
-    return source_traits(config.data).gives_chats
-
-
-def call_optional(source: DataSource, method: str, *arguments: Any) -> Any:
-    """Call one of a data source's optional methods. Return None if it has none of that name."""
-    return getattr(source, method)(*arguments) if hasattr(source, method) else None
 
 
 def open_split(source: DataSource, name: str, info: DataInfo) -> OpenSplit | None:

@@ -6,10 +6,11 @@ from typing import Any
 
 from trainer.assembly.data import build_source, open_split, target_kind
 from trainer.assembly.loaders import build_loaders
-from trainer.assembly.model import build_outline, tokenizer_of
+from trainer.assembly.model import build_outline
 from trainer.config.job import Job
 from trainer.config.schema import require_int
 from trainer.errors import UserError
+from trainer.interfaces.model import info_of
 from trainer.loader.preview import first_batch, preview
 from trainer.protocols import DataInfo
 from trainer.runtime.session import Session
@@ -31,7 +32,8 @@ def first_samples(job: Job, session: Session) -> tuple[Any, DataInfo]:
     source = build_source(replace(job, config=replace(config, data=whole)))
     require_int("preview.samples", config.preview.samples, 1)
     info = source.describe({})
-    info.tokenizer = tokenizer_of(build_outline(job, info, is_known=job.saved is not None, with_tokenizer=True))
+    outline = build_outline(job, info, is_known=job.saved is not None, with_tokenizer=True)
+    info.tokenizer = info_of(outline).tokenizer
     if info.tokenizer is None or not (split := open_split(source, "train", info)):
         raise UserError("command=preview needs data.train, and a model that has a tokenizer.")
     loader = build_loaders({"train": split}, config, info, session)["train"]

@@ -30,7 +30,7 @@ class Loaded(NamedTuple):
 
 
 class Loader(Protocol):
-    """Turns micro-batches into batches. There is one for indexed datasets, one for resident ones and one for streams."""
+    """Turns micro-batches into batches. Indexed datasets, resident ones and streams each have their own."""
 
     split: OpenSplit
     unreadable: dict[str, None]  # why this rank has skipped samples, in order

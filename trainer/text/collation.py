@@ -38,6 +38,3 @@ class PadCollator:
         for target, row in zip(padded, rows, strict=True):
             target[len(target) - len(row) if self._on_the_left else 0 :][: len(row)] = row
         return torch.from_numpy(padded)
-
-
-Padding = PadCollator

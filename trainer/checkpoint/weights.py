@@ -135,6 +135,11 @@ def _read_file(path: Path, verify: bool) -> Weights:
         # best.pt means the averaged weights if the monitored score was theirs.
         won = path.name.startswith("best") and "_averaged/" in (content.get("progress", {}).get("monitored") or "")
         return Weights.of_checkpoint(path, content, averaged=won and bool(content.get("averaged")))
+    return Weights(str(path), [path], _state_dict_in(content, path))
+
+
+def _state_dict_in(content: Any, path: Path) -> dict[str, Any]:
+    """Find the weights in a file that another training script has saved."""
     for key in ("state_dict", "model_state_dict", "model"):
         if isinstance(content, dict) and isinstance(content.get(key), dict):
             content = content[key]
@@ -145,7 +150,7 @@ def _read_file(path: Path, verify: bool) -> Weights:
         content = content[keys[0]] if keys else content
     if not isinstance(content, dict) or not any(isinstance(value, Tensor) for value in content.values()):
         raise UserError(f"{path} holds no state dict. Save model.state_dict().")
-    return Weights(str(path), [path], content)
+    return content
 
 
 def _is_state_dict(value: Any) -> bool:
@@ -158,30 +163,17 @@ def load_weights(model: nn.Module, weights: Weights, whole: bool, fresh: Sequenc
     """Load the weights. With `whole` all must fit. Otherwise the head may differ, and what `fresh` matches."""
     _refuse_another_base(info_of(model).base_weights, weights)
     own = model.state_dict(keep_vars=True)
-    loadable = {k: v for k, v in weights.state.items() if not any(isinstance(x, Omitted) for x in tree_leaves(v))}
-    given = {_unwrapped(str(name), own): value for name, value in loadable.items()}
-    if not given.keys() & own.keys():
-        given = _under_prefix(given, own, weights.source)
-    misshapen = {
-        name: f"{name} is {list(value.shape)} there and {list(own[name].shape)} here"
-        for name, value in given.items()
-        if isinstance(value, Tensor)
-        and isinstance(own.get(name), Tensor)
-        and not nn.parameter.is_lazy(own[name])
-        and value.shape != own[name].shape
-    }
+    given = _by_the_models_names(weights, own)
+    misshapen = _misshapen(given, own)
     fitting = {name: value for name, value in given.items() if name in own and name not in misshapen}
     if untied := _differing_ties(own, fitting):
         _untie(model, untied, weights.source)
         own = model.state_dict(keep_vars=True)
-    filled = {id(own[name]) for name in fitting}  # tied weights need only one of their names
+
+    missing = [name for name in _unfilled(own, fitting) if name not in misshapen]
     problems = {
         "shapes differ": list(misshapen.values()),
-        "not in the file": [
-            name
-            for name in own
-            if id(own[name]) not in filled and name not in misshapen and not name.endswith("num_batches_tracked")
-        ],
+        "not in the file": missing,
         "not in the model": [name for name in given if name not in own],
     }
     account = "; ".join(f"{what}: {some(names, 4)}" for what, names in problems.items() if names)
@@ -191,18 +183,51 @@ def load_weights(model: nn.Module, weights: Weights, whole: bool, fresh: Sequenc
             "Give the model settings that they were trained with."
         )
     if account:
-        lacking = [name for name in (*misshapen, *problems["not in the file"]) if not _is_of_head(name, own)]
+        lacking = [name for name in (*misshapen, *missing) if not _is_of_head(name, own)]
         _refuse_other_body([*lacking, *_further_layers(given, own)], fresh, weights.source, account)
-    for name in fitting:
-        if deferred.is_placeholder(own[name]):
-            deferred.defer(own[name], fitting[name])
-    loaded = {name: value for name, value in fitting.items() if not deferred.is_placeholder(own[name])}
-    model.load_state_dict(with_versions_of(own, loaded), strict=False)
-    for name in loaded:
-        if isinstance(own[name], nn.Parameter):
-            release(fitting[name])
+
+    _copy_in(model, own, fitting)
     if account:
         log.info("loaded %d of %d tensors from %s; %s", len(fitting), len(own), weights.source, account)
+
+
+def _by_the_models_names(weights: Weights, own: dict[str, Any]) -> dict[str, Any]:
+    """Return what could be read of the file, without the prefixes that wrappers have added."""
+    given = {}
+    for name, value in weights.state.items():
+        if not any(isinstance(leaf, Omitted) for leaf in tree_leaves(value)):
+            given[_unwrapped(str(name), own)] = value
+    return given if given.keys() & own.keys() else _under_prefix(given, own, weights.source)
+
+
+def _misshapen(given: dict[str, Any], own: dict[str, Any]) -> dict[str, str]:
+    """Describe, by name, each tensor that has another shape in the file. A lazy parameter takes any."""
+    found = {}
+    for name, value in given.items():
+        target = own.get(name)
+        have_shapes = isinstance(value, Tensor) and isinstance(target, Tensor) and not nn.parameter.is_lazy(target)
+        if have_shapes and value.shape != own[name].shape:
+            found[name] = f"{name} is {list(value.shape)} there and {list(own[name].shape)} here"
+    return found
+
+
+def _unfilled(own: dict[str, Any], fitting: dict[str, Any]) -> list[str]:
+    filled = {id(own[name]) for name in fitting}  # tied weights need only one of their names
+    return [name for name in own if id(own[name]) not in filled and not name.endswith("num_batches_tracked")]
+
+
+def _copy_in(model: nn.Module, own: dict[str, Any], fitting: dict[str, Any]) -> None:
+    """A placeholder only learns where its values are. It reads them when it is placed on its device."""
+    loaded = {}
+    for name, value in fitting.items():
+        if deferred.is_placeholder(own[name]):
+            deferred.defer(own[name], value)
+        else:
+            loaded[name] = value
+    model.load_state_dict(with_versions_of(own, loaded), strict=False)
+    for name, value in loaded.items():
+        if isinstance(own[name], nn.Parameter):
+            release(value)
 
 
 def _is_of_head(name: str, state: dict[str, Any]) -> bool:

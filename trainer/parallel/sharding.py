@@ -138,8 +138,7 @@ class Sharding:
         return DeviceMesh.from_group(groups, kind, ranks, mesh_dim_names=("replicate", "shard"))
 
     def _shard(self, unit: Any, place: int, keeps_values: bool) -> None:
-        from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
-
+        """Move one unit's matrices to the device, and keep only this rank's rows of them."""
         slots = [
             (module, name, parameter)
             for module in unit.modules()
@@ -152,6 +151,22 @@ class Sharding:
             room = torch.empty(values.shape, dtype=values.dtype, device=self._world.device)
             parameter.data = room if parameter in sources else room.copy_(values)
         self._world.broadcast(parameter for parameter in on_host if parameter not in sources)
+        self._hand_to_fsdp(unit, place)
+        sharded = [(module, name, getattr(module, name)) for module, name, _ in slots]
+        unit.register_forward_pre_hook(lambda *_: self._announce(sharded))
+        writes = WriteWatch(unit, sharded)
+        unit.register_forward_pre_hook(writes.begin)
+        unit.register_forward_hook(writes.end, prepend=True)
+        for (_, _, before), (_, _, parameter) in zip(slots, sharded, strict=True):
+            own = self._own.setdefault(parameter, nn.Parameter(parameter.detach().to_local()))
+            source = sources.pop(before, None)
+            if source is not None:
+                self.copy_own_rows(source, own.data)
+            before.data = on_host[before] if keeps_values else before.data.new_empty(0)
+
+    def _hand_to_fsdp(self, unit: Any, place: int) -> None:
+        from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
         # Autocast would cast these weights anyway, and autograd would then keep a copy of every block on every rank.
         is_cast = unit is not self.root and not any(isinstance(part, nn.Embedding) for part in unit.modules())
         is_lookup = type(unit) is nn.Embedding
@@ -173,19 +188,9 @@ class Sharding:
         compat.around_exchanges(unit, self._world.exchanging)
         if is_lookup:  # its backward pass does not read the table
             unit.set_unshard_in_backward(False)
-        sharded = [(module, name, getattr(module, name)) for module, name, _ in slots]
-        unit.register_forward_pre_hook(lambda *_: self._announce(sharded))
-        writes = WriteWatch(unit, sharded)
-        unit.register_forward_pre_hook(writes.begin)
-        unit.register_forward_hook(writes.end, prepend=True)
-        for (_, _, before), (_, _, parameter) in zip(slots, sharded, strict=True):
-            own = self._own.setdefault(parameter, nn.Parameter(parameter.detach().to_local()))
-            source = sources.pop(before, None)
-            if source is not None:
-                self.copy_own_rows(source, own.data)
-            before.data = on_host[before] if keeps_values else before.data.new_empty(0)
 
     def _announce(self, sharded: list[Slot]) -> None:
+        """Tell `on_gathered` which whole parameter stands for each sharded one in this pass."""
         if self.is_training_pass:
             for module, name, parameter in sharded:
                 self.on_gathered(parameter, getattr(module, name))

@@ -3,7 +3,6 @@
 import logging
 from contextlib import ExitStack, suppress
 from dataclasses import replace
-from typing import Any
 
 import torch
 from torch import nn
@@ -17,16 +16,12 @@ from trainer.config.schema import UNSTATED
 from trainer.config.targets import build
 from trainer.deferred import Ranks
 from trainer.errors import UserError
-from trainer.interfaces.model import HubModel, ModelInfo, ModelRequest, SavedAdapters, attach_info, info_of
+from trainer.interfaces.model import HubModel, ModelInfo, ModelRequest, SavedAdapters, attach_info
 from trainer.loader.seeds import derive, seed_host
 from trainer.parallel.world import World
 from trainer.protocols import DataInfo
 
 log = logging.getLogger(__name__)
-
-
-def tokenizer_of(model: nn.Module) -> Any:
-    return info_of(model).tokenizer
 
 
 def with_base_dtype(job: Job, weights: Weights | None, precision: str) -> Job:

@@ -1,3 +1,4 @@
+# Your own datasets or streams. Pass an argument to one as +data.train.KEY=VALUE.
 _target_: trainer.data.custom.Datasets
 train:  # the training data; its _target_ names your dataset
   _target_: ???
@@ -7,8 +8,8 @@ test:  # the test data; null: none
   _target_: null
 collate:  # a function that makes a batch of samples; null: torch's
   _target_: null
-mix: null  # if train is several named sets: the share of each, as in {web:3,code:1}; null: by their sizes
-val_fraction: 0.0  # the share of train that is held out if there is no val
+mix: null
+val_fraction: 0.0
 split_seed: 0
 allow_overlap: false  # accept splits that share samples
 root: null  # a folder that your datasets' arguments may refer to as ${data.root}

@@ -1,3 +1,4 @@
+# WebDataset tar files.
 _target_: trainer.data.shards.Shards
 train: null  # the training shards, as in train-{000..146}.tar
 val: null  # the validation shards
@@ -9,14 +10,14 @@ label_separator: ;
 transform:  # a function that makes a sample from the bytes of its files
   _target_: null
 interleave: 32  # how many blocks of samples are read at a time
-mix: null  # if train is several named sets: the share of each, as in {web:3,code:1}; null: by their sizes
+mix: null
 val_fraction: 0.0
 split_seed: 0
-max_skipped: 0.05  # the share of samples that may be left out, as those with an empty cell are
-allow_overlap: false  # accept a val or test split of which more than 5% is in the training data
-verbatim: false  # take labels and inputs as they are typed, even where they look like a mistake
-skip_unlabelled: false  # for several labels: skip a row whose cell is empty, instead of reading it as no label
-join_rows: false  # for a language model: join the rows into one text, so that a row sees the one before it
+max_skipped: 0.05
+allow_overlap: false
+verbatim: false
+skip_unlabelled: false
+join_rows: false
 workers: auto
 cache_dir: null
 max_length: null  # in tokens; null: the model's own, and at most 8192, or 512 for the windows of a text

@@ -1,3 +1,4 @@
+# Fine-tunes a Hugging Face language model on texts, or on prompts and completions.
 defaults:
   - override /model: transformers
   - override /data: table

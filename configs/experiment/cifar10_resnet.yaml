@@ -1,4 +1,4 @@
-# ResNet-20 on the schedule of He et al. (2016): drops after about 32,000 and 48,000 of 64,000 steps.
+# ResNet-20 on CIFAR-10 for 164 epochs. As in He et al. (2016), the rate drops after about 32,000 and 48,000 of 64,000 steps.
 defaults:
   - override /model: cifar_resnet
   - override /data: cifar10

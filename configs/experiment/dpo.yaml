@@ -1,3 +1,4 @@
+# Tunes a chat model on pairs of a preferred and a rejected answer.
 defaults:
   - override /model: transformers
   - override /data: chats

@@ -1,3 +1,4 @@
+# Fine-tunes a model of text embeddings on queries and their matches.
 defaults:
   - override /model: transformers
   - override /data: text_tuples

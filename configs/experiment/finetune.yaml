@@ -1,3 +1,4 @@
+# Fine-tunes a pretrained ResNet-18 on a folder of images, with 100 times the rate for the head.
 defaults:
   - override /model: timm
   - override /data: image_folder

@@ -1,3 +1,4 @@
+# AlexNet with BatchNorm on ImageNet, for 55 epochs of 10,000 steps.
 defaults:
   - override /model: alexnet
   - override /data: image_folder

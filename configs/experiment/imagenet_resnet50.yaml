@@ -1,4 +1,4 @@
-# The 90-epoch recipe, whose published top-1 accuracy is 76.1%.
+# ResNet-50 on ImageNet: the 90-epoch recipe, whose published top-1 accuracy is 76.1%.
 defaults:
   - override /model: torchvision
   - override /data: image_folder

@@ -1,4 +1,4 @@
-# The smallest job that exercises the all-reduce.
+# A linear layer on synthetic data: the smallest job that exercises the all-reduce.
 defaults:
   - override /model: linear
   - override /data: linear

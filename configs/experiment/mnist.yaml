@@ -1,3 +1,4 @@
+# The small convolutional network on MNIST, with SGD for 10 epochs.
 defaults:
   - override /data: mnist
 

@@ -1,4 +1,4 @@
-# 5,000 digits that ship with the package: needs no network.
+# The default: the small convolutional network on 5,000 digits that ship with the package. Needs no network.
 defaults:
   - override /optimizer: adamw
   - override /schedule: onecycle

@@ -1,3 +1,4 @@
+# One LSTM layer of 200 units on the Penn Treebank, at batch 64.
 defaults:
   - override /model: lstm
   - override /data: text

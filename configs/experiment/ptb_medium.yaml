@@ -1,4 +1,4 @@
-# The medium model of Zaremba, Sutskever and Vinyals (2014).
+# The medium LSTM (2 x 650, with dropout) of Zaremba, Sutskever and Vinyals (2014), on the Penn Treebank.
 defaults:
   - ptb_small
   - _self_

@@ -1,4 +1,4 @@
-# The small model of Zaremba, Sutskever and Vinyals (2014), whose published test perplexity is 115.9.
+# The small LSTM (2 x 200) of Zaremba, Sutskever and Vinyals (2014), on the Penn Treebank.
 defaults:
   - override /model: lstm
   - override /data: text

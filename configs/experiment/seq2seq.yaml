@@ -1,3 +1,4 @@
+# Fine-tunes an encoder-decoder model to translate or summarise.
 defaults:
   - override /model: transformers
   - override /data: text_pairs

@@ -1,3 +1,4 @@
+# Fine-tunes a language model on conversations.
 defaults:
   - override /model: transformers
   - override /data: chats

@@ -1,3 +1,4 @@
+# Fine-tunes a Hugging Face model to classify the texts of a table.
 defaults:
   - override /model: transformers
   - override /data: table

@@ -1,3 +1,4 @@
+# Fine-tunes a Hugging Face model to tag words.
 defaults:
   - override /model: transformers
   - override /data: tagged_words

@@ -1,2 +1,3 @@
+# A small convolutional network for MNIST.
 _target_: trainer.models.convnet.ConvNet
-dropout: 0.5  # the probability with which dropout zeroes a value
+dropout: 0.5

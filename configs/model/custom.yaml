@@ -1,1 +1,2 @@
+# Your own nn.Module. Pass an argument to it as +model.KEY=VALUE.
 _target_: ???

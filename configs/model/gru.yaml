@@ -1,3 +1,4 @@
+# A GRU language model.
 defaults:
   - lstm
   - _self_

@@ -1,3 +1,4 @@
+# An LSTM language model.
 _target_: trainer.models.recurrent.RecurrentModel
 cell: lstm  # lstm or gru
 layers: 1  # the number of recurrent layers

@@ -1,3 +1,4 @@
+# torch's fused AdamW.
 name: adamw
 lr: default(0.001)
 betas: [0.9, 0.999]

@@ -1,4 +1,4 @@
-# Any further key is an argument of the target: +optimizer.alpha=0.9
+# Any other optimizer. Pass an argument to it as in +optimizer.alpha=0.9.
 name: custom
 _target_: ???
 lr: default(0.001)

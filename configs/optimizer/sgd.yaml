@@ -1,3 +1,4 @@
+# torch's fused SGD.
 name: sgd
 lr: default(0.01)
 momentum: 0.0

@@ -1,3 +1,4 @@
+# The rate falls along a cosine, to final_factor.
 name: cosine
 final_factor: 0.0
 warmup_steps: 0

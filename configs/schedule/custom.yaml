@@ -1,4 +1,4 @@
-# Any further key is an argument of the target: +schedule.gamma=0.99
+# A scheduler of torch's. Pass an argument to it as in +schedule.gamma=0.99.
 name: custom
 _target_: ???
 per: step

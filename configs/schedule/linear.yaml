@@ -1,3 +1,4 @@
+# The rate falls along a straight line, to final_factor.
 name: linear
 final_factor: 0.0
 warmup_steps: 0

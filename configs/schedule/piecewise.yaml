@@ -1,3 +1,4 @@
+# The rate is multiplied by each of factors, from its epoch in from_epochs on.
 name: piecewise
 from_epochs: []
 factors: []

@@ -1,3 +1,4 @@
+# The rate drops by gamma whenever the monitored metric stops improving, down to final_factor.
 name: plateau
 gamma: 0.1
 patience: 2

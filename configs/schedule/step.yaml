@@ -1,3 +1,4 @@
+# The rate drops by gamma after first_drop_after epochs, and then at every every_epochs.
 name: step
 gamma: 0.1
 every_epochs: 30

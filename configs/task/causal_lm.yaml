@@ -1,2 +1,3 @@
+# Next-token prediction with a Hugging Face model.
 _target_: trainer.tasks.causal_lm.CausalLM
 ignore_extras: false  # go without the samples' weights, which are otherwise refused

@@ -1,1 +1,2 @@
+# Your own loss. Pass an argument to it as +task.KEY=VALUE.
 _target_: ???

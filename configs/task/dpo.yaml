@@ -1,2 +1,3 @@
+# Direct preference optimisation.
 _target_: trainer.tasks.dpo.DPO
-beta: 0.1  # a higher one keeps the model closer to its reference
+beta: 0.1  # a higher beta keeps the model closer to its reference

@@ -1,5 +1,6 @@
+# One or several numbers for each sample.
 _target_: trainer.tasks.regression.Regression
 loss: mse  # mse, mae or huber
 input_key: null
 target_key: null
-ignore_extras: false  # go without the samples' weights and a model's own loss, which are otherwise refused
+ignore_extras: false

@@ -1,1 +1,2 @@
+# A tag for each word.
 _target_: trainer.tasks.token_classification.TokenClassification

@@ -1,9 +1,11 @@
-"""The typed schema of the config. --help shows the comment of each key, and docs/configuration.md says more."""
+"""The typed schema of the config. --help and docs/reference.md show the text that each key has here."""
+
+# ruff: noqa: RUF009 (`key` returns a dataclasses.field)
 
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar, cast
 
 from trainer.config.options import is_option
 from trainer.errors import UserError
@@ -25,46 +27,63 @@ DATA_OF_KINDS: dict[TargetKind, str] = {
 UNSTATED: TargetKind = "unstated"  # that of a user's own task, unless the data says otherwise
 LEAST_AUTO_BATCH = 16
 
+T = TypeVar("T")
+
+
+def key(default: T, text: str) -> T:
+    """Declare a key by its default and the text that explains it."""
+    if isinstance(default, list | dict):
+        return cast(T, field(default_factory=default.copy, metadata={"help": text}))
+    return field(default=default, metadata={"help": text})
+
 
 @dataclass
 class RunConfig:
-    dir: str | None = None  # the run's folder; a run that is already there continues; null: a new folder in runs/
+    """Where the run is kept."""
+
+    dir: str | None = key(None, "the run's folder; a run that is already there continues; null: a new folder in runs/")
 
 
 @dataclass
 class TrainConfig:
-    batch_size: Any = 64  # samples in one optimizer step, over all ranks; auto: 16 to 128, by the size of the data
-    micro_batch_size: Any = None  # the most samples in one forward pass; auto: as many as fit; null: a rank's share
-    micro_batch_tokens: Any = "auto"  # the most tokens in one forward pass; auto: as many as fit; null: no limit
-    even_shares: bool = True  # use smaller micro-batches where that evens out the ranks' work
-    eval_batch_size: int | None = None  # samples in one forward pass of evaluation; null: as in training, up to 64
-    epochs: int = 10  # how many epochs the run has
-    steps: int | None = None  # the run's length in steps, in place of epochs; the schedule spans it
-    validate_every_steps: int | None = None  # validate this often, besides at each epoch's end
-    max_steps: int | None = None  # stop at this step, and leave the schedule as it is
-    max_minutes: float | None = None  # save and stop this long after the launch
-    steps_per_epoch: int | None = None  # a fixed length for an epoch; null: one pass over the data
-    drop_last: bool = False  # leave out an epoch's short last batch
-    precision: str = "fp32"  # fp32, bf16, fp16, or auto for the fastest that the device has
-    activation_checkpointing: Any = False  # recompute blocks in the backward pass; auto: where memory needs it
-    compile: bool = False  # run the training passes through torch.compile
-    compile_mode: str = "default"  # torch.compile's mode
-    graph: Any = "auto"  # replay the step as a CUDA graph: auto, true or false
-    tuned_step: bool = True  # on a GPU, give a language model varlen attention, fused kernels and bf16 residuals
-    fast_paths: bool = True  # false turns off graphs, marks, the tuned step, the search, and data kept on the GPU
-    channels_last: bool = True  # use the channels_last format for 2-D convolutions, if the model can take it
-    invariant: bool = False  # give the same bits on any number of ranks
-    deterministic: bool = False  # use deterministic GPU kernels
-    tf32: bool = True  # use TensorFloat-32 for fp32 products on GPUs
-    loss_multiplier: float = 1.0  # scales the gradient, and not the logged loss
-    fresh: list[str] = field(default_factory=list)  # patterns of what the starting weights may lack, besides a head
-    clip_norm: float | None = None  # clip the norm of the whole gradient to this
-    ema_decay: float | None = None  # keep a moving average of the weights, with this decay
-    monitor: str = "auto"  # the metric that decides best.pt, plateaus and early stopping
-    monitor_mode: str = "auto"  # min or max: whether that metric is better low or high; auto goes by its name
-    patience: int | None = None  # stop after this many epochs with no improvement
-    max_skipped_steps: int = 10  # end the job after this many steps in a row with NaN or infinity
-    max_skipped_share: float = 0.01  # end the job if more than this share of its steps have NaN or infinity
+    """The batches, the run's length, the precision, and how a step is executed."""
+
+    batch_size: Any = key(64, "samples in one optimizer step, over all ranks; auto: 16 to 128, by the size of the data")
+    micro_batch_size: Any = key(
+        None, "the most samples in one forward pass; auto: as many as fit; null: a rank's whole share"
+    )
+    micro_batch_tokens: Any = key("auto", "the most tokens in one forward pass; auto: as many as fit; null: no limit")
+    even_shares: bool = key(True, "use smaller micro-batches where that evens out the ranks' work")
+    eval_batch_size: int | None = key(None, "samples in one forward pass of evaluation; null: as in training, up to 64")
+    epochs: int = key(10, "how many epochs the run has")
+    steps: int | None = key(None, "the run's length in steps, in place of epochs; the schedule spans it")
+    validate_every_steps: int | None = key(None, "validate this often, besides at each epoch's end")
+    max_steps: int | None = key(None, "stop at this step, and leave the schedule as it is")
+    max_minutes: float | None = key(None, "save and stop this long after the launch")
+    steps_per_epoch: int | None = key(None, "a fixed length for an epoch; null: once through the data")
+    drop_last: bool = key(False, "leave out an epoch's short last batch")
+    precision: str = key("fp32", "fp32, bf16, fp16, or auto for the fastest that the device has")
+    activation_checkpointing: Any = key(False, "recompute blocks in the backward pass; auto: where memory needs it")
+    compile: bool = key(False, "compile the model with torch.compile, for training only")
+    compile_mode: str = key("default", "torch.compile's mode; reduce-overhead makes CUDA graphs of its own")
+    graph: Any = key("auto", "replay the step as a CUDA graph: auto, true or false")
+    tuned_step: bool = key(True, "on a GPU, give a language model varlen attention, fused kernels and bf16 residuals")
+    fast_paths: bool = key(True, "false turns off all fast paths of a GPU, whatever their own keys say")
+    channels_last: bool = key(
+        True, "use channels_last for 2-D convolutions, if a trial shows that the model can take it"
+    )
+    invariant: bool = key(False, "give the same bits on any number of ranks")
+    deterministic: bool = key(False, "use deterministic GPU kernels, and no cuDNN autotuning")
+    tf32: bool = key(True, "use TensorFloat-32 for fp32 products on GPUs")
+    loss_multiplier: float = key(1.0, "scales the gradient, and not the logged loss")
+    fresh: list[str] = key([], "name patterns of parameters, besides the head, that the starting weights may lack")
+    clip_norm: float | None = key(None, "clip the norm of the whole gradient to this")
+    ema_decay: float | None = key(None, "keep a moving average of the weights, with this decay")
+    monitor: str = key("auto", "the metric that decides best.pt, plateaus and early stopping")
+    monitor_mode: str = key("auto", "min or max: whether that metric is better low or high; auto goes by its name")
+    patience: int | None = key(None, "stop after this many validations with no improvement")
+    max_skipped_steps: int = key(10, "end the job after this many steps in a row with NaN or infinity")
+    max_skipped_share: float = key(0.01, "end the job if more than this share of its steps have NaN or infinity")
 
     def total_steps(self, steps_per_epoch: int) -> int:
         return self.steps or self.epochs * steps_per_epoch
@@ -76,6 +95,8 @@ class TrainConfig:
 
 @dataclass
 class ParameterGroup:
+    """An entry of `optimizer.groups`: other settings for the parameters whose names match."""
+
     match: str = "???"  # a shell pattern over parameter names
     lr: float | None = None
     weight_decay: float | None = None
@@ -83,6 +104,8 @@ class ParameterGroup:
 
 @dataclass
 class Unfreezing:
+    """An entry of `optimizer.unfreeze`: parameters that are trained only from some epoch or step on."""
+
     match: str = "???"  # a shell pattern over parameter names
     after_epochs: int | None = None
     after_steps: int | None = None
@@ -90,20 +113,22 @@ class Unfreezing:
 
 @dataclass
 class OptimizerConfig:
-    name: str = "sgd"  # the option that optimizer=NAME chose
-    lr: float = 0.01  # the learning rate; one that is marked default(...) is suited to adapters and pretrained models
-    head_lr: float | None = None  # a separate learning rate for the last layer
-    layer_decay: float | None = None  # each layer's rate is this times that of the layer above
-    weight_decay: float = 0.0  # the weight decay; by default norms and biases get none
-    decay_norms_and_biases: bool = False  # apply the weight decay to norms and biases too
-    decay_epochs: int | None = None  # the weight decay is 0 after this many epochs
-    groups: list[ParameterGroup] = field(default_factory=list)  # by name pattern: [{match:a.*,lr:0.1}]
-    freeze: list[str] = field(default_factory=list)  # name patterns of parameters that are not trained
-    unfreeze: list[Unfreezing] = field(default_factory=list)  # frozen until then: [{match:a.*,after_epochs:2}]
-    momentum: float = 0.0  # SGD's momentum
-    nesterov: bool = False  # use Nesterov's momentum
-    betas: list[float] = field(default_factory=lambda: [0.9, 0.999])  # AdamW's decays of its two moments
-    eps: float = 1e-8  # what AdamW adds to its denominator
+    """The keys of all optimizers. Each file in configs/optimizer/ has those that its optimizer reads."""
+
+    name: str = key("sgd", "the option that optimizer=NAME chose")
+    lr: float = key(0.01, "the learning rate; default(...) lets the trainer suit it to the model")
+    head_lr: float | None = key(None, "a separate learning rate for the last layer of each head")
+    layer_decay: float | None = key(None, "each layer's rate is this times that of the layer above")
+    weight_decay: float = key(0.0, "the weight decay; by default norms and biases get none")
+    decay_norms_and_biases: bool = key(False, "apply the weight decay to norms and biases too")
+    decay_epochs: int | None = key(None, "the weight decay is 0 after this many epochs")
+    groups: list[ParameterGroup] = key([], "a rate or a weight decay by name pattern, as in [{match:a.*,lr:0.1}]")
+    freeze: list[str] = key([], "name patterns of parameters that are not trained")
+    unfreeze: list[Unfreezing] = key([], "parameters that are frozen at first, as in [{match:a.*,after_epochs:2}]")
+    momentum: float = key(0.0, "SGD's momentum")
+    nesterov: bool = key(False, "use Nesterov's momentum")
+    betas: list[float] = key([0.9, 0.999], "AdamW's decays of its two moments")
+    eps: float = key(1e-8, "what AdamW adds to its denominator")
 
     @property
     def moments(self) -> int:
@@ -113,106 +138,134 @@ class OptimizerConfig:
 
 @dataclass
 class ScheduleConfig:
-    name: str = "constant"  # the option that schedule=NAME chose
-    per: str = "step"  # step or epoch: how often a scheduler of torch's is stepped
-    warmup_steps: int = 0  # the length of the linear warm-up
-    warmup_fraction: float = 0.0  # the warm-up as a share of all steps; the longer of the two is used
-    final_factor: float = 0.0  # the lowest rate, as a share of optimizer.lr
-    gamma: float = 0.1  # the factor by which each drop multiplies the rate
-    every_epochs: int = 30  # the epochs between two drops
-    first_drop_after: int | None = None  # the epochs before the first drop; null: every_epochs
-    from_epochs: list[int] = field(default_factory=list)  # the epochs, counted from 1, at which the factors begin
-    factors: list[float] = field(default_factory=list)  # the rate's factor from each of from_epochs on
-    patience: int = 2  # the epochs with no improvement that are tolerated before a drop
+    """The keys of all schedules. Each file in configs/schedule/ has those that its schedule reads."""
+
+    name: str = key("constant", "the option that schedule=NAME chose")
+    per: str = key("step", "step or epoch: how often a scheduler of torch's is stepped")
+    warmup_steps: int = key(0, "the length of the linear warm-up")
+    warmup_fraction: float = key(0.0, "the warm-up as a share of all steps; the longer of the two is used")
+    final_factor: float = key(0.0, "the lowest rate, as a share of optimizer.lr")
+    gamma: float = key(0.1, "the factor by which each drop multiplies the rate")
+    every_epochs: int = key(30, "the epochs between two drops")
+    first_drop_after: int | None = key(None, "the epochs before the first drop; null: every_epochs")
+    from_epochs: list[int] = key([], "the epochs, counted from 1, at which the factors begin")
+    factors: list[float] = key([], "the rate's factor from each of from_epochs on")
+    patience: int = key(2, "how many validations with no improvement are tolerated before a drop")
 
 
 @dataclass
 class CheckpointConfig:
-    every_steps: int | None = None  # save every so many steps, besides at each epoch's end
-    every_seconds: float | None = 600.0  # save every so many seconds
-    keep: int = 3  # how many step files are kept, besides last.pt and best.pt
+    """How often the run is saved, and how many checkpoints are kept."""
+
+    every_steps: int | None = key(None, "save every so many steps, besides at the end of each epoch and of the run")
+    every_seconds: float | None = key(600.0, "save every so many seconds")
+    keep: int = key(3, "how many step files are kept, besides last.pt and best.pt")
 
 
 @dataclass
 class WatchConfig:
-    warn_after: float = 30.0  # seconds without progress until a diagnosis is printed; 0: never
-    timeout: float = 300.0  # seconds without progress until the job is ended; 0: never
-    busy_timeout: float = 3600.0  # for how many seconds CPU or disk work alone counts as progress
-    gpu_marks: bool = True  # follow the GPU's own progress, so that a stuck kernel is named
+    """How long the watchdog waits for progress."""
+
+    warn_after: float = key(30.0, "seconds without progress until a diagnosis is printed; 0: never")
+    timeout: float = key(300.0, "seconds without progress until the job is ended; 0: never")
+    busy_timeout: float = key(3600.0, "for how many seconds CPU or disk work alone counts as progress")
+    gpu_marks: bool = key(True, "put progress markers into the GPU's queue, so that a stuck kernel is located")
 
 
 @dataclass
 class LoaderConfig:
-    start_method: str = "fork"  # how workers are started: fork, forkserver or spawn
-    prefetch: int = 2  # how many micro-batches each worker loads ahead
-    max_unreadable: int = 100  # how many samples may be skipped in an epoch or an evaluation
-    max_unreadable_share: float = 0.05  # the share of a split that they may be, if they are more than two
-    inexact_resume: bool = False  # let a stream go on although its place is lost
-    resident_share: float = 0.1  # keep a split on the GPU if it takes at most this share of the free memory
-    stream_split: str = "auto"  # how a stream shards itself: auto, none, ranks, workers or both
+    """How samples get from any dataset to the device."""
+
+    start_method: str = key("fork", "how workers are started: fork, forkserver or spawn")
+    prefetch: int = key(2, "how many micro-batches each worker loads ahead")
+    max_unreadable: int = key(100, "how many unreadable samples may be skipped in an epoch or an evaluation")
+    max_unreadable_share: float = key(0.05, "the same limit as a share of the split; two samples are always allowed")
+    inexact_resume: bool = key(False, "let a run on a stream continue although its position in the stream is lost")
+    resident_share: float = key(
+        0.1, "keep a split on the GPU if it takes at most this share of the free memory; 0: never"
+    )
+    stream_split: str = key("auto", "what a stream splits itself by: auto, none, ranks, workers or both")
 
 
 @dataclass
 class DistributedConfig:
-    strategy: str = "auto"  # ddp, fsdp (sharded), hsdp (sharded within a node), or auto: ddp wherever that fits
-    blocks: list[str] = field(default_factory=list)  # the classes of the modules to shard by; empty: the model's own
-    shard_ranks: int | None = None  # how many ranks share one copy of the model under hsdp; null: those of a node
-    share_gpus: bool = False  # let several ranks use one GPU
-    pin_cores: bool = True  # give CPU ranks cores of their own, and keep GPU ranks on their NUMA node
-    probe_timeout: float = 60.0  # seconds for each try of the link probe; 0: no probe
-    probe_fallback: bool = True  # go on with slower NCCL settings if only those pass the probe
-    find_unused_parameters: bool = False  # allow a model that skips parameters in some passes
-    sync_batchnorm: Any = "auto"  # take BatchNorm's statistics over all ranks; auto: if each has under 16 samples
-    bucket_mb: float = 25.0  # the size of DDP's buckets
-    compress: str = "none"  # send the gradients as bf16 or fp16, which loses precision
-    zero: bool = False  # shard the optimizer's state over the ranks
+    """How the ranks share the hardware, the model and the gradients."""
+
+    strategy: str = key("auto", "ddp, fsdp (sharded), hsdp (sharded within a node), or auto: ddp wherever that fits")
+    blocks: list[str] = key([], "the classes of the modules to shard by; empty: the model's own")
+    shard_ranks: int | None = key(None, "how many ranks share one copy of the model under hsdp; null: those of a node")
+    share_gpus: bool = key(False, "let several ranks use one GPU, to try a job; NCCL then uses sockets, which is slow")
+    pin_cores: bool = key(True, "give CPU ranks cores of their own, and keep GPU ranks on their NUMA node")
+    probe_timeout: float = key(60.0, "seconds for each try of the link probe; 0: no probe")
+    probe_fallback: bool = key(True, "go on with slower NCCL settings if only those pass the probe")
+    find_unused_parameters: bool = key(False, "allow a model that skips parameters in some forward passes")
+    sync_batchnorm: Any = key("auto", "take BatchNorm's statistics over all ranks; auto: if each has under 16 samples")
+    bucket_mb: float = key(25.0, "the size of DDP's buckets, in MB")
+    compress: str = key("none", "none, or bf16 or fp16 to send the gradients in 16 bits, which loses precision")
+    zero: bool = key(False, "shard the optimizer's state; checkpoints still open on any number of ranks")
 
 
 @dataclass
 class LogConfig:
-    every_steps: int = 50  # log the training figures every so many steps
-    histograms: bool = False  # log histograms of the weights and gradients at each validation
-    profile_steps: list[int] = field(default_factory=list)  # [first,last]: write a torch.profiler trace of these steps
-    to: list[str] = field(default_factory=list)  # the trackers to log to as well: mlflow, wandb
+    """What is logged, and where to."""
+
+    every_steps: int = key(50, "log this often, besides steps 1 to 10, every tenth to 100, and each epoch's end")
+    histograms: bool = key(False, "log histograms of the weights and gradients at each validation")
+    profile_steps: list[int] = key(
+        [], "[first,last]: write each rank's torch.profiler trace of these steps to profile/"
+    )
+    to: list[str] = key([], "the trackers to log to as well: mlflow, wandb")
 
 
 @dataclass
 class EvaluateConfig:
-    split: str = "auto"  # train, val or test; auto: val and test
+    """The settings of `command=evaluate`."""
+
+    split: str = key("auto", "train, val or test; auto: val and test")
 
 
 @dataclass
 class PredictConfig:
-    top_k: int = 5  # how many of the likeliest classes are listed
-    tokens: int = 50  # the most tokens that a model generates for one input
-    temperature: float = 1.0  # the temperature of its sampling; 0: always the likeliest token
+    """The settings of `command=predict`, and of text that is generated in validation."""
+
+    top_k: int = key(5, "how many of the likeliest classes are listed")
+    tokens: int = key(50, "the most tokens that a model generates for one input")
+    temperature: float = key(1.0, "the temperature of its sampling; 0: always the likeliest token")
 
 
 @dataclass
 class PreviewConfig:
-    samples: int = 3  # how many training samples are shown
+    """The settings of `command=preview`."""
+
+    samples: int = key(3, "how many training samples are shown")
 
 
 @dataclass
 class ExportConfig:
-    adapters: str = "merged"  # merged: write the whole model; alone: write only the adapters
-    dtype: str = "float32"  # the type of the exported weights: float32, bfloat16 or float16
+    """The settings of `command=export`."""
+
+    adapters: str = key("merged", "merged: write the whole model; alone: write only the adapters")
+    dtype: str = key("float32", "the type of the exported weights: float32, bfloat16 or float16")
 
 
 @dataclass
 class EstimateConfig:
-    ranks: int | None = None  # the number of ranks to estimate for; null: this job's
-    gpu_gb: float | None = None  # the memory of each, in GB; null: this device's
+    """The hardware that `command=estimate` assumes."""
+
+    ranks: int | None = key(None, "the number of ranks to estimate for; null: this job's")
+    gpu_gb: float | None = key(None, "the memory of each GPU, in GB; null: this device's")
 
 
 @dataclass
 class Config:
-    command: str = "train"  # train, evaluate, predict, export, preview, estimate or doctor
-    seed: int = 0  # decides the initial weights, the order of the data, augmentation and dropout
-    devices: Any = "auto"  # auto, cpu, or GPU indices such as [2,3], of which local rank i takes the i-th
-    weights: str | None = None  # a file to start from; after training also best, last or averaged
-    input: str | None = None  # for predict: an image, a folder, a pattern, a table or a prompt
-    output: str | None = None  # the file or folder that evaluate, predict, export or doctor writes
+    """A job's whole config. The keys of `model`, `data` and `task` depend on the option, and so have no types here."""
+
+    command: str = key("train", "train, evaluate, predict, export, preview, estimate or doctor")
+    seed: int = key(0, "decides the initial weights, the order of the data, augmentation and dropout")
+    devices: Any = key("auto", "auto, cpu, or GPU indices such as [2,3], of which local rank i takes the i-th")
+    weights: str | None = key(None, "a file to start from; after training also best, last or averaged")
+    input: str | None = key(None, "for predict: an image, a folder, a pattern, a table or a prompt")
+    output: str | None = key(None, "the file or folder that evaluate, predict, export or doctor writes")
     run: RunConfig = field(default_factory=RunConfig)
     model: dict[str, Any] = field(default_factory=dict)
     data: dict[str, Any] = field(default_factory=dict)
@@ -230,8 +283,8 @@ class Config:
     preview: PreviewConfig = field(default_factory=PreviewConfig)
     export: ExportConfig = field(default_factory=ExportConfig)
     estimate: EstimateConfig = field(default_factory=EstimateConfig)
-    metrics: dict[str, Any] = field(default_factory=dict)  # torchmetrics metrics by name, each with a _target_
-    hooks: dict[str, Any] = field(default_factory=dict)  # hooks by name, each with a _target_
+    metrics: dict[str, Any] = key({}, "torchmetrics metrics by name, each with a _target_")
+    hooks: dict[str, Any] = key({}, "hooks by name, each with a _target_")
     targets: dict[str, Any] = field(default_factory=dict)  # a custom optimizer's and schedule's targets; not a setting
     choices: dict[str, Any] = field(default_factory=dict)  # the option chosen for each group; not a setting
 

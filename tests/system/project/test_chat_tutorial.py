@@ -1,4 +1,4 @@
-"""The training commands of docs/chat-tutorial.md on two simulated GPUs, with a tiny model in place of theirs."""
+"""The training commands of the chat tutorial on two simulated GPUs, with a tiny model in place of theirs."""
 
 import re
 import shlex
@@ -14,7 +14,8 @@ def test_two_gpus_take_the_tuned_step_whole_and_sharded(strategy):
     chat_models.saved(hidden_size=64, intermediate_size=128, head_dim=32)
     chat_models.write("chats.jsonl", chat_models.chats(14))
     chat_models.write("liked.jsonl", chat_models.pairs(14))
-    text = (ROOT / "docs/chat-tutorial.md").read_text().replace("\\\n", "")
+    tutorials = (ROOT / "docs/tutorials.md").read_text().replace("\\\n", "")
+    text = tutorials.partition("## Fine-tune a chat model")[2]
     for line in re.findall(r"^torchrun .* -m trainer (.*)", text, re.M):
         words = shlex.split(line.replace("HuggingFaceTB/SmolLM2-135M-Instruct", "base"))
         torchrun(2, *words, f"distributed.strategy={strategy}", "predict.tokens=2").ok()

@@ -17,8 +17,14 @@ from harness import ROOT, checkpoint, run, summary
 from inprocess import here
 
 
-def blocks(page, language):
-    return re.findall(rf"```{language}\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
+def blocks(page, language, heading=None):
+    """The page's code in one language, or only that under one heading."""
+    text = (ROOT / "docs" / page).read_text()
+    if heading:
+        text = text.partition(f"\n## {heading}\n")[2].partition("\n## ")[0]
+    found = re.findall(rf"```{language}\n(.*?)```", text, re.DOTALL)
+    assert found
+    return found
 
 
 def shell(command):
@@ -28,14 +34,14 @@ def shell(command):
 
 
 def test_own_code():
-    Path("my.py").write_text(*blocks("own-code.md", "python"))
-    shell(*blocks("own-code.md", "sh"))
+    Path("my.py").write_text(*blocks("own-code.md", "python", "From the command line"))
+    shell(*blocks("own-code.md", "sh", "From the command line"))
     assert summary("runs/rings")["val"]["accuracy"] > 0.95
 
 
 def test_the_tutorial():
     generated.photos(".", [("photos", 10), ("new", 2)])
-    train, *rest = blocks("tutorial.md", "sh")
+    train, *rest = blocks("tutorials.md", "sh", "Classify photos")
     shell(f"{train.strip()} data.size=32 train.epochs=1 model.pretrained=false")
     for command in rest:
         shell(command)
@@ -44,7 +50,7 @@ def test_the_tutorial():
     model = timm.create_model("resnet18", num_classes=3).eval()
     model.load_state_dict(checkpoint("runs/photos", "best.pt")["model"])
     scores = model(torch.zeros(1, 3, 32, 32))[0]
-    (example,) = blocks("tutorial.md", "python")
+    (example,) = blocks("tutorials.md", "python", "Classify photos")
     shown = "print(*model(torch.zeros(1, 3, 32, 32))[0].tolist())"
     *_, label, exported = run([sys.executable, "-c", example + shown]).ok().output.splitlines()
     assert label == sorted(generated.COLOURS)[scores.argmax()]
@@ -54,11 +60,12 @@ def test_the_tutorial():
 def test_from_a_csv_to_a_deployed_classifier():
     hub_models.bert(), hub_models.write_csv("tickets.csv", hub_models.rows(150), header=("text", "category"))
     hub_models.write_csv("new.csv", [("My card has not come",)], header=("text",))
-    for command in blocks("text-classifier.md", "sh"):  # in this process, as each start would import transformers
+    # In this process, as each start would import transformers.
+    for command in blocks("tutorials.md", "sh", "Classify texts"):
         words = command.replace("\\\n", "").partition("-m trainer")[2].split()
         here(*(re.sub("sentence-transformers/.*", "bert", word) for word in words))
     assert Path("runs/tickets/evaluation-report/val-mistakes.csv").exists()
-    (example,), printed = blocks("text-classifier.md", "python"), []
+    (example,), printed = blocks("tutorials.md", "python", "Classify texts"), []
     exec(example, {"print": printed.append})
     assert printed == [row["class"] for row in hub_models.read_csv("labelled.csv")]
 
@@ -75,9 +82,9 @@ def test_from_chats_to_an_exported_model():
     chat_models.saved()
     chat_models.write("chats.jsonl", chat_models.chats(30)), chat_models.write("liked.jsonl", chat_models.pairs(8))
     Path("questions.txt").write_text("Where is my card?\n")
-    for line in "".join(blocks("chat-tutorial.md", "sh")).replace("\\\n", "").splitlines():
+    for line in "".join(blocks("tutorials.md", "sh", "Fine-tune a chat model")).replace("\\\n", "").splitlines():
         words = shlex.split(line.partition("-m trainer")[2])
         here(*(re.sub("HuggingFaceTB/.*", "base", word) for word in words), "predict.tokens=3")
-    (example,), printed = blocks("chat-tutorial.md", "python"), []
+    (example,), printed = blocks("tutorials.md", "python", "Fine-tune a chat model"), []
     exec(example.replace("200", "3"), {"print": printed.append})
     assert printed[0].strip() == json.loads(Path("answers.jsonl").read_text())["output"]

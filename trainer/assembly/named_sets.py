@@ -106,6 +106,6 @@ class NamedSets(BuiltInSource):
                 f"the run began with the training sets {', '.join(record['sets'])}, in that order. Keep them."
             )
         for name, source in self._trained.items():
-            own = record["sets"].get(name) if "sets" in record else record
+            own = record.get("sets", {}).get(name, record)  # a set under a new name may have the rows of any
             if own:
                 source.recall(own, purpose)

@@ -35,7 +35,7 @@ from trainer.text.chat.layouts import (
     Row,
     is_conversation,
     lack_of,
-    prompt_of,
+    questions_of,
     read_example,
     use_extras,
 )
@@ -131,7 +131,8 @@ class Chats(TableSource):
                 targets=[],
                 identity=[text],
                 lacks=lack,
-                group=[prompt_of(example)],
+                questions=questions_of(example),
+                content=example,
             )
         if verdicts == {0, 1} and not self.ignore_extras:
             raise UserError(

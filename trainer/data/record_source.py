@@ -20,9 +20,9 @@ from trainer.formats.table import read_rows
 from trainer.interfaces.data_info import sorted_classes
 from trainer.interfaces.source import BuiltInSource, require_switches
 from trainer.protocols import DataInfo, Purpose
-from trainer.splits.holdout import ContentHoldout, Items, require_val_fraction
+from trainer.splits.holdout import ContentHoldout, Items, likenesses, require_val_fraction
 from trainer.splits.limits import MOST_SKIPPED, refuse_many_skipped, require_max_skipped
-from trainer.splits.records import Columns, Record, Records, write_records
+from trainer.splits.records import INDEX_LAYOUT, Columns, Record, Records, write_records
 from trainer.splits.review import review_cells, review_twins
 from trainer.splits.selection import Selection, as_whole_number
 from trainer.storage.arrays import ArrayWriter, cached_arrays, stamps
@@ -109,7 +109,7 @@ class RecordSource(BuiltInSource):
             notes = Notes()
             write_records(self.scan(files, columns, notes), columns, writer, notes)
 
-        version = [stamps(files), self.scan_options()]
+        version = [stamps(files), self.scan_options(), INDEX_LAYOUT]
         return Records(files, columns, cached_arrays(self.cache_dir, (files, columns), version, write), version)
 
     def read_records(self, split: str) -> Records:
@@ -167,11 +167,15 @@ class RecordSource(BuiltInSource):
 
     def _items(self) -> Items:
         records = self.records("train")
-        root = str(records.files[0])
-        if self.target_kind == "class" and records.label_names:
-            return Items(root, records.label_names, records.arrays["labels"], records.keys)
-        groups = records.arrays["groups"] if "groups" in records.arrays else None  # noqa: SIM401
-        return Items(root, classes=[""], labels=np.zeros(len(records), np.int32), keys=records.keys, groups=groups)
+        has_classes = self.target_kind == "class" and bool(records.label_names)
+        return Items(
+            root=str(records.files[0]),
+            classes=records.label_names if has_classes else [""],
+            labels=records.arrays["labels"] if has_classes else np.zeros(len(records), np.int32),
+            keys=records.keys,
+            gists=None if self.has_images else records.gists,
+            questions=records.questions,
+        )
 
     def remember(self) -> dict[str, Any] | None:
         if held_out := self._holdout.remember():
@@ -180,7 +184,11 @@ class RecordSource(BuiltInSource):
         # Images are known only by their names, which other data may use too.
         if records is None or not records.columns.texts or self.has_images:
             return {"trained_on_all": True}
-        return {"trained_on_all": True, "seen": torch.from_numpy(np.unique(records.keys[:, 0]))}
+        return {
+            "trained_on_all": True,
+            "seen": torch.from_numpy(np.unique(records.keys[:, 0])),
+            **likenesses(self._items(), np.arange(len(records))),
+        }
 
     def recall(self, record: dict[str, Any], purpose: Purpose) -> None:
         self._holdout.recall(record, purpose)
@@ -204,12 +212,23 @@ class RecordSource(BuiltInSource):
         trained = self._opened.get("train")
         if scored is None:
             return
+        holdout = self._holdout
         has_texts = scored.columns.texts and not self.has_images
-        if self._holdout.purpose == "evaluate" and self._holdout.seen is not None and has_texts:
-            review_twins(split, scored.keys[:, 0], self._holdout.seen, self.allow_overlap)
+        if holdout.purpose == "evaluate" and holdout.seen is not None and has_texts:
+            trained_keys = holdout.seen
+            trained_gists = holdout.seen_gists
         # Images in shards are known only by name and size, which may agree by chance between different files.
         elif trained is not None and (scored.columns.texts or set(scored.files) & set(trained.files)):
-            review_twins(split, scored.keys[:, 0], trained.keys[:, 0], self.allow_overlap)
+            trained_keys = trained.keys[:, 0]
+            trained_gists = trained.gists
+        else:
+            return
+        is_twin = np.isin(scored.keys[:, 0], trained_keys)
+        # A run that has begun is not refused now for what passed at its start.
+        if has_texts and not self.verbatim and holdout.purpose != "continue":
+            is_twin |= np.isin(scored.gists, trained_gists)
+        is_training_data = bool(np.isin(trained_keys, scored.keys[:, 0]).all())
+        review_twins(split, is_twin, is_allowed=self.allow_overlap or is_training_data)
 
     def samples(self, records: Records, selection: Selection, split: str, info: DataInfo) -> Any:
         """Return the dataset of the selected records. This one tokenises their texts."""

@@ -70,7 +70,7 @@ class TextTuples(TableSource):
                         f"{record.name}: its {name} is {cell[:40]}, and must be one text. Give each match a row of "
                         "its own, and each negative a column."
                     )
-            yield record._replace(group=record.texts[:1])  # all rows of a query stay on one side of the split
+            yield record._replace(questions=record.texts[:1])  # all rows of a query stay on one side of the split
 
     def samples(self, records: Records, selection: Selection, split: str, info: DataInfo) -> Any:
         tokenizing = Tokenizing.of(info, self.max_length)

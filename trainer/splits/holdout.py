@@ -1,7 +1,7 @@
 """Which samples a run holds out of its training data, and whether that still holds when the data has changed.
 
 Files and rows are divided class by class and remembered by their content. A user's dataset is divided at random, and a
-text loses its end. Stored runs depend on these rules and on the records' keys, so neither may ever change.
+text loses its end. Stored runs depend on the last two rules and on the records' keys, so those may never change.
 """
 
 import functools
@@ -9,7 +9,7 @@ import logging
 import os
 import zlib
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -90,7 +90,18 @@ class Items(NamedTuple):
     classes: list[str]
     labels: np.ndarray
     keys: np.ndarray  # two hashes for each: of its content, and of its name or target
-    groups: np.ndarray | None = None  # items with the same hash here stay on one side, as copies do
+    gists: np.ndarray | None = None  # of texts: a hash that blanks and letter case do not change
+    questions: np.ndarray | None = None  # such hashes of the first question, of the first two and so on, and of all
+
+
+def likenesses(items: Items, trained: np.ndarray) -> dict[str, torch.Tensor]:
+    """Return the entries of a record by which later jobs know near copies of the `trained` items."""
+    record = {}
+    if items.gists is not None:
+        record["gists"] = torch.from_numpy(np.unique(items.gists[trained]))
+    if items.questions is not None:
+        record["questions"] = torch.from_numpy(np.unique(items.questions[trained, -1]))
+    return record
 
 
 class Division(NamedTuple):
@@ -115,6 +126,8 @@ class ContentHoldout:
 
     def __post_init__(self) -> None:
         require_int("data.split_seed", self.seed, 0)
+        self.seen_gists = np.zeros(0, np.int64)
+        self._seen_questions = np.zeros(0, np.int64)
 
     def divides(self, split: str) -> bool:
         """Whether this split is a part of the training data."""
@@ -129,10 +142,22 @@ class ContentHoldout:
             return None
         items = self._items
         train, val, _ = self.division
-        return {"root": items.root, "train": torch.tensor(items.keys[train]), "val": torch.tensor(items.keys[val])}
+        return {
+            "root": items.root,
+            "train": torch.tensor(items.keys[train]),
+            "val": torch.tensor(items.keys[val]),
+            **likenesses(items, train),
+        }
 
     def recall(self, record: dict[str, Any], purpose: Purpose) -> None:
+        """The record may be that of any kind of source. What does not concern files and rows is passed over."""
         self.purpose = purpose
+        if "sets" in record and purpose != "continue":
+            record = _as_one_set(record["sets"].values())
+        if "gists" in record:
+            self.seen_gists = record["gists"].numpy()
+        if "questions" in record:
+            self._seen_questions = record["questions"].numpy()
         if "val" in record:
             self.record = record
             self.seen = record["train"].numpy()[:, 0]
@@ -151,7 +176,7 @@ class ContentHoldout:
         items = self._items
         record = self.record
         if not record:
-            is_seen = np.isin(items.keys[:, 0], [] if self.seen is None else self.seen)
+            is_seen = self._is_seen()
             if is_seen.all():
                 raise UserError(
                     "these weights were trained on all of data.train, so nothing is left to validate on. Name a "
@@ -168,7 +193,7 @@ class ContentHoldout:
             trained[gaps] = new[: len(gaps)]
             new = new[len(gaps) :]
             return Division(np.concatenate([trained[trained >= 0], new]), held)
-        copies = np.isin(items.keys[new, 0], known[: len(record["train"]), 0])  # these count as trained on
+        copies = self._is_seen()[new]  # these count as trained on
         trained = np.concatenate([trained[trained >= 0], new[copies]])
         new = new[~copies]
         if self.purpose == "start":
@@ -179,32 +204,115 @@ class ContentHoldout:
             log.info("%d samples were trained on, and are not scored", len(trained))
         return Division(np.sort(trained), np.sort(held if is_own else np.concatenate([held, new])), is_own)
 
+    def _is_seen(self) -> np.ndarray:
+        """Return for each item whether the recalled weights were trained on it, or on a copy."""
+        items = self._items
+        if self.seen is None:
+            return np.zeros(len(items.keys), bool)
+        is_seen = np.isin(items.keys[:, 0], self.seen)
+        return is_seen if items.gists is None else is_seen | np.isin(items.gists, self.seen_gists)
+
     def _with_new(self, trained: np.ndarray, held: np.ndarray, new: np.ndarray) -> Division:
         """Divide the `new` samples, and add them to those that are already divided. A group stays on one side."""
         items = self._items
-        is_grouped = items.groups is not None and len(np.unique(items.groups)) > 1
-        groups: Any = items.groups if is_grouped else items.keys[:, 0]
-        contents = groups[new]
-        is_held = np.isin(contents, groups[held])
-        _, firsts, sizes = np.unique(contents, return_index=True, return_counts=True)
-        # A group that is larger than the whole share, as that of all chats that open with "Hi", is trained on.
-        firsts = np.sort(firsts[sizes <= max(self.fraction * len(new), np.median(sizes) if len(new) else 0)])
-        firsts = firsts[~is_held[firsts] & ~np.isin(contents[firsts], groups[trained])]
-        drawn = _stratified(items.classes, items.labels[new[firsts]], self.fraction, self.seed)
-        chosen = is_held | np.isin(contents, contents[firsts[drawn]])
-        return Division(np.sort(np.concatenate([trained, new[~chosen]])), np.sort(np.concatenate([held, new[chosen]])))
+        groups = _groups(items, self.fraction)
+        is_held = np.isin(groups[new], groups[held])
+        free = new[~is_held & ~np.isin(groups[new], groups[trained])]
+        is_held |= np.isin(groups[new], self._draw_groups(free, groups))
+        division = Division(np.union1d(trained, new[~is_held]), np.union1d(held, new[is_held]))
+        self._review_share(len(division.val), len(free) + len(held))
+        return division
+
+    def _draw_groups(self, free: np.ndarray, groups: np.ndarray) -> np.ndarray:
+        """Return the groups to hold out of the `free` items: of each class, as near to its share as they allow."""
+        items = self._items
+        if not len(free) or not self.fraction:
+            return groups[:0]
+        _, firsts, sizes = np.unique(groups[free], return_index=True, return_counts=True)
+        in_order = np.argsort(firsts)
+        firsts = free[firsts[in_order]]
+        sizes = sizes[in_order]
+        # A group that is larger than the whole share, as that of all rows that only ask "Hi", is trained on.
+        is_small = sizes <= max(self.fraction * len(free), np.median(sizes))
+        may_be_held = is_small
+        if items.questions is not None:
+            # Questions that an earlier stage has answered make a poor test, as long as there are enough others.
+            is_unasked = may_be_held & ~np.isin(items.questions[firsts, -1], self._seen_questions)
+            if sizes[is_unasked].sum() >= self.fraction * len(free) / 2:
+                may_be_held = is_unasked
+        by_class = np.argsort(items.labels[firsts], kind="stable")
+        starts = np.searchsorted(items.labels[firsts][by_class], np.arange(len(items.classes) + 1))
+        drawn = []
+        for name, start, stop in zip(items.classes, starts, starts[1:], strict=False):
+            members = by_class[start:stop]
+            candidates = members[may_be_held[members]]
+            generator = np.random.RandomState([self.seed % 2**32, zlib.crc32(os.fsencode(name))])
+            candidates = candidates[generator.permutation(len(candidates))]
+            if len(candidates) == len(members):
+                candidates = candidates[:-1]  # each class keeps something to train on
+            # Beside a very large group, the share must not take most of the others away from training.
+            most = sizes[members[is_small[members]]].sum() * max(self.fraction, 0.5)
+            wanted = max(round(min(sizes[members].sum() * self.fraction, most)), 1)
+            drawn.append(candidates[_adding_up_to(wanted, sizes[candidates])])
+        return groups[firsts[np.concatenate(drawn)]]
+
+    def _review_share(self, held: int, divisible: int) -> None:
+        """`divisible` leaves out the samples that the recalled weights were trained on."""
+        asked = self.fraction * divisible
+        least_possible = len(self._items.classes)  # each class gives at least one sample
+        if self.fraction and not held:
+            log.warning(
+                "nothing can be held out of data.train, since it has too few different samples, so this run has no "
+                "validation. Name a data.val, or set data.val_fraction=0."
+            )
+        elif self.fraction and not asked / 2 - 1 <= held <= 2 * asked + least_possible:
+            log.warning(
+                f"{held} samples are held out, and data.val_fraction={self.fraction} asks for {round(asked)}. Copies, "
+                "and rows that ask the same, stay on one side. To choose the samples yourself, name a data.val."
+            )
 
 
-def _stratified(classes: list[str], labels: np.ndarray, fraction: float, seed: int) -> np.ndarray:
-    """Return a mask that holds out the same share of each class, and leaves each at least one training sample."""
-    held_out = np.zeros(len(labels), bool)
-    order = np.argsort(labels, kind="stable")
-    starts = np.searchsorted(labels[order], np.arange(len(classes) + 1))
-    for name, start, stop in zip(classes, starts, starts[1:], strict=False):
-        share = min(max(round((stop - start) * fraction), fraction > 0), stop - start - 1)
-        generator = np.random.RandomState([seed % 2**32, zlib.crc32(os.fsencode(name))])
-        held_out[order[start + generator.permutation(stop - start)[: max(share, 0)]]] = True
-    return held_out
+def _groups(items: Items, fraction: float) -> np.ndarray:
+    """Return a hash for each item. Those with the same hash stay on one side: copies, and rows that ask the same."""
+    copies = items.keys[:, 0] if items.gists is None else items.gists
+    if items.questions is None:
+        return copies
+    groups = items.questions[:, 0]
+    # Many different chats may open with "Hi". Such a large group is told apart by its later questions.
+    for depth, finer in enumerate(items.questions.T[1:-1], start=2):
+        _, members, sizes = np.unique(groups, return_inverse=True, return_counts=True)
+        _, firsts = np.unique(finer, return_index=True)
+        branches = np.bincount(members[firsts], minlength=len(sizes))
+        # One chat that has a row for each of its answers makes a branch for each question so far, and stays whole.
+        is_divided = (sizes > fraction * len(groups) / 2) & (branches > depth)
+        groups = np.where(is_divided[members], finer, groups)
+    return groups if len(np.unique(groups)) > 1 else copies
+
+
+def _adding_up_to(wanted: int, sizes: np.ndarray) -> list[int]:
+    """Go through the sizes, and return the places of those that bring their sum nearer to `wanted`, at least one."""
+    places = []
+    for place, size in enumerate(sizes.tolist()):
+        if wanted <= 0:
+            break
+        if size < 2 * wanted:
+            places.append(place)
+            wanted -= size
+    return places if places or not len(sizes) else [int(sizes.argmin())]
+
+
+def _as_one_set(records: Iterable[dict[str, Any] | None]) -> dict[str, Any]:
+    """Join the records of a mixture's sets into one that says what was trained on."""
+    parts = defaultdict(list)
+    joined: dict[str, Any] = {}
+    for record in filter(None, records):
+        if "val" in record:
+            parts["seen"].append(record["train"][:, 0])
+        for key in record.keys() & {"seen", "gists", "questions"}:
+            parts[key].append(record[key])
+        if record.get("trained_on_all"):
+            joined["trained_on_all"] = True
+    return joined | {key: torch.cat(tensors) for key, tensors in parts.items()}
 
 
 def _find(known: np.ndarray, present: np.ndarray, by_name: bool) -> np.ndarray:

@@ -5,6 +5,7 @@ import itertools
 import json
 import math
 import re
+import unicodedata
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
@@ -26,6 +27,10 @@ _CHARACTERS_AT_ONCE = 1 << 22
 _MARKS = ("0", "1", "0.0", "1.0", "false", "true")
 _LIKE_A_LIST = re.compile(r"""\[\s*(\{\s*["']|\d+[, ] *\d+[, ] *\d+)""")
 _MOST_LISTED = 1000
+_COMPARED_CHARACTERS = 100_000
+_OPENING_QUESTIONS = 4
+
+INDEX_LAYOUT = 2  # raise it when `write_records` writes other arrays, so that cached ones are made anew
 
 
 class Record(NamedTuple):
@@ -37,7 +42,9 @@ class Record(NamedTuple):
     targets: Sequence[str | None]
     identity: Sequence[Any]  # what the hold-out knows it by: its texts, or its name and size
     lacks: str | None = None  # why it cannot be used, apart from empty cells
-    group: Sequence[Any] | None = None  # records that share it stay on one side of the hold-out, as copies do
+    # What it asks, such as a chat's questions in order. Records that ask the same stay on one side of the hold-out.
+    questions: Sequence[Any] | None = None
+    content: Any = None  # what tells its copies from other records, if that is not `identity`
 
 
 @dataclass(frozen=True)
@@ -67,6 +74,16 @@ class Records:
     def keys(self) -> np.ndarray:
         """Two hashes for each record: of its input, and of its input and target."""
         return self.arrays["keys"].reshape(-1, 2)
+
+    @property
+    def gists(self) -> np.ndarray:
+        """A hash of each record's input that is the same for copies with other blanks or in another letter case."""
+        return self.arrays["gists"]
+
+    @property
+    def questions(self) -> np.ndarray | None:
+        """Such hashes for each record: of its first question, of its first two and so on, and last of all of them."""
+        return self.arrays["questions"].reshape(len(self), -1) if "questions" in self.arrays else None
 
     @property
     def label_names(self) -> list[str]:
@@ -130,8 +147,9 @@ def write_records(records: Iterable[Record], columns: Columns, writer: ArrayWrit
     for batch in in_batches(_usable(records, columns, writer.facts), lambda r: [*r.texts, *r.targets]):
         writer.add("places", [record.place for record in batch], np.int64)
         writer.add("keys", [(hash_of(r.identity), hash_of([*r.identity, None, *r.targets])) for r in batch], np.int64)
-        if batch[0].group is not None:
-            writer.add("groups", [hash_of(record.group or ()) for record in batch], np.int64)
+        writer.add("gists", [hash_of(_gist([record.content or record.identity])) for record in batch], np.int64)
+        if batch[0].questions is not None:
+            writer.add("questions", [_question_hashes(record.questions or ()) for record in batch], np.int64)
         for number in range(len(columns.texts)):
             writer.add_texts(f"text {number}", (str(record.texts[number]) for record in batch))
         if not columns.targets:
@@ -202,6 +220,22 @@ def _usable(records: Iterable[Record], columns: Columns, facts: dict[str, Any]) 
 
 def hash_of(values: Sequence[Any]) -> int:
     return int.from_bytes(hashlib.blake2b(ascii(list(values)).encode(), digest_size=8).digest(), "little", signed=True)
+
+
+def _gist(value: Any) -> Any:
+    """Return the value with each text in one Unicode form and letter case, and with single blanks."""
+    if isinstance(value, str):
+        text = unicodedata.normalize("NFKC", value[: 2 * _COMPARED_CHARACTERS])
+        return " ".join(text.casefold().split())[:_COMPARED_CHARACTERS]
+    if isinstance(value, dict):
+        return {key: _gist(item) for key, item in value.items()}
+    return [_gist(item) for item in value] if isinstance(value, list | tuple) else value
+
+
+def _question_hashes(questions: Sequence[Any]) -> list[int]:
+    gists = _gist(questions)
+    openings = [hash_of(gists[:count]) for count in range(1, _OPENING_QUESTIONS + 1)]
+    return [*openings, hash_of(gists)]
 
 
 def _numbers(record: Record, columns: Columns) -> list[float]:

@@ -43,14 +43,13 @@ def _gist(label: str) -> str:
     return unicodedata.normalize("NFKC", label).casefold().removesuffix(".")
 
 
-def review_twins(split: str, scored: np.ndarray, trained: np.ndarray, is_allowed: bool) -> None:
-    """Compare the hashes of two splits' inputs. Published splits share a few, and training data may be named as val."""
-    twins = int(np.isin(scored, trained).sum())
+def review_twins(split: str, is_twin: np.ndarray, is_allowed: bool) -> None:
+    """`is_twin` says for each sample of a split whether it is in the training data. Published splits share a few."""
+    twins = int(is_twin.sum())
     if not twins:
         return
-    problem = f"{twins} samples of data.{split} are in data.train too, out of {len(scored)}"
-    is_training_data = np.isin(trained, scored).all()
-    if is_too_many(twins, len(scored), MOST_SKIPPED) and not (is_allowed or is_training_data):
+    problem = f"{twins} samples of data.{split} are in data.train too, out of {len(is_twin)}"
+    if is_too_many(twins, len(is_twin), MOST_SKIPPED) and not is_allowed:
         raise UserError(
             f"{problem}, which would inflate its scores. Remove them from one side, or set data.allow_overlap=true."
         )

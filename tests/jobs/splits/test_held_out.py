@@ -160,4 +160,4 @@ def test_copies_of_a_sample_stay_on_one_side():
     items = Items("data", ["a", "b"], labels, np.stack([contents, np.arange(len(contents))], 1))
     train, val, _ = ContentHoldout(0.2, 0, True, lambda: items).division
     assert sorted([*train, *val]) == list(range(len(contents))) and not set(contents[train]) & set(contents[val])
-    assert len(set(contents[val])) == pytest.approx(40, abs=1)
+    assert len(val) == pytest.approx(0.2 * len(contents), abs=2)

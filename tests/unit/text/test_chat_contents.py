@@ -163,7 +163,8 @@ def test_rows_with_one_prompt_stay_on_one_side(kind):
     for seed in range(5):
         source = Chats(target_kind=kind, train=write("t.jsonl", rows), val_fraction=0.25, split_seed=seed)
         train, val = ({prompts[row] for row in source._holdout.rows(split, 200)} for split in ("train", "val"))
-        assert not train & val and len(val) == 10 and "Hi" in train
+        assert not train & val and "Hi" in train
+        assert len(val) == 17  # with three rows each, as near to a quarter of the 200 as they can come
 
 
 def test_long_chats_are_kept_if_the_model_has_room_and_a_stream_may_not_lose_many(monkeypatch):

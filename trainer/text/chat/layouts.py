@@ -298,10 +298,9 @@ def is_conversation(example: Example) -> bool:
     return "messages" in example.get("chosen", example)
 
 
-def prompt_of(example: Example) -> Any:
-    """Return what the example first asks. Rows that ask the same must not be on both sides of a split."""
+def questions_of(example: Example) -> list[Any]:
+    """Return what the example asks, in order. Rows that ask the same must not be on both sides of a split."""
     example = example.get("chosen", example)
     if "messages" not in example:
-        return example.get("prompt") or example
-    asked = (message["content"] for message in example["messages"] if message["role"] == "user")
-    return next(asked, example)
+        return [example.get("prompt") or example]
+    return [message["content"] for message in example["messages"] if message["role"] == "user"] or [example]

@@ -1,6 +1,6 @@
 """One step of a command at a real model's size: its own config, data, plan, sampler, task, strategy and optimizer.
 
-    cd tests && python -m counting.jobs        prints the tables of docs/performance.md
+    cd tests/support && python -m counting.jobs        prints the tables of docs/performance.md
 
 The trials at a run's start need values, so they are taken as passed. Not counted: the allocator's gaps, NCCL's
 buffers and the CUDA context.

@@ -32,9 +32,9 @@ def test_unfreezing_counts_epochs():
     assert changed == [False] * 4 + [True] * 4
 
 
-def test_an_unfreezing_that_never_comes_is_warned_of(capsys):
-    fit("optimizer.unfreeze=[{match:hidden.*,after_epochs:1}]")
-    assert "ends after 4 steps, before hidden.* is trained" in "".join(capsys.readouterr())
+def test_an_unfreezing_that_never_comes_is_refused():
+    with pytest.raises(UserError, match=r"ends after 4 steps, before hidden\.\* is trained"):
+        fit("optimizer.unfreeze=[{match:hidden.*,after_epochs:1}]")
 
 
 def test_a_hook_can_borrow_the_averaged_weights():

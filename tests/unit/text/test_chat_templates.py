@@ -19,6 +19,8 @@ from trainer.given import Given
 from trainer.runtime.in_process import session_in_process
 from trainer.text.chat.template import ChatTemplate
 
+pytestmark = pytest.mark.xdist_group("templates")  # one worker takes all, as they share the outcomes
+
 FOLDER = Path(trl.__file__).with_name("chat_templates")
 NAMES = sorted(path.stem for path in FOLDER.glob("*.jinja") if not path.stem.endswith("_training"))
 MUST_WORK = ("llama3", "qwen2_5", "qwen3", "gemma", "mistral", "phi", "smollm2", "glm")

@@ -107,8 +107,6 @@ def compiled(_):
 
 def bare(_):
     """The ceiling: our tuning and our loss, batches that lie ready on the device, and no logging or checks."""
-    from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import bf16_compress_hook
-
     from trainer.device import host
     from trainer.launcher import Launch
     from trainer.protocols import DataInfo
@@ -127,7 +125,6 @@ def bare(_):
     model = DistributedDataParallel(module, gradient_as_bucket_view=True, broadcast_buffers=False)
     loss_of = work.loss
     if sys.argv[1] == "ptb":
-        model.register_comm_hook(None, bf16_compress_hook)
         model.decoder, task = module.decoder, LanguageModel(DataInfo())
         task._model_can_fuse = True
 

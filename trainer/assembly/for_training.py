@@ -78,7 +78,7 @@ def open_parts(job: Job, resumed: Weights | None, precision: str, world: World) 
 
     parts = Parts(info, model, build_task(job, info))
     _refuse_unused_training_step(job, parts)
-    if job.tree["choices"].get("lr") == "default":
+    if job.config.choices.get("lr") == "default":
         _suit_default_rate(job, parts)
     _describe_passes(workload, job, parts, splits["train"], checkpoint)
     parts.shard_ranks = choose(job, workload, world).shard_ranks

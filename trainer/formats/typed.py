@@ -41,6 +41,7 @@ def connected(path: Path) -> Iterator[Any]:
 
 def read_json(path: Path, wanted: Wanted, whole: bool, keeps_blank_rows: bool) -> Iterator[tuple[Any, ...]]:
     source = f"read_json_objects($file, format='auto', hive_partitioning=false, maximum_object_size={_MOST_JSON_BYTES})"
+    _refuse_long_line(path)
     with connected(path) as query:
         columns = list(dict.fromkeys(key for _, row in _objects(path, query, source) for key in row))
         if not columns:
@@ -50,6 +51,15 @@ def read_json(path: Path, wanted: Wanted, whole: bool, keeps_blank_rows: bool) -
             if keeps_blank_rows or any((cell := as_cell(value)) and not cell.isspace() for value in row.values()):
                 entire = [json.dumps({**dict.fromkeys(columns), **row})] if whole else []
                 yield number, *_limited(path, number, [as_cell(row.get(name)) for name in names]), *entire
+
+
+def _refuse_long_line(path: Path) -> None:
+    """DuckDB parses a row of up to twice its limit, and takes ten times that much memory for it."""
+    with open(path, "rb") as file:
+        lines = iter(lambda: file.readline(_MOST_JSON_BYTES), b"")
+        long_line = next((line for line in lines if len(line) == _MOST_JSON_BYTES), b"")
+    if long_line.startswith(b"{"):  # an array of rows may well be one line
+        raise too_long(path, "a row")
 
 
 def _objects(path: Path, query: Any, source: str) -> Iterator[tuple[int, dict[str, Any]]]:

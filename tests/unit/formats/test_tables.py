@@ -258,7 +258,7 @@ def test_a_cell_past_the_limit_is_refused_and_one_below_it_is_read_in_little_mem
     finally:
         reader.kill()
         Path(name).unlink()
-    assert found == 2 if millions < 10 else "more than 10,000,000 characters" in found
+    assert found == 2 if millions < 10 else "more than 10,000,000 characters" in found, found
 
 
 def test_held_out_rows_stay_held_out_when_the_table_is_sorted_and_grows():

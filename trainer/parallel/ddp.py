@@ -41,6 +41,7 @@ class DDPStrategy(Strategy):
                 parameter.grad = None if parameter.grad is None else parameter.grad.clone()
 
     def reduce(self, loss_scale: Tensor | None) -> None:
+        # The gradients need nothing: DDP has averaged them within the last backward pass.
         self._buffers.follow_first_rank()
 
     def bookmark(self, last: bool) -> Callable[[Callable[[], object]], object]:

@@ -18,16 +18,16 @@ from trainer.protocols import Outcome
 
 
 class StepStats(NamedTuple):
-    """What the ranks add up in a step besides the gradients.
+    """What the ranks combine in a step besides the gradients, and in the same way: DDP averages both.
 
     These travel as the gradient of a small extra parameter, so a step needs no second collective.
     """
 
     loss: Any
-    weight: Any
+    weight: Any  # what the loss is divided by: the task's count, unless its Outcome has a weight
     unreadable: Any
-    stop: Any
-    save: Any
+    stop: Any  # above 0 if any rank wants to stop
+    save: Any  # above 0 if any rank wants all to pause after this step, and to save
 
 
 class ModelWithLoss(nn.Module):
@@ -107,11 +107,11 @@ class Strategy(ABC):
 
     @abstractmethod
     def accumulate(self, number: int, count: int, buffers_before: Snapshot, loss_scale: Tensor | None) -> None:
-        """Take in the gradients of micro-batch `number` of this rank's `count`."""
+        """Called after the pass `number` of this rank's `count`, for what the backward pass has not done itself."""
 
     @abstractmethod
     def reduce(self, loss_scale: Tensor | None) -> None:
-        """Leave all ranks with the step's gradients in `.grad`, and with the same buffers where training reads them."""
+        """Called after the last pass. Then all ranks must have the step's gradients in `.grad`, and equal buffers."""
 
     @abstractmethod
     def reset(self) -> None:

@@ -123,7 +123,8 @@ def bring_no_samples(norm: nn.Module, undo: ExitStack) -> None:
 
     def before(_: nn.Module, inputs: Any) -> Tensor:
         given.append(inputs[0])
-        return inputs[0][:0]
+        # torch sends an empty batch's statistics in its dtype, and any other's in float32. NCCL would hang on that.
+        return inputs[0][:0].to(torch.promote_types(inputs[0].dtype, torch.float32))
 
     def after(_: nn.Module, __: Any, empty: Tensor) -> Tensor:
         # The sums keep the norm in the autograd graph: its backward pass is a collective, and DDP awaits its gradients.

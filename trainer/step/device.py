@@ -76,7 +76,7 @@ class DeviceHalf:
     def run(
         self,
         micro_batches: Iterable[Staged],
-        count: int = 1,
+        passes: int = 1,
         guard: MemoryGuard | None = None,
         nothing: Callable[[], Staged] = Staged,
     ) -> Executed:
@@ -88,14 +88,14 @@ class DeviceHalf:
         recurrent_states = []
         metrics: dict[str, Tensor] = {}
         for number, staged in enumerate(micro_batches):
-            last = number == count - 1
+            last = number == passes - 1
             take = functools.partial(self._forward_and_backward, scale=scale, last=last)
             outcome = guard.run(take, staged, nothing, last) if guard else take(staged)
             if outcome is None:  # a pass has run out of memory
                 continue
             recurrent_states.append(state.recurrent.cleaned(outcome.state))
             self._add_metrics(metrics, outcome)
-            self._strategy.accumulate(number, count, buffers_before, scale)
+            self._strategy.accumulate(number, passes, buffers_before, scale)
         if guard:
             guard.end_passes(undo=functools.partial(state.buffers.restore, buffers_before))
         self._strategy.reduce(scale)
@@ -127,7 +127,7 @@ class DeviceHalf:
             loss_grad = self._loss_grad if scale is None else self._loss_grad * scale
             if staged.padding:
                 loss_grad = self._zero
-            # The stats become the gradient of `anchor`, so the all-reduce of the gradients adds them up as well.
+            # `anchor` is a view of a small extra parameter. As its gradient, the stats join the gradients' all-reduce.
             torch.autograd.backward([outcome.loss, anchor], [loss_grad, stats])
         self._first_gradients.after_pass(last)
         if is_checked:

@@ -75,9 +75,7 @@ class PreferenceTask(CausalTask, ABC):
         super().prepare(model, setup)
 
     def set_modes(self, model: nn.Module) -> None:
-        """Turn dropout off, as the model and its reference would otherwise differ by chance."""
-        if not self.needs.reference:
-            return
+        """Turn dropout off, as a pair's two answers, or the model and its reference, would differ by chance."""
         for module in model.modules():
             # transformers recomputes a block only in training mode.
             module.training = module is model or getattr(module, "gradient_checkpointing", False) is True

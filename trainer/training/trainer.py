@@ -220,9 +220,10 @@ class Trainer:
             self.frozen_guard.refuse_changes()
 
     def _take_step(self, batches: Iterator[Loaded]) -> None:
-        # A request to stop or to pause travels with the gradients, so all ranks learn of it after the same step.
-        wants_pause = self.saver.is_overdue() or self.hooks.wants_stop or self.state.freezing.is_unsettled()
-        self._pending.append(self.step(self.progress.step, batches, self._wants_stop(), wants_pause))
+        # A request to stop or to save travels with the gradients, so all ranks learn of it after the same step.
+        # A hook's wish to stop, or a parameter that a task has unfrozen, is settled in the pause for that save.
+        wants_save = self.saver.is_overdue() or self.hooks.wants_stop or self.state.freezing.is_unsettled()
+        self._pending.append(self.step(self.progress.step, batches, self._wants_stop(), wants_save))
         self.progress.step += 1
         # On a GPU the newest results are left for later, so that the host can launch the next step meanwhile.
         self._read_results(leave=self.world.steps_ahead)

@@ -28,7 +28,8 @@ from trainer.loader.sampler import BatchSampler, evaluation_batch_size
 from trainer.step.cuda_graph.graphed_step import obstacle
 
 EXACT = "train.deterministic=true"  # the first replay must then match to the bit
-OWN = (*CUSTOM, "train.epochs=6", "schedule=cosine", "optimizer.lr=0.1", EXACT)
+UNSYNCED = "distributed.sync_batchnorm=false"  # these batches are so small that auto would choose true
+OWN = (*CUSTOM, "train.epochs=6", "schedule=cosine", "optimizer.lr=0.1", EXACT, UNSYNCED)
 BOTH = ("--multirun", "train.graph=false,true", "run.dir=s")
 EAGER, GRAPHED = "s/train.graph=False", "s/train.graph=True"
 
@@ -68,7 +69,7 @@ RECIPES = {
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_built_in_recipes_are_graphed_by_default(recipe):
     make, overrides, steps = RECIPES[recipe]
-    settings = (*overrides.split(), f"data.root={make('data')}", EXACT, "train.graph=false,auto")
+    settings = (*overrides.split(), f"data.root={make('data')}", EXACT, UNSYNCED, "train.graph=false,auto")
     torchrun(2, "--multirun", *settings, "run.dir=s").ok()
     assert_replayed(EAGER, "s/train.graph=auto", steps)
 

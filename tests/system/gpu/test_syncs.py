@@ -20,7 +20,15 @@ LARGE = ("imagenet_resnet50", "imagenet_alexnet", "ptb_medium")
 
 def counted(name, *overrides, steps=4):
     hook = ("+hooks.syncs._target_=planted_on_gpu.SyncCounter", f"+hooks.syncs.file={name}.json")
-    return [*overrides, *hook, "train.steps_per_epoch=40", f"train.max_steps={steps}", f"run.dir={name}"]
+    # At these tiny batches auto would choose SyncBatchNorm, which waits in each layer.
+    return [
+        *overrides,
+        *hook,
+        "distributed.sync_batchnorm=false",
+        "train.steps_per_epoch=40",
+        f"train.max_steps={steps}",
+        f"run.dir={name}",
+    ]
 
 
 def waits(name, step=3):

@@ -77,6 +77,14 @@ def test_synchronised_batch_norm_takes_a_short_batch_idle_ranks_and_the_search_f
     assert summary("a")["settled"]["micro_batch_size"] == 6
 
 
+@on_simulated_gpu
+def test_synchronised_batch_norm_takes_an_idle_rank_in_sixteen_bits():
+    job = (*CUSTOM, "+model.norm=true", "train.precision=bf16", "watch.timeout=20")  # the last batch has six samples
+    torchrun(2, *job, "run.dir=two").ok()
+    solo(*job, "run.dir=one").ok()
+    assert_same_weights("two", "one", 0.01)
+
+
 if __name__ == "__main__":
     devices = sys.argv[1:]
     words = [*devices, "optimizer=sgd", "schedule=constant", "train.batch_size=16", "train.epochs=2"]

@@ -47,7 +47,7 @@ def obstacle(config: Config, sampler: BatchSampler, world: World) -> str | None:
         "train.invariant cannot be captured": train.invariant,
         "distributed.zero cannot be captured": distributed.zero and world.size > 1,
         "distributed.find_unused_parameters cannot be captured": distributed.find_unused_parameters,
-        "distributed.sync_batchnorm cannot be captured": distributed.sync_batchnorm and world.size > 1,
+        "distributed.sync_batchnorm cannot be captured": distributed.sync_batchnorm is True and world.size > 1,
         f"train.compile_mode={train.compile_mode} makes graphs of its own": train.compiles_graphs,
         "the job accumulates micro-batches, and so is not bound by launches": micro_batches > world.size,
         "some ranks get no samples": micro_batches < world.size,

@@ -29,6 +29,8 @@ def detect(model, batch, state):
     return Outcome(None, len(images), scored=(model(images), targets))
 
 
+recipe = ["optimizer=adamw", "optimizer.lr=1e-4", "train.batch_size=4", "train.micro_batch_size=1", "train.epochs=1"]
+torch.manual_seed(0)
 trainer.fit(
     fasterrcnn_mobilenet_v3_large_fpn(weights_backbone=None, num_classes=2, min_size=64, max_size=64),
     [square(number) for number in range(8)],
@@ -36,5 +38,5 @@ trainer.fit(
     task=detect,
     collate=lambda samples: [list(part) for part in zip(*samples, strict=True)],
     metrics={"map": MeanAveragePrecision()},
-    overrides=["train.batch_size=4", "train.micro_batch_size=1", "train.epochs=1", "run.dir=runs/boxes", *sys.argv[1:]],
+    overrides=[*recipe, "run.dir=runs/boxes", *sys.argv[1:]],
 )

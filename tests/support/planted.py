@@ -139,20 +139,21 @@ def strike(fault):
 class Faulty(Net):
     def __init__(self, fault, place, culprit, step=3, once=False, **options):
         super().__init__(**options)
-        self.fault, self.place, self.step, self.calls = fault, place, step, 0
+        self.fault, self.place, self.step = fault, place, step
+        self.calls = []  # a number would go into the checkpoints, which are compared with those of a Net
         self.armed = rank() == culprit and not (once and Path("struck").exists())
         if self.armed and place == "exit":
             atexit.register(strike, fault)
 
     def maybe(self, place):
-        if self.armed and place == self.place and self.calls >= self.step:
+        if self.armed and place == self.place and len(self.calls) >= self.step:
             self.armed = False
             if self.fault == "drift":
                 self.out.bias.data += 1
             strike(self.fault)
 
     def forward(self, inputs):
-        self.calls += self.training
+        self.calls += [None] if self.training else []
         self.maybe("forward" if self.training else "evaluation")
         outputs = super().forward(inputs)
         if self.training:

@@ -87,7 +87,7 @@ def assemble(job: Job, session: Session, resumption: Resumption) -> TrainingPart
     session.tune(config, parts.info, parts.shard_ranks > 1)
     loaders = _build_loaders(opened, config, session, resumption.settled)
     first = _first_micro_batch(loaders["train"].split, opened.workload, resumption.step, world)
-    _note_sample_parts(parts, config, loaders["train"], first)
+    _note_sample_parts(parts, config, loaders["train"], first, world)
 
     with world.slow_start(), numbers_kept(parts.model):  # trial passes must not advance a model's own counters
         shard(parts, job, session)
@@ -137,7 +137,7 @@ def _build_loaders(opened: Opened, config: Config, session: Session, settled: di
 
 
 def _first_micro_batch(split: OpenSplit, workload: Workload, step: int, world: World) -> MicroBatch:
-    """Return two samples of the next step. A text goes alone, as the budget of tokens is not known yet."""
+    """Return a micro-batch of the next step. A text goes alone, as the budget of tokens is not known yet."""
     config = workload.config.with_settled({"micro_batch_size": 2})
     is_text = workload.longest and text_config(workload.model)
     train = replace(config.train, micro_batch_size=1) if is_text else config.train
@@ -148,11 +148,13 @@ def _first_micro_batch(split: OpenSplit, workload: Workload, step: int, world: W
     return own[0]
 
 
-def _note_sample_parts(parts: Parts, config: Config, loader: Loader, first: MicroBatch) -> None:
+def _note_sample_parts(parts: Parts, config: Config, loader: Loader, first: MicroBatch, world: World) -> None:
     """From this, `predict` can tell whether a user's samples come with their targets."""
     if is_built_in(config.data):
         return
+    world.heartbeat.enter("data")  # a verdict must blame the dataset if this fails
     example = loader.peek(first)
+    world.heartbeat.enter("start-up")
     if isinstance(example, list | tuple):
         parts.info.sample_parts = len(example)
 

@@ -1,6 +1,6 @@
 """CUDA's rules on CPU memory: unchanged code takes its GPU branches, and fails where a GPU would refuse it.
 
-    PYTHONPATH=tests/support/simulated_gpu/boot SIMULATED_GPUS=4 torchrun --nproc_per_node=2 -m trainer 'devices=[2,1]'
+    PYTHONPATH=tests/simulated_gpu/boot SIMULATED_GPUS=4 torchrun --nproc_per_node=2 -m trainer 'devices=[2,1]'
 
 It finds faults in our code, and proves nothing about hardware or speed. CONTRIBUTING.md lists its settings and gaps.
 """

@@ -31,8 +31,9 @@ def pytest_collection_modifyitems(config, items):
 
 
 def _is_slow(item):
-    needs_gpu = item.get_closest_marker("gpu") and not item.get_closest_marker("quick")
-    return bool(needs_gpu) or _SYSTEM in item.path.parents
+    if item.get_closest_marker("quick"):
+        return False
+    return bool(item.get_closest_marker("gpu")) or _SYSTEM in item.path.parents
 
 
 @pytest.fixture(autouse=True)

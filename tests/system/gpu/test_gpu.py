@@ -210,5 +210,6 @@ def test_the_probe_finds_a_link_that_corrupts_and_goes_on_without_it():
 
 
 @on_simulated_gpu
+@pytest.mark.quick
 def test_two_ranks_share_one_gpu():
     assert torchrun(2, *CUSTOM, "devices=[3]", "distributed.share_gpus=true").ok().contexts == {0: {3}, 1: {3}}

@@ -48,6 +48,7 @@ def test_a_hang_is_placed_by_the_gpus_position(fault, ranks, kind, phase, has_li
 
 
 @on_simulated_gpu
+@pytest.mark.quick
 def test_a_kernel_that_sticks_within_a_graph():
     graphed = ("model._target_=planted_on_gpu.Graphable", "train.graph=true", "train.steps_per_epoch=30")
     result = torchrun(2, *WATCHED, *graphed)

@@ -144,6 +144,7 @@ def test_a_capture_that_fails_on_one_rank_of_two_ends_in_the_eager_bytes():
 
 
 @on_simulated_gpu
+@pytest.mark.quick
 def test_a_replay_that_disagrees_leaves_no_trace():
     loose = ("train.deterministic=false", "+model.dropout=0.3", "+model.norm=true", "optimizer.momentum=0.9")
     solo(*OWN, *loose, *BOTH, env={"SIMULATED_FAULT": "replay:0"}).ok()

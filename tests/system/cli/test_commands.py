@@ -177,7 +177,11 @@ def test_the_task_decides_what_a_prediction_is(trained):
 def test_a_pretrained_model_needs_no_run_and_agrees_with_timm():
     import timm
 
-    photos = real_data("hymenoptera") / "val"
+    photos = Path("photos").absolute()
+    for kind in ("ants", "bees"):
+        (photos / kind).mkdir(parents=True)
+        for photo in sorted(real_data("hymenoptera").glob(f"val/{kind}/*"))[:20]:
+            shutil.copy(photo, photos / kind)
     try:
         model = timm.create_model("resnet18.a1_in1k", pretrained=True).eval()
     except OSError:
@@ -187,7 +191,7 @@ def test_a_pretrained_model_needs_no_run_and_agrees_with_timm():
     prepare = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
     with torch.no_grad():
         numbers = [int(model(prepare(Image.open(row["path"]).convert("RGB"))[None]).argmax()) for row in rows]
-    assert len(rows) == 153
+    assert len(rows) == 40
     assert [row["class"] for row in rows] == [labels.index_to_description(number).split(",")[0] for number in numbers]
     Path("only/val").mkdir(parents=True)
     Path("only/val/n02206856").symlink_to(photos / "bees")

@@ -2,11 +2,13 @@
 
 import argparse
 import dataclasses
+import io
 import re
 import sys
+from contextlib import redirect_stdout
 
 import pytest
-from harness import ROOT
+from harness import ROOT, in_own_process
 from omegaconf import OmegaConf
 
 from trainer.cli import reference
@@ -42,12 +44,13 @@ def test_help_explains_every_key_of_every_option(group):
         assert not missing, f"Give each of these keys a comment in configs/{group}/{name}.yaml: {missing}"
 
 
-def test_help_explains_the_chosen_options_and_leaves_argparse_as_it_was(capsys, monkeypatch):
+@in_own_process  # Hydra sets logging up anew, and absl's handler then closes the file that pytest captures into
+def test_help_explains_the_chosen_options_and_leaves_argparse_as_it_was():
     add_argument = argparse.ArgumentParser.add_argument
-    monkeypatch.setattr(sys, "argv", ["trainer", "--help", "~experiment@_global_", "data=shards", "model=gru"])
-    with pytest.raises(SystemExit):
+    sys.argv = ["trainer", "--help", "~experiment@_global_", "data=shards", "model=gru"]
+    with pytest.raises(SystemExit), redirect_stdout(io.StringIO()) as printed:
         let_hydra_answer()
-    keys = capsys.readouterr().out.partition("== Keys")[2]
+    keys = printed.getvalue().partition("== Keys")[2]
     assert unexplained(keys) == []
     assert "# the training shards" in keys and "# the number of recurrent layers" in keys
     assert argparse.ArgumentParser.add_argument is add_argument

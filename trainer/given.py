@@ -52,7 +52,9 @@ class Given:
 
         model = self.objects.get("model")
         files = {}
-        weights = set() if model is None else {id(value) for value in model.parameters() if not is_lazy(value)}
+        weights = set()
+        if model is not None:  # what the checkpoints will not hold, such as the base of adapters, stays in the pickle
+            weights = {id(value) for value in model.parameters() if not is_lazy(value)} - _never_saved(model)
 
         for name in self.objects.keys() & {"model", "task", "data.collate"}:
             try:
@@ -60,6 +62,15 @@ class Given:
             except Exception as error:
                 log.warning("the %s cannot be pickled (%s), so later calls must be given it", name, first_line(error))
         return files
+
+
+def _never_saved(model: Any) -> set[int]:
+    """Return the ids of the frozen parameters that the model's state dict leaves out."""
+    frozen = {name: value for name, value in model.named_parameters() if not value.requires_grad}
+    if not frozen:
+        return set()
+    state = model.state_dict(keep_vars=True)
+    return {id(value) for name, value in frozen.items() if name not in state} - set(map(id, state.values()))
 
 
 def _pickled(value: Any, weights: set[int]) -> bytes:
@@ -136,6 +147,8 @@ def passed(name: str, run_dir: str | None, device: str = "cpu") -> Any:
     try:
         with open(Path(run_dir or "/nonexistent", f"{name}.pickle"), "rb") as file:
             loaded = WithEmptyWeights(file, device).load()
+        if made and _never_saved(loaded) & set(map(id, made.values())):
+            raise UserError("neither its pickle nor its checkpoints have its frozen weights")
     except Exception as error:
         cause = "" if isinstance(error, FileNotFoundError) else f" ({first_line(error)})"
         what = "collate function" if name == "data.collate" else name

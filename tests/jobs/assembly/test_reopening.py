@@ -15,6 +15,7 @@ from inprocess import here
 
 import trainer
 from trainer.errors import UserError
+from trainer.given import _pickled
 
 
 def test_a_head_that_only_the_weights_show_to_be_its_own_stays_so():
@@ -108,3 +109,24 @@ def test_new_tokens_and_a_next_stage_in_bfloat16_train_sharded_as_in_one_process
     in_turn(2, *sharded).ok()
     assert summary("first-2")["val"]["loss"] == pytest.approx(summary("first")["val"]["loss"], abs=1e-4)
     assert summary("second-2")["val"]["loss"] == pytest.approx(summary("second")["val"]["loss"], abs=1e-2)
+
+
+def test_a_model_whose_state_dict_leaves_out_its_base_opens_with_that_base():
+    from inprocess import unwatched
+    from small_fits import fit
+
+    hub_models.bert()
+    hub_models.write_csv("t.csv", hub_models.rows(12))
+    job = ["experiment=text_classifier", "model.name=bert", "data.train=t.csv", "data.input=text", "data.target=label"]
+    here(*job, "model.lora_rank=2", "train.epochs=1", "run.dir=adapters")
+    rows = [{"input_ids": torch.tensor([2, 4 + number, 3]), "labels": number % 3} for number in range(12)]
+    model = trainer.load_model("adapters").train()
+    fit(model, train=rows[:8], val=rows[8:])
+    torch.testing.assert_close(dict(trainer.load_model("a", "last").named_parameters()), dict(model.named_parameters()))
+
+    # Earlier releases stored such a model without any of its weights.
+    Path("a/model.pickle").write_bytes(_pickled(model, set(map(id, model.parameters()))))
+    with pytest.raises(UserError, match=r"frozen weights.*Pass it again"):
+        trainer.load_model("a")
+    with unwatched():
+        assert trainer.evaluate("a", rows[8:], weights="last", model=model)["val"] == summary("a")["val"]

@@ -166,7 +166,6 @@ _forks.set_forkserver_preload(
     ["torch", "torch._dynamo", "torchvision", "torch.utils.tensorboard", "torch.distributed.run", "hydra", "harness"]
     + [f"trainer.{name}" for name in ("__main__", "api", "cli.dispatch", "cli.sweep", "cli.evaluate", "report.board")]
     + [f"trainer.{name}" for name in ("cli.train", "cli.predict", "cli.export", "data.custom", "tasks.classification")]
-    + ["torch._inductor.compile_fx"]
     + ["timm", "peft", "transformers.models.auto.tokenization_auto"]
     + [f"transformers.models.{name}.modeling_{name}" for name in ("bert", "gpt2", "llama", "t5")]
 )

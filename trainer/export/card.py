@@ -30,8 +30,11 @@ def write_card(
     config = job.config
     facts = {"base model": header.get("base_model"), "type of the weights": config.export.dtype}
     if job.folder:
-        facts |= {"steps of training": step, "optimizer": config.optimizer.name, "learning rate": config.optimizer.lr}
-        facts["rank of the adapters"] = config.model.get("lora_rank")
+        facts |= {"steps of this run": step, "optimizer": config.optimizer.name, "learning rate": config.optimizer.lr}
+        # Adapters that include earlier stages have the sum of their ranks.
+        facts["rank of the adapters"] = read_json(folder / "adapter_config.json").get(
+            "r", config.model.get("lora_rank")
+        )
         summary = read_json(job.folder.summary)
         scores = summary.get("val") if summary.get("step") == step and config.weights in (None, "best", "last") else {}
         facts |= {
@@ -40,6 +43,8 @@ def write_card(
     lines = ["---", yaml.safe_dump(header).strip(), "---", "", "# Model card", ""]
     if code:
         lines += ["These adapters were exported by ddp-trainer. Open them so:", "", "```python", code, "```", ""]
+        if (folder / "tokenizer_config.json").exists():
+            lines += ["Take the tokenizer from this folder too, as the base's may lack tokens or the template.", ""]
     else:
         lines += [f"This model was exported by ddp-trainer. Open it with {_OPENED_BY[library]}.", ""]
     if config.data.get("prefix"):

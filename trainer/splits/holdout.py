@@ -142,12 +142,15 @@ class ContentHoldout:
             return None
         items = self._items
         train, val, _ = self.division
-        return {
+        record = {
             "root": items.root,
             "train": torch.tensor(items.keys[train]),
             "val": torch.tensor(items.keys[val]),
             **likenesses(items, train),
         }
+        if items.gists is not None:
+            record["held_gists"] = torch.from_numpy(np.unique(items.gists[val]))
+        return record
 
     def recall(self, record: dict[str, Any], purpose: Purpose) -> None:
         """The record may be that of any kind of source. What does not concern files and rows is passed over."""
@@ -197,6 +200,10 @@ class ContentHoldout:
         trained = np.concatenate([trained[trained >= 0], new[copies]])
         new = new[~copies]
         if self.purpose == "start":
+            if items.gists is not None and "held_gists" in record:  # near copies of what was held out stay out too
+                stays_out = np.isin(items.gists[new], record["held_gists"].numpy())
+                held = np.union1d(held, new[stays_out])
+                new = new[~stays_out]
             return self._with_new(trained, held, new)
         if is_own and len(new):
             log.info("%d samples are new since the run began, and are not scored", len(new))
@@ -261,9 +268,12 @@ class ContentHoldout:
         asked = self.fraction * divisible
         least_possible = len(self._items.classes)  # each class gives at least one sample
         if self.fraction and not held:
+            cause = "it has too few different samples"
+            if self.seen is not None:
+                cause += " that the starting weights were not trained on"
             log.warning(
-                "nothing can be held out of data.train, since it has too few different samples, so this run has no "
-                "validation. Name a data.val, or set data.val_fraction=0."
+                f"nothing can be held out of data.train, since {cause}, so this run has no validation. Name a "
+                "data.val, or set data.val_fraction=0."
             )
         elif self.fraction and not asked / 2 - 1 <= held <= 2 * asked + least_possible:
             log.warning(

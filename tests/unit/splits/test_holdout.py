@@ -64,7 +64,11 @@ def test_a_later_run_holds_out_no_copy_of_what_its_weights_were_trained_on(as_mi
     trained = set(range(40)) - set(held(first))
     later = table(texts_in("b.csv", range(60), SPELLINGS[2:3]), val_fraction=0.5)
     later.recall({"sets": {"a": first.remember()}} if as_mixture else first.remember(), "start")
-    assert len(held(later)) == 14 and trained.isdisjoint(held(later))
+    assert trained.isdisjoint(held(later))
+    if as_mixture:  # its record has only what was trained on, so half of the other 28 are drawn
+        assert len(held(later)) == 14
+    else:
+        assert len(held(later)) == 8 + 10 and set(held(first)) < set(held(later))
 
 
 def test_a_run_keeps_the_split_that_it_recorded_even_if_it_parts_such_copies():

@@ -79,6 +79,7 @@ def test_a_nan_step_an_unreadable_sample_a_sigterm_and_a_resume():
     data = ("data.train._target_=planted.Holey", "+data.train.nan_at=[9]", "+data.train.delay=0.003", "data.workers=1")
     model = ("model._target_=planted.Centring", "+model.norm=true", "+model.dropout=0.3")
     settings = (*OWN, *data, *model, "train.precision=fp16", "optimizer=adamw", "train.epochs=30", "log.every_steps=5")
+    settings += ("train.max_skipped_share=1",)  # a step of each epoch has the NaN
     with ForkedJob(torchrun_command(2, *settings, "train.graph=true", "run.dir=a")) as job:
         job.wait_for(lambda: step_reached("a") >= 30)
         os.kill(job.process.pid, signal.SIGTERM)

@@ -1,6 +1,5 @@
 """A training step, or a whole command, in this process."""
 
-import gc
 import importlib
 import json
 import os
@@ -64,5 +63,4 @@ def here(*overrides):
 
 if __name__ == "__main__":  # a rank of harness.in_turn
     for words in json.loads(Path("jobs.json").read_text()):
-        gc.freeze()  # a job on a GPU starts with a collection, and one with workers has undone the last freeze
         command([*sys.argv[1:], *words])

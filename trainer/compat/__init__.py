@@ -18,6 +18,7 @@ from trainer.compat.torch import divide_all as divide_all
 from trainer.compat.torch import fake_tensors as fake_tensors
 from trainer.compat.torch import flatten as flatten
 from trainer.compat.torch import flight_record as flight_record
+from trainer.compat.torch import forget_forward_order as forget_forward_order
 from trainer.compat.torch import forget_sharding as forget_sharding
 from trainer.compat.torch import forward_replaced as forward_replaced
 from trainer.compat.torch import from_plain_tensors as from_plain_tensors

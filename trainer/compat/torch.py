@@ -344,6 +344,17 @@ def abandon_sharded_pass(root: Any) -> None:
             group.reshard()
 
 
+def forget_forward_order(root: Any) -> None:
+    """FSDP prefetches by the order of the forward calls, and keeps that of any pass which had no backward pass."""
+    state = root._get_fsdp_state()
+    if not state._is_root:  # no pass has begun yet
+        return
+    state._comm_ctx.post_forward_order.clear()
+    for each in state._state_ctx.all_states:
+        for group in _parameter_groups(each._modules[0]):
+            group._post_forward_indices.clear()
+
+
 class SkippedCollectives(TorchDispatchMode):
     """Leaves out each group's first so many collectives. Their outputs keep whatever they held."""
 

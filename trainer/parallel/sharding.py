@@ -227,6 +227,8 @@ class Sharding:
         That one leaves out the collectives which the failed one has called. The other ranks then get just the calls
         that they wait for, though with values that mean nothing.
         """
+        # After a validation, this pass would prefetch a unit of that one's, and the pass in its place would not.
+        compat.forget_forward_order(self.root)
         shardings = [self, *self.companions]
         groups = [group for each in shardings for group in (each._lockstep.group, *each._mesh.get_all_groups())]
         before = {group: compat.collectives_so_far(group) for group in groups}

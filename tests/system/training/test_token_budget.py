@@ -93,7 +93,7 @@ def test_a_step_that_runs_out_of_memory_on_one_rank_is_taken_again(files, device
         "ddp_forward": ("sft", [*JOB, "data.workers=1", *cramped(120, "forward", 1)]),
         "ddp_backward": ("sft", [*JOB, *cramped(120, "backward", 0)]),
         "ddp_early_pass": ("sft", [*JOB, "train.micro_batch_size=2", *cramped(30, "backward", 3)]),
-        "fsdp_forward": ("sft", [*JOB, FSDP, *cramped(120, "forward", 2)]),
+        "fsdp_forward": ("sft", [*JOB, FSDP, "train.validate_every_steps=2", *cramped(120, "forward", 2)]),
         "fsdp_backward": ("lora", [*lora, FSDP, *cramped(30, "backward", 1)]),
         "hsdp": ("sft", [*JOB, *hsdp, "train.micro_batch_size=2", *cramped(70, "backward", 1)]),
         "fsdp_with_a_reference": ("dpo", [*PAIRS, FSDP, *cramped(240, "forward", 1)]),

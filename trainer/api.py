@@ -50,6 +50,7 @@ def fit(
     collate: Callable[[list[Any]], Any] | None = None,
     metrics: Mapping[str, Any] | None = None,
     hooks: Sequence[Any] = (),
+    rewards: Sequence[Callable[..., Any] | Location] | None = None,
     overrides: Sequence[str] = (),
     ranks: int = 1,
 ) -> Run:
@@ -62,7 +63,7 @@ def fit(
     if isinstance(hooks, Mapping) or not isinstance(hooks, Iterable):
         raise UserError(f"hooks is a {type(hooks).__name__}, and must be a list, as in hooks=[my_hook].")
     named = {f"{type(hook).__name__}_{number}": hook for number, hook in enumerate(hooks)}
-    objects: dict[str, Any] = {"model": model, "task": task}
+    objects: dict[str, Any] = {"model": model, "task": task, "task.rewards": _rewards(rewards, task)}
     for key, given_set in (("data.train", train_set), ("data.val", val_set), ("data.test", test_set)):
         sets = given_set if are_named(given_set) else {}
         if odd := [name for name in sets if not re.fullmatch(r"[\w-]+", name)]:
@@ -113,12 +114,13 @@ def evaluate(
     task: Callable[..., Any] | Sequence[Phase] | None = None,
     collate: Callable[[list[Any]], Any] | None = None,
     metrics: Mapping[str, Any] | None = None,
+    rewards: Sequence[Callable[..., Any] | Location] | None = None,
     overrides: Sequence[str] = (),
 ) -> dict[str, Any]:
     """Evaluate on `dataset`, whose metrics are returned under "val", or else on the run's configured splits."""
     if collate is not None and dataset is None:
         raise UserError("collate is for the samples of a dataset that is passed with it. Pass both, or neither.")
-    given = _given({"model": model, "task": task}, metrics)
+    given = _given({"model": model, "task": task, "task.rewards": _rewards(rewards, task)}, metrics)
     words = [*_on_run("evaluate", run_dir, weights), *_listed(overrides)]
     with unchanged(model), unchanged(state_of(task)), session_in_process(words, given) as (job, session):
         return evaluation.evaluate(job, session, dataset, collate).results
@@ -158,6 +160,19 @@ def _on_run(command: str, run_dir: Location, weights: Location) -> list[str]:
 def _given(objects: Mapping[str, Any], metrics: Mapping[str, Any] | None = None) -> Given:
     named = {**objects, **{f"metrics.{name}": metric for name, metric in (metrics or {}).items()}}
     return Given({key: value for key, value in named.items() if value is not None})
+
+
+def _rewards(rewards: Any, task: Any) -> list[Any] | None:
+    if rewards is None:
+        return None
+    if task is not None:
+        raise UserError("rewards are for the built-in chat tasks. Leave out task=, and choose an experiment.")
+    listed = list(rewards) if isinstance(rewards, list | tuple) else [rewards]
+    return [os.path.abspath(each) if _is_folder(each) else each for each in listed]
+
+
+def _is_folder(value: Any) -> bool:
+    return isinstance(value, os.PathLike) or (isinstance(value, str) and os.path.isdir(value))
 
 
 def _listed(overrides: Sequence[str]) -> list[str]:

@@ -40,6 +40,10 @@ class Diverged(JobError):
         self.args = (message,)
 
 
+class RewardFailed(JobError):
+    """Raised by all ranks together when a reward function has failed. No weight has changed, so the run is saved."""
+
+
 class Cancelled(BaseException):
     """A signal arrived while there was nothing to save."""
 

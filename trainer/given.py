@@ -22,6 +22,7 @@ from trainer.migrations import migrated_name
 log = logging.getLogger(__name__)
 
 TARGET = f"{__name__}.passed"
+REWARDS = "task.rewards"  # they are an argument of a built-in task, and do not take its place
 _ENVIRONMENT = "os.environ"
 _MOST_SETTINGS = 1000  # a larger dict is data, such as a vocabulary
 
@@ -56,7 +57,7 @@ class Given:
         if model is not None:  # what the checkpoints will not hold, such as the base of adapters, stays in the pickle
             weights = {id(value) for value in model.parameters() if not is_lazy(value)} - _never_saved(model)
 
-        for name in self.objects.keys() & {"model", "task", "data.collate"}:
+        for name in self.objects.keys() & {"model", "task", "data.collate", REWARDS}:
             try:
                 files[f"{name}.pickle"] = _pickled(self.objects[name], weights if name == "model" else set())
             except Exception as error:
@@ -151,7 +152,7 @@ def passed(name: str, run_dir: str | None, device: str = "cpu") -> Any:
             raise UserError("neither its pickle nor its checkpoints have its frozen weights")
     except Exception as error:
         cause = "" if isinstance(error, FileNotFoundError) else f" ({first_line(error)})"
-        what = "collate function" if name == "data.collate" else name
+        what = {"data.collate": "collate function", REWARDS: "list of rewards"}.get(name, name)
         raise UserError(
             f"this run was given its {what} by a Python call, and cannot build it again{cause}. Pass it again, or "
             "name a _target_ for it."

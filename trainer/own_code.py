@@ -11,13 +11,17 @@ from typing import Any
 _LIBRARIES = (sysconfig.get_path("stdlib"), *site.getsitepackages(), os.path.dirname(__file__) + os.sep, "<frozen")
 
 
+def is_library(file: str) -> bool:
+    return file.startswith(_LIBRARIES)
+
+
 def code_of(objects: Iterable[Any]) -> list[CodeType]:
     """Return the user's code in these functions and objects, and in the functions that it names."""
     found: dict[CodeType, None] = {}
     pending = [function for item in objects for function in _functions_of(item)]
     while pending:
         function = pending.pop()
-        if function.__code__ in found or function.__code__.co_filename.startswith(_LIBRARIES):
+        if function.__code__ in found or is_library(function.__code__.co_filename):
             continue
         for code in _with_inner(function.__code__):
             found[code] = None

@@ -66,14 +66,17 @@ def _one_source(job: Job, node: dict[str, Any]) -> BuiltInSource:
     config = job.config
     batch_size = config.for_inference({}).train.batch_size
     source = build("data", node, job.given, batch_size=batch_size, target_kind=target_kind(config))
-    if isinstance(source, BuiltInSource):
-        return source
-    if not (hasattr(source, "describe") and hasattr(source, "open")):
-        raise UserError(
-            f"data._target_={node['_target_']} is not a data source. "
-            f"For a Dataset, write data=custom data.train._target_={node['_target_']}."
-        )
-    return UsersSource(source)
+    if not isinstance(source, BuiltInSource):
+        if not (hasattr(source, "describe") and hasattr(source, "open")):
+            raise UserError(
+                f"data._target_={node['_target_']} is not a data source. "
+                f"For a Dataset, write data=custom data.train._target_={node['_target_']}."
+            )
+        source = UsersSource(source)
+    needs = configured_needs(config)
+    if needs and needs.questions:
+        source.keep_questions()
+    return source
 
 
 def open_split(source: DataSource, name: str, info: DataInfo) -> OpenSplit | None:

@@ -9,6 +9,7 @@ from torch import nn
 
 from trainer.assembly.data import build_source
 from trainer.assembly.frozen import needs_reference
+from trainer.assembly.memory.needs import Need
 from trainer.assembly.memory.workload import frozen_companions
 from trainer.assembly.model import build_model, with_base_dtype
 from trainer.assembly.parts import Parts, build_task
@@ -74,7 +75,7 @@ def load_trained(job: Job, weights: Weights | None, with_task: bool = True, worl
         )
     is_described_anew = info is None  # a plain file of weights says nothing of its data
     info = info or build_source(job).describe({})
-    model, shard_ranks = _build_model(job, info, weights, with_task, world)
+    model, need = _build_model(job, info, weights, with_task, world)
     of_model = info_of(model)
     if weights is None:
         steps = info.preprocessing if of_model.preprocessing is None else of_model.preprocessing
@@ -91,18 +92,22 @@ def load_trained(job: Job, weights: Weights | None, with_task: bool = True, worl
     task = build_task(job, info) if with_task else BoundTask.of(None)
     task.load(saved)
     Attributes(model, task.source, warns=False).load_state_dict(saved.get("attributes") or {})
-    return Trained(info, model.eval(), task, config, saved, shard_ranks=shard_ranks)
+    parts = Trained(info, model.eval(), task, config, saved)
+    if need:
+        parts.shard_ranks = need.shard_ranks
+        parts.gathers_once = need.gathers_once
+    return parts
 
 
 def _build_model(
     job: Job, info: DataInfo, weights: Weights | None, with_task: bool, world: World | None
-) -> tuple[nn.Module, int]:
-    """Return the model, and over how many ranks it is to be sharded."""
+) -> tuple[nn.Module, Need | None]:
+    """Return the model, and with a `world` how it is to be sharded."""
     if world:
         model, workload = build_to_fit(job, info, weights, True, "fp32", world)
         workload.frozen = frozen_companions(workload.model, with_task and needs_reference(job), [])
-        return model, choose(job, workload, world).shard_ranks
+        return model, choose(job, workload, world)
     is_sharded = weights is not None and weights.checkpoint.get("format") == SHARDED_FORMAT
     is_large = is_sharded or bool(job.config.model.get("quantize"))
     deferring = is_large and job.config.command == "export" and is_hub_model(job.config.model)
-    return build_model(with_base_dtype(job, weights, "fp32"), info, weights, deferring=deferring), 1
+    return build_model(with_base_dtype(job, weights, "fp32"), info, weights, deferring=deferring), None

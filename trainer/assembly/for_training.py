@@ -7,6 +7,7 @@ from typing import Any
 from torch import nn
 from torch.utils.data import Subset
 
+from trainer.assembly.companions import Records, add_companions
 from trainer.assembly.data import build_source, names_of
 from trainer.assembly.frozen import add_reference, copy_given_model, needs_reference
 from trainer.assembly.memory.workload import Workload, frozen_companions, longest_sample
@@ -40,6 +41,7 @@ class Opened:
     splits: dict[str, OpenSplit]  # by name, such as train or val/news
     data_record: Any  # what the source has held out, for the checkpoints
     workload: Workload  # all that the job's memory depends on
+    companions: Records
 
 
 def open_parts(job: Job, resumed: Weights | None, precision: str, world: World) -> Opened:
@@ -80,10 +82,13 @@ def open_parts(job: Job, resumed: Weights | None, precision: str, world: World) 
     _refuse_unused_training_step(job, parts)
     if job.config.choices.get("lr") == "default":
         _suit_default_rate(job, parts)
+    companions = add_companions(parts, job, checkpoint, precision, world)
     _describe_passes(workload, job, parts, splits["train"], checkpoint)
-    parts.shard_ranks = choose(job, workload, world).shard_ranks
+    need = choose(job, workload, world)
+    parts.shard_ranks = need.shard_ranks
+    parts.gathers_once = need.gathers_once
     add_reference(parts, job, world, copied)
-    return Opened(parts, splits, source.remember(), workload)
+    return Opened(parts, splits, source.remember(), workload, companions)
 
 
 def _starting_weights(config: Config, world: World) -> Weights | None:
@@ -139,6 +144,8 @@ def _refuse_unused_training_step(job: Job, parts: Parts) -> None:
 
 
 def _suit_default_rate(job: Job, parts: Parts) -> None:
+    if rate := parts.task.built_in.needs.learning_rate:
+        job.set_rates({"lr": rate})
     rates, kind = suited_rates(parts.model, job.config)
     if rates:
         job.set_rates(rates)

@@ -105,8 +105,10 @@ def _to_save(value: Any) -> Any:
 
 def review_frozen(parts: Parts, checkpoint: dict[str, Any], world: World) -> dict[str, str]:
     """Return the fingerprints of the task's frozen modules, and refuse others than the checkpoint's."""
-    modules = parts.task.frozen
-    if not modules and not checkpoint.get("frozen"):
+    companions = set(parts.task.built_in.companion_models.values())  # they have records of their own
+    modules = {name: module for name, module in parts.task.frozen.items() if module not in companions}
+    # Another loss of a built-in task may do without the reference.
+    if not modules and not (checkpoint.get("frozen") and parts.task.is_users):
         return {}
     now = world.on_first(
         lambda: {name: deferred.fingerprint([*m.parameters(), *_saved_buffers(m)]) for name, m in modules.items()}

@@ -34,6 +34,7 @@ class Parts:
     # How many ranks share one copy of the model. It is sharded when it is placed on its device.
     shard_ranks: int = field(default=1, kw_only=True)
     sharding: Sharding | None = field(default=None, kw_only=True)
+    gathers_once: bool = field(default=False, kw_only=True)  # a rank has room for the whole model while it generates
 
     def parameters(self) -> dict[str, nn.Parameter]:
         fixed = {parameter for module in self.task.frozen.values() for parameter in module.parameters()}
@@ -69,7 +70,12 @@ class Parts:
 
 
 def build_task(job: Job, info: DataInfo) -> BoundTask:
-    task = build("task", job.config.task, job.given, info=info, run_dir=job.config.run.dir)
+    node = dict(job.config.task)
+    rewards = node.get("rewards")
+    if isinstance(rewards, dict) and rewards.get("_target_") == TARGET:  # the run keeps them as a pickle
+        is_needed = job.config.command not in ("predict", "export", "estimate")
+        node["rewards"] = {**rewards, "run_dir": job.config.run.dir} if is_needed else None
+    task = build("task", node, job.given, info=info, run_dir=job.config.run.dir)
     task = as_task(task)
     if not callable(task):
         raise UserError(f"task._target_={job.config.task['_target_']} cannot be called as task(model, batch, state).")

@@ -3,7 +3,7 @@
 import functools
 import logging
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import replace
 from typing import Any
 
@@ -28,6 +28,7 @@ from trainer.loader.base import Loader
 from trainer.loader.sampler import MicroBatch
 from trainer.loader.seeds import derive, seed_host
 from trainer.parallel.blocks import Recomputing, find_blocks
+from trainer.parallel.own_pace import at_own_pace
 from trainer.parallel.sharding import Sharding
 from trainer.parallel.strategy import compiled
 from trainer.parallel.world import World
@@ -64,7 +65,11 @@ def shard(parts: Parts, job: Job, session: Session) -> None:
 
 
 def prepare_task(
-    parts: Parts, config: Config, session: Session, first_batch: Callable[[int], Any] | None = None
+    parts: Parts,
+    config: Config,
+    session: Session,
+    first_batch: Callable[[int], Any] | None = None,
+    longest: int | None = None,
 ) -> None:
     """Let a built-in task try the model out, and set its modes."""
     world = session.world
@@ -80,14 +85,29 @@ def prepare_task(
         undo=session.cleanup,
         first_batch=first_batch,
         dtype=DTYPES.get(precision, torch.float32),
+        rewarding=functools.partial(_rewarding, world),
+        rank=world.rank,
+        longest=longest,
     )
     if parts.sharding:
         setup.abandon_pass = parts.sharding.abandon_pass
+        setup.at_own_pace = functools.partial(_at_own_pace, parts, world)
     if parts.task.built_in.prepares:
         with world.slow_start(), evaluation_mode(parts.model), torch.no_grad(), autocast(precision, world.device):
             parts.task.built_in.prepare(parts.model, setup)
     if config.command == "train":
         parts.task.built_in.set_modes(parts.model)
+
+
+def _rewarding(world: World, given: str, seed: int) -> AbstractContextManager[None]:
+    seed_host(seed)
+    return world.heartbeat.rewarding(given)
+
+
+def _at_own_pace(parts: Parts, world: World, model: nn.Module, work: Callable[[], Any]) -> Any:
+    assert parts.sharding
+    (sharding,) = (each for each in (parts.sharding, *parts.sharding.companions) if each.model is model)
+    return at_own_pace(sharding, work, parts.gathers_once, world)
 
 
 def compiles_blocks(parts: Parts, config: Config) -> bool:

@@ -25,11 +25,13 @@ from trainer.protocols import Outcome, WholeBatch
 def needs_of(task: Any) -> TaskNeeds | None:
     """Return the needs of a built-in task or of its class, and None for a user's own task."""
     kind = task if isinstance(task, type) else type(task)
-    return kind.needs if issubclass(kind, BuiltInTask) else None
+    return task.needs if issubclass(kind, BuiltInTask) else None
 
 
 def configured_needs(config: Config) -> TaskNeeds | None:
-    return needs_of(locate("task", config.task["_target_"]))
+    target = locate("task", config.task["_target_"])
+    is_built_in = isinstance(target, type) and issubclass(target, BuiltInTask)
+    return target.needs_for(config.task) if is_built_in else needs_of(target)
 
 
 @dataclass
@@ -63,7 +65,8 @@ class BoundTask:
     @functools.cached_property
     def module(self) -> nn.Module:
         """The task if it is a module, and otherwise one that holds the networks that it refers to."""
-        holds = self.is_users or isinstance(self.source, nn.Module) or self.built_in.reference is not None
+        has_models = self.built_in.reference is not None or self.built_in.companion_models
+        holds = self.is_users or isinstance(self.source, nn.Module) or has_models
         return state_of(self.source) if holds else nn.Module()
 
     @property

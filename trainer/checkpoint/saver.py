@@ -32,6 +32,7 @@ class Saver:
             self.writer = CheckpointWriter(*arguments)
         self._last_time = time.monotonic()
         self._shards = ""  # the folder of the last save's shards
+        self.saved_step: int | None = None
 
     def is_due(self, step: int) -> bool:
         return bool(self._config.every_steps and step % self._config.every_steps == 0)
@@ -67,6 +68,7 @@ class Saver:
                 self._shards = self._world.on_first(lambda: f"shards-{progress.step}-{secrets.token_hex(4)}")
             content |= {"format": SHARDED_FORMAT, "shards": {"folder": self._shards, "count": self._shard_count}}
         self._on_writers(lambda: self.writer.start(content, is_best, progress.former_best_step))
+        self.saved_step = progress.step
         self._last_time = time.monotonic()
 
     def wait(self) -> None:

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from torch import nn
 
+from trainer.assembly.companions import companion_outlines
 from trainer.assembly.data import build_source, open_split
 from trainer.assembly.frozen import needs_reference
 from trainer.assembly.memory.needs import GB, USABLE, Need, checkpoint_bytes, describe, host_bytes, in_gb, needs, table
@@ -19,6 +20,7 @@ from trainer.assembly.memory.workload import (
 from trainer.assembly.model import build_outline, with_base_dtype
 from trainer.assembly.parts import build_task
 from trainer.assembly.strategy import advice, as_trained, best_of
+from trainer.assembly.task import configured_needs
 from trainer.config.job import Job
 from trainer.config.options import is_hub_model, is_option
 from trainer.config.schema import LEAST_AUTO_BATCH
@@ -61,15 +63,19 @@ def workload_of(job: Job, precision: str, hardware: Hardware) -> Workload:
         config.with_settled({"batch_size": batch_size_for(len(split)) if split else LEAST_AUTO_BATCH}),
         expected_style(config, precision, hardware.on_gpu),
         hardware,
-        frozen=frozen_companions(model, needs_reference(job), _teachers(job, info)),
+        frozen=frozen_companions(model, needs_reference(job), _teachers(job, info, precision)),
         longest=longest_sample(config, model, split) if split else longest_allowed(config, model),
         has_lengths=split is not None and split.sample_lengths is not None,
         input_shape=info.input_shape,
     )
 
 
-def _teachers(job: Job, info: DataInfo) -> list[nn.Module]:
-    return [] if is_option("task", job.config.task) else list(build_task(job, info).frozen.values())
+def _teachers(job: Job, info: DataInfo, precision: str) -> list[nn.Module]:
+    needs = configured_needs(job.config)
+    if is_option("task", job.config.task) and not (needs and needs.scoring):  # others may need the data to be built
+        return []
+    task = build_task(job, info)
+    return [*task.frozen.values(), *companion_outlines(task.built_in, job, precision)]
 
 
 def _report(job: Job, precision: str, hardware: Hardware) -> None:
@@ -99,6 +105,9 @@ def _conclude(job: Job, workload: Workload, need: Need) -> None:
         log.info(f"It takes more than {USABLE:.0%} of the memory, and so may run out. {advice(job, workload)}")
     passes = f": {describe(need.passes)}" if workload.longest else ""
     log.info("distributed.strategy=%s would choose %s%s.", job.config.distributed.strategy, need.strategy, passes)
+    if need.sampling.tokens:
+        cache = f"up to {need.sampling.tokens:,} tokens at once, and takes {in_gb(need.sampling.memory)} GB"
+        log.info("Sampling holds %s of the memory that the passes use afterwards.", cache)
     at_start, saving = host_bytes(workload, need)
     log.info(f"A node's host needs {in_gb(at_start)} GB more at the start, and {in_gb(saving)} GB while it saves.")
     size = checkpoint_bytes(workload)

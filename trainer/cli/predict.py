@@ -75,7 +75,7 @@ def _given_inputs(job: Job, parts: Trained, dataset: Any, collate: Any) -> RawIn
 
 
 def _show_answer(row: Row) -> None:
-    shown = next((row[name] for name in ("entities", "output", "vector", "error") if name in row), None)
+    shown = next((row[name] for name in ("entities", "output", "vector", "reward", "error") if name in row), None)
     log.info("%s", shown if isinstance(shown, str) else json.dumps(shown, ensure_ascii=False))
 
 

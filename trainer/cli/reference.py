@@ -58,6 +58,10 @@ SHARED = {
         "target_key": "the target's key in such a batch; null: found by its name",
         "aux_weight": "in training, the weight of the loss of a model's auxiliary head",
         "ignore_extras": "leave out the samples' weights and a model's own loss, which are otherwise refused",
+        "rewards": "functions, exact_match or reward models that score generated answers at each validation",
+        "reward_weights": "a weight for each of the rewards; null: 1 each",
+        "max_new_tokens": "the most tokens of an answer that the model samples",
+        "sampler": "a function that samples in the trainer's place, as in my.sample",
     },
 }
 

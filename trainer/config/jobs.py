@@ -20,7 +20,7 @@ from trainer.config.relocation import relocated
 from trainer.config.schema import GROUPS, flatten, require_local
 from trainer.config.validation import resolve, to_config
 from trainer.errors import UserError, first_line
-from trainer.given import TARGET, Given
+from trainer.given import REWARDS, TARGET, Given
 from trainer.migrations import migrated_config
 from trainer.storage.files import open_text, read_json
 from trainer.storage.run_folder import RunFolder
@@ -154,10 +154,14 @@ def _refuse_settings_of_objects(flat: dict[str, Any], overrides: dict[str, Any],
     for part in passed:
         group = part.partition(".")[0]
         stray = [key for key in overrides if key.startswith(f"{part}.") and key[len(part) + 1 :] not in _RECORDED]
-        if part in given.objects and group in GROUPS and overrides.get(group) not in ("custom", "chats"):
+        if (
+            part in given.objects.keys() - {REWARDS}
+            and group in GROUPS
+            and overrides.get(group) not in ("custom", "chats")
+        ):
             stray.append(group)
         if part in given.objects and flat.get(f"{part}._target_") != TARGET:
-            stray.append(f"{part}._target_")
+            stray.append(part if part == REWARDS else f"{part}._target_")
         if stray:
             raise UserError(f"{stray[0]} has no effect, since {part} is an object of a Python call. Leave it out.")
 

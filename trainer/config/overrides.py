@@ -14,7 +14,7 @@ from hydra.errors import HydraException
 
 from trainer.config.environment import without_secrets
 from trainer.errors import UserError
-from trainer.given import TARGET, Given
+from trainer.given import REWARDS, TARGET, Given
 
 _HYDRA_ONLY_FLAGS = ("--hydra-help", "--info", "-i", "--version", "--shell-completion", "-sc")
 
@@ -110,13 +110,15 @@ def parse(argv: list[str], given: Given | None = None) -> Arguments:
 def _recording(given: Given) -> Iterator[Setting]:
     """Yield the settings that record in the config which parts were passed as Python objects."""
     for group in ("model", "data", "task"):
-        if any(key.split(".")[0] == group for key in given.objects):
+        if any(key.split(".")[0] == group for key in given.objects.keys() - {REWARDS}):
             yield Setting("", group, "custom", implied=True)
     for key in given.objects:
         node = {"_target_": TARGET, "name": key, "run_dir": None}
         (section, _, name) = key.partition(".")
         if section == "metrics":  # a metric's name may hold a dot, as f0.5 does
             yield Setting("++", section, {name: node})
+        elif key == REWARDS:  # it may replace a list
+            yield Setting("++", key, node)
         else:
             yield from (Setting("++", f"{key}.{name}", value) for name, value in node.items())
 

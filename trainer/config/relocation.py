@@ -22,7 +22,7 @@ def relocated(stored: Tree, folder: str) -> Tree:
         moved = counterpart(value, former, folder)
         return moved if _exists(moved) else value
 
-    return {**stored, "model": follow(stored.get("model")), "data": follow(stored.get("data"))}
+    return {**stored, **{group: follow(stored.get(group)) for group in ("model", "data", "task")}}
 
 
 def counterpart(path: str, former_folder: str, folder: str) -> str:

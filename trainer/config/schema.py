@@ -15,11 +15,17 @@ GROUPS = ("model", "data", "task", "optimizer", "schedule")
 PREPROCESSING_KEYS = ("data.size", "data.resize", "data.interpolation", "data.mean", "data.std", "data.range")
 SPLITS = ("train", "val", "test")
 # What a task wants to be given for each sample. A plain text, since runs store it.
-TargetKind = Literal["class", "labels", "number", "text", "preference", "sequence", "tags", "vector", "unstated"]
+TargetKind = Literal[
+    "class", "labels", "number", "text", "preference", "ranking", "prompt", "sequence", "tags", "vector", "unstated"
+]
+PAIR_KINDS = ("preference", "ranking")  # a chosen and a rejected answer: for a language model, and for a reward model
+LANGUAGE_KINDS = ("text", "preference", "prompt")  # those of a causal language model
 TARGET_KINDS: tuple[TargetKind, ...] = ("class", "labels", "number", "text")  # those that any table can give
 # Other kinds of target, each with the option of `data` that reads it.
 DATA_OF_KINDS: dict[TargetKind, str] = {
     "preference": "chats",
+    "ranking": "chats",
+    "prompt": "chats",
     "sequence": "text_pairs",
     "tags": "tagged_words",
     "vector": "text_tuples",
@@ -319,6 +325,10 @@ def require(holds: bool, key: str, value: object, expected: str) -> None:
 
 def require_int(key: str, value: object, least: int) -> None:
     require(type(value) is int and value >= least, key, value, f"a whole number of at least {least}")
+
+
+def require_positive(key: str, value: Any) -> None:
+    require(type(value) in (int, float) and 0 < value < float("inf"), key, value, "a number above 0")
 
 
 def require_fraction(key: str, value: object) -> None:

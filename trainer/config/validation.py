@@ -15,7 +15,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from trainer.config.composition import CONFIG_DIR, Tree
 from trainer.config.environment import with_variables_kept
-from trainer.config.options import is_built_in, is_hub_model
+from trainer.config.options import is_built_in, is_hub_model, is_option
 from trainer.config.schema import SPLITS, Config, flatten, is_url, named_sets
 from trainer.config.value_checks import check
 from trainer.errors import UserError, first_line, suggest
@@ -35,9 +35,19 @@ def resolve(tree: Tree) -> Tree:
     if isinstance(resolved.get("data"), dict):
         _resolve_paths(resolved["data"])
     model = resolved.get("model")
-    if isinstance(model, dict) and is_hub_model(model) and os.path.isdir(os.path.expanduser(str(model.get("name")))):
-        model["name"] = _absolute(model["name"])
+    if isinstance(model, dict) and is_hub_model(model) and "name" in model:
+        model["name"] = _absolute_if_folder(model["name"])
+    task = resolved.get("task")
+    if isinstance(task, dict) and is_option("task", task):
+        task.update({key: _absolute_if_folder(task[key]) for key in ("teacher", "rewards") if key in task})
     return resolved
+
+
+def _absolute_if_folder(name: Any) -> Any:
+    """Any other name is that of a model on the hub, or of a function."""
+    if isinstance(name, list):
+        return list(map(_absolute_if_folder, name))
+    return _absolute(name) if os.path.isdir(os.path.expanduser(str(name))) else name
 
 
 def _resolve_paths(data: Tree) -> None:

@@ -1,4 +1,4 @@
-"""data=chats: conversations, texts or preference pairs, from files, datasets or streams."""
+"""data=chats: conversations, texts, preference pairs or prompts, from files, datasets or streams."""
 
 import datetime
 import functools
@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from trainer.config.schema import SPLITS, require
+from trainer.config.schema import PAIR_KINDS, SPLITS, require
 from trainer.data.record_source import TableSource, row_name
 from trainer.errors import UserError, some
 from trainer.formats.cells import Dialect, Notes, names_in
@@ -35,11 +35,13 @@ from trainer.text.chat.layouts import (
     Row,
     is_conversation,
     lack_of,
+    margin_of,
     questions_of,
     read_example,
     use_extras,
 )
 from trainer.text.chat.messages import truth_of
+from trainer.text.chat.prompts import read_prompt
 from trainer.text.chat.tokenized import ChatSamples, ChatStream, write_samples
 from trainer.text.tokenizer import Tokenizing
 
@@ -60,7 +62,9 @@ class Chats(TableSource):
     traits = SourceTraits(usual_length=USUAL_LENGTH, gives_chats=True)
 
     def __post_init__(self) -> None:
-        self._wants_pairs = self.target_kind == "preference"
+        self._kind = self.target_kind
+        self._wants_pairs = self._kind in PAIR_KINDS
+        self._keeps_cells = False
         self._inputs = names_in(self.input)
         # The base class sees a table with one column of text, the example.
         self.target_kind = "text"
@@ -70,6 +74,8 @@ class Chats(TableSource):
         require(self.train_on in choices, "data.train_on", self.train_on, f"one of {', '.join(choices)}")
         require_switches(packing=self.packing, ignore_extras=self.ignore_extras)
         require(not (self._wants_pairs and self.target), "data.target", self.target, "null for preference pairs")
+        is_usual = self._kind not in ("prompt", "ranking") or self.train_on == "assistant"
+        require(is_usual, "data.train_on", self.train_on, "left as it is, since this task scores no given tokens")
         self._date = datetime.date.today().isoformat()
         self._is_dated = False  # whether the template writes the date into the text
         self._keeps_template = False
@@ -83,20 +89,29 @@ class Chats(TableSource):
     def remember(self) -> dict[str, Any] | None:
         return {**(super().remember() or {}), **({"date": self._date} if self._is_dated else {})}
 
+    def keep_questions(self) -> None:
+        self._keeps_cells = True
+
     def columns(self) -> Columns:
-        return Columns(("example",), (), "text", "")
+        return Columns(("example", "cells") if self._keeps_cells else ("example",), (), "text", "")
 
     def scan_options(self) -> Any:
-        return *super().scan_options(), self._inputs, self.target, self._wants_pairs, self.train_on, self.ignore_extras
+        return *super().scan_options(), self._inputs, self.target, self._kind, self.train_on, self.ignore_extras
 
     def _example(self, row: Row) -> Example:
-        example = read_example(row, self._inputs, next(iter(names_in(self.target)), None), self._wants_pairs)
+        target = next(iter(names_in(self.target)), None)
+        if self._kind == "prompt":  # its other columns are for the rewards
+            return read_prompt(row, self._inputs, target)
+        example = read_example(row, self._inputs, target, self._wants_pairs)
+        if self._kind == "ranking":
+            example["margin"] = margin_of(row)
         if not self.ignore_extras:
             use_extras(row, example, has_named_columns=bool(self._inputs or self.target))
         return example
 
-    def _example_in(self, dataset: Any, cells: Any) -> Example:
-        return self._example(_row_of(dataset, cells))
+    def _example_in(self, dataset: Any, cells: Any) -> tuple[Example, str | None]:
+        row = _row_of(dataset, cells)
+        return self._example(row), _as_json(row) if self._keeps_cells else None
 
     def scan(self, files: list[Path], columns: Columns, notes: Notes) -> Iterator[Record]:
         for number, path in enumerate(files):
@@ -117,17 +132,18 @@ class Chats(TableSource):
                 row = _row_of(dataset, cells)
                 example = self._example(row)
                 text = json.dumps(example)
+                texts = [text, _as_json(row)] if self._keeps_cells else [text]
             except (BadSample, TypeError) as error:
                 raise UserError(f"{row_name(path, number)}: {error}") from None
             unread.update(dict.fromkeys(row.unread()))
-            if "label" in row.unread():
+            if "label" in row.unread() and self._kind != "prompt":
                 verdicts.add(truth_of(row.cells["label"]))
             place = file, number, is_conversation(example)  # a table has no use for the third number
             lack = lack_of(example, self.train_on)
             yield Record(
                 row_name(path, number),
                 place,
-                texts=[text],
+                texts=texts,
                 targets=[],
                 identity=[text],
                 lacks=lack,
@@ -140,7 +156,8 @@ class Chats(TableSource):
                 f"learn from, {OR_IGNORE}"
             )
         if unread:
-            notes.remarks.append(f"these columns of {path.name} are not used: {some(unread, 8)}")
+            use = "are only given to the rewards" if self._keeps_cells else "are not used"
+            notes.remarks.append(f"these columns of {path.name} {use}: {some(unread, 8)}")
 
     def read_records(self, split: str) -> Records:
         dataset = getattr(self, split)
@@ -162,23 +179,28 @@ class Chats(TableSource):
         return None if rows is None or _names_files(rows) else as_stream(split, rows, None)
 
     def describe(self, preferred: Mapping[str, Any]) -> DataInfo:
+        return DataInfo(
+            classes=["reward"] if self._kind == "ranking" else None, preprocessing=self._template(preferred)
+        )
+
+    def _template(self, preferred: Mapping[str, Any]) -> dict[str, str]:
         """If the data has conversations, `chat_template` holds the user's template, or is empty for the model's."""
         has_data = any(map(self.is_given, SPLITS))
         is_indexed = has_data and self._stream(self.first_split()) is None
         if is_indexed and not self.records(self.first_split()).arrays["places"][2::3].any():
             return self._without_conversations()
         if self._keeps_template and "chat_template" in preferred:
-            return DataInfo(preprocessing={"chat_template": preferred["chat_template"]})
-        return DataInfo(preprocessing={"chat_template": self._template_text()})
+            return {"chat_template": preferred["chat_template"]}
+        return {"chat_template": self._template_text()}
 
-    def _without_conversations(self) -> DataInfo:
+    def _without_conversations(self) -> dict[str, str]:
         if self.chat_template:
             raise UserError("data.chat_template has no effect, since the data has no conversations. Leave it out.")
-        log.info(
-            "the data has no conversations, so no chat template is applied. To make questions and answers of two "
-            "columns, name them in data.input and data.target."
-        )
-        return DataInfo()
+        remedy = "To make questions and answers of two columns, name them in data.input and data.target."
+        if self._kind == "prompt":
+            remedy = "To make each prompt a user's message, set data.input=prompt."
+        log.info("the data has no conversations, so no chat template is applied. %s", remedy)
+        return {}
 
     def _template_text(self) -> str:
         if self.chat_template is None:
@@ -231,7 +253,7 @@ class Chats(TableSource):
             longest = replace(encoder.tokenizing, max_length=info.tokenizer.model_max_length)
             tokens = self._tokens(records, Encoder(longest, self.train_on, encoder.date, window=limit))
             limit = longest.max_length
-        samples = ChatSamples(selection, records, tokens, info.tokenizer) if "rows" in tokens else None
+        samples = ChatSamples(selection, records, tokens, encoder) if "rows" in tokens else None
         if split == "train" or not self._holdout.divides(split):
             if not samples:
                 raise UserError(f"no sample of data.{split} fits in {limit} tokens. Raise data.max_length.")
@@ -281,6 +303,13 @@ def _row_of(dataset: Any, cells: Any) -> Row:
             for name, cell in cells.items()
         }
     return Row(cells)
+
+
+def _as_json(row: Row) -> str:
+    try:
+        return json.dumps(row.as_given)
+    except TypeError as error:
+        raise BadSample(f"a reward can be given only numbers, texts, lists and dicts ({error}).") from None
 
 
 def _names_files(value: Any) -> bool:

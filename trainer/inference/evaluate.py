@@ -5,6 +5,7 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
+from trainer.assembly.companions import add_companions
 from trainer.assembly.data import build_source, names_of, open_given
 from trainer.assembly.for_inference import find_weights, load_trained
 from trainer.assembly.frozen import add_reference, copy_given_model, review_frozen
@@ -46,6 +47,7 @@ def evaluate(job: Job, session: Session, dataset: Any = None, collate: Any = Non
     config = parts.config
     world = session.world
     saved = weights.checkpoint if weights else {}
+    add_companions(parts, job, saved, session.precision(config), world)
     add_reference(parts, job, world, copied)
     review_frozen(parts, {} if "task" in job.given.objects else saved, world)
     if dataset is None:
@@ -66,6 +68,8 @@ def evaluate(job: Job, session: Session, dataset: Any = None, collate: Any = Non
         world=world,
         is_task_new="task" in job.given.objects,
     )
+    if saved.get("steps_per_epoch"):
+        evaluator.stand_at(saved.get("step") or 0, saved["steps_per_epoch"])
     results: dict[str, Any] = {"weights": weights and weights.source, "step": saved.get("step")}
     scores: dict[str, Any] = {}
     tallies = {}

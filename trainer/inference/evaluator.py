@@ -24,8 +24,10 @@ from trainer.errors import UserError, some
 from trainer.inference.fingerprint import fingerprint
 from trainer.inference.groups import Groups
 from trainer.inference.metrics import StatefulMetrics
+from trainer.interfaces.rollouts import Moment, Prompts
 from trainer.loader.base import Loaded, Loader, load, seed_micro_batch
 from trainer.loader.sampler import MicroBatch, evaluation_batch_size, evaluation_micro_batches
+from trainer.loader.seeds import derive
 from trainer.loader.split import OpenSplit
 from trainer.loader.stream import StreamLoader
 from trainer.parallel.buffers import Buffers
@@ -64,6 +66,7 @@ class _Share:
 
     sums: dict[str, Any] = field(default_factory=lambda: defaultdict(float))
     per_sample: list[tuple[int, dict[str, Any]]] = field(default_factory=list)  # by each batch's first sample
+    examined: list[tuple[int, list[Any]]] = field(default_factory=list)  # the examiner's records, likewise
     unreadable: list[str] = field(default_factory=list)
     samples: int = 0
     fingerprint: int = 0
@@ -99,8 +102,14 @@ class Evaluator:
         self._groups = Groups(parts, size, world) if isinstance(parts.task.source, WholeBatch) else None
         self._arrange = parts.arranger()
         self.fingerprint = 0  # of the split that was scored last
+        self._examiner = parts.task.built_in.examiner
+        self._moment = Moment()
         self._has_begun = False
         self._is_shared = True  # each rank scores a share of the samples, and not all of them
+
+    def stand_at(self, step: int, epoch_steps: int) -> None:
+        """Say after which step the weights are scored, for reward functions that go by it."""
+        self._moment = Moment(step, self._config.train.total_steps(epoch_steps), step / epoch_steps)
 
     def score(
         self,
@@ -226,7 +235,12 @@ class Evaluator:
         share.fingerprint += _fingerprint(loader, loaded)
         world.marks.record("evaluation")
         seed_micro_batch(loaded.micro_batch, world)
-        batch = loader.finish(world.upload(self._arrange(loaded.batch)))
+        batch = loaded.batch
+        if self._examiner:
+            with world.slow_start() if is_first else nullcontext():
+                batch, records = self._examine(self._prompts(loaded))
+            share.examined.append((int(loaded.micro_batch.samples[0]), records))
+        batch = loader.finish(world.upload(self._arrange(batch)))
         is_checked = self._mean_check.is_due
         if is_checked:
             self._mean_check.before_forward(batch, len(loaded.samples))
@@ -240,6 +254,15 @@ class Evaluator:
             self._mean_check.after_backward()
         recurrent.after(loaded.micro_batch, recurrent.cleaned(outcome.state))
         return outcome
+
+    def _prompts(self, loaded: Loaded) -> Prompts:
+        """A prompt has the same noise in every validation, so that only the model makes a difference."""
+        return Prompts(loaded.batch, [derive(self._config.seed, "answer", int(index)) for index in loaded.samples])
+
+    def _examine(self, prompts: Prompts | None) -> tuple[Any, list[Any]]:
+        assert self._examiner
+        with autocast(self.precision, self.world.device):
+            return self._examiner.examine(self._model, prompts, self._moment)
 
     def _ends_group(self, loaded: Loaded, loader: Loader) -> bool:
         if loader.split.is_stream:
@@ -271,6 +294,8 @@ class Evaluator:
             if loaded:
                 yield loaded
             if not loaded or loaded.batch is None:
+                if self._examiner:
+                    self._examine(None)
                 with padding.applied(), self._stateful.unchanged(), autocast(self.precision, world.device):
                     batch = loader.finish(padding.batch())
                     if self._groups:
@@ -304,6 +329,9 @@ class Evaluator:
         batches = sorted((pair for share in shares for pair in share.per_sample), key=lambda pair: pair[0])
         per_sample = {name: _joined([own[name] for _, own in batches]) for name in (batches[0][1] if batches else ())}
         means.update({str(name): float(value) for name, value in self._task.summarize(means, per_sample).items()})
+        if self._examiner:
+            examined = sorted((pair for share in shares for pair in share.examined), key=lambda pair: pair[0])
+            means.update(self._examiner.summarize([record for _, records in examined for record in records]))
         reported = {name: value for name, value in means.items() if not name.startswith("_")}
         return {**reported, "count": int(count) if count.is_integer() else count}
 

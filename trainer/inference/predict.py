@@ -123,35 +123,43 @@ class _Answering:
         move(self._parts, self._session.world)
         prepare_task(self._parts, self._parts.config, self._session)
 
-    def turns(self, batch_size: int) -> Iterator[list[tuple[Any, Row]]]:
+    def turns(self, batch_size: int) -> Iterator[range]:
         world = self._session.world
         for turn in range(ceil_div(self.count, batch_size * world.size)):
-            # The batches and their seeds are the same on any number of ranks, and so are the answers.
+            # The batches are the same on any number of ranks, so they round alike. Only beams draw from this seed.
             start = (turn * world.size + world.rank) * batch_size
-            questions = [self._inputs.question(index) for index in range(start, min(start + batch_size, self.count))]
             seed_micro_batch(MicroBatch(0, 0, None, derive(self._parts.config.seed, "answers", start)), world)
-            yield questions
+            yield range(start, min(start + batch_size, self.count))
 
-    def rows(self, turn: list[tuple[Any, Row]]) -> list[Row]:
+    def rows(self, turn: range) -> list[Row]:
         parts = self._parts
         predictor = parts.task.built_in.predictor
         assert predictor
         rows = []
         asked = []
-        for question, row in turn:
+        seeds = []
+        for index in turn:
+            question, row = self._inputs.question(index)
             rows.append(row)
             try:
                 asked.append(predictor.ask(question))
+                seeds.append(derive(parts.config.seed, "answer", index))
             except BadSample as error:
                 row["error"] = str(error)
             except LookupError as error:
                 raise UserError(f"the input {error.args[0]}") from None
         if not asked and parts.sharding:  # the other ranks need this one's share of the weights
             asked.append(predictor.ask("a"))
+            seeds.append(0)
         if not asked:
             return rows
-        answers = iter(parts.task.around(functools.partial(predictor.answer, parts.model, asked)))
-        return [row if "error" in row else row | next(answers) for row in rows]
+        answers = iter(parts.task.around(functools.partial(predictor.answer, parts.model, asked, seeds)))
+        return [row if "error" in row else _joined(row, next(answers)) for row in rows]
+
+
+def _joined(row: Row, answer: Row) -> Row:
+    """A column of the input is kept, even if the answer has one of its name."""
+    return {f"input_{name}" if name in answer else name: cell for name, cell in row.items()} | answer
 
 
 @dataclass

@@ -63,6 +63,10 @@ class BuiltInSource(ABC):
         """Read the rows of a caller's dataset as those of a file. Only a source that `gives_chats` is asked."""
         return dataset
 
+    def keep_questions(self) -> None:
+        """Have each batch bring its `questions`: the prompts, with the cells of their rows. This comes first of all."""
+        raise UserError("this task has the model answer prompts, and so needs data=chats. Start from experiment=sft.")
+
     def is_given(self, split: str) -> bool:
         """Whether the user has named data for this split. Only a source with a key for each split is asked."""
         return True

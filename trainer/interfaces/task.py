@@ -1,14 +1,15 @@
 """What a built-in task can tell the core and ask of it, beyond `trainer.protocols.Task`."""
 
-from collections.abc import Callable, Iterable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Protocol
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 import torch
 from torch import nn
 
 from trainer.config.schema import Config, TargetKind
+from trainer.interfaces.rollouts import Examiner, OnPolicy, RolloutSize
 
 
 class TuningImitation(Protocol):
@@ -36,6 +37,18 @@ class TaskNeeds:
     reference: bool = False  # whether it compares the model with a frozen copy from the run's start
     raw_inputs: bool = False  # whether command=predict gives it texts and rows, through its `predictor`
     scoring: TokenScoring | None = None  # if it scores a causal language model's tokens without holding all logits
+    rollouts: RolloutSize | None = None  # if it trains on the model's own answers to prompts
+    questions: bool = False  # whether each sample must come with its prompt and the cells of its row
+    learning_rate: float | None = None  # a default in place of the recipe's
+
+
+class Companion(NamedTuple):
+    """A published model that a task works with and never trains, such as a teacher."""
+
+    role: str  # what the task knows it by
+    key: str  # the setting that names it
+    name: str  # a folder, or a name on the hub
+    target: TargetKind
 
 
 @dataclass
@@ -50,6 +63,12 @@ class Setup:
     first_batch: Callable[[int], Any] | None = None  # given a number, returns so many validation samples as a batch
     dtype: torch.dtype = torch.float32  # of the products; `prepare` runs under autocast
     abandon_pass: Callable[[], None] = lambda: None  # after an error in a pass, lets a sharded model begin another
+    # Does work in which the ranks call this model unequally often, without gradients. All ranks must call it.
+    at_own_pace: Callable[[nn.Module, Callable[[], Any]], Any] = lambda _model, work: work()
+    # Within its block the host's generators have this seed, and a verdict shows the text as a reward's input.
+    rewarding: Callable[[str, int], AbstractContextManager[Any]] = lambda _given, _seed: nullcontext()
+    rank: int = 0
+    longest: int | None = None  # the tokens of the longest training sample, if they are known
 
     @property
     def tunes(self) -> bool:
@@ -74,8 +93,8 @@ class Predictor(Protocol):
     def ask(self, question: Any) -> Any:
         """Turn one raw input into what `answer` takes."""
 
-    def answer(self, model: Any, inputs: list[Any], /) -> list[dict[str, Any]]:
-        """Return a row of results for each input."""
+    def answer(self, model: Any, inputs: list[Any], seeds: list[int], /) -> list[dict[str, Any]]:
+        """Return a row of results for each input. Whatever is drawn for an input follows from its seed."""
 
 
 class InputReader(Protocol):
@@ -88,12 +107,24 @@ class InputReader(Protocol):
 class BuiltInTask:
     """The base of the tasks in `trainer.tasks`. Its defaults do nothing, and stand in for a user's own task."""
 
-    needs: ClassVar[TaskNeeds] = TaskNeeds()
+    needs: TaskNeeds = TaskNeeds()
     monitor: ClassVar[str] = "auto"  # the metric that chooses best.pt, if it is not the usual one
-    # `prepare` may set these two. With no predictor, command=predict calls the model on samples of the data.
+    # `prepare` may set these four. With no predictor, command=predict calls the model on samples of the data.
     tuning: Tuning | None = None
     predictor: Predictor | None = None
+    on_policy: OnPolicy | None = None  # it must be set if `needs` has rollouts
+    examiner: Examiner | None = None
     reference: nn.Module | None = None  # the copy that `needs` asks for; a model with adapters turns them off instead
+    companion_models: Mapping[str, nn.Module] = {}  # those that `companions` asks for, by their roles
+
+    @classmethod
+    def needs_for(cls, settings: Mapping[str, Any]) -> TaskNeeds:
+        """Return the needs of a task that is built with these `task` keys."""
+        return cls.needs
+
+    def companions(self) -> list[Companion]:
+        """Name the published models that the task needs for training and for evaluation."""
+        return []
 
     @property
     def is_users(self) -> bool:

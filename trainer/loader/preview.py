@@ -6,10 +6,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from trainer.config.schema import LANGUAGE_KINDS, PAIR_KINDS
 from trainer.interfaces.split import LOSS_MASKS
 from trainer.loader.base import Loader
 from trainer.loader.sampler import MicroBatch
 from trainer.protocols import IGNORED_LABEL, DataInfo
+
+_HEADINGS = {
+    "prompt": "The model goes on from the end of each prompt, and the loss falls on what it writes.",
+    "ranking": "The model reads each text whole, and its answer stands between ⟦ and ⟧.",
+}
 
 
 def first_batch(loader: Loader, count: int) -> Any:
@@ -20,11 +26,11 @@ def preview(batch: Any, info: DataInfo, kind: str) -> str | None:
     """`kind` is that of the target. Return None if the batch has no tokens."""
     if info.tokenizer is None or not isinstance(batch, Mapping) or getattr(batch.get("input_ids"), "ndim", 0) != 2:
         return None
-    lines = ["The loss falls on what stands between ⟦ and ⟧."]
+    lines = [_HEADINGS.get(kind, "The loss falls on what stands between ⟦ and ⟧.")]
     for number in range(len(batch["input_ids"])):
         row = {name: values[number].tolist() for name, values in batch.items() if hasattr(values, "tolist")}
         name = f"sample {number + 1}"
-        if kind == "preference":
+        if kind in PAIR_KINDS:
             name = f"pair {number // 2 + 1}, {'rejected' if number % 2 else 'chosen'}"
         shown = _shown(row, info, kind)
         lines.append(f"--- {name}: {shown.tokens} tokens, {shown.scored} scored\n{shown.text}")
@@ -45,7 +51,7 @@ def _shown(row: dict[str, Any], info: DataInfo, kind: str) -> _Shown:
     if kind == "sequence":
         targets = [label for label in labels if label != IGNORED_LABEL]
         return _Shown(f"{decode(tokens)}\n⟦{decode(targets)}⟧", len(tokens) + len(targets), len(targets))
-    if kind not in ("text", "preference", "tags"):
+    if kind not in (*LANGUAGE_KINDS, *PAIR_KINDS, "tags"):
         target = info.classes[labels] if info.classes and type(labels) is int else labels
         return _Shown(f"{decode(tokens)} ⟦{target}⟧", len(tokens), 0)
     for mask in filter(None, map(row.get, LOSS_MASKS)):

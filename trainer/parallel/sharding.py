@@ -81,7 +81,7 @@ class Sharding:
         """The model is on the host, and its matrices may be placeholders. `shard_ranks` ranks hold one copy of it."""
         if lazy := [name for name, parameter in model.named_parameters() if nn.parameter.is_lazy(parameter)]:
             raise UserError(f"{some(lazy, 2)} is lazy, and so has no shape to shard yet. Give its layer the sizes.")
-        self._model = model
+        self.model = model
         self._precision = precision
         self._world = world
         self._config = config
@@ -89,6 +89,7 @@ class Sharding:
         self.number = world.rank % shard_ranks  # which of the shares this rank holds
         self.is_training_pass = False
         self._is_inside = False  # of a call of `gathered`
+        self._is_whole = False  # all units are gathered, so a call needs no other rank
         self.on_gathered: Callable[[nn.Parameter, nn.Parameter], object] = lambda _sharded, _whole: None
         self.companions: list[Sharding] = []  # those of the frozen modules that a pass also calls
         self._own: dict[Tensor, nn.Parameter] = {}
@@ -96,12 +97,12 @@ class Sharding:
 
     def apply(self, restores: bool) -> None:
         """Shard the model and move it to the device. With `restores`, `close` gives it its former self back."""
-        model = self._model
+        model = self.model
         world = self._world
         device = self._world.device
         if restores:
             self._undo.callback(_restore, {module: (type(module), _attributes(module)) for module in model.modules()})
-        units = units_of(model, self._config.distributed.blocks)
+        self._units = units = units_of(model, self._config.distributed.blocks)
         self.root = _Root(model)
         names = {module: name for name, module in model.named_modules()}
         places = [*(names[unit] for unit in units), "the start of a pass"]
@@ -124,7 +125,9 @@ class Sharding:
         if self.can_skip_parameters:  # or ranks that use other parameters of a block would add up unrelated gradients
             self.root.set_reduce_scatter_unused_params(True)  # type: ignore[operator]
         self._undo.enter_context(no_partial_numbers())
-        self._undo.enter_context(forward_replaced(model, functools.partial(self._call, model.forward)))
+        # `generate` passes positions only to a forward whose signature has them.
+        forward = functools.update_wrapper(functools.partial(self._call, model.forward), model.forward)
+        self._undo.enter_context(forward_replaced(model, forward))
 
     def _make_mesh(self) -> Any:
         from torch.distributed.device_mesh import DeviceMesh
@@ -182,12 +185,14 @@ class Sharding:
             reshard_after_forward=unit not in self._kept,
         )
         # It must come before FSDP's own hook, which starts the all-gather.
-        unit.register_forward_pre_hook(
-            lambda *_: self._lockstep.reach(place) if self._is_inside else None, prepend=True
-        )
+        unit.register_forward_pre_hook(lambda *_: self._reach(place), prepend=True)
         compat.around_exchanges(unit, self._world.exchanging)
         if is_lookup:  # its backward pass does not read the table
             unit.set_unshard_in_backward(False)
+
+    def _reach(self, place: int) -> None:
+        if self._is_inside and not self._is_whole:
+            self._lockstep.reach(place)
 
     def _announce(self, sharded: list[Slot]) -> None:
         """Tell `on_gathered` which whole parameter stands for each sharded one in this pass."""
@@ -215,6 +220,24 @@ class Sharding:
             for unit in self._kept:
                 unit.reshard()
         return result
+
+    @contextmanager
+    def whole(self) -> Iterator[None]:
+        """Gather every unit once, for passes without gradients. All ranks must enter it, within `gathered`."""
+        units: list[Any] = self._units
+        for unit in units:
+            unit.set_reshard_after_forward(False, recurse=False)
+            with self._world.exchanging():
+                unit.unshard()
+        self._is_whole = True
+        try:
+            yield
+        finally:
+            self._is_whole = False
+            for unit in units:
+                unit.set_reshard_after_forward(unit not in self._kept, recurse=False)
+                unit.reshard()
+            compat.forget_forward_order(self.root)
 
     def abandon_pass(self) -> None:
         """Forget a pass that an error has ended halfway. This calls no collective."""

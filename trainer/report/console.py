@@ -16,6 +16,10 @@ def format_metrics(metrics: dict[str, float]) -> str:
     return ", ".join(f"{name} {_number(value)}" for name, value in metrics.items())
 
 
+def format_speed(speed: float) -> str:
+    return f"{speed:,.0f}" if speed >= 10 else f"{speed:.2g}"
+
+
 def progress_bar(total: int, unit: str, shown: bool) -> "tqdm[Any]":
     """A bar on a terminal, and nothing elsewhere."""
     return tqdm(total=total, unit=unit, disable=None if shown else True, leave=False, dynamic_ncols=True)
@@ -51,8 +55,10 @@ class Console:
 
     def training(self, step: int, tags: dict[str, float]) -> None:
         figures = f"loss {tags['train/loss']:.4f}, lr {tags['train/lr']:.3g}"
+        if "train/reward" in tags:  # the loss of reinforcement learning stays near 0, however well it goes
+            figures = f"reward {tags['train/reward']:.4g}, {figures}"
         if speed := tags.get("train/samples_per_second"):
-            figures += f", {speed:,.0f} samples/s"
+            figures += f", {format_speed(speed)} samples/s"
         if speed := tags.get("train/tokens_per_second"):
             figures += f", {speed:,.0f} tokens/s"
         if share := tags.get("train/share_of_peak"):

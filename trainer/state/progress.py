@@ -60,6 +60,8 @@ def direction(config: Config, name: str, so_far: str | None = None) -> str:
             return "lowest" if lower else "highest"
     if so_far and so_far.partition(" ")[2] == name:
         return so_far.partition(" ")[0]
+    if name.rpartition("/")[2].startswith("reward"):
+        return "highest"
     hint = suggest(name, ("val/accuracy", "val/loss", "val/perplexity"))
     raise UserError(
         f"train.monitor={config.train.monitor} may be better when low or when high. Set train.monitor_mode=min or max. "

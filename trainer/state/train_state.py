@@ -54,6 +54,7 @@ class Facts(_UsualFacts, total=False):
 
     base: BaseWeights  # with adapters: which base they belong to
     frozen: dict[str, str]  # the fingerprints of the task's frozen modules
+    companions: dict[str, dict[str, Any]]  # the fingerprint and the commit of a teacher or a reward model, by its role
 
 
 @dataclass(kw_only=True)

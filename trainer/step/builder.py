@@ -37,6 +37,7 @@ from trainer.step.host import TrainStep
 from trainer.step.mean_check import MeanCheck
 from trainer.step.memory_guard import MemoryGuard
 from trainer.step.padding import Padding
+from trainer.step.rollouts import Rollouts
 from trainer.step.types import BatchStage, Step
 from trainer.step.whole_batch import CoupledTask, Coupling
 
@@ -87,6 +88,8 @@ class StepBuilder:
             strategy = FSDPStrategy(replica, parts.trained(), parts.modules, parts.sharding, inputs.world)
         elif inputs.config.train.invariant:
             most_micro_batches = math.ceil(inputs.sampler.batch_size / inputs.sampler.micro_batch_size)
+            if rollouts := parts.task.built_in.needs.rollouts:  # each answer may have a pass of its own
+                most_micro_batches = inputs.sampler.batch_size * rollouts.answers
             strategy = InvariantStrategy(replica, parts.modules, most_micro_batches, inputs.world)
         else:
             strategy = DDPStrategy(replica, parts.modules, inputs.config, inputs.world)
@@ -158,17 +161,29 @@ class StepBuilder:
         )
 
     def _batch_stage(self, state: TrainState) -> BatchStage | None:
+        inputs = self.inputs
+        if on_policy := inputs.parts.task.built_in.on_policy:
+            return Rollouts(
+                on_policy=on_policy,
+                parts=inputs.parts,
+                strategy=state.strategy,
+                sampler=inputs.sampler,
+                limits=inputs.limits,
+                config=inputs.config.train,
+                precision=inputs.precision,
+                pads=self._padding is not None,
+            )
         if self._coupled is None:
             return None
         return Coupling(
             task=self._coupled,
             replica=state.strategy.replica,
-            buffers=Buffers(self.inputs.parts.modules),
+            buffers=Buffers(inputs.parts.modules),
             padding=self._padding,
-            finish_batch=self.inputs.finish_batch,
-            precision=self.inputs.precision,
-            seed=self.inputs.sampler.seed,
-            world=self.inputs.world,
+            finish_batch=inputs.finish_batch,
+            precision=inputs.precision,
+            seed=inputs.sampler.seed,
+            world=inputs.world,
         )
 
     def _needs_equal_passes(self, state: TrainState) -> bool:

@@ -23,7 +23,7 @@ from trainer.step.cuda_graph.graphed_step import GraphedStep
 from trainer.step.device import DeviceHalf
 from trainer.step.memory_guard import MemoryGuard
 from trainer.step.padding import Padding
-from trainer.step.types import BatchStage, Executed, PendingStep, Prepared, Staged
+from trainer.step.types import BatchStage, Executed, PendingStep, Prepared, PreparedStep, Staged
 
 
 @dataclass(kw_only=True)
@@ -46,18 +46,20 @@ class TrainStep:
     def __call__(self, step: int, batches: Iterator[Loaded], stop: bool = False, save: bool = False) -> PendingStep:
         """`stop` and `save` are this rank's requests. The result tells every rank whether any rank made them."""
         lr = self._set_rates(step)
-        passes = self._count_passes(step)
-        feed = _Feed(self, step, self._prepare(step, batches, passes), stop=stop, save=save)
-        executed = self._execute(step, feed, passes)
+        prepared = self._prepare(step, batches)
+        feed = _Feed(self, step, iter(prepared.micro_batches), stop=stop, save=save)
+        executed = self._execute(step, feed, prepared.passes)
         for loaded, recurrent in zip(feed.taken, executed.states, strict=False):
             self.state.recurrent.after(loaded.micro_batch, recurrent)
         figures = self.world.download(executed.figures)
         return PendingStep(
             number=step + 1,
             lr=lr,
-            own_work=sum(self.sampler.work(loaded.micro_batch) for loaded in feed.taken),
+            own_work=feed.work,
             own_tokens=sum(tokens_in(loaded.batch) for loaded in feed.taken),
             result=lambda: self.device_half.result(figures(), executed.metric_names),
+            figures=prepared.figures,
+            answers=prepared.text,
         )
 
     def _set_rates(self, step: int) -> float:
@@ -76,12 +78,13 @@ class TrainStep:
         # A rank with no samples still makes one pass, to join the all-reduce.
         return max(len(self.sampler.dealt(step, self.world.rank, self.world.size)), 1)
 
-    def _prepare(self, step: int, batches: Iterator[Loaded], passes: int) -> Iterator[Prepared]:
+    def _prepare(self, step: int, batches: Iterator[Loaded]) -> PreparedStep:
+        passes = self._count_passes(step)
         own = own_micro_batches(step, batches, self.sampler, self.state, self.world)
         if not self.batch_stage:
-            return map(Prepared, own)
+            return PreparedStep(map(Prepared, own), passes)
         self.world.heartbeat.enter("data", step + 1)
-        return iter(self.batch_stage.begin(step, list(own), passes))
+        return self.batch_stage.begin(step, list(own), passes)
 
     def _execute(self, step: int, feed: "_Feed", passes: int) -> Executed:
         if not self.graphed.given_up and self._is_usual(step):
@@ -122,6 +125,7 @@ class _Feed:
         self._stop = stop
         self._save = save
         self.taken: list[Loaded] = []
+        self.work = 0  # the samples of those, or their padded tokens
 
     def stage(self) -> Staged:
         """Return the inputs of the next pass."""
@@ -133,17 +137,19 @@ class _Feed:
         if prepared is None:
             return self.nothing()
         loaded = prepared.loaded
+        size = prepared.size or host.sampler.work(loaded.micro_batch)
         self.taken.append(loaded)
+        self.work += size
         # The seed belongs to the micro-batch, so dropout draws the same masks on whichever rank it lands.
         seed_micro_batch(loaded.micro_batch, host.world)
         if loaded.batch is None:  # none of its samples could be read
             return self.nothing()
         batch = host.world.upload(host.arrange(loaded.batch))
-        size = host.sampler.work(loaded.micro_batch)
         if host.recomputing:
             host.recomputing.before_pass(size)
         state = prepared.state if host.batch_stage else host.state.recurrent.before(loaded.micro_batch)
-        return Staged(batch, state, samples=len(loaded.micro_batch.samples) - unreadable, size=size)
+        samples = prepared.samples or len(loaded.micro_batch.samples) - unreadable
+        return Staged(batch, state, samples=samples, size=size)
 
     def nothing(self) -> Staged:
         """Return the inputs of a pass that adds nothing to the step."""

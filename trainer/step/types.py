@@ -1,11 +1,12 @@
 """The records that the parts of a step hand to each other, and the interfaces that the Trainer knows them by."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor
 
+from trainer.interfaces.rollouts import Figures
 from trainer.loader.base import Loaded
 from trainer.protocols import Phase
 from trainer.step.padding import Padding
@@ -16,6 +17,18 @@ class Prepared(NamedTuple):
 
     loaded: Loaded
     state: Any = None
+    # A stage that has made a batch of its own tells its tokens and its sequences.
+    size: int | None = None
+    samples: int | None = None
+
+
+class PreparedStep(NamedTuple):
+    """This rank's micro-batches of a step, with what is to be logged of their making."""
+
+    micro_batches: Iterable[Prepared]
+    passes: int
+    figures: Figures | None = None
+    text: str | None = None
 
 
 class Staged(NamedTuple):
@@ -60,16 +73,21 @@ class PendingStep(NamedTuple):
     own_work: int  # this rank's samples, or their padded tokens
     own_tokens: int
     result: Callable[[], StepResult]  # on a GPU this waits for its own step, and for no later one
+    figures: Figures | None = None  # this rank's, of its rollout
+    answers: str | None = None  # some of that rollout's
 
 
 class BatchStage(Protocol):
     """Work on all of a step's micro-batches that must come before the first training pass.
 
-    A WholeBatch task embeds them here. Generating answers and rewarding them would belong here too.
+    A WholeBatch task embeds them here, and a task that learns from the model's answers samples them.
     """
 
-    def begin(self, step: int, micro_batches: list[Loaded], passes: int) -> list[Prepared]:
-        """Return this rank's micro-batches as its passes will get them. All ranks call it, with the same `passes`."""
+    def begin(self, step: int, micro_batches: list[Loaded], passes: int) -> PreparedStep:
+        """Return this rank's micro-batches as its passes will get them. All ranks call it.
+
+        `passes` is how many the rank would make with the micro-batches as they are.
+        """
 
 
 class Graphed(Protocol):

@@ -28,7 +28,7 @@ from trainer.parallel.world import World
 from trainer.protocols import Outcome, WholeBatch, is_padding
 from trainer.step.mean_check import MeanCheck
 from trainer.step.padding import Padding
-from trainer.step.types import Prepared
+from trainer.step.types import Prepared, PreparedStep
 
 Embeddings = tuple[Tensor, ...]
 
@@ -134,17 +134,17 @@ class Coupling:
     world: World
     _is_first: bool = True
 
-    def begin(self, step: int, micro_batches: list[Loaded], passes: int) -> list[Prepared]:
+    def begin(self, step: int, micro_batches: list[Loaded], passes: int) -> PreparedStep:
         self.task.begin_step(passes, derive(self.seed, step))
         if passes == 1:  # nothing needs to be embedded twice
-            return [Prepared(loaded, _OnlyPass(len(loaded.samples))) for loaded in micro_batches]
+            return PreparedStep([Prepared(loaded, _OnlyPass(len(loaded.samples))) for loaded in micro_batches], passes)
         own = self._embed_all(micro_batches, passes)
         shares = self.task.shares(own)
         if self._is_first:
             for share, found in zip(shares, own, strict=True):
                 share.first_seen = found
         self._is_first = False
-        return list(map(Prepared, micro_batches, shares))
+        return PreparedStep(list(map(Prepared, micro_batches, shares)), passes)
 
     def _embed_all(self, micro_batches: list[Loaded], passes: int) -> list[Embeddings]:
         """Return the embeddings of each pass. Those of padding have no rows."""

@@ -1,5 +1,7 @@
 """Next-token prediction for a transformers model."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -7,38 +9,73 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from trainer.compat.transformers import has_extra_loss
-from trainer.protocols import IGNORED_LABEL, Outcome
-from trainer.tasks.language.base import CausalTask, scored_in
+from trainer.protocols import IGNORED_LABEL, DataInfo, Outcome
+from trainer.tasks.language.base import CausalTask
+from trainer.tasks.language.functions import checked_losses, function_of, require_loss
+from trainer.tasks.language.log_probabilities import Scored, scored_by
 from trainer.tasks.language.packing import TokenBatch
+from trainer.tasks.language.tokens import Tokens
 from trainer.tasks.scores import perplexity
+
+_USUAL_LOSS = "cross_entropy"
 
 
 class CausalLM(CausalTask):
     """task=causal_lm: the cross-entropy of each scored token, for plain text and for chats."""
 
+    _loss: Any = _USUAL_LOSS  # for a pickled task that has no value of its own
+
+    def __init__(
+        self,
+        info: DataInfo,
+        ignore_extras: bool = False,
+        loss: Any = _USUAL_LOSS,
+        rewards: Any = None,
+        reward_weights: list[float] | None = None,
+    ) -> None:
+        super().__init__(info, ignore_extras, rewards, reward_weights)
+        require_loss(loss, [_USUAL_LOSS])
+        self._loss = loss
+
+    @functools.cached_property
+    def _own_loss(self) -> Callable[[Tokens], Tensor] | None:
+        return None if self._loss == _USUAL_LOSS else function_of("task.loss", self._loss)
+
     def __call__(self, model: nn.Module, batch: Any, state: Any) -> Outcome:
         rows = self.arrange(batch, model)
-        count = torch.ones_like(rows.targets).sum()
         with_terms = model.training and has_extra_loss(model)
         if self._head:
-            found, terms = self._head.score(model, rows, with_terms)
-            return Outcome(terms * count - found.sum() if with_terms else -found.sum(), count)
-        if with_terms:
-            return Outcome(_models_own_loss(model, rows, count), count)
-        logits = rows.run(model).logits
-        width = rows.labels.shape[1]
-        if logits.shape[1] > width:  # prompt tuning puts tokens first, whose last predicts the text's first
-            logits = logits[:, -width - 1 : -1].flatten(0, 1).float()
-            labels = rows.labels.flatten()
-            return Outcome(functional.cross_entropy(logits, labels, reduction="sum"), (labels != IGNORED_LABEL).sum())
-        return Outcome(-scored_in(logits, rows).sum(), count)
+            scored, terms = self._head.score(model, rows, with_terms)
+        else:
+            rows, scored, terms = _from_all_logits(model, rows, with_terms)
+        found = scored.log_probabilities
+        count = torch.ones_like(rows.targets).sum()
+        figures = {"token_accuracy": scored.is_likeliest.sum()}
+        if self._own_loss:
+            loss = checked_losses(self._own_loss(Tokens(rows, found)), len(found), "token").sum()
+            figures["text_loss"] = -found.detach().sum()
+        else:
+            loss = -found.sum()
+        return Outcome(loss if terms is None else loss + terms * count, count, figures)
 
     def summarize(self, means: dict[str, float]) -> dict[str, float]:
-        return {"perplexity": perplexity(means["loss"])}
+        return {"perplexity": perplexity(means.get("text_loss", means["loss"]))}
 
 
-def _models_own_loss(model: nn.Module, rows: TokenBatch, count: Tensor) -> Tensor:
-    """Let the model compute its loss, with the terms that it adds, and turn that mean into a sum."""
+def _from_all_logits(model: nn.Module, rows: TokenBatch, with_terms: bool) -> tuple[TokenBatch, Scored, Tensor | None]:
+    """Return the batch as it was scored, its scores, and the terms that the model adds to its own mean loss."""
+    output = rows.run(model, **({"labels": _labels_of(rows)} if with_terms else {}))
+    logits = output.logits
+    width = rows.labels.shape[1]
+    if logits.shape[1] > width:  # prompt tuning puts tokens first, whose last predicts the text's first
+        logits = logits[:, -width - 1 : -1]
+        rows = TokenBatch.of(rows.inputs, rows.labels, rows.labels, None)
+    scored = scored_by(logits.flatten(0, 1)[rows.places].float(), rows.targets)
+    if not with_terms or not len(rows.targets):
+        return rows, scored, None
+    return rows, scored, output.loss + scored.log_probabilities.mean()
+
+
+def _labels_of(rows: TokenBatch) -> Tensor:
     targets = rows.labels.new_full((rows.labels.numel(),), IGNORED_LABEL).index_copy(0, rows.slots, rows.targets)
-    labels = functional.pad(targets.view(rows.labels.shape)[:, :-1], (1, 0), value=IGNORED_LABEL)
-    return torch.where(count > 0, rows.run(model, labels=labels).loss, 0.0) * count
+    return functional.pad(targets.view(rows.labels.shape)[:, :-1], (1, 0), value=IGNORED_LABEL)

@@ -44,7 +44,7 @@ class Vectors:
     def ask(self, question: str | Mapping[str, Any]) -> list[int]:
         return self.tokenizing.for_classifier([self.prompt + str(cell_of(question, self.column))])["input_ids"][0]
 
-    def answer(self, model: Any, texts: list[list[int]]) -> list[dict[str, Any]]:
+    def answer(self, model: Any, texts: list[list[int]], seeds: list[int]) -> list[dict[str, Any]]:
         tokenizer = self.tokenizing.tokenizer
         device = next(model.parameters()).device
         inputs = {name: value.to(device) for name, value in padded(texts, tokenizer.pad_token_id or 0, "right").items()}

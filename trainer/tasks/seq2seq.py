@@ -2,7 +2,7 @@
 
 import importlib.util
 import statistics
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -35,14 +35,14 @@ class Outputs:
     def ask(self, question: str | Mapping[str, Any]) -> list[int]:
         return self.tokenizing.for_classifier([self.prefix + str(cell_of(question, self.column))])["input_ids"][0]
 
-    def answer(self, model: Any, inputs: list[list[int]]) -> list[dict[str, Any]]:
-        return self.generate(model, padded(inputs, self.tokenizing.tokenizer.pad_token_id or 0, "right"))
+    def answer(self, model: Any, inputs: list[list[int]], seeds: list[int]) -> list[dict[str, Any]]:
+        return self.generate(model, padded(inputs, self.tokenizing.tokenizer.pad_token_id or 0, "right"), seeds)
 
-    def generate(self, model: Any, inputs: dict[str, torch.Tensor]) -> list[dict[str, Any]]:
+    def generate(self, model: Any, inputs: dict[str, torch.Tensor], seeds: Sequence[int] = ()) -> list[dict[str, Any]]:
         tokenizer = self.tokenizing.tokenizer
         stops = set(end_tokens(model.generation_config))
         generation = self.generation.at_most(tokenizer.model_max_length - 1)
-        rows = generation.generate(model, inputs, **({"num_beams": self.beams} if self.beams else {}))
+        rows = generation.generate(model, inputs, seeds, **({"num_beams": self.beams} if self.beams else {}))
         texts = tokenizer.batch_decode(rows, skip_special_tokens=True)
         # BART's decoder begins with its end token.
         return [
@@ -123,5 +123,5 @@ class Seq2Seq(BuiltInTask):
         if not self._shown:
             return None
         inputs = self._info.tokenizer.batch_decode(self._shown, skip_special_tokens=True)
-        rows = zip(inputs, self.predictor.answer(model, self._shown), strict=True)
+        rows = zip(inputs, self.predictor.answer(model, self._shown, []), strict=True)
         return "\n\n".join(f"{text}\n⟦{row['output']}⟧" for text, row in rows)

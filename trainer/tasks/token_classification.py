@@ -44,7 +44,7 @@ class Tags:
         pieces = pieces_of_text(text) if is_running_text else pieces_of_words(words)
         return Sentence(text, pieces, self.align([text[piece.start : piece.stop] for piece in pieces]))
 
-    def answer(self, model: Any, sentences: list[Sentence]) -> list[dict[str, Any]]:
+    def answer(self, model: Any, sentences: list[Sentence], seeds: list[int]) -> list[dict[str, Any]]:
         windows = [window for sentence in sentences for window in sentence.windows]
         classes = self.info.classes or []
         inputs = padded([window.tokens for window in windows], self.info.tokenizer.pad_token_id or 0, "right")

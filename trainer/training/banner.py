@@ -15,7 +15,7 @@ from trainer.interfaces.model import quantized_size
 from trainer.loader.order import MixedOrder
 from trainer.loader.sampler import BatchSampler, ceil_div
 from trainer.parallel.sync_batchnorm import sync_norms
-from trainer.report.console import format_metrics
+from trainer.report.console import format_metrics, format_speed
 from trainer.state.train_state import TrainState
 from trainer.step.cuda_graph.graphed_step import OWN_CODE
 from trainer.storage.files import read_json
@@ -110,7 +110,7 @@ def summarize(folder: RunFolder, config: Config, ended_early: bool) -> None:
     duration = tqdm.format_interval(summary.get("seconds", 0))
     lines = [f"{summary['status']} at step {summary['step']} after {duration}"]
     if speed := summary["samples_per_second"]:
-        lines[0] += f", {speed:,.0f} samples/s"
+        lines[0] += f", {format_speed(speed)} samples/s"
     if ended_early:
         lines[0] += ", stopped early by train.patience or a hook"
     splits = ("val", "val_averaged", "test", "test_averaged")
@@ -140,6 +140,8 @@ def _remedies(bound: str, config: Config, summary: dict[str, Any]) -> list[str]:
         "loading": {"more data.workers": True, "data.cache=true": config.data.get("cache") is False},
         "launching": {"train.graph=true": summary["graph"].get("reason") == OWN_CODE, **larger_batch},
         "computing": {"train.precision=auto": not is_chosen, "train.compile=true": not config.train.compile},
+        "sampling": {"a lower task.max_new_tokens": True, **larger_batch},
+        "reward": {"an async reward function": True},
         "communication": {
             "distributed.compress=bf16": config.distributed.compress == "none" and not config.train.invariant,
             **larger_batch,

@@ -91,6 +91,8 @@ class MetricsLogger:
         self._own_work += pending.own_work
         if pending.own_tokens:  # the count is the samples of the whole step, and so is added once
             _add_to(self._own_metrics, {_TOKENS: (pending.own_tokens, 0 if self._world.rank else samples)})
+        if pending.figures:
+            _add_to(self._own_metrics, pending.figures)
         if not result.skipped:
             self._progress.unlogged_loss += result.loss_sum
             self._progress.unlogged_weight += result.weight
@@ -128,6 +130,8 @@ class MetricsLogger:
         if is_timed:
             tags.update(self._breakdown.measure(pending.number, self._own_work))
         self._recorder.scalars(pending.number, {tag: value for tag, value in tags.items() if value is not None})
+        if pending.answers:
+            self._recorder.text(pending.number, "train/answers", pending.answers)
         self._recorder.summary(self._standing(), throttled=True)
 
     def _pool_metrics(self) -> None:

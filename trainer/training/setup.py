@@ -93,7 +93,7 @@ def assemble(job: Job, session: Session, resumption: Resumption) -> TrainingPart
         shard(parts, job, session)
         place(parts, list(loaders.values()), first, config, world)
         shown = loaders[next(iter(names_of("val", loaders)), "train")]
-        prepare_task(parts, config, session, partial(first_batch, shown))
+        prepare_task(parts, config, session, partial(first_batch, shown), opened.workload.longest)
         loaders["train"].split.is_packed = parts.task.built_in.packs
         thawing = Thawing(parts.model, config.optimizer, parts.task.trainable)
         freezing = _freeze(parts, config, checkpoint, world)
@@ -111,6 +111,8 @@ def assemble(job: Job, session: Session, resumption: Resumption) -> TrainingPart
         facts["base"] = base
     if frozen_fingerprints:
         facts["frozen"] = frozen_fingerprints
+    if opened.companions:
+        facts["companions"] = opened.companions
     return TrainingParts(
         **vars(parts),
         config=_with_norms_synchronized(parts.model, config, session),

@@ -12,6 +12,7 @@ log = logging.getLogger(__name__)
 
 _WARM_UP_STEPS = 3  # these start workers, compile and tune
 _PARTS = {"data": ("data",), "compute": ("forward", "backward", "optimizer"), "waiting": ("reduce",)}
+_OF_ROLLOUTS = ("sampling", "reward")
 _HARDLY = 0.1
 _SLOWER_BY = 1.5
 _NOTICEABLE_SECONDS = 0.01
@@ -57,7 +58,8 @@ class Breakdown:
 
     def _totals(self, step: int, work_done: int) -> list[float]:
         seconds = self._world.heartbeat.seconds
-        return [*(sum(seconds[phase] for phase in phases) for phases in _PARTS.values()), work_done, step]
+        usual = [sum(seconds[phase] for phase in phases) for phases in _PARTS.values()]
+        return [*usual, work_done, *(seconds[phase] for phase in _OF_ROLLOUTS), step]
 
     def measure(self, step: int, work_done: int) -> dict[str, float]:
         """Return the ranks' mean milliseconds per step since the last call; GPU times are sampled. A collective."""
@@ -65,23 +67,28 @@ class Breakdown:
         now = self._totals(step, work_done)
         *window, steps = (new - old for new, old in zip(now, self._before, strict=True))
         self._before = now
-        data, compute, waiting, samples = (total / steps for total in window)
+        data, compute, waiting, samples, *of_rollouts = (total / steps for total in window)
         # If the host hardly waits for its GPU, then the GPU is waiting for the host.
         launch_bound = world.steps_ahead and waiting < _HARDLY * (data + compute)
         if own := world.marks.seconds():
             data = min(data, own["data"])
             compute = sum(own[p] for p in _PARTS["compute"])
             waiting = own["reduce"]
-        table = torch.zeros(world.size, 5, dtype=torch.float64)
-        table[world.rank] = torch.tensor([data, compute, waiting, samples, launch_bound], dtype=torch.float64)
+        row = [data, compute, waiting, samples, launch_bound, *of_rollouts]
+        table = torch.zeros(world.size, len(row), dtype=torch.float64)
+        table[world.rank] = torch.tensor(row, dtype=torch.float64)
         world.all_reduce(table)
         if world.rank:
             return {}
         tags = {f"time/{name}_ms": 1000 * float(table[:, column].mean()) for column, name in enumerate(_PARTS)}
         # What the others wait for is the slowest rank's work; only the shortest wait is communication.
-        data, compute, _, _, launch_bound = table[(table[:, 0] + table[:, 1]).argmax()].tolist()
+        data, compute, _, _, launch_bound, *_ = table[(table[:, 0] + table[:, 1]).argmax()].tolist()
         parts = {"loading": data, "launching" if launch_bound else "computing": compute}
         parts["communication"] = float(table[:, 2].min()) if world.size > 1 else 0.0
+        for phase, seconds in zip(_OF_ROLLOUTS, table[:, -len(_OF_ROLLOUTS) :].mean(0).tolist(), strict=True):
+            if seconds:
+                tags[f"time/{phase}_ms"] = 1000 * seconds
+                parts[phase] = seconds
         self._bounds[max(parts, key=parts.__getitem__)] += int(steps)
         if world.size > 1:
             own_work = table[:, 0] + table[:, 1]

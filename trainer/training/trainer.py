@@ -10,6 +10,7 @@ import math
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Literal
 
@@ -17,7 +18,7 @@ from trainer.assembly.frozen import FrozenGuard
 from trainer.checkpoint.saver import Saver
 from trainer.checkpoint.weights import Weights, read_on_all_ranks
 from trainer.config.job import Job
-from trainer.errors import Diverged
+from trainer.errors import Diverged, RewardFailed
 from trainer.loader.base import Loaded, Loader
 from trainer.loader.sampler import BatchSampler
 from trainer.report.recorder import Recorder
@@ -140,7 +141,8 @@ class Trainer:
         with StopRequest(config.train.max_minutes, world.heartbeat, self.session.embedded_since) as request:
             self._wants_stop = lambda: request() or restart_after < self.progress.step < self.plan.last_step
             try:
-                status = self._loop(folder)
+                with self._saving_if_a_reward_fails():
+                    status = self._loop(folder)
             except Exception:
                 log.info("failed in step %d", self.progress.step + 1, exc_info=True, extra={"file_only": True})
                 raise
@@ -155,6 +157,19 @@ class Trainer:
         if world.rank == 0:
             summarize(folder, config, ended_early=status == "finished" and self.progress.step < self.plan.last_step)
         return status
+
+    @contextmanager
+    def _saving_if_a_reward_fails(self) -> Iterator[None]:
+        try:
+            yield
+        except RewardFailed:
+            # A stream has already given the step's prompts, so a checkpoint would skip them.
+            is_between_steps = self.state.stream is None or self._is_at_boundary()
+            if self._has_stepped and is_between_steps and self.saver.saved_step != self.progress.step:
+                self._read_results()
+                self.saver.save()
+            self.saver.wait()
+            raise
 
     def _loop(self, folder: RunFolder) -> Status:
         self._catch_up(folder)

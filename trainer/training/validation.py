@@ -60,6 +60,7 @@ class Validator:
             return {}
         evaluator.world.heartbeat.enter("evaluation")
         self.state.synchronize()
+        evaluator.stand_at(self.state.progress.step, self.state.steps_per_epoch)
         self._fingerprint = 0
         for name in names:
             if not (metrics := evaluator.score(self.loaders[name], give_up=give_up)):

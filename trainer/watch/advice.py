@@ -67,6 +67,10 @@ UNSTARTED_WORKER = (
     "It was most likely forked while another thread held a lock. Start threads after the first batch, or set "
     "loader.start_method=spawn."
 )
+HUNG_REWARD = (
+    "Bound the function's work, or run it in a child process that you can kill: a signal or a thread cannot stop "
+    "native code. If it is only slow, raise watch.timeout."
+)
 FAST_PATH_NAMES = {
     "graph": "the step's CUDA graph",
     "decoding": "the decoding of images on the GPU",

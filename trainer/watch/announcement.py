@@ -27,6 +27,7 @@ def render(verdict: Verdict, title: str, checkpoint: Path | None = None, files: 
         "phase": verdict.phase,
         "your code": verdict.where,
         "innermost": verdict.innermost if not verdict.where else None,
+        "given": verdict.given,
         "waiting": f"rank{'s' * (len(verdict.waiting) > 1)} {spans(verdict.waiting)}" if verdict.waiting else None,
         "try": verdict.advice,
         "replay": verdict.replay,
@@ -36,10 +37,16 @@ def render(verdict: Verdict, title: str, checkpoint: Path | None = None, files: 
     lines = [f" ddp-trainer {title}: {verdict.kind.replace('_', ' ')} ".center(_WIDTH, "=")]
     for label, value in rows.items():
         if value is not None:
-            # Paths stay in one piece, to be clicked or copied.
-            parts = textwrap.wrap(str(value), _WIDTH - 12) if label in ("what", "try") else [str(value)]
-            lines += [f"{'' if number else label:<12}{part}" for number, part in enumerate(parts)]
+            lines += [f"{'' if number else label:<12}{part}" for number, part in enumerate(_lines(label, str(value)))]
     return "\n".join([*lines, "=" * _WIDTH])
+
+
+def _lines(label: str, text: str) -> list[str]:
+    room = _WIDTH - 12
+    if label == "given":  # failure.json has more of each line
+        return [line if len(line) <= room else f"{line[:30]} ... {line[35 - room :]}" for line in text.splitlines()]
+    # Paths stay in one piece, to be clicked or copied.
+    return textwrap.wrap(text, room) if label in ("what", "try") else [text]
 
 
 def say(text: str) -> None:

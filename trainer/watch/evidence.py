@@ -22,6 +22,7 @@ class Evidence:
     in_collective: bool = False  # in a call to torch.distributed
     where: str | None = None  # the innermost line of the user's code
     innermost: str | None = None
+    given: str | None = None  # what the reward function that it is in was given
     in_loader_worker: bool = False
     unstarted_workers: int = 0  # how many of the workers that it waits for never started
     crash: str | None = None  # the fatal signal, in faulthandler's words
@@ -56,6 +57,7 @@ class Verdict:
     phase: str | None = None
     where: str | None = None
     innermost: str | None = None
+    given: str | None = None  # the prompt and the answers, if a reward function is at fault
     suspects: list[int] = field(default_factory=list)  # when no one rank can be singled out
     waiting: list[int] = field(default_factory=list)
     gpu_uuid: str | None = None

@@ -8,7 +8,9 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-PHASES = ("start-up", "data", "forward", "backward", "reduce", "optimizer", "hook", "evaluation", "checkpoint", "exit")
+PHASES: tuple[str, ...] = ("start-up", "data", "sampling", "reward", "forward", "backward", "reduce", "optimizer")
+PHASES += ("hook", "evaluation", "checkpoint", "exit")
+_GIVEN_BYTES = 16_384
 _PHASE_NUMBERS = {name: number for number, name in enumerate(PHASES)}
 FAST_PATHS = {name: 1 << place for place, name in enumerate(("graph", "decoding", "resident", "marks", "search"))}
 
@@ -45,7 +47,7 @@ class Signal(ctypes.Structure):
             "reads_marks",  # the marks' thread is querying the GPU
             "dump_requests",  # raised by the monitor, to ask for the flight recorder's entries
         )
-    ]
+    ] + [("given", ctypes.c_char * _GIVEN_BYTES)]  # what the running reward function was given, as UTF-8
 
 
 def milliseconds() -> int:
@@ -104,6 +106,18 @@ class Heartbeat:
         self.signal.fast_paths_in_use |= FAST_PATHS[fast_path]
         yield
         self.signal.fast_path = before
+
+    @contextmanager
+    def rewarding(self, given: str) -> Iterator[None]:
+        """A reward function may hang where no Python runs, so the monitor must know its input beforehand."""
+        before = self.phase
+        self.enter(before if before == "evaluation" else "reward")
+        self.signal.given = given.replace("\0", "").encode(errors="replace")[:_GIVEN_BYTES]
+        try:
+            yield
+        finally:
+            self.signal.given = b""
+            self.enter(before)
 
     def give_up(self, fast_path: str) -> None:
         self.signal.fast_paths_in_use &= ~FAST_PATHS[fast_path]

@@ -171,6 +171,7 @@ class RankMonitor:
             collectives=self.signal.collectives,
             waiting=bool(self.signal.waiting) or self.phase == "reduce",
             error=note.get("error"),
+            given=self.signal.given.decode(errors="replace") or None,
         )
         evidence.quiet_seconds = round(time.monotonic() - self._moved_at, 1)
         evidence.gpu_uuid = note.get("gpu_uuid")

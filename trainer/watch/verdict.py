@@ -5,7 +5,7 @@ import re
 from dataclasses import replace
 from typing import Any
 
-from trainer.watch.advice import ADVICE, FAST_PATH_NAMES, IN_FAST_PATH, KNOWN_ERRORS, UNSTARTED_WORKER
+from trainer.watch.advice import ADVICE, FAST_PATH_NAMES, HUNG_REWARD, IN_FAST_PATH, KNOWN_ERRORS, UNSTARTED_WORKER
 from trainer.watch.evidence import Evidence, Verdict
 from trainer.watch.heartbeat import PHASES
 
@@ -17,6 +17,7 @@ _PEER_LOST = re.compile(
 )
 # After a network error, NCCL's watchdog sleeps for a minute and then aborts its rank.
 _WATCHDOG_SECONDS = 10
+_OWN_WORK = ("sampling", "forward", "backward", "optimizer", "evaluation")
 REPLAYED_KINDS = ("device_assert", "stuck_kernel")
 # The host hears of these late, so its own place does not tell which code caused them.
 _FAULTS_IN_THE_QUEUE = (*REPLAYED_KINDS, "stalled", "replicas_differ")
@@ -85,7 +86,7 @@ def _find_cause(ranks: list[Evidence]) -> Verdict:
 
 def _explain_gpus(running: list[Evidence], ranks: list[Evidence]) -> Verdict | None:
     """Return a verdict from the GPUs' evidence, or None if the hosts' evidence must decide."""
-    working = [e for e in running if e.gpu_busy and e.gpu_phase in ("forward", "backward", "optimizer", "evaluation")]
+    working = [evidence for evidence in running if evidence.gpu_busy and evidence.gpu_phase in _OWN_WORK]
     # The hosts of a sharded job run ahead until their queues are full, so their counts of collectives tell nothing.
     is_sharded = any(evidence.is_sharded for evidence in running)
     if not is_sharded and len(running) > 1 and all(map(_may_wait_within_its_pass, running)):
@@ -183,6 +184,10 @@ def _explain_hang(running: list[Evidence], unknown: list[Evidence], ranks: list[
             return verdict
         if behind[0].in_loader_worker:
             return _blame(behind, ranks, "loader_hang", "waits for a loader worker that is stuck")
+        if rewarding := [evidence for evidence in behind if evidence.given]:
+            verdict = _blame(rewarding[:1], ranks, "hang", "is in a reward function that does not return")
+            verdict.advice = HUNG_REWARD
+            return verdict
         return _blame(behind, ranks, "hang", "makes no progress")
     if unknown:
         return _nobody(ranks, "stalled", "every known rank waits, and some were never heard from", unknown)
@@ -211,6 +216,7 @@ def _blame(guilty: list[Evidence], ranks: list[Evidence], kind: str, what: str) 
         **{
             name: shared(name) for name in ("rank", "host", "device", "step", "phase", "where", "innermost", "gpu_uuid")
         },
+        given=shared("given"),
         suspects=[] if alone else numbers,
         waiting=[e.rank for e in others if e.waiting or e.in_collective or e.gpu_phase == "reduce" or is_aftermath(e)],
     )

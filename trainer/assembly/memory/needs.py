@@ -1,11 +1,12 @@
 """How much memory a job takes under each strategy, and how large its passes can then be."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 from torch import nn
 
+from trainer.assembly.memory.sampling import Sampling, plan_sampling
 from trainer.assembly.memory.workload import Workload
 from trainer.config.options import is_hub_model
 from trainer.interfaces.model import is_to_be_quantized
@@ -21,6 +22,7 @@ _NF4_BYTES = 0.5 + 4 / 64  # four bits, and a float32 for each block of 64
 _LEAST_USEFUL_TOKENS = 2048  # smaller passes lose more time than recomputing takes
 _STEADY_TOKENS = 4096  # a CPU gains nothing from larger passes, and an invariant run's may not depend on its hardware
 _TOKEN_STEP = 256
+_WHOLE_SHARE = 0.5  # of the spare memory; the rest is for the cache
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,13 @@ class Need:
     optimizer: float  # with the EMA
     copies: float  # DDP's buckets and autocast's weights, or the blocks that a sharded model has gathered
     passes: Passes = Passes()
+    sampling: Sampling = field(default_factory=Sampling)
+    gathers_once: bool = False  # whether a rank has room for the whole of a sharded model while it generates
+
+    @property
+    def transient(self) -> float:
+        """Sampling and the passes take turns in the same memory."""
+        return max(self.passes.memory or 0, self.sampling.memory)
 
     @property
     def state(self) -> float:
@@ -55,7 +64,7 @@ class Need:
 
     @property
     def total(self) -> float:
-        return self.state + self.copies + (self.passes.memory or 0)
+        return self.state + self.copies + self.transient
 
     def fits(self, room: float) -> bool:
         return self.total <= room * (_USABLE_BY_THE_STATE if self.passes.memory is None else USABLE)
@@ -87,9 +96,28 @@ def need_of(workload: Workload, strategy: str, shard_ranks: int) -> Need:
         optimizer=config.optimizer.moments * trained / (workload.hardware.ranks if is_zero else 1) + averaged,
         copies=_gathered(workload) if shard_ranks > 1 else _copies_under_ddp(workload, trained),
     )
+    spare = USABLE * workload.hardware.room - need.total
+    whole = _whole_model(workload) if shard_ranks > 1 else 0
+    need.gathers_once = whole <= _WHOLE_SHARE * spare
     if workload.is_training:
-        need.passes = _plan_passes(workload, USABLE * workload.hardware.room - need.total)
+        need.passes = _plan_passes(workload, spare)
+        need.sampling = plan_sampling(workload, spare, whole if need.gathers_once else 0)
     return need
+
+
+def _whole_model(workload: Workload) -> float:
+    """Return the bytes of the largest of the job's models, once all its blocks are gathered."""
+
+    def gathered(model: nn.Module) -> float:
+        tables = {module.weight for module in model.modules() if isinstance(module, nn.Embedding)}
+        is_cast = workload.style.precision != "fp32"
+        return sum(min(_bytes(p), 2 * p.numel()) if is_cast and p not in tables else _bytes(p) for p in _sized(model))
+
+    return max(map(gathered, (workload.model, *workload.frozen)))
+
+
+def _sized(model: nn.Module) -> list[nn.Parameter]:
+    return [parameter for parameter in model.parameters() if _bytes(parameter)]
 
 
 def _trained(workload: Workload) -> list[nn.Parameter]:
@@ -157,7 +185,7 @@ def _plan_passes(workload: Workload, spare: float) -> Passes:
     activations = workload.activations
     longest = workload.longest or 1
     recomputes = _recomputing(workload)
-    largest = _samples_in_a_pass(workload) * longest
+    largest = _samples_in_a_pass(workload) * workload.sequences_of_a_sample * longest
     if activations is None:
         return Passes(None, largest, 0 if recomputes is True else math.inf)
 
@@ -200,7 +228,7 @@ def _budget(workload: Workload, fitting: int, longest: int) -> int:
 def useful_tokens(workload: Workload) -> int:
     """Return the budget that ample memory gives. It is the same on any number of ranks."""
     train = workload.config.train
-    whole_batch = train.batch_size * (workload.longest or 1)
+    whole_batch = train.batch_size * workload.sequences_of_a_sample * (workload.longest or 1)
     return whole_batch if workload.hardware.on_gpu and not train.invariant else min(whole_batch, _STEADY_TOKENS)
 
 
@@ -230,7 +258,8 @@ def table(found: list[Need], room: float) -> str:
     head = ["strategy", "weights", "gradients", "optimizer", "copies", "activations", "GB a rank", "fits"]
     rows = []
     for need in found:
-        parts = need.weights, need.gradients, need.optimizer, need.copies, need.passes.memory, need.total
+        activations = None if need.passes.memory is None else need.transient
+        parts = need.weights, need.gradients, need.optimizer, need.copies, activations, need.total
         sizes = ("?" if part is None else in_gb(part) for part in parts)
         rows.append([need.strategy, *sizes, _whether_it_fits(need, room)])
     return aligned([head, *rows])

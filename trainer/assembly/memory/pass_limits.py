@@ -4,7 +4,8 @@ import logging
 from dataclasses import replace
 from typing import Any
 
-from trainer.assembly.memory.needs import Passes, describe, need_of
+from trainer.assembly.memory.needs import USABLE, Need, Passes, describe, need_of
+from trainer.assembly.memory.sampling import Sampling
 from trainer.assembly.memory.workload import Workload
 from trainer.assembly.parts import Parts
 from trainer.assembly.strategy import as_trained
@@ -18,6 +19,7 @@ from trainer.storage.run_folder import RunFolder
 log = logging.getLogger(__name__)
 
 _KEY = "micro_batch_tokens"
+_CACHE_KEY = "cache_tokens"
 
 
 class PassLimits:
@@ -28,7 +30,10 @@ class PassLimits:
         self._longest = workload.longest
         self._ranks = workload.hardware.ranks
         self._settled = settled
-        self._planned = _plan(workload, shard_ranks, settled.get(_KEY))
+        need = _plan(workload, shard_ranks, settled.get(_KEY))
+        self._planned = need.passes
+        self._has_rollouts = workload.rollouts is not None
+        self.cache_tokens = _cache_tokens(need.sampling, settled)  # the most that sampling may hold at once
         self._set_tokens(self._planned.tokens)
         may_recompute = self._planned.recompute_above < float("inf")
         is_ours = may_recompute and not workload.config.model.get("gradient_checkpointing")
@@ -43,7 +48,8 @@ class PassLimits:
         return replace(config, train=replace(config.train, micro_batch_tokens=self.tokens))
 
     def sampler(self, split: OpenSplit, config: Config) -> BatchSampler:
-        return training_sampler(split, self.applied_to(config).train, config.seed, self._ranks, self._longest)
+        longest = None if self._has_rollouts else self._longest  # passes are cut only once the answers are there
+        return training_sampler(split, self.applied_to(config).train, config.seed, self._ranks, longest)
 
     def can_shrink(self, size: int, samples: int) -> bool:
         """Whether a pass of so many tokens and samples could be done in less memory."""
@@ -63,8 +69,12 @@ class PassLimits:
         self._set_tokens(min(self.tokens or tokens, tokens))
         if self.recomputing:
             self.recomputing.above = min(self.recomputing.above, tokens)
-        sampler = self.sampler(split, config)
-        self.shrink(max(map(sampler.work, sampler.micro_batches(step - 1))))
+        if self.cache_tokens:
+            self.cache_tokens = self._settled[_CACHE_KEY] = max(self.cache_tokens // 2, 1)
+            self.shrink(tokens)
+        else:
+            sampler = self.sampler(split, config)
+            self.shrink(max(map(sampler.work, sampler.micro_batches(step - 1))))
         log.info("the last attempt ran out of memory in step %d, so the passes are smaller now", step)
 
     def describe(self) -> str:
@@ -86,14 +96,23 @@ def limit_passes(parts: Parts, workload: Workload, settled: dict[str, Any]) -> P
         return PassLimits(workload, parts.shard_ranks, settled)
 
 
-def _plan(workload: Workload, shard_ranks: int, kept: int | None) -> Passes:
+def _plan(workload: Workload, shard_ranks: int, kept: int | None) -> Need:
     """Other passes would round otherwise, so a run keeps its budget for as long as that fits."""
     strategy = "ddp" if shard_ranks == 1 else "fsdp"
     if kept:
         need = need_of(replace(workload, config=workload.config.with_settled({_KEY: kept})), strategy, shard_ranks)
         if need.total <= workload.hardware.room:
-            return need.passes
-    return need_of(workload, strategy, shard_ranks).passes
+            return need
+    return need_of(workload, strategy, shard_ranks)
+
+
+def _cache_tokens(sampling: Sampling, settled: dict[str, Any]) -> int | None:
+    """Other batches of answers would round otherwise, so a run keeps this limit too, unless it is far too high now."""
+    if sampling.tokens is None:
+        return None
+    kept = settled.get(_CACHE_KEY)
+    settled[_CACHE_KEY] = kept if kept and kept <= sampling.tokens / USABLE else sampling.tokens
+    return settled[_CACHE_KEY]
 
 
 def last_failure(folder: RunFolder) -> tuple[int, int] | None:

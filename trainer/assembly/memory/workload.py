@@ -15,14 +15,14 @@ from trainer.assembly.task import configured_needs
 from trainer.compat.peft import has_adapters
 from trainer.compat.transformers import text_config
 from trainer.config.options import is_hub_model, is_option
-from trainer.config.schema import Config
+from trainer.config.schema import LANGUAGE_KINDS, PAIR_KINDS, Config
+from trainer.interfaces.rollouts import RolloutSize
 from trainer.interfaces.source import source_traits
 from trainer.interfaces.task import wants_tuned_step
 from trainer.loader.split import OpenSplit
 from trainer.parallel.world import World
 
-_LANGUAGE_KINDS = ("text", "preference")
-_KINDS_WITH_TWO_TEXTS = ("preference", "sequence", "vector")
+_KINDS_WITH_TWO_TEXTS = (*PAIR_KINDS, "sequence", "vector")
 
 
 @dataclass(frozen=True)
@@ -54,6 +54,15 @@ class Workload:
     has_lengths: bool = False  # otherwise `longest` is only what the settings allow
     input_shape: list[int] | None = None  # of a sample that has none
     activations: Activations | None = None
+
+    @functools.cached_property
+    def rollouts(self) -> RolloutSize | None:
+        """If the job trains on its own answers, `longest` counts a prompt with one of them."""
+        return rollouts_of(self.config)
+
+    @property
+    def sequences_of_a_sample(self) -> int:
+        return self.rollouts.answers if self.rollouts else 1
 
     def guess_activations(self) -> None:
         if self.longest:
@@ -92,8 +101,8 @@ def expected_style(config: Config, precision: str, on_gpu: bool) -> PassStyle:
 def longest_sample(config: Config, model: Any, split: OpenSplit) -> int | None:
     """Return the tokens of the longest training sample, or None if the samples have no lengths."""
     if split.sample_lengths is not None:
-        return max(int(split.sample_lengths.max()), 1)
-    return longest_allowed(config, model) if target_kind(config) in _LANGUAGE_KINDS else None
+        return _with_answer(max(int(split.sample_lengths.max()), 1), config, model)
+    return longest_allowed(config, model) if target_kind(config) in (*LANGUAGE_KINDS, *PAIR_KINDS) else None
 
 
 def longest_allowed(config: Config, model: Any) -> int | None:
@@ -103,7 +112,19 @@ def longest_allowed(config: Config, model: Any) -> int | None:
         return None
     limit = getattr(settings, "max_position_embeddings", None) or math.inf
     length = config.data.get("max_length") or min(limit, source_traits(config.data).usual_length)
-    return int(length) * texts_in_a_sample(config)
+    return _with_answer(int(length), config, model) * texts_in_a_sample(config)
+
+
+def rollouts_of(config: Config) -> RolloutSize | None:
+    needs = configured_needs(config)
+    return needs.rollouts if needs else None
+
+
+def _with_answer(tokens: int, config: Config, model: Any) -> int:
+    if (rollouts := rollouts_of(config)) is None:
+        return tokens
+    limit = getattr(text_config(model), "max_position_embeddings", None) or math.inf
+    return int(min(tokens + rollouts.new_tokens, max(limit, tokens)))
 
 
 def texts_in_a_sample(config: Config) -> int:

@@ -15,7 +15,7 @@ from torch import nn
 
 from trainer import deferred
 from trainer.compat.transformers import attention_of, quietly
-from trainer.config.schema import UNSTATED, require, require_int
+from trainer.config.schema import LANGUAGE_KINDS, UNSTATED, require, require_int
 from trainer.errors import UserError, first_line, some
 from trainer.interfaces.model import BaseWeights, ModelInfo, ModelRequest, attach_info
 from trainer.models.hub import heads, learned, processor, quantization, sentence_head
@@ -185,7 +185,9 @@ class _Builder:
         if self.is_new_run:
             turn_off_layer_drop(config)
         change(config, self.config_changes)
-        kind = "text" if self.target_kind == "preference" else self.target_kind
+        kind = "text" if self.target_kind in LANGUAGE_KINDS else self.target_kind
+        if kind == "ranking":  # a reward model gives one number
+            kind = "number"
         if kind == UNSTATED:  # a task of the user's own, which gets the model as it was published
             kind = "text" if heads.is_language_model(config) and not (self.labels or self.auto_class) else "class"
         maker, takes_images = heads.choose_class(config, self.auto_class, kind, self.has_images)

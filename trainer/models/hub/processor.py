@@ -26,7 +26,7 @@ def open_processor(hub: Pretrained, request: ModelRequest, is_new_run: bool, is_
         published = tokenizer.chat_template
         hub.stop_tokens = chat.install_template(tokenizer, request.chat_template, is_new_run and request.trains)
         hub.has_new_template = tokenizer.chat_template != published
-        hub.padding_side = "left"
+        hub.padding_side = "left" if hub.target_kind == "text" else None
     if hub.target_kind == "sequence":
         set_languages(tokenizer, request.languages, is_new_run)
     vocabulary.fit_tokenizer(tokenizer, hub.config, hub.target_kind not in GENERATED_KINDS)

@@ -108,6 +108,8 @@ class GraphedStep:
             return "a sharded step cannot be captured"
         if task.is_composite:
             return "a step with a WholeBatch or with phases cannot be captured"
+        if task.built_in.on_policy:
+            return "the model's answers differ in length from step to step"
         if self._optimizer.graph_obstacle:
             return self._optimizer.graph_obstacle
         if config.train.graph == "auto" and not _is_known_code(config, loader):

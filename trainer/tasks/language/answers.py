@@ -2,7 +2,7 @@
 
 import functools
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -29,6 +29,7 @@ class Answers:
     is_chat: bool
     generation: Generation
     columns: tuple[str, ...] = ()
+    at_own_pace: Callable[[Any, Callable[[], Any]], Any] | None = None  # as in Setup
 
     @functools.cached_property
     def _template(self) -> ChatTemplate:
@@ -53,15 +54,31 @@ class Answers:
             raise BadSample(f"it has {len(tokens)} tokens, and a prompt for this model must have 1 to {limit - 1}.")
         return tokens
 
-    def answer(self, model: Any, prompts: list[list[int]]) -> list[dict[str, Any]]:
-        tokenizer = self.tokenizing.tokenizer
+    def stop_tokens(self, model: Any) -> list[int]:
+        return [*(self._template.stop_tokens() if self.is_chat else ()), *end_tokens(model.generation_config)]
+
+    def answer(self, model: Any, prompts: list[list[int]], seeds: list[int]) -> list[dict[str, Any]]:
+        work = functools.partial(self._answer_all, model, prompts, seeds)
+        return self.at_own_pace(model, work) if self.at_own_pace else work()
+
+    def _answer_all(self, model: Any, prompts: list[list[int]], seeds: list[int]) -> list[dict[str, Any]]:
+        """A prompt that leaves the model little room must not cut the answers to the others short."""
+        limit = self.tokenizing.tokenizer.model_max_length
+        rooms = [min(self.generation.tokens, limit - len(prompt)) for prompt in prompts]
+        found: dict[int, dict[str, Any]] = {}
+        for room in dict.fromkeys(rooms):
+            places = [place for place, own in enumerate(rooms) if own == room]
+            rows = self._answer_batch(model, [prompts[n] for n in places], [seeds[n] for n in places], room)
+            found.update(zip(places, rows, strict=True))
+        return [found[place] for place in range(len(prompts))]
+
+    def _answer_batch(self, model: Any, prompts: list[list[int]], seeds: list[int], room: int) -> list[dict[str, Any]]:
         width = max(map(len, prompts))
-        stops = [*(self._template.stop_tokens() if self.is_chat else ()), *end_tokens(model.generation_config)]
+        stops = self.stop_tokens(model)
         # A pad token may have no embedding, and an end token always has one.
         filler = stops[0] if stops else 0
-        generation = self.generation.at_most(tokenizer.model_max_length - width)
-        rows = generation.generate(
-            model, padded(prompts, filler, "left"), pad_token_id=filler, eos_token_id=stops or None
+        rows = self.generation.at_most(room).generate(
+            model, padded(prompts, filler, "left"), seeds, pad_token_id=filler, eos_token_id=stops or None
         )
         return [self._row(prompt, *until_stop(row[width:], stops)) for prompt, row in zip(prompts, rows, strict=True)]
 
@@ -76,12 +93,15 @@ class Answers:
 
     def show(self, model: Any, prompts: list[list[int]]) -> str:
         greedy = replace(self, generation=replace(self.generation.at_most(_SHOWN_TOKENS), temperature=0.0))
-        answers = zip(prompts, greedy.answer(model, prompts), strict=True)
+        answers = zip(prompts, greedy.answer(model, prompts, [0] * len(prompts)), strict=True)
         return "\n\n".join(f"{self.tokenizing.tokenizer.decode(asked)}⟦{row['output']}⟧" for asked, row in answers)
 
 
-def prompts_in(batch: Mapping[str, torch.Tensor]) -> list[list[int]]:
+def prompts_in(batch: Mapping[str, Any]) -> list[list[int]]:
     """Return what comes before each sequence's first scored token, or a few tokens if all of it is scored."""
+    if "questions" in batch:
+        asked = (tuple(question.tokens.tolist()) for question in batch["questions"] if question)
+        return list(map(list, dict.fromkeys(asked)))
     firsts = (batch["labels"] != IGNORED_LABEL).int().argmax(1)
     counts = torch.where(firsts > 1, firsts, batch["attention_mask"].sum(1).sub(1).clamp(1, _OPENING_TOKENS))
     prompts = (tuple(row[:count]) for row, count in zip(batch["input_ids"].tolist(), counts.tolist(), strict=True))

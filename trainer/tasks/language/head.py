@@ -11,13 +11,14 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from trainer.compat import forward_replaced
 from trainer.compat.peft import bare_model
 from trainer.compat.transformers import config_of, has_extra_loss
 from trainer.interfaces.task import Setup
 from trainer.protocols import IGNORED_LABEL
-from trainer.tasks.language.log_probabilities import Transform, log_probabilities
+from trainer.tasks.language.log_probabilities import Scored, Transform, log_probabilities
 from trainer.tasks.language.packing import TokenBatch, trial_batch
 
 log = logging.getLogger(__name__)
@@ -27,16 +28,55 @@ _HUGE = 2.0**40  # and one that shows the cap
 _TRIAL = [[1, 2, 3, 4, 5]]
 
 
+class LazyLogits(NamedTuple):
+    """The logits of the scored tokens, which `project` works out for any rows of `hidden`."""
+
+    hidden: Tensor
+    project: Callable[[Tensor], Tensor]
+
+
 class Head(NamedTuple):
     """What a trial has shown of a model's output layer, so that the task can compute its logits in parts."""
 
     size: int  # of the vocabulary
     transform: Transform
 
-    def score(self, model: Any, rows: TokenBatch, with_terms: bool = False) -> tuple[Tensor, Any]:
-        """Return each scored token's log-probability, and if asked the terms that the model adds to its mean loss."""
+    def at(self, temperature: float) -> "Head":
+        return Head(self.size, self.transform.at(temperature))
+
+    def score(self, model: Any, rows: TokenBatch, with_terms: bool = False) -> tuple[Scored, Any]:
+        """Score each token. If asked, also return the terms that the model adds to its mean loss."""
         head = bare_model(model).get_output_embeddings()
-        scoring = functools.partial(_scored, head, head.forward, self, rows)
+        scoring = functools.partial(log_probabilities, head, head.forward, *self, targets=rows.targets)
+        return self._in_place_of_head(model, rows, scoring, with_terms)
+
+    def apply(self, model: Any, rows: TokenBatch, use: Callable[[LazyLogits], Tensor], with_terms: bool) -> Any:
+        """Like `score`, but return what `use` makes of the logits."""
+        forward = bare_model(model).get_output_embeddings().forward
+
+        def project(hidden: Tensor) -> Tensor:
+            return self.transform(forward(hidden))
+
+        return self._in_place_of_head(model, rows, lambda hidden: use(LazyLogits(hidden, project)), with_terms)
+
+    def for_later(self, model: Any, rows: TokenBatch, copies_weights: bool) -> LazyLogits:
+        """Return a frozen model's logits. A sharded one has its head's weights only for a moment, unless copied."""
+        head = bare_model(model).get_output_embeddings()
+        weights: dict[str, Tensor] = {}
+
+        def keep(hidden: Tensor) -> Tensor:
+            weights.update({name: each.clone() if copies_weights else each for name, each in head.named_parameters()})
+            return hidden
+
+        def project(hidden: Tensor) -> Tensor:
+            return self.transform(functional.linear(hidden, weights["weight"], weights.get("bias")))
+
+        if type(head).forward is not nn.Linear.forward:
+            return LazyLogits(self.apply(model, rows, lambda lazy: lazy.project(lazy.hidden), False)[0], Tensor.float)
+        return LazyLogits(self._in_place_of_head(model, rows, keep, with_terms=False)[0], project)
+
+    def _in_place_of_head(self, model: Any, rows: TokenBatch, work: Callable[[Tensor], Any], with_terms: bool) -> Any:
+        scoring = functools.partial(_on_scored_tokens, work, rows)
         blank = rows.slots.new_zeros((1, 2, self.size), dtype=torch.float32)
         # Given no token to score, a model's loss consists of its other terms alone.
         labels = {"labels": rows.slots.new_full((1, 2), IGNORED_LABEL), "num_items_in_batch": 1} if with_terms else {}
@@ -45,9 +85,8 @@ class Head(NamedTuple):
 
 
 @torch.compiler.disable
-def _scored(module: Any, forward: Any, head: Head, rows: TokenBatch, hidden: Tensor) -> Tensor:
-    chosen = hidden.flatten(0, 1).index_select(0, rows.places)
-    return log_probabilities(module, forward, head.size, head.transform, hidden=chosen, targets=rows.targets)
+def _on_scored_tokens(work: Callable[[Tensor], Any], rows: TokenBatch, hidden: Tensor) -> Any:
+    return work(hidden.flatten(0, 1).index_select(0, rows.places))
 
 
 def _run(
@@ -102,4 +141,5 @@ def _adds_up(model: Any, head: Head, rows: TokenBatch) -> bool:
     if getattr(bare_model(model).config.get_text_config(), "z_loss_coefficient", 0):  # it is a function of the logits
         return False
     found, terms = head.score(model, rows, with_terms=True)
-    return bool(torch.isclose(terms - found.mean(), rows.run(model, labels=rows.labels).loss.float(), rtol=2e-3))
+    own_loss = rows.run(model, labels=rows.labels).loss.float()
+    return bool(torch.isclose(terms - found.log_probabilities.mean(), own_loss, rtol=2e-3))

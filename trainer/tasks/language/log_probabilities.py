@@ -30,10 +30,25 @@ class Transform(NamedTuple):
         logits = logits.float() if self.scale == 1 else logits.float() * self.scale
         return logits if self.cap is None else (logits / self.cap).tanh() * self.cap
 
+    def at(self, temperature: float) -> "Transform":
+        """Return the transform that also divides the logits by a temperature."""
+        return Transform(self.scale / temperature, self.cap and self.cap / temperature)
+
+
+class Scored(NamedTuple):
+    """Each field has an entry for each target."""
+
+    log_probabilities: Tensor
+    is_likeliest: Tensor
+
+
+def scored_by(logits: Tensor, targets: Tensor) -> Scored:
+    return Scored(-functional.cross_entropy(logits, targets, reduction="none"), logits.argmax(1) == targets)
+
 
 def log_probabilities(
     head: Any, forward: Callable[[Tensor], Tensor], size: int, transform: Transform, hidden: Tensor, targets: Tensor
-) -> Tensor:
+) -> Scored:
     """`forward` is the head's own, and gives `size` logits for each row of `hidden`."""
     direct = functools.partial(_direct, forward, transform)
     if len(hidden) * size <= BLOCK_ENTRIES:
@@ -41,14 +56,15 @@ def log_probabilities(
     if type(head).forward is nn.Linear.forward:
         kind = hidden.device.type
         dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else head.weight.dtype
-        return _ByVocabulary.apply(hidden.to(dtype), head.weight, head.bias, targets, transform)
+        return Scored(*_ByVocabulary.apply(hidden.to(dtype), head.weight, head.bias, targets, transform))
     rows = max(BLOCK_ENTRIES // size, 1)  # a head with adapters is called as it is, and again in the backward pass
     blocks = zip(hidden.split(rows), targets.split(rows), strict=True)
-    return torch.cat([checkpoint(direct, *block, use_reentrant=False) for block in blocks])
+    parts = [checkpoint(direct, *block, use_reentrant=False) for block in blocks]
+    return Scored(*map(torch.cat, zip(*parts, strict=True)))
 
 
-def _direct(forward: Callable[[Tensor], Tensor], transform: Transform, hidden: Tensor, targets: Tensor) -> Tensor:
-    return -functional.cross_entropy(transform(forward(hidden)), targets, reduction="none")
+def _direct(forward: Callable[[Tensor], Tensor], transform: Transform, hidden: Tensor, targets: Tensor) -> Scored:
+    return scored_by(transform(forward(hidden)), targets)
 
 
 def _blocks(hidden: Tensor, weight: Tensor, bias: Tensor | None, transform: Transform) -> Iterator[Any]:
@@ -74,18 +90,24 @@ class _ByVocabulary(torch.autograd.Function):
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, transform: Any) -> Any:
         chosen = hidden.new_zeros((len(hidden), 1), dtype=torch.float32)
         totals = []
+        peaks = []
+        are_peaks = []  # whether the target is the likeliest token of each part
         for part, rows, logits in _blocks(hidden, weight, bias, transform):
             columns, is_here = _within(targets, part, len(rows))
             chosen = torch.where(is_here, logits.gather(1, columns), chosen)
-            highest = logits.amax(1, keepdim=True)
+            highest, place = logits.max(1, keepdim=True)
+            peaks.append(highest)
+            are_peaks.append(place == (targets - part.start)[:, None])
             totals.append(logits.sub_(highest).exp_().sum(1, keepdim=True).log_() + highest)
         total = torch.cat(totals, 1).logsumexp(1, keepdim=True)
         ctx.save_for_backward(hidden, weight, bias, targets, total)
         ctx.transform = transform
-        return (chosen - total)[:, 0]
+        is_likeliest = torch.cat(are_peaks, 1).gather(1, torch.cat(peaks, 1).argmax(1, keepdim=True))[:, 0]
+        ctx.mark_non_differentiable(is_likeliest)
+        return (chosen - total)[:, 0], is_likeliest
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> Any:  # type: ignore[override]
+    def backward(ctx: Any, gradient: Tensor, _: Any) -> Any:  # type: ignore[override]
         hidden, weight, bias, targets, total = ctx.saved_tensors
         scale, cap = ctx.transform
         of_hidden = torch.zeros_like(hidden, dtype=torch.float32)

@@ -2,6 +2,7 @@
 
 import inspect
 import logging
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import Any, Literal, NamedTuple
 
@@ -36,6 +37,7 @@ class TokenBatch(NamedTuple):
     places: Tensor  # the same places in the model's input
     targets: Tensor  # those next tokens
     buckets: Buckets | None = None
+    extras: dict[str, Tensor] | None = None  # what the loss needs and the model does not
 
     @classmethod
     def of(cls, inputs: dict[str, Any], labels: Tensor, targets: Tensor, packing: Packing | None) -> "TokenBatch":
@@ -84,22 +86,41 @@ def counts_places_in_row(config: Any) -> bool:
     return bool(getattr(text, "attn_temperature_tuning", False) or getattr(text, "attention_chunk_size", None))
 
 
-def choose_packing(models: list[Any], setup: Setup) -> Packing | None:
-    """Return the fastest way that passes the proof on all ranks. `models` are the model and any reference."""
-    bare = bare_model(models[0])
-    takes_positions = "position_ids" in inspect.signature(type(bare).forward).parameters
-    if takes_positions and config_of(bare) is not None and not counts_places_in_row(bare.config):
+def _logits(model: Any, rows: TokenBatch) -> Tensor:
+    return rows.run(model).logits
+
+
+def choose_packing(
+    models: list[Any], setup: Setup, others: Sequence[Any] = (), outputs_of: Callable[..., Tensor] = _logits
+) -> Packing | None:
+    """Return the fastest way that passes the proof on all ranks.
+
+    `models` are the model and any reference. `others` get the same batches, and need a proof of their own.
+    """
+    tried = [models[0], *others]
+
+    def passes(packing: Packing) -> bool:
+        return all(setup.agree(_is_isolated(model, packing, setup, outputs_of)) for model in tried)
+
+    if all(map(_may_be_packed, tried)):
         with ExitStack() as undo:
             # Those modes compile the model as a whole, and would make a CUDA graph for each layout of buckets.
-            can = not setup.config.train.compiles_graphs and all(use_buckets(bare_model(m), undo) for m in models)
-            if can and setup.agree(_is_isolated(models[0], "buckets", setup)):
+            can = not setup.config.train.compiles_graphs
+            can = can and all(use_buckets(bare_model(m), undo) for m in (*models, *others))
+            if can and passes("buckets"):
                 setup.undo.enter_context(undo.pop_all())
                 return _announced("buckets")
-        packing: Packing = "flash" if "flash" in str(attention_of(bare.config)) else "positions"
-        if setup.agree(_is_isolated(models[0], packing, setup)):
+        packing: Packing = "flash" if "flash" in str(attention_of(bare_model(models[0]).config)) else "positions"
+        if passes(packing):
             return _announced(packing)
     log.info("samples are padded and not packed, since this model would let those of one row affect each other")
     return None
+
+
+def _may_be_packed(model: Any) -> bool:
+    bare = bare_model(model)
+    takes_positions = "position_ids" in inspect.signature(type(bare).forward).parameters
+    return takes_positions and config_of(bare) is not None and not counts_places_in_row(bare.config)
 
 
 def _announced(packing: Packing) -> Packing:
@@ -107,13 +128,13 @@ def _announced(packing: Packing) -> Packing:
     return packing
 
 
-def _is_isolated(model: Any, packing: Packing, setup: Setup) -> bool:
+def _is_isolated(model: Any, packing: Packing, setup: Setup, outputs_of: Callable[..., Tensor]) -> bool:
     """A sequence's logits must not change with the one before it, and must be those that it has alone."""
     size = min(bare_model(model).config.get_text_config().vocab_size, 1000)
     first, other, second = ([(start + 7 * n) % size for n in range(count)] for start, count in ((3, 7), (5, 7), (8, 6)))
     try:
         after_first, after_other, alone = (
-            trial_batch(rows, layout, setup.device).run(model).logits[0, -len(second) :]
+            outputs_of(model, trial_batch(rows, layout, setup.device))[0, -len(second) :]
             for rows, layout in (([first, second], packing), ([other, second], packing), ([second], None))
         )
     except (TypeError, ValueError, AttributeError, RuntimeError, IndexError) as error:

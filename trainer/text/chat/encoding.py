@@ -19,7 +19,7 @@ from trainer.text.chat.template import ChatTemplate
 from trainer.text.chat.tools import with_shown_tools
 from trainer.text.tokenizer import CHARACTERS_OF_A_TOKEN, Tokenizing, in_words, shared_length
 
-Sequence = dict[str, np.ndarray]  # input_ids, and labels that are aligned with them
+Sequence = dict[str, Any]  # input_ids, labels that are aligned with them, and maybe a margin or a question
 
 SHORTENED = "shortened"
 LEFT_OUT = "left out"
@@ -49,9 +49,22 @@ class Encoder:
         sides = [example["chosen"], example["rejected"]] if is_pair else [example]
         sequences = list(filter(None, [self._sequence(side, is_pair) for side in sides]))
         self.counts[LEFT_OUT] += len(sequences) < len(sides)
+        if "margin" in example:
+            sequences = [{**sequence, "margin": example["margin"]} for sequence in sequences]
         return [sequences] if len(sequences) == len(sides) else []
 
+    def prompt(self, example: Example) -> list[int]:
+        """Return the tokens that the model goes on from."""
+        most_characters = CHARACTERS_OF_A_TOKEN * self.tokenizing.max_length
+        if "messages" in example:
+            return prompt_tokens(self.template, example, most_characters)
+        return self.tokenizing.opened(self.tokenizing.bare([example["prompt"][:most_characters]])[0])
+
     def _sequence(self, example: Example, is_side: bool) -> Sequence | None:
+        if "expected" in example:
+            tokens = self.prompt(example)
+            fits = 0 < len(tokens) < self.tokenizing.max_length  # an answer needs room for one token
+            return _as_sequence(tokens, [IGNORED_LABEL] * len(tokens)) if fits else None
         if "messages" in example:
             return self._conversation(example, is_side)
         tokens, labels = self._ready(example) if "input_ids" in example else self._completion(example)
@@ -123,6 +136,11 @@ def prompt_tokens(template: ChatTemplate, chat: Example, most_characters: int) -
     messages, options = _prepared(template, chat["messages"], chat["options"])
     check_nothing_is_dropped(template, messages, options)
     return template.controls.encode(template.render(messages, options, opens_answer=True)[:most_characters])[0]
+
+
+def conversation_tokens(template: ChatTemplate, chat: Example) -> list[int]:
+    """Return the tokens of the whole conversation, as a side of a pair has them."""
+    return template.controls.encode(template.render(*_prepared(template, chat["messages"], chat["options"])))[0]
 
 
 def _prepared(

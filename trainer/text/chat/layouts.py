@@ -6,10 +6,13 @@ An example is a dict of plain values, of one of these forms:
   text                          one text, all of which is scored
   input_ids, labels             tokens
   chosen, rejected              two examples of the first or the second form
+A conversation or a `prompt` with the key `expected` is one that the model itself is to answer. See prompts.py.
 """
 
+import math
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 from trainer.errors import some
@@ -31,15 +34,15 @@ from trainer.text.tokenizer import shared_length
 
 Example = dict[str, Any]
 
-_CONVERSATIONS = ("messages", "conversations", "conversation")
-_QUESTIONS = ("instruction", "question", "query", "prompt", "input")
+CONVERSATIONS = ("messages", "conversations", "conversation")
+QUESTIONS = ("instruction", "question", "query", "prompt", "input")
 _CONTEXTS = ("input", "context")
 _ANSWERS = ("output", "response", "answer", "completion")
 _MEDIA = ("image", "images", "video", "videos", "audio", "audios")
 _VERDICTS = ("label", "kto_tag", "desirable", "train", "trainable")  # false says that the row is not to be learned
 _WEIGHTS = ("weight", "weights", "sample_weight", "loss_weight")
 OR_IGNORE = "or set data.ignore_extras=true to go without that column."
-KNOWN_COLUMNS = (*_CONVERSATIONS, *_QUESTIONS, *_CONTEXTS, *_ANSWERS, "chosen", "rejected", "text", "input_ids")
+KNOWN_COLUMNS = (*CONVERSATIONS, *QUESTIONS, *_CONTEXTS, *_ANSWERS, "chosen", "rejected", "text", "input_ids")
 
 
 class Row:
@@ -48,7 +51,8 @@ class Row:
     def __init__(self, cells: Any) -> None:
         if not isinstance(cells, Mapping):
             raise BadSample(f"it is a {type(cells).__name__}, and must be a dict with a key such as messages.")
-        self.cells = {folded(str(name)): _plain(cell) for name, cell in cells.items()}
+        self.as_given = {str(name): _plain(cell) for name, cell in cells.items()}
+        self.cells = {folded(name): cell for name, cell in self.as_given.items()}
         self.read: set[str] = set()
 
     def has(self, *names: str) -> str | None:
@@ -77,7 +81,7 @@ def _plain(cell: Any) -> Any:
     return cell.tolist() if hasattr(cell, "tolist") else cell
 
 
-def _is_chat(value: Any) -> bool:
+def is_chat(value: Any) -> bool:
     starts = ('[{"role"', '[{"content"', '[{"from"')
     return isinstance(value, list | Mapping) or (isinstance(value, str) and value.replace(" ", "").startswith(starts))
 
@@ -119,34 +123,38 @@ def _add_reasoning(row: Row, messages: list[Message]) -> None:
         answer["reasoning_content"] = text
 
 
-def read_example(row: Row, inputs: Sequence[str], target: str | None, wants_pairs: bool) -> Example:
-    """`inputs` and `target` are the columns that the user has named, if any."""
+def check_columns(row: Row, inputs: Sequence[str], target: str | None) -> None:
     if media := next((name for name in _MEDIA if row.cells.get(name)), None):
         raise BadSample(f"it has {media}, and only text can be trained on. Remove that column.")
     if missing := [name for name in (*inputs, *filter(None, [target])) if folded(name) not in row.cells]:
         raise BadSample(f"it has no column {missing[0]}. Its columns are {some(row.cells, 8)}.")
+
+
+def read_example(row: Row, inputs: Sequence[str], target: str | None, wants_pairs: bool) -> Example:
+    """`inputs` and `target` are the columns that the user has named, if any."""
+    check_columns(row, inputs, target)
     if wants_pairs:
         return _pair(row, inputs)
     if target:
-        return _answered(row, _question(row, inputs), target)
+        return _answered(row, question_in(row, inputs), target)
     if inputs:
-        is_chat = _is_chat(row.cells[folded(inputs[0])])
-        return chat_of(row, _question(row, inputs)) if is_chat else {"text": "\n\n".join(map(row.text, inputs))}
+        has_messages = is_chat(row.cells[folded(inputs[0])])
+        return chat_of(row, question_in(row, inputs)) if has_messages else {"text": "\n\n".join(map(row.text, inputs))}
     if row.filled("input_ids"):
         return _tokens(row)
-    if name := row.filled(*_CONVERSATIONS):
+    if name := row.filled(*CONVERSATIONS):
         return chat_of(row, read_messages(name, row.take(name)))
     if row.filled("chosen", "rejected"):
         raise BadSample("it is a preference pair. Use experiment=dpo, or name the columns to learn from in data.input.")
     if row.has("prompt") and row.has("completion") and row.filled("prompt", "completion"):
-        if not any(_is_chat(row.cells[name]) for name in ("prompt", "completion")):
+        if not any(is_chat(row.cells[name]) for name in ("prompt", "completion")):
             return {"prompt": row.text("prompt"), "completion": row.text("completion")}
-        return _answered(row, _question(row, ["prompt"]), "completion")
-    if row.has(*_QUESTIONS) and row.has(*_ANSWERS) and row.filled(*_QUESTIONS, *_ANSWERS):
-        return _answered(row, _question(row, ()), row.has(*_ANSWERS))
+        return _answered(row, question_in(row, ["prompt"]), "completion")
+    if row.has(*QUESTIONS) and row.has(*_ANSWERS) and row.filled(*QUESTIONS, *_ANSWERS):
+        return _answered(row, question_in(row, ()), row.has(*_ANSWERS))
     if row.has("text"):
         return {"text": row.text("text")}
-    if name := row.has(*_CONVERSATIONS):
+    if name := row.has(*CONVERSATIONS):
         raise BadSample(f"it has {some(row.unread()) or 'only empty cells'}, and no {name}.")
     raise BadSample(
         f"its columns ({some(row.cells, 8)}) are no known layout, such as messages, or prompt and completion. "
@@ -156,26 +164,26 @@ def read_example(row: Row, inputs: Sequence[str], target: str | None, wants_pair
 
 def read_question(row: Row, inputs: Sequence[str], as_chat: bool) -> Example:
     """Return the row's conversation without its last answer, or its text under `prompt`."""
-    name = row.filled(*map(folded, inputs), *_CONVERSATIONS, *_QUESTIONS, "text") or row.has(*_QUESTIONS, "text")
-    if name is None and not row.has(*map(folded, inputs), *_CONVERSATIONS):
+    name = row.filled(*map(folded, inputs), *CONVERSATIONS, *QUESTIONS, "text") or row.has(*QUESTIONS, "text")
+    if name is None and not row.has(*map(folded, inputs), *CONVERSATIONS):
         raise LookupError(f"has no column of prompts; its columns are {some(row.cells, 8)}. Name it in data.input.")
     if not as_chat:
         return {"prompt": row.text(name)}
     if name in list(map(folded, inputs)):
-        messages = _question(row, inputs)
-    elif name in _QUESTIONS:
-        messages = _question(row, ())
+        messages = question_in(row, inputs)
+    elif name in QUESTIONS:
+        messages = question_in(row, ())
     else:
-        messages = _question(row, [name or ""])
+        messages = question_in(row, [name or ""])
     while messages and messages[-1]["role"] == "assistant":
         messages.pop()
     return chat_of(row, messages)
 
 
-def _question(row: Row, names: Sequence[str]) -> list[Message]:
+def question_in(row: Row, names: Sequence[str]) -> list[Message]:
     """Return the messages before the answer. Alpaca's instruction and input become one, after its history."""
-    names = names or [name for name in dict.fromkeys([row.has(*_QUESTIONS), row.filled(*_CONTEXTS)]) if name]
-    if names and (_is_chat(row.cells.get(folded(names[0]))) or folded(names[0]) in _CONVERSATIONS):
+    names = names or [name for name in dict.fromkeys([row.has(*QUESTIONS), row.filled(*_CONTEXTS)]) if name]
+    if names and (is_chat(row.cells.get(folded(names[0]))) or folded(names[0]) in CONVERSATIONS):
         return read_messages(names[0], row.take(names[0]) or [])
     history = parsed("history", row.take("history") or [])
     if not isinstance(history, list) or not all(isinstance(turn, list) and len(turn) == 2 for turn in history):
@@ -192,8 +200,8 @@ def _question(row: Row, names: Sequence[str]) -> list[Message]:
     return messages
 
 
-def _answer(row: Row, name: str | None) -> list[Message]:
-    if _is_chat(value := row.cells.get(folded(name or ""))):
+def answer_in(row: Row, name: str | None) -> list[Message]:
+    if is_chat(value := row.cells.get(folded(name or ""))):
         if not re.search(r"""(?i)['"](role|from)['"]""", str(value)) and value != []:
             raise BadSample(f"its {name} is {str(value)[:40]}, which is no message. Write it as text.")
         return read_messages(str(name), row.take(name))
@@ -202,7 +210,7 @@ def _answer(row: Row, name: str | None) -> list[Message]:
 
 def _answered(row: Row, question: list[Message], target: str | None) -> Example:
     has_history = bool(row.cells.get("history"))
-    return chat_of(row, question + _answer(row, target), 0 if has_history else len(question))
+    return chat_of(row, question + answer_in(row, target), 0 if has_history else len(question))
 
 
 def chat_of(row: Row, messages: list[Message], first: int = 0) -> Example:
@@ -224,9 +232,9 @@ def _pair(row: Row, inputs: Sequence[str]) -> Example:
     if not (row.has("chosen") and row.has("rejected")):
         raise BadSample(f"its columns are {some(row.cells, 8)}, and a preference pair needs chosen and rejected.")
     sides = ("chosen", "rejected")
-    name = row.filled(*_QUESTIONS) or row.filled(*_CONVERSATIONS)
-    is_chat = any(_is_chat(row.cells.get(each)) for each in (name, *sides) if each)
-    if not (is_chat or inputs or name not in ("prompt", None) or row.cells.get("system")):
+    name = row.filled(*QUESTIONS) or row.filled(*CONVERSATIONS)
+    has_messages = any(is_chat(row.cells.get(each)) for each in (name, *sides) if each)
+    if not (has_messages or inputs or name not in ("prompt", None) or row.cells.get("system")):
         texts = [row.text(side) for side in sides]
         prompt = row.text(name) if name else texts[0][: shared_length(*texts)].removesuffix(" ")
         cut = 0 if name else len(prompt)
@@ -236,17 +244,26 @@ def _pair(row: Row, inputs: Sequence[str]) -> Example:
             if not name and text.strip() and not text[cut:].strip():
                 pair[side]["stops"] = True  # it ends where the other goes on, so its end token is its answer
         return pair
-    chosen, rejected = (_answer(row, side) for side in sides)
+    chosen, rejected = (answer_in(row, side) for side in sides)
     if chosen and chosen[0]["role"] != "assistant":  # each side is a whole conversation, whatever else the row has
-        row.read.update((*_QUESTIONS, *_CONVERSATIONS))
+        row.read.update((*QUESTIONS, *CONVERSATIONS))
         question = []
         first = min(shared_length(chosen, rejected), len(chosen) - 1, max(len(rejected) - 1, 0))
         if chosen[first]["role"] != "assistant" and chosen != rejected:
             raise BadSample(f"its chosen and rejected first differ in message {first + 1}, which is not an answer.")
     else:
-        question = _question(row, inputs or ([name] if name in _CONVERSATIONS else ()))
+        question = question_in(row, inputs or ([name] if name in CONVERSATIONS else ()))
         first = len(question)
     return {side: chat_of(row, question + each, first) for side, each in zip(sides, (chosen, rejected), strict=True)}
+
+
+def margin_of(row: Row) -> float:
+    """Return by how much a reward model is to prefer the pair's chosen answer."""
+    text = row.text("margin").strip() or "0"
+    with suppress(ValueError):
+        if math.isfinite(float(text)):
+            return float(text)
+    raise BadSample(f"its margin is {text[:40]!r}, and not a finite number.")
 
 
 def _tokens(row: Row) -> Example:
@@ -280,6 +297,11 @@ def lack_of(example: Example, train_on: str) -> str | None:
         return "its chosen and its rejected are the same" if is_same else next(filter(None, lacks), None)
     if "input_ids" in example:
         return None if set(example["labels"][1:]) - {IGNORED_LABEL} else "none of its tokens is scored"
+    if "expected" in example:
+        texts = (
+            [message["content"] for message in example["messages"]] if "messages" in example else [example["prompt"]]
+        )
+        return None if "".join(texts).strip() else "its prompt is empty"
     if example.get("stops"):
         return None
     if "messages" not in example:

@@ -1,6 +1,7 @@
 """The datasets of data=chats."""
 
 import copy
+import json
 import logging
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -16,6 +17,7 @@ from trainer.splits.selection import Selection
 from trainer.storage.arrays import ArrayWriter, MappedArrays
 from trainer.text.chat.encoding import LEFT_OUT, Encoder, Sequence, describe_counts
 from trainer.text.chat.layouts import Example, lack_of
+from trainer.text.chat.prompts import Question, prompt_of
 from trainer.text.collation import PadCollator
 
 log = logging.getLogger(__name__)
@@ -27,13 +29,36 @@ class SequenceCollator(PadCollator):
     """A batch of pairs has a row for each side: the first pair's chosen, then its rejected, and so on."""
 
     def __call__(self, samples: list[list[Sequence]]) -> Any:
-        return super().__call__([sequence for sample in samples for sequence in sample])
+        sequences = [_without_question(sequence) for sample in samples for sequence in sample]
+        batch = super().__call__(sequences)
+        if "question" in samples[0][0]:
+            batch["questions"] = [sample[0]["question"] for sample in samples]
+        return batch
+
+
+def _without_question(sequence: Sequence) -> Sequence:
+    return {name: value for name, value in sequence.items() if name != "question"}
+
+
+def with_question(sample: list[Sequence], encoder: Encoder, name: str, example: Example, cells: str) -> list[Sequence]:
+    """Add the sample's Question to its first sequence, or None if it has no prompt. `cells` is its row as JSON."""
+    question = None
+    if prompt := prompt_of(example, encoder.train_on):
+        try:
+            tokens = sample[0]["input_ids"] if prompt is example else np.array(encoder.prompt(prompt), np.int32)
+        except BadSample as error:
+            raise UserError(f"{name}: {error}") from None
+        if 0 < len(tokens) < encoder.tokenizing.tokenizer.model_max_length:
+            question = Question(name, np.array(tokens), json.dumps(prompt), cells)
+    return [{**sample[0], "question": question}, *sample[1:]]
 
 
 def write_samples(row: int, samples: list[list[Sequence]], writer: ArrayWriter) -> None:
     for sample in samples:
         writer.add("rows", [row], np.int64)
         writer.add("lengths", [sum(len(sequence["input_ids"]) for sequence in sample)], np.int32)
+        if "margin" in sample[0]:
+            writer.add("margins", [sample[0]["margin"]], np.float32)
         for name in ("input_ids", "labels"):
             writer.add_rows(name, [sequence[name].tolist() for sequence in sample], np.int32)
 
@@ -41,25 +66,40 @@ def write_samples(row: int, samples: list[list[Sequence]], writer: ArrayWriter) 
 class ChatSamples(RecordSamples):
     """A row may have no sample, as when it is too long, or several, as a long text has."""
 
-    def __init__(self, rows: Selection, records: Records, tokens: MappedArrays, tokenizer: Any) -> None:
+    def __init__(self, rows: Selection, records: Records, tokens: MappedArrays, encoder: Encoder) -> None:
         super().__init__(rows, records, tokens["rows"])
+        self._encoder = encoder
         self._tokens = tokens
         self._width = len(tokens["input_ids ends"]) // len(tokens["rows"])
-        self.collate_samples = SequenceCollator(tokenizer)
+        self.collate_samples = SequenceCollator(encoder.tokenizing.tokenizer)
         self.sample_lengths = tokens["lengths"][self.selection.rows]
 
     def __getitem__(self, index: int) -> list[Sequence]:
-        first = self.row(index) * self._width
+        number = self.row(index)
+        first = number * self._width
         columns = {name: self._tokens.ragged(name) for name in ("input_ids", "labels")}
-        return [{name: column[n] for name, column in columns.items()} for n in range(first, first + self._width)]
+        places = range(first, first + self._width)
+        sample: list[Sequence] = [{name: column[place] for name, column in columns.items()} for place in places]
+        if "margins" in self._tokens:
+            sample = [{**sequence, "margin": float(self._tokens["margins"][number])} for sequence in sample]
+        if len(self._records.columns.texts) == 1:  # the rows' cells were not kept
+            return sample
+        example, cells = self._records.texts(int(self._tokens["rows"][number]))
+        return with_question(sample, self._encoder, self.sample_name(index), json.loads(example), cells)
 
 
 class ChatStream(IterableDataset):
     """Tokenises a stream's rows as they come, and reports those that it leaves out."""
 
     def __init__(
-        self, key: str, rows: Any, read: Callable[[Any], Example], encoder: Encoder, max_skipped: float
+        self,
+        key: str,
+        rows: Any,
+        read: Callable[[Any], tuple[Example, str | None]],
+        encoder: Encoder,
+        max_skipped: float,
     ) -> None:
+        """`read` returns a row's example, and its cells as JSON if the samples are to have questions."""
         self._max_skipped = max_skipped
         self._key = key
         self._rows = rows
@@ -75,11 +115,14 @@ class ChatStream(IterableDataset):
         number = 0
         for number, row in enumerate(self._rows, start=1):
             try:
-                example = self._read(row)
+                example, cells = self._read(row)
                 lack = lack_of(example, encoder.train_on)
                 samples = [] if lack else encoder(example)
             except BadSample as error:
                 raise UserError(f"{self._key}, sample {number}: {error}") from None
+            if cells is not None:
+                name = f"{self._key}, sample {number}"
+                samples = [with_question(sample, encoder, name, example, cells) for sample in samples]
             skipped += bool(lack)
             if (affected := skipped + encoder.counts.total()) >= max(10 * reported, 1):  # a stream may never end
                 self._report(number, skipped)

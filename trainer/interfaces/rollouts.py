@@ -44,13 +44,22 @@ class RolloutRequest:
     moment: Moment
     keeps_apart: bool  # sample each micro-batch by itself, so that it rounds alike on any number of ranks
     cache_tokens: int | None  # the most that may be in the cache at once
+    pass_tokens: int | None  # the most in a pass; a longer sequence goes alone
+
+
+class Pass(NamedTuple):
+    """The batch of one forward and backward pass, on the host. Its sequences are prompts with one answer each."""
+
+    batch: Any
+    tokens: int
+    sequences: int
 
 
 @dataclass(kw_only=True)
 class Rollout:
-    """The sequences to train on, each a prompt with one answer."""
+    """What a rank is to train on in this step."""
 
-    sequences: list[list[dict[str, Any]]]  # for each micro-batch of the request; each has `input_ids`
+    passes: list[list[Pass]]  # for each micro-batch of the request
     figures: Figures = field(default_factory=dict)
     text: str | None = None  # some of the answers, for TensorBoard
     has_signal: bool = True  # whether there is anything to learn from them
@@ -62,9 +71,6 @@ class OnPolicy(Protocol):
 
     def roll_out(self, model: nn.Module, request: RolloutRequest) -> Rollout:
         """All ranks call it, also those that have no prompts."""
-
-    def collate(self, sequences: list[dict[str, Any]]) -> Any:
-        """Return the batch of one pass."""
 
 
 class Examiner(Protocol):

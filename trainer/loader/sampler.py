@@ -198,18 +198,6 @@ class _Cutter:
         return all(len(group) == 1 or self._tokens(group) <= budget.tokens for group in groups)
 
 
-def cut_by_tokens(lengths: list[int], budget: int | None, packs: bool) -> list[tuple[list[int], int]]:
-    """Put sequences into as few even groups as the budget allows. Return each group's places and its tokens."""
-    if not lengths:
-        return []
-    order = sorted(range(len(lengths)), key=lambda place: -lengths[place])
-    descending = [lengths[place] for place in order]
-    cutter = _Cutter(descending, len(lengths), packs)
-    groups = cutter.within(TokenBudget(budget, descending[0]), 1) if budget else cutter.into(1)
-    places = [[order[place] for place in group] for group in groups]
-    return [(group, _tokens([lengths[place] for place in group], packs)) for group in places]
-
-
 def _balanced_cuts(lengths: list[int], count: int, most_samples: int) -> list[int]:
     """Cut the descending lengths into `count` micro-batches, minimising the padded tokens of the largest."""
 

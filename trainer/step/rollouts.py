@@ -1,9 +1,8 @@
-"""Has the model answer a step's prompts, and cuts the answers into the step's passes."""
+"""Has the model answer a step's prompts, which gives the step its passes."""
 
 import logging
 from collections import Counter
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 
@@ -14,7 +13,7 @@ from trainer.config.schema import TrainConfig
 from trainer.device.choice import autocast
 from trainer.interfaces.rollouts import Moment, OnPolicy, Prompts, Rollout, RolloutRequest
 from trainer.loader.base import Loaded
-from trainer.loader.sampler import BatchSampler, cut_by_tokens
+from trainer.loader.sampler import BatchSampler
 from trainer.loader.seeds import derive
 from trainer.parallel.strategy import Strategy
 from trainer.step.types import Prepared, PreparedStep
@@ -44,8 +43,8 @@ class Rollouts:
         world.enter("sampling")
         rollout = self._roll_out(step, micro_batches)
         prepared = []
-        for loaded, sequences in zip(micro_batches, rollout.sequences, strict=True):
-            prepared += self._cut(loaded, sequences)
+        for loaded, own in zip(micro_batches, rollout.passes, strict=True):
+            prepared += [Prepared(loaded._replace(batch=batch), None, tokens, count) for batch, tokens, count in own]
         world.enter("reduce")
         failures, signals, counts = zip(
             *world.all_gather_object((rollout.failure, rollout.has_signal, len(prepared))), strict=True
@@ -65,6 +64,7 @@ class Rollouts:
             moment=Moment(step, self.config.total_steps(epoch_steps), step / epoch_steps),
             keeps_apart=self.config.invariant,
             cache_tokens=self.limits.cache_tokens,
+            pass_tokens=self.limits.tokens,
         )
         with evaluation_mode(self.parts.model), autocast(self.precision, self.strategy.world.device):
             return self.on_policy.roll_out(self.parts.model, request)
@@ -80,14 +80,6 @@ class Rollouts:
                 copies[index] += 1
             seeds.append(own)
         return seeds
-
-    def _cut(self, loaded: Loaded, sequences: list[dict[str, Any]]) -> list[Prepared]:
-        lengths = [len(sequence["input_ids"]) for sequence in sequences]
-        prepared = []
-        for places, tokens in cut_by_tokens(lengths, self.limits.tokens, self.parts.task.built_in.packs):
-            batch = self.on_policy.collate([sequences[place] for place in places])
-            prepared.append(Prepared(loaded._replace(batch=batch), size=tokens, samples=len(places)))
-        return prepared
 
     def _note_signal(self, has_signal: bool) -> None:
         self._idle_steps = 0 if has_signal else self._idle_steps + 1

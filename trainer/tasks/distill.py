@@ -107,7 +107,7 @@ class Distill(CausalTask):
         self._divergence = _LOSSES.get(self._loss) or function_of("task.loss", self._loss)
         super().prepare(model, setup)
         if self.needs.rollouts:
-            self.learn_from_own_answers(self._how, is_rewarded=False)
+            self.learn_from_own_answers(model, self._how, is_rewarded=False)
 
     def _require_same_tokens(self, teachers: Any, setup: Setup) -> None:
         """Vocabularies of one size may still differ, and a token's probability would then be another's."""

@@ -71,7 +71,7 @@ class GRPO(CausalTask):
             return
         if self._loss not in _LOSSES:
             self._loss = function_of("task.loss", self._loss)
-        own_answers = self.learn_from_own_answers(self._how, is_rewarded=True)
+        own_answers = self.learn_from_own_answers(model, self._how, is_rewarded=True)
         own_answers.advantages_of = self._advantages
         own_answers.skips_neutral = self._loss in _LOSSES and not (self._beta or self.is_users or has_extra_loss(model))
 

@@ -21,6 +21,7 @@ _USABLE_BY_THE_STATE = 0.75  # where the activations are not known
 _NF4_BYTES = 0.5 + 4 / 64  # four bits, and a float32 for each block of 64
 _LEAST_USEFUL_TOKENS = 2048  # smaller passes lose more time than recomputing takes
 _STEADY_TOKENS = 4096  # a CPU gains nothing from larger passes, and an invariant run's may not depend on its hardware
+_CPU_ANSWER_TOKENS = 1024  # a step of many answers would fill any budget, and a CPU is as fast with this one
 _TOKEN_STEP = 256
 _WHOLE_SHARE = 0.5  # of the spare memory; the rest is for the cache
 
@@ -229,7 +230,10 @@ def useful_tokens(workload: Workload) -> int:
     """Return the budget that ample memory gives. It is the same on any number of ranks."""
     train = workload.config.train
     whole_batch = train.batch_size * workload.sequences_of_a_sample * (workload.longest or 1)
-    return whole_batch if workload.hardware.on_gpu and not train.invariant else min(whole_batch, _STEADY_TOKENS)
+    if train.invariant:
+        return min(whole_batch, _STEADY_TOKENS)
+    on_cpu = _CPU_ANSWER_TOKENS if workload.rollouts else _STEADY_TOKENS
+    return whole_batch if workload.hardware.on_gpu else min(whole_batch, on_cpu)
 
 
 def checkpoint_bytes(workload: Workload) -> float:

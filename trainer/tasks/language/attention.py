@@ -32,6 +32,9 @@ class Buckets(NamedTuple):
     spread: Tensor  # for each place in the buckets, the token of the row that goes there
     collect: Tensor  # for each token of the row, its place in the buckets
     bounds: Tensor  # where each sequence starts, and where the last one ends
+    # If sequences share tokens of the row, the fields above describe them laid end to end in full, and these link them.
+    sources: Tensor | None = None  # for each token of the full sequences, its place in the row
+    owners: Tensor | None = None  # for each token of the row, its first place in the full sequences
 
     @classmethod
     def of(cls, lengths: Tensor) -> "Buckets":
@@ -106,14 +109,22 @@ def _attend(module: Any, query: Tensor, key: Tensor, value: Tensor, attention_ma
     masks = attention_mask
     if not isinstance(masks, _Masks):
         return sdpa_attention_forward(module, query, key, value, masks, **options)
+    sources = masks.buckets.sources
+    if sources is None:
+        return _attend_apart(module, query, key, value, masks, options), None
+    query, key, value = (each.transpose(1, 2).index_select(1, sources).transpose(1, 2) for each in (query, key, value))
+    return _attend_apart(module, query, key, value, masks, options)[:, masks.buckets.owners], None
+
+
+def _attend_apart(module: Any, query: Tensor, key: Tensor, value: Tensor, masks: _Masks, options: Any) -> Tensor:
     if masks.allows_varlen and _suits_varlen(query, value, options):
         query, key, value = (each.squeeze(0).transpose(0, 1) for each in (query, key, value))
         bounds = masks.buckets.bounds
         output = varlen(
             query, key, value, bounds=bounds, longest=masks.longest, scale=options.get("scaling"), window=masks.window
         )
-        return output[None], None
-    return _attend_in_buckets(module, query, key, value, masks=masks, options=options), None
+        return output[None]
+    return _attend_in_buckets(module, query, key, value, masks=masks, options=options)
 
 
 def _suits_varlen(query: Tensor, value: Tensor, options: dict[str, Any]) -> bool:
@@ -137,7 +148,7 @@ def _attend_in_buckets(
 ) -> Tensor:
     from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
-    shapes, spread, collect, _ = masks.buckets
+    shapes, spread, collect, *_ = masks.buckets
     if shapes == [(1, masks.longest)]:
         return sdpa_attention_forward(module, query, key, value, masks.of_buckets[0], **options)[0]
     sizes = [count * width for count, width in shapes]

@@ -28,7 +28,7 @@ from trainer.tasks.language.head import Head, measure_head
 from trainer.tasks.language.judge import Judge
 from trainer.tasks.language.log_probabilities import LEAST_WIDTH
 from trainer.tasks.language.on_policy import OwnAnswers
-from trainer.tasks.language.packing import Packing, TokenBatch, choose_packing, counts_places_in_row
+from trainer.tasks.language.packing import Packing, TokenBatch, can_share_prompts, choose_packing, counts_places_in_row
 from trainer.tasks.language.respondent import Answering, Respondent, users_sampler
 from trainer.tasks.language.rewards import Reward, read_rewards
 from trainer.tasks.language.sampling import choose_sampler
@@ -128,12 +128,19 @@ class CausalTask(BuiltInTask):
         how = Answering(answers=1, max_new_tokens=predict.tokens, temperature=predict.temperature)
         return Examination(respondent=respondent, judge=judge, how=how)
 
-    def learn_from_own_answers(self, how: Answering, is_rewarded: bool) -> OwnAnswers:
+    def learn_from_own_answers(self, model: nn.Module, how: Answering, is_rewarded: bool) -> OwnAnswers:
         """Have each step sample its answers, and each validation too. A subclass calls this after `prepare`."""
         examiner = self.examiner
         assert examiner
-        judge = examiner.judge if is_rewarded else None
-        own_answers = OwnAnswers(respondent=examiner.respondent, judge=judge, how=how, tokenizer=self._info.tokenizer)
+        setup = examiner.respondent.setup
+        own_answers = OwnAnswers(
+            respondent=examiner.respondent,
+            judge=examiner.judge if is_rewarded else None,
+            how=how,
+            tokenizer=self._info.tokenizer,
+            packs=self.packs,
+            shares_prompts=how.answers > 1 and self._packing == "buckets" and can_share_prompts(model, setup),
+        )
         examiner.how = replace(examiner.how, max_new_tokens=how.max_new_tokens)
         examiner.batch_of = own_answers.batch_of
         self.on_policy = own_answers
@@ -179,7 +186,8 @@ class CausalTask(BuiltInTask):
             tokens = tokens.masked_fill(mask == 0, 0)
         targets = batch.pop("shift_labels", functional.pad(labels[:, 1:], (0, 1), value=IGNORED_LABEL))
         inputs = {**batch, "input_ids": tokens, "attention_mask": mask}
-        return TokenBatch.of(inputs, labels, targets, self._packing)._replace(extras=extras)
+        rows = TokenBatch.of(inputs, labels, targets, self._packing)._replace(extras=extras)
+        return rows.sharing(extras["repeated"], mask.bool()) if extras and "repeated" in extras else rows
 
     def _usable(self, batch: Mapping[str, Any], model: Any) -> dict[str, Any]:
         """Keep the keys that the task or the model reads. A model would take any other without a word."""

@@ -1,5 +1,6 @@
 """Turns a step's prompts into sequences to train on: it samples the answers, rewards them, and weighs them."""
 
+import itertools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -8,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from trainer.interfaces.rollouts import Figures, Rollout, RolloutRequest
+from trainer.interfaces.rollouts import Figures, Pass, Rollout, RolloutRequest
 from trainer.protocols import IGNORED_LABEL
 from trainer.tasks.language.examination import added_up, figures_of
 from trainer.tasks.language.judge import Judge, Judgement
@@ -19,6 +20,7 @@ from trainer.text.collation import PadCollator
 Sequence = dict[str, Any]
 
 _SHOWN_ANSWERS = 8
+_REPEATED_COST = 0.25  # only the attention sees a shared prompt's tokens once for each answer
 
 
 @dataclass(kw_only=True)
@@ -27,12 +29,15 @@ class OwnAnswers:
 
     advantages, sampled   for each scored token: its answer's advantage, and its log-probability under the sampler
     tokens, answers       how many the batch stands for, which includes answers that were left out
+    repeated              for each sequence: how many of its first tokens are those of the sequence before
     """
 
     respondent: Respondent
     judge: Judge | None  # with none, every answer has the advantage 1
     how: Answering
     tokenizer: Any
+    packs: bool
+    shares_prompts: bool  # a pass takes a prompt once for all its answers
     advantages_of: Callable[[np.ndarray], np.ndarray] = np.ones_like  # given a group's rewards
     skips_neutral: bool = False  # an answer with the advantage 0 has no gradient, and so needs no pass
 
@@ -44,12 +49,12 @@ class OwnAnswers:
         if self.judge:
             judgements, failure = self.judge(groups, request.moment)
             if failure:
-                return Rollout(sequences=[[] for _ in by_micro_batch], failure=failure)
+                return Rollout(passes=[[] for _ in by_micro_batch], failure=failure)
         advantages = [self._advantages(group, each) for group, each in zip(groups, judgements, strict=True)]
         remaining = iter(advantages)
         sequences = [self._sequences(some, [next(remaining) for _ in some]) for some in by_micro_batch]
         return Rollout(
-            sequences=sequences,
+            passes=[self._passes(some, request.pass_tokens or math.inf) for some in sequences],
             figures=added_up(map(self._figures, groups, judgements, advantages)),
             text=self._shown(groups[0], judgements[0]) if groups else None,
             has_signal=any(each.any() for each in advantages),
@@ -57,14 +62,38 @@ class OwnAnswers:
 
     def batch_of(self, groups: list[Group]) -> Any:
         """Return the answers of a validation as a batch."""
-        return self.collate([_sequence(group, answer, 1.0) for group in groups for answer in group.answers])
+        return self._collate([_sequence(group, answer, 1.0) for group in groups for answer in group.answers])
 
-    def collate(self, sequences: list[Sequence]) -> Any:
+    def _passes(self, sequences: list[Sequence], budget: float) -> list[Pass]:
+        """The sequences keep their order, so that the answers to one prompt mostly stay together."""
+        runs: list[list[Sequence]] = []
+        for sequence in sequences:
+            if runs and self._size([*runs[-1], sequence]) <= budget:
+                runs[-1].append(sequence)
+            else:
+                runs.append([sequence])
+        return [Pass(self._collate(run), self._size(run), len(run)) for run in runs]
+
+    def _size(self, sequences: list[Sequence]) -> int:
+        """Return the tokens of a pass, as far as its memory goes."""
+        lengths = [len(each["input_ids"]) for each in sequences]
+        if not self.packs:
+            return len(lengths) * max(lengths)
+        return sum(lengths) - int((1 - _REPEATED_COST) * sum(self._repeated(sequences)))
+
+    def _repeated(self, sequences: list[Sequence]) -> list[int]:
+        prompts = [each["prompt"] for each in sequences]
+        pairs = itertools.pairwise(prompts)
+        return [0, *(len(prompt) if self.shares_prompts and prompt is before else 0 for before, prompt in pairs)]
+
+    def _collate(self, sequences: list[Sequence]) -> Any:
         batch = PadCollator(self.tokenizer)([{key: each[key] for key in ("input_ids", "labels")} for each in sequences])
         extras = {key: torch.tensor(sum(each[key] for each in sequences)) for key in ("tokens", "answers")}
         for key in ("advantages", "sampled"):
             if all(each[key] is not None for each in sequences):
                 extras[key] = torch.from_numpy(np.concatenate([each[key] for each in sequences]))
+        if any(repeated := self._repeated(sequences)):
+            extras["repeated"] = torch.tensor(repeated)
         return {**batch, "extras": extras}
 
     def _advantages(self, group: Group, judgement: Judgement | None) -> np.ndarray:
@@ -110,6 +139,7 @@ def _sequence(group: Group, answer: Answer, advantage: float) -> Sequence:
     labels[: len(prompt)] = IGNORED_LABEL
     sampled = answer.log_probabilities
     return {
+        "prompt": prompt,
         "input_ids": tokens,
         "labels": labels,
         "advantages": np.full(len(answer.tokens), advantage, np.float32),

@@ -2,6 +2,7 @@
 
 import inspect
 import logging
+import re
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import Any, Literal, NamedTuple
@@ -10,7 +11,7 @@ import torch
 from torch import Tensor
 
 from trainer.compat.peft import bare_model
-from trainer.compat.transformers import attention_of, config_of
+from trainer.compat.transformers import attention_of, config_of, has_extra_loss
 from trainer.errors import is_out_of_memory
 from trainer.interfaces.task import Setup
 from trainer.protocols import IGNORED_LABEL
@@ -60,6 +61,20 @@ class TokenBatch(NamedTuple):
             inputs |= dict.fromkeys(("cu_seq_lens_q", "cu_seq_lens_k"), bounds_of(lengths))
             inputs |= dict.fromkeys(("max_length_q", "max_length_k"), int(lengths.max()))
         return padded._replace(inputs=inputs, places=places)
+
+    def sharing(self, repeated: Tensor, is_real: Tensor) -> "TokenBatch":
+        """Leave out of a row in buckets each sequence's first `repeated` tokens, which the one before it has too."""
+        assert self.buckets
+        is_own = is_real & (torch.arange(is_real.shape[1], device=is_real.device) >= repeated[:, None])
+        places = (is_own.flatten().cumsum(0) - 1).view(is_own.shape)
+        firsts = (repeated == 0).nonzero()[:, 0][(repeated == 0).cumsum(0) - 1]  # the sequence that has them
+        sources = torch.where(is_own, places, places[firsts])[is_real]
+        owners = is_own[is_real].nonzero()[:, 0]
+        return self._replace(
+            inputs={name: values[:, owners] for name, values in self.inputs.items()},
+            places=sources[self.places],
+            buckets=self.buckets._replace(sources=sources, owners=owners),
+        )
 
     def run(self, model: Any, **more: Any) -> Any:
         with in_buckets(self.buckets):
@@ -123,6 +138,27 @@ def _may_be_packed(model: Any) -> bool:
     return takes_positions and config_of(bare) is not None and not counts_places_in_row(bare.config)
 
 
+def can_share_prompts(model: Any, setup: Setup) -> bool:
+    """Whether sequences in buckets may share their first tokens, and still get their own logits on all ranks."""
+    config = bare_model(model).config.get_text_config()
+    goes_by_length = re.search("longrope|dynamic", str(getattr(config, "rope_parameters", None)))
+    if goes_by_length or has_extra_loss(model):  # a router's loss would count a prompt only once
+        return False
+    size = min(config.vocab_size, 1000)
+    prompt, first, second = (
+        [(start + 7 * n) % size for n in range(count)] for start, count in ((3, 7), (5, 4), (8, 5))
+    )
+    apart = trial_batch([prompt + first, prompt + second], "buckets", setup.device)
+    shared = apart.sharing(torch.tensor([0, len(prompt)]).to(setup.device), apart.labels != IGNORED_LABEL)
+    expected, found = (_logits(model, rows)[0, rows.places].float().nan_to_num(neginf=0) for rows in (apart, shared))
+    return setup.agree(bool((found - expected).abs().max() <= _rounding(model, setup) * expected.abs().max()))
+
+
+def _rounding(model_or_output: Any, setup: Setup) -> float:
+    is_exact = model_or_output.dtype == torch.float32 and setup.device.type == "cpu" and setup.dtype == torch.float32
+    return _ROUNDING if is_exact else _COARSE_ROUNDING
+
+
 def _announced(packing: Packing) -> Packing:
     log.info("samples are packed, as a trial on this model has shown that they do not see each other")
     return packing
@@ -142,11 +178,11 @@ def _is_isolated(model: Any, packing: Packing, setup: Setup, outputs_of: Callabl
             raise
         setup.abandon_pass()
         return False
-    is_exact = alone.dtype == torch.float32 and setup.device.type == "cpu" and setup.dtype == torch.float32
+    rounding = _rounding(alone, setup)
     after_first, after_other, alone = (
         logits.float().nan_to_num(neginf=0) for logits in (after_first, after_other, alone)
     )
     leak = (after_first - after_other).abs().max()
     shift = (after_first - alone).abs().max()
     scale = alone.abs().max()
-    return bool(leak <= _LEAK * scale and shift <= (_ROUNDING if is_exact else _COARSE_ROUNDING) * scale)
+    return bool(leak <= _LEAK * scale and shift <= rounding * scale)

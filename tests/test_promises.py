@@ -9,12 +9,15 @@ Unless its row says otherwise, a job trains `planted.Net` on 70 samples in batch
 SGD at a rate of 0.1 and a momentum of 0.9. `Job` and `Plain` describe a row's fields. `-k NAME` runs just that row.
 """
 
+from dataclasses import replace
+
 import chat_models
 import hub_models
 import plain_language as language
 import plain_pytorch as plain
 import pytest
 import research
+import rewarded
 import torch
 from comparing import assert_same, differences
 from harness import checkpoint, metrics, summary
@@ -32,6 +35,13 @@ ADAPTERS = f"{BERT} {LORA}"
 SFT, DPO = f"{CHATS} task=causal_lm", f"{CHATS} task=dpo"
 SEQ2SEQ, TAGS = f"{TEXTS} data=text_pairs task=seq2seq", f"{TEXTS} data=tagged_words task=token_classification"
 chats, pairs = writer(chat_models.saved, chat_models.chats), writer(chat_models.saved, chat_models.pairs)
+ANSWERS = "task.max_new_tokens=5"
+GRPO = f"{CHATS} task=grpo task.generations=3 task.rewards=[rewarded.checksum] {ANSWERS}"
+DISTILL = f"{CHATS} task=distill task.teacher=teacher"
+prompts = writer(rewarded.talkative, rewarded.prompts)
+taught = writer(lambda: (rewarded.talkative(), rewarded.write_other("teacher")), chat_models.chats)
+ranked = writer(lambda: rewarded.write_reward_model("base"), chat_models.pairs)
+NOT_THE_SAME_ANSWERS = "No plain loop draws the same answers. The tests of the task compare its gradient with TRL's."
 text_pairs, tagged = writer(hub_models.encoder_decoder, language.text_pairs), writer(language.tagger, language.tagged)
 text_tuples = writer(lambda: hub_models.bert("base"), language.text_pairs)
 # There are 82 samples, so an epoch's last batch has two, and leaves a rank idle.
@@ -155,6 +165,25 @@ TABLE = {
     ),
     "dpo_under_fsdp": Job(f"{DPO} {FSDP}", language.dpo(), files=pairs),
     "dpo_with_adapters": Job(f"{DPO} {LORA}", language.dpo("CAUSAL_LM"), files=pairs),
+    "ipo": Job(f"{DPO} task.loss=ipo train.clip_norm=1", replace(language.dpo(name="ipo"), clip_norm=1), files=pairs),
+    "simpo_with_rewards": Job(
+        f"{DPO} task.loss=simpo task.rewards=[rewarded.checksum]", language.dpo(name="simpo"), files=pairs
+    ),
+    "orpo": Job(f"{DPO} task.loss=orpo", language.dpo(name="orpo"), files=pairs),
+    "reward_model": Job(f"{CHATS} task=reward train.clip_norm=1", replace(language.reward_model(), clip_norm=1), files=ranked),
+    "grpo_with_a_reference_and_a_sampler": Job(
+        f"{GRPO} task.beta=0.5 task.sampler=rewarded.fixed_answers", language.grpo(3, 5, 0.5), files=prompts
+    ),
+    "grpo_invariant_with_adapters": Job(
+        f"{GRPO} {LORA} train.invariant=true",
+        no_plain_loop=NOT_THE_SAME_ANSWERS,
+        files=prompts,
+        same_bytes_on_any_ranks=True,
+    ),
+    "distill": Job(DISTILL, language.distill(), files=taught),
+    "distill_on_policy_under_fsdp": Job(
+        f"{DISTILL} task.on_policy=true {ANSWERS} {FSDP}", no_plain_loop=NOT_THE_SAME_ANSWERS, files=taught
+    ),
     "seq2seq_under_fsdp": Job(f"{SEQ2SEQ} {FSDP}", language.seq2seq(), files=text_pairs),
     "token_classifier_with_adapters": Job(f"{TAGS} {LORA}", language.token_classifier("TOKEN_CLS"), files=tagged),
     "whole_batch": Job(f"{TWENTIES} {THREES} {TASK}whole_batch", research.CONTRAST),
@@ -240,7 +269,7 @@ def test_a_run_gives_the_weights_of_a_plain_loop(launches, row, monkeypatch):
 def test_evaluate_gives_the_logged_scores(launches, row):
     run = launches.folder(row, 1, "unbroken")
     logged = {tag: value for tag, value in metrics(run)[-1].items() if tag.startswith("val")}
-    assert {"val/loss", "val/second/loss"} & logged.keys()
+    assert {"val/loss", "val/second/loss", "val/reward"} & logged.keys()
     assert_same(torch.load(launches.folder(row, 1, "evaluated") / "scores.pt"), logged)
 
 

@@ -1,7 +1,10 @@
 """Plain loops for the rows of test_promises.py that train on text. Each pads its batch, and has a table of logits."""
 
+import dataclasses
+
 import chat_models
 import hub_models
+import rewarded
 import torch
 from plain_pytorch import SIZE, Plain, shuffled_batches
 from torch.nn import functional
@@ -52,7 +55,22 @@ def sft(adapters=None):
     return _loop(lambda: _loaded("CausalLM", adapters), lambda: _own_loss, lambda: chat_models.chats(SIZE), collate)
 
 
-def dpo(adapters=None):
+def pair_losses(name, sums, of_reference, lengths):
+    """Each paper's formula, with its default. The rows are a chosen answer, its rejected one, and so on."""
+
+    def lead(values):
+        return values[::2] - values[1::2]
+
+    means = sums / lengths
+    return {
+        "dpo": lambda: -functional.logsigmoid(0.1 * lead(sums - of_reference)),
+        "ipo": lambda: (lead((sums - of_reference) / lengths) - 5) ** 2,
+        "simpo": lambda: -functional.logsigmoid(2 * lead(means) - 1),
+        "orpo": lambda: -means[::2] - 0.1 * functional.logsigmoid(lead((means.exp() / (1 - means.exp())).log())),
+    }[name]()
+
+
+def dpo(adapters=None, name="dpo"):
     def collate(pairs):
         own, sequences = chat_models.tokenizer(), []
         for pair, side in ((pair, side) for pair in pairs for side in ("chosen", "rejected")):
@@ -69,8 +87,9 @@ def dpo(adapters=None):
         reference = _loaded("CausalLM").requires_grad_(False)
 
         def loss(model, batch, state):
-            gains = summed(model, batch) - summed(reference, batch)
-            return -functional.logsigmoid(0.1 * (gains[::2] - gains[1::2])).sum(), len(gains) // 2
+            lengths = (batch["labels"] >= 0).sum(1)
+            losses = pair_losses(name, summed(model, batch), summed(reference, batch), lengths)
+            return losses.sum(), len(losses)
 
         return loss
 
@@ -128,3 +147,62 @@ def embeddings():
         return functional.cross_entropy(scores, torch.arange(len(scores)), reduction="sum"), len(scores)
 
     return _loop(lambda: _loaded("", adapters=True), lambda: loss, lambda: text_pairs(SIZE), collate)
+
+
+def _all_log_probabilities(model, batch):
+    """Return those of the whole vocabulary at each scored token, and that token."""
+    logits = model(batch["input_ids"], batch["attention_mask"]).logits[:, :-1]
+    targets = batch["labels"][:, 1:]
+    return logits[targets >= 0].double().log_softmax(1), targets[targets >= 0]
+
+
+def grpo(answers, most_tokens, beta):
+    def collate(rows):
+        sequences, advantages = [], []
+        for row in rows:
+            prompt = chat_models.tokenizer().apply_chat_template(row["prompt"], add_generation_prompt=True)["input_ids"]
+            group = [rewarded.answer_to(prompt, number, most_tokens) for number in range(answers)]
+            rewards = torch.tensor(rewarded.checksum(group), dtype=torch.float64)
+            for tokens, advantage in zip(group, (rewards - rewards.mean()) / (rewards.std() + 1e-4), strict=True):
+                sequences.append((prompt + tokens, [-100] * len(prompt) + tokens))
+                advantages += [advantage] * len(tokens)
+        return {**_padded(sequences), "advantages": torch.stack(advantages)}
+
+    def task():
+        reference = _loaded("CausalLM").requires_grad_(False)
+
+        def loss(model, batch, state):
+            own, fixed = (-functional.nll_loss(*_all_log_probabilities(m, batch), reduction="none") for m in (model, reference))
+            ratio = (own - own.detach()).exp()
+            return (ratio * (beta * ((fixed - own).exp() - (fixed - own) - 1) - batch["advantages"])).sum(), len(own)
+
+        return loss
+
+    return _loop(lambda: _loaded("CausalLM"), task, lambda: rewarded.prompts(SIZE), collate)
+
+
+def distill():
+    def task():
+        import transformers
+
+        teacher = transformers.AutoModelForCausalLM.from_pretrained("teacher").requires_grad_(False)
+
+        def loss(model, batch, state):
+            own, taught = (_all_log_probabilities(each, batch)[0] for each in (model, teacher))
+            return functional.kl_div(own, taught, reduction="sum", log_target=True), len(own)
+
+        return loss
+
+    return dataclasses.replace(sft(), task=task)
+
+
+def reward_model():
+    def task():
+        def loss(model, batch, state):
+            lengths = batch["attention_mask"].sum(1)
+            scores = torch.cat([model(row[None, :n]).logits[0] for row, n in zip(batch["input_ids"], lengths, strict=True)])
+            return -functional.logsigmoid(scores[::2] - scores[1::2]).sum(), len(scores) // 2
+
+        return loss
+
+    return dataclasses.replace(dpo(), model=lambda: _loaded("SequenceClassification"), task=task)

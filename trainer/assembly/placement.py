@@ -38,6 +38,7 @@ log = logging.getLogger(__name__)
 
 # How torch refuses `.view` on channels_last activations.
 _NEEDS_PLAIN_LAYOUT = ("view size is not compatible", "must be contiguous")
+_ALIGNMENT = 64  # in bytes, of all that torch allocates
 
 
 def shard(parts: Parts, job: Job, session: Session) -> None:
@@ -176,6 +177,9 @@ def move(parts: Parts, world: World) -> None:
         is_lazy = nn.parameter.is_lazy(parameter)
         if not is_lazy and torch.empty_like(parameter, device="meta").stride() != parameter.stride():
             parameter.data = parameter.data.contiguous()
+        # A CPU rounds the product with a single row by that row's address, and one in a mapped file has any address.
+        elif not is_lazy and parameter.ndim == 2 and len(parameter) == 1 and parameter.data_ptr() % _ALIGNMENT:
+            parameter.data = parameter.data.clone()
 
 
 def place(parts: Parts, loaders: list[Loader], first: MicroBatch, config: Config, world: World) -> None:

@@ -16,7 +16,7 @@ _HIGHER_IS_BETTER = re.compile(
     r"accuracy|precision|recall|(?<![a-z])(acc|top_?\d+|f1|auc|auroc|map|mrr|ap|m?iou|dice|bleu|chrf|rouge|r2|psnr|ssim)(?![a-z])"
 )
 # train.monitor=auto takes the first that a job has, unless its task names one.
-_USUAL_METRICS = ("accuracy", "chrf", "miou", "map", "mrr", "f1", "wer", "loss")
+_USUAL_METRICS = ("accuracy", "chrf", "miou", "map", "mrr", "f1", "wer", "loss", "reward")
 
 Scores = dict[str, dict[str, float]]
 

@@ -30,7 +30,6 @@ class GRPO(CausalTask):
     """task=grpo: makes the answers likelier that get a higher reward than the other answers to the same prompt."""
 
     needs = replace(CausalTask.needs, target="prompt", questions=True)
-    monitor = "val/reward"
 
     def __init__(
         self,

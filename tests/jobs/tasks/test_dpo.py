@@ -1,11 +1,13 @@
 """experiment=dpo against TRL, and runs that start from another run or from adapters."""
 
+import copy
 import math
 import re
 import shutil
 from dataclasses import replace
 
 import chat_models
+import one_step
 import pytest
 import torch
 import transformers
@@ -142,3 +144,58 @@ def test_the_estimate_counts_the_reference_under_any_name_of_the_task(capsys):
         here("experiment=dpo", "model.name=base", "command=estimate", "estimate.gpu_gb=80", *words)
         tables.append(re.search(r"ddp +(\S+)", capsys.readouterr().out)[1])
     assert tables[0] == tables[1] != tables[2]
+
+
+def trls_step(name, model, own, rows):
+    import trl
+    from trl.experimental import cpo
+
+    own.pad_token, data = "<unk>", one_step.dataset(rows)
+    if name == "simpo":
+        own.bos_token = None  # or it would put one first, which the tokenizer does not
+        settings = one_step.trls_settings(cpo.CPOConfig, 8, loss_type=name, cpo_alpha=0, beta=2, simpo_gamma=1)
+        return one_step.trls(cpo.CPOTrainer(model, settings, train_dataset=data, processing_class=own))
+    settings = one_step.trls_settings(trl.DPOConfig, 8, loss_type=[{"dpo": "sigmoid"}.get(name, name)])
+    return one_step.trls(trl.DPOTrainer(model, copy.deepcopy(model), settings, train_dataset=data, processing_class=own))
+
+
+@pytest.mark.parametrize("name", ["dpo", "ipo", "simpo"])
+def test_the_gradient_is_trls(name):
+    """ORPO's is the paper's, as its row of the promises shows. TRL's own also scores the prompt."""
+    model, own = chat_models.saved()
+    start = one_step.weights_of(model)
+    chat_models.write("t.jsonl", TEXTS)
+    found = one_step.ours("experiment=dpo", f"task.loss={name}")
+    one_step.assert_same_gradient(found, trls_step(name, model, own, TEXTS), start)
+    assert ("frozen" in checkpoint("a")) == (name != "simpo")
+
+
+def hinge(pairs):
+    chosen, rejected = pairs.log_ratios().unbind(1)
+    return torch.relu(1 - 0.1 * (chosen - rejected))
+
+
+def test_a_loss_over_pairs_is_one_function():
+    model, own = chat_models.saved()
+    start = one_step.weights_of(model)
+    chat_models.write("t.jsonl", TEXTS)
+    found = one_step.ours("experiment=dpo", f"task.loss={__name__}.hinge")
+    one_step.assert_same_gradient(found, trls_step("hinge", model, own, TEXTS), start)
+
+
+def test_orpo_has_its_authors_rate_and_each_loss_refuses_what_it_would_not_use():
+    chat_models.saved()
+    chat_models.write("t.jsonl", TEXTS)
+    here(*DPO, "model.name=base", "task.loss=orpo", "run.dir=a")
+    assert checkpoint("a")["config"]["optimizer"]["lr"] == 8e-6
+    refusals = {
+        "task.loss=kto": "dpo, ipo, simpo, orpo, or a function",
+        "task.gamma=1": "null unless task.loss is simpo",
+        "task.reference=false": "task.loss=dpo needs its reference",
+        f"task.loss={__name__}.hinge task.beta=1": "null for a loss of your own",
+        f"task.loss={__name__}.hinge task.reference=false": "this task has no reference",
+    }
+    for words, message in refusals.items():
+        with pytest.raises(UserError, match=message):
+            here(*DPO, "model.name=base", *words.split(), "run.dir=b")
+        shutil.rmtree("b", ignore_errors=True)

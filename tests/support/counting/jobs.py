@@ -30,6 +30,7 @@ from trainer.assembly.memory.needs import GB
 from trainer.assembly.memory.pass_limits import PassLimits
 from trainer.assembly.memory.workload import Hardware
 from trainer.assembly.model import build_outline, with_base_dtype
+from trainer.assembly.modes import evaluation_mode
 from trainer.assembly.optimizer import build_optimizer
 from trainer.assembly.parts import Parts, build_task
 from trainer.assembly.placement import prepare_blocks
@@ -50,9 +51,13 @@ from trainer.parallel.fsdp import FSDPStrategy
 from trainer.parallel.strategy import ModelWithLoss
 from trainer.parallel.world import World
 from trainer.protocols import frozen
-from trainer.tasks.language import attention, kernels, tuning
+from trainer.tasks.language import attention, kernels, sampling, tuning
 from trainer.tasks.language.head import Head
 from trainer.tasks.language.log_probabilities import Transform
+from trainer.tasks.language.noise import draw
+from trainer.tasks.language.on_policy import OwnAnswers
+from trainer.tasks.language.respondent import Group
+from trainer.text.chat.prompts import Question
 from trainer.text.chat.tokenized import ChatSamples
 from trainer.watch.heartbeat import Heartbeat
 
@@ -62,6 +67,8 @@ METHODS = {"full": [], "LoRA": ["model.lora_rank=16"], "QLoRA": ["model.lora_ran
 # Eight quantiles of chat lengths that are log-normal with a median of 500 tokens. They add up to 5,556.
 TYPICAL_LENGTHS = (125, 225, 322, 433, 576, 776, 1111, 1988)
 LARGEST_DEFAULT_BATCH = 128
+PROMPT_LENGTHS = (256, 4000)
+_PIECE = 32
 _CPU = torch.device("cpu")
 _HEADERS = len("user\n" + "\n" + "assistant\n") + 4  # with ChatML's four tags
 
@@ -157,6 +164,64 @@ def count_step(plan, largest=None, blocks=None):
         optimizer.step(strategy.gradient_norm([each.grad for each in own]), torch.zeros(()))
         del buckets
     return meter
+
+
+def count_rollout(plan, blocks=None):
+    """Return the peaks in bytes of sampling the fullest batch of answers, and of the largest pass over answers."""
+    size, longest = plan.workload.rollouts, plan.workload.longest
+    prompt = longest - size.new_tokens
+    rows = min(plan.limits.cache_tokens // longest, plan.workload.config.train.batch_size * size.answers)
+    meter, world = Meter(), World(_CPU, Heartbeat())
+    with contextlib.ExitStack() as undo:
+        parts = _parts(plan, blocks, undo)
+        batch = parts.arranger()(_largest_pass_of_answers(plan, parts.task.source, prompt))
+        fake = undo.enter_context(FakeTensorMode(allow_non_fake_inputs=True))
+        batch = map_tensors(fake.from_tensor, batch)
+        undo.enter_context(meter.running())
+        strategy, _ = _placed(parts, plan, world, undo)
+        gc.collect()
+        meter.restart()
+        with torch.no_grad(), autocast("bf16", _CPU), evaluation_mode(parts.model):
+            cached = sampling._CachedBatch(bare_model(parts.model), [[3] * prompt] * -(-rows // size.answers))
+            cached.keep([row // size.answers for row in range(rows)])
+            # Fake tensors have no values to draw from, so the answers go in as a few long pieces and one last token.
+            for count in [_PIECE] * ((size.new_tokens - 1) // _PIECE) + [1]:
+                cached._mask = torch.ones(rows, cached._mask.shape[1] + count, dtype=torch.long)
+                cached._positions = torch.zeros(rows, count, dtype=torch.long)
+                logits = cached._next_logits(cached._positions)
+            draw(logits, torch.zeros(rows, dtype=torch.long), 0, 0.7)
+            cached.keep(list(range(rows - 1)))
+        del cached, logits
+        gc.collect()
+        of_sampling = meter.peak
+        meter.restart()
+        undo.enter_context(mock.patch("transformers.masking_utils.is_tracing", lambda *_: False))
+        plan.limits.recomputing.before_pass(plan.limits.tokens)
+        for last in (False, True):
+            with strategy.micro_batch(last):
+                with autocast("bf16", _CPU):
+                    anchor, outcome = strategy.module(batch, None)
+                (outcome.loss + anchor.sum()).backward()
+    return of_sampling, meter.peak
+
+
+def _largest_pass_of_answers(plan, task, prompt):
+    size = plan.workload.rollouts
+    task.examiner = task.on_policy = OwnAnswers(
+        respondent=None, judge=None, how=None, tokenizer=plan.info.tokenizer, packs=True, shares_prompts=True
+    )
+    answers = [sampling.Answer([4] * size.new_tokens)] * size.answers
+    groups = [Group(Question("", np.full(prompt, 3), "", ""), 0, answers) for _ in range(16)]
+    sequences = task.on_policy._sequences(groups, [np.ones(size.answers)] * len(groups))
+    return max(task.on_policy._passes(sequences, plan.limits.tokens), key=lambda each: each.tokens).batch
+
+
+def plan_grpo(prompt_tokens):
+    """The default command with adapters on one GPU of 80 GB."""
+    texts = [str(number).ljust(prompt_tokens, "q") for number in range(16)]
+    chat_models.write("data.jsonl", [{"prompt": text, "answer": "a"} for text in texts])
+    words = command("grpo", "LoRA", "task.rewards=[exact_match]", "data.val_fraction=0")
+    return words, Plan.of(words, 1, 80)
 
 
 def _parts(plan, blocks, undo):
@@ -283,6 +348,11 @@ def main():
             continue
         figures = f"estimate {plan.need.total / GB:.1f} GB, count {count_peak(plan) / GB:.1f} GB"
         print(*case, plan.need.strategy, figures, plan.limits.describe(), flush=True)
+    for length in PROMPT_LENGTHS:
+        plan = plan_grpo(length)[1]
+        counts = " and ".join(f"{peak / GB:.1f}" for peak in count_rollout(plan))
+        figures = f"estimate {plan.need.total / GB:.1f} GB, sampling and a pass count {counts} GB"
+        print("grpo", length, figures, f"{plan.limits.cache_tokens} tokens in the cache,", plan.limits.describe())
     print(f"the mean load of 8 ranks is {mean_load(plan_many_chats().sampler, 8):.1%} of the largest")
     for method, ranks in (("full", 8), ("LoRA", 1)):
         meter = count_step(plan_typical(method, ranks))

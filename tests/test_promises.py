@@ -170,7 +170,9 @@ TABLE = {
         f"{DPO} task.loss=simpo task.rewards=[rewarded.checksum]", language.dpo(name="simpo"), files=pairs
     ),
     "orpo": Job(f"{DPO} task.loss=orpo", language.dpo(name="orpo"), files=pairs),
-    "reward_model": Job(f"{CHATS} task=reward train.clip_norm=1", replace(language.reward_model(), clip_norm=1), files=ranked),
+    "reward_model": Job(
+        f"{CHATS} task=reward train.clip_norm=1", replace(language.reward_model(), clip_norm=1), files=ranked
+    ),
     "grpo_with_a_reference_and_a_sampler": Job(
         f"{GRPO} task.beta=0.5 task.sampler=rewarded.fixed_answers", language.grpo(3, 5, 0.5), files=prompts
     ),

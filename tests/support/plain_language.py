@@ -172,7 +172,9 @@ def grpo(answers, most_tokens, beta):
         reference = _loaded("CausalLM").requires_grad_(False)
 
         def loss(model, batch, state):
-            own, fixed = (-functional.nll_loss(*_all_log_probabilities(m, batch), reduction="none") for m in (model, reference))
+            own, fixed = (
+                -functional.nll_loss(*_all_log_probabilities(m, batch), reduction="none") for m in (model, reference)
+            )
             ratio = (own - own.detach()).exp()
             return (ratio * (beta * ((fixed - own).exp() - (fixed - own) - 1) - batch["advantages"])).sum(), len(own)
 
@@ -200,7 +202,9 @@ def reward_model():
     def task():
         def loss(model, batch, state):
             lengths = batch["attention_mask"].sum(1)
-            scores = torch.cat([model(row[None, :n]).logits[0] for row, n in zip(batch["input_ids"], lengths, strict=True)])
+            scores = torch.cat(
+                [model(row[None, :n]).logits[0] for row, n in zip(batch["input_ids"], lengths, strict=True)]
+            )
             return -functional.logsigmoid(scores[::2] - scores[1::2]).sum(), len(scores) // 2
 
         return loss

@@ -38,7 +38,9 @@ def answer_to(prompt, number, most=5):
 
 def fixed_answers(model, request):
     asked = request.prompts
-    return [answer_to(prompt, asked[:place].count(prompt), request.max_new_tokens) for place, prompt in enumerate(asked)]
+    return [
+        answer_to(prompt, asked[:place].count(prompt), request.max_new_tokens) for place, prompt in enumerate(asked)
+    ]
 
 
 def talkative(**changes):

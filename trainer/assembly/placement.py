@@ -147,6 +147,7 @@ def _in_training(model: nn.Module, fast: Any, plain: Any, /, *arguments: Any, **
 def _fill(module: nn.Module, world: World) -> None:
     """Give the placeholders their values on the device, one tensor at a time. All ranks must call it."""
     if not any(map(deferred.is_placeholder, module.parameters())):
+        _align(module)
         return
     with ExitStack() as undo:
         if world.on_gpu:  # torchrun has left each rank one thread
@@ -157,6 +158,14 @@ def _fill(module: nn.Module, world: World) -> None:
         for parameter in filter(deferred.is_placeholder, module.parameters()):
             deferred.fill(parameter, torch.empty(parameter.shape, dtype=parameter.dtype, device=world.device))
             world.heartbeat.tick()
+
+
+def _align(module: nn.Module) -> None:
+    """A CPU rounds the product with a vector by the matrix's address, and a matrix in a mapped file may have any."""
+    for model in filter(lambda each: info_of(each).hub, (module, *module.children())):
+        for parameter in model.parameters():
+            if parameter.ndim == 2 and parameter.data_ptr() % _ALIGNMENT:
+                parameter.data = parameter.data.clone()
 
 
 def move(parts: Parts, world: World) -> None:
@@ -177,9 +186,6 @@ def move(parts: Parts, world: World) -> None:
         is_lazy = nn.parameter.is_lazy(parameter)
         if not is_lazy and torch.empty_like(parameter, device="meta").stride() != parameter.stride():
             parameter.data = parameter.data.contiguous()
-        # A CPU rounds the product with a single row by that row's address, and one in a mapped file has any address.
-        elif not is_lazy and parameter.ndim == 2 and len(parameter) == 1 and parameter.data_ptr() % _ALIGNMENT:
-            parameter.data = parameter.data.clone()
 
 
 def place(parts: Parts, loaders: list[Loader], first: MicroBatch, config: Config, world: World) -> None:

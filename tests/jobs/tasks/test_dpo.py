@@ -156,7 +156,9 @@ def trls_step(name, model, own, rows):
         settings = one_step.trls_settings(cpo.CPOConfig, 8, loss_type=name, cpo_alpha=0, beta=2, simpo_gamma=1)
         return one_step.trls(cpo.CPOTrainer(model, settings, train_dataset=data, processing_class=own))
     settings = one_step.trls_settings(trl.DPOConfig, 8, loss_type=[{"dpo": "sigmoid"}.get(name, name)])
-    return one_step.trls(trl.DPOTrainer(model, copy.deepcopy(model), settings, train_dataset=data, processing_class=own))
+    return one_step.trls(
+        trl.DPOTrainer(model, copy.deepcopy(model), settings, train_dataset=data, processing_class=own)
+    )
 
 
 @pytest.mark.parametrize("name", ["dpo", "ipo", "simpo"])

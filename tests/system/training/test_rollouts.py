@@ -3,6 +3,9 @@
 import gc
 import json
 import os
+import re
+import runpy
+import shlex
 import signal
 import time
 from pathlib import Path
@@ -13,6 +16,7 @@ import pytest
 import rewarded
 import torch
 from harness import (
+    ROOT,
     assert_same_state,
     checkpoint,
     failure,
@@ -68,7 +72,13 @@ def test_one_step_is_the_same_on_three_ranks_in_small_passes_and_sharded():
     ways = {"ddp": (), "small": ("train.micro_batch_tokens=50",)}
     ways |= {"fsdp": sharded("fsdp", room=True), "lockstep": sharded("lockstep", room=False)}
     jobs = [[*one_step.ONE_STEP, *job, *words, f"run.dir={name}"] for name, words in ways.items()]
-    asking = ["command=predict", "input=v.jsonl", "predict.tokens=6", "predict.temperature=1", "train.eval_batch_size=2"]
+    asking = [
+        "command=predict",
+        "input=v.jsonl",
+        "predict.tokens=6",
+        "predict.temperature=1",
+        "train.eval_batch_size=2",
+    ]
     in_turn(3, *jobs, [*asking, "run.dir=alone", FSDP, "output=sharded.jsonl"]).ok()
     for name in ways:
         assert_same_gradient(checkpoint(name)["model"], expected, start)
@@ -145,3 +155,16 @@ def test_the_tuned_step_takes_shared_prompts_and_a_teacher_whole_and_sharded():
         expected = one_step.ours(*job, folder=f"plain-{name}")
         assert_same_gradient(checkpoint(name)["model"], expected, start, tolerance=0.03)
     assert 0 < metrics("sampled")[0]["train/sampler_gap"] < 0.02
+
+
+def test_the_tutorial_with_a_tiny_model():
+    rewarded.talkative()
+    page = (ROOT / "docs/rewards.md").read_text().replace("\\\n", "")
+    Path("sums.py").write_text(re.search(r"```python\n(.*?)```", page, re.S)[1])
+    runpy.run_path("sums.py", run_name="__main__")
+    scoring, training = re.findall(
+        r"^\S.* -m trainer (.*)", page.replace("HuggingFaceTB/SmolLM2-135M-Instruct", "base"), re.M
+    )
+    here(*shlex.split(scoring))
+    here(*shlex.split(training), "train.max_steps=2", "predict.tokens=2")
+    assert json.loads(Path("evaluation.json").read_text())["val"]["count"] == summary("runs/sums")["val"]["count"] == 80

@@ -22,7 +22,11 @@ def test_tokens_are_drawn_with_their_probabilities(over):
     logits = 2 * torch.randn(600, generator=torch.Generator().manual_seed(0))
     logits[256:512] = -torch.inf
     expected = (logits.double() / 1.5).softmax(0)
-    seeds = {"answers": [seed_of_answer(7, n) for n in range(20_000)], "prompts": range(20_000), "positions": range(100)}
+    seeds = {
+        "answers": [seed_of_answer(7, n) for n in range(20_000)],
+        "prompts": range(20_000),
+        "positions": range(100),
+    }
     keys = as_keys(seeds[over], CPU)
     draws = [draw(logits.expand(len(keys), -1), keys, position, 1.5) for position in range(20_000 // len(keys))]
     tokens, log_probabilities = map(torch.cat, zip(*draws, strict=True))

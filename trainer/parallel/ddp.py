@@ -30,13 +30,20 @@ class DDPStrategy(Strategy):
         self._buffers = MovingBuffers(modules, world)
         self._reached: set[Tensor] = set()  # by the backward pass since the bookmark
         self._hooks: list[Any] = []
+        self._in_buckets: list[tuple[Tensor, Tensor]] = []  # each parameter, and its gradient's place in a bucket
         self.reset()
 
     def micro_batch(self, last: bool) -> AbstractContextManager[Any]:
-        return self.module.no_sync() if self._wrapped and not last else nullcontext()
+        if last or not self._wrapped:
+            return nullcontext()
+        if self.replica.stats.grad is None:  # the step's first pass
+            # Added up anywhere else, the gradients would take their memory a second time.
+            for parameter, place in self._in_buckets:
+                parameter.grad = place.zero_()
+        return self.module.no_sync()
 
     def accumulate(self, number: int, count: int, buffers_before: Snapshot, loss_scale: Tensor | None) -> None:
-        if self._compiles_graphs and number == 0 and count > 1:
+        if self._compiles_graphs and number == 0 and count > 1 and not self._in_buckets:
             for parameter in self.replica.trained:  # the next pass overwrites the compiled graph's own memory
                 parameter.grad = None if parameter.grad is None else parameter.grad.clone()
 
@@ -66,6 +73,7 @@ class DDPStrategy(Strategy):
         if self.module is not self.replica:
             compat.unhook(self.module)
             self.module = self.replica
+        self._in_buckets = []
         super().close()
 
     def reset(self) -> None:
@@ -100,6 +108,9 @@ class DDPStrategy(Strategy):
         torch.autograd.backward([outcome.loss, anchor], [None, torch.zeros_like(anchor)])  # type: ignore[list-item]
         with self.module.no_sync():
             self.module(None, None)
+        if not self.replica.may_skip_parameters:  # or a parameter that was skipped would seem to have a gradient
+            members = [*self.replica.trained, self.replica.stats]
+            self._in_buckets = [(each, each.grad) for each in members if each.grad is not None]
         self.replica.zero_grad()
 
 

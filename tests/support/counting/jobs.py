@@ -150,7 +150,6 @@ def count_step(plan, largest=None, blocks=None):
         undo.enter_context(meter.running())
         strategy, optimizer = _placed(parts, plan, world, undo)
         own = [strategy.own(parameter) for parameter in parts.trained().values()]
-        buckets = [torch.empty_like(each) for each in own if ranks > 1 and not parts.sharding]  # DDP needs values
         gc.collect()
         meter.restart()
         for number, micro_batch in enumerate(passes, 1):
@@ -162,7 +161,6 @@ def count_step(plan, largest=None, blocks=None):
                 (outcome.loss + anchor.sum()).backward()
         strategy.reduce(None)
         optimizer.step(strategy.gradient_norm([each.grad for each in own]), torch.zeros(()))
-        del buckets
     return meter
 
 

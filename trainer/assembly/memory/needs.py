@@ -49,7 +49,7 @@ class Need:
     weights: float  # with a reference's and the teachers'
     gradients: float
     optimizer: float  # with the EMA
-    copies: float  # DDP's buckets and autocast's weights, or the blocks that a sharded model has gathered
+    copies: float  # autocast's weights and a gradient on its way, or the blocks that a sharded model has gathered
     passes: Passes = Passes()
     sampling: Sampling = field(default_factory=Sampling)
     gathers_once: bool = False  # whether a rank has room for the whole of a sharded model while it generates
@@ -147,9 +147,10 @@ def _copies_under_ddp(workload: Workload, trained: float) -> float:
     ranks = workload.hardware.ranks
     if not workload.is_training:
         return 0
-    # Until a step's last pass, the gradients add up beside the buckets. A step of one pass has them in the buckets.
+    # The gradients lie in DDP's buckets, unless they add up over several passes that may each skip parameters.
     accumulates = workload.longest or _samples_in_a_pass(workload) < ceil_div(train.batch_size, ranks)
-    buckets = trained if ranks > 1 and accumulates and not train.invariant else 0
+    are_apart = accumulates and workload.config.distributed.find_unused_parameters and not train.invariant
+    buckets = trained if ranks > 1 and are_apart else 0
     tables = {module.weight for module in model.modules() if isinstance(module, nn.Embedding)}
     is_cast = workload.style.precision != "fp32"
     matrices = [p for p in model.parameters() if is_cast and _bytes(p) and p.ndim > 1 and p not in tables]

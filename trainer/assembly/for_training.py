@@ -80,6 +80,8 @@ def open_parts(job: Job, resumed: Weights | None, precision: str, world: World) 
 
     parts = Parts(info, model, build_task(job, info))
     _refuse_unused_training_step(job, parts)
+    if parts.task.built_in.needs.validation and len(splits) == 1:
+        raise UserError("task.rewards scores validations, and this run has none. Give data.val or data.val_fraction.")
     if job.config.choices.get("lr") == "default":
         _suit_default_rate(job, parts)
     companions = add_companions(parts, job, checkpoint, precision, world)

@@ -39,6 +39,7 @@ class TaskNeeds:
     scoring: TokenScoring | None = None  # if it scores a causal language model's tokens without holding all logits
     rollouts: RolloutSize | None = None  # if it trains on the model's own answers to prompts
     questions: bool = False  # whether each sample must come with its prompt and the cells of its row
+    validation: bool = False  # whether it has rewards that only a validation uses
     learning_rate: float | None = None  # a default in place of the recipe's
 
 
@@ -69,6 +70,10 @@ class Setup:
     rewarding: Callable[[str, int], AbstractContextManager[Any]] = lambda _given, _seed: nullcontext()
     rank: int = 0
     longest: int | None = None  # the tokens of the longest training sample, if they are known
+
+    def __deepcopy__(self, _memo: Any) -> "Setup":
+        """A task is copied for trial passes, and the copy belongs to the same job."""
+        return self
 
     @property
     def tunes(self) -> bool:

@@ -80,7 +80,7 @@ class DPO(PreferenceTask):
         reward_weights: list[float] | None = None,
     ) -> None:
         super().__init__(info, rewards=rewards, reward_weights=reward_weights)
-        self.needs = self.needs_for({"loss": loss, "reference": reference})
+        self.needs = self.needs_for({"loss": loss, "reference": reference, "rewards": rewards})
         self._method = _method_of(loss)
         self._own_loss = loss
         if beta is not None:

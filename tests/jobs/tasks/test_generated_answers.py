@@ -16,6 +16,7 @@ from torch.nn import functional
 
 import trainer
 from trainer.errors import UserError
+from trainer.tasks.causal_lm import CausalLM
 from trainer.tasks.language import log_probabilities
 
 SFT = ("experiment=sft", "model.name=base", "data.train=t.jsonl", "train.precision=fp32")
@@ -46,9 +47,25 @@ def test_rewards_can_be_added_to_a_finished_run_and_need_prompts():
     one_step.ours("experiment=dpo", "data.val_fraction=0.25")
     scores = trainer.evaluate("a", rewards=[lambda expected: [2] * len(expected)])["val"]
     assert scores["reward_lambda"] == 2 and scores["loss"] == summary("a")["val"]["loss"]
+    with pytest.raises(UserError, match="scores validations, and this run has none"):
+        one_step.ours("experiment=dpo", "task.rewards=[exact_match]", folder="b")
     chat_models.write("t.jsonl", [{"text": f"only {n}"} for n in range(8)])
     with pytest.raises(UserError, match="the data has only whole texts"):
-        here(*SFT, "task.rewards=[exact_match]", "run.dir=b")
+        here(*SFT, "task.rewards=[exact_match]", "data.val_fraction=0.25", "run.dir=b")
+
+
+class Halved(CausalLM):
+    def __call__(self, model, batch, state):
+        outcome = super().__call__(model, batch, state)
+        return outcome._replace(loss=outcome.loss / 2)
+
+
+def test_a_subclass_of_the_users_is_validated_by_its_answers_too():
+    rewarded.talkative()
+    chat_models.write("t.jsonl", chat_models.chats(8))
+    task = (f"task._target_={__name__}.Halved", "task.rewards=[rewarded.checksum]")
+    one_step.ours("experiment=sft", *task, "data.val_fraction=0.25")
+    assert 0 < summary("a")["val"]["reward"] < 1
 
 
 @pytest.mark.parametrize("head", ["whole", "in parts", "none"])

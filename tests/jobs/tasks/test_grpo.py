@@ -331,3 +331,9 @@ def test_a_run_is_used_without_its_rewards(capsys):
     here("run.dir=a", "command=predict", "input=t.jsonl", "output=p.jsonl", "task.rewards=[gone.checksum]")
     here("run.dir=a", "command=export", "output=out/", "task.rewards=[gone.checksum]")
     assert len(Path("p.jsonl").read_text().splitlines()) == 3 and Path("out/model.safetensors").exists()
+
+
+def test_the_doctor_takes_a_step(capsys):
+    written(3)
+    here(*GRPO, CHECKSUM, "command=doctor", "output=doctor.json")
+    assert json.loads(Path("doctor.json").read_text())["ok"], capsys.readouterr().out

@@ -21,7 +21,7 @@ _USABLE_BY_THE_STATE = 0.75  # where the activations are not known
 _NF4_BYTES = 0.5 + 4 / 64  # four bits, and a float32 for each block of 64
 _LEAST_USEFUL_TOKENS = 2048  # smaller passes lose more time than recomputing takes
 _STEADY_TOKENS = 4096  # a CPU gains nothing from larger passes, and an invariant run's may not depend on its hardware
-_CPU_ANSWER_TOKENS = 1024  # a step of many answers would fill any budget, and a CPU is as fast with this one
+_CPU_ANSWER_TOKENS = 512  # a step of many answers would fill any budget, and this one keeps a CPU busy
 _TOKEN_STEP = 256
 _WHOLE_SHARE = 0.5  # of the spare memory; the rest is for the cache
 

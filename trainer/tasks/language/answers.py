@@ -2,7 +2,7 @@
 
 import functools
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,6 +10,7 @@ import torch
 
 from trainer.compat.transformers import end_tokens
 from trainer.interfaces.data_inputs import BadSample
+from trainer.interfaces.task import Setup
 from trainer.protocols import IGNORED_LABEL
 from trainer.tasks.language.generation import Generation, padded, until_stop
 from trainer.text.chat.encoding import prompt_tokens
@@ -29,7 +30,7 @@ class Answers:
     is_chat: bool
     generation: Generation
     columns: tuple[str, ...] = ()
-    at_own_pace: Callable[[Any, Callable[[], Any]], Any] | None = None  # as in Setup
+    setup: Setup | None = None
 
     @functools.cached_property
     def _template(self) -> ChatTemplate:
@@ -59,7 +60,7 @@ class Answers:
 
     def answer(self, model: Any, prompts: list[list[int]], seeds: list[int]) -> list[dict[str, Any]]:
         work = functools.partial(self._answer_all, model, prompts, seeds)
-        return self.at_own_pace(model, work) if self.at_own_pace else work()
+        return self.setup.at_own_pace(model, work) if self.setup else work()
 
     def _answer_all(self, model: Any, prompts: list[list[int]], seeds: list[int]) -> list[dict[str, Any]]:
         """A prompt that leaves the model little room must not cut the answers to the others short."""

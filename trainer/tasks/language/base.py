@@ -69,10 +69,12 @@ class CausalTask(BuiltInTask):
         self._info = info
         self._ignores_extras = ignore_extras
         self._named_rewards = rewards, reward_weights
+        if rewards:
+            self.needs = self.needs_for({"rewards": rewards})
 
     @classmethod
     def needs_for(cls, settings: Mapping[str, Any]) -> TaskNeeds:
-        return replace(cls.needs, questions=True) if settings.get("rewards") else cls.needs
+        return replace(cls.needs, questions=True, validation=True) if settings.get("rewards") else cls.needs
 
     @functools.cached_property
     def rewards(self) -> list[Reward]:
@@ -91,9 +93,8 @@ class CausalTask(BuiltInTask):
         if self._info.tokenizer is not None:
             generation = Generation(setup.config.predict.tokens, setup.config.predict.temperature)
             columns = names_in(data.get("input"))
-            self.predictor = replace(
-                self._answers(), generation=generation, columns=columns, at_own_pace=setup.at_own_pace
-            )
+            self.predictor = replace(self._answers(), generation=generation, columns=columns, setup=setup)
+            setup.undo.callback(setattr, self.predictor, "setup", None)  # the task may be pickled for another job
         if setup.config.command == "predict":
             return
         self.is_sharded = setup.is_sharded

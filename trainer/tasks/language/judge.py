@@ -37,7 +37,7 @@ log = logging.getLogger(__name__)
 NO_PROMPTS = f"{KEY} scores answers to prompts, and the data has only whole texts. Give it prompts and answers."
 _SHOWN_CHARACTERS = 12_000  # of a group, in a verdict
 _NOT_COLUMNS = ("prompt", "completion", "completion_ids")
-_ADVICE = "Mend the function. The run has been saved, and the same command continues it."
+_ADVICE = "Mend the function, and start the job again. A run continues from its newest checkpoint."
 
 
 @dataclass

@@ -121,7 +121,8 @@ def evaluate(
     if collate is not None and dataset is None:
         raise UserError("collate is for the samples of a dataset that is passed with it. Pass both, or neither.")
     given = _given({"model": model, "task": task, "task.rewards": _rewards(rewards, task)}, metrics)
-    words = [*_on_run("evaluate", run_dir, weights), *_listed(overrides)]
+    own_weights = ["++task.reward_weights=null"] if rewards is not None else []  # the run's are for its own rewards
+    words = [*_on_run("evaluate", run_dir, weights), *own_weights, *_listed(overrides)]
     with unchanged(model), unchanged(state_of(task)), session_in_process(words, given) as (job, session):
         return evaluation.evaluate(job, session, dataset, collate).results
 

@@ -1,5 +1,6 @@
 """Prompts, rewards, a sampler with fixed answers, and the other models of the jobs that learn from answers."""
 
+import asyncio
 import json
 import os
 import time
@@ -32,7 +33,7 @@ def by_topic(completion_ids, Topic, **_):
 def answer_to(prompt, number, most=5):
     """One to `most` tokens. The longest answers are cut off."""
     start = sum(prompt) + 3 * number
-    tokens = [3 + (start * (place + 2)) % 250 for place in range(start % (most + 1))]
+    tokens = [70 + (start * (place + 2)) % 180 for place in range(start % (most + 1))]
     return [*tokens, END][:most]
 
 
@@ -77,6 +78,15 @@ def recorded(completion_ids, prompts, trainer_state, **_):
 def answers_in(name="answers"):
     """The recorded groups, each once and in one order."""
     return sorted({line for path in Path().glob(f"{name}-*.jsonl") for line in path.read_text().splitlines()})
+
+
+async def hanging(completion_ids, prompts, **_):
+    """It blocks for one prompt, or polls for ever, as the file `fault` says."""
+    await asyncio.sleep(0)
+    while prompts[0][0]["content"].startswith("1 "):
+        time.sleep(100 * (Path("fault").read_text() == "blocks"))  # blocking reward
+        await asyncio.sleep(0.05)  # polling reward
+    return checksum(completion_ids)
 
 
 def faulty(completion_ids, prompts, trainer_state, **_):

@@ -85,7 +85,7 @@ def _build(companion: Companion, job: Job, request: ModelRequest, revision: str 
         cause = str(error).replace("model.name", companion.key)
         if "no trained head" in cause:
             cause = f"{name} ({companion.key}) gives no scores. Name a reward model, as experiment=reward trains it."
-        raise UserError(cause) from None
+        raise UserError(cause.partition(", or allow it with")[0]) from None
 
 
 def _narrowed(model: nn.Module, precision: str) -> nn.Module:

@@ -112,6 +112,8 @@ def _record_of_earlier_stage(config: Config) -> dict[str, Any] | None:
 def _check_monitor(config: Config, checkpoint: dict[str, Any]) -> None:
     """Report a missing train.monitor_mode now, and not after an epoch."""
     name = config.train.monitor
+    if name.rpartition("/")[2] == "reward" and "rewards" in config.task and not config.task["rewards"]:
+        raise UserError(f"train.monitor={name} needs task.rewards. Name one, as in 'task.rewards=[exact_match]'.")
     if name != "auto":
         so_far = checkpoint["progress"]["monitored"] if checkpoint else None
         direction(config, name if "/" in name else f"val/{name}", so_far)

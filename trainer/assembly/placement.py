@@ -3,7 +3,7 @@
 import functools
 import logging
 from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
@@ -26,7 +26,7 @@ from trainer.interfaces.model import info_of
 from trainer.interfaces.task import Setup
 from trainer.loader.base import Loader
 from trainer.loader.sampler import MicroBatch
-from trainer.loader.seeds import derive, seed_host
+from trainer.loader.seeds import HostGenerators, derive, seed_host
 from trainer.parallel.blocks import Recomputing, find_blocks
 from trainer.parallel.own_pace import at_own_pace
 from trainer.parallel.sharding import Sharding
@@ -86,7 +86,9 @@ def prepare_task(
         undo=session.cleanup,
         first_batch=first_batch,
         dtype=DTYPES.get(precision, torch.float32),
-        rewarding=functools.partial(_rewarding, world),
+        rewarding=world.heartbeat.rewarding,
+        showing=world.heartbeat.showing,
+        seeded=lambda seed: HostGenerators.seeded(seed).applied,
         rank=world.rank,
         longest=longest,
     )
@@ -98,11 +100,6 @@ def prepare_task(
             parts.task.built_in.prepare(parts.model, setup)
     if config.command == "train":
         parts.task.built_in.set_modes(parts.model)
-
-
-def _rewarding(world: World, given: str, seed: int) -> AbstractContextManager[None]:
-    seed_host(seed)
-    return world.heartbeat.rewarding(given)
 
 
 def _at_own_pace(parts: Parts, world: World, model: nn.Module, work: Callable[[], Any]) -> Any:

@@ -11,15 +11,19 @@ from typing import Any
 
 import torch
 
-from trainer.assembly.data import build_source, open_split
+from trainer.assembly.data import build_source, names_of
+from trainer.assembly.model import build_outline
+from trainer.assembly.parts import open_splits
 from trainer.checkpoint.files import CheckpointWriter, newest_checkpoint
 from trainer.compat import tree_leaves
 from trainer.config.job import Job
+from trainer.config.options import is_hub_model
 from trainer.device import host
 from trainer.doctor import inspection
 from trainer.doctor.check import Check
 from trainer.doctor.fast_paths import check_fast_paths
 from trainer.errors import JobError, UserError, first_line, headline, some
+from trainer.interfaces.model import info_of
 from trainer.runtime.session import Session
 from trainer.storage.run_folder import RunFolder
 from trainer.training.trainer import Trainer
@@ -146,10 +150,12 @@ def _try_job(job: Job, session: Session, checks: list[Check]) -> None:
 def _data(job: Job) -> Check:
     source = build_source(job)
     info = source.describe({})
-    splits = {name: open_split(source, name, info) for name in ("train", "val", "test")}
-    detail = ", ".join(f"{name} {len(split):,}" for name, split in splits.items() if split is not None)
+    if is_hub_model(job.config.model):
+        info.tokenizer = info_of(build_outline(job, info, job.saved is not None, with_tokenizer=True)).tokenizer
+    splits = open_splits(source, source.split_names, info)
+    detail = ", ".join(f"{name} {len(split):,}" for name, split in splits.items())
     detail += f"; {len(info.classes)} classes" if info.classes else ""
-    if splits["val"] is None:
+    if not names_of("val", splits):
         return Check(
             "data", "warn", f"{detail}; no validation split", "Add one, or nothing tells how good the model is."
         )

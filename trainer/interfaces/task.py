@@ -66,8 +66,11 @@ class Setup:
     abandon_pass: Callable[[], None] = lambda: None  # after an error in a pass, lets a sharded model begin another
     # Does work in which the ranks call this model unequally often, without gradients. All ranks must call it.
     at_own_pace: Callable[[nn.Module, Callable[[], Any]], Any] = lambda _model, work: work()
-    # Within its block the host's generators have this seed, and a verdict shows the text as a reward's input.
-    rewarding: Callable[[str, int], AbstractContextManager[Any]] = lambda _given, _seed: nullcontext()
+    rewarding: Callable[[], AbstractContextManager[Any]] = nullcontext  # the phase of one call of a reward
+    # Within its block, a verdict shows this text as a reward's input. That is no sign of progress.
+    showing: Callable[[str], AbstractContextManager[Any]] = nullcontext
+    # Given a seed, returns a block in which the host's generators go on from it. The block may be entered again.
+    seeded: Callable[[int], Callable[[], AbstractContextManager[Any]]] = lambda _seed: nullcontext
     rank: int = 0
     longest: int | None = None  # the tokens of the longest training sample, if they are known
 
@@ -126,6 +129,10 @@ class BuiltInTask:
     def needs_for(cls, settings: Mapping[str, Any]) -> TaskNeeds:
         """Return the needs of a task that is built with these `task` keys."""
         return cls.needs
+
+    def users_functions(self) -> list[Any]:
+        """Return the functions that the task's keys name. If they change, the run's scores are taken anew."""
+        return []
 
     def companions(self) -> list[Companion]:
         """Name the published models that the task needs for training and for evaluation."""

@@ -7,7 +7,7 @@ import functools
 import hashlib
 import inspect
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from types import CodeType
 from typing import Any
@@ -49,8 +49,14 @@ class Identity:
                 found |= {f"{key}/{name}": setting for name, setting in _settings(value).items()}
         return {key: _digest(value) for key, value in found.items()}
 
-    def add_code(self, model: nn.Module, task: Any) -> None:
-        """Note the user's code in the model and the task, whether they were given to `fit` or named as targets."""
+    def add_code(self, model: nn.Module, task: Any, functions: Sequence[Any] = ()) -> None:
+        """Note the user's code in the model and the task, whether they were given to `fit` or named as targets.
+
+        `functions` are those that a built-in task calls, such as its rewards.
+        """
+        if functions:
+            code = sorted(map(_instructions, code_of(functions)))
+            self._code["task/its functions"] = _digest([code, list(map(_settings, functions))])
         phases = [phase.loss for phase in getattr(task, "phases", ()) if isinstance(phase, Phase)]
         members = [member for member in getattr(task, "__dict__", {}).values() if inspect.isroutine(member)]
         one_of_each_class = {type(module): module for module in model.modules()}

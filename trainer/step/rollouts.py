@@ -85,7 +85,7 @@ class Rollouts:
         self._idle_steps = 0 if has_signal else self._idle_steps + 1
         if self._idle_steps == _IDLE_STEPS:
             log.warning(
-                "in %d steps, all answers to each prompt got the same reward, so the model learns nothing from them. "
+                "in %d steps, all answers to each prompt got the same reward or none, so the model learns nothing. "
                 "Look at train/answers in TensorBoard: the task may be too hard, too easy, or cut off.",
                 _IDLE_STEPS,
             )

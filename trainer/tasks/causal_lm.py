@@ -1,7 +1,5 @@
 """Next-token prediction for a transformers model."""
 
-import functools
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,7 +9,7 @@ from torch.nn import functional
 from trainer.compat.transformers import has_extra_loss
 from trainer.protocols import IGNORED_LABEL, DataInfo, Outcome
 from trainer.tasks.language.base import CausalTask
-from trainer.tasks.language.functions import checked_losses, function_of, require_loss
+from trainer.tasks.language.functions import checked_losses, require_loss
 from trainer.tasks.language.log_probabilities import Scored, scored_by
 from trainer.tasks.language.packing import TokenBatch
 from trainer.tasks.language.tokens import Tokens
@@ -22,8 +20,6 @@ _USUAL_LOSS = "cross_entropy"
 
 class CausalLM(CausalTask):
     """task=causal_lm: the cross-entropy of each scored token, for plain text and for chats."""
-
-    _loss: Any = _USUAL_LOSS  # for a pickled task that has no value of its own
 
     def __init__(
         self,
@@ -37,10 +33,6 @@ class CausalLM(CausalTask):
         require_loss(loss, [_USUAL_LOSS])
         self._loss = loss
 
-    @functools.cached_property
-    def _own_loss(self) -> Callable[[Tokens], Tensor] | None:
-        return None if self._loss == _USUAL_LOSS else function_of("task.loss", self._loss)
-
     def __call__(self, model: nn.Module, batch: Any, state: Any) -> Outcome:
         rows = self.arrange(batch, model)
         with_terms = model.training and has_extra_loss(model)
@@ -51,8 +43,8 @@ class CausalLM(CausalTask):
         found = scored.log_probabilities
         count = torch.ones_like(rows.targets).sum()
         figures = {"token_accuracy": scored.is_likeliest.sum()}
-        if self._own_loss:
-            loss = checked_losses(self._own_loss(Tokens(rows, found)), len(found), "token").sum()
+        if self.own_loss:
+            loss = checked_losses(self.own_loss(Tokens(rows, found)), len(found), "token").sum()
             figures["text_loss"] = -found.detach().sum()
         else:
             loss = -found.sum()

@@ -22,7 +22,7 @@ from trainer.tasks.language import log_probabilities
 from trainer.tasks.language.all_logits import AllLogits
 from trainer.tasks.language.base import CausalTask
 from trainer.tasks.language.dropout import turn_off_dropout
-from trainer.tasks.language.functions import checked_losses, function_of, require_loss
+from trainer.tasks.language.functions import checked_losses, require_loss
 from trainer.tasks.language.head import LazyLogits, measure_head
 from trainer.tasks.language.packing import TokenBatch
 from trainer.tasks.language.respondent import Answering
@@ -99,12 +99,13 @@ class Distill(CausalTask):
         if setup.config.command == "predict":
             return super().prepare(model, setup)
         teacher = self.companion_models[_TEACHER]
+        _require_language_model(teacher, str(self._teacher))
         self._require_same_tokens(info_of(teacher).tokenizer, setup)
         # Models of one family pad their vocabularies to different sizes.
         sizes = {_vocabulary_size(each) for each in (model, teacher)}
         self._vocabulary_size = min(sizes)
         self._teachers_head = measure_head(teacher, setup) or AllLogits()
-        self._divergence = _LOSSES.get(self._loss) or function_of("task.loss", self._loss)
+        self._divergence = self.own_loss or _LOSSES[self._loss]
         super().prepare(model, setup)
         if self.needs.rollouts:
             self.learn_from_own_answers(model, self._how, is_rewarded=False)
@@ -118,6 +119,11 @@ class Distill(CausalTask):
             )
         if odd := sorted(own.get_vocab().items() ^ teachers.get_vocab().items(), key=lambda entry: entry[1]):
             examples = some(dict.fromkeys(repr(token) for token, _ in odd), 3)
+            if "chat_template" in self._info.preprocessing and not teachers.chat_template:
+                raise UserError(
+                    f"task.teacher={self._teacher} has no chat template, and lacks the tokens {examples} of the "
+                    "model's. Give plain texts in the columns prompt and completion, or text, or choose a chat model."
+                )
             raise UserError(
                 f"task.teacher={self._teacher} has other tokens than the model: they differ in {examples}. Choose a "
                 "teacher with the same tokenizer, or let it write answers with command=predict and fine-tune on those."
@@ -177,6 +183,12 @@ class Distill(CausalTask):
 
     def _softened(self, logits: Tensor) -> Tensor:
         return (logits[:, : self._vocabulary_size] / self._how.temperature).log_softmax(1)
+
+
+def _require_language_model(teacher: Any, name: str) -> None:
+    """A classifier whose embeddings are tied would load as a language model without a word."""
+    if kinds := [kind for kind in teacher.config.architectures or () if kind.endswith("Classification")]:
+        raise UserError(f"task.teacher={name} is a {kinds[0]}, and must be a language model.")
 
 
 def _vocabulary_size(model: Any) -> int:

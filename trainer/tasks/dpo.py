@@ -1,19 +1,17 @@
 """Direct preference optimisation and its kin, which differ only in their loss over a pair."""
 
-import functools
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 from torch.nn import functional
 
 from trainer.config.schema import require, require_positive
 from trainer.errors import UserError
 from trainer.interfaces.task import TaskNeeds
 from trainer.protocols import DataInfo
-from trainer.tasks.language.functions import checked_losses, function_of, require_loss
+from trainer.tasks.language.functions import checked_losses, require_loss
 from trainer.tasks.preference import PairLoss, Pairs, PreferenceTask
 
 _SIMPO_MARGIN = 0.5  # of beta
@@ -82,7 +80,7 @@ class DPO(PreferenceTask):
         super().__init__(info, rewards=rewards, reward_weights=reward_weights)
         self.needs = self.needs_for({"loss": loss, "reference": reference, "rewards": rewards})
         self._method = _method_of(loss)
-        self._own_loss = loss
+        self._loss = loss
         if beta is not None:
             require(self._method is not None, "task.beta", beta, "null for a loss of your own, which is not given it")
             require_positive("task.beta", beta)
@@ -111,12 +109,9 @@ class DPO(PreferenceTask):
         margin = [self._gamma] if self._method.loss is simpo else []
         return self._method.loss(pairs, self.beta, *margin)
 
-    @functools.cached_property
-    def _function(self) -> Callable[[Pairs], Tensor | PairLoss]:
-        return function_of("task.loss", self._own_loss)
-
     def _by_own_function(self, pairs: Pairs) -> PairLoss:
-        found = self._function(pairs)
+        assert self.own_loss
+        found = self.own_loss(pairs)
         rewards = pairs.log_ratios() if self.needs.reference else pairs.log_probabilities() / pairs.lengths()
         result = found if isinstance(found, PairLoss) else PairLoss(found, *rewards.unbind(1))
         checked_losses(result.losses, len(rewards), "pair")

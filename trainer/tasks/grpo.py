@@ -16,7 +16,7 @@ from trainer.interfaces.task import Setup, TaskNeeds
 from trainer.protocols import DataInfo, Outcome
 from trainer.tasks.language.base import CausalTask
 from trainer.tasks.language.dropout import turn_off_dropout
-from trainer.tasks.language.functions import checked_losses, function_of, require_loss
+from trainer.tasks.language.functions import checked_losses, require_loss
 from trainer.tasks.language.respondent import Answering
 from trainer.tasks.language.tokens import Tokens
 
@@ -68,8 +68,6 @@ class GRPO(CausalTask):
         super().prepare(model, setup)
         if setup.config.command == "predict":
             return
-        if self._loss not in _LOSSES:
-            self._loss = function_of("task.loss", self._loss)
         own_answers = self.learn_from_own_answers(model, self._how, is_rewarded=True)
         own_answers.advantages_of = self._advantages
         own_answers.skips_neutral = self._loss in _LOSSES and not (self._beta or self.is_users or has_extra_loss(model))
@@ -95,8 +93,8 @@ class GRPO(CausalTask):
         if not rows.extras:  # a batch of prompts serves as padding
             return Outcome(of_model.sum(), 0)
         tokens = Tokens(rows, of_model, of_reference, rows.extras["advantages"])
-        if callable(self._loss):
-            losses = checked_losses(self._loss(tokens), len(of_model), "token")
+        if self.own_loss:
+            losses = checked_losses(self.own_loss(tokens), len(of_model), "token")
         else:
             losses = -_ratio(of_model) * rows.extras["advantages"]
         figures = {}

@@ -95,7 +95,7 @@ class Resumption:
 
     def review_code(self, parts: Parts, world: World) -> bool:
         """Name the user's code that has changed. Return whether the model or the task is not as it was scored."""
-        self.identity.add_code(parts.model, parts.task.source)
+        self.identity.add_code(parts.model, parts.task.source, parts.task.built_in.users_functions())
         changed = world.on_first(partial(self.identity.changes, self.checkpoint.get("identity") or {}))
         if changed:
             log.info("changed: %s", some(changed))

@@ -169,6 +169,7 @@ class Trainer:
                 self._read_results()
                 self.saver.save()
             self.saver.wait()
+            self.world.heartbeat.enter("reward")  # for the verdict
             raise
 
     def _loop(self, folder: RunFolder) -> Status:

@@ -108,16 +108,21 @@ class Heartbeat:
         self.signal.fast_path = before
 
     @contextmanager
-    def rewarding(self, given: str) -> Iterator[None]:
-        """A reward function may hang where no Python runs, so the monitor must know its input beforehand."""
+    def rewarding(self) -> Iterator[None]:
         before = self.phase
         self.enter(before if before == "evaluation" else "reward")
+        yield
+        self.enter(before)
+
+    @contextmanager
+    def showing(self, given: str) -> Iterator[None]:
+        """A reward function may hang where no Python runs, so the monitor must know its input beforehand."""
+        before = self.signal.given
         self.signal.given = given.replace("\0", "").encode(errors="replace")[:_GIVEN_BYTES]
         try:
             yield
         finally:
-            self.signal.given = b""
-            self.enter(before)
+            self.signal.given = before
 
     def give_up(self, fast_path: str) -> None:
         self.signal.fast_paths_in_use &= ~FAST_PATHS[fast_path]

@@ -113,9 +113,15 @@ def test_which_teachers_are_refused():
     rewarded.write_other("teacher")
     rewarded.write_other("swapped", own=chat_models.tokenizer(tags=("<|im_end|>", "<|im_start|>")))
     rewarded.write_other("short", max_position_embeddings=16)
+    rewarded.write_other("plain", own=chat_models.tokenizer(None, ()))
+    rewarded.write_reward_model("judge")
+    rewarded.write_other("tied", "qwen3", "AutoModelForSequenceClassification", num_labels=1)
     one_step.ours(*DISTILL, "train.epochs=2")
     refusals = {
         "swapped": "has other tokens than the model: they differ in '<.im_",
+        "plain": "has no chat template, and lacks the tokens",
+        "judge": "no weights for lm_head.weight",
+        "tied": "must be a language model",
         "short": "the teacher takes 16",
         "a": "is a run.*command=export",
         "./missing": "missing is not a folder.*task.teacher",

@@ -1,8 +1,10 @@
 """experiment=grpo against TRL, what reward functions are given, and what happens when they fail."""
 
 import asyncio
+import contextlib
 import copy
 import json
+import random
 import statistics
 from pathlib import Path
 
@@ -19,6 +21,7 @@ from torch.nn import functional
 
 import trainer
 from trainer.errors import JobError, UserError
+from trainer.tasks.language.rewards import exact_match
 
 SMALL = ("experiment=grpo", "task.generations=4", "task.max_new_tokens=5")
 GRPO = (*SMALL, *one_step.FILES, "train.batch_size=3", "optimizer.lr=0.01")
@@ -173,6 +176,10 @@ def test_a_function_gets_whole_groups_in_trls_form_and_all_is_logged():
         ("t.csv", "Question;Answer\n1 + 1?;2\n", (), chat_models.says("1 + 1?"), "2"),
         ("t.csv", "problem,y\n1 + 1?,2\n", ("data.input=problem", "data.target=y"), chat_models.says("1 + 1?"), "2"),
         ("t.jsonl", json.dumps({"messages": chat_models.says(*"abcd")}), (), chat_models.says(*"abc"), "d"),
+        ("t.csv", f'prompt,answer\n"{chat_models.says("a")}",b\n', (), chat_models.says("a"), "b"),
+        ("t.jsonl", '{"prompt": "a", "answer": ["o", 5.0]}', (), "a", ["o", "5"]),
+        ("t.jsonl", '{"prompt": "a", "reward_model": {"style": "rule", "ground_truth": "72"}}', (), "a", "72"),
+        ("t.jsonl", '{"prompt": "a", "system": null, "context": "b"}', (), chat_models.says("a"), None),
     ],
 )
 def test_the_layouts_of_prompts(file, text, keys, prompt, expected):
@@ -181,6 +188,73 @@ def test_the_layouts_of_prompts(file, text, keys, prompt, expected):
     here(*GRPO, f"data.train={file}", f"task.rewards={__name__}.noting", *keys, "run.dir=a")
     assert (given[0]["prompts"][0], given[0]["expected"][0]) == (prompt, expected)
     assert isinstance(given[0]["completions"][0], type(prompt))
+
+
+def test_exact_match():
+    completions = [" 5\n", "5.", chat_models.says("", "oh"), "5"]
+    assert exact_match(completions, ["5 ", "5", ["o", "oh"], None]) == [1, 0, 1, None]
+
+
+def consuming(prompts, completions, tests):
+    for prompt, completion in zip(prompts, completions, strict=True):
+        prompt += completion
+    return [len(prompt) + cases.pop() for prompt, cases in zip(prompts, tests, strict=True)]
+
+
+def test_a_function_may_change_what_it_is_given_for_one_answer():
+    rewarded.talkative()
+    chat_models.write("t.jsonl", [{"question": "a", "tests": [10, 20]}])
+    here(*GRPO, f"task.rewards=[{__name__}.consuming,{__name__}.consuming]", "run.dir=a")
+    assert (metrics("a")[0]["train/reward"], metrics("a")[0]["train/no_signal"]) == (44, 1)
+
+
+def drawing(completions):
+    return [random.random() + torch.rand(()).item() for _ in completions]
+
+
+async def drawing_between_waits(completions):
+    rewards = []
+    for _ in completions:
+        with contextlib.suppress(asyncio.TimeoutError):
+            await asyncio.wait_for(asyncio.sleep(10), 0.001)
+        rewards.append(random.random() + torch.rand(()).item())
+    return rewards
+
+
+def test_an_async_function_draws_from_its_groups_own_generators():
+    written(3)
+    for name in ("drawing", "drawing_between_waits"):
+        here(*GRPO, f"task.rewards=[{__name__}.{name}]", f"run.dir={name}")
+    assert_same_weights("drawing", "drawing_between_waits")
+
+
+async def cancelled(completion_ids, trainer_state):
+    if trainer_state.global_step == 2:
+        raise asyncio.CancelledError
+    return rewarded.checksum(completion_ids)
+
+
+def test_an_async_function_that_is_cancelled_loses_no_step():
+    written(12)
+    with pytest.raises(JobError, match=r"the reward cancelled failed on .*CancelledError"):
+        here(*GRPO, f"task.rewards=[{__name__}.cancelled]", "run.dir=a")
+    assert checkpoint("a")["step"] == 2
+
+
+def test_best_is_scored_anew_when_a_reward_has_been_mended():
+    def fit(scale, *more):
+        def correct(completion_ids):
+            return [scale * reward for reward in rewarded.checksum(completion_ids)]
+
+        model = transformers.AutoModelForCausalLM.from_pretrained("base")
+        model.tokenizer = transformers.AutoTokenizer.from_pretrained("base")
+        words = [*SMALL, "train.batch_size=3", "train.validate_every_steps=1", "predict.tokens=1", "devices=cpu"]
+        rows = rewarded.prompts(9)
+        return trainer.fit(model, rows[:6], rows[6:], rewards=[correct], overrides=[*words, *more, "run.dir=a"]).summary
+
+    rewarded.talkative()
+    assert fit(100, "train.max_steps=1")["best"]["value"] > 1
+    assert fit(1, "train.max_steps=null")["best"]["value"] < 1
 
 
 class Waiting:
@@ -294,6 +368,10 @@ def needs_a_column(completions, solution):
     return [0.0] * len(completions)
 
 
+def unstoppable(model, request):
+    return [[rewarded.END, 100]] * len(request.prompts)
+
+
 def a_mean(tokens):
     return -tokens.log_probabilities.mean()
 
@@ -312,6 +390,8 @@ def a_mean(tokens):
         ((CHECKSUM, "task.temperature=0"), "task.temperature=0 is not valid"),
         ((CHECKSUM, "task.loss=grpo"), "dapo, dr_grpo, or a function"),
         ((CHECKSUM, f"task.loss={__name__}.a_mean"), "a loss for each token"),
+        ((CHECKSUM, "data.input=[prompt,topic]"), "its prompt has messages, so its topic cannot be added"),
+        ((CHECKSUM, f"task.sampler={__name__}.unstoppable"), "goes on after a stop token"),
         ((CHECKSUM, "data.train=answered.jsonl"), "row 1: its prompt ends with an answer"),
     ],
 )
@@ -335,5 +415,5 @@ def test_a_run_is_used_without_its_rewards(capsys):
 
 def test_the_doctor_takes_a_step(capsys):
     written(3)
-    here(*GRPO, CHECKSUM, "command=doctor", "output=doctor.json")
-    assert json.loads(Path("doctor.json").read_text())["ok"], capsys.readouterr().out
+    here(*GRPO, CHECKSUM, "command=doctor")
+    assert "PASS  one step" in capsys.readouterr().out

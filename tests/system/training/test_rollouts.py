@@ -128,9 +128,18 @@ def test_a_reward_that_hangs_ends_in_a_verdict_with_its_line_and_its_answers():
     assert "answer 3: " in output and found["waiting"] == [0]
 
 
+@pytest.mark.parametrize(("fault", "mark"), [("blocks", "blocking reward"), ("polls", "polling reward")])
+def test_an_async_reward_that_hangs_is_named_with_its_own_row(fault, mark):
+    words = ("task.rewards=[rewarded.hanging]", "train.batch_size=16", "watch.warn_after=0", "watch.timeout=3")
+    _, found = with_fault(fault, *words)
+    assert found["kind"] == "hang" and found["given"].startswith("hanging, for t.jsonl, row 2\n")
+    assert line_of(mark, "rewarded") in f"{found['where']} {found['given']}"
+
+
 def test_a_reward_that_raises_on_one_rank_has_all_save_the_last_step():
     _, found = with_fault("raise", FSDP)
-    assert (found["kind"], found["rank"]) == ("reward", 1) and line_of("raising reward", "rewarded") in found["message"]
+    assert (found["kind"], found["rank"], found["phase"]) == ("reward", 1, "reward")
+    assert line_of("raising reward", "rewarded") in found["message"]
     assert checkpoint("a")["step"] == 2
 
 

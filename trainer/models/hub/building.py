@@ -251,6 +251,8 @@ class _Builder:
         found = loader.as_published(published, _read_config(self.origin, published), resized) if resized else {}
         tables = keep_positions(model, {name: value for name, value in found.items() if name not in head})
         _refuse_random_body(model, self.origin, new - tables, self.request.fresh)
+        if not head and not self.auto_class:
+            _refuse_random_output_layer(model, self.origin, new, self.request.fresh)
         if head and (self.are_labels_named or not self.auto_class):
             heads.settle(
                 model, self.origin.name, own=published_labels, wanted=self.labels, new=new & head, resized=found
@@ -329,6 +331,18 @@ def _refuse_random_body(model: Any, origin: Origin, new: set[str], fresh: Sequen
             f"{origin.name} has no weights that fit {some(strays, 3)}, and only a head may begin at random. Check "
             f"model.config and model.auto_class, or allow it with patterns, as in 'train.fresh=[{strays[0]}]'."
         )
+
+
+def _refuse_random_output_layer(model: Any, origin: Origin, new: set[str], fresh: Sequence[str]) -> None:
+    """A classifier's files have the body of a language model, and lack the layer that predicts its tokens."""
+    output = model.get_output_embeddings()
+    for name, parameter in model.named_parameters():
+        is_lacking = name in new and output is not None and parameter is output.weight
+        if is_lacking and not any(fnmatchcase(name, pattern) for pattern in fresh):
+            raise UserError(
+                f"{origin.name} has no weights for {name}, so it is no language model and would predict at random. "
+                f"Check model.name, or allow it with 'train.fresh=[{name}]'."
+            )
 
 
 def _add_sentence_head(model: Any, hub: Pretrained, pretrained: bool) -> None:

@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -23,6 +23,7 @@ from trainer.tasks.batches import refuse_unused
 from trainer.tasks.language.all_logits import AllLogits
 from trainer.tasks.language.answers import Answers, prompts_in
 from trainer.tasks.language.examination import Examination
+from trainer.tasks.language.functions import function_of, names_function
 from trainer.tasks.language.generation import Generation
 from trainer.tasks.language.head import Head, measure_head
 from trainer.tasks.language.judge import Judge
@@ -54,6 +55,7 @@ class CausalTask(BuiltInTask):
     _prompts: tuple[list[int], ...] = ()
     _named_rewards: tuple[Any, Any] = (None, None)
     _temperature = 1.0  # of the log-probabilities that `per_token` returns
+    _loss: Any = None  # task.loss
     _sampler: Any = None  # the user's
     _vocabulary_size: int | None = None  # if not all of the model's tokens may be sampled
     examiner: Examination | None = None
@@ -83,6 +85,14 @@ class CausalTask(BuiltInTask):
 
     def companions(self) -> list[Companion]:
         return [reward.companion for reward in self.rewards if reward.model]
+
+    @functools.cached_property
+    def own_loss(self) -> Callable[..., Any] | None:
+        """The user's function, if task.loss names one."""
+        return function_of("task.loss", self._loss) if names_function(self._loss) else None
+
+    def users_functions(self) -> list[Any]:
+        return list(filter(None, [self.own_loss, *(reward.function for reward in self.rewards)]))
 
     def others(self) -> list[nn.Module]:
         """Return the models of another kind that get the same batches, such as a teacher."""

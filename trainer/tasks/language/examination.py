@@ -9,8 +9,9 @@ import numpy as np
 
 from trainer.errors import RewardFailed, UserError
 from trainer.interfaces.rollouts import Figures, Moment, Prompts
-from trainer.tasks.language.judge import NO_PROMPTS, Judge, Judgement
+from trainer.tasks.language.judge import NO_PROMPTS, Judge
 from trainer.tasks.language.respondent import Answering, Group, Respondent
+from trainer.tasks.language.reward_calls import Judgement
 
 
 def figures_of(group: Group, judgement: Judgement | None, judge: Judge | None, respondent: Respondent) -> Figures:
@@ -18,6 +19,7 @@ def figures_of(group: Group, judgement: Judgement | None, judge: Judge | None, r
     values: dict[str, Any] = {}
     if judge and judgement:
         values["reward"] = judge.totals(judgement)
+        values["unscored"] = np.isnan(values["reward"])
         values |= {f"reward_{each.name}": judgement.scores[:, n] for n, each in enumerate(judge.rewards)}
         for name, value in judgement.figures:
             values.setdefault(f"logged_{name.replace('/', '_')}", []).append(value)

@@ -10,8 +10,12 @@ from trainer.config.targets import locate
 from trainer.errors import UserError
 
 
+def names_function(value: Any) -> bool:
+    return callable(value) or (isinstance(value, str) and "." in value)
+
+
 def require_loss(loss: Any, known: Collection[str]) -> None:
-    is_function = callable(loss) or (isinstance(loss, str) and "." in loss)
+    is_function = names_function(loss)
     is_known = isinstance(loss, str) and loss in known
     require(is_function or is_known, "task.loss", loss, f"{', '.join(known)}, or a function as in my_module.my_loss")
 

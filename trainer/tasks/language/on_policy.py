@@ -12,8 +12,9 @@ import torch
 from trainer.interfaces.rollouts import Figures, Pass, Rollout, RolloutRequest
 from trainer.protocols import IGNORED_LABEL
 from trainer.tasks.language.examination import added_up, figures_of
-from trainer.tasks.language.judge import Judge, Judgement
+from trainer.tasks.language.judge import Judge
 from trainer.tasks.language.respondent import Answering, Group, Respondent
+from trainer.tasks.language.reward_calls import Judgement
 from trainer.tasks.language.sampling import Answer
 from trainer.text.collation import PadCollator
 

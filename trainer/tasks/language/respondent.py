@@ -135,6 +135,8 @@ def _checked(sampler: Any, model: Any, request: SamplingRequest) -> list[Answer]
     for tokens, log_probabilities in answers:
         if not isinstance(tokens, list) or not 0 < len(tokens) <= request.max_new_tokens:
             raise UserError(f"task.sampler must return a list of 1 to {request.max_new_tokens} tokens for each prompt.")
+        if not set(request.stop_tokens).isdisjoint(tokens[:-1]):
+            raise UserError("task.sampler returned an answer that goes on after a stop token. End it with that token.")
         if log_probabilities is not None and len(log_probabilities) != len(tokens):
             raise UserError("task.sampler must return a log-probability for each token of an answer, or none.")
     return answers

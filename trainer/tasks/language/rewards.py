@@ -13,16 +13,19 @@ from torch import nn
 from trainer.config.schema import require
 from trainer.errors import UserError
 from trainer.interfaces.task import Companion
-from trainer.tasks.language.functions import function_of
+from trainer.tasks.language.functions import function_of, names_function
 
 KEY = "task.rewards"
 
 
-def exact_match(completions: list[Any], expected: list[str | None]) -> list[float | None]:
-    """Give 1 to an answer that is the expected one, apart from blanks around it, and else 0."""
-    texts = [each if isinstance(each, str) else each[-1]["content"] for each in completions]
-    pairs = zip(texts, expected, strict=True)
-    return [None if wanted is None else float(text.strip() == wanted.strip()) for text, wanted in pairs]
+def exact_match(completions: list[Any], expected: list[str | list[str] | None]) -> list[float | None]:
+    """Give 1 to an answer that is the expected one, or one of several, apart from blanks around it, and else 0."""
+    rewards = []
+    for completion, wanted in zip(completions, expected, strict=True):
+        text = completion if isinstance(completion, str) else completion[-1]["content"]
+        allowed = [each.strip() for each in _listed(wanted)]
+        rewards.append(float(text.strip() in allowed) if allowed else None)
+    return rewards
 
 
 @dataclass
@@ -75,8 +78,8 @@ def _reward(entry: Any, weight: float) -> Reward:
         return Reward("".join(sign if sign.isalnum() else "_" for sign in name), weight, model=entry)
     if entry == "exact_match":
         entry = exact_match
-    is_function = callable(entry) or (isinstance(entry, str) and "." in entry)
-    require(is_function, KEY, entry, "exact_match, a function as in my_module.correct, or a reward model's folder")
+    expected = "exact_match, a function as in my_module.correct, or a reward model's folder"
+    require(names_function(entry), KEY, entry, expected)
     function = function_of(KEY, entry)
     if inspect.isclass(function):
         raise UserError(f"{KEY} has the class {function.__name__}. To build it, write [{{_target_:{entry}}}].")

@@ -83,7 +83,9 @@ def _plain(cell: Any) -> Any:
 
 def is_chat(value: Any) -> bool:
     starts = ('[{"role"', '[{"content"', '[{"from"')
-    return isinstance(value, list | Mapping) or (isinstance(value, str) and value.replace(" ", "").startswith(starts))
+    return isinstance(value, list | Mapping) or (
+        isinstance(value, str) and value[:40].replace(" ", "").replace("'", '"').startswith(starts)
+    )
 
 
 def use_extras(row: Row, example: Example, has_named_columns: bool) -> None:
@@ -180,10 +182,12 @@ def read_question(row: Row, inputs: Sequence[str], as_chat: bool) -> Example:
     return chat_of(row, messages)
 
 
-def question_in(row: Row, names: Sequence[str]) -> list[Message]:
+def question_in(row: Row, named: Sequence[str]) -> list[Message]:
     """Return the messages before the answer. Alpaca's instruction and input become one, after its history."""
-    names = names or [name for name in dict.fromkeys([row.has(*QUESTIONS), row.filled(*_CONTEXTS)]) if name]
+    names = named or [name for name in dict.fromkeys([row.has(*QUESTIONS), row.filled(*_CONTEXTS)]) if name]
     if names and (is_chat(row.cells.get(folded(names[0]))) or folded(names[0]) in CONVERSATIONS):
+        if others := [name for name in named[1:] if row.cells.get(folded(name))]:
+            raise BadSample(f"its {names[0]} has messages, so its {others[0]} cannot be added. Put it into a message.")
         return read_messages(names[0], row.take(names[0]) or [])
     history = parsed("history", row.take("history") or [])
     if not isinstance(history, list) or not all(isinstance(turn, list) and len(turn) == 2 for turn in history):

@@ -1,5 +1,6 @@
 """Turns the messages of OpenAI's, ShareGPT's and transformers' formats into the one that chat templates read."""
 
+import ast
 import json
 import re
 from collections.abc import Mapping
@@ -29,11 +30,16 @@ _REASONING_TYPES = ("thinking", "reasoning", "reasoning.text", "reasoning.summar
 
 
 def parsed(name: str, value: Any) -> Any:
-    """A list or an object may come as JSON text, as it must in a CSV file."""
+    """A list or an object may come as JSON text, as it must in a CSV file. pandas writes it as Python's."""
+    if not isinstance(value, str):
+        return value
+    read = ast.literal_eval if value.lstrip().startswith(("[{'", "{'")) else json.loads
     try:
-        return json.loads(value) if isinstance(value, str) else value
-    except (ValueError, RecursionError):
-        raise BadSample(f"its {name} is the text {value[:40]!r}, which is not JSON.") from None
+        return read(value.strip())
+    except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+        raise BadSample(
+            f"its {name} is the text {value[:40]!r}, which is not JSON. Save the file as JSON Lines."
+        ) from None
 
 
 def truth_of(value: Any) -> int | None:

@@ -1,7 +1,7 @@
 """The prompts that a model answers in training or in validation, with what a reward function may know of them."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,8 +22,8 @@ from trainer.text.chat.layouts import (
     scored_turns,
 )
 
-# The first of these columns that is filled holds the expected answer.
-_EXPECTED = (
+# The first of these columns that is filled holds the expected answer. The last is verl's.
+_EXPECTED: tuple[str, ...] = (
     "expected",
     "answer",
     "solution",
@@ -32,8 +32,8 @@ _EXPECTED = (
     "output",
     "response",
     "completion",
-    "target",
 )
+_EXPECTED += ("target", "reward_model")
 
 
 class Question(NamedTuple):
@@ -60,30 +60,46 @@ def read_prompt(row: Row, inputs: Sequence[str], target: str | None) -> Example:
     name = folded(inputs[0]) if inputs else row.filled(*known) or row.has(*known)
     if name is None:
         raise BadSample(f"its columns ({some(row.cells, 8)}) have no prompt. Name that column in data.input.")
-    expected = None
+    expected: str | list[str] | None = None
     is_list = is_chat(row.cells[name])
-    if name == "prompt" and not (inputs or is_list or row.filled("system", "system_prompt", "history")):
+    if name == "prompt" and not (inputs or is_list or row.has("system", "system_prompt", "history")):
         example: Example = {"prompt": row.text(name)}
     else:
-        messages = question_in(row, inputs or ([name] if is_list or name in CONVERSATIONS else ()))
+        stands_alone = is_list or name in ("prompt", *CONVERSATIONS)  # a question is joined with its context
+        messages = question_in(row, inputs or ([name] if stands_alone else ()))
         if messages and messages[-1]["role"] == "assistant":
             if name == "prompt":
                 raise BadSample("its prompt ends with an answer, and the model cannot go on within one. Remove it.")
             expected = messages.pop()["content"]
         example = chat_of(row, messages)
     if column := target or (expected is None and row.filled(*_EXPECTED)):
-        expected = _expected_in(row, column)
+        expected = _expected_in(row, column, is_named=bool(target))
     return {**example, "expected": expected}
 
 
-def _expected_in(row: Row, column: str) -> str | None:
+def _expected_in(row: Row, column: str, is_named: bool) -> str | list[str] | None:
+    """A list of texts or numbers holds answers that are all right."""
     cell = row.cells[folded(column)]
+    if isinstance(cell, Mapping) and "ground_truth" in cell:
+        cell = cell["ground_truth"]
     if not is_chat(cell):
-        return row.text(column) or None
+        row.take(column)
+        return _as_text(cell)
+    if isinstance(cell, list) and not any(isinstance(each, list | Mapping) for each in cell):
+        return list(filter(None, map(_as_text, cell))) or None
     try:
         return answer_in(row, column)[-1]["content"]
-    except (BadSample, IndexError):  # a list or an object that only the user's function understands
+    except BadSample:
+        if is_named:
+            raise
+        return None  # only the user's function understands it
+
+
+def _as_text(cell: Any) -> str | None:
+    if cell is None or cell != cell:
         return None
+    # pandas makes a column of whole numbers one of floats if it has a gap.
+    return str(int(cell) if isinstance(cell, float) and cell.is_integer() else cell) or None
 
 
 def prompt_of(example: Example, train_on: str) -> Example | None:

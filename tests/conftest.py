@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 from collections import Counter
@@ -10,6 +11,9 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 # Idle threads of torch's would spin, on the core that the test beside them needs.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+# The libraries make millions of objects that stay, and the collector would go through them again and again.
+gc.set_threshold(50_000)
 pytest.register_assert_rewrite("harness")
 # Some tests take their samples from a test module in another folder.
 sys.path += sorted({str(path.parent) for path in Path(__file__).parent.rglob("test_*.py")})
@@ -28,6 +32,10 @@ def pytest_collection_modifyitems(config, items):
         config.hook.pytest_deselected(items=slow)
         items[:] = [item for item in items if not _is_slow(item)]
     items.sort(key=lambda item: not _is_slow(item))
+
+
+def pytest_collection_finish():
+    gc.freeze()
 
 
 def _is_slow(item):

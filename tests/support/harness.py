@@ -1,10 +1,9 @@
 """Runs the real command, with a deadline, and finds every process that it leaves behind."""
 
 import functools
-import gc
 import importlib
 import json
-import multiprocessing
+import multiprocessing.forkserver
 import os
 import runpy
 import subprocess
@@ -16,6 +15,7 @@ from collections import defaultdict
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from unittest import mock
 
 import preforked
 import psutil
@@ -162,17 +162,17 @@ def run(command, **options):
 
 
 _forks = multiprocessing.get_context("forkserver")
-_forks.set_forkserver_preload(
-    ["torch", "torch._dynamo", "torchvision", "torch.utils.tensorboard", "torch.distributed.run", "hydra", "harness"]
-    + [f"trainer.{name}" for name in ("__main__", "api", "cli.dispatch", "cli.sweep", "cli.evaluate", "report.board")]
-    + [f"trainer.{name}" for name in ("cli.train", "cli.predict", "cli.export", "data.custom", "tasks.classification")]
-    + ["timm", "peft", "transformers.models.auto.tokenization_auto"]
-    + [f"transformers.models.{name}.modeling_{name}" for name in ("bert", "gpt2", "llama", "t5")]
-)
+_forks.set_forkserver_preload(["preloaded"])
+
+
+@functools.cache
+def _start_fork_server():
+    """The server may not be given this process's path, and silently skips what it cannot import."""
+    with mock.patch.dict(os.environ, PYTHONPATH=os.pathsep.join(map(str, IMPORT_PATH))):
+        multiprocessing.forkserver.ensure_running()
 
 
 def _main_in_fork(overrides, env, cwd, log):
-    gc.freeze()  # or each collection would go through all that the server has imported
     os.environ.clear()
     os.environ.update(env)
     os.chdir(cwd)
@@ -180,6 +180,8 @@ def _main_in_fork(overrides, env, cwd, log):
         os.dup2(os.open(log, os.O_WRONLY | os.O_APPEND), stream)
     if env.get("SIMULATED_GPUS"):
         simulated_gpu.install()
+        # Woken by each packet, gloo's socket thread would preempt the thread that holds its lock, and spin.
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
         sys.path.append(str(simulated_gpu.BOOT))  # the ranks that `fit` starts get this path
     if overrides[1:3] == ["-m", "torch.distributed.run"]:
         from torch.distributed.run import main
@@ -199,6 +201,7 @@ class ForkedJob(Job):
     """`python -m trainer`, or torchrun's agent, forked from a process that has torch imported: seconds faster."""
 
     def _start(self, command, env, cwd):
+        _start_fork_server()
         process = _forks.Process(target=_main_in_fork, args=(command, env, cwd or os.getcwd(), self._log.name))
         process.start()
         return process

@@ -72,7 +72,8 @@ class Meter(TorchDispatchMode):
         if name in _WAIT:
             self.waits += 1
             return True
-        result = operator(*args, **kwargs or {})
+        # It has no fake kernel, so torch would run the real one on gigabytes of zeros. It works in place.
+        result = None if name == "_fused_adamw_" else operator(*args, **kwargs or {})
         if operator.is_view or operator.namespace in ("prim", "profiler"):
             return result
         outputs = _tensors(result)

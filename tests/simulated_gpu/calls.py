@@ -1,5 +1,6 @@
 """What Python sees of a tensor on a GPU: its device, the ways to and from the host, and what may be mixed with it."""
 
+import functools
 import os
 import threading
 from contextlib import ExitStack, nullcontext
@@ -11,7 +12,7 @@ from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack,
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from simulated_gpu import driver, memory, nvjpeg, streams
-from simulated_gpu.kernels import Kernels, ambient_gpu, running_on
+from simulated_gpu.kernels import Kernels, ambient_gpu, hide_from_dynamo, running_on
 from simulated_gpu.patching import around, plainly, tensors_in
 
 # These take lengths, indices or mere shapes from the host.
@@ -22,9 +23,15 @@ _MAY_MIX = {
 }
 _TAKE_NO_HOST_SCALAR = {"stack", "cat", "concat", "equal", "index_select", "gather"}
 _NEED_NO_KERNEL = {"size", "dim", "stride", "numel", "data_ptr", "untyped_storage", "__len__", "__hash__", "_parse_to"}
+# With no second tensor, these only read a tensor's shape or make a view, which shares its label.
+_ONLY_VIEW = {
+    *("view", "t", "transpose", "permute", "squeeze", "unsqueeze", "expand", "split", "chunk", "narrow", "detach"),
+    *("is_contiguous", "is_floating_point", "is_complex", "element_size", "storage_offset"),
+}
 _FROM_VALUES = {"tensor", "as_tensor", "asarray", "new_tensor"}
 
 
+@functools.cache
 def _device(gpu):
     return torch.device("cpu") if gpu is None else torch.device("cuda", gpu)
 
@@ -144,7 +151,7 @@ class Calls(TorchFunctionMode):
         if name == "__get__":
             attribute = getattr(func.__self__, "__name__", "")
             if attribute in ("device", "is_cuda", "is_cpu") and (gpu := memory.gpu_of(args[0])) is not None:
-                return {"device": _device(gpu), "is_cuda": True, "is_cpu": False}[attribute]
+                return _device(gpu) if attribute == "device" else attribute == "is_cuda"
             return func(*args)
         is_dispatched = isinstance(func, torch._ops.OpOverload) and torch._C._len_torch_dispatch_stack()
         if special := _SPECIAL.get(name.removesuffix(".default")):
@@ -156,9 +163,11 @@ class Calls(TorchFunctionMode):
 
 def _call(name, func, arguments, options):
     tensors = tensors_in((arguments, options))
+    if name in _ONLY_VIEW and len(tensors) == 1:
+        return func(*arguments, **options)
     gpus = [memory.gpu_of(tensor) for tensor in tensors]
     gpu = source = next((gpu for gpu in gpus if gpu is not None), None)
-    if gpu is not None and name not in _FROM_VALUES:
+    if gpu is not None and gpus.count(gpu) < len(gpus) and name not in _FROM_VALUES:
         _refuse_mixing(name, arguments, tensors, gpus, gpu)
     if name in _FROM_VALUES and not torch.is_tensor(arguments[0]):
         gpu = None
@@ -188,6 +197,10 @@ class _Presenter(Kernels):
     def __init__(self, mode):
         super().__init__()
         self._mode, self.ignore_compile_internals = mode, mode.ignore_compile_internals
+
+    @classmethod
+    def _should_skip_dynamo(cls):
+        return True
 
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
         kwargs = dict(kwargs or {})
@@ -275,6 +288,7 @@ def _compile_for_the_cpu():
             return model or (lambda function: function)
         from torch._dynamo import trace_rules
 
+        hide_from_dynamo()
         trace_rules.SKIP_DIRS.append(os.path.dirname(install.__code__.co_filename))
         trace_rules._recompile_re()
         compiled = compile_(model, backend="aot_eager")

@@ -14,28 +14,39 @@ from torch.utils._pytree import tree_map_only
 from simulated_gpu import driver, graphs, memory, streams
 from simulated_gpu.patching import plainly, replace, tensors_in
 
-_thread = threading.local()
+
+class _OfThread(threading.local):
+    gpu = None
+
+
+_thread = _OfThread()
 _CPU = torch.device("cpu")
-_PRODUCTS = ("mm", "addmm", "bmm")
+_MOST_FILLED = 1 << 27  # elements
+_PRODUCTS = ("mm", "addmm", "bmm", "convolution", "convolution_backward")
+_NARROW = (torch.bfloat16, torch.float16)
 _FILTER_SIZES = {"_upsample_bilinear2d_aa": 2, "_upsample_bicubic2d_aa": 4}
 
 
 def ambient_gpu():
     """The GPU of the Python call under way. Its C++ code takes that GPU for the CPU, and makes tensors there."""
-    return getattr(_thread, "gpu", None)
+    return _thread.gpu
 
 
-@contextmanager
-def running_on(gpu):
-    before, _thread.gpu = ambient_gpu(), gpu
-    is_first = not torch._C._len_torch_dispatch_stack()
-    if is_first:
-        torch._C._push_on_torch_dispatch_stack(KERNELS)
-    try:
-        yield
-    finally:
-        _thread.gpu = before
-        if is_first:
+class running_on:
+    """A class, since contextlib's generator would cost more than most operators on the tests' tiny tensors."""
+
+    def __init__(self, gpu):
+        self._gpu = gpu
+
+    def __enter__(self):
+        self._before, _thread.gpu = _thread.gpu, self._gpu
+        self._is_first = not torch._C._len_torch_dispatch_stack()
+        if self._is_first:
+            torch._C._push_on_torch_dispatch_stack(KERNELS)
+
+    def __exit__(self, *_):
+        _thread.gpu = self._before
+        if self._is_first:
             torch._C._pop_torch_dispatch_stack(None)
 
 
@@ -72,19 +83,29 @@ class Kernels(TorchDispatchMode):
     def ignore_compile_internals(cls):
         return True
 
+    @classmethod
+    def _should_skip_dynamo(cls):
+        """torch's wrapper for that slows each operator, so `hide_from_dynamo` adds it only once a model is compiled."""
+        return False
+
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
         with plainly():
-            if not isinstance(operator, torch._ops.OpOverload) or not _traits(operator).is_kernel:
+            if not isinstance(operator, torch._ops.OpOverload) or not (traits := _traits(operator)).is_kernel:
                 return operator(*args, **(kwargs or {}))
-            return _dispatch(operator, args, dict(kwargs or {}))
+            return _dispatch(operator, traits, args, dict(kwargs or {}))
 
 
 KERNELS = Kernels()
 
 
-def _dispatch(operator, arguments, options):
-    traits, inputs = _traits(operator), tensors_in((arguments, options))
-    blocks = [block for block in map(memory.block_of, inputs) if block]
+@functools.cache
+def hide_from_dynamo():
+    Kernels.__torch_dispatch__ = torch._disable_dynamo(Kernels.__torch_dispatch__, recursive=True)
+
+
+def _dispatch(operator, traits, arguments, options):
+    inputs = [memory.storage_of(tensor) for tensor in tensors_in((arguments, options))]
+    blocks = [storage.block for storage in inputs if "block" in vars(storage)]
     target = blocks[0].gpu if blocks else None if inputs else ambient_gpu()
     if (device := options.get("device")) is not None:
         target = ambient_gpu() if device.type == "cpu" else driver.index_of(device)
@@ -100,7 +121,7 @@ def _dispatch(operator, arguments, options):
     if traits.name == "_local_scalar_dense":
         return operator(memory.as_of_now(arguments[0]))
     _refuse(traits, arguments, blocks, stream)
-    result = _launch(operator, arguments, options, inputs, target, stream)
+    result = _launch(operator, traits, arguments, options, inputs, target, stream)
     stream.launches += not traits.waits and not reason
     written = [arguments[place] for place in traits.written if place < len(arguments)]
     for block in map(memory.block_of, tensors_in((result, written))):
@@ -132,10 +153,9 @@ def _reason_to_wait(traits, arguments, options, target, stream):
 
 
 def _refuse(traits, arguments, blocks, stream):
-    if any(
-        block.writer and block.gpu == stream.device.index and not stream.comes_after(*block.writer) for block in blocks
-    ):
-        raise AssertionError(f"{traits.name} uses a tensor that another stream wrote, and has not waited for it.")
+    for block in blocks:
+        if block.writer and not stream.comes_after(*block.writer) and block.gpu == stream.device.index:
+            raise AssertionError(f"{traits.name} uses a tensor that another stream wrote, and has not waited for it.")
     if traits.is_random and graphs.generator.is_capturing and not stream.capture:
         raise RuntimeError("Offset increment outside graph capture encountered unexpectedly.")
     if size := _FILTER_SIZES.get(traits.name):  # its weights must fit into 48 KB, with at least one row of threads
@@ -145,8 +165,9 @@ def _refuse(traits, arguments, blocks, stream):
             raise RuntimeError(f"Please reduce the scale factor. Too much shared memory required: {need} vs 49152")
 
 
-def _launch(operator, arguments, options, inputs, target, stream):
-    traits, capture = _traits(operator), stream.capture
+def _launch(operator, traits, arguments, options, inputs, target, stream):
+    """`inputs` are the storages of the tensors among the arguments."""
+    capture = stream.capture
     if traits.name in ("empty", "new_empty") and (size := math.prod(arguments[-1])) > driver.memory_bytes():
         memory.allocators[target].take(size, None)  # before the host refuses it in other words
     delayed = weakref.ref(memory.storage_of(arguments[0])) if traits.name in ("fill_", "copy_") else lambda: None
@@ -158,11 +179,12 @@ def _launch(operator, arguments, options, inputs, target, stream):
             if traits.is_random and not any(isinstance(a, torch.Generator) for a in (*arguments, *options.values())):
                 with _drawing_on(stream.device.index):
                     return operator(*arguments, **options)
+            if traits.name == "empty" and math.prod(arguments[0]) > _MOST_FILLED:
+                return _unfilled(operator, arguments, options)
             if traits.name == "histc":  # only the GPU's kernel takes whole numbers
                 return operator(arguments[0].float(), *arguments[1:], **options).to(arguments[0].dtype)
-            if traits.name in _PRODUCTS and arguments[0].dtype == torch.bfloat16 and not options:
-                # As on tensor cores. A CPU without bf16 would take many times as long for the same.
-                return operator(*tree_map_only(torch.Tensor, torch.Tensor.float, arguments)).bfloat16()
+            if traits.name in _PRODUCTS and arguments[0].dtype in _NARROW and not options:
+                return _on_tensor_cores(operator, arguments)
             return operator(*arguments, **options)
         except (IndexError, RuntimeError) as error:
             if not ("out of range in self" in str(error) or "is out of bounds" in str(error)):
@@ -174,15 +196,31 @@ def _launch(operator, arguments, options, inputs, target, stream):
     fixed = capture and capture.fixed((arguments, options))
     result = kernel(stream, arguments, options)
     if target is not None:
-        known = [memory.storage_of(tensor) for tensor in inputs]
         for storage in map(memory.storage_of, tensors_in(result)):
-            if "block" not in vars(storage) and not any(storage is other for other in known):
+            if "block" not in vars(storage) and id(storage) not in map(id, inputs):
                 memory.label(storage, target, capture and capture.pool)
     if capture and (traits.name.startswith(("empty", "new_empty")) or _is_lost_in_replays(traits)):
         capture.fixed(result, are_new=True)
     elif capture:
         capture.add_kernel(kernel, *fixed, result)
     return result
+
+
+def _on_tensor_cores(operator, arguments):
+    """They add up in float32. A CPU without 16-bit arithmetic would take many times as long for the same."""
+    dtype = arguments[0].dtype
+    widened = [each.float() if torch.is_tensor(each) else each for each in arguments]
+    return tree_map_only(torch.Tensor, lambda result: result.to(dtype), operator(*widened))
+
+
+def _unfilled(operator, arguments, options):
+    """Deterministic mode fills new memory, and so would make the host really provide all that a search sets aside."""
+    settings = torch.utils.deterministic
+    before, settings.fill_uninitialized_memory = settings.fill_uninitialized_memory, False
+    try:
+        return operator(*arguments, **options)
+    finally:
+        settings.fill_uninitialized_memory = before
 
 
 def _is_lost_in_replays(traits):

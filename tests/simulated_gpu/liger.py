@@ -78,9 +78,11 @@ def _gate(activation):
 
 
 def install():
-    if importlib.util.find_spec("liger_kernel") is None:
+    if (spec := importlib.util.find_spec("liger_kernel")) is None:
         return
-    importlib.import_module("liger_kernel").ops = sys.modules["liger_kernel.ops"] = types.SimpleNamespace(
+    # The package's own code is not run, as that takes a second in each process.
+    package = sys.modules.setdefault("liger_kernel", importlib.util.module_from_spec(spec))
+    package.ops = sys.modules["liger_kernel.ops"] = types.SimpleNamespace(
         LigerRMSNormFunction=LigerRMSNormFunction,
         LigerRopeFunction=LigerRopeFunction,
         LigerSiLUMulFunction=_gate(functional.silu),

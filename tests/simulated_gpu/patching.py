@@ -30,8 +30,17 @@ def around(owner, name):
 
 
 def tensors_in(value):
-    if isinstance(value, torch.Tensor):
-        return [value]
-    if isinstance(value, dict):
-        value = list(value.values())
-    return [tensor for item in value for tensor in tensors_in(item)] if isinstance(value, list | tuple) else []
+    found = []
+    _collect_tensors([value], found)
+    return found
+
+
+def _collect_tensors(items, found):
+    """It runs several times for each operator, so it makes no call for an item that holds nothing."""
+    for item in items:
+        if isinstance(item, torch.Tensor):
+            found.append(item)
+        elif isinstance(item, (list, tuple)):
+            _collect_tensors(item, found)
+        elif isinstance(item, dict) and item:
+            _collect_tensors(item.values(), found)

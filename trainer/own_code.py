@@ -32,7 +32,7 @@ def _functions_of(item: Any) -> list[FunctionType]:
     if isinstance(item, MethodType):
         return _functions_of(item.__self__)
     if isinstance(item, FunctionType):
-        return [item, *_functions_of(getattr(item, "__wrapped__", None))]
+        return [item, *_functions_of(item.__wrapped__)] if hasattr(item, "__wrapped__") else [item]
     members = (member for kind in type(item).__mro__ for member in vars(kind).values())
     return [function for member in members if isinstance(member, FunctionType) for function in _functions_of(member)]
 

@@ -4,9 +4,11 @@ A secret is known by the name that it is given under, by being the value of a va
 Where a run must store one, it stores `${oc.env:NAME}` in its place.
 """
 
+import functools
 import itertools
 import os
 import re
+from typing import Literal
 
 OWN_PREFIX = "TRAINER_SECRET_"  # of the variable that stands for a secret which was typed
 _PLACEHOLDER = re.compile(r"\$\{oc\.env:(\w+)\}")
@@ -34,16 +36,25 @@ _seen: set[str] = set()  # the secrets that this process was given in other ways
 
 def is_secret(name: str, value: str) -> bool:
     """Whether a key, an attribute or a variable of this name holds a secret in this value."""
-    words = re.sub(r"(?<=[a-z])(?=[A-Z])|\W", "_", name).lower()
-    words = re.sub(r"(_\d+)+$", "", words)  # an item of a list, as in auth=[user,password], goes by the list's name
     if not value or value == "???" or "${" in value:
         return False
-    if _PASSWORD.search(words):
-        return True
+    kind = _kind_of_secret(name)
+    if kind != "token":
+        return kind == "password"
     is_path = value.startswith(("/", "~/", "./")) and os.path.exists(os.path.expanduser(value))
     is_marker = value[0] + value[-1] in ("<>", "[]")
-    is_named = bool(_TOKEN_OR_KEY.search(words)) and not _VOCABULARY_TOKEN.search(words)
-    return is_named and len(value) >= _SHORTEST and not is_path and not is_marker
+    return len(value) >= _SHORTEST and not is_path and not is_marker
+
+
+@functools.lru_cache(4096)  # each line of the log asks about every variable of the environment
+def _kind_of_secret(name: str) -> Literal["password", "token"] | None:
+    words = re.sub(r"(?<=[a-z])(?=[A-Z])|\W", "_", name).lower()
+    words = re.sub(r"(_\d+)+$", "", words)  # an item of a list, as in auth=[user,password], goes by the list's name
+    if _PASSWORD.search(words):
+        return "password"
+    if _TOKEN_OR_KEY.search(words) and not _VOCABULARY_TOKEN.search(words):
+        return "token"
+    return None
 
 
 def secret_variables() -> dict[str, str]:

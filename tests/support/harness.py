@@ -151,7 +151,7 @@ def torchrun_command(
     ranks, *overrides, flags=("--standalone", "--local-addr=127.0.0.1"), module="trainer", probe=False
 ):
     launcher = [sys.executable, "-m", "torch.distributed.run", f"--nproc_per_node={ranks}", *flags]
-    takes_overrides = module in ("trainer", "inprocess") or gpus
+    takes_overrides = module in ("trainer", "inprocess", "scripted", "sharded_jobs") or gpus
     unprobed = NO_PROBE if takes_overrides and not probe else ()
     return [*launcher, "-m", module, *unprobed, *gpu_overrides(), *overrides]
 

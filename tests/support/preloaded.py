@@ -5,6 +5,7 @@ Nothing here may start a thread or ask about CUDA, since the forks would suffer 
 
 import gc
 import importlib
+import itertools
 import pkgutil
 import sys
 import weakref
@@ -31,11 +32,19 @@ def _compose_usual_configs():
     """Hydra is slow at its first config, and the trainer remembers each choice of options."""
     from harness import CUSTOM
 
-    from trainer.config.jobs import local_jobs
+    from trainer.config.composition import compose
     from trainer.config.overrides import parse
+    from trainer.config.validation import to_config
 
-    for words in (CUSTOM, [*CUSTOM, "optimizer=adamw"], ["experiment=linear"]):
-        local_jobs(parse(list(words)), None)
+    def composed(*words):
+        arguments = parse(list(words))
+        return compose(arguments, arguments.jobs()[0][1])
+
+    to_config(composed(*CUSTOM))
+    for optimizer, task in itertools.product(("sgd", "adamw", "custom"), ("classification", "custom")):
+        composed(*CUSTOM, f"optimizer={optimizer}", f"task={task}")
+    for recipe in ("linear", "sft", "dpo", "causal_lm"):
+        composed(f"experiment={recipe}")
 
 
 def _spare_torchrun_its_stack_walks():

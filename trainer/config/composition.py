@@ -59,7 +59,8 @@ def compose(arguments: Arguments, settings: list[Setting], saved: Tree | None = 
     recipes_optimizer = tree["optimizer"]
     if swapped:
         # Composed without the experiment, whose keys for the old option would be stale.
-        plain = from_files((f"~{EXPERIMENT}", *(f"{group}={name}" for group, name in swapped.items())))
+        options = sorted(f"{group}={name}" for group, name in swapped.items())  # any order is then composed once
+        plain = from_files((f"~{EXPERIMENT}", *options))
         tree.update({group: copy.deepcopy(plain[group]) for group in swapped})
         tree["choices"].update(swapped)
     for setting in settings:

@@ -28,9 +28,9 @@ def require_val_fraction(fraction: Any) -> None:
     require(usable, "data.val_fraction", fraction, "a number that is at least 0 and less than 1")
 
 
-def report_leak(problem: str, remedy: str, purpose: Purpose, is_same_data: bool = False) -> None:
-    """Refuse held-out data that may have been trained on. A new run is only warned where its data may be other data."""
-    if purpose != "start" or is_same_data:
+def report_leak(problem: str, remedy: str, purpose: Purpose, is_likely: bool = False) -> None:
+    """Refuse held-out data that may have been trained on. A new run is only warned if nothing points to an overlap."""
+    if purpose != "start" or is_likely:
         raise UserError(f"{problem}. {remedy}")
     log.warning("%s", problem)
 
@@ -80,7 +80,9 @@ def review_text(before: dict[str, Any], now: dict[str, Any], checksum_key: str, 
     is_related = is_same or before["file"] == now["file"] or purpose == "continue"
     if is_related and not (is_same and now["trained"] >= before["trained"]):
         problem = f"{now['file']} or its held-out share has changed, so its end may have been trained on"
-        report_leak(problem, "Restore it, or validate on a text that the run never saw.", purpose, is_same)
+        remedy = "Restore it, or validate on a text that the run never saw. If it is another text, rename it."
+        # The held-out end of a shortened text lies within what was trained on.
+        report_leak(problem, remedy, purpose, is_likely=now["trained"] < before["trained"])
 
 
 class Items(NamedTuple):

@@ -14,6 +14,7 @@ from PIL import Image
 
 from trainer.data.custom import Datasets
 from trainer.data.image_folder import ImageFolder
+from trainer.data.text import Text
 from trainer.errors import UserError
 
 PHOTOS = ("data=image_folder", "data.root=photos", "data.size=16", "data.workers=0", "train.batch_size=8")
@@ -161,3 +162,18 @@ def test_copies_of_a_sample_stay_on_one_side():
     train, val, _ = ContentHoldout(0.2, 0, True, lambda: items).division
     assert sorted([*train, *val]) == list(range(len(contents))) and not set(contents[train]) & set(contents[val])
     assert len(val) == pytest.approx(0.2 * len(contents), abs=2)
+
+
+def continuing_text(first, second):
+    """Open the text `second` as a run does that starts from the weights of a run on `first`, in the same file."""
+    Path("book.txt").write_text(first)
+    record = Text("book.txt", batch_size=2).remember()
+    Path("book.txt").write_text(second)
+    Text("book.txt", batch_size=2).recall(record, "start")
+
+
+def test_a_next_run_may_not_validate_on_the_end_of_a_shortened_text():
+    lines = [f"this is line {number}\n" for number in range(200)]
+    continuing_text("".join(lines[:150]), "".join(lines))
+    with pytest.raises(UserError, match=r"book\.txt .* may have been trained on"):
+        continuing_text("".join(lines), "".join(lines[:150]))

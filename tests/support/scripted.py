@@ -1,5 +1,6 @@
 """Users' scripts that call the trainer from Python. `python -m scripted NAME` runs one."""
 
+import importlib
 import math
 import sys
 import time
@@ -184,6 +185,7 @@ def like_the_command():
     """With a mistake and a Ctrl-C on the way."""
     from trainer.errors import UserError
 
+    importlib.import_module("trainer.api")  # this imports parts of torch that set a variable of their own
     model, points = planted.Net(), (planted.Points(), planted.Points(101, 1))
     words, before = [*BASE, "optimizer=sgd", "run.dir=python", "data.workers=1"], process_state()
     try:

@@ -21,11 +21,9 @@ from trainer.config.value_checks import check
 from trainer.errors import UserError, first_line, suggest
 
 # The schema cannot type these, as they may be auto. A value from the environment is a text, and must be converted.
-_AUTO_OR: dict[tuple[str, str], Any] = {
-    ("train", "batch_size"): IntegerNode,
-    ("train", "micro_batch_tokens"): IntegerNode,
-    ("train", "activation_checkpointing"): BooleanNode,
-    ("distributed", "sync_batchnorm"): BooleanNode,
+_AUTO_OR: dict[str, dict[str, Any]] = {
+    "train": {"batch_size": IntegerNode, "micro_batch_tokens": IntegerNode, "activation_checkpointing": BooleanNode},
+    "distributed": {"sync_batchnorm": BooleanNode},
 }
 
 
@@ -82,7 +80,7 @@ def to_config(tree: Tree) -> Config:
         if value == "???" and not (key == "data.root" and tree["command"] in ("predict", "export", "estimate")):
             raise UserError(f"{key} has no value. Give it one: {key}=...")
     typed = {key: value for key, value in tree.items() if key not in ("model", "data", "task", "metrics", "hooks")}
-    config = copy.deepcopy(_typed(json.dumps(typed, default=str)))
+    config = _typed_config(typed)
     for group in ("model", "data", "task"):
         if not isinstance(tree.get(group), dict) or "_target_" not in tree[group]:
             raise UserError(f"{group}._target_ is missing. Choose an option with {group}=NAME; see --help.")
@@ -99,23 +97,30 @@ def to_config(tree: Tree) -> Config:
     return config
 
 
-@functools.lru_cache(8)  # a job's config is checked before the ranks meet, and again after they have
-def _typed(as_json: str) -> Config:
+def _typed_config(tree: Tree) -> Config:
+    members = {name: _typed(name, json.dumps(value, default=str)) for name, value in tree.items()}
+    return Config(**copy.deepcopy(members))
+
+
+@functools.lru_cache(256)  # OmegaConf is slow, and most sections are the same at each check and for each job
+def _typed(name: str, as_json: str) -> Any:
+    """Return a section or a top-level key of the Config."""
     try:
-        config = OmegaConf.to_object(OmegaConf.merge(_schema(), json.loads(as_json)))
+        holder = OmegaConf.to_object(OmegaConf.merge(_schema_of(name), {name: json.loads(as_json)}))
     except OmegaConfBaseException as error:
         raise UserError(f"{error.full_key or 'a key'} has a bad value: {first_line(error)}.") from None
-    assert isinstance(config, Config)
-    for (section_name, name), node in _AUTO_OR.items():
-        section = getattr(config, section_name)
+    member = getattr(holder, name)
+    for key, node in _AUTO_OR.get(name, {}).items():
         with suppress(OmegaConfBaseException):  # the checks refuse what is neither auto nor of this type
-            setattr(section, name, OmegaConf.create({name: node(getattr(section, name))})[name])
-    return config
+            setattr(member, key, OmegaConf.create({key: node(getattr(member, key))})[key])
+    return member
 
 
 @functools.cache
-def _schema() -> Any:
-    return OmegaConf.structured(Config)
+def _schema_of(name: str) -> Any:
+    (declared,) = (field for field in dataclasses.fields(Config) if field.name == name)
+    holder = dataclasses.make_dataclass("Config", [(name, declared.type, copy.copy(declared))])
+    return OmegaConf.structured(holder)
 
 
 def _without_targets(tree: Tree) -> tuple[Tree, Tree]:

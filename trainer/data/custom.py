@@ -71,7 +71,11 @@ class Datasets(BuiltInSource):
     def recall(self, record: dict[str, Any], purpose: Purpose) -> None:
         if self.val_fraction and "size" in record and record != self.remember():
             problem = "data.train or data.split_seed has changed, so the held-out samples may have been trained on"
-            report_leak(problem, "Restore it, or name a separate data.val.", purpose, record["size"] == len(self.train))
+            remedy = "Restore it, or name a separate data.val."
+            if purpose == "start":
+                remedy += " If it is other data, set data.allow_overlap=true."
+            # A dataset of another length is divided anew, so most of a grown one's held-out part was trained on.
+            report_leak(problem, remedy, purpose, is_likely=not self.allow_overlap)
 
     def open(self, split: str, info: DataInfo) -> Any:
         dataset = getattr(self, split)

@@ -17,7 +17,7 @@ from trainer.formats.lines import decoded_lines, find_text_files
 from trainer.formats.table import is_table
 from trainer.interfaces.source import BuiltInSource
 from trainer.protocols import DataInfo, Purpose
-from trainer.splits.holdout import review_text, text_spans
+from trainer.splits.holdout import review_text, text_sample, text_spans
 from trainer.storage.arrays import ArrayWriter, stamps
 from trainer.text.samples import JoinedWindows
 from trainer.text.tokenizer import USUAL_LENGTH, Tokenizing, in_words
@@ -66,8 +66,9 @@ class PlainText(BuiltInSource):
         if source == "train":
             spans = text_spans(stop, self._settings.val_fraction, 2, ["val"] if self._holds_out else [])
             self._record = {"file": str(files[0]), "text": tokens.facts["checksum"], "trained": spans["train"][1]}
+            self._record["sample"] = text_sample(tokens["input_ids"], spans["train"][1])
             if self._recalled and self._holds_out:  # only now, with the tokenizer, is the text's length known
-                review_text(self._recalled[0], self._record, "text", self._recalled[1])
+                review_text(self._recalled[0], self._record, "text", tokens["input_ids"], self._recalled[1])
             self._recalled = None
             start, stop = spans[split]
         if stop - start < 2 or start < 0:

@@ -181,9 +181,9 @@ class RecordSource(BuiltInSource):
         if held_out := self._holdout.remember():
             return held_out
         records = self._opened.get("train")
-        # Images are known only by their names, which other data may use too.
-        if records is None or not records.columns.texts or self.has_images:
+        if records is None:
             return {"trained_on_all": True}
+        # Images are known only by name and size. A match by chance merely keeps a sample out of validation.
         return {
             "trained_on_all": True,
             "seen": torch.from_numpy(np.unique(records.keys[:, 0])),

@@ -17,7 +17,7 @@ from trainer.formats.lines import END_OF_LINE, UNKNOWN, find_text_files
 from trainer.interfaces.source import BuiltInSource
 from trainer.interfaces.split import BuiltInSplit
 from trainer.protocols import IGNORED_LABEL, DataInfo, Purpose, Resident
-from trainer.splits.holdout import review_text, text_spans
+from trainer.splits.holdout import review_text, text_sample, text_spans
 from trainer.storage.arrays import read_only_tensor
 from trainer.text.words import Tokens, open_tokens
 
@@ -77,12 +77,14 @@ class Text(BuiltInSource):
     def remember(self) -> dict[str, Any] | None:
         if not self._holds_out or (training := self._tokens("train")) is None:
             return None
-        return {"file": str(self._files["train"]), "checksum": training.checksum, "trained": len(training.text)}
+        trained = len(training.text)
+        sample = text_sample(training.text, trained)
+        return {"file": str(self._files["train"]), "checksum": training.checksum, "trained": trained, "sample": sample}
 
     def recall(self, record: dict[str, Any], purpose: Purpose) -> None:
         if "checksum" in record and (now := self.remember()):
             self._is_own_text = now["checksum"] == record["checksum"]
-            review_text(record, now, "checksum", purpose)
+            review_text(record, now, "checksum", self._read(self._files["train"]).text, purpose)
 
     def describe(self, preferred: Mapping[str, Any]) -> DataInfo:
         if (training := self._tokens("train")) is None:

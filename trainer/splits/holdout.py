@@ -22,6 +22,8 @@ from trainer.protocols import Purpose
 
 log = logging.getLogger(__name__)
 
+_SAMPLED_TOKENS = 1024
+
 
 def require_val_fraction(fraction: Any) -> None:
     usable = isinstance(fraction, int | float) and 0 <= fraction < 1
@@ -74,15 +76,26 @@ def text_spans(size: int, fraction: float, least: int, held_out: Sequence[str]) 
     return {"train": (0, end), **{split: (end + n * held, end + (n + 1) * held) for n, split in enumerate(held_out)}}
 
 
-def review_text(before: dict[str, Any], now: dict[str, Any], checksum_key: str, purpose: Purpose) -> None:
+def text_sample(tokens: np.ndarray, trained: int) -> int:
+    """Return a checksum of tokens from all over the `trained` start of a text, which any insertion there changes."""
+    stop = trained * 99 // 100  # the last words may be tokenised in another way when more text follows
+    return zlib.crc32(tokens[: stop : stop // _SAMPLED_TOKENS + 1].tobytes())
+
+
+def review_text(
+    before: dict[str, Any], now: dict[str, Any], checksum_key: str, tokens: np.ndarray, purpose: Purpose
+) -> None:
     """Compare two records of a text, each with its `file`, its checksum and the number of tokens `trained` on."""
     is_same = before[checksum_key] == now[checksum_key]
-    is_related = is_same or before["file"] == now["file"] or purpose == "continue"
-    if is_related and not (is_same and now["trained"] >= before["trained"]):
-        problem = f"{now['file']} or its held-out share has changed, so its end may have been trained on"
-        remedy = "Restore it, or validate on a text that the run never saw. If it is another text, rename it."
-        # The held-out end of a shortened text lies within what was trained on.
-        report_leak(problem, remedy, purpose, is_likely=now["trained"] < before["trained"])
+    if not (is_same or before["file"] == now["file"] or purpose == "continue"):
+        return
+    # A new run may add text at the end, since all that it holds out then lies behind what was trained on.
+    has_grown = purpose == "start" and before.get("sample") == text_sample(tokens, before["trained"])
+    if now["trained"] < before["trained"] or not (is_same or has_grown):
+        raise UserError(
+            f"{now['file']} or its held-out share has changed, so its end may have been trained on. Restore it, or "
+            "validate on a text that the run never saw. If it is another text, rename it."
+        )
 
 
 class Items(NamedTuple):

@@ -178,3 +178,15 @@ def test_webdatasets_own_shuffle_differs_from_pass_to_pass_in_a_worker():
         orders.append([sample["__key__"] for sample in reader.take(16)])
     reader.close()
     assert orders[0] == orders[2] != orders[1]
+
+
+def test_a_next_run_holds_out_no_sample_of_shards_that_were_all_trained_on():
+    numbered(40)
+    first = source(val_fraction=0)
+    first.describe({})
+    record = first.remember()
+    numbered(53)
+    grown = source(val_fraction=0.2)
+    grown.recall(record, "start")
+    held = grown._holdout.division.val
+    assert len(held) and min(held) >= 40

@@ -172,8 +172,16 @@ def continuing_text(first, second):
     Text("book.txt", batch_size=2).recall(record, "start")
 
 
-def test_a_next_run_may_not_validate_on_the_end_of_a_shortened_text():
-    lines = [f"this is line {number}\n" for number in range(200)]
+def test_a_next_run_may_add_to_the_end_of_a_text_and_make_no_other_change():
+    lines = [f"this is word {number}\n" for number in np.random.RandomState(0).randint(20, size=200)]
     continuing_text("".join(lines[:150]), "".join(lines))
-    with pytest.raises(UserError, match=r"book\.txt .* may have been trained on"):
-        continuing_text("".join(lines), "".join(lines[:150]))
+    for changed in (lines[:100], lines[150:] + lines[:150], lines[:100] + lines[150:] + lines[100:150]):
+        with pytest.raises(UserError, match=r"book\.txt .* may have been trained on"):
+            continuing_text("".join(lines[:150]), "".join(changed))
+
+
+def test_a_next_run_divides_a_dataset_of_another_length_only_if_it_is_said_to_be_other_data():
+    record = Datasets(planted.tensors(50), val_fraction=0.2).remember()
+    with pytest.raises(UserError, match=r"trained on.*data\.allow_overlap=true"):
+        Datasets(planted.tensors(60), val_fraction=0.2).recall(record, "start")
+    Datasets(planted.tensors(60), val_fraction=0.2, allow_overlap=True).recall(record, "start")

@@ -65,7 +65,7 @@ def test_the_meter_sees_an_unaligned_product_and_the_head_has_none_for_any_token
             head, hidden = torch.nn.Linear(width, vocabulary, bias=False), torch.empty(tokens, width)
             with torch.autocast("cpu", torch.bfloat16):
                 found = log_probabilities(head, head, vocabulary, Transform(), hidden, torch.zeros(tokens).long())
-            found.sum().backward()
+            found.log_probabilities.sum().backward()
         return meter.unaligned
 
     assert [unaligned(*shape, 32_000) for shape in ((2560, 1001), (3584, 5555), (896, 23_001))] == [0, 0, 0]

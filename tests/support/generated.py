@@ -10,6 +10,7 @@ import chat_models
 import hub_models
 import numpy as np
 import plain_language
+import rewarded
 from PIL import Image
 
 COLOURS = {"blue": (30, 30, 220), "green": (30, 220, 30), "red": (220, 30, 30)}
@@ -78,10 +79,21 @@ RECIPES = {
     "causal_lm": (text, ("model.name=gpt",)),
 }
 COLUMNS = ("data.input=x", "data.target=y")
+SHORT_ANSWERS = ("task.rewards=[rewarded.checksum]", "task.max_new_tokens=3", "predict.tokens=3")
+
+
+def student_and_teacher():
+    chat_models.saved()
+    rewarded.write_other("teacher", "llama")
+
+
 # Each has a function that writes a model to `base`, one that returns rows, and overrides.
 FINE_TUNES = {
     "sft": (chat_models.saved, chat_models.chats, ("predict.tokens=3",)),
     "dpo": (chat_models.saved, chat_models.pairs, ("predict.tokens=3",)),
+    "grpo": (chat_models.saved, rewarded.prompts, SHORT_ANSWERS),
+    "reward": (chat_models.saved, chat_models.pairs, ()),
+    "distill": (student_and_teacher, chat_models.chats, ("task.teacher=teacher", "predict.tokens=3")),
     "seq2seq": (hub_models.encoder_decoder, plain_language.text_pairs, (*COLUMNS, "predict.tokens=3")),
     "token_classifier": (plain_language.tagger, plain_language.tagged, COLUMNS),
     "embeddings": (lambda: hub_models.bert("base"), plain_language.text_pairs, (*COLUMNS, "train.batch_size=8")),

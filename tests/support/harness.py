@@ -182,7 +182,8 @@ def _main_in_fork(overrides, env, cwd, log):
         simulated_gpu.install()
         # Woken by each packet, gloo's socket thread would preempt the thread that holds its lock, and spin.
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-        sys.path.append(str(simulated_gpu.BOOT))  # the ranks that `fit` starts get this path
+        # The ranks that `fit` starts get this path. It comes first, as Debian's Python has a sitecustomize of its own.
+        sys.path.insert(0, str(simulated_gpu.BOOT))
     if overrides[1:3] == ["-m", "torch.distributed.run"]:
         from torch.distributed.run import main
 

@@ -35,6 +35,13 @@ def waits(name, step=3):
     return json.loads(Path(f"{name}.json").read_text())[str(step)]
 
 
+def after_sampling(found, tokens):
+    """The sampler reads each position's tokens once, to see which answers have ended."""
+    reads = [index for index, wait in enumerate(found) if wait == "sampling.py:sample_with_cache: a value"]
+    assert len(reads) == tokens
+    return found[reads[-1] + 1 :]
+
+
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_every_recipe_trains_within_the_budget(ranks):
     """The large models run on one rank, and all others on two."""
@@ -44,9 +51,10 @@ def test_every_recipe_trains_within_the_budget(ranks):
     }
     in_turn(ranks, *(counted(name, *generated.recipe(name), *smaller.get(name, ())) for name in recipes)).ok()
     for name in recipes:
-        own = [wait for wait in waits(name) if not wait.startswith("masking_utils.py")]
+        found = after_sampling(waits(name), tokens=3) if name == "grpo" else waits(name)
+        own = [wait for wait in found if not wait.startswith("masking_utils.py")]
         assert own == (WITH_DECODING if name == "finetune" else BUDGET), name
-        assert len(waits(name)) - len(own) <= IN_TRANSFORMERS.get(name, 0), name
+        assert len(found) - len(own) <= IN_TRANSFORMERS.get(name, 0), name
         assert checkpoint(name)["step"] == 4 and not summary(name)["skipped_steps"] and summary(name)["val"]["count"]
 
 

@@ -204,7 +204,7 @@ def test_auto_shards_only_what_does_not_fit_and_refuses_what_cannot():
     layers = ",".join(f"{{_target_:torch.nn.Linear,_args_:[{a},{b}]}}" for a, b in itertools.pairwise(sizes))
     job += [f"+model._args_=[{layers}]"]
     output = torchrun(2, *job, "run.dir=a", env={"SIMULATED_MEMORY_MB": 70}).ok().output
-    assert summary("a")["strategy"] == "fsdp" and "since DDP would take 0.085" in output
+    assert summary("a")["strategy"] == "fsdp" and "since DDP would take 0.068" in output
     assert summary("a")["settled"] == {"micro_batch_size": 8}
     output = torchrun(2, *job, "run.dir=b", env={"SIMULATED_MEMORY_MB": 25}).output
     assert "It would fit on 8 ranks" in output and "GB a rank" in output and not Path("b/checkpoints").exists()

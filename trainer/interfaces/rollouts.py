@@ -3,6 +3,7 @@
 A *rollout* is the sampling and rewarding of answers that comes before a step's passes.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
@@ -45,6 +46,7 @@ class RolloutRequest:
     keeps_apart: bool  # sample each micro-batch by itself, so that it rounds alike on any number of ranks
     cache_tokens: int | None  # the most that may be in the cache at once
     pass_tokens: int | None  # the most in a pass; a longer sequence goes alone
+    gives_up: Callable[[], bool]  # once it is true, the rollout will be thrown away, and should end at once
 
 
 class Pass(NamedTuple):

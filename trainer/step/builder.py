@@ -56,6 +56,7 @@ class StepInputs:
     first: MicroBatch  # its samples serve as padding
     finish_batch: Callable[[Any], Any]
     sparse: set[nn.Parameter]  # the weights of embeddings that asked for sparse gradients
+    gives_up: Callable[[], bool]  # whether this rank wants to stop without finishing its rollout
 
 
 class StepBuilder:
@@ -172,6 +173,7 @@ class StepBuilder:
                 config=inputs.config.train,
                 precision=inputs.precision,
                 pads=self._padding is not None,
+                gives_up=inputs.gives_up,
             )
         if self._coupled is None:
             return None

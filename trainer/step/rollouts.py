@@ -2,6 +2,7 @@
 
 import logging
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -23,6 +24,10 @@ log = logging.getLogger(__name__)
 _IDLE_STEPS = 5  # so many steps in a row with nothing to learn are no accident
 
 
+class RolloutAbandoned(Exception):
+    """Raised by all ranks when one is to stop. A whole step could take longer than a scheduler waits for the save."""
+
+
 @dataclass(kw_only=True)
 class Rollouts:
     """The BatchStage of a task that learns from the model's own answers. It keeps nothing from step to step."""
@@ -35,6 +40,7 @@ class Rollouts:
     config: TrainConfig
     precision: str
     pads: bool  # all ranks must make equally many passes
+    gives_up: Callable[[], bool]
     _idle_steps: int = 0
 
     def begin(self, step: int, micro_batches: list[Loaded], passes: int) -> PreparedStep:
@@ -46,9 +52,10 @@ class Rollouts:
         for loaded, own in zip(micro_batches, rollout.passes, strict=True):
             prepared += [Prepared(loaded._replace(batch=batch), None, tokens, count) for batch, tokens, count in own]
         world.enter("reduce")
-        failures, signals, counts = zip(
-            *world.all_gather_object((rollout.failure, rollout.has_signal, len(prepared))), strict=True
-        )
+        reports = world.all_gather_object((self.gives_up(), rollout.failure, rollout.has_signal, len(prepared)))
+        stops, failures, signals, counts = zip(*reports, strict=True)
+        if any(stops):
+            raise RolloutAbandoned
         for failure in filter(None, failures):
             raise failure
         self._note_signal(any(signals))
@@ -65,6 +72,7 @@ class Rollouts:
             keeps_apart=self.config.invariant,
             cache_tokens=self.limits.cache_tokens,
             pass_tokens=self.limits.tokens,
+            gives_up=self.gives_up,
         )
         with evaluation_mode(self.parts.model), autocast(self.precision, self.strategy.world.device):
             return self.on_policy.roll_out(self.parts.model, request)

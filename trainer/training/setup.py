@@ -1,6 +1,7 @@
 """The stages of the Trainer's constructor, in their order. All ranks go through each."""
 
 import logging
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -226,7 +227,9 @@ def plan_batches(parts: TrainingParts, job: Job, session: Session, resumption: R
     return BatchPlan(config=config, limits=limits, sampler=sampler, last_step=last_step, sparse=sparse)
 
 
-def step_builder(parts: TrainingParts, plan: BatchPlan, recorder: Recorder, world: World) -> StepBuilder:
+def step_builder(
+    parts: TrainingParts, plan: BatchPlan, recorder: Recorder, world: World, gives_up: Callable[[], bool]
+) -> StepBuilder:
     loader = parts.loaders["train"]
     inputs = StepInputs(
         parts=parts,
@@ -239,6 +242,7 @@ def step_builder(parts: TrainingParts, plan: BatchPlan, recorder: Recorder, worl
         first=parts.first,
         finish_batch=lambda batch: recorder.inputs(loader.finish(batch)),  # TensorBoard shows the first batch
         sparse=plan.sparse,
+        gives_up=gives_up,
     )
     if isinstance(parts.task.source, Phases):
         return PhasedStepBuilder(inputs)

@@ -27,6 +27,7 @@ from trainer.runtime.session import Session
 from trainer.runtime.stop_request import StopRequest
 from trainer.state.progress import Progress
 from trainer.step.memory_guard import PassTooLarge
+from trainer.step.rollouts import RolloutAbandoned
 from trainer.step.types import PendingStep, Step
 from trainer.storage.run_folder import RunFolder
 from trainer.training import run_start
@@ -90,7 +91,7 @@ class Trainer:
         self.parts = assemble(job, session, resumption)  # the data, the model and the task, on the device
         self.plan = plan_batches(self.parts, job, session, resumption)  # the samples of each step and pass
         self.config = self.plan.config  # the job's, with each `auto` settled
-        self.builder = step_builder(self.parts, self.plan, self.recorder, self.world)
+        self.builder = step_builder(self.parts, self.plan, self.recorder, self.world, self._gives_up_rollout)
         session.cleanup.callback(self.builder.close)
         self.state, self.hooks = build_state(self.builder, self.parts, job, resumption, self.recorder)
         self.frozen_guard = FrozenGuard(self.parts.task.frozen, self.world)
@@ -184,6 +185,9 @@ class Trainer:
                 self._shrink_passes(error)
                 batches = self._batches()
                 continue
+            except RolloutAbandoned:
+                self._stop_between_steps()
+                continue
             is_save_due = self._is_save_wanted or self.saver.is_due(self.progress.step)
             pauses = self._is_stopping or is_save_due or self._is_at_boundary()
             if pauses:
@@ -197,6 +201,16 @@ class Trainer:
         if self._is_done() and self.progress.scored_step == self.progress.step and self._score_test(folder):
             return "finished"
         return "interrupted"
+
+    def _gives_up_rollout(self) -> bool:
+        """A stream has already given the step's prompts, so a checkpoint would skip them."""
+        return self._has_stepped and self.state.stream is None and self._wants_stop()
+
+    def _stop_between_steps(self) -> None:
+        self._is_stopping = True
+        self._read_results()
+        if self.saver.saved_step != self.progress.step:
+            self._validate_and_save()
 
     def _catch_up(self, folder: RunFolder) -> None:
         """Do what comes before this job's first step, and what the last job was stopped before doing."""

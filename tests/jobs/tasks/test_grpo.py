@@ -5,6 +5,7 @@ import contextlib
 import copy
 import json
 import random
+import signal
 import statistics
 from pathlib import Path
 
@@ -315,6 +316,29 @@ def test_a_reward_that_fails_in_a_later_validation_loses_no_step():
         words = ("data.val_fraction=0.25", "train.validate_every_steps=1", "task.rewards=[rewarded.faulty]")
         here(*GRPO, *words, "run.dir=a")
     assert (checkpoint("a")["step"], checkpoint("a")["progress"]["scored_step"]) == (2, 1)
+
+
+class SignalWhileSampling:
+    """A scheduler's signal comes with the second token of the third step."""
+
+    def on_start(self, run):
+        self.run, self.calls = run, 0
+        run.model.get_input_embeddings().register_forward_hook(self.count)
+
+    def count(self, *_):
+        self.calls += self.run.step == 2
+        Path("calls").write_text(str(self.calls))
+        if self.calls == 2:
+            signal.raise_signal(signal.SIGUSR1)
+
+
+def test_a_stop_does_not_wait_for_the_answers():
+    written(12)
+    here(*GRPO, CHECKSUM, f"+hooks.stop._target_={__name__}.SignalWhileSampling", "run.dir=a")
+    assert (summary("a")["status"], checkpoint("a")["step"], Path("calls").read_text()) == ("interrupted", 2, "2")
+    here("run.dir=a", "~hooks.stop")
+    here(*GRPO, CHECKSUM, "run.dir=whole")
+    assert_same_weights("a", "whole")
 
 
 def constant(completions, **_):

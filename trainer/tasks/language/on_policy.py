@@ -43,8 +43,11 @@ class OwnAnswers:
     skips_neutral: bool = False  # an answer with the advantage 0 has no gradient, and so needs no pass
 
     def roll_out(self, model: Any, request: RolloutRequest) -> Rollout:
-        how = replace(self.how, cache_tokens=request.cache_tokens or math.inf, keeps_apart=request.keeps_apart)
+        limit = request.cache_tokens or math.inf
+        how = replace(self.how, cache_tokens=limit, keeps_apart=request.keeps_apart, gives_up=request.gives_up)
         by_micro_batch = self.respondent(model, request.prompts, how)
+        if request.gives_up():  # a sharded reward model still needs this rank below
+            by_micro_batch = [[] for _ in by_micro_batch]
         groups = [group for some in by_micro_batch for group in some]
         judgements: list[Any] = [None] * len(groups)
         if self.judge:

@@ -3,7 +3,7 @@
 import functools
 import logging
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -43,6 +43,7 @@ class Answering:
     temperature: float
     cache_tokens: float = math.inf  # of one batch
     keeps_apart: bool = False  # no batch holds prompts of two micro-batches
+    gives_up: Callable[[], bool] = bool  # once it is true, a group may be left with too few answers
 
 
 @dataclass(kw_only=True)
@@ -76,6 +77,8 @@ class Respondent:
 
     def _answer(self, model: Any, wanted: list[_Wanted], how: Answering) -> None:
         for batch, new_tokens in self._batches(wanted, how):
+            if how.gives_up():
+                return
             request = SamplingRequest(
                 prompts=[each.prompt for each in batch],
                 seeds=[each.seed for each in batch],
@@ -83,6 +86,7 @@ class Respondent:
                 temperature=how.temperature,
                 stop_tokens=self.stop_tokens,
                 vocabulary_size=self.vocabulary_size,
+                gives_up=how.gives_up,
             )
             answers = self._sample(model, request, may_fail=not (how.keeps_apart or self.setup.is_sharded))
             if answers is None:

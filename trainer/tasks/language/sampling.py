@@ -37,6 +37,7 @@ class SamplingRequest:
     temperature: float  # 0 asks for the likeliest tokens
     stop_tokens: list[int]
     vocabulary_size: int | None = None  # if it is given, no token from this one on may be drawn
+    gives_up: Callable[[], bool] = bool  # once it is true, the answers will be thrown away, and may end anywhere
 
 
 class Answer(NamedTuple):
@@ -69,7 +70,7 @@ def sample_with_cache(model: Any, request: SamplingRequest) -> list[Answer]:
                 owners[row] = None if token in request.stop_tokens else owner
         report_progress()
         busy = [row for row, owner in enumerate(owners) if owner is not None]
-        if not busy or position == request.max_new_tokens - 1:
+        if not busy or position == request.max_new_tokens - 1 or request.gives_up():
             break
         if len(busy) <= (1 - _IDLE_SHARE) * len(owners):
             kept = batch.keep(busy)

@@ -43,6 +43,7 @@ def test_a_default_command_fits_or_is_refused_and_the_estimate_is_true(experimen
     assert estimated(words, ranks, gigabytes, capsys) == (plan.need.strategy, pytest.approx(peak, rel=0.1))
 
 
+@pytest.mark.filterwarnings("error:FSDP2-wrapped module")
 @pytest.mark.parametrize(("method", "ranks", "kernels", "traffic"), [("full", 8, 3300, 330), ("LoRA", 1, 5700, 320)])
 def test_a_typical_step_keeps_to_its_kernels_and_traffic(method, ranks, kernels, traffic):
     jobs.write_model()

@@ -104,7 +104,7 @@ class _ByVocabulary(torch.autograd.Function):
         ctx.transform = transform
         is_likeliest = torch.cat(are_peaks, 1).gather(1, torch.cat(peaks, 1).argmax(1, keepdim=True))[:, 0]
         ctx.mark_non_differentiable(is_likeliest)
-        return (chosen - total)[:, 0], is_likeliest
+        return chosen[:, 0] - total[:, 0], is_likeliest  # not a view, of which FSDP would warn
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor, _: Any) -> Any:  # type: ignore[override]

@@ -15,7 +15,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from common import Clock, hardware, measure, run, spread, torchrun
+from common import Clock, hardware, measure, run, spread, torchrun, trl_settings
 
 MODEL, BATCH, RATE, UNTIMED_STEPS = "HuggingFaceTB/SmolLM2-135M-Instruct", 16, 2e-4, 2
 SYSTEM = {"role": "system", "content": "Name the topic."}
@@ -55,7 +55,6 @@ def clock():
 
 def their_trainer(options):
     import datasets
-    import torch
     import transformers
     import trl
 
@@ -67,13 +66,7 @@ def their_trainer(options):
         learning_rate=RATE,
         num_train_epochs=1,
         assistant_only_loss=True,
-        bf16=options.precision == "bf16",
-        model_init_kwargs={"dtype": "float32"},
-        use_cpu=not torch.cuda.is_available(),
-        ddp_backend="nccl" if torch.cuda.is_available() else "gloo",
-        ddp_find_unused_parameters=False,
-        report_to=[],
-        disable_tqdm=True,
+        **trl_settings(options.precision),
         **PEERS[options.peer],
     )
     peer = trl.SFTTrainer(MODEL, arguments, train_dataset=datasets.Dataset.from_list(chats(options, options.turns)))

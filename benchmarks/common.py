@@ -23,6 +23,21 @@ def torchrun(ranks, *arguments):
     return [*launcher, f"--nproc_per_node={ranks}", *map(str, arguments)]
 
 
+def trl_settings(precision):
+    """What makes a trainer of TRL run on the same devices and in the same precision as ours, and quietly."""
+    import torch
+
+    return {
+        "bf16": precision == "bf16",
+        "model_init_kwargs": {"dtype": "float32"},
+        "use_cpu": not torch.cuda.is_available(),
+        "ddp_backend": "nccl" if torch.cuda.is_available() else "gloo",
+        "ddp_find_unused_parameters": False,
+        "report_to": [],
+        "disable_tqdm": True,
+    }
+
+
 def run(command, **options):
     """The seconds that it took."""
     started = time.time()

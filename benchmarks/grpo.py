@@ -16,7 +16,7 @@ import tempfile
 import zlib
 from pathlib import Path
 
-from common import Clock, hardware, measure, spread, torchrun
+from common import Clock, hardware, measure, spread, torchrun, trl_settings
 
 MODEL, ANSWERS, UNTIMED_STEPS = "HuggingFaceTB/SmolLM2-135M-Instruct", 8, 1
 PEERS = {"GRPOTrainer's defaults": {}, "GRPOTrainer, no recomputing": {"gradient_checkpointing": False}}
@@ -44,7 +44,6 @@ def clock():
 
 def their_trainer(options):
     import datasets
-    import torch
     import transformers
     import trl
 
@@ -56,13 +55,7 @@ def their_trainer(options):
         num_generations=ANSWERS,
         max_completion_length=options.tokens,
         num_train_epochs=1,
-        bf16=options.precision == "bf16",
-        model_init_kwargs={"dtype": "float32"},
-        use_cpu=not torch.cuda.is_available(),
-        ddp_backend="nccl" if torch.cuda.is_available() else "gloo",
-        ddp_find_unused_parameters=False,
-        report_to=[],
-        disable_tqdm=True,
+        **trl_settings(options.precision),
         **PEERS[options.peer],
     )
     peer = trl.GRPOTrainer(MODEL, checksum, arguments, train_dataset=datasets.Dataset.from_list(prompts(options)))

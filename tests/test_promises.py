@@ -18,7 +18,9 @@ import plain_pytorch as plain
 import pytest
 import research
 import rewarded
+import speech_models
 import torch
+import vision_models
 from comparing import assert_same, differences
 from harness import checkpoint, metrics, summary
 from plain_pytorch import Plain
@@ -35,6 +37,8 @@ ADAPTERS = f"{BERT} {LORA}"
 SFT, DPO = f"{CHATS} task=causal_lm", f"{CHATS} task=dpo"
 SEQ2SEQ, TAGS = f"{TEXTS} data=text_pairs task=seq2seq", f"{TEXTS} data=tagged_words task=token_classification"
 chats, pairs = writer(chat_models.saved, chat_models.chats), writer(chat_models.saved, chat_models.pairs)
+SPEECH = f"{CHATS} data=speech task=speech data.source_language=de task.beams=2 predict.temperature=0 data.workers=0"
+SPEECH = SPEECH.replace(" data=chats", "")
 ANSWERS = "task.max_new_tokens=5"
 GRPO = f"{CHATS} task=grpo task.generations=3 task.rewards=[rewarded.checksum] {ANSWERS}"
 DISTILL = f"{CHATS} task=distill task.teacher=teacher"
@@ -185,6 +189,17 @@ TABLE = {
     "distill": Job(DISTILL, language.distill(), files=taught),
     "distill_on_policy_under_fsdp": Job(
         f"{DISTILL} task.on_policy=true {ANSWERS} {FSDP}", no_plain_loop=NOT_THE_SAME_ANSWERS, files=taught
+    ),
+    "image_chats_under_fsdp": Job(
+        f"{SFT} {FSDP} data.workers=0", language.image_chats(), files=writer(vision_models.saved, vision_models.chats)
+    ),
+    "image_pairs": Job(
+        f"{DPO} data.workers=0",
+        language.image_pairs(),
+        files=writer(lambda: vision_models.saved("gemma3"), vision_models.pairs),
+    ),
+    "speech_under_fsdp": Job(
+        f"{SPEECH} {FSDP}", language.speech(), files=writer(speech_models.saved, speech_models.clips)
     ),
     "seq2seq_under_fsdp": Job(f"{SEQ2SEQ} {FSDP}", language.seq2seq(), files=text_pairs),
     "token_classifier_with_adapters": Job(f"{TAGS} {LORA}", language.token_classifier("TOKEN_CLS"), files=tagged),

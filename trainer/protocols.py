@@ -57,6 +57,8 @@ class Task(Protocol):
       summarize(means), or summarize(means, per_sample)   returns more metrics, from those of a whole evaluation
       show(model)        returns a text for TensorBoard, such as a language model's sample
       predict(output, top_k)   turns the model's output for a batch into a dict for each sample, for command=predict
+      infer(model, batch)      takes its place if only the task knows how to call the model
+      read(path)               turns a file that input= names into a sample like those of training
 
     A task or a module that calls collectives sets `equal_passes = True`. All ranks then call it equally often.
     """
@@ -184,12 +186,13 @@ class DataInfo:
     preprocessing: dict[str, Any] = field(default_factory=dict)
     # How many parts a training sample of the user's has, if it is a tuple. Those to predict may lack the target.
     sample_parts: int | None = None
-    # The model's `tokenizer`, if it comes from transformers. Checkpoints leave it out.
+    # The model's `tokenizer`, and its `processor` of images or sound, from transformers. Checkpoints leave them out.
     tokenizer: Any = field(default=None, repr=False, compare=False)
+    processor: Any = field(default=None, repr=False, compare=False)
 
     def as_plain_values(self) -> dict[str, Any]:
         """Return the fields with no NumPy or torch objects, which would keep a checkpoint from loading safely."""
-        values = {name: value for name, value in vars(self).items() if name != "tokenizer"}
+        values = {name: value for name, value in vars(self).items() if name not in ("tokenizer", "processor")}
         return json.loads(json.dumps(values, default=lambda array: array.tolist()))
 
 

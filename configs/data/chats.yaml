@@ -1,10 +1,13 @@
 # Conversations or preference pairs, rendered by the model's chat template.
 _target_: trainer.data.chats.Chats
-train: null  # a JSON Lines, JSON, Parquet or CSV file to train on, or the _target_ of a dataset or a stream
+train: null  # a JSON Lines, JSON, Parquet, Arrow or CSV file, a data set, or the _target_ of a dataset or a stream
 val: null
 test: null
+subset: null
+revision: null
 input: null  # the column of the question or the conversation; null: found by its name
 target: null  # the column of the answer; null: found by its name
+root: null  # the folder that the paths of images start from; null: the file's own
 train_on: assistant  # what is scored: assistant (all of its turns), last (its last turn) or all (every token)
 chat_template: null  # a Jinja file to use in place of the model's template
 packing: true  # lay samples end to end, if the model keeps them apart
@@ -17,5 +20,5 @@ max_skipped: 0.05
 allow_overlap: false
 separator: null
 quote: null
-workers: 0
+workers: auto
 cache_dir: null

@@ -1,8 +1,10 @@
-# Texts or paths of images, with their targets, in a table.
+# Texts, images or their paths, with their targets, in a table.
 _target_: trainer.data.table.open_table
-train: null  # a CSV, TSV, JSON Lines, JSON or Parquet file to train on
+train: null  # a CSV, TSV, JSON Lines, JSON, Parquet or Arrow file to train on, or a data set
 val: null
 test: null
+subset: null
+revision: null
 input: null  # the input's column, or a pair of columns
 target: null  # the target's column, or several
 target_kind: null

@@ -1,8 +1,10 @@
 # Sentences with a tag for each word.
 _target_: trainer.data.tagged_words.TaggedWords
-train: null  # a JSON Lines, JSON, Parquet or CSV file to train on
+train: null  # a JSON Lines, JSON, Parquet, Arrow or CSV file to train on, or a data set
 val: null
 test: null
+subset: null
+revision: null
 input: null  # the column of the words
 target: null  # the column of their tags
 labels: null  # the names of the tags in the order of their numbers; null: the tags are names

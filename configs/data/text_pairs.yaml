@@ -1,8 +1,10 @@
 # Input texts, each with the text that the model is to generate.
 _target_: trainer.data.text_pairs.TextPairs
-train: null  # a JSON Lines, JSON, Parquet or CSV file to train on
+train: null  # a JSON Lines, JSON, Parquet, Arrow or CSV file to train on, or a data set
 val: null
 test: null
+subset: null
+revision: null
 input: null  # the input's column
 target: null  # the column of the text that the model is to give
 prefix: ''  # what is put before each input, such as T5's 'summarize: '

@@ -1,8 +1,10 @@
 # Queries, each with its match and perhaps hard negatives.
 _target_: trainer.data.text_tuples.TextTuples
-train: null  # a JSON Lines, JSON, Parquet or CSV file to train on
+train: null  # a JSON Lines, JSON, Parquet, Arrow or CSV file to train on, or a data set
 val: null
 test: null
+subset: null
+revision: null
 input: null  # the column of the queries
 target: null  # the column of their matches, or a list of it and columns of hard negatives
 query_prompt: null  # what is put before each query, such as E5's 'query: '; null: the model's own

@@ -1,10 +1,13 @@
 # A Hugging Face model, whole or with LoRA adapters.
 _target_: trainer.models.hub.building.transformers_model
-name: ???  # a name on the Hugging Face hub, or a local folder
+name: ???  # a name on the Hugging Face hub, a local folder, or a config's JSON file to train from the start
+tokenizer: null  # a name on the hub, a folder or a tokenizer.json; null: the model's own
 revision: null  # a branch, tag or commit on the hub
 pretrained: true  # false takes only the architecture and the tokenizer
 auto_class: null  # the AutoModel class to load it with; null: as the task and the data need
 config: {}  # changes to the model's own config, as in +model.config.hidden_dropout_prob=0
+processor: {}  # changes to its processor of images or sound, as in +model.processor.do_image_splitting=false
+train_vision: false  # for chats with images: train the image encoder too
 dtype: auto  # float32, or bfloat16 for the base of adapters; auto: bfloat16 for that base if the precision is bf16
 gradient_checkpointing: false  # transformers' own recomputing, always on; see also train.activation_checkpointing
 trust_remote_code: false  # allow the model to run code from its repository

@@ -63,6 +63,8 @@ class Block:
 
 
 def storage_of(tensor):
+    while torch._C._functorch.is_batchedtensor(tensor):  # within vmap
+        tensor = torch._C._functorch.get_unwrapped(tensor)
     """A sparse tensor has none, and carries its label itself. A DTensor is where its shard is."""
     with plainly():
         tensor = getattr(tensor, "_local_tensor", tensor)

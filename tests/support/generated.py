@@ -11,6 +11,7 @@ import hub_models
 import numpy as np
 import plain_language
 import rewarded
+import speech_models
 from PIL import Image
 
 COLOURS = {"blue": (30, 30, 220), "green": (30, 220, 30), "red": (220, 30, 30)}
@@ -95,6 +96,11 @@ FINE_TUNES = {
     "reward": (chat_models.saved, chat_models.pairs, ()),
     "distill": (student_and_teacher, chat_models.chats, ("task.teacher=teacher", "predict.tokens=3")),
     "seq2seq": (hub_models.encoder_decoder, plain_language.text_pairs, (*COLUMNS, "predict.tokens=3")),
+    "speech": (
+        speech_models.saved,
+        speech_models.clips,
+        ("data.source_language=de", "predict.tokens=2", "task.beams=1"),
+    ),
     "token_classifier": (plain_language.tagger, plain_language.tagged, COLUMNS),
     "embeddings": (lambda: hub_models.bert("base"), plain_language.text_pairs, (*COLUMNS, "train.batch_size=8")),
 }

@@ -5,7 +5,9 @@ import dataclasses
 import chat_models
 import hub_models
 import rewarded
+import speech_models
 import torch
+import vision_models
 from plain_pytorch import SIZE, Plain, shuffled_batches
 from torch.nn import functional
 
@@ -53,6 +55,45 @@ def sft(adapters=None):
         return _padded([chat_models.by_hand(chat_models.tokenizer(), chat) for chat in chats])
 
     return _loop(lambda: _loaded("CausalLM", adapters), lambda: _own_loss, lambda: chat_models.chats(SIZE), collate)
+
+
+def image_chats():
+    def collate(rows):
+        processor = vision_models.opened()[1]
+        return [vision_models.by_hand(processor, row) for row in rows]
+
+    def model():
+        return vision_models.freeze_encoder(vision_models.opened()[0])
+
+    return _loop(model, lambda: vision_models.summed_loss, lambda: vision_models.chats(SIZE), collate)
+
+
+def image_pairs():
+    def collate(pairs):
+        processor = vision_models.opened()[1]
+        sides = [{**pair, "messages": pair["prompt"] + pair[side]} for pair in pairs for side in ("chosen", "rejected")]
+        return [vision_models.by_hand(processor, side, is_side=True) for side in sides]
+
+    def summed(model, batch):
+        return -torch.stack([vision_models.summed_loss(model, [inputs])[0] for inputs in batch])
+
+    def task():
+        reference = vision_models.opened()[0].requires_grad_(False)
+
+        def loss(model, batch, state):
+            losses = pair_losses("dpo", summed(model, batch), summed(reference, batch), 1)
+            return losses.sum(), len(losses)
+
+        return loss
+
+    return _loop(image_chats().model, task, lambda: vision_models.pairs(SIZE), collate)
+
+
+def speech():
+    def collate(rows):
+        return speech_models.by_hand(speech_models.opened()[1], rows)
+
+    return _loop(lambda: speech_models.opened()[0], lambda: _own_loss, lambda: speech_models.clips(SIZE), collate)
 
 
 def pair_losses(name, sums, of_reference, lengths):

@@ -21,7 +21,7 @@ from trainer.config.options import is_hub_model
 from trainer.config.schema import PREPROCESSING_KEYS, Config
 from trainer.errors import UserError
 from trainer.interfaces.data_info import image_shape
-from trainer.interfaces.model import info_of
+from trainer.interfaces.model import give_tokenizer, info_of
 from trainer.interfaces.source import source_traits
 from trainer.parallel.world import World
 from trainer.protocols import DataInfo
@@ -88,7 +88,7 @@ def load_trained(job: Job, weights: Weights | None, with_task: bool = True, worl
         fresh = build_source(job).describe(preferred)
         info.preprocessing = fresh.preprocessing
         info.input_shape = fresh.input_shape
-    info.tokenizer = of_model.tokenizer
+    give_tokenizer(info, model)
     task = build_task(job, info) if with_task else BoundTask.of(None)
     task.load(saved)
     Attributes(model, task.source, warns=False).load_state_dict(saved.get("attributes") or {})

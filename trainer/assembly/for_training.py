@@ -20,7 +20,7 @@ from trainer.config.job import Job
 from trainer.config.options import is_hub_model
 from trainer.config.schema import Config
 from trainer.errors import UserError, some
-from trainer.interfaces.model import info_of
+from trainer.interfaces.model import give_tokenizer, info_of
 from trainer.loader.order import OwnOrder
 from trainer.loader.sampler import batch_size_for
 from trainer.loader.split import OpenSplit
@@ -70,7 +70,7 @@ def open_parts(job: Job, resumed: Weights | None, precision: str, world: World) 
             f"{weights.source} was trained with another vocabulary, so its embeddings would mean other words here. "
             "Use the vocabulary that it had, or leave weights= out."
         )
-    info.tokenizer = of_model.tokenizer
+    give_tokenizer(info, model)
     splits = open_splits(source, source.split_names, info)
     _check_splits(config, splits)
     if checkpoint:

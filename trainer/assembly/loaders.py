@@ -56,7 +56,7 @@ def _worker_count(split: OpenSplit, config: Config, info: DataInfo, session: Ses
     return count_workers(
         config,
         split,
-        batch_values=samples * math.prod(info.input_shape) if info.input_shape else None,
+        batch_values=samples * (math.prod(info.input_shape) if info.input_shape else split.media_bytes) or None,
         cores=session.own_cores(),
         shared_bytes=host.free_shared_memory() / world.local_size,
         on_gpu=world.on_gpu,

@@ -94,6 +94,8 @@ def _construct(
             request,
             chat_template=info.preprocessing.get("chat_template"),
             trains=config.command not in ("evaluate", "predict", "export"),
+            has_images=bool(info.preprocessing.get("images")),
+            predicts=config.command == "predict",
             has_built_in_data=is_built_in(config.data),
             languages=(config.data.get("source_language"), config.data.get("target_language")),
             fresh=config.train.fresh,

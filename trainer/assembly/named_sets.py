@@ -71,7 +71,9 @@ class NamedSets(BuiltInSource):
         if len(all_classes) > len(classes):
             classes = sorted_classes(all_classes)
         leading = next((info for info in infos if info.preprocessing), infos[0])
-        return replace(leading, classes=classes or None)
+        scored = [source.describe(preferred) for source in self._scored.values() if source.traits.gives_chats]
+        images = {"images": True} if any("images" in info.preprocessing for info in (*infos, *scored)) else {}
+        return replace(leading, classes=classes or None, preprocessing={**leading.preprocessing, **images})
 
     def open(self, split: str, info: DataInfo) -> Any:
         if split == "train" and _UNNAMED not in self._trained:

@@ -16,7 +16,7 @@ from trainer.assembly.parts import Parts
 from trainer.assembly.rope import rotate_each_sample
 from trainer.compat import forward_replaced
 from trainer.compat.peft import spare_casts
-from trainer.compat.transformers import text_config
+from trainer.compat.transformers import config_of, text_config
 from trainer.config.job import Job
 from trainer.config.schema import Config
 from trainer.device import host
@@ -105,7 +105,9 @@ def prepare_task(
 def _at_own_pace(parts: Parts, world: World, model: nn.Module, work: Callable[[], Any]) -> Any:
     assert parts.sharding
     (sharding,) = (each for each in (parts.sharding, *parts.sharding.companions) if each.model is model)
-    return at_own_pace(sharding, work, parts.gathers_once, world)
+    # The idle calls that keep the ranks in step cannot stand for an encoder's. Such models are small.
+    has_encoder = getattr(config_of(model), "is_encoder_decoder", False)
+    return at_own_pace(sharding, work, parts.gathers_once or has_encoder, world)
 
 
 def compiles_blocks(parts: Parts, config: Config) -> bool:
@@ -190,7 +192,9 @@ def place(parts: Parts, loaders: list[Loader], first: MicroBatch, config: Config
     model = parts.model
     move(parts, world)
     convolutions = [module for module in model.modules() if isinstance(module, nn.Conv2d | nn.ConvTranspose2d)]
-    tries_layout = config.train.channels_last and bool(convolutions) and not parts.sharding  # FSDP cuts plain rows
+    # FSDP cuts plain rows, and the trial's batch may not reach the convolutions of a chat model.
+    tries_layout = config.train.channels_last and bool(convolutions) and not parts.sharding
+    tries_layout &= "images" not in parts.info.preprocessing
     sent = loaders[0].peek(first) if tries_layout or _is_lazy(model) else None
 
     def batch(plain_layout: bool) -> Any:

@@ -40,6 +40,8 @@ def _paths(value: Any) -> Iterator[Path]:
             yield from _paths(each)
     elif isinstance(value, str) and os.path.isdir(value):
         yield Path(value)
+    elif isinstance(value, str) and os.path.isdir(value.rpartition(":")[0]):  # a split of a data set
+        yield Path(value.rpartition(":")[0])
     elif isinstance(value, str):
         with suppress(UserError):  # the source says so when it opens the split
             yield from find_files("data", os.path.expanduser(value))

@@ -45,6 +45,8 @@ class BoundTask:
     continue_text: Callable[..., str] | None
     model_inputs: Callable[[Any, nn.Module], tuple[tuple[Any, ...], dict[str, Any]]]
     predict: Callable[[Any, int], list[dict[str, Any]]] | None
+    infer: Callable[[nn.Module, Any], Any] | None
+    read: Callable[[str], Any] | None
     around: Callable[[Callable[[], Any]], Any] = lambda work: work()  # a sharded model gathers its weights in this
 
     @classmethod
@@ -60,6 +62,8 @@ class BoundTask:
             getattr(task, "continue_text", None),
             task.reader.inputs if hasattr(task, "reader") else _inputs_by_signature,
             getattr(task, "predict", None),
+            getattr(task, "infer", None),
+            getattr(task, "read", None),
         )
 
     @functools.cached_property

@@ -24,7 +24,7 @@ from trainer.assembly.task import configured_needs
 from trainer.config.job import Job
 from trainer.config.options import is_hub_model, is_option
 from trainer.config.schema import LEAST_AUTO_BATCH
-from trainer.interfaces.model import info_of
+from trainer.interfaces.model import give_tokenizer
 from trainer.loader.sampler import batch_size_for
 from trainer.protocols import DataInfo
 from trainer.runtime.session import Session
@@ -56,7 +56,7 @@ def workload_of(job: Job, precision: str, hardware: Hardware) -> Workload:
     source = build_source(job) if has_data else None
     info = source.describe({}) if source else DataInfo()
     model = build_outline(job, info, is_known=job.saved is not None, with_tokenizer=has_data)
-    info.tokenizer = info_of(model).tokenizer
+    give_tokenizer(info, model)
     split = open_split(source, "train", info) if source and info.tokenizer is not None else None
     return Workload(
         model,

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 import tempfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -12,13 +13,16 @@ from trainer.assembly.for_inference import Trained
 from trainer.assembly.privacy import keep_as_private
 from trainer.cli.output import check_output, writing
 from trainer.config.job import Job
-from trainer.data.inputs import questions_in, read_prompt, read_questions, read_samples
+from trainer.data.inputs import FileInputs, questions_in, read_clips, read_prompt, read_questions, read_samples
+from trainer.images import masks
+from trainer.images.unlabelled import Listing
 from trainer.inference.predict import continue_prompt, continues_text, load_for_prediction, predict, takes_raw_inputs
 from trainer.interfaces.data_inputs import RawInputs, Row, SampleInputs
 from trainer.protocols import report_progress
 from trainer.report.tables import csv_rows
 from trainer.runtime.session import Session
 from trainer.storage.files import replacing, to_json
+from trainer.tasks.segmentation import Segmentation
 from trainer.text.questions import names_file
 
 log = logging.getLogger(__name__)
@@ -31,12 +35,15 @@ def run(job: Job, session: Session) -> int:
         named = world.on_first(lambda: check_output(job, None, (".txt",)) if job.config.output else None)
         text = continue_prompt(parts, session, read_prompt(parts.config))
         world.on_first(lambda: _write_continuation(text, named))
-    elif takes_raw_inputs(parts) and not job.config.output and not names_file(job.config.input or ""):
-        for row in _named_rows(parts, session):
+    elif _is_one_question(parts) and not job.config.output:
+        for row in predict(parts, session, _named_inputs(job, parts)):
             _show_answer(row)
     else:
         output = world.on_first(lambda: check_output(job, "predictions.csv", (".csv", ".jsonl")))
-        rows = _named_rows(parts, session)
+        inputs = _named_inputs(job, parts)
+        rows = predict(parts, session, inputs)
+        if _gives_masks(parts, inputs):
+            rows = masks.as_files(rows, str(job.config.input), output.with_name(f"{output.stem}_masks"))
         if world.rank == 0:
             _write_rows(rows, output, parts)
         else:
@@ -50,7 +57,9 @@ def predictions(job: Job, session: Session, dataset: Any = None, collate: Any = 
     if dataset is None and _takes_prompt(parts):
         return [{"text": continue_prompt(parts, session, read_prompt(parts.config))}]
     if dataset is None:
-        rows = list(_named_rows(parts, session))
+        inputs = _named_inputs(job, parts)
+        found = predict(parts, session, inputs)
+        rows = list(masks.as_lists(found) if _gives_masks(parts, inputs) else found)
     else:
         rows = list(predict(parts, session, _given_inputs(job, parts, dataset, collate)))
     return session.world.on_first(lambda: rows)
@@ -62,10 +71,30 @@ def _takes_prompt(parts: Trained) -> bool:
     return continues_text(parts) and not is_file_to_answer
 
 
-def _named_rows(parts: Trained, session: Session) -> Iterator[Row]:
+def _takes_clips(parts: Trained) -> bool:
+    return takes_raw_inputs(parts) and parts.task.built_in.needs.target == "speech"
+
+
+def _is_one_question(parts: Trained) -> bool:
+    wanted = parts.config.input or ""
+    if not takes_raw_inputs(parts) or names_file(wanted):
+        return False
+    return not _takes_clips(parts) or os.path.isfile(os.path.expanduser(wanted))
+
+
+def _named_inputs(job: Job, parts: Trained) -> RawInputs | SampleInputs:
     config = parts.config
-    inputs = read_questions(config) if takes_raw_inputs(parts) else read_samples(config, parts.info)
-    yield from predict(parts, session, inputs)
+    if parts.task.read:
+        files = FileInputs(config, parts.task.read)
+        return SampleInputs(open_given(job, files, None, parts.info), lambda index: {"path": files.paths[index]})
+    if takes_raw_inputs(parts):
+        return read_clips(config) if _takes_clips(parts) else read_questions(config)
+    return read_samples(config, parts.info, are_whole=isinstance(parts.task.source, Segmentation))
+
+
+def _gives_masks(parts: Trained, inputs: RawInputs | SampleInputs) -> bool:
+    are_image_files = isinstance(inputs, SampleInputs) and isinstance(inputs.keys, Listing)
+    return are_image_files and isinstance(parts.task.source, Segmentation)
 
 
 def _given_inputs(job: Job, parts: Trained, dataset: Any, collate: Any) -> RawInputs | SampleInputs:

@@ -10,7 +10,7 @@ from trainer.assembly.model import build_outline
 from trainer.config.job import Job
 from trainer.config.schema import require_int
 from trainer.errors import UserError
-from trainer.interfaces.model import info_of
+from trainer.interfaces.model import give_tokenizer
 from trainer.loader.preview import first_batch, preview
 from trainer.protocols import DataInfo
 from trainer.runtime.session import Session
@@ -33,7 +33,7 @@ def first_samples(job: Job, session: Session) -> tuple[Any, DataInfo]:
     require_int("preview.samples", config.preview.samples, 1)
     info = source.describe({})
     outline = build_outline(job, info, is_known=job.saved is not None, with_tokenizer=True)
-    info.tokenizer = info_of(outline).tokenizer
+    give_tokenizer(info, outline)
     if info.tokenizer is None or not (split := open_split(source, "train", info)):
         raise UserError("command=preview needs data.train, and a model that has a tokenizer.")
     loader = build_loaders({"train": split}, config, info, session)["train"]

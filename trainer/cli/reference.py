@@ -27,6 +27,8 @@ SHARED = {
     "data": {
         "val": "the validation data, in the same form as train",
         "test": "the test data, in the same form as train",
+        "subset": "the subset of a data set that has several",
+        "revision": "the branch, tag or commit of a data set on the hub; null: the newest at the run's start",
         "mix": "if train is several named sets, the share of each, as in {web:3,code:1}; null: by their sizes",
         "val_fraction": "the share of the training data that is held out if there is no validation data",
         "split_seed": "the seed that chooses the held-out samples",

@@ -59,6 +59,14 @@ def set_attention(config: Any, name: str | None) -> None:
     config._attn_implementation = name
 
 
+def estimated_image_tokens(processor: Any, height: int, width: int) -> int | None:
+    """Return about how many tokens an image of this size becomes, or None if the processor cannot tell."""
+    try:
+        return int(processor._get_num_multimodal_tokens(image_sizes=[(height, width)])["num_image_tokens"][0])
+    except (AttributeError, ValueError, TypeError, KeyError, NotImplementedError):
+        return None
+
+
 def commit_of(config: Any) -> str | None:
     """Return the commit on the hub that the config was read from."""
     return getattr(config, "_commit_hash", None)

@@ -32,4 +32,5 @@ def counterpart(path: str, former_folder: str, folder: str) -> str:
 
 def _exists(path: str) -> bool:
     is_pattern = any(sign in os.path.basename(path) for sign in "*?[{")
-    return os.path.exists(path) or (is_pattern and os.path.isdir(os.path.dirname(path)))
+    is_split = os.path.isdir(path.rpartition(":")[0])  # of a data set
+    return os.path.exists(path) or is_split or (is_pattern and os.path.isdir(os.path.dirname(path)))

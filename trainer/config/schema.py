@@ -16,8 +16,9 @@ PREPROCESSING_KEYS = ("data.size", "data.resize", "data.interpolation", "data.me
 SPLITS = ("train", "val", "test")
 # What a task wants to be given for each sample. A plain text, since runs store it.
 TargetKind = Literal[
-    "class", "labels", "number", "text", "preference", "ranking", "prompt", "sequence", "tags", "vector", "unstated"
-]
+    "class", "labels", "number", "text", "preference", "ranking", "prompt", "sequence", "speech", "tags", "vector",
+    "unstated",
+]  # fmt: skip
 PAIR_KINDS = ("preference", "ranking")  # a chosen and a rejected answer: for a language model, and for a reward model
 LANGUAGE_KINDS = ("text", "preference", "prompt")  # those of a causal language model
 TARGET_KINDS: tuple[TargetKind, ...] = ("class", "labels", "number", "text")  # those that any table can give
@@ -27,6 +28,7 @@ DATA_OF_KINDS: dict[TargetKind, str] = {
     "ranking": "chats",
     "prompt": "chats",
     "sequence": "text_pairs",
+    "speech": "speech",
     "tags": "tagged_words",
     "vector": "text_tuples",
 }
@@ -270,7 +272,7 @@ class Config:
     seed: int = key(0, "decides the initial weights, the order of the data, augmentation and dropout")
     devices: Any = key("auto", "auto, cpu, or GPU indices such as [2,3], of which local rank i takes the i-th")
     weights: str | None = key(None, "a file to start from; after training also best, last or averaged")
-    input: str | None = key(None, "for predict: an image, a folder, a pattern, a table or a prompt")
+    input: str | None = key(None, "for predict: an image, a clip, a folder, a pattern, a table or a prompt")
     output: str | None = key(None, "the file or folder that evaluate, predict, export or doctor writes")
     run: RunConfig = field(default_factory=RunConfig)
     model: dict[str, Any] = field(default_factory=dict)

@@ -34,11 +34,19 @@ def resolve(tree: Tree) -> Tree:
         _resolve_paths(resolved["data"])
     model = resolved.get("model")
     if isinstance(model, dict) and is_hub_model(model) and "name" in model:
-        model["name"] = _absolute_if_folder(model["name"])
+        _resolve_model(model)
     task = resolved.get("task")
     if isinstance(task, dict) and is_option("task", task):
         task.update({key: _absolute_if_folder(task[key]) for key in ("teacher", "rewards") if key in task})
     return resolved
+
+
+def _resolve_model(model: Tree) -> None:
+    for key in ("name", "tokenizer"):
+        if model.get(key) and os.path.exists(os.path.expanduser(str(model[key]))):
+            model[key] = _absolute(model[key])
+    if os.path.isfile(str(model["name"])):  # a config has no weights
+        model["pretrained"] = False
 
 
 def _absolute_if_folder(name: Any) -> Any:

@@ -13,21 +13,24 @@ from typing import Any
 import numpy as np
 
 from trainer.config.schema import PAIR_KINDS, SPLITS, require
-from trainer.data.record_source import TableSource, row_name
+from trainer.data.record_source import TableSource
 from trainer.errors import UserError, some
 from trainer.formats.cells import Dialect, Notes, names_in
+from trainer.formats.media import File
 from trainer.formats.nulls import shape_of_feature, without_filling, without_nulls
 from trainer.formats.table import is_table, read_rows
 from trainer.interfaces.data_inputs import BadSample
 from trainer.interfaces.source import USUAL_CHAT_LENGTH, SourceTraits, require_switches
 from trainer.protocols import DataInfo, Purpose
 from trainer.splits.limits import is_too_many, refuse_many_skipped
-from trainer.splits.records import Columns, Record, Records, write_records
+from trainer.splits.media import with_media
+from trainer.splits.records import Columns, Record, Records, row_name, write_records
 from trainer.splits.selection import Selection
 from trainer.splits.streams import as_stream
 from trainer.storage.arrays import ArrayWriter, MappedArrays, private_arrays
 from trainer.storage.files import open_text
 from trainer.text.chat.encoding import LEFT_OUT, Encoder, describe_counts
+from trainer.text.chat.images import images_in_columns, with_images
 from trainer.text.chat.layouts import (
     KNOWN_COLUMNS,
     OR_IGNORE,
@@ -43,6 +46,7 @@ from trainer.text.chat.layouts import (
 from trainer.text.chat.messages import truth_of
 from trainer.text.chat.prompts import read_prompt
 from trainer.text.chat.tokenized import ChatSamples, ChatStream, write_samples
+from trainer.text.chat.vision import Vision
 from trainer.text.tokenizer import Tokenizing
 
 log = logging.getLogger(__name__)
@@ -98,6 +102,13 @@ class Chats(TableSource):
     def scan_options(self) -> Any:
         return *super().scan_options(), self._inputs, self.target, self._kind, self.train_on, self.ignore_extras
 
+    def _example_with_images(self, row: Row, folder: Path) -> tuple[Example, list[File]]:
+        given = images_in_columns(row)
+        example, files = with_images(self._example(row), given, folder)
+        if files and (self._keeps_cells or self._kind == "ranking"):
+            raise BadSample("it has an image. Only experiment=sft and dpo take images, and only without task.rewards.")
+        return example, files
+
     def _example(self, row: Row) -> Example:
         target = next(iter(names_in(self.target)), None)
         if self._kind == "prompt":  # its other columns are for the rewards
@@ -111,12 +122,17 @@ class Chats(TableSource):
 
     def _example_in(self, dataset: Any, cells: Any) -> tuple[Example, str | None]:
         row = _row_of(dataset, cells)
-        return self._example(row), _as_json(row) if self._keeps_cells else None
+        example, files = self._example_with_images(row, Path())
+        if files:
+            raise BadSample("it has an image, whose tokens are counted before training. Give a dataset, not a stream.")
+        return example, _as_json(row) if self._keeps_cells else None
 
     def scan(self, files: list[Path], columns: Columns, notes: Notes) -> Iterator[Record]:
         for number, path in enumerate(files):
             if not is_table(path):
-                raise UserError(f"{path} is not a JSON, Parquet or CSV file. For plain text, use experiment=causal_lm.")
+                raise UserError(
+                    f"{path} is not a JSON, Parquet, Arrow or CSV file. For plain text, use experiment=causal_lm."
+                )
             wanted = [("data.input", name) for name in self._inputs]
             likely = () if wanted else KNOWN_COLUMNS
             rows = read_rows(path, wanted, Dialect(self.quote, self.separator, likely), notes, whole=True)
@@ -130,7 +146,7 @@ class Chats(TableSource):
         for number, cells in rows:
             try:
                 row = _row_of(dataset, cells)
-                example = self._example(row)
+                example, files = self._example_with_images(row, self.folder_of(path))
                 text = json.dumps(example)
                 texts = [text, _as_json(row)] if self._keeps_cells else [text]
             except (BadSample, TypeError) as error:
@@ -149,6 +165,7 @@ class Chats(TableSource):
                 lacks=lack,
                 questions=questions_of(example),
                 content=example,
+                files=files,
             )
         if verdicts == {0, 1} and not self.ignore_extras:
             raise UserError(
@@ -170,7 +187,8 @@ class Chats(TableSource):
         def write(writer: ArrayWriter) -> None:
             notes = Notes()
             rows = ((index + 1, dataset[index]) for index in range(len(dataset)))
-            write_records(self._records(path, 0, rows, notes, dataset=dataset), self.columns(), writer, notes)
+            records = with_media(self._records(path, 0, rows, notes, dataset=dataset), self.measure, writer)
+            write_records(records, self.columns(), writer, notes)
 
         return Records([path], self.columns(), private_arrays(write), None)
 
@@ -179,9 +197,16 @@ class Chats(TableSource):
         return None if rows is None or _names_files(rows) else as_stream(split, rows, None)
 
     def describe(self, preferred: Mapping[str, Any]) -> DataInfo:
-        return DataInfo(
-            classes=["reward"] if self._kind == "ranking" else None, preprocessing=self._template(preferred)
-        )
+        preprocessing: dict[str, Any] = self._template(preferred)
+        if self._has_images(preferred):
+            preprocessing["images"] = True
+        return DataInfo(classes=["reward"] if self._kind == "ranking" else None, preprocessing=preprocessing)
+
+    def _has_images(self, preferred: Mapping[str, Any]) -> bool:
+        if self._keeps_template and preferred.get("images"):
+            return True
+        indexed = [split for split in SPLITS if self.is_given(split) and self._stream(split) is None]
+        return any(self.records(split).has_media for split in indexed)
 
     def _template(self, preferred: Mapping[str, Any]) -> dict[str, str]:
         """If the data has conversations, `chat_template` holds the user's template, or is empty for the model's."""
@@ -222,7 +247,10 @@ class Chats(TableSource):
             raise UserError("data.chat_template needs model=transformers. Set the tokenizer's chat_template instead.")
         self._is_dated = "strftime_now" in str(info.tokenizer.chat_template)
         tokenizing = Tokenizing.of(info, self.max_length, usual=USUAL_LENGTH)
-        return Encoder(tokenizing, self.train_on, self._date if self._is_dated else None)
+        if "images" in info.preprocessing and info.processor is None:
+            raise UserError("the data has images, and the model has no processor. Set model.processor to its own.")
+        vision = Vision(info.processor) if "images" in info.preprocessing else None
+        return Encoder(tokenizing, self.train_on, self._date if self._is_dated else None, vision=vision)
 
     def open(self, split: str, info: DataInfo) -> Any:
         if split == "train" and self.train is None:
@@ -251,7 +279,7 @@ class Chats(TableSource):
         is_much_lost = is_too_many(sum(tokens.facts["counts"].values()), len(records), self.max_skipped)
         if is_much_lost and self.max_length is None and info.tokenizer.model_max_length > limit:
             longest = replace(encoder.tokenizing, max_length=info.tokenizer.model_max_length)
-            tokens = self._tokens(records, Encoder(longest, self.train_on, encoder.date, window=limit))
+            tokens = self._tokens(records, Encoder(longest, self.train_on, encoder.date, limit, encoder.vision))
             limit = longest.max_length
         samples = ChatSamples(selection, records, tokens, encoder) if "rows" in tokens else None
         if split == "train" or not self._holdout.divides(split):
@@ -265,7 +293,10 @@ class Chats(TableSource):
         if records.version is None:
             return private_arrays(write)
         tokenizer = encoder.tokenizing.tokenizer
-        version = records.version, tokenizer.chat_template, tokenizer.special_tokens_map, encoder.date, encoder.window
+        version: tuple[Any, ...] = records.version, tokenizer.chat_template, tokenizer.special_tokens_map
+        version += encoder.date, encoder.window
+        if encoder.vision:
+            version += (encoder.vision.processor.to_json_string(),)
         return encoder.tokenizing.cached(self.cache_dir, (records.files, "chats"), version, write)
 
     def _review_losses(self, split: str, records: Records, counts: dict[str, int], limit: int) -> None:
@@ -285,13 +316,18 @@ class Chats(TableSource):
             log.warning("of the %d samples in %s, there are %s", len(records), records.files[0].name, finding)
 
     def _write(self, records: Records, encoder: Encoder, writer: ArrayWriter) -> None:
+        most_images = 0
         for row in range(len(records)):
+            sizes = records.media_sizes(row)
+            most_images = max(most_images, len(sizes))
             try:
-                write_samples(row, encoder(json.loads(records.texts(row)[0])), writer)
+                write_samples(row, encoder(json.loads(records.texts(row)[0]), sizes), writer, records.has_media)
             except BadSample as error:
                 raise UserError(f"{self.sample_name(records, row)}: {error}") from None
         writer.add("counted", [len(records)], np.int64)  # a cache needs one array, even if every row is left out
         writer.facts["counts"] = dict(encoder.counts)
+        if encoder.vision:
+            writer.facts["media bytes"] = encoder.vision.most_bytes * most_images * (1 + self._wants_pairs)
 
 
 def _row_of(dataset: Any, cells: Any) -> Row:

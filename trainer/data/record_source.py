@@ -12,17 +12,23 @@ from typing import Any
 import numpy as np
 import torch
 
+from trainer.config.data_sets import data_set_in
 from trainer.config.patterns import find_files
 from trainer.config.schema import DATA_OF_KINDS, SPLITS, TARGET_KINDS, require
 from trainer.errors import UserError, some
 from trainer.formats.cells import Dialect, Notes, names_in, report
+from trainer.formats.data_sets import DataSet
+from trainer.formats.media import Embedded, File, file_in
 from trainer.formats.table import read_rows
+from trainer.images.decoder import checked_size
 from trainer.interfaces.data_info import sorted_classes
+from trainer.interfaces.data_inputs import BadSample
 from trainer.interfaces.source import BuiltInSource, require_switches
 from trainer.protocols import DataInfo, Purpose
 from trainer.splits.holdout import ContentHoldout, Items, likenesses, require_val_fraction
 from trainer.splits.limits import MOST_SKIPPED, refuse_many_skipped, require_max_skipped
-from trainer.splits.records import INDEX_LAYOUT, Columns, Record, Records, write_records
+from trainer.splits.media import has_same_media, with_media
+from trainer.splits.records import INDEX_LAYOUT, Columns, Record, Records, row_name, write_records
 from trainer.splits.review import review_cells, review_twins
 from trainer.splits.selection import Selection, as_whole_number
 from trainer.storage.arrays import ArrayWriter, cached_arrays, stamps
@@ -107,13 +113,24 @@ class RecordSource(BuiltInSource):
     def index(self, files: list[Path], columns: Columns) -> Records:
         def write(writer: ArrayWriter) -> None:
             notes = Notes()
-            write_records(self.scan(files, columns, notes), columns, writer, notes)
+            records = with_media(self.scan(files, columns, notes), self.measure, writer)
+            write_records(records, columns, writer, notes)
 
         version = [stamps(files), self.scan_options(), INDEX_LAYOUT]
-        return Records(files, columns, cached_arrays(self.cache_dir, (files, columns), version, write), version)
+        arrays = cached_arrays(self.cache_dir, (files, columns), version, write, is_valid=has_same_media)
+        if "media stamps" in arrays.facts:
+            version.append(arrays.facts["media stamps"])
+        return Records(files, columns, arrays, version)
+
+    def measure(self, file: File) -> tuple[int, int]:
+        """Check a record's file, and return its size."""
+        return checked_size(file)
+
+    def files_of(self, split: str) -> list[Path]:
+        return find_files(f"data.{split}", getattr(self, split))
 
     def read_records(self, split: str) -> Records:
-        return self.index(find_files(f"data.{split}", getattr(self, split)), self.columns())
+        return self.index(self.files_of(split), self.columns())
 
     def records(self, split: str) -> Records:
         if split in self._opened:
@@ -163,7 +180,9 @@ class RecordSource(BuiltInSource):
         return list(map(as_whole_number, names))
 
     def _classes(self, records: Records) -> list[str]:
-        return self.in_order(list(dict.fromkeys(self._classes_by_label(records))))
+        found = self._classes_by_label(records)
+        listed = records.listed_classes()
+        return listed if set(listed) >= set(found) else self.in_order(list(dict.fromkeys(found)))
 
     def _items(self) -> Items:
         records = self.records("train")
@@ -253,17 +272,56 @@ class RecordSource(BuiltInSource):
 
 @dataclass(kw_only=True)
 class TableSource(RecordSource):
-    """A source whose records are the rows of CSV, JSON or Parquet files."""
+    """A source whose records are the rows of CSV, JSON, Parquet or Arrow files, or of a data set."""
 
     root: str | None = None
     quote: str | None = None
     separator: str | None = None
+    subset: str | None = None
+    revision: str | None = None  # the config has put its commit into the names
 
     def __post_init__(self) -> None:
+        self._folders: dict[Path, Path] = {}  # for a data set's files, where their paths start from
+        if self.val is None and self.val_fraction:
+            self._take_validation_split()
         super().__post_init__()
         is_quote = self.quote is None or (isinstance(self.quote, str) and len(self.quote) < 2)
         require(is_quote, "data.quote", self.quote, "null, one character, or ''")
         require(isinstance(self.separator, str | None), "data.separator", self.separator, "null, or text in quotes")
+
+    def _data_set(self, split: str) -> DataSet | None:
+        name = data_set_in(f"data.{split}", getattr(self, split))
+        return DataSet.open(f"data.{split}", name, self.subset, self.cache_dir) if name else None
+
+    def _take_validation_split(self) -> None:
+        data_set = self._data_set("train")
+        split = data_set.validation_split if data_set else None
+        if data_set and split and data_set.splits[split] != data_set.files("data.train"):
+            self.val = str(data_set.name._replace(split=split))
+            log.info("data.val is the data set's split %s, so nothing is held out of data.train", split)
+
+    def files_of(self, split: str) -> list[Path]:
+        data_set = self._data_set(split)
+        if data_set is None:
+            return super().files_of(split)
+        files = data_set.files(f"data.{split}")
+        self._folders.update(dict.fromkeys(files, Path(data_set.name.place)))
+        return files
+
+    def folder_of(self, table: Path) -> Path:
+        """Return where the relative paths in this table start from."""
+        return Path(self.root) if self.root else self._folders.get(table, table.parent)
+
+    def with_file(self, record: Record, table: Path) -> Record:
+        """Take the record's first input for a file, or for the path of one."""
+        cell = record.texts[0]
+        if not cell or cell.isspace():
+            return record
+        try:
+            file = file_in(cell.value if isinstance(cell, Embedded) else cell, self.folder_of(table))
+        except BadSample as error:
+            raise UserError(f"{record.name}: {error}") from None
+        return record._replace(texts=[str(cell[:200]), *record.texts[1:]], identity=[], files=[file])
 
     def columns(self) -> Columns:
         required = ["input"] if self.target_kind == "text" else ["input", "target"]
@@ -279,12 +337,12 @@ class TableSource(RecordSource):
         )
 
     def scan_options(self) -> Any:
-        return self.quote, self.separator
+        return self.quote, self.separator, self.root
 
     def scan(self, files: list[Path], columns: Columns, notes: Notes) -> Iterator[Record]:
         wanted = [("data.input", name) for name in columns.texts]
         wanted += [("data.target", name) for name in columns.targets]
-        dialect = Dialect(self.quote, self.separator)
+        dialect = Dialect(self.quote, self.separator, keeps_class_numbers=columns.kind == "number")
         for number, path in enumerate(files):
             for row, *cells in read_rows(path, wanted, dialect, notes):
                 texts = cells[: len(columns.texts)]
@@ -293,7 +351,3 @@ class TableSource(RecordSource):
 
     def sample_name(self, records: Records, row: int) -> str:
         return f"{row_name(*records.place(row)[:2])}: {' | '.join(records.texts(row))[:200]}"
-
-
-def row_name(path: Path, row: int) -> str:
-    return f"{path.name}, row {row}"

@@ -16,9 +16,10 @@ from trainer.config.schema import require, require_int
 from trainer.data.record_source import RecordSource
 from trainer.errors import UserError, some
 from trainer.formats.cells import Nested, Notes, as_cell, names_in
+from trainer.formats.media import FileBytes
 from trainer.formats.tar import TarSample, read_sample, scan_tar
 from trainer.images.cache import ImageFiles
-from trainer.images.decoder import FileBytes, has_image_extension
+from trainer.images.decoder import has_image_extension
 from trainer.images.file_samples import FileSamples
 from trainer.images.settings import ImageKeys, ImageSettings, describe_images
 from trainer.interfaces.data_info import are_whole_numbers

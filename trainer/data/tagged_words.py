@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 
 from trainer.config.schema import require
-from trainer.data.record_source import TableSource, row_name
+from trainer.data.record_source import TableSource
 from trainer.errors import UserError
 from trainer.formats.cells import Nested, Notes, names_in
 from trainer.interfaces.data_info import are_whole_numbers
 from trainer.interfaces.data_inputs import BadSample
 from trainer.protocols import IGNORED_LABEL, DataInfo
-from trainer.splits.records import Columns, Record, Records, RecordSamples
+from trainer.splits.records import Columns, Record, Records, RecordSamples, row_name
 from trainer.splits.selection import Selection, match_labels
 from trainer.storage.arrays import ArrayWriter, MappedArrays
 from trainer.text.alignment import Aligner, listed
@@ -72,7 +72,10 @@ class TaggedWords(TableSource):
         return sorted({tag for row in range(len(records)) for tag in _entries(records, "completions", row)})
 
     def describe(self, preferred: Mapping[str, Any]) -> DataInfo:
-        return DataInfo(classes=list(map(str, self.labels or self._tags(self.records(self.first_split())))))
+        if self.labels:
+            return DataInfo(classes=list(map(str, self.labels)))
+        records = self.records(self.first_split())
+        return DataInfo(classes=records.listed_classes() or self._tags(records))
 
     def sample_name(self, records: Records, row: int) -> str:
         return f"{row_name(*records.place(row)[:2])}: {' '.join(_entries(records, 'text 0', row))[:200]}"

@@ -8,9 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from trainer.config.patterns import find_files
 from trainer.errors import UserError
 from trainer.formats.cells import Dialect, Notes, names_in, report
+from trainer.formats.data_sets import input_files
+from trainer.formats.media import Embedded, FileBytes, file_in
 from trainer.formats.table import read_rows
 from trainer.images.index import image_path
 from trainer.images.unlabelled import UnlabelledImages
@@ -38,24 +39,35 @@ class UnlabelledRows:
             self._tokenizing = Tokenizing.of(info, settings.get("max_length"))
             self.collate_samples = PadCollator(info.tokenizer)
         dialect = Dialect(settings.get("quote"), settings.get("separator"), keeps_blank_rows=True)
-        write = functools.partial(self._write, find_files("input", wanted), dialect)
+        write = functools.partial(self._write, input_files(wanted, settings), dialect)
         self._arrays = private_arrays(write)
         if "rows" not in self._arrays:
             raise UserError(f"input={wanted} has no rows. Check the file.")
 
-    def _write(self, files: list[Path], dialect: Dialect, writer: ArrayWriter) -> None:
+    def _write(self, files: dict[Path, Path], dialect: Dialect, writer: ArrayWriter) -> None:
         wanted = [("data.input", name) for name in self._columns]
         notes = Notes()
-        rows = (row for path in files for row in read_rows(path, wanted, dialect, notes, whole=True))
-        for batch in in_batches(rows, lambda row: row[1:]):
-            for number, *cells, _ in batch:
-                for name, cell in zip(self._columns, cells, strict=True):
-                    refuse_nested(f"input, row {number}", name, cell)
-            numbers, *columns = zip(*batch, strict=True)
-            writer.add("numbers", numbers, np.int64)
-            for name, cells in zip((*range(len(wanted)), "rows"), columns, strict=True):
-                writer.add_texts(str(name), (cell or "" for cell in cells))
+        for path, folder in files.items():
+            for batch in in_batches(read_rows(path, wanted, dialect, notes, whole=True), lambda row: row[1:]):
+                self._write_batch([self._checked(row, folder) for row in batch], writer)
         report(notes)
+
+    def _checked(self, row: tuple[Any, ...], folder: Path) -> tuple[Any, ...]:
+        """Return the row with an image that it holds after its number."""
+        number, *cells, whole = row
+        if self._images and isinstance(cells[0], Embedded):
+            file = file_in(cells[0].value, self._root or folder)
+            return number, file.content if isinstance(file, FileBytes) else b"", str(file), whole
+        for name, cell in zip(self._columns, cells, strict=True):
+            refuse_nested(f"input, row {number}", name, cell)
+        return number, b"", *cells, whole
+
+    def _write_batch(self, batch: list[tuple[Any, ...]], writer: ArrayWriter) -> None:
+        numbers, contents, *columns = zip(*batch, strict=True)
+        writer.add("numbers", numbers, np.int64)
+        writer.add_bytes("contents", contents)
+        for name, cells in zip((*range(len(self._columns)), "rows"), columns, strict=True):
+            writer.add_texts(str(name), (cell or "" for cell in cells))
 
     def __len__(self) -> int:
         return len(self._arrays["rows ends"])
@@ -73,5 +85,6 @@ class UnlabelledRows:
         if empty := [name for name, cell in zip(self._columns, cells, strict=True) if not cell.strip()]:
             raise UnreadableSample(f"row {self._arrays['numbers'][index]}: its {empty[0]} is empty")
         if self._images:
-            return self._images[image_path(self._root, cells[0])]
+            content = self._arrays.ragged("contents")[index].tobytes()
+            return self._images[FileBytes(cells[0], content) if content else image_path(self._root, cells[0])]
         return self._tokenizing.one_for_classifier(cells)

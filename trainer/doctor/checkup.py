@@ -23,7 +23,7 @@ from trainer.doctor import inspection
 from trainer.doctor.check import Check
 from trainer.doctor.fast_paths import check_fast_paths
 from trainer.errors import JobError, UserError, first_line, headline, some
-from trainer.interfaces.model import info_of
+from trainer.interfaces.model import give_tokenizer
 from trainer.runtime.session import Session
 from trainer.storage.run_folder import RunFolder
 from trainer.training.trainer import Trainer
@@ -151,7 +151,7 @@ def _data(job: Job) -> Check:
     source = build_source(job)
     info = source.describe({})
     if is_hub_model(job.config.model):
-        info.tokenizer = info_of(build_outline(job, info, job.saved is not None, with_tokenizer=True)).tokenizer
+        give_tokenizer(info, build_outline(job, info, job.saved is not None, with_tokenizer=True))
     splits = open_splits(source, source.split_names, info)
     detail = ", ".join(f"{name} {len(split):,}" for name, split in splits.items())
     detail += f"; {len(info.classes)} classes" if info.classes else ""

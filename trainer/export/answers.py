@@ -44,9 +44,10 @@ class Trial:
     input_shape: list[int] | None
     side_files: Path | None
     trust: dict[str, bool]
+    processor: Any = None  # of images or sound
 
     def __post_init__(self) -> None:
-        self.batches = self._batches(self.tokenizer)
+        self.batches = self._batches(self.tokenizer) + _with_image(self.processor)
 
     @torch.no_grad()
     def outputs(self, model: Any, batches: list[dict[str, Tensor]] | None = None) -> Tensor:
@@ -71,7 +72,7 @@ class Trial:
             shape = self.input_shape or (3, side, side)
             batches = [{"pixel_values": torch.randn(1, *shape, generator=torch.Generator().manual_seed(0))}]
         else:
-            batches = self._sound()
+            batches = self._sound(self.side_files)
         hub = pretrained_of(self.model)
         if hub is None or hub.auto_class.__name__ not in _USUAL_CLASSES:
             try:
@@ -80,13 +81,13 @@ class Trial:
                 return []
         return batches
 
-    def _sound(self) -> list[dict[str, Tensor]]:
+    def _sound(self, folder: Path | None) -> list[dict[str, Tensor]]:
         import transformers
 
-        if not self.side_files or not any(self.side_files.glob("*processor_config.json")):
+        if not folder or not any(folder.glob("*processor_config.json")):
             return []
         try:
-            extractor = transformers.AutoFeatureExtractor.from_pretrained(self.side_files, **self.trust)
+            extractor = transformers.AutoFeatureExtractor.from_pretrained(folder, **self.trust)
         except (OSError, ValueError):
             return []
         wave = np.sin(np.arange(extractor.sampling_rate) / 10)
@@ -102,6 +103,11 @@ class Trial:
             if self._tokens(tokenizer) != self._tokens(self.tokenizer):
                 raise Differs("its tokenizer gives other tokens")
             batches = batches and self._batches(tokenizer)
+        if self.processor is not None:
+            processor = transformers.AutoProcessor.from_pretrained(folder, **self.trust)
+            batches = (
+                self._sound(folder) if hasattr(processor, "feature_extractor") else batches + _with_image(processor)
+            )
         if self.preprocessing:
             processor = transformers.AutoImageProcessor.from_pretrained(folder, **self.trust)
             pixels = processor(trial_image(), return_tensors="pt")["pixel_values"]
@@ -128,10 +134,22 @@ class Trial:
         inputs = {name: value for name, value in batch.items() if name != "token_type_ids"}
         if "input_ids" in inputs:  # a model with few positions must have room for its answer
             inputs = {name: value[:, : self.tokenizer.model_max_length // 2] for name, value in inputs.items()}
-        ours = Generation(_NEW_TOKENS).generate(self.model, inputs)
         options = {"max_new_tokens": _NEW_TOKENS, "max_length": None, "do_sample": False, "num_return_sequences": 1}
+        if "input_ids" in inputs:
+            ours = Generation(_NEW_TOKENS).generate(self.model, inputs)
+        else:
+            ours = self.model.generate(**inputs, **options).tolist()
         if exported.generate(**inputs, **options).tolist() != ours:
             raise Differs("it generates other tokens")
+
+
+def _with_image(processor: Any) -> list[dict[str, Tensor]]:
+    """Return a chat with an image as a user would prepare it, if the processor is for those."""
+    if not (hasattr(processor, "image_processor") and processor.chat_template):
+        return []
+    parts = [{"type": "image", "image": trial_image()}, {"type": "text", "text": TRIAL_TEXTS[0]}]
+    options = {"add_generation_prompt": True, "tokenize": True, "return_dict": True, "return_tensors": "pt"}
+    return [dict(processor.apply_chat_template([{"role": "user", "content": parts}], **options))]
 
 
 _USUAL_CLASSES = tuple(

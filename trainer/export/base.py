@@ -22,6 +22,7 @@ from trainer.errors import UserError, first_line
 from trainer.export.adapters import merged
 from trainer.export.folder import export_folder
 from trainer.given import TARGET
+from trainer.models.hub.heads import can_see
 from trainer.models.hub.learned import Lineage, learned_by, lineage_of, read_learned, write_learned
 from trainer.models.hub.origin import Origin
 from trainer.models.hub.pretrained import merged_base_of
@@ -101,6 +102,10 @@ def _merge_adapters(origin: Origin, base: Origin, target: Path) -> None:
         raise UserError(f"model.name={origin.name} has the adapters of a classifier. Merge them, or name their run.")
     published = base.fetch(with_weights=True, is_known=True)
     trust = {"trust_remote_code": origin.allows_code}
+    config = transformers.AutoConfig.from_pretrained(published, **trust)
+    is_for_text = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    if can_see(config) and (not is_for_text or any(Path(origin.name).glob("*processor_config.json"))):
+        kind = "AutoModelForImageTextToText"
     # Merged into bfloat16 weights, most of a short fine-tune would be rounded away.
     model = getattr(transformers, kind).from_pretrained(published, dtype="float32", use_kernels=False, **trust)
     tokenizer = transformers.AutoTokenizer.from_pretrained(origin.with_tokenizer(published), **trust)
@@ -113,4 +118,6 @@ def _merge_adapters(origin: Origin, base: Origin, target: Path) -> None:
     Lineage(os.path.abspath(base.name) if base.is_local else base.name, base.revision, tokens).write(target)
     merged(adapted).save_pretrained(target)
     tokenizer.save_pretrained(target)
+    for file in Path(origin.name).glob("*processor_config.json"):
+        shutil.copyfile(file, target / file.name)
     copy_side_files(published, target, origin.allows_code)

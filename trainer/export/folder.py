@@ -34,6 +34,7 @@ from trainer.storage.files import replacing_folder, write_json
 from trainer.storage.model_files import KEPT, copy_side_files
 from trainer.tasks.embeddings import Embeddings
 from trainer.tasks.seq2seq import Seq2Seq
+from trainer.tasks.speech import SpeechToText, most_new_tokens
 from trainer.text.prompts import prompts_for
 from trainer.text.tokenizer import Tokenizing
 
@@ -154,6 +155,7 @@ class _TransformersExport:
             input_shape=info.input_shape,
             side_files=self._side_files,
             trust=trust,
+            processor=info.processor,
         )
 
     def _settle_adapters(self, trial: Trial) -> None:
@@ -172,8 +174,12 @@ class _TransformersExport:
         self._require_near(difference(trial.outputs(self._model), expected), ". Try export.adapters=alone")
 
     def _settle_generation(self) -> None:
-        """Let a translator generate as command=predict does, with no further argument."""
+        """Let a translator or a speech model generate as command=predict does, with no further argument."""
         config = self._job.config
+        if isinstance(self._parts.task.source, SpeechToText):
+            generation = bare_model(self._model).generation_config
+            generation.max_new_tokens = most_new_tokens(self._parts.info.tokenizer, config.predict.tokens)
+            generation.num_beams = config.task["beams"]
         if isinstance(self._parts.task.source, Seq2Seq):
             generation = bare_model(self._model).generation_config
             generation.max_new_tokens = min(config.predict.tokens, self._parts.info.tokenizer.model_max_length - 1)
@@ -194,11 +200,14 @@ class _TransformersExport:
         if trial.preprocessing:
             processor_for(trial.preprocessing, self._image_processor()).save_pretrained(folder)
         elif hub:
-            hub.processor_to_save().save_pretrained(folder)
+            for part in hub.processors_to_save():
+                part.save_pretrained(folder)
+        elif self._parts.info.processor is not None:
+            self._parts.info.processor.save_pretrained(folder)
         elif trial.tokenizer is not None:
             trial.tokenizer.save_pretrained(folder)
         if self._side_files:
-            copy_side_files(self._side_files, folder, self._allows_code)
+            copy_side_files(self._side_files, folder, self._allows_code, not (hub and hub.has_other_tokenizer))
         if self._is_alone:
             (folder / "config.json").unlink(missing_ok=True)  # or the folder would pass for a whole model
         if self._head:

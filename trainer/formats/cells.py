@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from trainer.errors import UserError, some, suggest
+from trainer.formats.media import Embedded, as_json_value, holds_file
 
 log = logging.getLogger(__name__)
 
@@ -26,6 +27,7 @@ class Dialect(NamedTuple):
     separator: str | None = None  # None: the one with which the header has the wanted columns
     likely: Collection[str] = ()  # further names by which the header is known
     keeps_blank_rows: bool = False
+    keeps_class_numbers: bool = False  # even if the file has names for them
 
 
 class Nested(str):
@@ -37,6 +39,7 @@ class Notes:
     """What a reader has to say about a file, beside its rows."""
 
     remarks: list[str] = field(default_factory=list)
+    classes: dict[str, list[str]] = field(default_factory=dict)  # by column, if the file lists them
 
 
 def as_cell(value: Any) -> str | None:
@@ -45,7 +48,11 @@ def as_cell(value: Any) -> str | None:
         return value
     if isinstance(value, float) and math.isnan(value):
         return None
-    text = json.dumps(value, ensure_ascii=False, separators=(",", ":"))
+    if holds_file(value):
+        return Embedded.of(value)
+    if not isinstance(value, int | float | list | dict):
+        return value.decode("utf-8-sig") if isinstance(value, bytes) else str(value)
+    text = json.dumps(value, ensure_ascii=False, separators=(",", ":"), default=as_json_value)
     return Nested(text) if isinstance(value, list | dict) else text
 
 
@@ -80,6 +87,12 @@ def too_long(path: Path, place: str, other_cause: str = "") -> UserError:
     return UserError(
         f"{path}: {place} has more than {MOST_CHARACTERS:,} characters{other_cause}. Cut its text into several rows."
     )
+
+
+def limited(path: Path, number: int, cells: list[Any]) -> list[Any]:
+    if sum(len(cell or "") for cell in cells) > MOST_CHARACTERS:
+        raise too_long(path, f"row {number}")
+    return cells
 
 
 def report(notes: Notes) -> None:

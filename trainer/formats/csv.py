@@ -35,7 +35,7 @@ class _Header(NamedTuple):
 
 
 def read_csv(path: Path, wanted: Wanted, dialect: Dialect, whole: bool, notes: Notes) -> Iterator[tuple[Any, ...]]:
-    with _large_cells(), open_text(path, "surrogateescape", unzip=True) as file:
+    with _large_cells(), open_text(path, "surrogateescape") as file:
         lines = _lines(path, file)
         head = _head(lines)
         header = _find_header(path, head, wanted, dialect)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from trainer.errors import UserError, some
 from trainer.protocols import report_progress
-from trainer.storage.files import open_text
+from trainer.storage.files import open_text, unpacked_name
 
 END_OF_LINE = "<eos>"
 UNKNOWN = "<unk>"
@@ -68,7 +68,7 @@ def find_text_files(root: Path) -> dict[str, Path]:
     present = sorted(path for path in root.iterdir() if path.is_file() and path.name[0] != "." and path.name[-1] != "~")
     files = {}
     for split, words in _SPLIT_WORDS.items():
-        pattern = rf"(.*[._ -])?({words})(\.txt|\.tokens|\.raw)*"
+        pattern = rf"(.*[._ -])?({words})(\.txt|\.tokens|\.raw)*(\.gz|\.zst)?"
         found = [path for path in present if re.fullmatch(pattern, path.name, re.IGNORECASE)]
         # The Penn Treebank's archive also has ptb.char.* files, with a blank between characters.
         found = [path for path in found if ".char." not in path.name] or found
@@ -76,7 +76,7 @@ def find_text_files(root: Path) -> dict[str, Path]:
             raise UserError(f"{root} has several {split} files: {some(path.name for path in found)}. Keep only one.")
         if found:
             files[split] = found[0]
-    if not files and len(texts := [path for path in present if path.suffix.lower() == ".txt"]) == 1:
+    if not files and len(texts := [path for path in present if unpacked_name(path).endswith(".txt")]) == 1:
         return {"train": texts[0]}
     if not files:
         raise UserError(f"{root} has no train.txt, ptb.train.txt or wiki.train.tokens. Add one, or name one text file.")

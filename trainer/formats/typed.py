@@ -1,16 +1,18 @@
 """Reads JSON, JSON Lines and Parquet files through DuckDB. A cell is returned as text."""
 
-import base64
 import glob
 import json
+import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from trainer.errors import UserError, first_line
-from trainer.formats.cells import MOST_CHARACTERS, Nested, Wanted, as_cell, find_column, too_long
+from trainer.formats.cells import MOST_CHARACTERS, Nested, Wanted, as_cell, find_column, limited, too_long
+from trainer.formats.media import as_json_value, holds_file
 from trainer.formats.nulls import Shape, without_filling
+from trainer.storage.files import open_bytes
 
 _MOST_JSON_BYTES = 6 * MOST_CHARACTERS + 1000  # an escaped character takes six
 _ROWS_AT_ONCE = 256
@@ -50,12 +52,12 @@ def read_json(path: Path, wanted: Wanted, whole: bool, keeps_blank_rows: bool) -
         for number, row in _objects(path, query, source):
             if keeps_blank_rows or any((cell := as_cell(value)) and not cell.isspace() for value in row.values()):
                 entire = [json.dumps({**dict.fromkeys(columns), **row})] if whole else []
-                yield number, *_limited(path, number, [as_cell(row.get(name)) for name in names]), *entire
+                yield number, *limited(path, number, [as_cell(row.get(name)) for name in names]), *entire
 
 
 def _refuse_long_line(path: Path) -> None:
     """DuckDB parses a row of up to twice its limit, and takes ten times that much memory for it."""
-    with open(path, "rb") as file:
+    with open_bytes(path) as file:
         lines = iter(lambda: file.readline(_MOST_JSON_BYTES), b"")
         long_line = next((line for line in lines if len(line) == _MOST_JSON_BYTES), b"")
     if long_line.startswith(b"{"):  # an array of rows may well be one line
@@ -90,10 +92,13 @@ def read_parquet(path: Path, wanted: Wanted, whole: bool, keeps_blank_rows: bool
         texts = [
             f"nullif({t}, 'nan')" if kind in ("FLOAT", "DOUBLE") else t for t, kind in zip(texts, kinds, strict=True)
         ]
-        filled = " OR ".join(f"trim({text}) != ''" for text in texts)
+        filled = " OR ".join(
+            f"#{n} IS NOT NULL" if _has_bytes(kind) and kind != "BLOB" else f"trim({text}) != ''"
+            for n, (text, kind) in enumerate(zip(texts, kinds, strict=True), start=1)
+        )
         # Bytes are fetched as they are: some writers store text so, with no mark that it is text.
-        named = [f"#{place + 1}" if kinds[place] == "BLOB" else texts[place] for place in places]
-        entire = [f"#{n}" if kind == "BLOB" else f"to_json(#{n})" for n, kind in enumerate(kinds, start=1) if whole]
+        named = [f"#{place + 1}" if _has_bytes(kinds[place]) else texts[place] for place in places]
+        entire = [f"#{n}" if _has_bytes(kind) else f"to_json(#{n})" for n, kind in enumerate(kinds, 1) if whole]
         shapes = [_shape(kind) for kind in kinds if whole]
         chosen = ", ".join([filled, *named, *entire])
         for number, (has_content, *row) in enumerate(query(f"SELECT {chosen} FROM {source}"), start=1):
@@ -101,28 +106,31 @@ def read_parquet(path: Path, wanted: Wanted, whole: bool, keeps_blank_rows: bool
                 continue
             cells = [_cell(path, columns[p], kinds[p], value) for value, p in zip(row, places, strict=False)]
             values = map(_value, row[len(places) :], shapes)
-            as_json = [json.dumps(dict(zip(columns, values, strict=True)))] if whole else []
-            yield number, *_limited(path, number, cells), *as_json
+            as_json = [json.dumps(dict(zip(columns, values, strict=True)), default=as_json_value)] if whole else []
+            yield number, *limited(path, number, cells), *as_json
 
 
-def _cell(path: Path, column: str, kind: str, value: str | bytes | None) -> str | None:
+def _cell(path: Path, column: str, kind: str, value: Any) -> str | None:
+    if holds_file(value) or isinstance(value, list | dict):
+        return as_cell(value)
     if not isinstance(value, bytes):
         return Nested(value) if value and _is_nested(kind) and value[0] in "[{" else value
     try:
         return value.decode("utf-8-sig")
     except UnicodeDecodeError:
-        raise UserError(
-            f"{path}: the column {column} holds bytes that are not UTF-8. Save it as text; for images, their paths."
-        ) from None
+        raise UserError(f"{path}: the column {column} holds bytes that are not UTF-8. Save it as UTF-8.") from None
 
 
-def _value(value: str | bytes | None, shape: Shape) -> Any:
+def _value(value: Any, shape: Shape) -> Any:
     if not isinstance(value, bytes):
-        return without_filling(json.loads(value or "null"), shape)
-    try:
-        return value.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        return {"base64": base64.b64encode(value).decode()}
+        return without_filling(json.loads(value) if isinstance(value, str) else value, shape)
+    with suppress(UnicodeDecodeError):
+        return value if holds_file(value) else value.decode("utf-8-sig")
+    return value
+
+
+def _has_bytes(kind: str) -> bool:
+    return re.search(r"\bBLOB\b", kind) is not None
 
 
 def _shape(kind: Any) -> Shape:
@@ -151,9 +159,3 @@ def _is_nested(kind: str) -> bool:
 def _as_text(column: str, kind: str) -> str:
     """Return the SQL for a column's cells as text."""
     return f"(to_json({column}) ->> '$')" if _is_nested(kind) else f"CAST({column} AS VARCHAR)"
-
-
-def _limited(path: Path, number: int, cells: list[Any]) -> list[Any]:
-    if sum(len(cell or "") for cell in cells) > MOST_CHARACTERS:
-        raise too_long(path, f"row {number}")
-    return cells

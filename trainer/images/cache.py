@@ -14,7 +14,8 @@ import numpy as np
 from tqdm import tqdm
 
 from trainer.errors import UserError
-from trainer.images.decoder import ImageFile, decode, resize, to_array
+from trainer.formats.media import File
+from trainer.images.decoder import decode, resize, to_array
 from trainer.images.device_cache import longest_crop
 from trainer.interfaces.data_info import sides
 from trainer.protocols import UnreadableSample
@@ -32,7 +33,7 @@ class ImageFiles:
 
     origin: tuple[Any, ...]  # identifies them; it begins with the path that messages name
     count: int
-    locate: Callable[[int], ImageFile]
+    locate: Callable[[int], File]
     version: Callable[[], object]  # its result changes when any of the images does
 
 

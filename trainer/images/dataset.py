@@ -7,9 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from trainer.formats.media import File
 from trainer.images.augmentation import Augmentation
 from trainer.images.cache import ImageCache
-from trainer.images.decoder import ImageFile, centre_crop, decode, read_for_evaluation
+from trainer.images.decoder import centre_crop, decode, read_for_evaluation
 from trainer.images.device_cache import CachedOnDevice
 from trainer.images.device_decoder import EncodedImages
 from trainer.images.file_samples import FileSamples
@@ -29,7 +30,7 @@ class Images(FileSamples, ImageSplit):
     def __init__(
         self,
         selection: Selection,
-        locate: Callable[[int], ImageFile],
+        locate: Callable[[int], File],
         preprocessing: Mapping[str, Any],
         cache: ImageCache | None,
     ) -> None:

@@ -7,13 +7,13 @@ import os
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from types import MappingProxyType
 from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 from PIL import ExifTags, Image, ImageOps
 
+from trainer.formats.media import File, FileBytes
 from trainer.interfaces.data_info import sides
 from trainer.protocols import UnreadableSample
 
@@ -25,20 +25,6 @@ _MOST_ASPECT = 10
 _NOT_IMAGES = {"BUFR", "EPS", "GRIB", "HDF5", "MPEG", "WMF"}
 
 RESAMPLING = {name: Image.Resampling[name.upper()] for name in ("nearest", "bilinear", "bicubic", "lanczos")}
-
-
-@dataclass
-class FileBytes:
-    """A file that has no path of its own, such as a member of a shard."""
-
-    name: str
-    content: bytes
-
-    def __str__(self) -> str:
-        return self.name
-
-
-ImageFile = str | FileBytes
 
 
 @functools.cache
@@ -75,7 +61,7 @@ def has_image_content(path: str) -> bool:
 
 
 @contextmanager
-def _reading(path: ImageFile) -> Iterator[BinaryIO]:
+def _reading(path: File) -> Iterator[BinaryIO]:
     """Open the file, and turn any failure to read or decode it into an UnreadableSample."""
     try:
         file = io.BytesIO(path.content) if isinstance(path, FileBytes) else open(path, "rb")  # noqa: SIM115
@@ -93,7 +79,22 @@ def _reading(path: ImageFile) -> Iterator[BinaryIO]:
 
 
 def decode(
-    path: ImageFile, preprocessing: Mapping[str, Any] = MappingProxyType({}), least_side: int | None = None
+    path: File, preprocessing: Mapping[str, Any] = MappingProxyType({}), least_side: int | None = None
+) -> Image.Image:
+    """Like `decode_whole`, but a long strip loses its ends."""
+    image = decode_whole(path, preprocessing, least_side)
+    longest = _MOST_ASPECT * min(image.size)
+    if max(image.size) > longest:
+        width = min(image.width, longest)
+        height = min(image.height, longest)
+        left = round((image.width - width) / 2)
+        top = round((image.height - height) / 2)
+        image = image.crop((left, top, left + width, top + height))
+    return image
+
+
+def decode_whole(
+    path: File, preprocessing: Mapping[str, Any] = MappingProxyType({}), least_side: int | None = None
 ) -> Image.Image:
     """With `least_side`, a large JPEG is decoded at a fraction of its size, which is much faster."""
     with _reading(path) as file:
@@ -108,14 +109,15 @@ def decode(
         image = _to_bytes(image, preprocessing.get("range"))
         mode = "L" if len(preprocessing.get("mean", ())) == 1 else "RGB"
         image = image if image.mode == mode else image.convert(mode)
-    longest = _MOST_ASPECT * min(image.size)
-    if max(image.size) > longest:
-        width = min(image.width, longest)
-        height = min(image.height, longest)
-        left = round((image.width - width) / 2)
-        top = round((image.height - height) / 2)
-        image = image.crop((left, top, left + width, top + height))
     return image
+
+
+def checked_size(path: File) -> tuple[int, int]:
+    """Return the width and the height that `decode_whole` would give, after a quick decoding to find any damage."""
+    small = decode_whole(path, least_side=1)
+    with _reading(path) as file:
+        short, long = sorted(Image.open(file, formats=_formats()).size)
+    return (long, short) if small.width > small.height else (short, long)
 
 
 class PlainJpeg(NamedTuple):
@@ -128,7 +130,7 @@ class PlainJpeg(NamedTuple):
     reduction: int
 
 
-def read_plain_jpeg(path: ImageFile, least_side: int) -> PlainJpeg | None:
+def read_plain_jpeg(path: File, least_side: int) -> PlainJpeg | None:
     """Read a JPEG without decoding it. Return None if the GPU's decoder might read it differently from `decode`."""
     with suppress(UnreadableSample), _reading(path) as file:
         image = Image.open(file, formats=["JPEG"])
@@ -212,5 +214,5 @@ def to_array(image: Image.Image) -> np.ndarray:
     return np.asarray(image).reshape(image.height, image.width, -1)
 
 
-def read_for_evaluation(path: ImageFile, preprocessing: Mapping[str, Any]) -> np.ndarray:
+def read_for_evaluation(path: File, preprocessing: Mapping[str, Any]) -> np.ndarray:
     return centre_crop(to_array(resize(decode(path, preprocessing), preprocessing)), preprocessing)

@@ -12,8 +12,9 @@ from torch import Tensor
 from torch.utils.data import default_collate
 
 from trainer.errors import first_line, is_out_of_memory
+from trainer.formats.media import File
 from trainer.images.augmentation import Augmentation, Crop, erased, resized
-from trainer.images.decoder import ImageFile, PlainJpeg, decode, read_plain_jpeg, to_array
+from trainer.images.decoder import PlainJpeg, decode, read_plain_jpeg, to_array
 from trainer.images.pixels import Normalizer
 from trainer.interfaces.split import EncodedSplit
 from trainer.protocols import UnreadableSample
@@ -90,7 +91,7 @@ def _upright(planes: Tensor, orientation: int) -> Tensor:
     return planes.flip(reversed_axes) if reversed_axes else planes
 
 
-def _pillow_planes(path: ImageFile) -> Tensor:
+def _pillow_planes(path: File) -> Tensor:
     return torch.tensor(to_array(decode(path))).permute(2, 0, 1)
 
 
@@ -103,7 +104,7 @@ class DecodedImages(Protocol):
     sample_weights: np.ndarray | None
     finish_on_device: Normalizer
 
-    def file(self, index: int) -> ImageFile: ...
+    def file(self, index: int) -> File: ...
 
     def __getitem__(self, index: int) -> tuple[Tensor, Any]: ...
 
@@ -121,7 +122,7 @@ class EncodedImages(Samples, EncodedSplit):
         self.finish_on_device = images.finish_on_device
         self.sample_weights = images.sample_weights
 
-    def _read_for_device(self, path: ImageFile) -> PlainJpeg | None:
+    def _read_for_device(self, path: File) -> PlainJpeg | None:
         """Return None for a file that must be decoded on the CPU."""
         if (file := read_plain_jpeg(path, self._augmentation.least_side)) is None:
             return None

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from trainer.images.decoder import FileBytes, ImageFile
+from trainer.formats.media import File, FileBytes
 from trainer.interfaces.split import FileSplit
 from trainer.splits.selection import Samples, Selection
 
@@ -12,11 +12,11 @@ from trainer.splits.selection import Samples, Selection
 class FileSamples(Samples, FileSplit):
     """Each row has a file, on the disk or within a shard, which `locate` finds."""
 
-    def __init__(self, selection: Selection, locate: Callable[[int], ImageFile]) -> None:
+    def __init__(self, selection: Selection, locate: Callable[[int], File]) -> None:
         super().__init__(selection)
         self._locate = locate
 
-    def file(self, index: int) -> ImageFile:
+    def file(self, index: int) -> File:
         return self._locate(self.row(index))
 
     def probe(self, index: int, size: int) -> tuple[bytes, Any]:
@@ -24,7 +24,7 @@ class FileSamples(Samples, FileSplit):
         return _beginning(self.file(index), size), target
 
 
-def _beginning(file: ImageFile, size: int) -> bytes:
+def _beginning(file: File, size: int) -> bytes:
     if isinstance(file, FileBytes):
         return file.content[:size]
     with suppress(OSError, ValueError), open(file, "rb") as opened:

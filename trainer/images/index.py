@@ -6,7 +6,6 @@ import time
 import unicodedata
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +14,7 @@ from trainer.errors import UserError
 from trainer.formats.litter import is_litter
 from trainer.images.decoder import is_image
 from trainer.protocols import report_progress
-from trainer.storage.arrays import ArrayWriter, CacheDir, MappedArrays, Ragged, cached_arrays, stamps
+from trainer.storage.arrays import ArrayWriter, CacheDir, MappedArrays, Ragged, cached_arrays, digest_of_stamps, stamps
 
 _FILES_AT_ONCE = 1024
 _HASHED_BYTES = 16 << 20
@@ -52,8 +51,8 @@ class ImageIndex:
         """Return the classes whose folders have images."""
         return [self.classes[label] for label in np.flatnonzero(np.bincount(self.labels))]
 
-    def fingerprint(self) -> bytes:
-        return fingerprint(map(self.path, range(len(self))))
+    def fingerprint(self) -> str:
+        return digest_of_stamps(map(self.path, range(len(self))))
 
 
 def class_folders(root: Path) -> list[str]:
@@ -116,18 +115,6 @@ def walk(
             yield entry.path
         else:
             skip(entry.path)
-
-
-def fingerprint(paths: Iterable[str]) -> bytes:
-    """Return a hash that changes when any of these files does."""
-    digest = hashlib.sha256()
-    for path in paths:
-        digest.update(path.encode(errors="surrogateescape"))
-        with suppress(OSError, ValueError):
-            status = os.stat(path)
-            digest.update(b" %d %d %d;" % (status.st_size, status.st_mtime_ns, status.st_mode))
-        report_progress()
-    return digest.digest()
 
 
 def content_keys(index: ImageIndex, cache_dir: CacheDir) -> np.ndarray:

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from trainer.errors import UserError
 from trainer.formats.litter import is_litter
+from trainer.formats.media import File
 from trainer.images.decoder import has_image_content, has_image_extension, read_for_evaluation
 from trainer.images.index import walk
 from trainer.images.pixels import Normalizer
@@ -70,5 +71,5 @@ class UnlabelledImages:
         self._preprocessing = {"interpolation": "bilinear", "resize": preprocessing["size"], **preprocessing}
         self.finish_on_device = Normalizer(preprocessing)
 
-    def __getitem__(self, path: str) -> tuple[Tensor, int]:
+    def __getitem__(self, path: File) -> tuple[Tensor, int]:
         return torch.tensor(read_for_evaluation(path, self._preprocessing)), 0

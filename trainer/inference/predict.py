@@ -18,7 +18,7 @@ from trainer.device.choice import autocast
 from trainer.device.cuda import without_cudnn_attention
 from trainer.errors import UserError
 from trainer.interfaces.data_inputs import BadSample, RawInputs, Row, SampleInputs, SampleKeys
-from trainer.interfaces.model_io import named_inputs, output_rows
+from trainer.interfaces.model_io import inferred_rows, named_inputs, output_rows
 from trainer.interfaces.signatures import argument_names, required_arguments
 from trainer.interfaces.task import SupervisedTask
 from trainer.loader.base import Loaded, seed_micro_batch
@@ -149,7 +149,7 @@ class _Answering:
             except LookupError as error:
                 raise UserError(f"the input {error.args[0]}") from None
         if not asked and parts.sharding:  # the other ranks need this one's share of the weights
-            asked.append(predictor.ask("a"))
+            asked.append(predictor.ask(parts.task.built_in.any_input))
             seeds.append(0)
         if not asked:
             return rows
@@ -192,7 +192,7 @@ class _Forwarding:
         first = MicroBatch(0, 0, np.arange(2) if self._split.is_stream else next(self._keys.batches(2)), 0)
         place(parts, [self._loader], first, parts.config, world)
         self._padding = Padding(parts, self._loader, first, world) if parts.equal_passes else None
-        if not parts.task.predict:
+        if not (parts.task.predict or parts.task.infer):
             log.info(
                 "the task has no predict method, so these are the model's raw outputs; task=classification gives "
                 "classes"
@@ -229,6 +229,8 @@ class _Forwarding:
     def _predictions(self, loaded: Loaded) -> list[Row]:
         parts = self._parts
         output = self._output(self._loader.finish(self._session.world.upload(loaded.batch)))
+        if parts.task.infer:
+            return inferred_rows(output, len(loaded.samples))
         if parts.task.predict:
             return parts.task.predict(output, parts.config.predict.top_k)
         return output_rows(output, len(loaded.samples))
@@ -237,6 +239,8 @@ class _Forwarding:
         """Call the model. The samples may come with a target or without one."""
         task = self._parts.task
         model = self._parts.model
+        if task.infer:
+            return task.around(functools.partial(task.infer, model, batch))
         if isinstance(batch, torch.Tensor):
             batch = [batch]
         if isinstance(task.source, WholeBatch):

@@ -10,6 +10,7 @@ from torch import nn
 
 from trainer.compat.peft import PREFIX
 from trainer.deferred import Ranks
+from trainer.protocols import DataInfo
 
 # A model that is opened again or exported must treat these as the run's own does.
 TRIAL_TEXTS = ["Is this the same model, in 2 places?", "Naïve CHECKS fail"]
@@ -34,6 +35,7 @@ class HubModel(Protocol):
     """Where a model of model=transformers came from, and the work on it that only its builder knows how to do."""
 
     takes_images: bool
+    sees_images: bool  # it is a chat model, of whose passes some have images and some have none
 
     @property
     def revision(self) -> str | None:
@@ -55,6 +57,7 @@ class ModelInfo:
     """What belongs to a model beside its weights. A builder gives it by `attach_info`, and `info_of` reads it."""
 
     tokenizer: Any = None  # one of transformers'
+    processor: Any = None  # one of transformers', which prepares images or sound with the text
     preprocessing: dict[str, Any] | None = None  # how it wants its images prepared
     classes: list[str] | None = None  # those of a published head that it has kept
     class_ids: list[str] | None = None  # other names for them, such as ImageNet's synset ids
@@ -76,10 +79,23 @@ def info_of(model: nn.Module) -> ModelInfo:
     return replace(
         attached,
         tokenizer=tokenizer if hasattr(tokenizer, "pad_token_type_id") else None,
+        processor=attached.processor or _users_processor(model),
         preprocessing=getattr(model, "preprocessing", attached.preprocessing),
         classes=getattr(model, "classes", attached.classes),
         class_ids=getattr(model, "class_ids", attached.class_ids),
     )
+
+
+def _users_processor(model: nn.Module) -> Any:
+    processor = getattr(model, "processor", None)
+    return processor if hasattr(processor, "tokenizer") else None
+
+
+def give_tokenizer(info: DataInfo, model: nn.Module) -> None:
+    """Let the data and the task use the model's tokenizer, and its processor."""
+    of_model = info_of(model)
+    info.processor = of_model.processor
+    info.tokenizer = getattr(of_model.processor, "tokenizer", None) or of_model.tokenizer
 
 
 class QuantizedMatrix(nn.Module):
@@ -132,7 +148,9 @@ class ModelRequest:
     loading: Literal["whole", "deferred", "outline", "tokenizer"] = "whole"
     is_reopened: bool = False  # the run's own config and tokenizer apply, even if published weights are fetched
     chat_template: str | None = None  # if the data has conversations: the user's own, or empty for the model's
+    has_images: bool = False  # whether those conversations have any
     trains: bool = True
+    predicts: bool = False  # its inputs may then have images, whatever it was trained on
     has_built_in_data: bool = False
     languages: Languages = (None, None)
     fresh: Sequence[str] = ()  # train.fresh

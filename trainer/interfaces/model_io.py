@@ -51,7 +51,7 @@ def value_rows(outputs: Tensor, name: str) -> list[dict[str, Any]]:
 def output_rows(output: Any, count: int) -> list[dict[str, Any]]:
     """Return a dict for each of the `count` samples, from the output of a model whose task has no `predict`."""
     if isinstance(output, list | tuple) and len(output) == count and all(isinstance(o, Mapping) for o in output):
-        return [{str(name): _plain(value) for name, value in each.items()} for each in output]  # a detector's
+        return list(map(_plain, output))  # a detector's
     if not isinstance(output, Mapping) or "logits" in output:
         return value_rows(split_output(output)[0], "output")
     named = {name: part for name, part in output.items() if isinstance(part, Tensor) and part.shape[:1] == (count,)}
@@ -60,5 +60,16 @@ def output_rows(output: Any, count: int) -> list[dict[str, Any]]:
     return [{str(name): _plain(part[row]) for name, part in named.items()} for row in range(count)]
 
 
+def inferred_rows(found: Any, count: int) -> list[dict[str, Any]]:
+    """Check what a task's `infer` has returned for `count` samples, and make its tensors lists."""
+    if not isinstance(found, list | tuple) or len(found) != count or not all(isinstance(row, Mapping) for row in found):
+        raise UserError(f"the task's infer must return a list with a dict for each of the batch's {count} samples.")
+    return list(map(_plain, found))
+
+
 def _plain(value: Any) -> Any:
-    return value.tolist() if isinstance(value, Tensor) else value
+    if isinstance(value, Mapping):
+        return {str(name): _plain(item) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_plain, value))
+    return value.tolist() if hasattr(value, "tolist") else value

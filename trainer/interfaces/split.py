@@ -22,6 +22,7 @@ class BuiltInSplit:
 
     sample_lengths: np.ndarray | None = None  # in tokens, for samples that are padded
     interleave: int | None = None  # shuffle so that this many places are read forward at a time
+    media_bytes: int = 0  # the most that a sample's images or sound take in a batch; preparing them is worth workers
     is_quick_to_read: ClassVar[bool] = False  # loader workers would cost more than they save
     is_stored: ClassVar[bool] = False  # the samples lie ready, so a look at them draws nothing and changes nothing
 

@@ -117,6 +117,7 @@ class BuiltInTask:
 
     needs: TaskNeeds = TaskNeeds()
     monitor: ClassVar[str] = "auto"  # the metric that chooses best.pt, if it is not the usual one
+    any_input: ClassVar[Any] = "a"  # what an idle rank of a sharded model gives its predictor
     # `prepare` may set these four. With no predictor, command=predict calls the model on samples of the data.
     tuning: Tuning | None = None
     predictor: Predictor | None = None

@@ -84,7 +84,10 @@ def count_workers(
         if batch_values and wanted > 2 * room:
             log.warning("/dev/shm has room for about %d workers a rank. Enlarge it (docker --shm-size).", 2 * room)
         return wanted
-    if training.resident or training.sample_lengths is not None or training.is_quick_to_read:
+    is_text = training.sample_lengths is not None and not (
+        training.media_bytes and on_gpu
+    )  # a CPU has no core to spare
+    if training.resident or is_text or training.is_quick_to_read:
         return 0
     # On a GPU the rank itself keeps one core busy, and on a CPU most of them.
     by_cores = max(math.floor(cores - 1 if on_gpu else cores / 4), 1)

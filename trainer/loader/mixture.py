@@ -45,6 +45,7 @@ class Mixture(BuiltInSplit):
                 raise UserError(f"the sets of data.train share batches, and so must have the same {name}.")
             if members[0]:
                 setattr(self, name, members[0])
+        self.media_bytes = max(built_in_members(part).media_bytes for part in self.parts)
         lengths: list[Any] = [built_in_members(part).sample_lengths for part in self.parts]
         if all(each is not None for each in lengths):
             self.sample_lengths = np.concatenate(lengths)

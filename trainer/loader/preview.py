@@ -1,6 +1,7 @@
 """The first samples as the model gets them, with the scored tokens marked."""
 
 import itertools
+import re
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -16,6 +17,8 @@ _HEADINGS = {
     "prompt": "The model goes on from the end of each prompt, and the loss falls on what it writes.",
     "ranking": "The model reads each text whole, and its answer stands between ⟦ and ⟧.",
 }
+_SHOWN_KEYS = ("input_ids", "attention_mask", "labels", *LOSS_MASKS)
+_REPEATED = re.compile(r"(<[^<>]+>)\1{3,}")
 
 
 def first_batch(loader: Loader, count: int) -> Any:
@@ -24,17 +27,23 @@ def first_batch(loader: Loader, count: int) -> Any:
 
 def preview(batch: Any, info: DataInfo, kind: str) -> str | None:
     """`kind` is that of the target. Return None if the batch has no tokens."""
-    if info.tokenizer is None or not isinstance(batch, Mapping) or getattr(batch.get("input_ids"), "ndim", 0) != 2:
+    leading = "labels" if kind == "speech" else "input_ids"
+    if info.tokenizer is None or not isinstance(batch, Mapping) or getattr(batch.get(leading), "ndim", 0) != 2:
         return None
     lines = [_HEADINGS.get(kind, "The loss falls on what stands between ⟦ and ⟧.")]
-    for number in range(len(batch["input_ids"])):
-        row = {name: values[number].tolist() for name, values in batch.items() if hasattr(values, "tolist")}
+    for number in range(len(batch[leading])):
+        row = {name: values[number].tolist() for name, values in batch.items() if name in _SHOWN_KEYS}
         name = f"sample {number + 1}"
         if kind in PAIR_KINDS:
             name = f"pair {number // 2 + 1}, {'rejected' if number % 2 else 'chosen'}"
         shown = _shown(row, info, kind)
-        lines.append(f"--- {name}: {shown.tokens} tokens, {shown.scored} scored\n{shown.text}")
+        text = _REPEATED.sub(_counted, shown.text) if "images" in info.preprocessing else shown.text
+        lines.append(f"--- {name}: {shown.tokens} tokens, {shown.scored} scored\n{text}")
     return "\n".join(lines)
+
+
+def _counted(run: re.Match[str]) -> str:
+    return f"{run[1]}\N{MULTIPLICATION SIGN}{len(run[0]) // len(run[1])}"
 
 
 class _Shown(NamedTuple):
@@ -45,6 +54,9 @@ class _Shown(NamedTuple):
 
 def _shown(row: dict[str, Any], info: DataInfo, kind: str) -> _Shown:
     decode = info.tokenizer.decode
+    if kind == "speech":
+        targets = [label for label in row["labels"] if label != IGNORED_LABEL]
+        return _Shown(f"⟦{decode(targets)}⟧", len(targets), len(targets))
     is_real = row.get("attention_mask") or itertools.repeat(1)
     tokens = list(itertools.compress(row["input_ids"], is_real))
     labels = row.get("labels", row["input_ids"])

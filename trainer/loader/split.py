@@ -44,6 +44,7 @@ class OpenSplit:
     sample_keys: Callable[[np.ndarray], np.ndarray] | None  # hashes of the samples, which no padding changes
     interleave: int | None  # shuffle so that this many places are read forward at a time
     is_quick_to_read: bool  # loader workers would cost more than they save
+    media_bytes: int = 0  # the most that a sample's images or sound take in a batch
     is_packed: bool = False  # the task lays its samples end to end
     plain_layout: bool = False  # built-in images arrive as channels_last, which activations would inherit
 
@@ -69,6 +70,7 @@ class OpenSplit:
             sample_keys=built_in.sample_keys if isinstance(built_in, KeyedSplit) else None,
             interleave=built_in.interleave,
             is_quick_to_read=built_in.is_quick_to_read,
+            media_bytes=built_in.media_bytes,
         )
 
     def order(self, seed: int) -> MixedOrder | OwnOrder | None:

@@ -18,6 +18,7 @@ from torch import Tensor, nn
 
 from trainer import compat, deferred
 from trainer.compat import forward_replaced
+from trainer.compat.peft import bare_model
 from trainer.config.schema import Config
 from trainer.device.choice import DTYPES, autocast
 from trainer.errors import UserError, some
@@ -48,6 +49,9 @@ def units_of(model: Any, classes: list[str]) -> list[nn.Module]:
     """Return the modules that are gathered one at a time. The rest of the model is gathered for a whole pass."""
     units = find_blocks(model, classes)
     hub = info_of(model).hub
+    if hub and hub.sees_images:  # each rank calls the image encoder as often as its own samples need
+        of_text = set(bare_model(model).get_decoder().modules())
+        units = [unit for unit in units if unit in of_text]
     if hub and not hub.takes_images and model.can_generate():
         units += filter(None, (model.get_input_embeddings(), model.get_output_embeddings()))
 

@@ -10,7 +10,8 @@ import torch
 import yaml
 
 from trainer import compat
-from trainer.config.jobs import Job, job_folder, job_tree, make_job, read_saved_config, resolved_tree
+from trainer.config.data_sets import with_commits
+from trainer.config.jobs import Job, job_folder, job_tree, make_job, read_saved_config, resolved_tree, saved_tree
 from trainer.config.overrides import Arguments
 from trainer.config.schema import flatten
 from trainer.config.start import FolderMemory, Start
@@ -67,7 +68,10 @@ def _agree_on_jobs(arguments: Arguments, rendezvous: Rendezvous, root: str | Non
             raise UserError(f"--multirun is for training. Run command={tree['command']} on each run.dir in turn.")
         _refuse_differences(rendezvous, {f"config key {k}": v for k, v in flatten(tree).items() if k != "run.dir"})
         # It travels as YAML, since JSON would turn a mapping's numeric keys into strings.
-        text = yaml.safe_dump(resolved_tree(tree, settings, saved), sort_keys=False) if first else None
+        text = None
+        if first:
+            resolved = with_commits(resolved_tree(tree, settings, saved), saved_tree(saved, folder))
+            text = yaml.safe_dump(resolved, sort_keys=False)
         agreed = yaml.safe_load(rendezvous.decide(text, lambda texts: texts[0]))
         jobs.append(make_job(name, settings, agreed, saved, arguments))
     if len({json.dumps(job.config.devices) for job in jobs}) > 1:

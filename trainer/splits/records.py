@@ -17,6 +17,7 @@ import numpy as np
 
 from trainer.errors import UserError
 from trainer.formats.cells import Nested, Notes, tidied
+from trainer.formats.media import Embedded, File, FileBytes
 from trainer.interfaces.split import KeyedSplit
 from trainer.protocols import DataInfo
 from trainer.splits.selection import Samples, Selection, match_labels, parts_of_rows
@@ -45,6 +46,8 @@ class Record(NamedTuple):
     # What it asks, such as a chat's questions in order. Records that ask the same stay on one side of the hold-out.
     questions: Sequence[Any] | None = None
     content: Any = None  # what tells its copies from other records, if that is not `identity`
+    files: Sequence[File] = ()  # its images or its clip
+    media: Sequence[int] = ()  # their numbers in the index, which take their place once they are stored
 
 
 @dataclass(frozen=True)
@@ -97,6 +100,31 @@ class Records:
     def texts(self, row: int) -> list[str]:
         return [self.arrays.ragged(f"text {number}").text(row) for number in range(len(self.columns.texts))]
 
+    @property
+    def has_media(self) -> bool:
+        return "media" in self.arrays
+
+    def media(self, row: int) -> list[File]:
+        """Return the row's images or its clip."""
+        files: list[File] = []
+        for number in self._media_numbers(row):
+            path = self.arrays.ragged("media paths").text(number)
+            name = row_name(*self.place(row)[:2])
+            files.append(path or FileBytes(name, self.arrays.ragged("media")[number].tobytes()))
+        return files
+
+    def media_sizes(self, row: int) -> list[tuple[int, int]]:
+        """Return each image's width and height, or the clip's frames and their rate."""
+        return [tuple(self.arrays["media sizes"][2 * n : 2 * n + 2].tolist()) for n in self._media_numbers(row)]
+
+    def _media_numbers(self, row: int) -> list[int]:
+        return self.arrays.ragged("media numbers")[row].tolist() if self.has_media else []
+
+    def listed_classes(self) -> list[str]:
+        """Return the classes of the target's column in their order, if the file lists them."""
+        targets = self.columns.targets
+        return self.arrays.facts["notes"].get("classes", {}).get(targets[0], []) if len(targets) == 1 else []
+
     def targets(self, info: DataInfo) -> Any:
         """Return every record's target in the model's terms, or None if there is none or it is text."""
         if "numbers" in self.arrays:
@@ -148,6 +176,7 @@ def write_records(records: Iterable[Record], columns: Columns, writer: ArrayWrit
         writer.add("places", [record.place for record in batch], np.int64)
         writer.add("keys", [(hash_of(r.identity), hash_of([*r.identity, None, *r.targets])) for r in batch], np.int64)
         writer.add("gists", [hash_of(_gist([record.content or record.identity])) for record in batch], np.int64)
+        writer.add_rows("media numbers", [record.media for record in batch], np.int64)
         if batch[0].questions is not None:
             writer.add("questions", [_question_hashes(record.questions or ()) for record in batch], np.int64)
         for number in range(len(columns.texts)):
@@ -184,7 +213,13 @@ def in_batches(rows: Iterable[Any], cells_of: Callable[[Any], Iterable[Any]]) ->
         yield batch
 
 
+def row_name(path: Path, row: int) -> str:
+    return f"{path.name}, row {row}"
+
+
 def refuse_nested(place: str, name: str, cell: str | None) -> None:
+    if isinstance(cell, Embedded):
+        raise UserError(f"{place}: its {name} is a file, such as an image, and this job takes text there.")
     if isinstance(cell, Nested):
         remedy = "Make it text: render chats with the tokenizer's apply_chat_template, and for tokens use data=custom."
         if cell.startswith('{"0":'):

@@ -79,7 +79,9 @@ class ArrayWriter:
         self._add_ragged(name, [value for row in rows for value in row], map(len, rows), dtype)
 
     def add_texts(self, name: str, texts: Iterable[str]) -> None:
-        rows = [text.encode(errors="surrogateescape") for text in texts]
+        self.add_bytes(name, [text.encode(errors="surrogateescape") for text in texts])
+
+    def add_bytes(self, name: str, rows: Sequence[bytes]) -> None:
         self._add_ragged(name, np.frombuffer(b"".join(rows), np.uint8), map(len, rows), np.uint8)
 
     def _add_ragged(self, name: str, values: Any, lengths: Iterable[int], dtype: Any) -> None:
@@ -196,6 +198,18 @@ def cache_folder(cache_dir: CacheDir) -> Path:
 def stamps(files: Iterable[Path]) -> list[Any]:
     """Return the files' sizes and times, which serve as a cache's version."""
     return [(status.st_size, status.st_mtime_ns, status.st_ctime_ns) for status in map(os.stat, files)]
+
+
+def digest_of_stamps(paths: Iterable[str], so_far: str = "") -> str:
+    """Return a hash that changes when any of these files does, or appears. `so_far` is that of the paths before."""
+    for path in paths:
+        stamp = None
+        with suppress(OSError, ValueError):
+            status = os.stat(path)
+            stamp = status.st_size, status.st_mtime_ns, status.st_mode
+        so_far = _digest(ascii((so_far, path, stamp)))
+        report_progress()
+    return so_far
 
 
 def cached_arrays(

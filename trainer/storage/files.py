@@ -6,10 +6,15 @@ import json
 import math
 import os
 import shutil
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO, TextIO
+
+import pyzstd
+
+from trainer.errors import UserError, first_line
 
 PARTIAL = ".partial"
 _SYNC_BYTES = 32 << 20
@@ -103,10 +108,29 @@ class GrowingFile:
             os.close(self._descriptor)
 
 
-def open_text(path: Path, errors: str = "strict", unzip: bool = False) -> TextIO:
+@contextmanager
+def open_bytes(path: Path) -> Iterator[Any]:
+    """Open a file for reading, and unpack it on the way if its name ends in .gz or .zst."""
+    openers: dict[str, Any] = {".gz": gzip.open, ".zst": pyzstd.open}
+    try:
+        with openers.get(path.suffix.lower(), open)(path, "rb") as file:
+            yield file
+    except (EOFError, gzip.BadGzipFile, zlib.error, pyzstd.ZstdError) as error:
+        raise UserError(
+            f"{path} is cut short, damaged or not compressed as its name says ({first_line(error)}). Copy it again."
+        ) from None
+
+
+@contextmanager
+def open_text(path: Path, errors: str = "strict") -> Iterator[TextIO]:
     """Open a text file as UTF-8, UTF-16 or UTF-32, according to its first bytes."""
-    raw: Any = (gzip.open if unzip and path.suffix.lower() == ".gz" else open)(path, "rb")
-    return io.TextIOWrapper(raw, json.detect_encoding(raw.peek(4)[:4]), errors)
+    with open_bytes(path) as raw, io.TextIOWrapper(raw, json.detect_encoding(raw.peek(4)[:4]), errors) as file:
+        yield file
+
+
+def unpacked_name(path: Path) -> str:
+    """Return the file's name in lower case, without the ending of its compression."""
+    return path.name.lower().removesuffix(".gz").removesuffix(".zst")
 
 
 def to_json(value: Any, indent: int | None = None) -> str:

@@ -16,6 +16,7 @@ _WEIGHTS = ("*.safetensors", "*.bin", "*.pt", "*.pth", "*.ckpt", "*.h5", "*.msgp
 _ABOUT_WEIGHTS = ("*.index.json", "*.onnx*", "*.tensors", "adapter_config.json", "quantiz*_config.json")
 # What a training script leaves in a model's folder is about another model, and may hold its data.
 _OF_TRAINING = ("trainer_state.json", "*_results.json", "events.out.*", "*.log", "*.jsonl", "*.csv", "*.parquet")
+_OF_A_TOKENIZER = ("*token*", "vocab*", "merges.txt", "*.model", "*.spm", "chat_template.*", "generation_config.json")
 _OURS = ("ddp_trainer.json", "origin.json", "lineage.json")
 # transformers would let these older files overrule the one that it writes today.
 _SUPERSEDED_BY = {
@@ -35,10 +36,13 @@ def module_folders(folder: Path) -> list[str]:
     return [name for name in names if name]
 
 
-def copy_side_files(source: Path, target: Path, with_code: bool) -> None:
+def copy_side_files(source: Path, target: Path, with_code: bool, with_tokenizer: bool = True) -> None:
     """Copy those that `target` lacks. Call this after the model and its tokenizer have been saved there."""
+    if source.is_file():  # a config alone, whose neighbours are no part of a model
+        return
     written = {path.name for path in target.iterdir()}
     left_out = (".*", *_WEIGHTS, *_ABOUT_WEIGHTS, *_OF_TRAINING, *_OURS, *(() if with_code else ("*.py",)))
+    left_out += () if with_tokenizer else _OF_A_TOKENIZER
     for file in source.iterdir():
         is_stale = file.name in written or _SUPERSEDED_BY.get(file.name) in written
         if is_stale or any(fnmatch(file.name, pattern) for pattern in left_out):

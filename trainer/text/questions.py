@@ -9,15 +9,19 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from trainer.config.patterns import find_files
+import numpy as np
+
 from trainer.errors import UserError, some
 from trainer.formats.cells import Dialect, Notes, folded, names_in, report
+from trainer.formats.data_sets import input_files, names_data_set
 from trainer.formats.lines import decoded_lines
+from trainer.formats.media import without_contents
 from trainer.formats.table import is_table, read_rows
 from trainer.interfaces.data_inputs import BadSample, Row
 from trainer.interfaces.source import source_traits
 from trainer.splits.records import in_batches
 from trainer.storage.arrays import ArrayWriter, private_arrays
+from trainer.storage.files import unpacked_name
 from trainer.text.chat.layouts import KNOWN_COLUMNS
 
 _TAKEN = re.compile(r"(input_)*(error|truncated|labels|top_k|(class|value|output)(_\d+)?|probability(_.*)?)")
@@ -29,15 +33,26 @@ def beside_predictions(cells: Mapping[str, Any], taken: Collection[str] = ()) ->
     row = {}
     for name, value in cells.items():
         clashes = _TAKEN.fullmatch(name) or re.sub("^(input_)*", "", name) in taken
-        row[f"input_{name}" if clashes else name] = value
+        row[f"input_{name}" if clashes else name] = without_contents(value)
     return row
 
 
 def names_file(text: str) -> bool:
     """Whether input= is a file and not a prompt. One word with a file's extension is, even if it is misspelt."""
-    has_extension = is_table(Path(text)) or text.lower().endswith(".txt")
+    if len(text) < 4096 and names_data_set(text):
+        return True
+    has_extension = is_table(Path(text)) or unpacked_name(Path(text)).endswith(".txt")
     is_one_word = len(text.split()) == 1 and "://" not in text
     return has_extension and (is_one_word or os.path.isfile(os.path.expanduser(text)))
+
+
+class _FileRow(dict[str, Any]):
+    folder: Path
+
+
+def folder_of(question: Any) -> Path:
+    """Return where the relative paths in a question start from."""
+    return question.folder if isinstance(question, _FileRow) else Path()
 
 
 def cell_of(question: str | Mapping[str, Any], column: Any) -> Any:
@@ -55,8 +70,10 @@ def cell_of(question: str | Mapping[str, Any], column: Any) -> Any:
 class Questions:
     """Texts, conversations or rows, as `trainer.interfaces.data_inputs.RawInputs`."""
 
-    def __init__(self, items: "Sequence[Any] | QuestionFiles") -> None:
+    def __init__(self, items: "Sequence[Any] | QuestionFiles", column: str = "input") -> None:
+        """An item that is no row is repeated in the output's `column`."""
         self._items = items
+        self._column = column
 
     def __len__(self) -> int:
         return len(self._items)
@@ -67,7 +84,7 @@ class Questions:
             question = {"messages": question}
         if isinstance(question, Mapping):
             return question, beside_predictions(question, _OUTPUTS)
-        return question, {"input": question}
+        return question, {self._column: question}
 
 
 class QuestionFiles:
@@ -78,7 +95,9 @@ class QuestionFiles:
         dialect = Dialect(settings.get("quote"), settings.get("separator"), KNOWN_COLUMNS, keeps_blank_rows=True)
         # The rows of a chat model may have another layout than those that it was trained on.
         columns = () if source_traits(settings).gives_chats else names_in(settings.get("input"))
-        self._arrays = private_arrays(functools.partial(_write, find_files("input", wanted), dialect, columns))
+        files = input_files(wanted, settings)
+        self._folders = [Path(settings.get("root") or folder) for folder in files.values()]
+        self._arrays = private_arrays(functools.partial(_write, list(files), dialect, columns))
         if "rows" not in self._arrays:
             raise UserError(f"input={wanted} has no rows. Check the file.")
 
@@ -86,19 +105,24 @@ class QuestionFiles:
         return len(self._arrays["rows ends"])
 
     def __getitem__(self, index: int) -> Any:
-        return json.loads(self._arrays.ragged("rows").text(index))
+        question = json.loads(self._arrays.ragged("rows").text(index))
+        if isinstance(question, dict):
+            question = _FileRow(question)
+            question.folder = self._folders[self._arrays["files"][index]]
+        return question
 
 
 def _write(files: list[Path], dialect: Dialect, columns: Sequence[str], writer: ArrayWriter) -> None:
     wanted = [("data.input", name) for name in columns]
     notes = Notes()
-    for path in files:
+    for number, path in enumerate(files):
         if not is_table(path):
             rows: Iterator[str] = map(json.dumps, _lines(path))
         else:
             rows = (row[-1] for row in read_rows(path, wanted, dialect, notes, whole=True))
         for batch in in_batches(rows, lambda row: [row]):
             writer.add_texts("rows", batch)
+            writer.add("files", [number] * len(batch), np.int32)
     report(notes)
 
 

@@ -105,6 +105,48 @@ def test_a_segmenter_gives_masks_of_the_inputs_size_also_for_a_stream():
         assert [row["mask"] for row in rows] == expected
 
 
+class Pictures(list):
+    preprocessing = {"size": 8, "resize": 10, "mean": [0.5] * 3, "std": [0.5] * 3}  # noqa: RUF012
+
+
+def test_a_segmenter_gives_each_image_file_a_mask_of_its_whole_size():
+    model = Coarse(3, 3, 1, bias=False)
+    model.weight.data = 9 * torch.eye(3)[:, :, None, None]  # the class is the strongest colour
+    data = Pictures((torch.randn(3, 8, 8), torch.randint(3, (8, 8))) for _ in range(2))
+    trainer.fit(model, data, overrides=[*CPU, "task=segmentation", "optimizer.lr=1e-9", "train.epochs=1", "run.dir=a"])
+    expected = np.zeros((16, 48), np.uint8)
+    expected[:, :12], expected[8:, 36:] = 1, 2  # a centre crop would have neither
+    Path("photos/more").mkdir(parents=True)
+    Image.fromarray(255 * np.eye(3, dtype=np.uint8)[expected]).save("photos/more/a.bmp")
+    here("run.dir=a", "command=predict", "input=photos", "output=found.jsonl")
+    mask = Path("found_masks/more/a.bmp.png")
+    assert json.loads(Path("found.jsonl").read_text()) == {"path": "photos/more/a.bmp", "mask": str(mask.absolute())}
+    assert np.array_equal(Image.open(mask), expected)
+    assert trainer.predict("a", "photos", overrides=CPU)[0]["mask"] == expected.tolist()
+
+
+class Summing:
+    def __call__(self, model, batch, state):
+        return model(batch["x"]).square().sum(), len(batch["x"])
+
+    def read(self, path):
+        return {"x": torch.from_numpy(np.fromfile(path, np.float32))} if "good" in path else open(f"{path}.gone")
+
+    def infer(self, model, batch):
+        return [{"twice": [2 * row]} for row in model(batch["x"])]
+
+
+def test_a_task_of_ones_own_reads_files_and_calls_the_model():
+    model, inputs = nn.Linear(2, 1), torch.randn(3, 2)
+    trainer.fit(model, [{"x": row} for row in inputs], task=Summing(), overrides=[*CPU, "train.epochs=1", "run.dir=a"])
+    Path("in").mkdir()
+    for name, row in zip(("1-good", "2-bad", "3-good"), inputs, strict=True):
+        row.numpy().tofile(f"in/{name}")
+    first, bad, last = trainer.predict("a", "in", overrides=CPU)
+    assert [first["twice"], last["twice"]] == pytest.approx((2 * model(inputs[::2, None])).detach().numpy())
+    assert bad == {"path": "in/2-bad", "error": "No such file or directory"}
+
+
 def test_a_detectors_and_other_named_outputs_become_rows():
     boxes = [{"boxes": torch.ones(1, 2)}, {"boxes": torch.ones(0, 2)}]
     assert output_rows(boxes, 2) == [{"boxes": [[1, 1]]}, {"boxes": []}]

@@ -1,9 +1,11 @@
 """The scripts in examples/, shortened, one after another on two ranks."""
 
+import json
 import re
 from pathlib import Path
 
-from harness import ROOT, metrics, summary, torchrun
+from generated import photos
+from harness import ROOT, metrics, solo, summary, torchrun
 
 SHORT = ["train.steps_per_epoch=10", "train.epochs=2"]
 RUNNER = f"""
@@ -29,5 +31,9 @@ def test_every_example_runs():
         losses = [row["train/loss"] for row in metrics(f"runs/{name}") if "train/loss" in row]
         assert losses[-1] < losses[0]
     assert summary("runs/fold-2")["status"] == "finished"
+    photos("photos", splits=[("new", 1)])
+    solo("run.dir=runs/boxes", "command=predict", "input=photos", "output=boxes.jsonl").ok()
+    rows = list(map(json.loads, Path("boxes.jsonl").read_text().splitlines()))
+    assert len(rows) == 3 and all(len(row["boxes"]) == len(row["scores"]) for row in rows)
     val = summary("runs/boxes")["val"]
     assert val["count"] == 5 and 0 <= val["map"] <= val["map_50"] <= 1 and "loss" not in val

@@ -12,7 +12,7 @@ from harness import ROOT, run
 ABOVE = ["__init__", "spawned", "__main__", "api", "cli", "doctor", "export"]
 CORE = ["training", "inference", "step", "assembly", "runtime", "checkpoint", "state"]
 CORE += ["loader", "optim", "parallel", "device", "report", "watch"]
-BUILT_IN = ["tasks", "models", "data", "text", "images", "splits", "formats"]
+BUILT_IN = ["tasks", "models", "data", "text", "images", "audio", "splits", "formats"]
 BASE = ["interfaces", "config", "storage", "given", "migrations", "secrecy", "own_code", "launcher", "threads"]
 BASE += ["deferred", "compat", "protocols", "ambient", "errors"]
 # The core and the built-in parts stand side by side, and neither imports the other.

@@ -123,6 +123,11 @@ def _dry_pass(model: Any, shape: list[int], classes: list[str], style: PassStyle
 
 
 def _text_inputs(model: Any, length: int) -> dict[str, Any]:
+    if bare_model(model).main_input_name == "input_features":  # Whisper's length has a whole window of sound in it
+        window = model.config.max_source_positions
+        text = torch.zeros((1, min(max(length - window, 1), model.config.max_target_positions)), dtype=torch.long)
+        features = torch.zeros((1, model.config.num_mel_bins, 2 * window))
+        return {"input_features": features, "decoder_input_ids": text, "use_cache": False}
     tokens = torch.zeros((1, length), dtype=torch.long)
     inputs: dict[str, Any] = {"input_ids": tokens, "attention_mask": torch.ones_like(tokens)}
     if getattr(model.config, "is_encoder_decoder", False):

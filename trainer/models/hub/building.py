@@ -18,18 +18,18 @@ from trainer.compat.transformers import attention_of, quietly
 from trainer.config.schema import LANGUAGE_KINDS, UNSTATED, require, require_int
 from trainer.errors import UserError, first_line, some
 from trainer.interfaces.model import BaseWeights, ModelInfo, ModelRequest, attach_info
-from trainer.models.hub import heads, learned, processor, quantization, sentence_head
+from trainer.models.hub import heads, learned, other_tokenizer, processor, quantization, sentence_head, vision
 from trainer.models.hub.adapters import Adapters, with_adapters
 from trainer.models.hub.configuring import change, context_of, turn_off_layer_drop
 from trainer.models.hub.loading import ModelLoader, keep_positions
 from trainer.models.hub.origin import Origin
 from trainer.models.hub.pictures import preprocessing_of
 from trainer.models.hub.pretrained import GENERATED_KINDS, Pretrained
+from trainer.storage.files import read_json
 from trainer.storage.model_files import module_folders
 
 log = logging.getLogger(__name__)
 
-_TOWER = re.compile(r"(\w+\.)?(vision_\w+|visual|audio_tower|multi_modal_projector|embed_vision|embed_audio)")
 _POSITIONS = re.compile(r"position|\bwpe\b")
 _OFTEN_UNPUBLISHED = re.compile(r"pooler|mask_token|masked_spec_embed")
 
@@ -57,6 +57,9 @@ def transformers_model(
     use_kernels: bool = False,
     quantize: str | None = None,
     attention: str | None = None,
+    tokenizer: str | None = None,
+    processor: dict[str, Any] | None = None,
+    train_vision: bool = False,
     request: ModelRequest | None = None,
 ) -> nn.Module:
     """The target of model=transformers. The arguments up to `run_dir` come from the trainer, and the rest are keys.
@@ -73,7 +76,10 @@ def transformers_model(
         gradient_checkpointing=gradient_checkpointing,
         trust_remote_code=trust_remote_code,
         use_kernels=use_kernels,
+        train_vision=train_vision,
     )
+    if train_vision and not request.has_images and request.trains:
+        raise UserError("model.train_vision has no effect, since the data has no chats with images. Leave it out.")
     if vocabulary_size:
         raise UserError("data=text has a vocabulary of its own, and this model has a tokenizer. Use data=table.")
     adapters = None
@@ -98,6 +104,9 @@ def transformers_model(
         gradient_checkpointing=gradient_checkpointing,
         quantize=quantize,
         adapters=adapters,
+        tokenizer=tokenizer and str(tokenizer),
+        processor_changes=processor or {},
+        train_vision=train_vision,
     )
     return builder.build()
 
@@ -122,6 +131,9 @@ class _Builder:
     gradient_checkpointing: bool
     quantize: str | None
     adapters: Adapters | None
+    tokenizer: str | None
+    processor_changes: dict[str, Any]
+    train_vision: bool
 
     @property
     def is_new_run(self) -> bool:
@@ -155,6 +167,8 @@ class _Builder:
         if self.use_kernels and not self.request.is_outline:
             _use_hub_kernels(model, self.origin)
         model, base = self._choose_what_is_trained(model, hub, new, head)
+        if self.request.has_images:
+            vision.reach_in_every_pass(model)
         if not self.request.is_outline:
             learned.hold_apart(model, earlier)
         if defers and self.request.loading == "whole":
@@ -190,14 +204,34 @@ class _Builder:
             kind = "number"
         if kind == UNSTATED:  # a task of the user's own, which gets the model as it was published
             kind = "text" if heads.is_language_model(config) and not (self.labels or self.auto_class) else "class"
-        maker, takes_images = heads.choose_class(config, self.auto_class, kind, self.has_images)
+        is_asked_as_published = self.request.predicts and self.is_new_run and heads.can_see(config)
+        must_see = self.request.has_images or is_asked_as_published
+        maker, takes_images = heads.choose_class(config, self.auto_class, kind, self.has_images, must_see)
         hub = Pretrained(
             self.origin, folder, config, maker, processor=None, takes_images=takes_images, target_kind=kind
         )
+        hub.sees_images = must_see or (self.request.predicts and heads.is_built_to_see(maker, config))
+        # A run's own folder has the tokenizer that it began with.
+        hub.has_other_tokenizer = self.tokenizer is not None and folder != self.origin.kept_in(self.origin.run_dir)
+        if hub.has_other_tokenizer:
+            self._open_other_tokenizer(hub)
+        elif self.request.wants_processor:
+            processor.open_processor(hub, self.request, self.processor_changes)
         if self.request.wants_processor:
-            is_longer = context_of(config) > published_context
-            processor.open_processor(hub, self.request, self.is_new_run, is_longer)
+            processor.fit_processor(hub, self.request, self.is_new_run, context_of(config) > published_context)
         return hub
+
+    def _open_other_tokenizer(self, hub: Pretrained) -> None:
+        if hub.takes_images or hub.sees_images or hub.target_kind == "speech" or self.processor_changes:
+            raise UserError("model.tokenizer is for models of text alone. This one's processor has its own.")
+        hub.processor = other_tokenizer.open_tokenizer(str(self.tokenizer), self.origin.allows_code)
+        if self.pretrained:
+            other_tokenizer.refuse_other_numbers(hub.processor, hub)
+            return
+        typed = {**(read_json(hub.folder) if hub.folder.is_file() else {}), **self.config_changes}
+        other_tokenizer.fit_config(hub.config, hub.processor, keeps_size="vocab_size" in typed)
+        if positions := context_of(hub.config):  # the tokenizer's own limit is that of another model
+            hub.processor.model_max_length = positions
 
     def _loader(self, hub: Pretrained) -> ModelLoader:
         _refuse_fetched_attention(str(self.attention or attention_of(hub.config)), self.use_kernels)
@@ -222,7 +256,7 @@ class _Builder:
         else:
             model = loader.fresh(defers)
         if self.request.wants_processor:
-            processor.settle_generation(model, hub)
+            processor.settle_generation(model, hub, self.request, is_from_nothing=not self.pretrained)
         return model, new
 
     def _head_of(self, model: Any, hub: Pretrained) -> set[str]:
@@ -262,7 +296,9 @@ class _Builder:
         self, model: Any, hub: Pretrained, new: set[str], head: set[str]
     ) -> tuple[Any, BaseWeights | None]:
         """Freeze what the task never reaches, and add the adapters. Return the model, and the record of their base."""
-        unreached = [] if hub.takes_images or self.auto_class else _freeze_towers(model)
+        unreached = []
+        if self.request.has_images or not (hub.takes_images or self.auto_class):
+            unreached = vision.freeze_towers(model, self.request.has_images, self.train_vision)
         if hub.target_kind == "vector" and getattr(model, "pooler", None) is not None:
             model.pooler.requires_grad_(False)  # the vectors do not pass through it
             unreached.append("pooler")
@@ -283,7 +319,7 @@ class _Builder:
         if has_head and not self.are_labels_named:
             info = replace(info, classes=self.labels or published_labels)
         if not hub.takes_images:
-            return replace(info, tokenizer=hub.processor)
+            return replace(info, tokenizer=hub.processor, processor=hub.multimodal)
         is_used_as_published = self.is_new_run and has_head and not self.labels and not self.auto_class
         must_match = is_used_as_published and self.request.has_built_in_data
         return replace(info, preprocessing=preprocessing_of(hub.processor, must_match))
@@ -354,17 +390,6 @@ def _add_sentence_head(model: Any, hub: Pretrained, pretrained: bool) -> None:
     for layer in model.sentence_head.modules():
         if not pretrained and hasattr(layer, "reset_parameters"):
             layer.reset_parameters()
-
-
-def _freeze_towers(model: Any) -> list[str]:
-    """Freeze the parts of a multimodal model that text never reaches, and return their names."""
-    towers = [name for name, _ in model.named_modules() if _TOWER.fullmatch(name)]
-    towers = [name for name in towers if name.rpartition(".")[0] not in towers]
-    for name in towers:
-        model.get_submodule(name).requires_grad_(False)
-    if towers:
-        log.info("%s is frozen, since text does not reach it. To train it, set model.auto_class.", some(towers))
-    return towers
 
 
 def _refuse_fetched_attention(name: str, use_kernels: bool) -> None:

@@ -13,8 +13,10 @@ log = logging.getLogger(__name__)
 _PROBLEMS = {"class": "single_label_classification", "labels": "multi_label_classification", "number": "regression"}
 
 
-def choose_class(config: Any, named: str | None, target_kind: str, has_images: bool) -> tuple[Any, bool]:
-    """Return the Auto class to build, and whether the model takes images."""
+def choose_class(
+    config: Any, named: str | None, target_kind: str, has_images: bool, must_see: bool
+) -> tuple[Any, bool]:
+    """Return the Auto class to build, and whether the model takes images alone. `must_see` is for chats with images."""
     import transformers
 
     def fits(maker: str, known: Any) -> bool:
@@ -35,6 +37,14 @@ def choose_class(config: Any, named: str | None, target_kind: str, has_images: b
         can = fits("CausalLM", transformers.MODEL_FOR_CAUSAL_LM_MAPPING) and not sees_ahead
         maker = "CausalLM"
         what = "continue text"
+        if must_see or (can_see(config) and not can):
+            can = can_see(config)
+            maker = "ImageTextToText"
+            what = "see the images in these chats"
+    elif target_kind == "speech":
+        maker = "SpeechSeq2Seq"
+        what = "write down speech with a decoder, as Whisper does"
+        can = fits(maker, transformers.MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING) and config.is_encoder_decoder
     elif target_kind == "sequence":
         maker = "Seq2SeqLM"
         what = "turn one text into another (for a model with no encoder, use experiment=sft)"
@@ -61,6 +71,27 @@ def choose_class(config: Any, named: str | None, target_kind: str, has_images: b
             f"a {config.model_type} model cannot {what}. Choose another model.name, or set model.auto_class."
         )
     return getattr(transformers, f"AutoModelFor{maker}".removesuffix("For")), takes_images
+
+
+def can_see(config: Any) -> bool:
+    """Whether it is a language model that also takes images."""
+    import transformers
+
+    is_listed = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    is_own_code = "AutoModelForImageTextToText" in (getattr(config, "auto_map", None) or {})
+    return (is_listed or is_own_code) and not config.is_encoder_decoder and config.get_text_config() is not config
+
+
+def is_built_to_see(auto_class: Any, config: Any) -> bool:
+    """For some models, the class for text alone has the image encoder too."""
+    import transformers
+
+    if auto_class is transformers.AutoModelForImageTextToText:
+        return True
+    if auto_class is not transformers.AutoModelForCausalLM or not can_see(config):
+        return False
+    mappings = transformers.MODEL_FOR_CAUSAL_LM_MAPPING, transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    return len({mapping.get(type(config), None) for mapping in mappings}) == 1
 
 
 def is_language_model(config: Any) -> bool:

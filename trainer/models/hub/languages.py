@@ -30,6 +30,34 @@ def set_languages(tokenizer: Any, languages: Languages, is_new_run: bool) -> Non
         tokenizer.init_kwargs[attribute] = language  # transformers saves only the settings named there
 
 
+def set_spoken_language(tokenizer: Any, generation: Any, languages: Languages, is_needed: bool) -> None:
+    """Give Whisper's labels and its generation the same language and task. With none, it guesses for each clip."""
+    from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
+
+    spoken, written = (each and TO_LANGUAGE_CODE.get(str(each).lower(), str(each).lower()) for each in languages)
+    if not getattr(generation, "is_multilingual", False):
+        if {spoken, written} - {None, "en"}:
+            raise UserError("this model has no language tags. Leave out data.source_language and data.target_language.")
+        return
+    known = [tag.strip("<|>") for tag in generation.lang_to_id]
+    own = str(getattr(generation, "language", None) or "").strip("<|>").lower()  # that of an earlier fine-tune
+    spoken = spoken or TO_LANGUAGE_CODE.get(own, own)
+    if not spoken and is_needed:
+        raise UserError("this model knows many languages, and must be told which is spoken: data.source_language=en")
+    if spoken and spoken not in known:
+        hint = suggest(spoken, [*known, *TO_LANGUAGE_CODE])
+        raise UserError(f"data.source_language={languages[0]} is no language of this model. {hint}")
+    if written not in (None, spoken, "en"):
+        raise UserError(f"data.target_language={languages[1]} is not valid: this model translates only into en.")
+    task = "translate" if written not in (None, spoken) else "transcribe"
+    if not any(languages):
+        task = getattr(generation, "task", None) or task
+    generation.language = spoken or None
+    generation.task = task
+    generation.forced_decoder_ids = None
+    tokenizer.set_prefix_tokens(language=spoken or None, task=task, predict_timestamps=False)
+
+
 def _known_languages(tokenizer: Any) -> list[str]:
     if codes := getattr(tokenizer, "lang_code_to_id", None):
         return list(codes)

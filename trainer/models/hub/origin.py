@@ -88,11 +88,13 @@ class Origin:
             )
         if self.is_run or self.adapted:
             return self.adapted.fetch(False, is_known) if self.adapted else Path(self.name, KEPT)
+        if os.path.isfile(self.name):  # a config alone
+            return Path(self.name)
         if os.path.isdir(self.name):
             if not Path(self.name, "config.json").exists():
                 raise UserError(f"model.name={self.name} has no config.json. Name a folder that save_pretrained wrote.")
             return Path(self.name)
-        if self.name.startswith(("/", ".", "~")):  # no name on the hub begins so
+        if self.name.startswith(("/", ".", "~")) or self.name.endswith(".json"):  # no name on the hub is so
             raise UserError(
                 f"{self.name} is not a folder. If the model has been moved, give its new place in {self.named_in}."
             )
@@ -129,7 +131,7 @@ class Origin:
                 snapshot_download(self.name, revision=self.revision, allow_patterns=subfolders)
         return folder
 
-    def keep(self, run_dir: Path, source: Path, parts: list[Any], target_kind: str) -> None:
+    def keep(self, run_dir: Path, source: Path, parts: list[Any], target_kind: str, with_tokenizer: bool) -> None:
         """Save `parts`, such as the tokenizer, in the run's folder, with the side files of `source`."""
         record = {"name": self.name, "revision": self.revision, "target_kind": target_kind}
         if source == run_dir / KEPT:
@@ -138,5 +140,5 @@ class Origin:
         with replacing_folder(run_dir / KEPT) as aside, quietly():
             for part in parts:
                 part.save_pretrained(aside)
-            copy_side_files(source, aside, self.allows_code)
+            copy_side_files(source, aside, self.allows_code, with_tokenizer)
             write_json(aside / _ORIGIN, record)

@@ -13,7 +13,7 @@ from trainer.interfaces.model import info_of
 from trainer.models.hub import quantization
 from trainer.models.hub.origin import Origin
 
-GENERATED_KINDS = ("text", "sequence")  # the kinds of target that need no new head
+GENERATED_KINDS = ("text", "sequence", "speech")  # the kinds of target that need no new head
 
 
 @dataclass
@@ -32,6 +32,9 @@ class Pretrained:
     new_tokens: list[int] = field(default_factory=list)  # those that the published embeddings have no rows for
     has_new_template: bool = False  # whether its chat template is another than the one that it came with
     stop_tokens: list[int] = field(default_factory=list)  # those that end a turn
+    sees_images: bool = False  # it is a chat model, of whose passes some have images and some have none
+    multimodal: Any = None  # its processor of images or sound, which has the tokenizer as a part
+    has_other_tokenizer: bool = False  # than the one in `folder`
 
     @property
     def revision(self) -> str | None:
@@ -45,10 +48,19 @@ class Pretrained:
         quantization.quantize(model, device, ranks)
 
     def keep(self, run_dir: Path) -> None:
-        parts = [part for part in (self.config, self.processor_to_save(), self.generation_config) if part is not None]
-        self.origin.keep(run_dir, self.folder, parts, self.target_kind)
+        parts = [part for part in (self.config, *self.processors_to_save(), self.generation_config) if part is not None]
+        self.origin.keep(run_dir, self.folder, parts, self.target_kind, with_tokenizer=not self.has_other_tokenizer)
 
-    def processor_to_save(self) -> Any:
+    def processors_to_save(self) -> list[Any]:
+        """A processor's parts are also saved alone, as other tools look for their files."""
+        if self.multimodal is None:
+            return [self._as_published()]
+        whole = copy.copy(self.multimodal)
+        whole.tokenizer = self._as_published()
+        parts = [getattr(whole, name, None) for name in ("image_processor", "feature_extractor")]
+        return [*filter(None, parts), whole]
+
+    def _as_published(self) -> Any:
         """Training pads on the right, but generating in a batch needs the side that the model was published with."""
         if self.padding_side in (None, getattr(self.processor, "padding_side", None)):
             return self.processor

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import logging
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
@@ -15,9 +16,11 @@ from trainer.compat.transformers import config_of, text_config
 from trainer.errors import UserError
 from trainer.formats.cells import names_in
 from trainer.interfaces.data_inputs import BadSample
+from trainer.interfaces.model import info_of
 from trainer.interfaces.source import source_traits
 from trainer.interfaces.split import LOSS_MASKS
 from trainer.interfaces.task import BuiltInTask, Companion, Setup, TaskNeeds, TokenScoring
+from trainer.models.hub.vision import reach_in_every_pass
 from trainer.protocols import IGNORED_LABEL, DataInfo
 from trainer.tasks.batches import refuse_unused
 from trainer.tasks.language.all_logits import AllLogits
@@ -34,7 +37,10 @@ from trainer.tasks.language.respondent import Answering, Respondent, users_sampl
 from trainer.tasks.language.rewards import Reward, read_rewards
 from trainer.tasks.language.sampling import choose_sampler
 from trainer.tasks.language.tuning import imitate_tuning, tune
+from trainer.text.chat.vision import Vision
 from trainer.text.tokenizer import Tokenizing
+
+log = logging.getLogger(__name__)
 
 _USUAL_KEYS = {"input_ids", "attention_mask", "labels"}
 _PACKING_KEYS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx", "shift_labels")
@@ -107,17 +113,28 @@ class CausalTask(BuiltInTask):
             setup.undo.callback(setattr, self.predictor, "setup", None)  # the task may be pickled for another job
         if setup.config.command == "predict":
             return
+        if self._has_images and self.others():
+            raise UserError("the data has images, which only experiment=sft and dpo can take.")
+        if self._has_images and info_of(model).hub is None:  # model=transformers has seen to it
+            setup.undo.enter_context(reach_in_every_pass(model))
         self.is_sharded = setup.is_sharded
         self._head = measure_head(model, setup)
         has_rows_of_text = data.get("join_rows") is False and data.get("input") and not data.get("target")
-        if (data.get("packing") or has_rows_of_text) and self._head:
+        if self._has_images:  # a model may give its images positions and attention of their own
+            log.info("samples are padded and not packed, since the data has images")
+        elif (data.get("packing") or has_rows_of_text) and self._head:
             self._packing = choose_packing(self._models(model), setup, self.others())
         # Liger's kernels overwrite what a second backward pass would need, and a subclass may make one.
         if setup.tunes and self._head and not self.is_users:
             self.tuning = tune(self._models(model), self._packing, setup)
             for other in self.others():
                 tune([other], self._packing, setup)
-        if setup.first_batch and source_traits(data).gives_chats and hasattr(model, "generate"):
+        if (
+            setup.first_batch
+            and source_traits(data).gives_chats
+            and hasattr(model, "generate")
+            and not self._has_images
+        ):
             self._prompts = tuple(prompts_in(setup.first_batch(_SHOWN_PROMPTS)))
         if self.rewards or self.needs.rollouts:
             self.examiner = self._examination(model, setup)
@@ -156,6 +173,10 @@ class CausalTask(BuiltInTask):
         examiner.batch_of = own_answers.batch_of
         self.on_policy = own_answers
         return own_answers
+
+    @property
+    def _has_images(self) -> bool:
+        return "images" in self._info.preprocessing
 
     @property
     def head(self) -> Head | AllLogits:
@@ -202,7 +223,7 @@ class CausalTask(BuiltInTask):
 
     def _usable(self, batch: Mapping[str, Any], model: Any) -> dict[str, Any]:
         """Keep the keys that the task or the model reads. A model would take any other without a word."""
-        if not (others := batch.keys() - _USUAL_KEYS):
+        if not (others := batch.keys() - _USUAL_KEYS) or self._has_images:
             return dict(batch)
         known = others & {*inspect.signature(type(bare_model(model)).forward).parameters, *LOSS_MASKS, *_PACKING_KEYS}
         if not self._ignores_extras:
@@ -230,7 +251,10 @@ class CausalTask(BuiltInTask):
 
     def _answers(self) -> Answers:
         is_chat = "chat_template" in self._info.preprocessing
-        return self.predictor or Answers(Tokenizing.of(self._info, None), is_chat, Generation())
+        if self.predictor:
+            return self.predictor
+        vision = Vision(self._info.processor) if is_chat and self._info.processor else None
+        return Answers(Tokenizing.of(self._info, None), is_chat, Generation(), vision=vision, opens=self._has_images)
 
     def show(self, model: nn.Module) -> str | None:
         return self._answers().show(model, list(self._prompts)) if self._prompts else None
@@ -239,11 +263,11 @@ class CausalTask(BuiltInTask):
         """Return a chat model's answer, or else the prompt followed by up to `count` generated tokens."""
         answers = replace(self._answers(), generation=Generation(count, temperature))
         try:
-            tokens = answers.ask(prompt)
+            asked = answers.ask(prompt)
         except BadSample as error:
             raise UserError(f"input{str(error).removeprefix('it')}") from None
         torch.manual_seed(seed)  # for beams
-        output = answers.answer(model, [tokens], [seed])[0]["output"]
+        output = answers.answer(model, [asked], [seed])[0]["output"]
         return output if answers.is_chat else prompt + output
 
 

@@ -33,7 +33,7 @@ class Generation:
     ) -> list[list[int]]:
         """With a seed for each row, what is sampled for a row does not depend on the others. Beams ignore them."""
         device = next(model.parameters()).device
-        processors: list[Any] = [_as_progress]
+        processors: list[Any] = [as_progress]
         sampling: dict[str, Any] = {"do_sample": False}
         beams = options.get("num_beams") or model.generation_config.num_beams or 1
         if self.temperature and seeds and beams == 1:
@@ -41,7 +41,7 @@ class Generation:
         elif self.temperature:
             sampling = {"do_sample": True, "temperature": self.temperature}
         return model.generate(
-            **{name: value.to(device) for name, value in inputs.items()},
+            **{name: value.to(device) if hasattr(value, "to") else value for name, value in inputs.items()},
             **{"max_new_tokens": self.tokens, "max_length": None, "use_cache": True, **sampling, **options},
             num_return_sequences=1,
             synced_gpus=self.in_lockstep,
@@ -78,7 +78,7 @@ class _KeyedChoice:
         return only(chosen, scores)
 
 
-def _as_progress(_tokens: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+def as_progress(_tokens: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
     report_progress()
     return scores
 

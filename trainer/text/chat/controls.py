@@ -42,6 +42,9 @@ class Controls:
             return {self.escaped(key): self.escaped(item) for key, item in value.items()}
         return list(map(self.escaped, value)) if isinstance(value, list) else value
 
+    def has_disguises(self, text: str) -> bool:
+        return any(stand_in in text for stand_in in self._stand_ins.values())
+
     def _disguised(self, token: str) -> str:
         return self._stand_ins[token[0]] + token[1:]
 
@@ -49,7 +52,7 @@ class Controls:
         """Return the tokens of a text that was rendered from `escaped` values, and each one's start and stop."""
         if _STAND_IN_AS_JSON in text:
             raise BadSample("a tool or a tool call has a control token of the model's within it. Remove that.")
-        if not any(stand_in in text for stand_in in self._stand_ins.values()):
+        if not self.has_disguises(text):
             encoded = self._tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
             return encoded["input_ids"], encoded["offset_mapping"]
         # The disguises change sides: the template's tokens get them, and the messages' become what they were.

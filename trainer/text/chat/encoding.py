@@ -4,6 +4,7 @@ import bisect
 import functools
 import itertools
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,11 +16,10 @@ from trainer.protocols import IGNORED_LABEL
 from trainer.text.chat.layouts import Example, scored_turns
 from trainer.text.chat.messages import Message, is_marked_off
 from trainer.text.chat.spans import check_nothing_is_dropped, find_spans
-from trainer.text.chat.template import ChatTemplate
+from trainer.text.chat.template import ANOTHER, ChatTemplate
 from trainer.text.chat.tools import with_shown_tools
+from trainer.text.chat.vision import Sequence, Vision
 from trainer.text.tokenizer import CHARACTERS_OF_A_TOKEN, Tokenizing, in_words, shared_length
-
-Sequence = dict[str, Any]  # input_ids, labels that are aligned with them, and maybe a margin or a question
 
 SHORTENED = "shortened"
 LEFT_OUT = "left out"
@@ -33,6 +33,7 @@ class Encoder:
     train_on: str
     date: str | None = None
     window: int | None = None  # of a long text, if that is less than the longest sample
+    vision: Vision | None = None  # if the data has images
     counts: Counter[str] = field(default_factory=Counter)
 
     @functools.cached_property
@@ -41,13 +42,16 @@ class Encoder:
             raise UserError("the model's tokenizer cannot tell where in a text a token is. Convert it to a fast one.")
         return ChatTemplate(self.tokenizing.tokenizer, self.date)
 
-    def __call__(self, example: Example) -> list[list[Sequence]]:
-        """Return the example's samples. Each is one sequence, or a chosen and a rejected one."""
+    def __call__(self, example: Example, sizes: Iterable[tuple[int, int]] = ()) -> list[list[Sequence]]:
+        """Return the example's samples: each a sequence, or a chosen and a rejected one. `sizes` are its images'."""
+        if sizes and self.vision is None:
+            raise BadSample("it has an image, and the run was trained on text alone.")
+        growths = list(map(self.vision.growth, sizes)) if self.vision else []
         if "text" in example:
             return [[window] for window in self._windows(example["text"])]
         is_pair = "chosen" in example
         sides = [example["chosen"], example["rejected"]] if is_pair else [example]
-        sequences = list(filter(None, [self._sequence(side, is_pair) for side in sides]))
+        sequences = list(filter(None, [self._sequence(side, is_pair, growths) for side in sides]))
         self.counts[LEFT_OUT] += len(sequences) < len(sides)
         if "margin" in example:
             sequences = [{**sequence, "margin": example["margin"]} for sequence in sequences]
@@ -60,13 +64,13 @@ class Encoder:
             return prompt_tokens(self.template, example, most_characters)
         return self.tokenizing.opened(self.tokenizing.bare([example["prompt"][:most_characters]])[0])
 
-    def _sequence(self, example: Example, is_side: bool) -> Sequence | None:
+    def _sequence(self, example: Example, is_side: bool, growths: list[int]) -> Sequence | None:
         if "expected" in example:
             tokens = self.prompt(example)
             fits = 0 < len(tokens) < self.tokenizing.max_length  # an answer needs room for one token
             return _as_sequence(tokens, [IGNORED_LABEL] * len(tokens)) if fits else None
         if "messages" in example:
-            return self._conversation(example, is_side)
+            return self._conversation(example, is_side, growths)
         tokens, labels = self._ready(example) if "input_ids" in example else self._completion(example)
         return _as_sequence(tokens, labels) if 0 < len(tokens) <= self.tokenizing.max_length else None
 
@@ -97,12 +101,14 @@ class Encoder:
         windows = (tokens[start : start + width] for start in range(0, len(tokens) - 1, width - 1))
         return [_as_sequence(window, window) for window in windows]
 
-    def _conversation(self, chat: Example, is_side: bool) -> Sequence | None:
+    def _conversation(self, chat: Example, is_side: bool, growths: list[int]) -> Sequence | None:
         turns = scored_turns(chat, self.train_on)
         limit = self.tokenizing.max_length
         messages = chat["messages"][: turns[-1] + 1]
         if self.train_on == "all" and any(map(is_marked_off, messages)):
             raise BadSample("a message is marked as not to be learned, and data.train_on=all would score it.")
+        if self.train_on == "all" and growths:
+            raise BadSample("it has an image, and data.train_on=all would score that. Leave the key out.")
         text, spans = find_spans(self.template, *_prepared(self.template, messages, chat["options"]), turns)
         if is_side:  # DPO's usual sum runs to the end of the text, over the blanks after the end token
             spans[-1] = spans[-1][0], len(text)
@@ -110,6 +116,15 @@ class Encoder:
         if not spans:
             return None
         tokens, offsets = self.template.controls.encode(text[: spans[-1][1]])
+        added = np.zeros(0, np.int64)  # up to each token, by the images before it
+        if self.vision:
+            opened = self.tokenizing.opened(tokens)  # as the processor does
+            offsets = [(0, 0)] * (len(opened) - len(tokens)) + list(offsets)
+            tokens = opened
+        if self.vision and growths:
+            is_whole = len(spans) == len(turns)
+            count = sum(message.get("images", 0) for message in messages) if is_whole else None
+            added = tokens_of_images(self.vision, self.template, text, tokens, growths, count)
         starts, stops = zip(*offsets, strict=True)
         labels = [IGNORED_LABEL] * len(tokens)
         ends = []
@@ -119,23 +134,43 @@ class Encoder:
             if starts[first] < start and tokens[first] in self._added:  # a header that swallows blanks
                 first += 1
             labels[first:end] = tokens[first:end]
-            if end <= limit:
+            if end + added[end - 1 : end].sum() <= limit:
                 ends.append(end)
         if not ends or (is_side and len(ends) < len(turns)):
             return None
         self.counts[SHORTENED] += len(ends) < len(turns)
-        return _as_sequence(tokens[: ends[-1]], (tokens if self.train_on == "all" else labels)[: ends[-1]])
+        end = ends[-1]
+        sequence = _as_sequence(tokens[:end], (tokens if self.train_on == "all" else labels)[:end])
+        return {**sequence, "text": text[: stops[end - 1]], "length": end + added[end - 1]} if growths else sequence
 
     @functools.cached_property
     def _added(self) -> set[int]:
         return {number for text, number in self.tokenizing.tokenizer.added_tokens_encoder.items() if text.strip()}
 
 
+def tokens_of_images(
+    vision: Vision, template: ChatTemplate, text: str, tokens: list[int], growths: list[int], count: int | None
+) -> np.ndarray:
+    """Return how many tokens the images add up to each of the template's tokens. `count` images must be among them."""
+    if template.controls.has_disguises(text):
+        raise BadSample("it has an image, and a control token of the model's within a message. Remove that token.")
+    places = vision.places(tokens)
+    if len(places) > len(growths) or count not in (None, len(places)):
+        raise BadSample(f"it has {count or len(growths)} images, and the chat template shows {len(places)}. {ANOTHER}")
+    added = np.zeros(len(tokens), np.int64)
+    added[places] = growths[: len(places)]
+    return added.cumsum()
+
+
 def prompt_tokens(template: ChatTemplate, chat: Example, most_characters: int) -> list[int]:
     """Return the tokens that ask for the conversation's next answer."""
+    return template.controls.encode(prompt_text(template, chat)[:most_characters])[0]
+
+
+def prompt_text(template: ChatTemplate, chat: Example) -> str:
     messages, options = _prepared(template, chat["messages"], chat["options"])
     check_nothing_is_dropped(template, messages, options)
-    return template.controls.encode(template.render(messages, options, opens_answer=True)[:most_characters])[0]
+    return template.render(messages, options, opens_answer=True)
 
 
 def conversation_tokens(template: ChatTemplate, chat: Example) -> list[int]:

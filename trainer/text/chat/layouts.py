@@ -6,6 +6,7 @@ An example is a dict of plain values, of one of these forms:
   text                          one text, all of which is scored
   input_ids, labels             tokens
   chosen, rejected              two examples of the first or the second form
+A conversation may have images: see images.py.
 A conversation or a `prompt` with the key `expected` is one that the model itself is to answer. See prompts.py.
 """
 
@@ -74,7 +75,11 @@ class Row:
         return "" if value is None or value != value else str(value)
 
     def unread(self) -> list[str]:
-        return [name for name, cell in self.cells.items() if name not in self.read and cell not in (None, "", [])]
+        return [name for name, cell in self.cells.items() if name not in self.read and _is_filled(cell)]
+
+
+def _is_filled(cell: Any) -> bool:
+    return cell is not None and not (isinstance(cell, str | list) and not cell)
 
 
 def _plain(cell: Any) -> Any:
@@ -126,8 +131,8 @@ def _add_reasoning(row: Row, messages: list[Message]) -> None:
 
 
 def check_columns(row: Row, inputs: Sequence[str], target: str | None) -> None:
-    if media := next((name for name in _MEDIA if row.cells.get(name)), None):
-        raise BadSample(f"it has {media}, and only text can be trained on. Remove that column.")
+    if media := next((name for name in _MEDIA if name in row.unread()), None):
+        raise BadSample(f"it has {media}, which this task cannot take. Remove that column.")
     if missing := [name for name in (*inputs, *filter(None, [target])) if folded(name) not in row.cells]:
         raise BadSample(f"it has no column {missing[0]}. Its columns are {some(row.cells, 8)}.")
 
@@ -164,10 +169,11 @@ def read_example(row: Row, inputs: Sequence[str], target: str | None, wants_pair
     )
 
 
-def read_question(row: Row, inputs: Sequence[str], as_chat: bool) -> Example:
+def read_question(row: Row, inputs: Sequence[str], as_chat: bool, may_be_empty: bool = False) -> Example:
     """Return the row's conversation without its last answer, or its text under `prompt`."""
-    name = row.filled(*map(folded, inputs), *CONVERSATIONS, *QUESTIONS, "text") or row.has(*QUESTIONS, "text")
-    if name is None and not row.has(*map(folded, inputs), *CONVERSATIONS):
+    texts = () if may_be_empty else ("text",)  # beside an image, that is its caption
+    name = row.filled(*map(folded, inputs), *CONVERSATIONS, *QUESTIONS, *texts) or row.has(*QUESTIONS, *texts)
+    if name is None and not (may_be_empty or row.has(*map(folded, inputs), *CONVERSATIONS)):
         raise LookupError(f"has no column of prompts; its columns are {some(row.cells, 8)}. Name it in data.input.")
     if not as_chat:
         return {"prompt": row.text(name)}

@@ -10,6 +10,7 @@ from trainer.interfaces.data_inputs import BadSample
 
 Message = dict[str, Any]
 
+IMAGE = "\U0010fe00"  # stands for an image in a message's content; it is a character for private use
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 _ROLES = {
     **{role: role for role in ("system", "developer", "user", "assistant", "tool")},
@@ -26,6 +27,7 @@ _AGAINST_LEARNING = re.compile(r"(is)?masked|(ignore|skip|exclude|no)(from)?(los
 _LIKE_A_MARK = re.compile(r"loss|(?<!s)train|learn|mask|weight")
 _TRUTHS = {"0": 0, "0.0": 0, "false": 0, "1": 1, "1.0": 1, "true": 1}
 _TEXT_TYPES = ("text", "input_text", "output_text")
+_IMAGE_TYPES = ("image", "image_url", "input_image")
 _REASONING_TYPES = ("thinking", "reasoning", "reasoning.text", "reasoning.summary")
 
 
@@ -33,7 +35,7 @@ def parsed(name: str, value: Any) -> Any:
     """A list or an object may come as JSON text, as it must in a CSV file. pandas writes it as Python's."""
     if not isinstance(value, str):
         return value
-    read = ast.literal_eval if value.lstrip().startswith(("[{'", "{'")) else json.loads
+    read = ast.literal_eval if value.lstrip().startswith(("[{'", "{'", "['")) else json.loads
     try:
         return read(value.strip())
     except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
@@ -100,7 +102,12 @@ def _message(where: str, given: Any) -> Message:
     if content is None and not calls:
         raise BadSample(f"{where} has no content.")
     content, thoughts = _without_reasoning(content) if role == "assistant" else (content, "")
+    content, images = _without_images(content)
     message: Message = {"role": role, "content": _text(where, role, "" if content is None else content)}
+    beside = rest.pop("images", None) or rest.pop("image", None) or []  # as Ollama has them
+    beside = beside if isinstance(beside, list) else [beside]
+    if beside or images:
+        message |= {"content": IMAGE * len(beside) + message["content"], "images": [*beside, *images]}
     if calls and (calls := parsed("tool call", calls)):
         message["tool_calls"] = [_call(where, call) for call in (calls if isinstance(calls, list) else [calls])]
     is_marked_off(rest, where)  # refuses an unclear mark
@@ -140,6 +147,23 @@ def _without_reasoning(content: Any) -> tuple[Any, str]:
     thoughts = [_part_text(part, _REASONING_TYPES) for part in content]
     rest = [part for part, thought in zip(content, thoughts, strict=True) if thought is None]
     return rest, "".join(filter(None, thoughts))
+
+
+def _without_images(content: Any) -> tuple[Any, list[Any]]:
+    """Return the parts with a mark for each image, and what each such part holds or names. That may be None."""
+    if not isinstance(content, list):
+        return content, []
+    parts = []
+    images: list[Any] = []
+    for part in content:
+        if isinstance(part, Mapping) and part.get("type", "image" if part.get("image") else None) in _IMAGE_TYPES:
+            sources = (part.get(key) for key in ("image", "path", "url", "image_url", "source"))
+            held = {key: part[key] for key in ("base64", "bytes") if part.get(key)}
+            named = [source for source in sources if source is not None and source != ""]
+            images.append(held or [*named, None][0])
+            part = {"type": "text", "text": IMAGE}
+        parts.append(part)
+    return parts, images
 
 
 def _text(where: str, role: str, content: Any) -> str:

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from trainer.interfaces.data_inputs import BadSample
-from trainer.text.chat.messages import REASONING_KEYS, Message
+from trainer.text.chat.messages import IMAGE, REASONING_KEYS, Message
 from trainer.text.chat.template import ANOTHER, ChatTemplate
 from trainer.text.tokenizer import shared_length
 
@@ -39,6 +39,11 @@ class Marking:
 
     def _marked(self, number: int, message: Message) -> Message:
         marked = dict(message)
+        if "images" in message:  # a template may move them, so each text between them has a marker
+            texts = message["content"].split(IMAGE)
+            has_text = any(text.strip() for text in texts)
+            last = self._text(number, "content", texts[-1], is_needed=not has_text)
+            return {**marked, "content": IMAGE.join([*(self._text(number, "content", t) for t in texts[:-1]), last])}
         is_answer = message["role"] == "assistant"
         for key in filter(message.get, REASONING_KEYS):
             marked[key] = self._text(number, "reasoning", message[key])

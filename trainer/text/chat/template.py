@@ -10,7 +10,7 @@ from typing import Any
 from trainer.errors import UserError, first_line
 from trainer.interfaces.data_inputs import BadSample
 from trainer.text.chat.controls import Controls
-from trainer.text.chat.messages import REASONING_KEYS, Message
+from trainer.text.chat.messages import IMAGE, REASONING_KEYS, Message
 
 _LIKE_A_TOKEN = r"<[^<>\s]+>|\[/?[A-Z_]+\]|\[\|\w+\|\]"
 _LIKE_AN_END = re.compile(r"(?i)end|eo[stm]|</s>|turn\|>")
@@ -78,7 +78,9 @@ class ChatTemplate:
             raise BadSample(f"the chat template refuses it ({first_line(error)[:200]}).") from None
 
     def _adapted(self, message: Message) -> Message:
-        if self._takes_parts:
+        if "images" in message:
+            message = _with_image_parts(message)
+        elif self._takes_parts:
             message = {**message, "content": [{"type": "text", "text": message["content"]}]}
         if self._takes_json and "tool_calls" in message:
             message = {**message, "tool_calls": list(map(_with_json_arguments, message["tool_calls"]))}
@@ -162,6 +164,16 @@ class ChatTemplate:
     def stop_tokens(self) -> list[int]:
         rows = self.tokenizer(self.ends, add_special_tokens=False)["input_ids"]
         return [row[0] for row in rows if len(row) == 1 and row[0] != self.tokenizer.unk_token_id]
+
+
+def _with_image_parts(message: Message) -> Message:
+    if not isinstance(message["images"], int):  # nobody has read them
+        raise BadSample("it has an image, which this task cannot take.")
+    pieces = [piece for piece in re.split(f"({IMAGE})", message["content"]) if piece]
+    if all(piece == IMAGE for piece in pieces):  # the turn is found by a marker in its text
+        pieces.append("")
+    parts = [{"type": "image"} if piece == IMAGE else {"type": "text", "text": piece} for piece in pieces]
+    return {**{key: value for key, value in message.items() if key != "images"}, "content": parts}
 
 
 def _with_json_arguments(call: dict[str, Any]) -> dict[str, Any]:

@@ -10,14 +10,19 @@ import numpy as np
 from torch.utils.data import IterableDataset
 
 from trainer.errors import UserError
+from trainer.formats.media import File
+from trainer.images.decoder import decode_whole
 from trainer.interfaces.data_inputs import BadSample
+from trainer.interfaces.split import BuiltInSplit
+from trainer.protocols import UnreadableSample
 from trainer.splits.limits import refuse_many_skipped
 from trainer.splits.records import Records, RecordSamples
 from trainer.splits.selection import Selection
 from trainer.storage.arrays import ArrayWriter, MappedArrays
-from trainer.text.chat.encoding import LEFT_OUT, Encoder, Sequence, describe_counts
+from trainer.text.chat.encoding import LEFT_OUT, Encoder, describe_counts
 from trainer.text.chat.layouts import Example, lack_of
 from trainer.text.chat.prompts import Question, prompt_of
+from trainer.text.chat.vision import Sequence
 from trainer.text.collation import PadCollator
 
 log = logging.getLogger(__name__)
@@ -28,9 +33,13 @@ _ROWS_BETWEEN_REVIEWS = 1000
 class SequenceCollator(PadCollator):
     """A batch of pairs has a row for each side: the first pair's chosen, then its rejected, and so on."""
 
+    def __init__(self, encoder: Encoder) -> None:
+        super().__init__(encoder.tokenizing.tokenizer)
+        self._vision = encoder.vision
+
     def __call__(self, samples: list[list[Sequence]]) -> Any:
         sequences = [_without_question(sequence) for sample in samples for sequence in sample]
-        batch = super().__call__(sequences)
+        batch = self._vision.batch(sequences) if self._vision else super().__call__(sequences)
         if "question" in samples[0][0]:
             batch["questions"] = [sample[0]["question"] for sample in samples]
         return batch
@@ -53,10 +62,12 @@ def with_question(sample: list[Sequence], encoder: Encoder, name: str, example: 
     return [{**sample[0], "question": question}, *sample[1:]]
 
 
-def write_samples(row: int, samples: list[list[Sequence]], writer: ArrayWriter) -> None:
+def write_samples(row: int, samples: list[list[Sequence]], writer: ArrayWriter, has_images: bool) -> None:
     for sample in samples:
         writer.add("rows", [row], np.int64)
-        writer.add("lengths", [sum(len(sequence["input_ids"]) for sequence in sample)], np.int32)
+        writer.add("lengths", [sum(each.get("length", len(each["input_ids"])) for each in sample)], np.int32)
+        if has_images:
+            writer.add_texts("texts", [sequence.get("text", "") for sequence in sample])
         if "margin" in sample[0]:
             writer.add("margins", [sample[0]["margin"]], np.float32)
         for name in ("input_ids", "labels"):
@@ -71,7 +82,8 @@ class ChatSamples(RecordSamples):
         self._encoder = encoder
         self._tokens = tokens
         self._width = len(tokens["input_ids ends"]) // len(tokens["rows"])
-        self.collate_samples = SequenceCollator(encoder.tokenizing.tokenizer)
+        self.collate_samples = SequenceCollator(encoder)
+        self.media_bytes = tokens.facts.get("media bytes", 0)
         self.sample_lengths = tokens["lengths"][self.selection.rows]
 
     def __getitem__(self, index: int) -> list[Sequence]:
@@ -82,14 +94,30 @@ class ChatSamples(RecordSamples):
         sample: list[Sequence] = [{name: column[place] for name, column in columns.items()} for place in places]
         if "margins" in self._tokens:
             sample = [{**sequence, "margin": float(self._tokens["margins"][number])} for sequence in sample]
+        if files := self._records.media(int(self._tokens["rows"][number])):
+            return self._with_images(sample, places, files, self.sample_name(index))
         if len(self._records.columns.texts) == 1:  # the rows' cells were not kept
             return sample
         example, cells = self._records.texts(int(self._tokens["rows"][number]))
         return with_question(sample, self._encoder, self.sample_name(index), json.loads(example), cells)
 
+    def _with_images(self, sample: list[Sequence], places: range, files: list[File], name: str) -> list[Sequence]:
+        """A conversation that was cut after a turn goes without the later images."""
+        assert self._encoder.vision
+        counts = [len(self._encoder.vision.places(sequence["input_ids"])) for sequence in sample]
+        try:
+            images = list(map(decode_whole, files[: max(counts)]))
+        except UnreadableSample as error:
+            raise UnreadableSample(f"{name}: {error}") from None
+        texts = map(self._tokens.ragged("texts").text, places)
+        parts = zip(sample, texts, counts, strict=True)
+        return [{**sequence, "text": text, "images": images[:count]} for sequence, text, count in parts]
 
-class ChatStream(IterableDataset):
+
+class ChatStream(IterableDataset, BuiltInSplit):
     """Tokenises a stream's rows as they come, and reports those that it leaves out."""
+
+    is_quick_to_read = True
 
     def __init__(
         self,
@@ -105,7 +133,7 @@ class ChatStream(IterableDataset):
         self._rows = rows
         self._read = read
         self._encoder = encoder
-        self.collate_samples = SequenceCollator(encoder.tokenizing.tokenizer)
+        self.collate_samples = SequenceCollator(encoder)
 
     def __iter__(self) -> Iterator[list[Sequence]]:
         encoder = self._encoder

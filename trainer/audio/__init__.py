@@ -1,0 +1,1 @@
+"""From sound files to what a speech model takes."""

@@ -3,7 +3,7 @@
 import functools
 import importlib.util
 import unicodedata
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from trainer.audio.decoder import decode, resampled
 from trainer.audio.features import Features
+from trainer.compat.transformers import quietly
 from trainer.config.schema import require, require_int
 from trainer.errors import UserError
 from trainer.formats.media import file_in
@@ -55,10 +56,14 @@ class Transcripts:
             of_short = iter(self._texts(model, self.features(short)) if short else ())
             return [self._long_text(model, wave) if self.features.is_long(wave) else next(of_short) for wave in waves]
 
-        return [{"output": text} for text in self.setup.at_own_pace(model, work)]
+        return [{"output": text} for text in self._generating(model, work)]
 
     def of_batch(self, model: Any, inputs: dict[str, Tensor]) -> list[str]:
-        return self.setup.at_own_pace(model, functools.partial(self._texts, model, inputs))
+        return self._generating(model, functools.partial(self._texts, model, inputs))
+
+    def _generating(self, model: Any, work: Callable[[], list[str]]) -> list[str]:
+        with quietly():  # Whisper's generate warns of its own arguments in each call
+            return self.setup.at_own_pace(model, work)
 
     def _long_text(self, model: Any, wave: np.ndarray) -> str:
         """Whisper finds by its timestamps where the next window begins."""

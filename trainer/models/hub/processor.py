@@ -59,6 +59,7 @@ def fit_processor(hub: Pretrained, request: ModelRequest, is_new_run: bool, is_l
         if hub.multimodal:
             hub.multimodal.chat_template = tokenizer.chat_template
     if hub.target_kind == "speech":
+        tokenizer.clean_up_tokenization_spaces = False  # Whisper's asks for it, and transformers warns and declines
         tokenizer.decoder_start = hub.config.decoder_start_token_id
         positions = getattr(hub.config, "max_target_positions", None) or tokenizer.model_max_length
         tokenizer.model_max_length = min(tokenizer.model_max_length, positions)

@@ -22,7 +22,8 @@ install_into_venv() {
         "$base" -m venv "$venv"
     fi
     echo "installing ddp-trainer[$extras] into $venv" >&2
-    "$python" -m pip install --quiet --editable "${root}[$extras]" >&2
+    # An older pip would run a dependency's setup.py in this environment, where its build tools may clash.
+    "$python" -m pip install --quiet --use-pep517 --editable "${root}[$extras]" >&2
     echo "$wanted" >"$stamp"
 }
 

@@ -16,7 +16,7 @@ from trainer.checkpoint.weights import load_weights, read_weights
 from trainer.cli.predict import predictions
 from trainer.config.jobs import local_jobs, named_folder
 from trainer.config.overrides import parse
-from trainer.config.start import new_folder
+from trainer.config.start import names_mirror, new_folder
 from trainer.errors import UserError
 from trainer.given import Given, are_named
 from trainer.inference import evaluate as evaluation
@@ -84,7 +84,8 @@ def fit(
         return run
     arguments = parse(words, given)
     folder = named_folder(arguments, arguments.jobs()[0][1]) or new_folder()
-    local_jobs(arguments, folder)  # a mistake in the overrides need not wait for the ranks to start
+    if not names_mirror(arguments):
+        local_jobs(arguments, folder)  # a mistake in the overrides need not wait for the ranks to start
     launch("trainer.spawned", ranks, [*words, f"run.dir={folder}"], given.objects, RunFolder(folder))
     weights = read_weights("last", RunFolder(folder))
     load_weights(model, weights, whole=True)

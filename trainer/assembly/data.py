@@ -1,6 +1,7 @@
 """The data source of a config, and its splits."""
 
 import functools
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,13 +14,15 @@ from trainer.assembly.privacy import keep_as_private, sources_in
 from trainer.assembly.task import configured_needs
 from trainer.config.job import Job
 from trainer.config.options import is_built_in, is_hub_model, is_option, targets_of
-from trainer.config.schema import DATA_OF_KINDS, SPLITS, Config, TargetKind, named_sets
+from trainer.config.schema import DATA_OF_KINDS, SPLITS, Config, TargetKind, is_url, named_sets
 from trainer.config.targets import build, locate
 from trainer.errors import UserError, headline
 from trainer.interfaces.source import BuiltInSource, UsersSource, source_traits
 from trainer.loader.seeds import derive, seed_host
 from trainer.loader.split import OpenSplit, has_single_samples
 from trainer.protocols import DataInfo, DataSource
+from trainer.storage.arrays import CacheDir
+from trainer.storage.fetching import fetched
 
 
 def target_kind(config: Config, if_unstated: TargetKind = "class") -> TargetKind:
@@ -49,12 +52,29 @@ def build_source(job: Job, with_splits: bool = True) -> BuiltInSource:
     node = {key: value for key, value in config.data.items() if key != "workers"}
     if not with_splits:
         node |= dict.fromkeys(SPLITS)
+    if is_built_in(config.data):
+        needed = (*SPLITS, "root", "chat_template") if with_splits else ("chat_template",)
+        node |= {key: _fetched(f"data.{key}", node[key], node.get("cache_dir")) for key in needed if key in node}
     mix = node.pop("mix", None) if is_option("data", config.data) else None
     if mix is not None and with_splits and not named_sets(node, "train"):
         raise UserError("data.mix needs several training sets, as in 'data.train={web:a.jsonl,code:b.jsonl}'.")
     if any(named_sets(node, split) for split in SPLITS):
         return NamedSets(node, mix, functools.partial(_one_source, job))
     return _one_source(job, node)
+
+
+def _fetched(key: str, value: Any, cache_dir: CacheDir) -> Any:
+    """Return the value with a copy in the cache for each URL. The hub's data sets are fetched by their own library."""
+    if isinstance(value, dict) and "_target_" not in value:  # named sets
+        return {name: _fetched(f"{key}.{name}", each, cache_dir) for name, each in value.items()}
+    if isinstance(value, list):
+        found = [_fetched(key, each, cache_dir) for each in value]
+        return [path for each in found for path in (each if isinstance(each, list) else [each])]
+    if not isinstance(value, str) or not is_url(value) or value.startswith("hf://"):
+        return value
+    url, split = re.fullmatch(r"(.*?://.*?)((?<=\w)/?:[A-Za-z]\w*)?", value).groups("")  # type: ignore[union-attr]
+    paths = [f"{path}{split.lstrip('/')}" for path in fetched(key, url, cache_dir)]  # a data set may name its split
+    return paths[0] if len(paths) == 1 else paths
 
 
 def names_of(kind: str, names: Iterable[str]) -> list[str]:

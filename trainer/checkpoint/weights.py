@@ -20,14 +20,16 @@ from torch import Tensor, nn
 from trainer import deferred
 from trainer.checkpoint.files import newest_checkpoint
 from trainer.compat import tree_leaves, with_versions_of
+from trainer.config.schema import is_url
 from trainer.errors import UserError, first_line, some
 from trainer.interfaces.model import BaseWeights, info_of
 from trainer.parallel import transfer
 from trainer.parallel.world import World
 from trainer.protocols import DataInfo
+from trainer.storage.fetching import fetched
 from trainer.storage.files import read_json
 from trainer.storage.run_folder import RunFolder
-from trainer.storage.torch_files import Omitted, is_checkpoint, read_torch_file, release
+from trainer.storage.torch_files import Omitted, is_checkpoint, load_safely, read_torch_file, release
 
 log = logging.getLogger(__name__)
 
@@ -88,7 +90,9 @@ def read_on_all_ranks(
 
 
 def read_weights(name: str, folder: RunFolder | None, verify: bool = True) -> Weights:
-    """`name` is best, last, averaged or a path."""
+    """`name` is best, last, averaged, a path or a URL."""
+    if is_url(name):
+        return _read_file(_fetched(name), verify)
     if name not in RUN_WEIGHTS:
         return _read_file(Path(name).expanduser(), verify)
     if folder is None:
@@ -101,6 +105,22 @@ def read_weights(name: str, folder: RunFolder | None, verify: bool = True) -> We
     if name == "averaged" and not found[1]["averaged"]:
         raise UserError("weights=averaged needs a run trained with train.ema_decay. Use best or last.")
     return Weights.of_checkpoint(*found, averaged=name == "averaged")
+
+
+def _fetched(url: str) -> Path:
+    """Fetch the file or the folder, and with an index the shards that lie beside it."""
+    path, *others = fetched("weights", url)
+    if others:
+        raise UserError(f"weights={url} matches several files. Name one, or their folder.")
+    beside: list[str] = []
+    if path.name.endswith(".index.json"):
+        beside = [Path(str(name)).name for name in read_json(path).get("weight_map", {}).values()]
+    elif path.suffix == ".pt":
+        with suppress(Exception):  # it has no shards, or reading it reports the damage
+            beside = [load_safely(path, mmap=True)["shards"]["folder"]]
+    for name in dict.fromkeys(beside):
+        fetched("weights", f"{url.rpartition('/')[0]}/{name}")
+    return path
 
 
 def _read_shards(index: Path, verify: bool) -> Weights:

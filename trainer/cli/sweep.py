@@ -44,7 +44,8 @@ def run(jobs: list[Job], session: Session) -> int:
 
 
 def _is_finished(job: Job, folder: RunFolder) -> bool:
-    return job.saved == job.tree and read_json(folder.summary).get("status") == "finished"
+    """A run with a mirror is opened again, as the mirror may still lack its end."""
+    return not job.config.run.mirror and job.saved == job.tree and read_json(folder.summary).get("status") == "finished"
 
 
 def _train(job: Job, folder: RunFolder, session: Session) -> str:

@@ -33,6 +33,7 @@ EXPERIMENT = "experiment@_global_"
 _DEFAULTS = {k: v for k, v in dataclasses.asdict(Config()).items() if k not in (*GROUPS, "choices", "targets")}
 _OF_ANY_OPTIMIZER = ("freeze", "unfreeze", "layer_decay", "decay_norms_and_biases", "decay_epochs")
 _OF_ONE_KIND = ("lr", "head_lr", "groups", "weight_decay")
+_FROM_THE_START = ("train", "doctor", "verify", "find_lr")  # the commands that begin with the run's initial weights
 
 ConfigStore.instance().store(name="schema_defaults", node=_DEFAULTS)
 
@@ -122,7 +123,7 @@ def _recall(saved: Tree, experiment: str | None, settings: list[Setting]) -> Tre
             f"run.dir holds a run of experiment={was}, which cannot become experiment={experiment}. "
             "Name another run.dir."
         )
-    if any(s.key == "command" and s.value not in ("train", "doctor") for s in settings):
+    if any(s.key == "command" and s.value not in _FROM_THE_START for s in settings):
         tree["weights"] = None  # the stored key names the initial weights, not the trained ones
     return tree
 

@@ -5,6 +5,7 @@ import functools
 import hashlib
 import os
 import re
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -47,6 +48,16 @@ def named_folder(arguments: Arguments, settings: list[Setting]) -> str | None:
         folder = (run.get("dir") or None) if isinstance(run, dict) else None
     require_local("run.dir", folder)
     return None if folder is None else str(folder)
+
+
+def named_mirror(arguments: Arguments, settings: list[Setting], folder: str | None) -> str | None:
+    """Return run.mirror as the command line gives it, or for a folder without a run, as the experiment's file does."""
+    given = [setting.value for setting in settings if setting.key == "run.mirror"]
+    if not given and not (folder and RunFolder(folder).holds_run()):
+        with suppress(UserError):  # the job reports it, unless the run's config makes sense of the overrides
+            run = compose(arguments, settings).get("run")
+            given = [run.get("mirror")] if isinstance(run, dict) else []
+    return resolve({"run": {"mirror": given[-1]}})["run"]["mirror"] if given and given[-1] else None
 
 
 def job_folder(root: str | None, name: str, in_sweep: bool) -> str | None:

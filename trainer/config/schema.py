@@ -10,7 +10,7 @@ from typing import Any, Literal, TypeVar, cast
 from trainer.config.options import is_option
 from trainer.errors import UserError
 
-COMMANDS = ("train", "evaluate", "predict", "export", "preview", "estimate", "doctor")
+COMMANDS = ("train", "evaluate", "predict", "export", "preview", "estimate", "doctor", "verify", "inspect", "find_lr")
 GROUPS = ("model", "data", "task", "optimizer", "schedule")
 PREPROCESSING_KEYS = ("data.size", "data.resize", "data.interpolation", "data.mean", "data.std", "data.range")
 SPLITS = ("train", "val", "test")
@@ -50,6 +50,7 @@ class RunConfig:
     """Where the run is kept."""
 
     dir: str | None = key(None, "the run's folder; a run that is already there continues; null: a new folder in runs/")
+    mirror: str | None = key(None, "a URL that the run is copied to as it goes; an empty run.dir continues from there")
 
 
 @dataclass
@@ -265,15 +266,38 @@ class EstimateConfig:
 
 
 @dataclass
+class VerifyConfig:
+    """The settings of `command=verify`."""
+
+    steps: int = key(3, "how many steps are compared")
+
+
+@dataclass
+class InspectConfig:
+    """The settings of `command=inspect`."""
+
+    step: int | None = key(None, "the step whose samples are ranked, counted from 1 as in the log")
+
+
+@dataclass
+class FindLrConfig:
+    """The settings of `command=find_lr`."""
+
+    steps: int = key(100, "the most steps of the range test")
+    lowest: float = key(1e-7, "the rate of its first step")
+    highest: float = key(10.0, "the rate of its last step")
+
+
+@dataclass
 class Config:
     """A job's whole config. The keys of `model`, `data` and `task` depend on the option, and so have no types here."""
 
-    command: str = key("train", "train, evaluate, predict, export, preview, estimate or doctor")
+    command: str = key("train", "train, evaluate, predict, export, preview, estimate, doctor, verify, inspect or find_lr")
     seed: int = key(0, "decides the initial weights, the order of the data, augmentation and dropout")
     devices: Any = key("auto", "auto, cpu, or GPU indices such as [2,3], of which local rank i takes the i-th")
-    weights: str | None = key(None, "a file to start from; after training also best, last or averaged")
+    weights: str | None = key(None, "a file or a URL to start from; after training also best, last or averaged")
     input: str | None = key(None, "for predict: an image, a clip, a folder, a pattern, a table or a prompt")
-    output: str | None = key(None, "the file or folder that evaluate, predict, export or doctor writes")
+    output: str | None = key(None, "the file or folder that a command other than train writes")
     run: RunConfig = field(default_factory=RunConfig)
     model: dict[str, Any] = field(default_factory=dict)
     data: dict[str, Any] = field(default_factory=dict)
@@ -291,6 +315,9 @@ class Config:
     preview: PreviewConfig = field(default_factory=PreviewConfig)
     export: ExportConfig = field(default_factory=ExportConfig)
     estimate: EstimateConfig = field(default_factory=EstimateConfig)
+    verify: VerifyConfig = field(default_factory=VerifyConfig)
+    inspect: InspectConfig = field(default_factory=InspectConfig)
+    find_lr: FindLrConfig = field(default_factory=FindLrConfig)
     metrics: dict[str, Any] = key({}, "torchmetrics metrics by name, each with a _target_")
     hooks: dict[str, Any] = key({}, "hooks by name, each with a _target_")
     targets: dict[str, Any] = field(default_factory=dict)  # a custom optimizer's and schedule's targets; not a setting
@@ -353,4 +380,5 @@ def is_url(value: object) -> bool:
 
 def require_local(key: str, value: object) -> None:
     if is_url(value):
-        raise UserError(f"{key}={value} is a URL, and must be a path on this machine. Mount or copy that storage.")
+        remedy = f"To keep the run there, write run.mirror={value}." if key == "run.dir" else "Mount or copy that storage."
+        raise UserError(f"{key}={value} is a URL, and must be a path on this machine. {remedy}")

@@ -61,10 +61,14 @@ class Start:
             if first.command == "train":
                 start.failure_dir = Path(first.run.dir or start.fresh)
         except UserError:
-            # Another node may hold the saved config that makes sense of these overrides.
-            if launch.one_node:
+            # Another node or the mirror may hold the saved config that makes sense of these overrides.
+            if launch.one_node and not names_mirror(arguments):
                 raise
         return start
+
+
+def names_mirror(arguments: Arguments) -> bool:
+    return any(setting.key == "run.mirror" and setting.value for setting in arguments.jobs()[0][1])
 
 
 def new_folder() -> str:

@@ -32,6 +32,8 @@ def resolve(tree: Tree) -> Tree:
     resolved: Any = _interpolated(tree) if "${" in repr(tree) else copy.deepcopy(tree)  # OmegaConf is slow
     if isinstance(resolved.get("data"), dict):
         _resolve_paths(resolved["data"])
+    if isinstance(resolved.get("run"), dict) and resolved["run"].get("mirror"):
+        resolved["run"]["mirror"] = _absolute(resolved["run"]["mirror"]).rstrip("/")
     model = resolved.get("model")
     if isinstance(model, dict) and is_hub_model(model) and "name" in model:
         _resolve_model(model)

@@ -3,10 +3,11 @@
 import math
 import operator
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from trainer.config.options import is_built_in
-from trainer.config.schema import COMMANDS, SPLITS, Config, require, require_local
+from trainer.config.schema import COMMANDS, SPLITS, Config, RunConfig, require, require_local
 from trainer.errors import UserError, suggest
 
 _CHOICES = {
@@ -33,6 +34,7 @@ _POSITIVE = {
     *("train.clip_norm", "train.patience", "train.max_skipped_steps", "optimizer.eps"),
     *("schedule.gamma", "schedule.every_epochs", "schedule.from_epochs", "checkpoint.keep"),
     *("loader.prefetch", "distributed.bucket_mb", "log.every_steps", "log.profile_steps"),
+    *("verify.steps", "inspect.step", "find_lr.steps", "find_lr.lowest", "find_lr.highest"),
     *("distributed.shard_ranks", "estimate.ranks", "estimate.gpu_gb"),
     *("predict.top_k", "predict.tokens", "train.steps", "train.validate_every_steps", "optimizer.layer_decay"),
 }
@@ -77,10 +79,8 @@ def check(config: Config) -> None:
     for key in ("train.graph", "train.activation_checkpointing", "distributed.sync_batchnorm"):
         switch = operator.attrgetter(key)(config)
         require(switch == "auto" or type(switch) is bool, key, switch, "auto, true or false")
-    for key in ("weights", "output"):
-        require_local(key, getattr(config, key))
-    if is_built_in(config.data):
-        require_local("data.root", config.data.get("root"))
+    require_local("output", config.output)
+    check_mirror(config.run)
     _check_devices(config.devices)
     _check_combinations(config)
 
@@ -94,6 +94,18 @@ def _leaves(value: Any, key: str) -> Iterator[tuple[str, Any]]:
             yield from _leaves(item, key)
     else:
         yield key, value
+
+
+def check_mirror(run: RunConfig) -> None:
+    if not run.mirror:
+        return
+    protocol, _, path = run.mirror.rpartition("://")
+    outlives_the_job = protocol not in ("memory", "http", "https")
+    require(outlives_the_job, "run.mirror", run.mirror, "storage that can be written to, such as s3://BUCKET/NAME")
+    if run.dir and protocol in ("", "file"):
+        mirror, folder = Path(path).resolve(), Path(run.dir).resolve()
+        are_apart = not (mirror.is_relative_to(folder) or folder.is_relative_to(mirror))
+        require(are_apart, "run.mirror", run.mirror, "apart from run.dir")
 
 
 def _check_devices(devices: Any) -> None:

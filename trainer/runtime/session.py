@@ -40,7 +40,7 @@ class Session:
     worker_count: int = 0
     wants_restart: bool = False
     cleanup: ExitStack = field(default_factory=ExitStack)  # closed after each job
-    _allowed_cores: set[int] = field(default_factory=host.allowed_cores)
+    allowed_cores: set[int] = field(default_factory=host.allowed_cores)  # before any pinning
     _default_threads: int = field(default_factory=torch.get_num_threads)
 
     @classmethod
@@ -136,8 +136,8 @@ class Session:
                 host.keep_freed_memory()
             # All ranks use the same number of threads. Sums depend on it, so the replicas would otherwise drift apart.
             torch.set_num_threads(1 if config.train.invariant else min(world.all_gather_object(self._thread_share())))
-        if config.distributed.pin_cores and launch.distributed and self._allowed_cores:
-            host.pin_cores(world.device, launch, self._allowed_cores)
+        if config.distributed.pin_cores and launch.distributed and self.allowed_cores:
+            host.pin_cores(world.device, launch, self.allowed_cores)
 
     def _thread_share(self) -> int:
         launch = self.rendezvous.launch
@@ -148,9 +148,9 @@ class Session:
                 and launch.local_size > 1
                 and "OMP_NUM_THREADS" not in psutil.Process(os.getppid()).environ()
             ):
-                cores = min(len(self._allowed_cores) or 1, psutil.cpu_count(logical=False) or 1)
+                cores = min(len(self.allowed_cores) or 1, psutil.cpu_count(logical=False) or 1)
                 return max(1, cores // launch.local_size)
         return self._default_threads
 
     def own_cores(self) -> float:
-        return host.usable_cores(self._allowed_cores) / self.rendezvous.launch.local_size
+        return host.usable_cores(self.allowed_cores) / self.rendezvous.launch.local_size

@@ -1,6 +1,7 @@
 """Gets all ranks to agree on the jobs, and joins them in a Session."""
 
 import dataclasses
+import functools
 import gc
 import json
 from collections import Counter
@@ -11,7 +12,7 @@ import yaml
 
 from trainer import compat
 from trainer.config.data_sets import with_commits
-from trainer.config.jobs import Job, job_folder, job_tree, make_job, read_saved_config, resolved_tree, saved_tree
+from trainer.config.jobs import Job, job_folder, job_tree, make_job, resolved_tree, saved_tree
 from trainer.config.overrides import Arguments
 from trainer.config.schema import flatten
 from trainer.config.start import FolderMemory, Start
@@ -20,6 +21,7 @@ from trainer.launcher import Launch
 from trainer.parallel.rendezvous import Rendezvous
 from trainer.report.logs import RankLog
 from trainer.runtime.fault_replay import block_launches_if_due
+from trainer.runtime.mirrored import FindRun, find_saved_run
 from trainer.runtime.session import Session
 from trainer.watch.client import Watch
 from trainer.watch.verdict import spans
@@ -35,7 +37,8 @@ def open_session(
         [start.remembered, start.named, start.fresh],
         lambda offers: [next(filter(None, (o[0] for o in offers)), None), *offers[0][1:]],
     )
-    jobs = _agree_on_jobs(arguments, rendezvous, remembered or named, fresh)
+    find_run = functools.partial(find_saved_run, watch=watch, limits=start.limits)
+    jobs = _agree_on_jobs(arguments, rendezvous, remembered or named, fresh, find_run)
     config = jobs[0].config
     watch.configure(**dataclasses.asdict(config.watch), run_dir=config.run.dir if config.command == "train" else None)
     if config.command == "train" and launch.local_rank == 0:
@@ -54,16 +57,20 @@ def open_session(
     return jobs, session
 
 
-def _agree_on_jobs(arguments: Arguments, rendezvous: Rendezvous, root: str | None, fresh: str) -> list[Job]:
+def _agree_on_jobs(
+    arguments: Arguments, rendezvous: Rendezvous, root: str | None, fresh: str, find_run: FindRun
+) -> list[Job]:
     """Build the same jobs on all ranks. Only rank 0 reads the run's folder and resolves the interpolations."""
     jobs = []
     first = rendezvous.launch.rank == 0
     for name, settings in arguments.jobs():
         folder = job_folder(root or fresh, name, arguments.multirun)
-        saved = rendezvous.decide(read_saved_config(folder) if first else None, lambda texts: texts[0])
+        mirror, saved = rendezvous.decide(find_run(arguments, settings, folder) if first else None, lambda x: x[0])
         tree = job_tree(arguments, settings, folder, saved)
-        if root is None and tree["command"] != "train":
+        if root is None and tree["command"] != "train" and saved is None:
             tree["run"]["dir"] = None
+        if mirror:
+            tree["run"]["mirror"] = mirror
         if arguments.multirun and tree["command"] != "train":
             raise UserError(f"--multirun is for training. Run command={tree['command']} on each run.dir in turn.")
         _refuse_differences(rendezvous, {f"config key {k}": v for k, v in flatten(tree).items() if k != "run.dir"})

@@ -27,6 +27,7 @@ class RunFolder:
         self.checkpoints = self.path / "checkpoints"
         self.logs = self.path / "logs"
         self.base = self.path / "base"  # the model of another run, or of adapters, that this run began from
+        self.mirror_note = self.path / ".mirror.json"  # which run of a mirror this is
         self.damaged: set[Path] = set()  # the checkpoints that have failed their verification
         self._lock_file = self.path / ".lock"
         self._lock: int | None = None
@@ -74,7 +75,7 @@ class RunFolder:
             if self._lock_file.exists()
             else set()
         )
-        harmless = ours | {".DS_Store", "lost+found"}
+        harmless = ours | {".DS_Store", "lost+found", self.mirror_note.name}
         names = sorted(n for n in os.listdir(self.path) if n not in harmless and not n.endswith(PARTIAL))
         if names:
             raise UserError(

@@ -35,6 +35,7 @@ from trainer.training.banner import introduce, summarize
 from trainer.training.faults import StepFaults
 from trainer.training.hooks import Moment
 from trainer.training.metrics_logger import MetricsLogger
+from trainer.training.mirroring import Mirroring
 from trainer.training.resume import Resumption
 from trainer.training.setup import assemble, build_state, build_validator, plan_batches, preview_of, step_builder
 
@@ -50,14 +51,16 @@ def train(job: Job, session: Session, fetch_base: Callable[[Job], None] | None =
     Rank 0 calls `fetch_base` once the folder is locked.
     """
     assert job.folder
-    with run_start.claiming(job, job.folder, session):
-        if fetch_base:
-            session.world.on_first(partial(fetch_base, job))
-        trainer = _set_up(job, job.folder, session)
-    return trainer.run(job.folder)
+    with Mirroring(job, session) as mirroring:
+        with run_start.claiming(job, job.folder, session):
+            mirroring.claim()
+            if fetch_base:
+                session.world.on_first(partial(fetch_base, job))
+            trainer = set_up(job, job.folder, session)
+        return trainer.run(job.folder, mirroring)
 
 
-def _set_up(job: Job, folder: RunFolder, session: Session) -> "Trainer":
+def set_up(job: Job, folder: RunFolder, session: Session) -> "Trainer":
     """The checkpoint is let go on return. Its file would otherwise stay mapped, and keep its room on the disk."""
     world = session.world
     pickles = job.given.pickles() if world.rank == 0 else {}
@@ -123,7 +126,7 @@ class Trainer:
     def loaders(self) -> dict[str, Loader]:
         return self.parts.loaders
 
-    def run(self, folder: RunFolder) -> Status:
+    def run(self, folder: RunFolder, mirroring: Mirroring) -> Status:
         """Train to the end or to an agreed stop, with the run's logs open."""
         config = self.config
         world = self.world
@@ -139,8 +142,11 @@ class Trainer:
         # After a GPU fault the job runs slowly, to find the line at fault, but only until that step has passed.
         restart_after = self.session.restart_after.get(str(folder.path), math.inf)
         status: Status = "failed"
-        with StopRequest(config.train.max_minutes, world.heartbeat, self.session.embedded_since) as request:
-            self._wants_stop = lambda: request() or restart_after < self.progress.step < self.plan.last_step
+        with self._listening() as request:
+            self._wants_stop = lambda: (
+                request() or mirroring.is_lost() or restart_after < self.progress.step < self.plan.last_step
+            )
+            mirroring.follow()
             try:
                 with self._saving_if_a_reward_fails():
                     status = self._loop(folder)
@@ -151,13 +157,24 @@ class Trainer:
                 self.saver.writer.abandon()
                 self.logger.close(status, time.monotonic() - started, self.step.graphed.summary())
                 trackers.finish(world.heartbeat.tick)
-                self.session.stop_signal = request.signal_number
+                if status == "failed":
+                    mirroring.salvage()
+            mirroring.finish()
         if status == "interrupted" and self.progress.step > restart_after and world.all_agree(not request()):
             self.session.wants_restart = True
             log.info("step %d has passed this time, so the job restarts without CUDA_LAUNCH_BLOCKING", restart_after)
         if world.rank == 0:
             summarize(folder, config, ended_early=status == "finished" and self.progress.step < self.plan.last_step)
         return status
+
+    @contextmanager
+    def _listening(self) -> Iterator[StopRequest]:
+        session = self.session
+        with StopRequest(self.config.train.max_minutes, self.world.heartbeat, session.embedded_since) as request:
+            try:
+                yield request
+            finally:
+                session.stop_signal = request.signal_number
 
     @contextmanager
     def _saving_if_a_reward_fails(self) -> Iterator[None]:

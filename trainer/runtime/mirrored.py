@@ -1,0 +1,59 @@
+"""What a job takes from its mirror before it has a config: that of the run, or for a trained model the whole run."""
+
+import logging
+import os
+from collections.abc import Callable
+
+from trainer.config.jobs import named_mirror, read_saved_config
+from trainer.config.overrides import Arguments, Setting
+from trainer.config.schema import RunConfig, WatchConfig
+from trainer.config.value_checks import check_mirror
+from trainer.errors import UserError
+from trainer.mirror.client import Mirror, Unreachable
+from trainer.storage.run_folder import RunFolder
+from trainer.watch.client import Watch
+
+log = logging.getLogger(__name__)
+
+_READ_THE_RUN = ("evaluate", "predict", "export", "inspect")
+
+FindRun = Callable[[Arguments, list[Setting], str | None], tuple[str | None, str | None]]
+
+
+def find_saved_run(
+    arguments: Arguments, settings: list[Setting], folder: str | None, *, watch: Watch, limits: WatchConfig
+) -> tuple[str | None, str | None]:
+    """Return the mirror that the job names, and the config of the run in the folder or else there. For rank 0."""
+    url = named_mirror(arguments, settings, folder)
+    if folder is None or url is None:
+        return None, read_saved_config(folder)
+    if arguments.multirun:
+        url = f"{url}/{os.path.basename(folder)}"
+    check_mirror(RunConfig(folder, url))
+    run = RunFolder(folder)
+    if any(setting.key == "command" and setting.value in _READ_THE_RUN for setting in settings):
+        _refresh(run, url, Mirror(url, run, watch, limits.timeout))
+    elif not run.holds_run():  # training fetches the rest once it holds the mirror
+        with Mirror(url, run, watch, limits.timeout) as mirror:
+            return url, mirror.saved_config()
+    return url, read_saved_config(folder)
+
+
+def _refresh(run: RunFolder, url: str, mirror: Mirror) -> None:
+    try:
+        run.lock()
+    except UserError:
+        if mirror.has_whole_folder():  # a job is training in it, or it is not ours to write to
+            return
+        raise
+    try:
+        with mirror:
+            mirror.fetch()
+    except Unreachable as error:
+        if not mirror.has_whole_folder():
+            raise
+        log.warning("cannot reach run.mirror=%s (%s), so the run is read as run.dir has it", url, error.problem)
+    finally:
+        run.unlock()
+    if not run.holds_run():
+        raise UserError(f"there is no run in run.mirror={url}. Name the mirror that training wrote to.")

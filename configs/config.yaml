@@ -25,6 +25,8 @@ hydra:
         devices=[2,3]                               local rank i takes the i-th GPU
         run.dir=runs/a                              start a run there, or continue it
         run.dir=runs/a command=evaluate             also: predict, export, preview, estimate, doctor
+        experiment=mnist command=verify             prove a few steps; also: find_lr, inspect
+        run.dir=runs/a run.mirror=s3://bucket/a     keep a copy that outlives this machine
         --multirun optimizer.lr=0.1,0.01            a sweep
         --config-dir my_configs experiment=mine     your own my_configs/experiment/mine.yaml
         data=shards --help                          the keys of that option

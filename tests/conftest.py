@@ -12,6 +12,9 @@ settings.load_profile("seeded")
 # Idle threads of torch's would spin, on the core that the test beside them needs.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 os.environ["HF_UPDATE_DOWNLOAD_COUNTS"] = "0"  # or the datasets package would report each load
+for name in ("KUBERNETES_SERVICE_HOST", "JOB_COMPLETION_INDEX"):  # in a pod, a stopped run has another exit code
+    os.environ.pop(name, None)
+os.environ["TRAINER_TERMINATION_LOG"] = os.devnull
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 # The libraries make millions of objects that stay, and the collector would go through them again and again.
 gc.set_threshold(50_000)

@@ -1,7 +1,11 @@
 """The public functions. Mistakes raise `trainer.errors.UserError`, and a job that fails raises its own exception."""
 
+import importlib
+import json
 import os
 import re
+import tempfile
+import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,6 +13,7 @@ from typing import Any
 
 from torch import nn
 
+from trainer import kubernetes
 from trainer.assembly.for_inference import load_trained, read_run_weights
 from trainer.assembly.task import BoundTask
 from trainer.assembly.task_state import state_of
@@ -17,7 +22,7 @@ from trainer.cli.predict import predictions
 from trainer.config.jobs import local_jobs, named_folder
 from trainer.config.overrides import parse
 from trainer.config.start import names_mirror, new_folder
-from trainer.errors import UserError
+from trainer.errors import JobError, UserError, some
 from trainer.given import Given, are_named
 from trainer.inference import evaluate as evaluation
 from trainer.launcher import Launch
@@ -30,6 +35,7 @@ from trainer.storage.run_folder import RunFolder
 from trainer.training.trainer import train
 
 Location = str | os.PathLike[str]
+_REPORTING = {"verify": ".json", "find_lr": ".json", "inspect": ".jsonl"}  # each with the file of its results
 
 
 @dataclass(frozen=True)
@@ -37,7 +43,7 @@ class Run:
     """A run that `fit` has trained: its folder, and how it stands."""
 
     dir: Path
-    summary: dict[str, Any]  # as in summary.json
+    summary: dict[str, Any]  # as in summary.json, or the results of command=verify, find_lr or inspect
 
 
 def fit(
@@ -74,11 +80,15 @@ def fit(
     words = _listed(overrides)
     if type(ranks) is not int or ranks < 1 or (ranks > 1 and Launch.from_environment().distributed):
         raise UserError(f"ranks={ranks} must be a whole number of at least 1, and under torchrun is left out.")
+    if command := _command_in(words, given):
+        return _report(command, words, given, ranks)
     if ranks == 1:
         with borrowed_model(model), borrowed_model(state_of(task)), session_in_process(words, given) as (job, session):
             train(job, session)
             assert job.folder
             run = Run(job.folder.path, session.world.on_first(lambda: _summary(str(job.config.run.dir))))
+        if session.is_unfinished and session.rendezvous.launch.distributed and kubernetes.is_batch_pod():
+            raise SystemExit(kubernetes.pause())
         if run.summary.get("strategy", "ddp") != "ddp" and job.folder.step_files():  # the ranks trained their shards
             load_weights(model, read_weights("last", job.folder, verify=False), whole=True)
         return run
@@ -94,6 +104,46 @@ def fit(
         if name in named:
             named[name].load_state_dict(state)
     return Run(RunFolder(folder).path, _summary(folder))
+
+
+def _command_in(words: list[str], given: Given) -> str | None:
+    """Return the command that the overrides name in place of training."""
+    named = [setting.value for setting in parse(words, given).jobs()[0][1] if setting.key == "command"]
+    if not named or named[-1] == "train":
+        return None
+    if named[-1] not in _REPORTING:
+        raise UserError(f"fit cannot run command={named[-1]}. Besides training, it runs {some(_REPORTING)}.")
+    return str(named[-1])
+
+
+def _report(command: str, words: list[str], given: Given, ranks: int) -> Run:
+    """The caller's objects stay as they are. Ranks of their own hand the results over in a file."""
+    model = given.objects["model"]
+    if ranks == 1:
+        changes_objects = command == "inspect"  # the others work on copies
+        with (
+            unchanged(model if changes_objects else None),
+            unchanged(state_of(given.objects.get("task")) if changes_objects else None),
+            session_in_process(words, given) as (job, session),
+        ):
+            results = importlib.import_module(f"trainer.cli.{command}").report(job, session)
+            return Run(job.folder.path if job.folder else Path.cwd(), results)
+    arguments = parse(words, given)
+    settings = arguments.jobs()[0][1]
+    folder = RunFolder(named_folder(arguments, settings) or Path.cwd())
+    typed = [Path(setting.value) for setting in settings if setting.key == "output" and setting.value]
+    with tempfile.TemporaryDirectory(prefix="ddp-trainer-") as scratch:
+        output = typed[-1] if typed else Path(scratch if command != "find_lr" else "", command + _REPORTING[command])
+        results_file = output.with_suffix(_REPORTING[command])
+        began = time.time()
+        try:
+            launch("trainer.spawned", ranks, [*words, f"output='{output}'"], given.objects, RunFolder(scratch))
+        except JobError:
+            if not (results_file.exists() and results_file.stat().st_mtime >= began):  # verify fails with results
+                raise
+        if command == "inspect":
+            return Run(folder.path, {"samples": list(map(json.loads, results_file.read_text().splitlines()))})
+        return Run(folder.path, read_json(results_file))
 
 
 def load_model(run_dir: Location, weights: Location = "best", *, model: nn.Module | None = None) -> nn.Module:

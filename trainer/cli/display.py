@@ -7,6 +7,7 @@ from typing import Any
 
 from omegaconf import OmegaConf
 
+from trainer import kubernetes
 from trainer.config.jobs import job_tree, named_folder, read_saved_config
 from trainer.config.overrides import Arguments
 from trainer.config.validation import resolve
@@ -32,6 +33,7 @@ def show_config(arguments: Arguments) -> None:
 def show_mistake(error: UserError, launch: Launch) -> None:
     """Print the error once per node. The first rank does it, since torchrun ends the others as soon as one exits."""
     text = masked(f"error: {error}\n")
+    kubernetes.leave_message(text)
     if launch.attempt_dir:
         with suppress(OSError), open(launch.attempt_dir / "mistake", "a+") as claim:
             fcntl.flock(claim, fcntl.LOCK_EX)

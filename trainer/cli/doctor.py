@@ -3,17 +3,16 @@
 import sys
 from pathlib import Path
 
-from trainer.cli.output import check_output, writing
+from trainer.cli.output import optional_output, write_output
 from trainer.config.job import Job
-from trainer.doctor.check import Check
 from trainer.doctor.checkup import check_up
-from trainer.report.tables import aligned
+from trainer.report.checks import Check, have_passed, table_of
 from trainer.runtime.session import Session
-from trainer.storage.files import write_json
+from trainer.storage.files import to_json
 
 
 def run(job: Job, session: Session) -> int:
-    output = check_output(job, None, (".json",)) if job.config.output else None
+    output = optional_output(job, (".json",))
     rendezvous = session.rendezvous
     checks: list[Check] = []
     try:
@@ -26,17 +25,11 @@ def run(job: Job, session: Session) -> int:
     if rendezvous.launch.rank == 0:
         _publish(checks, output)
     rendezvous.decide(None)  # torchrun would end rank 0 as soon as another rank exits with a failure
-    return int(any(check.status == "fail" for check in checks))
+    return int(not have_passed(checks))
 
 
 def _publish(checks: list[Check], output: Path | None) -> None:
-    rows: list[list[str]] = []
-    for check in checks:
-        rows += [[check.status.upper(), check.name, check.detail], *([["", "", check.remedy]] if check.remedy else [])]
-    sys.stdout.write(aligned(rows) + "\n")
+    sys.stdout.write(table_of(checks) + "\n")
     sys.stdout.flush()
-    if output:
-        with writing(output):
-            output.parent.mkdir(parents=True, exist_ok=True)
-            passed = all(check.status != "fail" for check in checks)
-            write_json(output, {"passed": passed, "checks": [check._asdict() for check in checks]})
+    results = {"passed": have_passed(checks), "checks": [check._asdict() for check in checks]}
+    write_output(output, to_json(results, indent=2) + "\n")

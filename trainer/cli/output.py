@@ -9,7 +9,7 @@ from pathlib import Path
 from trainer.config.job import Job
 from trainer.config.schema import SPLITS
 from trainer.errors import UserError, some, suggest
-from trainer.storage.files import read_json
+from trainer.storage.files import read_json, replacing
 
 
 def check_output(job: Job, default_name: str | None, extensions: tuple[str, ...]) -> Path:
@@ -35,6 +35,18 @@ def check_output(job: Job, default_name: str | None, extensions: tuple[str, ...]
             raise UserError(f"output={path} is a folder. Name a file.")
         tempfile.TemporaryFile(dir=next(parent for parent in path.parents if parent.exists())).close()
     return path
+
+
+def optional_output(job: Job, extensions: tuple[str, ...]) -> Path | None:
+    return check_output(job, None, extensions) if job.config.output else None
+
+
+def write_output(path: Path | None, text: str) -> None:
+    if path:
+        with writing(path):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with replacing(path) as aside:
+                aside.write_text(text, encoding="utf-8")
 
 
 def check_output_folder(job: Job, mark: str) -> Path:

@@ -2,10 +2,14 @@
 
 import functools
 import gc
+import itertools
 import logging
 import shlex
 import signal
+import statistics
+from collections import defaultdict
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from trainer.config.job import Job
@@ -39,6 +43,7 @@ def run(jobs: list[Job], session: Session) -> int:
         world.forget_peak_memory()
         if statuses[-1] == "interrupted" or not world.all_agree(session.stop_signal is None):
             break
+    session.is_unfinished |= len(statuses) < len(jobs)
     world.on_first(lambda: _rank(jobs))
     return 1 if session.wants_restart or set(statuses) == {"diverged"} else 0
 
@@ -103,4 +108,40 @@ def _rank(jobs: list[Job]) -> None:
     root = entries[0][2].parent
     folders = ["folder", *(path.name for _, _, path in entries)]
     write_csv(root / "sweep.csv", ([*row, name] for row, name in zip(table, folders, strict=True)))
-    log.info("\n%s\n\ntable: %s\ntensorboard --logdir %s", aligned(table), root / "sweep.csv", shlex.quote(str(root)))
+    log.info("\n%s\n\ntable: %s", aligned(table), root / "sweep.csv")
+    if "seed" in jobs[0].swept:
+        _rank_over_seeds([row for _, row, _ in entries], jobs[0].swept, root / "seeds.csv")
+    log.info("tensorboard --logdir %s", shlex.quote(str(root)))
+
+
+def _rank_over_seeds(rows: list[dict[str, Any]], swept: list[str], path: Path) -> None:
+    """Give each setting the mean and the sample's standard deviation over its seeds that have finished."""
+    keys = [key for key in swept if key != "seed"]
+    groups = defaultdict(list)
+    for row in rows:
+        groups[repr([row[key] for key in keys])].append(row)
+    figures = list(dict.fromkeys(name for row in rows for name in row if name not in (*swept, "status", "step")))
+    entries = []
+    for group in groups.values():
+        finished = [row for row in group if row["status"] == "finished"]
+        spreads = [_mean_and_spread([row.get(name) for row in finished]) for name in figures]
+        best = spreads[0][0] if spreads else None
+        shortfall = 0.0 if best is None else best * (1 if figures[0].startswith("lowest") else -1)
+        # A setting that diverges on some seeds is no winner, however well it does on the others.
+        order = (len(group) - len(finished), best is None, shortfall)
+        entries.append((order, [*(group[0][key] for key in keys), f"{len(finished)} of {len(group)}"], spreads))
+    entries.sort(key=lambda entry: entry[0])
+    head = ["rank", *keys, "finished"]
+    shown: list[list[Any]] = [[*head, *figures]]
+    stored: list[list[Any]] = [[*head, *(f"{name} {part}" for name in figures for part in ("mean", "std"))]]
+    for place, (_, cells, spreads) in enumerate(entries, start=1):
+        texts = [mean if spread is None else f"{mean:.5g} ± {spread:.2g}" for mean, spread in spreads]
+        shown.append([place, *cells, *texts])
+        stored.append([place, *cells, *itertools.chain.from_iterable(spreads)])
+    write_csv(path, stored)
+    log.info("\nover the seeds:\n%s\n\ntable: %s", aligned(shown), path)
+
+
+def _mean_and_spread(values: list[Any]) -> tuple[float | None, float | None]:
+    known = [value for value in values if isinstance(value, int | float)]
+    return statistics.fmean(known) if known else None, statistics.stdev(known) if len(known) > 1 else None

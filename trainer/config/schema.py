@@ -292,7 +292,7 @@ class FindLrConfig:
 class Config:
     """A job's whole config. The keys of `model`, `data` and `task` depend on the option, and so have no types here."""
 
-    command: str = key("train", "train, evaluate, predict, export, preview, estimate, doctor, verify, inspect or find_lr")
+    command: str = key("train", f"{', '.join(COMMANDS[:-1])} or {COMMANDS[-1]}")
     seed: int = key(0, "decides the initial weights, the order of the data, augmentation and dropout")
     devices: Any = key("auto", "auto, cpu, or GPU indices such as [2,3], of which local rank i takes the i-th")
     weights: str | None = key(None, "a file or a URL to start from; after training also best, last or averaged")
@@ -380,5 +380,5 @@ def is_url(value: object) -> bool:
 
 def require_local(key: str, value: object) -> None:
     if is_url(value):
-        remedy = f"To keep the run there, write run.mirror={value}." if key == "run.dir" else "Mount or copy that storage."
+        remedy = "To keep the run there, name it in run.mirror." if key == "run.dir" else "Mount or copy that storage."
         raise UserError(f"{key}={value} is a URL, and must be a path on this machine. {remedy}")

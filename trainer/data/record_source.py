@@ -222,7 +222,8 @@ class RecordSource(BuiltInSource):
         if key != "train":
             self.review_overlap(split, self, key)
         rows = self._holdout.rows(split, len(records))
-        selection = Selection(rows, records.targets(info), functools.partial(self.sample_name, records))
+        name = functools.partial(self.sample_name, records)
+        selection = Selection(rows, records.targets(info), name, origin=records.origin)
         return self.samples(records, selection, split, info) if len(rows) else None
 
     def review_overlap(self, split: str, other: BuiltInSource, key: str) -> None:

@@ -5,6 +5,7 @@ import shutil
 import socket
 import tempfile
 from collections.abc import Callable
+from functools import partial
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -20,13 +21,15 @@ from trainer.config.job import Job
 from trainer.config.options import is_hub_model
 from trainer.device import host
 from trainer.doctor import inspection
-from trainer.doctor.check import Check
 from trainer.doctor.fast_paths import check_fast_paths
 from trainer.errors import JobError, UserError, first_line, headline, some
 from trainer.interfaces.model import give_tokenizer
+from trainer.report.checks import Check
 from trainer.runtime.session import Session
 from trainer.storage.run_folder import RunFolder
 from trainer.training.trainer import Trainer
+from trainer.trials.against_plain import AgainstPlain
+from trainer.trials.bench import Bench
 
 _NCCL_SHARED_BYTES = 32 << 20  # a rough allowance for each GPU rank
 
@@ -143,8 +146,10 @@ def _try_job(job: Job, session: Session, checks: list[Check]) -> None:
         # The fault may be this rank's alone, with the others waiting for it: only the watchdog can end them.
         raise JobError("doctor", "a step of the job failed", checks[-1].remedy or checks[-1].detail)
     checks += _on_each_machine(session, [_shared_memory(job, session, prepared[0])])
-    content = prepared[0].state.state_dict()
-    checks += session.world.on_first(lambda: _storage(job, session, content))
+    checks += session.world.on_first(partial(_storage, job, session, prepared.pop().state.state_dict()))
+    session.cleanup.close()
+    with Bench(job, session) as bench:  # command=verify begins with this, over more steps
+        checks += AgainstPlain(job, bench, steps=1).checks()
 
 
 def _data(job: Job) -> Check:
@@ -166,10 +171,7 @@ def _step(job: Job, session: Session, prepared: list[Trainer]) -> Check:
     world = session.world
     trainer = Trainer(job, session)
     prepared.append(trainer)
-    with world.slow_start():
-        result = trainer.step(
-            0, trainer.loaders["train"].read(trainer.sampler.micro_batches(0, world.rank, world.size))
-        ).result()
+    (result,) = trainer.rehearse(1)
     trainer.state.strategy.check_replicas(trainer.state.trained)
     if result.non_finite:
         return Check("one step", "fail", "the loss or gradient is not finite", "Check the data for NaN and infinity.")

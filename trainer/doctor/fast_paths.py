@@ -22,7 +22,6 @@ from trainer.assembly.data import build_source, open_split
 from trainer.config.job import Job
 from trainer.config.schema import Config, OptimizerConfig, TrainConfig
 from trainer.data.image_folder import ImageFolder
-from trainer.doctor.check import Check
 from trainer.doctor.language_paths import language_trials
 from trainer.errors import UserError, headline
 from trainer.images.dataset import Images
@@ -32,6 +31,7 @@ from trainer.loader.image_trial import try_images
 from trainer.loader.resident import ResidentLoader
 from trainer.loader.split import OpenSplit
 from trainer.models.convnet import ConvNet
+from trainer.report.checks import Check
 from trainer.runtime.session import Session
 from trainer.training.trainer import Trainer
 

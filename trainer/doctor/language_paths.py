@@ -11,12 +11,12 @@ from torch import Tensor
 
 from trainer.config.schema import Config, TrainConfig
 from trainer.device.choice import DTYPES, autocast
-from trainer.doctor.check import Check
 from trainer.interfaces.task import Setup
 from trainer.models.hub.quantization import NF4Matrix
 from trainer.parallel.sharding import Sharding
 from trainer.parallel.world import World
 from trainer.protocols import DataInfo
+from trainer.report.checks import Check
 from trainer.runtime.session import Session
 from trainer.tasks.causal_lm import CausalLM
 from trainer.tasks.language.trials import relative_error

@@ -19,6 +19,10 @@ class FileSamples(Samples, FileSplit):
     def file(self, index: int) -> File:
         return self._locate(self.row(index))
 
+    def origin(self, index: int) -> dict[str, Any]:
+        file = self.file(index)
+        return {**super().origin(index), **({} if isinstance(file, FileBytes) else {"path": str(file)})}
+
     def probe(self, index: int, size: int) -> tuple[bytes, Any]:
         target = None if self.selection.targets is None else self.target(index)
         return _beginning(self.file(index), size), target

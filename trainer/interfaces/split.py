@@ -30,6 +30,10 @@ class BuiltInSplit:
         """Return a checksum of the text that the samples are cut from, if they are."""
         return None
 
+    def origin(self, index: int) -> dict[str, Any]:
+        """Return where a sample comes from, as plain values: its `path`, or its `file`, `row` and `cells`."""
+        return {}
+
 
 class KeyedSplit(BuiltInSplit, Sized):
     """A split that knows each sample by a hash of its content."""

@@ -78,6 +78,10 @@ class Mixture(BuiltInSplit):
         number, row = self._find(index)
         return f"{list(self.sizes)[number]}: {getattr(self.parts[number], 'sample_name', str)(row)}"
 
+    def origin(self, index: int) -> dict[str, Any]:
+        number, row = self._find(index)
+        return built_in_members(self.parts[number]).origin(row)
+
 
 def _refuse_unmixable(name: str, part: Any) -> None:
     is_indexed = getattr(type(part), "__getitem__", Dataset.__getitem__) is not Dataset.__getitem__

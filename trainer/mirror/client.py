@@ -7,7 +7,7 @@ import os
 import subprocess
 import sys
 import time
-from collections.abc import Set
+from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
 
@@ -43,7 +43,7 @@ class Unreachable(UserError):
 class Mirror:
     """A job's connection to its mirror. Within a `with` block, the process that serves it is running."""
 
-    def __init__(self, url: str, folder: RunFolder, watch: Watch, timeout: float, cores: Set[int] = frozenset()) -> None:
+    def __init__(self, url: str, folder: RunFolder, watch: Watch, timeout: float, cores: Iterable[int] = ()) -> None:
         """A wait ends when nothing has moved for `timeout` seconds."""
         self._url = url
         self._folder = folder
@@ -119,7 +119,7 @@ class Mirror:
 
     def _note_problem(self, problem: str | None) -> None:
         if problem and not self._problem:
-            log.warning("cannot write to run.mirror=%s (%s). Training goes on, and so do the tries.", self._url, problem)
+            log.warning("cannot write to run.mirror=%s (%s). The job goes on, and keeps trying.", self._url, problem)
         elif self._problem and not problem:
             log.info("run.mirror=%s has caught up", self._url)
         self._problem = problem

@@ -34,7 +34,9 @@ def read_index(file: BinaryIO | Path) -> Index:
     with zipfile.ZipFile(file) as archive:
         name = next(name for name in archive.namelist() if name.endswith("/data.pkl"))
         operations = pickletools.genops(archive.read(name))
-        values = [value for code, value, _ in operations if not code.name.endswith(("PUT", "GET")) and value is not None]
+        values = [
+            value for code, value, _ in operations if not code.name.endswith(("PUT", "GET")) and value is not None
+        ]
     step = values[values.index("step") + 1]
     is_sharded = values[values.index("format") + 1] == 3
     folders = [value for value in values if isinstance(value, str) and _SHARDS.fullmatch(value)]

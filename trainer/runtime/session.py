@@ -39,6 +39,7 @@ class Session:
     embedded_since: float | None = None  # when a Python call began; the process is then the caller's
     worker_count: int = 0
     wants_restart: bool = False
+    is_unfinished: bool = False  # a run has stopped before its end
     cleanup: ExitStack = field(default_factory=ExitStack)  # closed after each job
     allowed_cores: set[int] = field(default_factory=host.allowed_cores)  # before any pinning
     _default_threads: int = field(default_factory=torch.get_num_threads)

@@ -9,6 +9,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+from trainer import kubernetes
 from trainer.errors import JobError, UserError, first_line
 from trainer.storage.files import read_json
 from trainer.storage.run_folder import RunFolder
@@ -34,6 +35,8 @@ def launch(module: str, ranks: int, words: list[str], objects: dict[str, Any], f
         command = [*launcher, f"--nproc_per_node={ranks}", "-m", "--", module, str(parcel), json.dumps([*objects])]
         command += words
         env = {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, sys.path)), "PYTHONUNBUFFERED": "1"}
+        for name in kubernetes.VARIABLES:  # the caller goes on, and decides how the pod ends
+            env.pop(name, None)
         status, stopped = _relay(command, env, mistake_file)
         mistake = mistake_file.read_text("utf-8") if status and mistake_file.exists() else None
     if mistake:

@@ -1,6 +1,7 @@
 """`python -m trainer.runtime.torchrun` is torchrun as `fit` and the launch scripts start it.
 
 After a signal it leaves the ranks time to finish their step and save. With --standalone it listens on loopback alone.
+In a Kubernetes pod, its exit code tells a pause and a mistake from a failure.
 """
 
 import os
@@ -9,9 +10,13 @@ import sys
 from typing import Any
 
 from torch.distributed import TCPStore, run
-from torch.distributed.elastic.multiprocessing import PContext
+from torch.distributed.elastic.multiprocessing import PContext, SignalException
+from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+
+from trainer import kubernetes
 
 _LOOPBACK = "127.0.0.1"
+_MISTAKE = 2  # the exit code of a rank whose config or data is wrong
 _SAVE_SECONDS = 3600  # the watchdog ends ranks that are stuck, long before
 
 
@@ -21,7 +26,20 @@ def main(words: list[str]) -> None:
         store = _store_on_loopback()
         words = [f"--master-addr={_LOOPBACK}", f"--master-port={store.port}", *words[1:]]
     PContext.close = _patient(PContext.close)  # type: ignore[method-assign]
-    run.main(words)
+    try:
+        run.main(words)
+    except (ChildFailedError, SignalException) as error:
+        if not kubernetes.is_batch_pod():
+            raise
+        sys.exit(_code_for_pod(error))
+
+
+def _code_for_pod(error: ChildFailedError | SignalException) -> int:
+    """A Job's rules go by the exit code, and torchrun's own is always 1."""
+    if isinstance(error, SignalException):
+        return kubernetes.UNFINISHED
+    codes = {failure.exitcode for failure in error.failures.values()}
+    return next((code for code in (_MISTAKE, kubernetes.UNFINISHED) if code in codes), 1)
 
 
 def _store_on_loopback() -> TCPStore:

@@ -30,6 +30,7 @@ class Selection:
     targets: Any  # indexing it with a row, or with an array of rows, gives NumPy values
     name: Callable[[int], str]  # names a row in messages and reports
     interleave: int | None = None
+    origin: Callable[[int], dict[str, Any]] | None = None  # where a row lies, and what it holds
 
 
 def parts_of_rows(rows: Selection, owners: np.ndarray) -> Selection:
@@ -37,11 +38,12 @@ def parts_of_rows(rows: Selection, owners: np.ndarray) -> Selection:
     starts = np.searchsorted(owners, rows.rows)
     counts = np.searchsorted(owners, rows.rows, "right") - starts
     chosen = np.repeat(starts - (counts.cumsum() - counts), counts) + np.arange(counts.sum())
-    return Selection(chosen, None, functools.partial(_name_of_row, rows.name, owners))
+    origin = functools.partial(_of_owner, rows.origin, owners) if rows.origin else None
+    return Selection(chosen, None, functools.partial(_of_owner, rows.name, owners), origin=origin)
 
 
-def _name_of_row(name: Callable[[int], str], owners: np.ndarray, sample: int) -> str:
-    return name(int(owners[sample]))
+def _of_owner(describe: Callable[[int], Any], owners: np.ndarray, sample: int) -> Any:
+    return describe(int(owners[sample]))
 
 
 class Samples(BuiltInSplit):
@@ -59,6 +61,9 @@ class Samples(BuiltInSplit):
 
     def sample_name(self, index: int) -> str:
         return self.selection.name(self.row(index))
+
+    def origin(self, index: int) -> dict[str, Any]:
+        return self.selection.origin(self.row(index)) if self.selection.origin else {}
 
     def target(self, index: int) -> Any:
         """Return a class as an int, and any other target as a tensor."""

@@ -36,6 +36,7 @@ from trainer.step.first_gradients import FirstGradients
 from trainer.step.host import TrainStep
 from trainer.step.mean_check import MeanCheck
 from trainer.step.memory_guard import MemoryGuard
+from trainer.step.observer import StepObserver
 from trainer.step.padding import Padding
 from trainer.step.rollouts import Rollouts
 from trainer.step.types import BatchStage, Step
@@ -57,6 +58,7 @@ class StepInputs:
     finish_batch: Callable[[Any], Any]
     sparse: set[nn.Parameter]  # the weights of embeddings that asked for sparse gradients
     gives_up: Callable[[], bool]  # whether this rank wants to stop without finishing its rollout
+    observer: StepObserver | None = None
 
 
 class StepBuilder:
@@ -131,10 +133,11 @@ class StepBuilder:
         if self._padding is None and self._needs_equal_passes(state):
             self._padding = Padding(inputs.parts, inputs.loader, inputs.first, inputs.world)
         total_steps = config.train.total_steps(state.steps_per_epoch)
+        schedule = Schedule(config.schedule, state.steps_per_epoch, total_steps)
         return TrainStep(
             state=state,
             optimizer=self._optimizer,
-            schedule=Schedule(config.schedule, state.steps_per_epoch, total_steps),
+            schedule=(inputs.observer and inputs.observer.schedule) or schedule,
             sampler=inputs.sampler,
             device_half=device_half,
             graphed=graphed,
@@ -159,6 +162,7 @@ class StepBuilder:
             mean_check=self._mean_check,
             config=inputs.config.train,
             precision=inputs.precision,
+            observer=inputs.observer,
         )
 
     def _batch_stage(self, state: TrainState) -> BatchStage | None:
@@ -231,6 +235,10 @@ class StepBuilder:
             scheduler.take_over(state.scheduler)
         state.optimizer = optimizer
         state.scheduler = scheduler
+
+    def use_sampler(self, sampler: BatchSampler) -> None:
+        """It takes effect with the next `rebuild`."""
+        self.inputs.sampler = sampler
 
     def close(self) -> None:
         self._built.close()

@@ -26,6 +26,7 @@ from trainer.state.train_state import TrainState
 from trainer.step.first_gradients import FirstGradients
 from trainer.step.mean_check import MeanCheck
 from trainer.step.memory_guard import MemoryGuard
+from trainer.step.observer import StepObserver
 from trainer.step.types import Executed, Staged, StepResult
 
 _MOST_KEPT_NUMBERS = 64
@@ -44,7 +45,9 @@ class DeviceHalf:
         mean_check: MeanCheck,
         config: TrainConfig,
         precision: str,
+        observer: StepObserver | None = None,
     ) -> None:
+        self._observer = observer
         self._state = state
         self._optimizer = optimizer
         self._strategy = state.strategy
@@ -108,6 +111,8 @@ class DeviceHalf:
 
     def _forward_and_backward(self, staged: Staged, scale: Tensor | None, last: bool) -> Outcome:
         self._world.enter("forward")
+        if self._observer:
+            self._observer.before_pass()
         batch = None if staged.batch is None else self._finish_batch(staged.batch)
         is_checked = self._mean_check.is_due and staged.samples > 0
         if is_checked:
@@ -156,9 +161,12 @@ class DeviceHalf:
         norm = self._strategy.gradient_norm(gradients or [self._zero]) / divisor
         # This is 1 if the norm or the loss is not finite and else 0, in fewer kernels than isfinite takes.
         skip = (norm * self._zero).addcmul_(stats.loss, self._zero).nan_to_num_(1.0)
+        if self._observer:
+            self._observer.before_update(state.trained, divisor)
         if self._config.clip_norm:  # clipping is a larger divisor, so the gradients are read only once
             divisor = divisor * (norm / self._config.clip_norm).clamp_(min=1.0)
-        self._optimizer.step(divisor.float(), skip.float())
+        if not (self._observer and self._observer.holds_weights):
+            self._optimizer.step(divisor.float(), skip.float())
         if buffers_before:  # a skipped step must leave no NaN in BatchNorm's statistics
             state.buffers.restore(buffers_before, only_if=skip.bool())
         if state.loss_scale:

@@ -15,13 +15,13 @@ from torch import Tensor
 from trainer.loader.base import Loaded, seed_micro_batch
 from trainer.loader.sampler import BatchSampler
 from trainer.optim.optimizer import Optimizer
-from trainer.optim.schedule import Schedule
 from trainer.parallel.blocks import Recomputing
 from trainer.parallel.world import World
 from trainer.state.train_state import TrainState
 from trainer.step.cuda_graph.graphed_step import GraphedStep
 from trainer.step.device import DeviceHalf
 from trainer.step.memory_guard import MemoryGuard
+from trainer.step.observer import RateFactors
 from trainer.step.padding import Padding
 from trainer.step.types import BatchStage, Executed, PendingStep, Prepared, PreparedStep, Staged
 
@@ -32,7 +32,7 @@ class TrainStep:
 
     state: TrainState
     optimizer: Optimizer
-    schedule: Schedule
+    schedule: RateFactors
     sampler: BatchSampler
     device_half: DeviceHalf
     graphed: GraphedStep

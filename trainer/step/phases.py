@@ -124,6 +124,11 @@ class PhasedStepBuilder(StepBuilder):
         optimizers = {lane.phase.name: lane.optimizer for lane in self._lanes if lane.optimizer}
         return PhaseOptimizers(optimizers, len(members))
 
+    def use_sampler(self, sampler: BatchSampler) -> None:
+        super().use_sampler(sampler)
+        for lane in self._lanes:
+            lane.builder.use_sampler(sampler)
+
     def scheduler(self, has_val: bool) -> None:
         """Phases take no torch scheduler."""
 

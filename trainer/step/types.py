@@ -94,6 +94,7 @@ class Graphed(Protocol):
     """What the Trainer asks of a step's CUDA graph."""
 
     replayed_steps: int
+    given_up: str | None  # why no step will be replayed
 
     def review(self) -> None:
         """Drop the graph if anything that it reads has been replaced. All ranks must call it."""

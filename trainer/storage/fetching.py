@@ -117,7 +117,9 @@ class _Copies:
             pool.shutdown(cancel_futures=True)
 
     def _unreachable(self, error: Exception) -> UserError:
-        return UserError(f"cannot fetch {self._key}={self._url} ({reason_of(error)}). Check the URL and the credentials.")
+        return UserError(
+            f"cannot fetch {self._key}={self._url} ({reason_of(error)}). Check the URL and the credentials."
+        )
 
 
 def _files_at(remote: Remote, path: str) -> dict[str, Facts]:

@@ -1,9 +1,12 @@
-"""Counts the steps that were skipped and the samples that could not be read, and ends a run that has too many."""
+"""Reports skipped steps, spikes of the loss and unreadable samples, and ends a run that has too many faults."""
 
 import itertools
 import logging
 import math
+import shlex
+from collections import deque
 
+from trainer.config.job import Job
 from trainer.errors import Diverged
 from trainer.inference.evaluator import most_unreadable, refuse_too_many_unreadable
 from trainer.loader.base import Loader
@@ -17,12 +20,15 @@ log = logging.getLogger(__name__)
 
 _ALWAYS_TOLERATED = 2  # skipped steps, however short the run
 _SHORTEST_SPAN = 1000  # of the steps that a share is taken of, so that early bad luck does not end a long run
+_SPIKE_SPAN = 100  # a loss is compared with those of so many steps before it
+_LEAST_LOSSES = 20
+_SPIKE_RATIO = 1.25
 
 
 class StepFaults:
     """Keeps its counts in the run's Progress, so that they go on after a restart."""
 
-    def __init__(self, state: TrainState, plan: BatchPlan, loader: Loader) -> None:
+    def __init__(self, job: Job, state: TrainState, plan: BatchPlan, loader: Loader) -> None:
         self._progress = state.progress
         self._world = state.strategy.world
         self._config = plan.config
@@ -30,6 +36,9 @@ class StepFaults:
         self._epoch_steps = state.steps_per_epoch
         self._epoch_size = state.steps_per_epoch * plan.sampler.batch_size
         self._loader = loader
+        self._folder = job.config.run.dir
+        self._can_inspect = state.stream is None
+        self._losses: deque[float] = deque(maxlen=_SPIKE_SPAN)
 
     def count(self, step: int, result: StepResult) -> None:
         """All ranks must call it, for each step in order. `step` is counted from 1."""
@@ -41,7 +50,24 @@ class StepFaults:
         for phase, own in result.phases:
             so_far = progress.non_finite_by_phase.get(phase.name, 0)
             progress.non_finite_by_phase[phase.name] = self._in_a_row(so_far, step, own, phase)
+        if not result.skipped:
+            self._notice_spike(step, result.loss_sum / result.weight)
         self._limit_skipped_share(step, result.non_finite or any(own.non_finite for _, own in result.phases))
+
+    def _notice_spike(self, step: int, loss: float) -> None:
+        """A spike lies far outside all recent losses. It is then one of them, and so is not reported again at once."""
+        losses = self._losses
+        if len(losses) >= _LEAST_LOSSES and loss > _SPIKE_RATIO * losses[-1]:  # most steps end at this test
+            highest = max(losses)
+            lowest = min(losses)
+            if lowest >= 0 and loss > max(_SPIKE_RATIO * highest, highest + 2 * (highest - lowest)):
+                text = "the loss of step %d is %.4g, and that of the %d steps before was at most %.4g.%s"
+                log.warning(text, step, loss, len(losses), highest, self._how_to_inspect(step))
+        losses.append(loss)
+
+    def _how_to_inspect(self, step: int) -> str:
+        words = f"command=inspect inspect.step={step} {shlex.quote(f'run.dir={self._folder}')}"
+        return f" To see its samples: python -m trainer {words}" if self._can_inspect else ""
 
     def _count_unreadable(self, step: int, count: int) -> None:
         progress = self._progress
@@ -60,7 +86,8 @@ class StepFaults:
             return 0
         of_phase = f" of phase {phase.name}" if phase else ""
         if result.non_finite:
-            log.warning("step %d%s was skipped on all ranks: its loss or gradient is not finite", step, of_phase)
+            text = "step %d%s was skipped on all ranks: its loss or gradient is not finite.%s"
+            log.warning(text, step, of_phase, self._how_to_inspect(step))
         count = so_far + result.non_finite
         updates = math.ceil(self._last_step / phase.every) if phase else self._last_step
         # A run too short to reach the limit must not pass for a success either.

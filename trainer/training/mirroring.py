@@ -52,7 +52,7 @@ class Mirroring(ExitStack):
         """Wait for the upload, and end the job as a failure if the mirror lacks anything."""
         if self._job.config.run.mirror:
             self._world.heartbeat.enter("checkpoint")
-            self._world.on_first(lambda: self._mirror and self._mirror.finish())
+            self._world.on_first(lambda: self._mirror.finish() if self._mirror else None)
 
     def salvage(self) -> None:
         """After a failure, give the last checkpoint a moment to arrive. This waits for no other rank."""

@@ -47,6 +47,7 @@ from trainer.state.progress import Progress
 from trainer.state.recurrent import RecurrentState
 from trainer.state.train_state import Facts, TrainState
 from trainer.step.builder import StepBuilder, StepInputs, own_parameters
+from trainer.step.observer import StepObserver
 from trainer.step.phases import PhasedStepBuilder
 from trainer.storage.torch_files import refuse_unloadable
 from trainer.training.batch_size_finder import largest_micro_batch
@@ -228,7 +229,13 @@ def plan_batches(parts: TrainingParts, job: Job, session: Session, resumption: R
 
 
 def step_builder(
-    parts: TrainingParts, plan: BatchPlan, recorder: Recorder, world: World, gives_up: Callable[[], bool]
+    parts: TrainingParts,
+    plan: BatchPlan,
+    recorder: Recorder,
+    world: World,
+    *,
+    gives_up: Callable[[], bool],
+    observer: StepObserver | None,
 ) -> StepBuilder:
     loader = parts.loaders["train"]
     inputs = StepInputs(
@@ -243,6 +250,7 @@ def step_builder(
         finish_batch=lambda batch: recorder.inputs(loader.finish(batch)),  # TensorBoard shows the first batch
         sparse=plan.sparse,
         gives_up=gives_up,
+        observer=observer,
     )
     if isinstance(parts.task.source, Phases):
         return PhasedStepBuilder(inputs)

@@ -27,8 +27,9 @@ from trainer.runtime.session import Session
 from trainer.runtime.stop_request import StopRequest
 from trainer.state.progress import Progress
 from trainer.step.memory_guard import PassTooLarge
+from trainer.step.observer import StepObserver
 from trainer.step.rollouts import RolloutAbandoned
-from trainer.step.types import PendingStep, Step
+from trainer.step.types import PendingStep, Step, StepResult
 from trainer.storage.run_folder import RunFolder
 from trainer.training import run_start
 from trainer.training.banner import introduce, summarize
@@ -60,12 +61,12 @@ def train(job: Job, session: Session, fetch_base: Callable[[Job], None] | None =
         return trainer.run(job.folder, mirroring)
 
 
-def set_up(job: Job, folder: RunFolder, session: Session) -> "Trainer":
+def set_up(job: Job, folder: RunFolder, session: Session, observer: StepObserver | None = None) -> "Trainer":
     """The checkpoint is let go on return. Its file would otherwise stay mapped, and keep its room on the disk."""
     world = session.world
     pickles = job.given.pickles() if world.rank == 0 else {}
     resumed = read_on_all_ranks(partial(run_start.read_resume_point, folder), world, folder)
-    trainer = Trainer(job, session, resumed)
+    trainer = Trainer(job, session, resumed, observer)
     if trainer.progress.step >= trainer.plan.last_step and not trainer.parts.scores_are_stale:
         # The run is over, so what it has stored of the caller's objects stays as it is.
         pickles = {name: content for name, content in pickles.items() if not (folder.path / name).exists()}
@@ -82,9 +83,10 @@ class Trainer:
     """
 
     saver: Saver  # only `run` has one, as the doctor builds a Trainer that has no folder
-    _wants_stop: Callable[[], bool]
 
-    def __init__(self, job: Job, session: Session, resumed: Weights | None = None) -> None:
+    def __init__(
+        self, job: Job, session: Session, resumed: Weights | None = None, observer: StepObserver | None = None
+    ) -> None:
         self.job = job
         self.session = session
         self.world = session.world
@@ -94,7 +96,9 @@ class Trainer:
         self.parts = assemble(job, session, resumption)  # the data, the model and the task, on the device
         self.plan = plan_batches(self.parts, job, session, resumption)  # the samples of each step and pass
         self.config = self.plan.config  # the job's, with each `auto` settled
-        self.builder = step_builder(self.parts, self.plan, self.recorder, self.world, self._gives_up_rollout)
+        self.builder = step_builder(
+            self.parts, self.plan, self.recorder, self.world, gives_up=self._gives_up_rollout, observer=observer
+        )
         session.cleanup.callback(self.builder.close)
         self.state, self.hooks = build_state(self.builder, self.parts, job, resumption, self.recorder)
         self.frozen_guard = FrozenGuard(self.parts.task.frozen, self.world)
@@ -102,10 +106,11 @@ class Trainer:
         self.validator = build_validator(self.parts, self.state, job, self.config)
         self.preview = None if resumption.step else preview_of(self.parts, self.config)
         self.logger = MetricsLogger(job, self.parts, self.state, self.recorder, self.plan.last_step)
-        self.faults = StepFaults(self.state, self.plan, self.loaders["train"])
+        self.faults = StepFaults(job, self.state, self.plan, self.loaders["train"])
         self.state.load_state_dict(resumption.checkpoint)
 
         self._pending: deque[PendingStep] = deque()  # launched steps whose results have not been read
+        self._wants_stop: Callable[[], bool] = lambda: False
         self._is_step_new = True  # `self.step` has not been called since it was built
         self._has_stepped = False
         self._has_validated = False
@@ -163,9 +168,38 @@ class Trainer:
         if status == "interrupted" and self.progress.step > restart_after and world.all_agree(not request()):
             self.session.wants_restart = True
             log.info("step %d has passed this time, so the job restarts without CUDA_LAUNCH_BLOCKING", restart_after)
+        self.session.is_unfinished |= status == "interrupted"
         if world.rank == 0:
             summarize(folder, config, ended_early=status == "finished" and self.progress.step < self.plan.last_step)
         return status
+
+    def rehearse(self, last_step: int) -> Iterator[StepResult]:
+        """Take the steps up to this one as `run` would, but with no log, no validation and no checkpoint."""
+        self._start_hooks()
+        batches = self._batches()
+        while self.progress.step < last_step:
+            try:
+                with self.world.slow_start():
+                    pending = self.step(self.progress.step, batches)
+                    result = pending.result()
+            except PassTooLarge as error:
+                self._shrink_passes(error)
+                batches = self._batches()
+                continue
+            self.progress.step += 1
+            self.hooks.metrics["train/lr"] = pending.lr
+            if not result.skipped:
+                self.hooks.metrics["train/loss"] = result.loss_sum / result.weight
+            yield result
+            self._after_step()
+            self._follow_freezing()
+            if self._is_at_boundary() and self.progress.step < last_step:
+                batches = self._batches()
+
+    def cut_by(self, sampler: BatchSampler) -> None:
+        """From now on, take each step in the micro-batches of this sampler. All ranks must call it."""
+        self.builder.use_sampler(sampler)
+        self._rebuild_step()
 
     @contextmanager
     def _listening(self) -> Iterator[StopRequest]:
@@ -235,14 +269,17 @@ class Trainer:
         is_rescored = self.parts.scores_are_stale and bool(progress.scores)
         if is_rescored:
             self.validator.score_best_again(folder)
-        self._call_hooks("on_start")
-        if self.parts.thawing.thaw(progress.step, self.sampler.steps_per_epoch, self.state.freezing.changed()):
-            self._follow_freezing()
+        self._start_hooks()
         if is_rescored and progress.scored_step == progress.step:
             self._validate(is_first=True, counts=False)
             self.saver.save()
         if self._is_at_boundary() and progress.scored_step < progress.step:  # it was stopped while scoring
             self._validate_and_save()
+
+    def _start_hooks(self) -> None:
+        self._call_hooks("on_start")
+        if self.parts.thawing.thaw(self.progress.step, self.sampler.steps_per_epoch, self.state.freezing.changed()):
+            self._follow_freezing()
 
     def _batches(self) -> Iterator[Loaded]:
         """Read this rank's training batches, but only up to the next validation, which needs the same workers."""
@@ -260,11 +297,14 @@ class Trainer:
             self._take_checked_step(batches)
         else:
             self._take_step(batches)
+        self._after_step()
+        if is_new:
+            self.frozen_guard.refuse_changes()
+
+    def _after_step(self) -> None:
         if self.parts.thawing.thaw(self.progress.step, self.sampler.steps_per_epoch):
             self._follow_freezing()
         self._call_hooks("after_step")
-        if is_new:
-            self.frozen_guard.refuse_changes()
 
     def _take_step(self, batches: Iterator[Loaded]) -> None:
         # A request to stop or to save travels with the gradients, so all ranks learn of it after the same step.
@@ -384,8 +424,7 @@ class Trainer:
         self._read_results()
         limits = self.plan.limits
         limits.shrink(error.tokens)
-        self.builder.inputs.sampler = limits.sampler(self.loaders["train"].split, self.config)
-        self._rebuild_step()
+        self.cut_by(limits.sampler(self.loaders["train"].split, self.config))
         self.world.release_memory()
         self.logger.record_settled()
         text = "%s. Nothing is lost: step %d is taken again, and from now on %s"

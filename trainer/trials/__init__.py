@@ -1,1 +1,1 @@
-"""Commands that take steps of the job and keep none of them: verify and find_lr."""
+"""The commands that rebuild steps of a job and keep none of them: verify, inspect and find_lr."""

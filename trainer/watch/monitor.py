@@ -14,6 +14,7 @@ from typing import Any
 
 import psutil
 
+from trainer import kubernetes
 from trainer.errors import UserError
 from trainer.storage.files import read_json, write_json
 from trainer.storage.run_folder import RunFolder
@@ -235,9 +236,12 @@ class Monitor:
         if guilty and guilty["kind"] == "exception" and not self.settings.get("embedded"):
             say(f"rank {verdict.rank}: {guilty['traceback']}")
         if verdict.kind != "input":
-            say(self._render(verdict, f"verdict ({cause})" if cause else "verdict", folder))
+            text = self._render(verdict, f"verdict ({cause})" if cause else "verdict", folder)
+            say(text)
+            kubernetes.leave_message(text)
         elif not any(rank.error and rank.error["kind"] == "input" for rank in self.examined or []):
             say(f"error: on rank {verdict.rank}: {verdict.message}")  # ranks on this node print their own
+            kubernetes.leave_message(f"error: on rank {verdict.rank}: {verdict.message}")
         if folder and not self.settings["owns_run"]:
             folder.unlock()
         if self.peers:  # the others must hear the verdict before they see these ranks go

@@ -9,11 +9,12 @@ import pytest
 from harness import ROOT, run
 
 # Each list runs from the top down, and a package may import only what comes after it.
-ABOVE = ["__init__", "spawned", "__main__", "api", "cli", "trials", "doctor", "export"]
+ABOVE = ["__init__", "spawned", "__main__", "api", "cli", "doctor", "trials", "export"]
 CORE = ["training", "inference", "step", "assembly", "runtime", "checkpoint", "state"]
 CORE += ["loader", "optim", "parallel", "device", "report", "mirror", "watch"]
 BUILT_IN = ["tasks", "models", "data", "text", "images", "audio", "splits", "formats"]
 BASE = ["interfaces", "config", "storage", "given", "migrations", "secrecy", "own_code", "launcher", "threads"]
+BASE += ["kubernetes"]
 BASE += ["deferred", "compat", "protocols", "ambient", "errors"]
 # The core and the built-in parts stand side by side, and neither imports the other.
 ORDERS = (ABOVE + CORE + BASE, ABOVE + BUILT_IN + BASE)

@@ -1,0 +1,102 @@
+"""The settings that change how a step is computed and must not change its result, each with its plain value."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from trainer.assembly.memory.needs import needs
+from trainer.assembly.strategy import as_trained
+from trainer.compat.transformers import has_extra_loss
+from trainer.config.options import is_built_in
+from trainer.config.schema import Config
+from trainer.loader.resident import ResidentLoader
+from trainer.training.trainer import Trainer
+
+CUTS = "train.micro_batch_size"
+RANKS = "the number of ranks"
+_STAND_INS = "trainer.trials.stand_ins"
+# Of a parameter's gradient. Products in TensorFloat-32 or in 16 bits round otherwise when a batch is cut otherwise.
+TOLERANCES = {"fp32": 1e-3, "tf32": 1e-2, "fp16": 2e-2, "bf16": 5e-2}
+_ADVICE = {
+    CUTS: "A sample's loss depends on the others of its pass. Return a sum and its count, or make it a WholeBatch.",
+    RANKS: "Look for code that asks for the rank, or that keeps a count of its own on each.",
+    "data.packing": "Samples may see each other. Set data.packing=false.",
+}
+
+
+@dataclass
+class Setting:
+    """One way in which the job differs from the plain one."""
+
+    name: str
+    plain: dict[str, Any] = field(default_factory=dict)  # the changes that take it out
+
+    @property
+    def advice(self) -> str:
+        keys = " ".join(f"{key}={str(value).lower()}" for key, value in self.plain.items())
+        return _ADVICE.get(self.name, f"Set {keys}.")
+
+
+@dataclass
+class Profile:
+    """What the job has turned out to do, as it is configured."""
+
+    settings: list[Setting]  # from the most basic to the most particular
+    remarks: list[str]  # what the plain job must keep, and why
+    rounding: str  # a key of TOLERANCES
+    precision: str
+    is_batchwise: bool  # its loss is taken over each micro-batch by design
+
+    @classmethod
+    def of(cls, trainer: Trainer) -> "Profile":
+        config = trainer.config
+        parts = trainer.parts
+        world = trainer.world
+        loader = trainer.loaders["train"]
+        with as_trained(parts.workload.model, config):
+            fits_whole = not parts.sharding or needs(parts.workload)[0].fits(parts.workload.hardware.room)
+        needs_ranks = {
+            "the model only fits sharded": not fits_whole,
+            "its code calls collectives": parts.calls_collectives,
+            "its data is a stream": loader.split.is_stream,
+        }
+        reasons = [why for why, holds in needs_ranks.items() if holds and world.size > 1]
+        keys = {
+            "data.packing": (False, parts.task.built_in.packs and "packing" in config.data),
+            "train.activation_checkpointing": ("auto", config.train.activation_checkpointing is True),
+            "data.workers": (0, bool(trainer.session.worker_count) and not loader.split.is_stream),
+            "loader.resident_share": (0.0, isinstance(loader, ResidentLoader)),
+            "train.channels_last": (False, config.train.channels_last and not loader.split.plain_layout),
+            "train.tuned_step": (False, parts.task.built_in.tuning is not None),
+            "train.compile": (False, config.train.compile),
+            "train.invariant": (False, config.train.invariant),
+            RANKS: (None, world.size > 1 and not reasons),
+            "distributed.strategy": ("ddp", bool(parts.sharding) and fits_whole),
+            "distributed.compress": ("none", config.distributed.compress != "none"),
+        }
+        settings = [Setting(CUTS, {CUTS: 1})]
+        settings += [Setting(key, {} if key == RANKS else {key: plain}) for key, (plain, used) in keys.items() if used]
+        remarks = [f"on all {world.size} ranks, since {reasons[0]}"] if reasons else []
+        if parts.task.built_in.on_policy:
+            remarks.append("with made-up answers and rewards")
+        return cls(settings, remarks, _rounding(trainer), parts.precision, has_extra_loss(parts.model))
+
+
+def _rounding(trainer: Trainer) -> str:
+    config = trainer.config
+    in_use = [trainer.parts.precision, config.distributed.compress]
+    if trainer.world.on_gpu and config.train.tf32:
+        in_use.append("tf32")
+    return max((kind for kind in in_use if kind in TOLERANCES), key=TOLERANCES.__getitem__)
+
+
+def comparable(config: Config) -> dict[str, Any]:
+    """Return the changes without which two ways of computing a step could not agree, whatever their merits."""
+    changes: dict[str, Any] = {"train.graph": False}  # it has a comparison of its own
+    if is_built_in(config.data) and "decode" in config.data:
+        changes["data.decode"] = "cpu"  # a GPU decodes JPEG a little otherwise, and proves that when a run starts
+    task = config.task
+    if task["_target_"].startswith("trainer.tasks.") and "sampler" in task and task.get("on_policy", True):
+        changes["task.sampler"] = f"{_STAND_INS}.answers"
+        if task.get("rewards"):
+            changes |= {"task.rewards": [f"{_STAND_INS}.checksum"], "task.reward_weights": None}
+    return changes

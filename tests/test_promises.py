@@ -4,11 +4,13 @@
 2. It gives the same on 1 and on 3 ranks, or on the 4 that hsdp needs.
 3. A stop in mid-epoch and a continuation leave the whole checkpoint the same, byte for byte.
 4. `evaluate` gives the validation scores that the run logged.
+5. `command=verify` finds no fault in it.
 
 Unless its row says otherwise, a job trains `planted.Net` on 70 samples in batches of 16, for 3 epochs of 5 steps, with
 SGD at a rate of 0.1 and a momentum of 0.9. `Job` and `Plain` describe a row's fields. `-k NAME` runs just that row.
 """
 
+import json
 from dataclasses import replace
 
 import chat_models
@@ -309,6 +311,13 @@ def test_a_run_that_depends_on_the_ranks_says_so_at_its_start(launches, row):
 def test_a_stop_in_mid_epoch_changes_no_byte(launches, row):
     unbroken, continued = (launches.folder(row, TABLE[row].ranks, stage) for stage in ("unbroken", "continued"))
     assert_same(checkpoint(continued), checkpoint(unbroken))
+
+
+@cases()
+def test_verify_finds_no_fault(launches, row):
+    results = json.loads((launches.folder(row, TABLE[row].ranks, "verified") / "verify.json").read_text())
+    assert [check for check in results["checks"] if check["status"] != "pass"] == []
+    assert {"plain", "stop"} <= {check["name"].partition(",")[0] for check in results["checks"]}
 
 
 @pytest.mark.parametrize("ranks", [1, 3, 4])

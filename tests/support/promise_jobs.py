@@ -29,7 +29,8 @@ from planted import Net, Points, rank
 import trainer
 
 # Every call costs up to a second, so each promise is checked on one number of ranks. The second promise links the two.
-STAGES = {1: ("unbroken", "evaluated"), 3: ("unbroken", "continued"), 4: ("unbroken", "continued")}
+_ON_SEVERAL = ("unbroken", "continued", "verified")
+STAGES = {1: ("unbroken", "evaluated"), 3: _ON_SEVERAL, 4: _ON_SEVERAL}
 STAGE_SECONDS, RELAUNCH_SECONDS = 90, 900
 
 SHARDS = "data=shards data.train=train-*.tar data.val=val-*.tar data.transform._target_=plain_pytorch.noting_transform"
@@ -214,6 +215,8 @@ def _run_stage(job, stage, overrides):
         scores = job.evaluate(*overrides)
         Path("run").mkdir()
         torch.save(scores, "run/scores.pt")
+    elif stage == "verified":
+        job.train(*overrides, "command=verify", "verify.steps=1", "output=run/verify.json")
     elif stage == "continued":
         job.train(*overrides, "+hooks.stop._target_=promise_jobs.Stopper")
         if rank() == 0:

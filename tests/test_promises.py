@@ -27,7 +27,19 @@ from comparing import assert_same, differences
 from harness import checkpoint, metrics, summary
 from plain_pytorch import Plain
 from planted import Net, Points
-from promise_jobs import BERT, CHATS, SHARDS, TEXTS, TORCH_SCHEDULE, Job, Launches, write_shards, write_table, writer
+from promise_jobs import (
+    BERT,
+    CHATS,
+    MIRROR,
+    SHARDS,
+    TEXTS,
+    TORCH_SCHEDULE,
+    Job,
+    Launches,
+    write_shards,
+    write_table,
+    writer,
+)
 from torch.optim import SGD, AdamW, RMSprop
 from torch.optim import lr_scheduler as schedulers
 
@@ -230,6 +242,7 @@ TABLE = {
         f"{TEXTS} data=text_tuples task=embeddings {LORA} {THREES}", language.embeddings(), files=text_tuples
     ),
     "fit": Job("", Plain(), fit={}),
+    "fit_with_a_mirror": Job(MIRROR, Plain(), fit={}),
     "fit_with_collate": Job(
         "",
         Plain(batches=lambda: plain.shuffled_batches(Points(), plain.halving_collate)),

@@ -1,5 +1,6 @@
 """A training step, or a whole command, in this process."""
 
+import gc
 import importlib
 import json
 import os
@@ -46,6 +47,7 @@ def trainer_of(objects, *overrides):
 
 
 def command(overrides):
+    gc.freeze()  # a job's collections would go through all that is imported
     with session_in_process([*map(str, overrides)], Given()) as (job, session):
         importlib.import_module(f"trainer.cli.{job.config.command}").run(job, session)
 

@@ -8,6 +8,7 @@ import gc
 import io
 import json
 import os
+import shutil
 import signal
 import sys
 import tarfile
@@ -38,6 +39,7 @@ SHARDS += " data.target=cls data.interleave=2 data.workers=0"
 BERT = "model=transformers model.name=bert data=table data.train=train.csv data.val=val.csv"
 BERT += " data.input=text data.target=label data.workers=0 optimizer.lr=0.02"
 
+MIRROR = "run.mirror=file://./mirror"  # A job with it loses its folder at the stop.
 TORCH_SCHEDULE = "schedule=custom schedule._target_=torch.optim.lr_scheduler."
 
 _FILES = "model=transformers model.name=base data.train=train.jsonl data.val=val.jsonl predict.tokens=3"
@@ -222,10 +224,19 @@ def _run_stage(job, stage, overrides):
         if rank() == 0:
             step = harness.checkpoint("run")["step"]
             assert step % STEPS_PER_EPOCH, f"the run stopped at step {step}, which is not in mid-epoch"
+        if MIRROR in job.settings:
+            _move_away("run", "lost")
         job.train(*overrides, "~hooks.stop")
         assert rank() or f"continuing from step {step}" in Path(f"{stage}.txt").read_text()
     else:
         job.train(*overrides)
+
+
+def _move_away(folder, place):
+    if rank() == 0:
+        os.rename(folder, place)
+    while not Path(place).exists():
+        time.sleep(0.005)
 
 
 def _be_a_rank(overrides, rows):
@@ -245,9 +256,8 @@ def _be_a_rank(overrides, rows):
             ):
                 _run_stage(TABLE[row], stage, overrides)
             if rank() == 0:
-                os.rename("run", stage)
-            while not Path(stage).exists():  # The next stage must not find this one's run.
-                time.sleep(0.005)
+                shutil.rmtree("mirror", ignore_errors=True)
+            _move_away("run", stage)  # The next stage must not find this one's run.
 
 
 if __name__ == "__main__":

@@ -44,10 +44,16 @@ def report(job: Job, session: Session) -> dict[str, Any]:
     return {"samples": samples}
 
 
+def _in_brief(cell: Any) -> str:
+    if isinstance(cell, list):
+        return " ".join(map(_in_brief, cell))
+    return f"[{cell['role']}] {cell.get('content')}" if isinstance(cell, dict) and "role" in cell else str(cell)
+
+
 def _shown(sample: dict[str, Any]) -> list[Any]:
     text = sample["name"]
     if "row" in sample:
-        text = f"{text.partition(': ')[0]}: {' | '.join(map(str, sample['cells'].values()))}"
+        text = f"{text.partition(': ')[0]}: {' | '.join(map(_in_brief, sample['cells'].values()))}"
     # A terminal would act on the control characters in a user's text.
     printable = "".join(letter if letter.isprintable() else " " for letter in text[: 2 * _SHOWN_CHARACTERS])
     shortened = printable if len(printable) <= _SHOWN_CHARACTERS else f"{printable[:_SHOWN_CHARACTERS]} ..."

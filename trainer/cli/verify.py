@@ -24,8 +24,11 @@ def report(job: Job, session: Session) -> dict[str, Any]:
     output = world.on_first(lambda: optional_output(job, (".json",)))
     steps = job.config.verify.steps
     with Bench(job, session) as bench:
-        log.info("taking %d steps as configured, and again plainly", steps)
-        checks = AgainstPlain(job, bench, steps).checks()
+        log.info("taking the first steps as configured, and again plainly")
+        against_plain = AgainstPlain(job, bench, steps)
+        checks = against_plain.checks()
+        if have_passed(checks):
+            checks += against_plain.checks_in_fp32()
         log.info("training a few steps, and again %sacross a stop", "with no graph and " * world.on_gpu)
         checks += AgainstItself(job, bench, steps).checks()
     is_ok = have_passed(checks)

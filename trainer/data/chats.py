@@ -272,6 +272,12 @@ class Chats(TableSource):
     def sample_name(self, records: Records, row: int) -> str:
         return row_name(*records.place(row)[:2])
 
+    def cells(self, records: Records, row: int) -> dict[str, Any]:
+        example = json.loads(records.texts(row)[0])
+        if "messages" in example:
+            return {"messages": example["messages"]}
+        return {name: part.get("messages", part) if isinstance(part, dict) else part for name, part in example.items()}
+
     def samples(self, records: Records, selection: Selection, split: str, info: DataInfo) -> Any:
         encoder = self._encoder(info)
         tokens = self._tokens(records, encoder)

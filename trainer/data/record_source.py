@@ -19,7 +19,7 @@ from trainer.errors import UserError, some
 from trainer.formats.cells import Dialect, Notes, names_in, report
 from trainer.formats.data_sets import DataSet
 from trainer.formats.media import Embedded, File, file_in
-from trainer.formats.table import read_rows
+from trainer.formats.table import is_table, read_rows
 from trainer.images.decoder import checked_size
 from trainer.interfaces.data_info import sorted_classes
 from trainer.interfaces.data_inputs import BadSample
@@ -101,6 +101,14 @@ class RecordSource(BuiltInSource):
 
     @abstractmethod
     def sample_name(self, records: Records, row: int) -> str: ...
+
+    def origin(self, records: Records, row: int) -> dict[str, Any]:
+        """Return the record's file, its row there if the file is a table, and the cells that the job reads."""
+        path, number, _ = records.place(row)
+        return {"file": str(path), **({"row": number} if is_table(path) else {}), "cells": self.cells(records, row)}
+
+    def cells(self, records: Records, row: int) -> dict[str, Any]:
+        return records.cells(row)
 
     def scan_options(self) -> Any:
         """Return the settings that `scan` depends on. The index is rebuilt when they change."""
@@ -223,7 +231,7 @@ class RecordSource(BuiltInSource):
             self.review_overlap(split, self, key)
         rows = self._holdout.rows(split, len(records))
         name = functools.partial(self.sample_name, records)
-        selection = Selection(rows, records.targets(info), name, origin=records.origin)
+        selection = Selection(rows, records.targets(info), name, origin=functools.partial(self.origin, records))
         return self.samples(records, selection, split, info) if len(rows) else None
 
     def review_overlap(self, split: str, other: BuiltInSource, key: str) -> None:

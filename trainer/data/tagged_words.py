@@ -77,6 +77,9 @@ class TaggedWords(TableSource):
         records = self.records(self.first_split())
         return DataInfo(classes=records.listed_classes() or self._tags(records))
 
+    def cells(self, records: Records, row: int) -> dict[str, Any]:
+        return {name: json.loads(text)["list"] for name, text in records.cells(row).items()}
+
     def sample_name(self, records: Records, row: int) -> str:
         return f"{row_name(*records.place(row)[:2])}: {' '.join(_entries(records, 'text 0', row))[:200]}"
 

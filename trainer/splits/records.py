@@ -18,7 +18,6 @@ import numpy as np
 from trainer.errors import UserError
 from trainer.formats.cells import Nested, Notes, tidied
 from trainer.formats.media import Embedded, File, FileBytes
-from trainer.formats.table import is_table
 from trainer.interfaces.split import KeyedSplit
 from trainer.protocols import DataInfo
 from trainer.splits.selection import Samples, Selection, match_labels, parts_of_rows
@@ -101,19 +100,18 @@ class Records:
     def texts(self, row: int) -> list[str]:
         return [self.arrays.ragged(f"text {number}").text(row) for number in range(len(self.columns.texts))]
 
-    def origin(self, row: int) -> dict[str, Any]:
-        """Return the record's file, its row there if the file is a table, and the cells that the job reads."""
-        path, number, _ = self.place(row)
+    def cells(self, row: int) -> dict[str, Any]:
         cells: dict[str, Any] = dict(zip(self.columns.texts, self.texts(row), strict=True))
         targets = self.columns.targets
         if "numbers" in self.arrays:
-            cells |= zip(targets, self.arrays["numbers"].reshape(len(self), -1)[row].tolist(), strict=True)
+            numbers = self.arrays["numbers"].reshape(len(self), -1)[row]
+            cells |= zip(targets, map(float, numbers.astype(str)), strict=True)  # or 0.8 would be 0.800000011
         elif "completions" in self.arrays:
             cells[targets[0]] = self.arrays.ragged("completions").text(row)
         elif "labels" in self.arrays:
             labels = [self.label_names[label] for label in self.arrays.ragged("labels")[row]]
             cells[targets[0] if len(targets) == 1 else "labels"] = labels[0] if self.columns.kind == "class" else labels
-        return {"file": str(path), **({"row": number} if is_table(path) else {}), "cells": cells}
+        return cells
 
     @property
     def has_media(self) -> bool:

@@ -21,8 +21,9 @@ log = logging.getLogger(__name__)
 _ALWAYS_TOLERATED = 2  # skipped steps, however short the run
 _SHORTEST_SPAN = 1000  # of the steps that a share is taken of, so that early bad luck does not end a long run
 _SPIKE_SPAN = 100  # a loss is compared with those of so many steps before it
-_LEAST_LOSSES = 20
+_ENOUGH_LOSSES = 20
 _SPIKE_RATIO = 1.25
+_EARLY_SPIKE_RATIO = 10  # a few losses say little about how much they vary
 
 
 class StepFaults:
@@ -57,12 +58,13 @@ class StepFaults:
     def _notice_spike(self, step: int, loss: float) -> None:
         """A spike lies far outside all recent losses. It is then one of them, and so is not reported again at once."""
         losses = self._losses
-        if len(losses) >= _LEAST_LOSSES and loss > _SPIKE_RATIO * losses[-1]:  # most steps end at this test
+        ratio = _SPIKE_RATIO if len(losses) >= _ENOUGH_LOSSES else _EARLY_SPIKE_RATIO
+        if losses and loss > ratio * losses[-1]:  # most steps end at this test
             highest = max(losses)
             lowest = min(losses)
-            if lowest >= 0 and loss > max(_SPIKE_RATIO * highest, highest + 2 * (highest - lowest)):
-                text = "the loss of step %d is %.4g, and that of the %d steps before was at most %.4g.%s"
-                log.warning(text, step, loss, len(losses), highest, self._how_to_inspect(step))
+            if lowest > 0 and loss > max(ratio * highest, highest + 2 * (highest - lowest)):
+                text = "the loss of step %d is %.4g, and in the steps before it was at most %.4g.%s"
+                log.warning(text, step, loss, highest, self._how_to_inspect(step))
         losses.append(loss)
 
     def _how_to_inspect(self, step: int) -> str:

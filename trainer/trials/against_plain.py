@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from trainer.config.job import Job
-from trainer.errors import JobError, UserError, headline
+from trainer.errors import JobError, UserError, first_line, headline
 from trainer.loader.sampler import BatchSampler
 from trainer.report.checks import Check
 from trainer.training.trainer import Trainer
@@ -19,7 +19,7 @@ from trainer.trials.settings import CUTS, RANKS, TOLERANCES, Profile, Setting, c
 
 _SETTLING_STEPS = 12  # fp16's loss scale may skip so many
 _NOISE_FACTOR = 3
-_NAME = "plain"
+_IN_FP32 = {"train.precision": "fp32", "train.tf32": False, "distributed.compress": "none"}
 
 
 @dataclass
@@ -37,9 +37,27 @@ class AgainstPlain:
         self._world = bench.session.world
         self._shown_steps = steps
         self._common = comparable(job.config)
+        self._name = "plain"
 
     def checks(self) -> list[Check]:
-        configured, profile = self._take_configured()
+        configured, self._profile = self._take_configured()
+        return self._judge(configured, self._profile)
+
+    def checks_in_fp32(self) -> list[Check]:
+        """Call this after `checks`. A small fault, such as a leak between samples, is lost in coarse rounding."""
+        if self._profile.rounding == "fp32":
+            return []
+        self._name = "in fp32"
+        self._common |= _IN_FP32
+        obstacle = self._profile.against_fp32
+        if not obstacle:
+            try:
+                return self.checks()
+            except UserError as error:
+                obstacle = first_line(error)
+        return [Check(self._name, "warn", f"not compared, so a fault within the tolerance would go unseen: {obstacle}")]
+
+    def _judge(self, configured: _Trial, profile: Profile) -> list[Check]:
         settings = profile.settings
         remarks = list(profile.remarks)
         status = "pass"
@@ -54,16 +72,18 @@ class AgainstPlain:
             comparison = self._compare(plain, configured)
         if not comparison.largest <= tolerance and profile.precision != "fp32":
             tolerance = max(tolerance, _NOISE_FACTOR * self._noise(settings, plain))
-        checks = comparison.as_checks(_NAME, tolerance, self._shown_steps)
+        checks = comparison.as_checks(self._name, tolerance, self._shown_steps)
         if not comparison.steps:
-            return [Check(_NAME, "fail", comparison.first_difference(tolerance), "Look at them with command=inspect.")]
+            return [
+                Check(self._name, "fail", comparison.first_difference(tolerance), "Look at them with command=inspect.")
+            ]
         if not comparison.largest <= tolerance:
             return [*checks, self._blame(settings, plain, comparison, tolerance)]
         if not any(step.found.gradient_norm for step in comparison.steps):
-            return [*checks, Check(_NAME, "warn", "every gradient is zero, so only the losses were compared")]
+            return [*checks, Check(self._name, "warn", "every gradient is zero, so only the losses were compared")]
         without = ", ".join(setting.name for setting in settings)
         detail = f"these make no difference: {without}" if without else "the job is as plain as it can be"
-        return [*checks, Check(_NAME, status, "; ".join([detail, *(f"compared {text}" for text in remarks)]))]
+        return [*checks, Check(self._name, status, "; ".join([detail, *(f"compared {text}" for text in remarks)]))]
 
     def _take_configured(self) -> tuple[_Trial, Profile]:
         with self._bench.trial() as session:
@@ -100,7 +120,7 @@ class AgainstPlain:
             try:
                 return take()
             except Exception as error:  # a model may fail on a batch of one, as one that calls squeeze() does
-                if CUTS not in names or isinstance(error, UserError | JobError):
+                if CUTS not in names or isinstance(error, JobError):
                     raise
                 return _Trial([], False, headline(error))
 
@@ -111,8 +131,10 @@ class AgainstPlain:
 
     def _noise(self, settings: list[Setting], plain: _Trial) -> float:
         """Measure what 16 bits do to this model: a deep one may round by more than the usual tolerance."""
+        if self._profile.against_fp32:
+            return 0.0
         with suppress(UserError):  # float32 may not fit
-            comparison = self._compare(self._take(settings, {"train.precision": "fp32"}), plain)
+            comparison = self._compare(self._take(settings, _IN_FP32), plain)
             return comparison.largest if comparison.steps else 0.0
         return 0.0
 
@@ -121,13 +143,13 @@ class AgainstPlain:
         again = self._compare(plain, self._take(settings))
         if not again.largest <= tolerance or not settings:
             found = (again if settings else with_all).first_difference(tolerance)
-            return does_not_repeat(_NAME, found)
+            return does_not_repeat(self._name, found)
         for place, setting in enumerate(settings, start=1):
             rest = settings[place:]
             comparison = self._compare(plain, self._take(rest)) if rest else with_all
             if not comparison.largest <= tolerance:
                 detail = f"{setting.name} changes the result: {comparison.first_difference(tolerance)}"
-                return Check(_NAME, "fail", detail, setting.advice)
+                return Check(self._name, "fail", detail, setting.advice)
         raise AssertionError("the job with all its settings differs")
 
 

@@ -18,7 +18,7 @@ _LEAST_STEPS = 20
 _SMOOTHING = 0.1  # the share of the steps that a mean is taken over
 _BLOWN_UP = 2  # times the loss at the start
 _SAFETY = 10  # at the lowest loss, training is already on the edge of diverging
-_LEAST_FALL = 2  # in standard errors of the smoothed loss
+_LEAST_FALL = 3  # in standard errors of the smoothed loss
 
 
 class _RisingRate(StepObserver):

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
+
 from trainer.assembly.memory.needs import needs
 from trainer.assembly.strategy import as_trained
 from trainer.compat.transformers import has_extra_loss
@@ -16,6 +18,8 @@ RANKS = "the number of ranks"
 _STAND_INS = "trainer.trials.stand_ins"
 # Of a parameter's gradient. Products in TensorFloat-32 or in 16 bits round otherwise when a batch is cut otherwise.
 TOLERANCES = {"fp32": 1e-3, "tf32": 1e-2, "fp16": 2e-2, "bf16": 5e-2}
+_SIXTEEN_BITS = {torch.float16: "fp16", torch.bfloat16: "bf16"}
+_FP32_MEMORY = 2.2  # times that in 16 bits, at most
 _ADVICE = {
     CUTS: "A sample's loss depends on the others of its pass. Return a sum and its count, or make it a WholeBatch.",
     RANKS: "Look for code that asks for the rank, or that keeps a count of its own on each.",
@@ -45,6 +49,7 @@ class Profile:
     rounding: str  # a key of TOLERANCES
     precision: str
     is_batchwise: bool  # its loss is taken over each micro-batch by design
+    against_fp32: str | None  # why it cannot be tried in fp32
 
     @classmethod
     def of(cls, trainer: Trainer) -> "Profile":
@@ -78,15 +83,26 @@ class Profile:
         remarks = [f"on all {world.size} ranks, since {reasons[0]}"] if reasons else []
         if parts.task.built_in.on_policy:
             remarks.append("with made-up answers and rewards")
-        return cls(settings, remarks, _rounding(trainer), parts.precision, has_extra_loss(parts.model))
+        rounding = _rounding(trainer)
+        return cls(settings, remarks, rounding, parts.precision, has_extra_loss(parts.model), _against_fp32(trainer))
 
 
 def _rounding(trainer: Trainer) -> str:
     config = trainer.config
     in_use = [trainer.parts.precision, config.distributed.compress]
+    in_use += [_SIXTEEN_BITS.get(parameter.dtype, "fp32") for parameter in trainer.parts.modules.parameters()]
     if trainer.world.on_gpu and config.train.tf32:
         in_use.append("tf32")
     return max((kind for kind in in_use if kind in TOLERANCES), key=TOLERANCES.__getitem__)
+
+
+def _against_fp32(trainer: Trainer) -> str | None:
+    if "flash" in str(trainer.config.model.get("attention")):
+        return "model.attention needs 16 bits"
+    sizes_its_passes = bool(trainer.plan.limits.tokens)  # such a job refuses what cannot fit
+    fits = sizes_its_passes or _FP32_MEMORY * trainer.world.peak_memory_bytes() < trainer.parts.workload.hardware.room
+    fits |= trainer.parts.precision == "fp32"
+    return None if trainer.world.all_agree(fits) else "it may not fit. Try a smaller train.micro_batch_size"
 
 
 def comparable(config: Config) -> dict[str, Any]:

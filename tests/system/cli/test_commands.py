@@ -307,6 +307,10 @@ def test_a_sweep_ranks_its_jobs_outlives_a_divergence_and_continues():
     ]
     assert all(float(row["val/loss"]) == summary(f"s/{row['folder']}")["val"]["loss"] for row in rows[:4])
     assert failure("s/optimizer.lr=1e+30,seed=1")["kind"] == "diverged"
+    best, _, diverged = rows_of("s/seeds.csv")
+    losses = torch.tensor([summary(f"s/optimizer.lr=0.3,seed={seed}")["val"]["loss"] for seed in (1, 2)], dtype=float)
+    assert (best["optimizer.lr"], best["finished"], diverged["finished"]) == ("0.3", "2 of 2", "0 of 2")
+    assert [float(best[f"val/loss {part}"]) for part in ("mean", "std")] == pytest.approx([losses.mean(), losses.std()])
     finished = contents("s/optimizer.lr=0.3,seed=1")
     unfinished = Path("s/optimizer.lr=0.01,seed=2")
     (unfinished / "summary.json").write_text('{"status": "running"}')

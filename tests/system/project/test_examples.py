@@ -11,7 +11,7 @@ SHORT = ["train.steps_per_epoch=10", "train.epochs=2"]
 RUNNER = f"""
 import runpy, sys
 sys.path.insert(0, {str(ROOT / "examples")!r})
-for name in ("gan", "diffusion", "simclr", "distillation", "k_fold", "detection"):
+for name in ("gan", "diffusion", "simclr", "distillation", "k_fold", "tuning", "detection"):
     short = ["train.epochs=2"] if name == "detection" else [*{SHORT}, "run.dir=runs/" + name]
     sys.argv = [name, *short, "devices=cpu"]
     runpy.run_module(name)
@@ -31,6 +31,10 @@ def test_every_example_runs():
         losses = [row["train/loss"] for row in metrics(f"runs/{name}") if "train/loss" in row]
         assert losses[-1] < losses[0]
     assert summary("runs/fold-2")["status"] == "finished"
+    trials = [summary(folder) for folder in Path("runs").glob("trial-*")]
+    assert len(trials) == 6 and all(trial["status"] == "finished" for trial in trials)
+    ended_early = sum(trial["epoch"] < 2 for trial in trials)
+    assert 0 < ended_early <= int(re.search(r"(\d) trials were pruned", output)[1])
     photos("photos", splits=[("new", 1)])
     solo("run.dir=runs/boxes", "command=predict", "input=photos", "output=boxes.jsonl").ok()
     rows = list(map(json.loads, Path("boxes.jsonl").read_text().splitlines()))

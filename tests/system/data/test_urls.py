@@ -13,7 +13,14 @@ from generated import photos
 from harness import CUSTOM, assert_same_weights, checkpoint, contents, in_turn, solo, summary
 from promise_jobs import SHARDS, write_shards
 
-IMAGES = ("data=image_folder", "data.size=16", "model=mlp", "train.batch_size=6", "train.epochs=1", "data.workers=1")
+IMAGES = (
+    "data=image_folder",
+    "data.size=16",
+    "model=cifar_resnet",
+    "train.batch_size=6",
+    "train.epochs=1",
+    "data.workers=1",
+)
 CHATS = ("experiment=sft", "model.name=base", "train.max_steps=2", "predict.tokens=2", "data.workers=0")
 
 
@@ -30,7 +37,7 @@ def test_each_kind_of_data_is_fetched_once_and_trains_as_its_local_copy(bucket):
     files = [*Path("photos").rglob("*.*"), *Path().glob("*.tar"), Path("chats.jsonl")]
     for path in files:
         bucket.put(str(path), path.read_bytes())
-    shards = [*CUSTOM[:2], *(word for word in SHARDS.split() if ".tar" not in word), "train.epochs=1"]
+    shards = [*CUSTOM[:2], *(word for word in SHARDS.split() if "*" not in word), "train.epochs=1"]
 
     def jobs(place, name):
         yield [*IMAGES, f"data.root={place}photos", f"run.dir={name}-0"]

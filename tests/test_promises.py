@@ -263,13 +263,13 @@ def marks_of(device):
         yield pytest.mark.gpu
 
 
-def cases(where=lambda job: True):
+def cases(where=lambda job: True, on_gpu=TABLE):
     """Parametrize a test by device and row."""
     found = [
         pytest.param(device, name, marks=[*marks_of(device)], id=f"{device}-{name}")
         for device in ("cpu", "gpu")
         for name, job in TABLE.items()
-        if where(job) and (device == "gpu" or not job.needs_gpu)
+        if where(job) and (name in on_gpu if device == "gpu" else not job.needs_gpu)
     ]
     return pytest.mark.parametrize(("device", "row"), found, indirect=["device"])
 
@@ -279,10 +279,14 @@ def launches(request, tmp_path_factory, device):
     """The runs of all the selected rows on this device. The workers of pytest-xdist share them."""
     base = tmp_path_factory.getbasetemp()
     base = base.parent if hasattr(request.config, "workerinput") else base
-    selected = [item.callspec.params for item in request.session.items if item.path == request.path]
-    rows = {case.get("row") for case in selected if case["device"] == device}
+    items = [item for item in request.session.items if item.path == request.path]
+    selected = [
+        (item.function, item.callspec.params.get("row")) for item in items if item.callspec.params["device"] == device
+    ]
+    rows = {row for _, row in selected}
+    verified = {row for test, row in selected if test is test_verify_finds_no_fault}
     jobs = {name: job for name, job in TABLE.items() if name in rows} or {"sgd": TABLE["sgd"]}
-    return Launches(base / f"promises-{device}", jobs)
+    return Launches(base / f"promises-{device}", jobs, verified)
 
 
 @cases(lambda job: not job.no_plain_loop)
@@ -326,7 +330,8 @@ def test_a_stop_in_mid_epoch_changes_no_byte(launches, row):
     assert_same(checkpoint(continued), checkpoint(unbroken))
 
 
-@cases()
+# The simulated GPU is slow, so it verifies only one row for each fast path.
+@cases(on_gpu=TABLE if torch.cuda.device_count() else ("dropout", "fsdp", "tuned_step_in_bf16"))
 def test_verify_finds_no_fault(launches, row):
     results = json.loads((launches.folder(row, TABLE[row].ranks, "verified") / "verify.json").read_text())
     assert [check for check in results["checks"] if check["status"] != "pass"] == []

@@ -30,8 +30,7 @@ from planted import Net, Points, rank
 import trainer
 
 # Every call costs up to a second, so each promise is checked on one number of ranks. The second promise links the two.
-_ON_SEVERAL = ("unbroken", "continued", "verified")
-STAGES = {1: ("unbroken", "evaluated"), 3: _ON_SEVERAL, 4: _ON_SEVERAL}
+STAGES = {1: ("unbroken", "evaluated"), 3: ("unbroken", "continued"), 4: ("unbroken", "continued")}
 STAGE_SECONDS, RELAUNCH_SECONDS = 90, 900
 
 SHARDS = "data=shards data.train=train-*.tar data.val=val-*.tar data.transform._target_=plain_pytorch.noting_transform"
@@ -128,8 +127,8 @@ def writer(model, rows):
 class Launches:
     """The first test that needs a launch starts it, and the others read what it has left."""
 
-    def __init__(self, root, jobs):
-        self._root, self._jobs = root, jobs
+    def __init__(self, root, jobs, verified):
+        self._root, self._jobs, self._verified = root, jobs, verified
 
     def folder(self, row, ranks, stage):
         folder = self._launched(ranks) / row / stage
@@ -157,6 +156,8 @@ class Launches:
     def _launch_all(self, folder, ranks):
         """A row that raises, crashes or hangs ends its launch, and the rows after it get a new one."""
         rows = [row for row, job in self._jobs.items() if ranks in (1, job.ranks)]
+        verified = self._verified if ranks > 1 else ()
+        stages = {row: [*STAGES[ranks], *["verified"] * (row in verified)] for row in rows}
         for row in rows:
             (folder / row).mkdir()
             with pytest.MonkeyPatch.context() as patch:
@@ -167,27 +168,27 @@ class Launches:
         try:
             while rows:
                 assert time.monotonic() < deadline, f"so many rows failed that no time was left for {rows}"
-                rows = _launch(folder, ranks, rows)
+                rows = _launch(folder, ranks, {row: stages[row] for row in rows})
         except AssertionError as error:
             return str(error)
         return ""
 
 
 def _launch(folder, ranks, rows):
-    """Return the rows that are left after one that failed."""
+    """`rows` has each row's stages. Return the rows that are left after one that failed."""
     (folder / "started").unlink(missing_ok=True)
     command = harness.torchrun_command(ranks, json.dumps(rows), module="promise_jobs")
     with harness.ForkedJob(command, env={"HF_HUB_OFFLINE": 1}, cwd=folder) as launch:
         launch.wait_for((folder / "started").exists)
         for place, row in enumerate(rows):
             try:
-                for stage in STAGES[ranks]:
+                for stage in rows[row]:
                     launch.wait_for((folder / row / stage).exists, STAGE_SECONDS)
             except AssertionError:
                 printed = "".join(path.read_text() for path in (folder / row).glob(f"{stage}.txt"))
                 message = f"{row} did not pass the stage '{stage}' on {ranks} ranks:\n{printed}{launch.output}"
                 (folder / row / "error.txt").write_text(message)
-                return rows[place + 1 :]
+                return list(rows)[place + 1 :]
         result = launch.finish().ok()
     assert harness.gpus != "simulated" or len(result.contexts) == ranks, "not every rank used a GPU"
     return []
@@ -244,9 +245,9 @@ def _be_a_rank(overrides, rows):
 
     root = Path.cwd()
     Path("started").touch()
-    for row in rows:
+    for row, stages in rows.items():
         os.chdir(root / row)
-        for stage in STAGES[int(os.environ["WORLD_SIZE"])]:
+        for stage in stages:
             gc.freeze()  # A job on a GPU starts with a collection, which would go through all that is imported.
             with (
                 open(os.devnull if rank() else f"{stage}.txt", "w", buffering=1) as printed,

@@ -44,6 +44,13 @@ class OwnGenerator(planted.Net):
         return super().forward(inputs * random.SystemRandom().uniform(0.5, 1.5))
 
 
+class FunctionalDropout(planted.Net):
+    """This one is no fault, and must not hide one."""
+
+    def forward(self, inputs):
+        return super().forward(torch.nn.functional.dropout(inputs, 0.2, self.training))
+
+
 class Alternating(torch.nn.Linear):
     """Its second call, as in recomputing, is not its first."""
 

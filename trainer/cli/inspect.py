@@ -1,7 +1,6 @@
 """command=inspect: the samples of one step, ranked by their loss."""
 
 import logging
-import textwrap
 from typing import Any
 
 from trainer.assembly.privacy import keep_as_private, sources_in
@@ -16,7 +15,8 @@ from trainer.trials.samples import ranked_samples
 log = logging.getLogger(__name__)
 
 _SHOWN_SAMPLES = 20
-_SHOWN_CHARACTERS = 160
+_SHOWN_CHARACTERS = 200
+_OF_LOSS = "its loss is "
 
 
 def run(job: Job, session: Session) -> int:
@@ -54,8 +54,11 @@ def _shown(sample: dict[str, Any]) -> list[Any]:
     text = sample["name"]
     if "row" in sample:
         text = f"{text.partition(': ')[0]}: {' | '.join(map(_in_brief, sample['cells'].values()))}"
+    is_unreadable = not sample.get("problem", _OF_LOSS).startswith(_OF_LOSS)
+    if is_unreadable:
+        text = sample["problem"]
     # A terminal would act on the control characters in a user's text.
     printable = "".join(letter if letter.isprintable() else " " for letter in text[: 2 * _SHOWN_CHARACTERS])
     shortened = printable if len(printable) <= _SHOWN_CHARACTERS else f"{printable[:_SHOWN_CHARACTERS]} ..."
-    problem = textwrap.shorten(sample.get("problem", ""), 60).removeprefix("its loss is ")
+    problem = "unreadable" if is_unreadable else sample.get("problem", "").removeprefix(_OF_LOSS)
     return [problem or sample["loss"], sample["index"], shortened]

@@ -100,9 +100,10 @@ def check_mirror(run: RunConfig) -> None:
     if not run.mirror:
         return
     protocol, _, path = run.mirror.rpartition("://")
+    require(bool(protocol), "run.mirror", run.mirror, "a URL, such as s3://BUCKET/NAME or file:///FOLDER")
     outlives_the_job = protocol not in ("memory", "http", "https")
     require(outlives_the_job, "run.mirror", run.mirror, "storage that can be written to, such as s3://BUCKET/NAME")
-    if run.dir and protocol in ("", "file"):
+    if run.dir and protocol == "file":
         mirror, folder = Path(path).resolve(), Path(run.dir).resolve()
         are_apart = not (mirror.is_relative_to(folder) or folder.is_relative_to(mirror))
         require(are_apart, "run.mirror", run.mirror, "apart from run.dir")

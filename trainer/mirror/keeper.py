@@ -5,6 +5,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
+import yaml
+
 from trainer.errors import UserError, some
 from trainer.mirror.contents import CONFIG, newest_step
 from trainer.mirror.download import download_run
@@ -16,7 +18,7 @@ from trainer.storage.run_folder import RunFolder
 
 
 class Keeper:
-    """The folder's note names its run, the last job that uploaded from it, and the files that this job has sent."""
+    """The folder's note names its run, its last step in common with the mirror, and what its last job has sent."""
 
     def __init__(self, url: str, folder: RunFolder, tick: Callable[[], None]) -> None:
         self._url = url
@@ -49,7 +51,20 @@ class Keeper:
                 f"run.mirror={self._url} holds another run than run.dir={self._folder.path}. Name another mirror, or "
                 "an empty run.dir to continue the mirror's run."
             )
+        if found and self._have_parted(found):
+            raise UserError(
+                f"since step {self._note['step']}, run.dir={self._folder.path} and run.mirror={self._url} have each "
+                f"been trained on with other settings, to steps {newest_step(self._folder)} and {found['step']}. Name "
+                "another mirror for the folder's run, or an empty run.dir for the mirror's."
+            )
         return found
+
+    def _have_parted(self, found: dict[str, Any]) -> bool:
+        """With the same settings, the one that is behind has only steps that the other has taken too."""
+        common = self._note.get("step")
+        if common is None or not self._folder.holds_run() or min(found["step"], newest_step(self._folder)) <= common:
+            return False
+        return _settings(self._remote.read(CONFIG) or b"{}") != _settings((self._folder.path / CONFIG).read_bytes())
 
     def _holds_run(self) -> bool:
         return bool(self._remote.files.exists(self._remote.path(CONFIG)))
@@ -80,7 +95,7 @@ class Keeper:
         names = download_run(self._remote, self._folder)
         if self._uploader:
             self._uploader.sent = stamps_in(self._folder, names)
-        self._write_note(run=found["run"])
+        self._write_note(run=found["run"], step=newest_step(self._folder))
         return newest_step(self._folder)
 
     def upload(self) -> int:
@@ -93,11 +108,15 @@ class Keeper:
             raise OSError(f"it has step {step} from another folder, which is further than this job has come")
         facts = {"run": self.lease.facts["run"], "job": self.lease.job}
         if self._note.get("job") != self.lease.job:  # or the next job would take a half-filled mirror for another's
-            self._write_note(**facts)
+            self._write_note(**facts, step=step)
         self._uploader.send()
-        self._write_note(**facts, sent=self._uploader.sent)
+        self._write_note(**facts, step=self.lease.facts["step"], sent=self._uploader.sent)
         return self.lease.facts["step"]
 
     def _write_note(self, **note: Any) -> None:
         self._note = note
         write_json(self._folder.mirror_note, note)
+
+
+def _settings(config: bytes) -> dict[str, Any]:
+    return {key: value for key, value in yaml.safe_load(config).items() if key not in ("run", "devices")}

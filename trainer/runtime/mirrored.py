@@ -35,8 +35,20 @@ def find_saved_run(
         _refresh(run, url, Mirror(url, run, watch, limits.timeout))
     elif not run.holds_run():  # training fetches the rest once it holds the mirror
         with Mirror(url, run, watch, limits.timeout) as mirror:
-            return url, mirror.saved_config()
+            saved = mirror.saved_config()
+        if saved is None and not _names_a_job(arguments, settings):
+            raise UserError(
+                f"there is no run in run.mirror={url}. Check the URL, or to start a run name its job, as in "
+                "experiment=mnist."
+            )
+        return url, saved
     return url, read_saved_config(folder)
+
+
+def _names_a_job(arguments: Arguments, settings: list[Setting]) -> bool:
+    """Or a slip in the URL of a run would start the default job there."""
+    has_own_config = arguments.config_path or arguments.config_name != "config"
+    return bool(has_own_config) or any(each.key.split(".")[0] in ("experiment", "model", "data") for each in settings)
 
 
 def _refresh(run: RunFolder, url: str, mirror: Mirror) -> None:

@@ -1,6 +1,7 @@
 """Storage that a URL names, reached through fsspec. A bucket has no rename, link or lock, so only whole files move."""
 
 import posixpath
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ from trainer.storage.files import PARTIAL, open_large, replacing
 
 _BLOCK_BYTES = 16 << 20
 _PACKAGES = {"s3": "s3fs", "gs": "gcsfs", "gcs": "gcsfs", "az": "adlfs", "abfs": "adlfs", "http": "aiohttp"}
+_OBJECT_STORES = ("s3", "s3a", "gs", "gcs", "az", "abfs")
 _PACKAGES["https"] = _PACKAGES["http"]
 
 Facts = dict[str, Any]  # what fsspec says of a file
@@ -23,6 +25,10 @@ class Remote:
         import fsspec
 
         protocol = url.partition("://")[0]
+        if protocol in _OBJECT_STORES and re.match(
+            r"\w+://[^/:]*:.*@", url
+        ):  # their errors would quote it, as a bucket's name
+            raise UserError(f"{key} has a password in its URL. Give credentials in the store's environment variables.")
         try:
             # An instance or a listing that fsspec has kept would be stale, and does not survive a fork.
             self.files, self.root = fsspec.url_to_fs(url, skip_instance_cache=True, use_listings_cache=False)

@@ -13,6 +13,7 @@ from trainer.loader.sampler import BatchSampler
 from trainer.report.checks import Check
 from trainer.training.trainer import Trainer
 from trainer.trials.bench import Bench
+from trainer.trials.calm import without_functional_dropout
 from trainer.trials.comparison import Comparison
 from trainer.trials.recording import Recording, StepRecord
 from trainer.trials.settings import CUTS, RANKS, TOLERANCES, Profile, Setting, comparable
@@ -40,8 +41,9 @@ class AgainstPlain:
         self._name = "plain"
 
     def checks(self) -> list[Check]:
-        configured, self._profile = self._take_configured()
-        return self._judge(configured, self._profile)
+        with without_functional_dropout():
+            configured, self._profile = self._take_configured()
+            return self._judge(configured, self._profile)
 
     def checks_in_fp32(self) -> list[Check]:
         """Call this after `checks`. A small fault, such as a leak between samples, is lost in coarse rounding."""
@@ -65,8 +67,8 @@ class AgainstPlain:
         comparison = self._compare(plain, configured)
         tolerance = TOLERANCES[profile.rounding]
         if not comparison.largest <= tolerance and (reason := _why_cuts_matter(plain, configured, profile)):
-            status = "warn" if plain.problem else status
-            remarks.append(f"in the job's own micro-batches, since {reason}")
+            status = "warn"
+            remarks.append(f"in the job's own micro-batches, since {reason}, so a loss that depends on them is missed")
             settings = settings[1:]
             plain = self._take(settings)
             comparison = self._compare(plain, configured)
@@ -164,5 +166,5 @@ def _why_cuts_matter(plain: _Trial, configured: _Trial, profile: Profile) -> str
 
 
 def does_not_repeat(name: str, difference: str) -> Check:
-    advice = "Look for a generator that is not torch's, NumPy's or Python's own, or for state in a global variable."
+    advice = "Look for a generator of your own, such as random.Random(), or for state in a global variable."
     return Check(name, "fail", f"the same job does not repeat its result: {difference}", advice)

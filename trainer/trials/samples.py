@@ -22,7 +22,7 @@ from trainer.state.attributes import Attributes
 from trainer.state.identity import Identity
 from trainer.training.resume import Resumption
 from trainer.training.setup import TrainingParts, assemble
-from trainer.trials.calm import calm
+from trainer.trials.calm import calm, without_functional_dropout
 
 
 def ranked_samples(job: Job, session: Session, step: int) -> tuple[list[dict[str, Any]], str]:
@@ -34,7 +34,8 @@ def ranked_samples(job: Job, session: Session, step: int) -> tuple[list[dict[str
     own = micro_batches if parts.equal_passes else micro_batches[world.rank :: world.size]
     obstacle = _why_no_loss(parts)
     calm(parts.modules)
-    rows = [_row_of(parts, loaded, world, obstacle is None) for loaded in parts.loaders["train"].read(own)]
+    with without_functional_dropout():
+        rows = [_row_of(parts, loaded, world, obstacle is None) for loaded in parts.loaders["train"].read(own)]
     if not parts.equal_passes:
         rows = [row for part in world.all_gather_object(rows) for row in part]
     rows.sort(key=lambda row: ("problem" not in row, -(row["loss"] or 0), row["index"]))

@@ -127,7 +127,7 @@ def test_a_stop_waits_for_the_upload_and_other_ranks_go_on_from_it(bucket):
 
 
 def test_the_other_commands_read_a_mirror_and_no_file_holds_a_credential(bucket):
-    solo("train.max_steps=3", bucket.mirror, "run.dir=a").ok()
+    solo("experiment=linear", "train.max_steps=3", bucket.mirror, "run.dir=a").ok()
     Path("a/private.csv").write_text("not the run's")
     solo("train.max_steps=4", "run.dir=a").ok()
     before = bucket.contents()
@@ -153,6 +153,7 @@ def test_a_second_job_is_refused_and_so_is_another_run_or_place(bucket):
     solo("run.dir=other", "train.epochs=3", bucket.mirror).refused("holds another run")
     shutil.copytree("a", "copy")
     solo("run.dir=copy", "train.epochs=41").refused("a copy would overwrite")
+    solo(f"{bucket.mirror}b", "run.dir=c").refused("there is no run in")
     solo(*JOB, f"run.mirror={bucket.url}", "run.dir=c").refused("something other than a mirror")
     assert bucket.contents() == before
 

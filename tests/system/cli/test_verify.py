@@ -37,9 +37,10 @@ def findings(file="verify.json", status="fail"):
         ),
         (["data.train._target_=subtle.WorkersPoints", "data.workers=1"], "data.workers changes the result"),
         ([*TASK, "+model.dropout=0.3", "+model.norm=true"], "train.micro_batch_size changes the result"),
+        ([*TASK, "model._target_=subtle.FunctionalDropout"], "train.micro_batch_size changes the result"),
         ([*TASK, "train.precision=bf16"], "train.micro_batch_size changes the result"),
     ],
-    ids=["loss", "state", "generator", "recomputing", "workers", "loss-beside-dropout", "loss-in-bf16"],
+    ids=["loss", "state", "generator", "recomputing", "workers", "with-dropout", "with-F.dropout", "in-bf16"],
 )
 def test_a_planted_fault_is_named(overrides, words):
     here(*CUSTOM, *overrides, *VERIFY)

@@ -10,16 +10,6 @@ spec:
   selector:
     batch.kubernetes.io/job-name: trainer
 ---
-apiVersion: v1
-kind: PersistentVolumeClaim
-metadata:
-  name: trainer
-spec:
-  accessModes: [ReadWriteMany]  # all pods of a sharded run write to its folder
-  resources:
-    requests:
-      storage: 200Gi  # change: room for the data, the caches and a few checkpoints
----
 apiVersion: batch/v1
 kind: Job
 metadata:
@@ -72,6 +62,6 @@ spec:
             - {name: shared-memory, mountPath: /dev/shm}
       volumes:
         - name: work
-          persistentVolumeClaim: {claimName: trainer}
+          persistentVolumeClaim: {claimName: trainer}  # see kubernetes-volume.yaml
         - name: shared-memory  # a container has 64 MB, which is too little for NCCL and the loader's workers
           emptyDir: {medium: Memory}

@@ -12,11 +12,12 @@ from contextlib import suppress
 from types import FrameType
 from typing import NoReturn
 
+from trainer import kubernetes
 from trainer.cli.display import show_config, show_mistake
 from trainer.cli.help import let_hydra_answer
 from trainer.config.overrides import parse
 from trainer.config.start import Start
-from trainer.errors import Cancelled, UserError, some
+from trainer.errors import Cancelled, OutOfReach, UserError, some
 from trainer.given import Given
 from trainer.launcher import Launch
 from trainer.watch.client import Watch, die_with_parent
@@ -69,7 +70,8 @@ def main(given: Given | None = None, on_mistake: Callable[[UserError], None] | N
         if watch:
             signal.signal(signal.SIGTERM, signal.SIG_IGN)
             watch.report(error)
-        _leave(2 if isinstance(error, UserError) else 1)
+        may_pass = isinstance(error, OutOfReach) and kubernetes.is_batch_pod()  # a Job gives up at once after a 2
+        _leave(2 if isinstance(error, UserError) and not may_pass else 1)
 
 
 def _cancel_on_signals(watch: Watch) -> None:

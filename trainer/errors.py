@@ -15,6 +15,10 @@ class UserError(Exception):
     """A mistake in a config, a path or the data: shown as one short message, with no traceback."""
 
 
+class OutOfReach(UserError):
+    """A store that a URL names has not answered, or has answered with an error. That may pass."""
+
+
 class JobError(Exception):
     """A failure with a known cause, which the verdict repeats as given. `rank` is the rank at fault, if any."""
 

@@ -97,6 +97,11 @@ def restored(text: str) -> str:
     return _PLACEHOLDER.sub(lambda found: os.environ[found[1]], text)
 
 
+def with_stars_for_unset(text: str) -> str:
+    """Undo `stored` as far as the variables are set."""
+    return _PLACEHOLDER.sub(lambda found: found[0] if found[1] in os.environ else "***", text)
+
+
 def masked(text: str) -> str:
     """Return a message with stars in place of its secrets."""
     for secret in sorted({*_seen, *secret_variables()}, key=len, reverse=True):

@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from trainer.errors import UserError
@@ -31,4 +32,5 @@ class Features:
         """No clip is cut. A batch with a long one is only for generating, which goes through it window by window."""
         fits = self._most_frames and not any(map(self.is_long, waves))
         options = {"padding": "max_length" if fits else "longest", "truncation": False, "return_attention_mask": True}
-        return dict(self._extractor(waves, sampling_rate=self.rate, return_tensors="pt", **options))
+        with torch.autocast("cpu", enabled=False):  # predicting calls this within the model's precision
+            return dict(self._extractor(waves, sampling_rate=self.rate, return_tensors="pt", **options))

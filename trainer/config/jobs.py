@@ -18,11 +18,12 @@ from trainer.config.job import Job
 from trainer.config.options import is_hub_model
 from trainer.config.overrides import Arguments, Setting
 from trainer.config.relocation import relocated
-from trainer.config.schema import GROUPS, flatten, require_local
+from trainer.config.schema import GROUPS, flatten, is_url, require_local
 from trainer.config.validation import resolve, to_config
 from trainer.errors import UserError, first_line
 from trainer.given import REWARDS, TARGET, Given
 from trainer.migrations import migrated_config
+from trainer.secrecy import with_stars_for_unset
 from trainer.storage.files import open_text, read_json
 from trainer.storage.run_folder import RunFolder
 
@@ -103,6 +104,8 @@ def job_tree(arguments: Arguments, settings: list[Setting], folder: str | None, 
     if saved and isinstance(model, dict) and is_hub_model(model):
         named = os.path.abspath(os.path.expanduser(str(model.get("name"))))
         model["name"] = named if named == saved["model"].get("name") else model.get("name")
+    if saved and is_url(saved.get("weights")) and tree.get("weights") == saved["weights"]:
+        tree["weights"] = with_stars_for_unset(tree["weights"])  # a run that has begun needs no signature for them
     if isinstance(tree["run"], dict):
         tree["run"]["dir"] = folder and str(RunFolder(folder).path)
     return tree

@@ -19,6 +19,7 @@ from trainer.config.options import is_built_in, is_hub_model, is_option
 from trainer.config.schema import SPLITS, Config, flatten, is_url, named_sets
 from trainer.config.value_checks import check
 from trainer.errors import UserError, first_line, suggest
+from trainer.secrecy import OWN_PREFIX
 
 # The schema cannot type these, as they may be auto. A value from the environment is a text, and must be converted.
 _AUTO_OR: dict[str, dict[str, Any]] = {
@@ -70,6 +71,10 @@ def _interpolated(tree: Tree) -> Any:
     try:
         return OmegaConf.to_container(OmegaConf.create(with_variables_kept(tree)), resolve=True)
     except OmegaConfBaseException as error:
+        if OWN_PREFIX in first_line(error):
+            raise UserError(
+                f"{error.full_key} has a secret, which no run stores. Give the key again."
+            ) from None
         raise UserError(f"cannot resolve {error.full_key}: {first_line(error)}. Check its ${{...}}.") from None
 
 

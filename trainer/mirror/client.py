@@ -11,7 +11,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
 
-from trainer.errors import JobError, UserError
+from trainer.errors import JobError, OutOfReach, UserError
 from trainer.mirror.contents import newest_step
 from trainer.storage.files import read_json
 from trainer.storage.run_folder import RunFolder
@@ -25,7 +25,7 @@ _START_SECONDS = 20  # a stalled network must not keep a run that has its folder
 _BEHIND_SAVES = 3
 
 
-class Unreachable(UserError):
+class Unreachable(OutOfReach):
     """The mirror has not answered, or has answered with an error."""
 
     def __init__(self, url: str, problem: str) -> None:

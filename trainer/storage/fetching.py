@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 from braceexpand import braceexpand
 from filelock import FileLock
 
-from trainer.errors import UserError
+from trainer.errors import OutOfReach, UserError
 from trainer.protocols import report_progress
 from trainer.secrecy import masked
 from trainer.storage.arrays import CacheDir, cache_folder
@@ -116,8 +116,8 @@ class _Copies:
         finally:
             pool.shutdown(cancel_futures=True)
 
-    def _unreachable(self, error: Exception) -> UserError:
-        return UserError(
+    def _unreachable(self, error: Exception) -> OutOfReach:
+        return OutOfReach(
             f"cannot fetch {self._key}={self._url} ({reason_of(error)}). Check the URL and the credentials."
         )
 

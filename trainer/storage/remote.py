@@ -25,9 +25,8 @@ class Remote:
         import fsspec
 
         protocol = url.partition("://")[0]
-        if protocol in _OBJECT_STORES and re.match(
-            r"\w+://[^/:]*:.*@", url
-        ):  # their errors would quote it, as a bucket's name
+        # Their errors would quote the password, as part of a bucket's name.
+        if protocol in _OBJECT_STORES and re.match(r"\w+://[^/:]*:.*@", url):
             raise UserError(f"{key} has a password in its URL. Give credentials in the store's environment variables.")
         try:
             # An instance or a listing that fsspec has kept would be stale, and does not survive a fork.

@@ -14,7 +14,7 @@ from trainer.checkpoint.weights import Weights
 from trainer.config.environment import without_secrets
 from trainer.config.job import Job
 from trainer.config.relocation import counterpart, relocated
-from trainer.config.schema import PREPROCESSING_KEYS, Config, flatten
+from trainer.config.schema import PREPROCESSING_KEYS, Config, flatten, is_url
 from trainer.errors import UserError, some
 from trainer.parallel.world import World
 from trainer.runtime.session import Session
@@ -174,6 +174,8 @@ def _has_only_moved(key: str, new: Any, before: dict[str, Any], job: Job, checkp
     if key == "model.name" and has_fingerprint:  # the fingerprint decides, once the weights are read
         return True
     old = before.get(key, _ABSENT)
+    if key == "weights" and is_url(old) and "${" in old:  # a signed URL expires, and is signed anew
+        return old.partition("?")[0] == str(new).partition("?")[0]
     return os.path.isabs(str(old)) and counterpart(old, before["run.dir"], str(job.config.run.dir)) == new
 
 

@@ -95,6 +95,7 @@ def test_the_logged_rate_predict_and_the_exports_pipeline_agree(more):
         (row["audio"], text.lstrip("'")) for row, text in zip(rows, expected, strict=True)
     ]
     assert "damaged" in bad["error"]
+    assert all("output" in row for row in trainer.predict("a", "v.jsonl", overrides=["train.precision=bf16"]))
 
 
 def test_the_rate_is_over_all_words_in_lower_case_and_without_punctuation():

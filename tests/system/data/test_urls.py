@@ -71,10 +71,12 @@ def test_weights_come_from_a_bucket_sharded_or_not_and_from_the_web_without_thei
         web = f"http://127.0.0.1:{server.server_port}/b/checkpoints/last.pt?token=made-up-token-1234"
         held = (*CUSTOM, "optimizer.lr=0", "train.max_steps=1")
         jobs = [f"weights={bucket.url}/a/checkpoints/last.pt", "run.dir=c"], [f"weights='{web}'", "run.dir=d"]
-        result = in_turn(2, *([*held, *job] for job in jobs))
+        signed_anew = f"weights='{web}5&expires=2'"
+        further = ["run.dir=d", "train.max_steps=2"], ["run.dir=d", "train.max_steps=3", signed_anew]
+        result = in_turn(2, *([*held, *job] for job in jobs), *further)
         server.shutdown()
     result.ok()
     assert_same_weights("a", "c"), assert_same_weights("b", "d")
-    assert checkpoint("c")["step"] == 1 and "made-up-token" not in result.output
+    assert checkpoint("d")["step"] == 3 and "made-up-token" not in result.output
     leaks = [path for path, content in contents(".").items() if b"made-up-token" in content]
     assert leaks == [Path("jobs.json")]

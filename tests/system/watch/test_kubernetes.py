@@ -7,10 +7,11 @@ from pathlib import Path
 import kubernetes_validate
 import pytest
 import yaml
-from harness import CUSTOM, ROOT, ForkedJob, assert_same_state, in_turn, step_reached, summary
+from bucket import Bucket
+from harness import CUSTOM, ROOT, ForkedJob, assert_same_state, in_turn, solo, step_reached, summary
 
-DOCUMENTS = list(yaml.safe_load_all((ROOT / "launch" / "kubernetes.yaml").read_text()))
-SERVICE, CLAIM, JOB = DOCUMENTS
+DOCUMENTS = [part for file in sorted(ROOT.glob("launch/*.yaml")) for part in yaml.safe_load_all(file.read_text())]
+CLAIM, SERVICE, JOB = DOCUMENTS
 POD = JOB["spec"]["template"]["spec"]
 (CONTAINER,) = POD["containers"]
 VARIABLES = {entry["name"]: entry.get("value") for entry in CONTAINER["env"]}
@@ -81,6 +82,10 @@ def test_an_eviction_and_the_time_limit_restart_both_pods_and_the_run_then_finis
 def test_a_mistake_fails_the_job_and_a_crash_counts_and_leaves_its_verdict():
     results = to_the_end(*CUSTOM, "train.epoch=3")
     assert list(map(fate, results)) == ["FailJob"] * 2 and "train.epochs" in message(0), results
+    with Bucket() as bucket:
+        bucket.is_down = True
+        result = solo(*CUSTOM, f"run.mirror={bucket.url}/a", env={**bucket.environment, "JOB_COMPLETION_INDEX": 0})
+    assert fate(result) == "Count" and "cannot reach" in result.output
     crash = ("model._target_=planted.Faulty", "+model.fault=raise", "+model.place=forward", "+model.culprit=1")
     results = to_the_end(*CUSTOM, *crash)
     assert list(map(fate, results)) == ["Count"] * 2, results

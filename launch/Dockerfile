@@ -15,5 +15,5 @@ RUN pip install --no-cache-dir "/source[$EXTRAS]" && rm -rf /source
 # NVIDIA's container runtime reads the first, and mounts the node's driver. GKE mounts it at the second.
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility LD_LIBRARY_PATH=/usr/local/nvidia/lib64 PYTHONUNBUFFERED=1
 WORKDIR /work
-ENTRYPOINT ["python", "-m", "trainer.runtime.torchrun"]
-CMD ["--standalone", "--nproc_per_node=auto", "-m", "trainer"]
+# On one machine: docker run --init --gpus=all --shm-size=8g -v "$PWD:/work" ddp-trainer:0.1.0 experiment=mnist
+ENTRYPOINT ["python", "-m", "trainer.runtime.torchrun", "--standalone", "--nproc_per_node=auto", "-m", "--", "trainer"]

@@ -33,6 +33,7 @@ spec:
     spec:
       restartPolicy: Never
       subdomain: trainer
+      shareProcessNamespace: true  # as process 1, Python would ignore a signal that comes while it starts
       automountServiceAccountToken: false
       terminationGracePeriodSeconds: 600  # for a step, a save and the upload to run.mirror
       containers:

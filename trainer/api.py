@@ -18,6 +18,7 @@ from trainer.assembly.for_inference import load_trained, read_run_weights
 from trainer.assembly.task import BoundTask
 from trainer.assembly.task_state import state_of
 from trainer.checkpoint.weights import load_weights, read_weights
+from trainer.cli.find_lr import write_results
 from trainer.cli.predict import predictions
 from trainer.config.jobs import local_jobs, named_folder
 from trainer.config.overrides import parse
@@ -33,6 +34,7 @@ from trainer.runtime.spawn import launch
 from trainer.storage.files import read_json
 from trainer.storage.run_folder import RunFolder
 from trainer.training.trainer import train
+from trainer.trials.range_test import RangeTest
 
 Location = str | os.PathLike[str]
 _REPORTING = {"verify": ".json", "find_lr": ".json", "inspect": ".jsonl"}  # each with the file of its results
@@ -133,17 +135,20 @@ def _report(command: str, words: list[str], given: Given, ranks: int) -> Run:
     folder = RunFolder(named_folder(arguments, settings) or Path.cwd())
     typed = [Path(setting.value) for setting in settings if setting.key == "output" and setting.value]
     with tempfile.TemporaryDirectory(prefix="ddp-trainer-") as scratch:
-        output = typed[-1] if typed else Path(scratch if command != "find_lr" else "", command + _REPORTING[command])
-        results_file = output.with_suffix(_REPORTING[command])
+        output = typed[-1] if typed else None
+        results_file = output if output and command != "find_lr" else Path(scratch, command + _REPORTING[command])
         began = time.time()
         try:
-            launch("trainer.spawned", ranks, [*words, f"output='{output}'"], given.objects, RunFolder(scratch))
+            launch("trainer.spawned", ranks, [*words, f"output='{results_file}'"], given.objects, RunFolder(scratch))
         except JobError:
             if not (results_file.exists() and results_file.stat().st_mtime >= began):  # verify fails with results
                 raise
         if command == "inspect":
             return Run(folder.path, {"samples": list(map(json.loads, results_file.read_text().splitlines()))})
-        return Run(folder.path, read_json(results_file))
+        results = read_json(results_file)
+    if command == "find_lr":
+        write_results(RangeTest.of_plain_values(results), output)
+    return Run(folder.path, results)
 
 
 def load_model(run_dir: Location, weights: Location = "best", *, model: nn.Module | None = None) -> nn.Module:

@@ -4,7 +4,7 @@ import logging
 from pathlib import Path
 from typing import Any
 
-from trainer.cli.output import check_output, write_output, writing
+from trainer.cli.output import optional_output, write_output, writing
 from trainer.config.job import Job
 from trainer.report.rate_plot import rate_plot
 from trainer.runtime.session import Session
@@ -13,6 +13,8 @@ from trainer.trials.range_test import RangeTest, range_test
 
 log = logging.getLogger(__name__)
 
+_USUAL_FILES = (Path("find_lr.png"), Path("find_lr.json"))
+
 
 def run(job: Job, session: Session) -> int:
     report(job, session)
@@ -20,17 +22,21 @@ def run(job: Job, session: Session) -> int:
 
 
 def report(job: Job, session: Session) -> dict[str, Any]:
-    output = session.world.on_first(lambda: check_output(job, "find_lr.png", (".png", ".json")))
+    output = session.world.on_first(lambda: optional_output(job, (".png", ".json")))
     settings = job.config.find_lr
     log.info("up to %d steps, at rates from %g to %g", settings.steps, settings.lowest, settings.highest)
     test = range_test(job, session)
-    session.world.on_first(lambda: _write(test, output))
+    session.world.on_first(lambda: write_results(test, output))
     suggestion = f"suggested: optimizer.lr={test.suggestion:g}" if test.suggestion else "no rate is suggested"
-    log.info("%s\n  %s\n  plot: %s", suggestion, test.remark, output.with_suffix(".png"))
+    log.info("%s\n  %s\n  see %s", suggestion, test.remark, output or " and ".join(map(str, _USUAL_FILES)))
     return test.as_plain_values()
 
 
-def _write(test: RangeTest, output: Path) -> None:
-    write_output(output.with_suffix(".json"), to_json(test.as_plain_values()) + "\n")
-    with writing(output):
-        rate_plot(test.rates, test.losses, test.smoothed, test.suggestion).save(output.with_suffix(".png"))
+def write_results(test: RangeTest, output: Path | None) -> None:
+    for path in [output] if output else _USUAL_FILES:
+        if path.suffix.lower() == ".json":
+            write_output(path, to_json(test.as_plain_values()) + "\n")
+            continue
+        with writing(path):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            rate_plot(test.rates, test.losses, test.smoothed, test.suggestion).save(path)

@@ -34,7 +34,7 @@ def resolve(tree: Tree) -> Tree:
     if isinstance(resolved.get("data"), dict):
         _resolve_paths(resolved["data"])
     if isinstance(resolved.get("run"), dict) and resolved["run"].get("mirror"):
-        resolved["run"]["mirror"] = _absolute(resolved["run"]["mirror"]).rstrip("/")
+        resolved["run"]["mirror"] = str(resolved["run"]["mirror"]).rstrip("/")
     model = resolved.get("model")
     if isinstance(model, dict) and is_hub_model(model) and "name" in model:
         _resolve_model(model)
@@ -72,9 +72,7 @@ def _interpolated(tree: Tree) -> Any:
         return OmegaConf.to_container(OmegaConf.create(with_variables_kept(tree)), resolve=True)
     except OmegaConfBaseException as error:
         if OWN_PREFIX in first_line(error):
-            raise UserError(
-                f"{error.full_key} has a secret, which no run stores. Give the key again."
-            ) from None
+            raise UserError(f"{error.full_key} has a secret, which no run stores. Give the key again.") from None
         raise UserError(f"cannot resolve {error.full_key}: {first_line(error)}. Check its ${{...}}.") from None
 
 

@@ -142,7 +142,7 @@ class Mirror:
         if problem:
             saved = f"Step {newest_step(self._folder)} is saved only in {self._folder.path}."
             advice = "Keep that folder. Once the mirror is free and in reach, the same command uploads the rest."
-            raise JobError("mirror", f"{problem} {saved}", advice)
+            raise JobError("mirror", f"{problem} {saved}", advice, rank=0)
         log.info("run.mirror=%s has step %d", self._url, step)
 
     def _send(self, line: str) -> None:

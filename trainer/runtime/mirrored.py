@@ -4,6 +4,8 @@ import logging
 import os
 from collections.abc import Callable
 
+import yaml
+
 from trainer.config.jobs import named_mirror, read_saved_config
 from trainer.config.overrides import Arguments, Setting
 from trainer.config.schema import RunConfig, WatchConfig
@@ -41,6 +43,8 @@ def find_saved_run(
                 f"there is no run in run.mirror={url}. Check the URL, or to start a run name its job, as in "
                 "experiment=mnist."
             )
+        if saved and _names_a_job(arguments, settings) and any(each.key == "run.dir" for each in settings):
+            _refuse_a_neighbours_mirror(url, saved, run)
         return url, saved
     return url, read_saved_config(folder)
 
@@ -49,6 +53,16 @@ def _names_a_job(arguments: Arguments, settings: list[Setting]) -> bool:
     """Or a slip in the URL of a run would start the default job there."""
     has_own_config = arguments.config_path or arguments.config_name != "config"
     return bool(has_own_config) or any(each.key.split(".")[0] in ("experiment", "model", "data") for each in settings)
+
+
+def _refuse_a_neighbours_mirror(url: str, saved: str, run: RunFolder) -> None:
+    """A loop that gives each run a folder, and all the same mirror, would get the first run again and again."""
+    owner = RunFolder(yaml.safe_load(saved)["run"]["dir"])
+    if owner.path != run.path and os.access(owner.path, os.R_OK | os.X_OK) and owner.holds_run():
+        raise UserError(
+            f"run.mirror={url} holds the run of {owner.path}. Give each run a mirror of its own. To continue that "
+            "run, name its folder, or move that folder away."
+        )
 
 
 def _refresh(run: RunFolder, url: str, mirror: Mirror) -> None:

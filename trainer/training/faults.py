@@ -1,8 +1,10 @@
 """Reports skipped steps, spikes of the loss and unreadable samples, and ends a run that has too many faults."""
 
 import itertools
+import json
 import logging
 import math
+import re
 import shlex
 from collections import deque
 
@@ -39,6 +41,7 @@ class StepFaults:
         self._loader = loader
         self._folder = job.config.run.dir
         self._can_inspect = state.stream is None
+        self._is_from_python = bool(job.given.objects)
         self._losses: deque[float] = deque(maxlen=_SPIKE_SPAN)
 
     def count(self, step: int, result: StepResult) -> None:
@@ -68,8 +71,12 @@ class StepFaults:
         losses.append(loss)
 
     def _how_to_inspect(self, step: int) -> str:
-        words = f"command=inspect inspect.step={step} {shlex.quote(f'run.dir={self._folder}')}"
-        return f" To see its samples: python -m trainer {words}" if self._can_inspect else ""
+        words = ["command=inspect", f"inspect.step={step}", f"run.dir={_as_value(str(self._folder))}"]
+        if not self._can_inspect:
+            return ""
+        if self._is_from_python:
+            return f" To see its samples, call fit again with the further overrides {words}"
+        return f" To see its samples: python -m trainer {shlex.join(words)}"
 
     def _count_unreadable(self, step: int, count: int) -> None:
         progress = self._progress
@@ -109,3 +116,8 @@ class StepFaults:
                 f"the loss or gradient was not finite in {count} of {step} steps, whose samples were not learned. "
                 f"That is more than train.max_skipped_share={share}"
             )
+
+
+def _as_value(path: str) -> str:
+    """Hydra gives a meaning to commas, brackets and more, except within quotes."""
+    return path if re.fullmatch(r"[\w/.+-]+", path) else json.dumps(path, ensure_ascii=False)

@@ -22,7 +22,7 @@ _GRAPH = "train.graph"
 _STOP = "a stop"
 _ADVICE = {
     _GRAPH: "A graph runs no Python, so what the step changes there stands still. Set train.graph=false.",
-    _STOP: "Some state is not saved. Keep it in a buffer, or give its hook state_dict and load_state_dict.",
+    _STOP: "Some state is not saved. Keep it in a persistent buffer, or give its hook a state_dict.",
 }
 
 

@@ -37,7 +37,7 @@ class StepComparison:
         expected, found = self.expected, self.found
         figures = (
             f"loss {found.loss:.6g} against {expected.loss:.6g}, gradient's norm {found.gradient_norm:.5g} against "
-            f"{expected.gradient_norm:.5g}; differs by {self.largest:.1g}, tolerance {tolerance:.1g}"
+            f"{expected.gradient_norm:.5g}; differs by up to {self.largest:.2g}, tolerance {tolerance:.2g}"
         )
         return Check(f"{name}, step {found.number}", "pass" if self.largest <= tolerance else "fail", figures)
 

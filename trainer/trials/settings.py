@@ -21,7 +21,7 @@ TOLERANCES = {"fp32": 1e-3, "tf32": 1e-2, "fp16": 2e-2, "bf16": 5e-2}
 _SIXTEEN_BITS = {torch.float16: "fp16", torch.bfloat16: "bf16"}
 _FP32_MEMORY = 2.2  # times that in 16 bits, at most
 _ADVICE = {
-    CUTS: "A sample's loss depends on the others of its pass. Return a sum and its count, or make it a WholeBatch.",
+    CUTS: "The model or the loss mixes the samples of a pass, or counts its calls. If that is meant, see WholeBatch.",
     RANKS: "Look for code that asks for the rank, or that keeps a count of its own on each.",
     "data.packing": "Samples may see each other. Set data.packing=false.",
 }

@@ -11,10 +11,16 @@ from trainer.errors import UserError
 MIRROR = "run.mirror=file://./mirror"
 
 
+def on_another_machine(*words):
+    Path("a").rename("unseen")
+    fit(net(), MIRROR, *words, run="b")
+    Path("unseen").rename("a")
+
+
 @pytest.mark.parametrize(("folders", "mirrors"), [(2, 3), (4, 3)])
 def test_work_that_only_one_side_has_is_not_overwritten(folders, mirrors):
     fit(net(), MIRROR, "train.epochs=1")
-    fit(net(), MIRROR, f"train.epochs={mirrors}", run="b")
+    on_another_machine(f"train.epochs={mirrors}")
     fit(net(), "run.mirror=null", f"train.epochs={folders}", "optimizer.lr=0.5")
     before = contents("a/checkpoints"), contents("mirror")
     with pytest.raises(UserError, match=f"since step 4, .* to steps {4 * folders} and {4 * mirrors}"):
@@ -24,7 +30,9 @@ def test_work_that_only_one_side_has_is_not_overwritten(folders, mirrors):
 
 def test_a_folder_that_is_behind_takes_the_mirrors_steps():
     fit(net(), MIRROR, "train.epochs=1")
-    fit(net(), MIRROR, "train.epochs=2", "optimizer.lr=0.5", run="b")
+    with pytest.raises(UserError, match="Give each run a mirror of its own"):
+        fit(net(), MIRROR, "train.epochs=1", run="b")
+    on_another_machine("train.epochs=2", "optimizer.lr=0.5")
     fit(net(), MIRROR, "train.epochs=3")
     assert metrics("a")[: len(metrics("b"))] == metrics("b") and metrics("a")[-1]["step"] == 12
 

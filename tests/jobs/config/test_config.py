@@ -116,7 +116,7 @@ def test_a_requeued_slurm_job_finds_its_folder_and_a_new_one_does_not(monkeypatc
         (["train.graph=maybe"], ["train.graph", "auto, true or false"]),
         (["train.monitor=edit_distance"], ["train.monitor_mode"]),
         (["run.dir=s3://bucket/a"], ["run.dir", "URL"]),
-        (["data=text", "data.root=gs://bucket/a"], ["data.root", "URL"]),
+        (["data=text", "data.root=s4://bucket/a"], ["data.root", "not a URL that fsspec knows"]),
         (["input=new", "output=labels.csv"], ["command=predict"]),
         (["devices=[0,0]"], ["twice"]),
         (["devices=[64]"], ["GPU 64"]),

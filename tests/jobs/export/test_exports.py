@@ -4,6 +4,7 @@ import json
 import re
 import shutil
 from pathlib import Path
+from unittest import mock
 
 import architectures
 import chat_models
@@ -36,7 +37,9 @@ def assert_nothing_private():
 def opened_by_its_card():
     (code,) = re.findall(r"```python\n(.*?)```", Path("out/README.md").read_text(), re.DOTALL)
     names = {}
-    exec(code.replace("FOLDER", "out"), names)
+    # On some CPUs, bitsandbytes would take a kernel that computes in bf16 and refuses layers as small as these.
+    with mock.patch("bitsandbytes.nn.modules.has_avx512bf16", lambda: False):
+        exec(code.replace("FOLDER", "out"), names)
     return names["model"]
 
 
@@ -148,7 +151,7 @@ def test_an_export_that_is_another_model_is_not_kept(harm, monkeypatch):
     architectures.saved(), write_pairs()
     here(*LANGUAGE, "run.dir=a")
 
-    def write_another(source, target, with_code):
+    def write_another(source, target, *_):
         if harm == "tokenizer":
             architectures.tokenizer("bytes").save_pretrained(target)
         else:

@@ -43,5 +43,5 @@ def test_the_suggested_rate_trains_better_than_one_far_above_or_below_it():
 
 
 def test_no_rate_is_suggested_if_the_loss_does_not_fall():
-    here(*CUSTOM, "command=find_lr", "find_lr.highest=1e-6")
-    assert json.loads(Path("find_lr.json").read_text())["suggestion"] is None
+    here(*CUSTOM, "command=find_lr", "find_lr.highest=1e-6", "output=mine.json")
+    assert json.loads(Path("mine.json").read_text())["suggestion"] is None and not list(Path().glob("*.png"))

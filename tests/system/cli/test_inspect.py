@@ -1,5 +1,6 @@
 """command=inspect, and the messages that give it."""
 
+import ast
 import json
 import re
 import shlex
@@ -10,6 +11,8 @@ import hub_models
 import pytest
 from harness import CUSTOM, in_turn, metrics
 from inprocess import here
+from planted import Net, Points
+from small_fits import fit, warnings
 
 from trainer.errors import UserError
 
@@ -51,7 +54,7 @@ def test_a_bad_row_of_a_table_and_of_a_chat_file_is_found_after_a_run_on_three_r
 
 
 def test_the_message_of_a_skipped_step_leads_to_its_sample(capsys):
-    here(*CUSTOM, "+data.train.nan_at=[41]", "run.dir=a")
+    here(*CUSTOM, "+data.train.nan_at=[41]", "run.dir='lr=0.1,seed=1 (new)'")
     printed = capsys.readouterr()
     commands = commands_in(printed.out + printed.err)
     assert len(commands) == 2
@@ -59,6 +62,13 @@ def test_the_message_of_a_skipped_step_leads_to_its_sample(capsys):
         here(*words, "output=step.jsonl")
         first, second, *_ = samples_in("step.jsonl")
         assert (first["index"], first["problem"]) == (41, "its loss is nan") and "problem" not in second
+
+
+def test_a_run_from_python_is_inspected_from_python(capsys):
+    points = Points(nan_at=[41])
+    fit(Net(), train=points)
+    words = ast.literal_eval(warnings(capsys)[0].partition("further overrides ")[2])
+    assert fit(Net(), *words, train=points).summary["samples"][0]["index"] == 41
 
 
 def test_the_samples_and_their_augmentation_are_those_that_training_read():

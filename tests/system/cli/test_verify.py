@@ -102,9 +102,8 @@ def test_no_run_is_made_or_changed():
     assert contents(".") == before and [path.name for path in Path("runs").iterdir()] == ["a"]
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
-def test_fit_returns_the_results_and_leaves_the_model_as_it_is(ranks):
+def test_fit_returns_the_results_of_its_ranks_and_leaves_the_model_as_it_is():
     model = Net()
-    run = fit(model, "command=verify", train=Points(), task=centred_loss, ranks=ranks)
+    run = fit(model, "command=verify", train=Points(), task=centred_loss, ranks=2)
     assert run.summary["ok"] is False and not Path("a").exists()
     assert_same(model, Net())

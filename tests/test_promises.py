@@ -7,7 +7,8 @@
 5. `command=verify` finds no fault in it.
 
 Unless its row says otherwise, a job trains `planted.Net` on 70 samples in batches of 16, for 3 epochs of 5 steps, with
-SGD at a rate of 0.1 and a momentum of 0.9. `Job` and `Plain` describe a row's fields. `-k NAME` runs just that row.
+SGD at a rate of 0.1 and a momentum of 0.9. Language models get 2 epochs.
+`Job` and `Plain` describe a row's fields. `-k NAME` runs just that row.
 """
 
 import json
@@ -36,6 +37,7 @@ from promise_jobs import (
     TORCH_SCHEDULE,
     Job,
     Launches,
+    write_data_set,
     write_shards,
     write_table,
     writer,
@@ -46,7 +48,8 @@ from torch.optim import lr_scheduler as schedulers
 # The loss falls, so a run that wants it high is on a plateau at each validation after the first.
 PLATEAUS = "train.monitor=val/loss train.monitor_mode=max train.validate_every_steps=3"
 
-LORA = "model.lora_rank=2 +hooks.start._target_=plain_pytorch.StartSaver"
+KEPT_START = "+hooks.start._target_=plain_pytorch.StartSaver"
+LORA = f"model.lora_rank=2 {KEPT_START}"
 ADAPTERS = f"{BERT} {LORA}"
 SFT, DPO = f"{CHATS} task=causal_lm", f"{CHATS} task=dpo"
 SEQ2SEQ, TAGS = f"{TEXTS} data=text_pairs task=seq2seq", f"{TEXTS} data=tagged_words task=token_classification"
@@ -173,6 +176,11 @@ TABLE = {
     "sft_under_fsdp_with_adapters": Job(f"{SFT} {FSDP} {LORA}", language.sft("CAUSAL_LM"), files=chats),
     "sft_cut_by_tokens_and_recomputed": Job(
         f"{SFT} {FSDP} train.micro_batch_tokens=100 train.activation_checkpointing=true", language.sft(), files=chats
+    ),
+    "pretraining_on_a_data_set": Job(
+        f"{SFT} {KEPT_START} model.name=base/config.json model.tokenizer=base data.train=chats data.val=null",
+        language.pretraining(),
+        files=write_data_set,
     ),
     "tuned_step_in_bf16": Job(
         f"{SFT} {LORA} train.precision=bf16 train.invariant=true",

@@ -47,13 +47,13 @@ def trainer_of(objects, *overrides):
 
 
 def command(overrides):
-    gc.freeze()  # a job's collections would go through all that is imported
     with session_in_process([*map(str, overrides)], Given()) as (job, session):
         importlib.import_module(f"trainer.cli.{job.config.command}").run(job, session)
 
 
 def here(*overrides):
     """A command in this process, which has imported transformers once. Mistakes raise."""
+    gc.freeze()  # a job's collections would go through all that is imported
     threads = torch.get_num_threads()
     torch.set_num_threads(1)  # on tiny models, more would only spin, and slow the test that runs beside
     try:

@@ -8,16 +8,17 @@ import rewarded
 import speech_models
 import torch
 import vision_models
-from plain_pytorch import SIZE, Plain, shuffled_batches
+from plain_pytorch import SIZE, TEXT_EPOCHS, Plain, shuffled_batches
 from torch.nn import functional
 
 TAGS = ["B-X", "I-X", "O"]
 
 
 def _loop(model, task, rows, collate):
-    return Plain(
-        model, task, lambda: shuffled_batches(rows(), collate), lambda net: torch.optim.SGD(net.parameters(), 0.01, 0.9)
-    )
+    def batches():
+        return shuffled_batches(rows(), collate)[:TEXT_EPOCHS]
+
+    return Plain(model, task, batches, lambda net: torch.optim.SGD(net.parameters(), 0.01, 0.9))
 
 
 def _padded(sequences):
@@ -55,6 +56,15 @@ def sft(adapters=None):
         return _padded([chat_models.by_hand(chat_models.tokenizer(), chat) for chat in chats])
 
     return _loop(lambda: _loaded("CausalLM", adapters), lambda: _own_loss, lambda: chat_models.chats(SIZE), collate)
+
+
+def pretraining():
+    def model():
+        made = _loaded("CausalLM")
+        made.load_state_dict(torch.load("start.pt"))
+        return made
+
+    return dataclasses.replace(sft(), model=model)
 
 
 def image_chats():

@@ -18,6 +18,7 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 from torch.utils.data import Dataset, IterableDataset, default_collate
 
 SIZE, VAL_SIZE, BATCH, EPOCHS, STEPS_PER_EPOCH = 70, 37, 16, 3, 5
+TEXT_EPOCHS = 2  # of the jobs that generate. The others need a third, in which a CUDA graph is replayed
 
 
 def classification_task(model, batch, state):

@@ -24,7 +24,7 @@ import inprocess
 import pytest
 import torch
 from filelock import FileLock
-from plain_pytorch import BATCH, EPOCHS, SIZE, STEPS_PER_EPOCH, VAL_SIZE, Plain
+from plain_pytorch import BATCH, EPOCHS, SIZE, STEPS_PER_EPOCH, TEXT_EPOCHS, VAL_SIZE, Plain
 from planted import Net, Points, rank
 
 import trainer
@@ -42,6 +42,7 @@ MIRROR = "run.mirror=file://./mirror"  # A job with it loses its folder at the s
 TORCH_SCHEDULE = "schedule=custom schedule._target_=torch.optim.lr_scheduler."
 
 _FILES = "model=transformers model.name=base data.train=train.jsonl data.val=val.jsonl predict.tokens=3"
+_FILES += f" train.epochs={TEXT_EPOCHS}"
 CHATS = f"{_FILES} data=chats optimizer.lr=0.01"
 TEXTS = f"{_FILES} data.input=x data.target=y optimizer.lr=0.01"
 
@@ -111,6 +112,15 @@ def write_table():
     hub_models.bert(labels=sorted(hub_models.TOPICS))
     hub_models.write_csv("train.csv", hub_models.rows(SIZE))
     hub_models.write_csv("val.csv", hub_models.rows(VAL_SIZE, seed=1))
+
+
+def write_data_set():
+    import datasets
+
+    chat_models.saved()
+    splits = {"train": chat_models.chats(SIZE), "validation": chat_models.chats(VAL_SIZE, 1)}
+    parts = {name: datasets.Dataset.from_dict({"messages": chats}) for name, chats in splits.items()}
+    datasets.DatasetDict(parts).save_to_disk("chats")
 
 
 def writer(model, rows):

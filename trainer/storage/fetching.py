@@ -30,6 +30,7 @@ def fetched(key: str, url: str, cache_dir: CacheDir = None) -> list[Path]:
         names = list(braceexpand(url, escape=False))
     except ValueError:
         raise UserError(f"{key}={url} has a brace that is not closed. Write it as {{000..099}}.") from None
+    Remote(key, names[0], report_progress)  # refuses a URL that no package reads, before the cache gets a folder
     try:
         copies = _Copies(key, url, cache_dir)
         with FileLock(copies.folder / "lock"):
@@ -79,7 +80,7 @@ class _Copies:
         results: list[Path] = []
         files: dict[str, Facts] = {}
         for url in urls:
-            path = remote.files._strip_protocol(url)
+            path = remote.path_in(url)
             if re.search(r"[*\[]", urlsplit(url).path):
                 matches = remote.files.glob(path, detail=True)
                 found = {name: facts for name, facts in sorted(matches.items()) if facts["type"] == "file"}

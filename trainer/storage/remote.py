@@ -41,6 +41,12 @@ class Remote:
     def path(self, name: str) -> str:
         return posixpath.join(self.root, name)
 
+    def path_in(self, url: str) -> str:
+        """Return the path that another URL of the same store names."""
+        import fsspec
+
+        return str(fsspec.core.strip_protocol(url))
+
     def listing(self) -> dict[str, Facts]:
         """Return the files within the place, by their names from there."""
         prefix = self.root.rstrip("/") + "/"

@@ -40,7 +40,9 @@ _FIXED = {
     **dict.fromkeys(
         ("data.chat_template", "data.query_prompt", "data.document_prompt"), "the model has learned the old one"
     ),
-    **dict.fromkeys(("data.source_language", "data.target_language"), "the model has learned the old one"),
+    **dict.fromkeys(
+        ("data.source_language", "data.target_language", "model.tokenizer"), "the model has learned the old one"
+    ),
     "weights": _ONLY_AT_START,
     "model.pretrained": _ONLY_AT_START,
     "model.init_range": _ONLY_AT_START,

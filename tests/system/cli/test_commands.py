@@ -309,8 +309,9 @@ def test_a_sweep_ranks_its_jobs_outlives_a_divergence_and_continues():
     assert failure("s/optimizer.lr=1e+30,seed=1")["kind"] == "diverged"
     best, _, diverged = rows_of("s/seeds.csv")
     losses = torch.tensor([summary(f"s/optimizer.lr=0.3,seed={seed}")["val"]["loss"] for seed in (1, 2)], dtype=float)
+    expected = [losses.mean().item(), losses.std().item()]
     assert (best["optimizer.lr"], best["finished"], diverged["finished"]) == ("0.3", "2 of 2", "0 of 2")
-    assert [float(best[f"val/loss {part}"]) for part in ("mean", "std")] == pytest.approx([losses.mean(), losses.std()])
+    assert [float(best[f"val/loss {part}"]) for part in ("mean", "std")] == pytest.approx(expected)
     finished = contents("s/optimizer.lr=0.3,seed=1")
     unfinished = Path("s/optimizer.lr=0.01,seed=2")
     (unfinished / "summary.json").write_text('{"status": "running"}')
@@ -328,7 +329,7 @@ def checks():
 def test_the_doctor_passes_a_healthy_job_and_leaves_nothing():
     output = torchrun(3, "command=doctor", "output=doctor.json", probe=True).ok().output
     machine = ("versions", "devices", "link probe", "link 0-1", "link 0-2", "link 1-2", "IOMMU", "PCIe ACS")
-    job = ("fast paths", "data", "one step", "/dev/shm", "disk space", "save and reload")
+    job = ("fast paths", "data", "one step", "/dev/shm", "disk space", "save and reload", "plain", "plain, step 1")
     assert checks() == dict.fromkeys((*machine, *job), "pass")
     assert output.count("bandwidth") == 3 and [path.name for path in Path().iterdir()] == ["doctor.json"]
 

@@ -15,6 +15,7 @@ BUDGET = ["cuda.py:tolist: an event"]
 WITH_DECODING = ["device_decoder.py:_decode_jpegs: a stream", *BUDGET]
 # transformers looks at the attention mask, to see whether it can do without one.
 IN_TRANSFORMERS = {"text_classifier": 1, "causal_lm": 2, "seq2seq": 2, "token_classifier": 1, "embeddings": 2}
+IN_TRANSFORMERS["speech"] = 1  # there it looks at the positions, for packed sequences
 LARGE = ("imagenet_resnet50", "imagenet_alexnet", "ptb_medium")
 
 

@@ -1,10 +1,16 @@
 """Published models from their first step to their own library, by the real command. This needs the hub."""
 
 import functools
+import json
 import shutil
+from pathlib import Path
 
+import chat_models
 import lifecycle
 import pytest
+import speech_models
+import torch
+import vision_models
 from harness import metrics, solo, summary
 
 PLAIN = (
@@ -68,3 +74,31 @@ def test_sft_and_then_dpo(words):
     )
     assert metrics("dpo")[0]["train/loss"] == pytest.approx(0.693147, abs=1e-4)
     assert lifecycle.chat_loss("out", "chats.jsonl") == pytest.approx(summary("sft")["val"]["loss"], rel=1e-3)
+
+
+def evaluated_loss(name, rows, *words):
+    fetch(name)
+    chat_models.write("t.jsonl", rows)
+    on_rows = (f"model.name={name}", "data.train=t.jsonl", "data.val=t.jsonl", "train.precision=fp32")
+    command(*words, *on_rows, "predict.tokens=2", "command=evaluate", "output=scores.json")
+    return json.loads(Path("scores.json").read_text())["val"]["loss"]
+
+
+@torch.no_grad()
+def test_smolvlms_loss_is_that_of_a_forward_pass_with_labels_made_by_hand():
+    name = "HuggingFaceTB/SmolVLM-256M-Instruct"
+    rows = vision_models.chats(2)
+    loss = evaluated_loss(name, rows, "experiment=sft", "+model.processor.do_image_splitting=false")
+    model, processor = vision_models.opened(name)
+    processor.image_processor.do_image_splitting = False
+    total, count = vision_models.summed_loss(model, [vision_models.by_hand(processor, row) for row in rows])
+    assert loss == pytest.approx(total.item() / count, rel=1e-5)
+
+
+@torch.no_grad()
+def test_whispers_loss_is_that_of_a_forward_pass_with_labels_made_by_hand():
+    name = "openai/whisper-tiny"
+    rows = speech_models.clips(2)
+    loss = evaluated_loss(name, rows, "experiment=speech", "data.source_language=de", "task.beams=1")
+    model, processor = speech_models.opened(name)
+    assert loss == pytest.approx(model(**speech_models.by_hand(processor, rows)).loss.item(), rel=1e-5)

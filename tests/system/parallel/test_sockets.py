@@ -44,7 +44,7 @@ def test_ranks_that_fit_starts_listen_on_loopback_and_save_at_ctrl_c():
     before = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
         threading.Thread(target=interrupt, daemon=True).start()
-        run = fit(net(), "distributed.probe_timeout=0", train=points(8000), hooks=[Listening()], ranks=2)
+        run = fit(net(), "distributed.probe_timeout=0", train=points() * 250, hooks=[Listening()], ranks=2)
     finally:
         signal.signal(signal.SIGINT, before)
     addresses = [address for rank in (0, 1) for address in json.loads(Path(f"listening-{rank}").read_text())]

@@ -103,7 +103,8 @@ class Chats(TableSource):
         return *super().scan_options(), self._inputs, self.target, self._kind, self.train_on, self.ignore_extras
 
     def _example_with_images(self, row: Row, folder: Path) -> tuple[Example, list[File]]:
-        given = images_in_columns(row)
+        looks_further = not (self.ignore_extras or self._keeps_cells or self._kind == "ranking")
+        given = images_in_columns(row, looks_further, [*self._inputs, *names_in(self.target)])
         example, files = with_images(self._example(row), given, folder)
         if files and (self._keeps_cells or self._kind == "ranking"):
             raise BadSample("it has an image. Only experiment=sft and dpo take images, and only without task.rewards.")

@@ -1,5 +1,6 @@
 """Reads what `input=` names for command=predict: a prompt, images, texts, a table or shards."""
 
+import copy
 import glob
 import logging
 import os
@@ -93,10 +94,13 @@ def questions_in(dataset: Any) -> RawInputs | None:
 def read_samples(config: Config, info: DataInfo, are_whole: bool = False) -> SampleInputs:
     """Return the inputs as samples like those of training. With `are_whole`, images are squashed, not cropped."""
     named = Path(config.input or "").expanduser()
-    if named.suffix.lower() == ".tar":
-        return _in_shards(config, info)
     takes_texts = info.tokenizer is not None
     takes_images = {"size", "mean", "std"} <= info.preprocessing.keys()
+    if takes_images and are_whole:
+        info = copy.copy(info)
+        info.preprocessing = {**info.preprocessing, "resize": info.preprocessing["size"], "squash": True, "whole": True}
+    if named.suffix.lower() == ".tar":
+        return _in_shards(config, info)
     has_rows = is_table(named) or names_data_set(os.path.expanduser(config.input or ""))
     if takes_texts and not (has_rows or named.is_file()):
         raise UserError("command=predict needs input=: a CSV, TSV, JSON Lines or Parquet file with the texts.")
@@ -114,9 +118,7 @@ def read_samples(config: Config, info: DataInfo, are_whole: bool = False) -> Sam
     listing = Listing(config.input)
     if listing.skipped:
         log.warning("skipped %d hidden or other files, such as %s", listing.skipped, some(listing.skipped_examples))
-    size = info.preprocessing["size"]
-    preprocessing = {**info.preprocessing, "resize": size, "squash": True} if are_whole else info.preprocessing
-    return SampleInputs(UnlabelledImages(preprocessing), lambda path: {"path": path}, keys=listing)
+    return SampleInputs(UnlabelledImages(info.preprocessing), lambda path: {"path": path}, keys=listing)
 
 
 def _in_shards(config: Config, info: DataInfo) -> SampleInputs:

@@ -96,7 +96,7 @@ def as_json_value(value: Any) -> Any:
 
 def without_contents(value: Any) -> Any:
     """Return the value with each file that has a name of its own replaced by that name, for an output's row."""
-    if isinstance(value, Mapping) and holds_file(value) and "bytes" in value:
+    if isinstance(value, Mapping) and holds_file(value) and "base64" not in value:
         return _name_in(value)
     if isinstance(value, dict):
         return {key: without_contents(item) for key, item in value.items()}

@@ -81,10 +81,10 @@ def _reading(path: File) -> Iterator[BinaryIO]:
 def decode(
     path: File, preprocessing: Mapping[str, Any] = MappingProxyType({}), least_side: int | None = None
 ) -> Image.Image:
-    """Like `decode_whole`, but a long strip loses its ends."""
+    """Like `decode_whole`, but a long strip loses its ends, unless `preprocessing` has `whole`."""
     image = decode_whole(path, preprocessing, least_side)
     longest = _MOST_ASPECT * min(image.size)
-    if max(image.size) > longest:
+    if max(image.size) > longest and not preprocessing.get("whole"):
         width = min(image.width, longest)
         height = min(image.height, longest)
         left = round((image.width - width) / 2)

@@ -55,7 +55,8 @@ class Tags:
 
     def _row(self, sentence: Sentence, tags: list[str]) -> dict[str, Any]:
         row: dict[str, Any] = {
-            "output": [tag for tag, piece in zip(tags, sentence.pieces, strict=True) if piece.is_word]
+            "output": [tag for tag, piece in zip(tags, sentence.pieces, strict=True) if piece.is_word],
+            "output_words": [sentence.text[piece.start : piece.stop] for piece in sentence.pieces if piece.is_word],
         }
         scheme = read_scheme(self.info.classes or [])
         if not scheme:

@@ -98,6 +98,16 @@ def test_images_in_a_data_set_train_as_those_in_a_folder_do_and_can_be_predicted
     assert rows[0]["image"].endswith("0.jpg") and rows[0]["label"] == "blue"
 
 
+def test_a_file_that_belongs_to_no_split_is_named(capsys):
+    hub_models.bert()
+    Path("loose").mkdir()
+    for seed, name in enumerate(("train", "more")):
+        chat_models.write(f"loose/{name}.jsonl", [{"text": x, "label": y} for x, y in hub_models.rows(20, seed)])
+    Path("loose/README.md").write_text("Topics")
+    here(*CLASSIFIER, "data.train=loose", "command=preview")
+    assert "are not read: more.jsonl" in "".join(capsys.readouterr())
+
+
 def test_tags_take_their_names_from_the_features_and_equal_names_stay_apart():
     names = ["O", "I-X", "B-X", "B-Y"]
     rows = [{"x": row["x"], "y": list(map(names.index, row["y"]))} for row in plain_language.tagged(9)]

@@ -123,6 +123,10 @@ def test_a_segmenter_gives_each_image_file_a_mask_of_its_whole_size():
     assert json.loads(Path("found.jsonl").read_text()) == {"path": "photos/more/a.bmp", "mask": str(mask.absolute())}
     assert np.array_equal(Image.open(mask), expected)
     assert trainer.predict("a", "photos", overrides=CPU)[0]["mask"] == expected.tolist()
+    strip = np.zeros((8, 400), np.uint8)
+    strip[:, :100] = 1
+    Image.fromarray(255 * np.eye(3, dtype=np.uint8)[strip]).save("strip.png")
+    assert trainer.predict("a", "strip.png", overrides=CPU)[0]["mask"] == strip.tolist()
 
 
 class Summing:

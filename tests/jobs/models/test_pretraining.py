@@ -59,3 +59,14 @@ def test_published_weights_take_a_tokenizer_that_adds_to_theirs_and_no_other():
         here(*JOB, "model.name=base", "model.tokenizer=other", "run.dir=b")
     with pytest.raises(UserError, match="Name a tokenizer too"):
         here(*JOB, "model.name=base/config.json", "run.dir=b")
+
+
+@pytest.mark.parametrize(
+    ("slip", "words"), [({"num_layers": 1}, "num_layers .* num_hidden_layers"), ({"num_key_value_heads": 3}, "divide")]
+)
+def test_a_slip_in_the_config_is_refused(slip, words):
+    architectures.write_pairs()
+    architectures.tokenizer("bytes").save_pretrained("own")
+    Path("tiny.json").write_text(json.dumps(CONFIG | {"rope_theta": 1e5, "torch_dtype": "float32"} | slip))
+    with pytest.raises(UserError, match=words):
+        here(*JOB, "model.name=tiny.json", "model.tokenizer=own")

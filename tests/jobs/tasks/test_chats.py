@@ -119,7 +119,7 @@ def test_parquet_adds_no_null_to_a_tool_call_and_arguments_in_json_are_not_quote
         ({"messages": says("q", None)}, "message 2 of its messages has no content"),
         ({"messages": ["q", "a"]}, "must be an object"),
         ({"messages": "hello"}, "not JSON"),
-        ({"messages": says([{"type": "image"}], "a")}, "places for 1 images"),
+        ({"messages": says([{"type": "image"}], "a")}, "1 image place"),
         ({"messages": says([{"type": "video"}], "a")}, "a part of the type video"),
         ({"messages": chat_models.CALLING}, "drops the tool call of message 2"),
         ({"messages": says("q", "a"), "tools": chat_models.TOOLS}, "drops its tools"),

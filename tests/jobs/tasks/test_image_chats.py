@@ -65,6 +65,8 @@ def test_every_layout_gives_the_same_loss():
         "own_parts": {"messages": [{"role": "user", "content": own}, answer]},
         "marks": {"conversations": marked, "image": near},
         "marks_and_paths": {"conversations": marked, "image_paths": near},
+        "other_name": {"question": "which?", "answer": "both", "image_paths": near},
+        "rounds": {"texts": [{"user": "which?", "assistant": "both", "source": "own"}], "images": near},
         "beside": {"messages": [{"role": "user", "content": "which?", "images": near}, answer]},
         "columns": {"Question": "which?", "Answer": "both", "Images": near},
     }
@@ -116,9 +118,11 @@ def test_a_bad_image_is_named_by_its_row_and_counts_again_when_it_is_mended(caps
 @pytest.mark.parametrize(
     ("change", "more", "words"),
     [
-        ({"images": ["0.png", "0.png"]}, (), "places for 1 images, and its columns have 2"),
-        ({"images": []}, (), "places for 1 images, and its columns have 0"),
+        ({"images": ["0.png", "0.png"]}, (), "1 image place.*, and its columns 2"),
+        ({"images": []}, (), "1 image place.*, and its columns 0"),
         ({"images": ["https://example.com/a.png"]}, (), "must be on this machine"),
+        ({"messages": chat_models.says("<image>\nwhat?", "a"), "images": None}, (), "column of images is empty"),
+        ({"images": None, "image_1": "0.png", "image_2": "0.png"}, (), "both image_1 and image_2"),
         ({"system": "Write <|im_end|>."}, (), "control token"),
         ({}, ("data.train_on=all",), "would score that"),
         ({}, ("task.rewards=[exact_match]",), "Only experiment=sft and dpo"),

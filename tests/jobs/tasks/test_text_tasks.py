@@ -114,7 +114,8 @@ def test_words_are_tagged_at_their_first_token_and_long_sentences_lose_none(caps
     assert scores["f1"] < 1
     here("run.dir=a", "command=export", "output=out/")
     found = transformers.pipeline("token-classification", "out", ignore_labels=[], device="cpu")("pear is pear")
-    assert [token["entity"] for token in found] == trainer.predict("a", "pear is pear", **CPU)[0]["output"]
+    (row,) = trainer.predict("a", "pear is pear", **CPU)
+    assert [token["entity"] for token in found] == row["output"] and row["output_words"] == ["pear", "is", "pear"]
 
     Path("bad.jsonl").write_text(json.dumps({"x": "pear is", "y": "O"}))
     with pytest.raises(UserError, match="row 1: it has 2 words and 1 tags"):

@@ -1,5 +1,6 @@
 """run.mirror against moto's S3 server."""
 
+import io
 import json
 import os
 import random
@@ -93,12 +94,13 @@ def test_a_job_that_is_killed_and_loses_its_disk_ends_with_the_unbroken_runs_byt
     command = torchrun_command(2, *settings, bucket.mirror, "run.dir=a")
     moments = ["last.pt", None, "rank-1.pt" if sharding else "metrics.jsonl", "summary.json", "mirror.json"]
     chance = random.Random(0)
-    steps = []
+    step = 0
     for number in range(KILLS):
         output = run_until_killed(bucket, command, moments[number % len(moments)], chance.uniform(0.1, 0.6))
-        steps.append(int(output.partition("continuing from step ")[2].split()[0].rstrip(",.")) if number else 0)
+        assert not number or f"continuing from step {step}\n" in output
+        earlier, step = step, torch.load(io.BytesIO(bucket.contents()["a/checkpoints/last.pt"]))["step"]
+        assert step >= max(earlier, 1)
         shutil.rmtree("a")
-    assert steps == sorted(set(steps)), "each job must go on from a later step than the one before"
     Path("../hurry").touch()
     in_turn(2, [bucket.mirror, "run.dir=a"], [*settings, "run.dir=unbroken"]).ok()
     assert_same_state("a", "unbroken")

@@ -20,7 +20,7 @@ from trainer.errors import UserError, first_line, some
 from trainer.interfaces.model import BaseWeights, ModelInfo, ModelRequest, attach_info
 from trainer.models.hub import heads, learned, other_tokenizer, processor, quantization, sentence_head, vision
 from trainer.models.hub.adapters import Adapters, with_adapters
-from trainer.models.hub.configuring import change, context_of, turn_off_layer_drop
+from trainer.models.hub.configuring import change, check_own_file, context_of, turn_off_layer_drop
 from trainer.models.hub.loading import ModelLoader, keep_positions
 from trainer.models.hub.origin import Origin
 from trainer.models.hub.pictures import preprocessing_of
@@ -228,7 +228,10 @@ class _Builder:
         if self.pretrained:
             other_tokenizer.refuse_other_numbers(hub.processor, hub)
             return
-        typed = {**(read_json(hub.folder) if hub.folder.is_file() else {}), **self.config_changes}
+        typed = dict(self.config_changes)
+        if hub.folder.is_file():
+            check_own_file(hub.config, hub.folder)
+            typed |= read_json(hub.folder)
         other_tokenizer.fit_config(hub.config, hub.processor, keeps_size="vocab_size" in typed)
         if positions := context_of(hub.config):  # the tokenizer's own limit is that of another model
             hub.processor.model_max_length = positions
@@ -298,7 +301,7 @@ class _Builder:
         """Freeze what the task never reaches, and add the adapters. Return the model, and the record of their base."""
         unreached = []
         if self.request.has_images or not (hub.takes_images or self.auto_class):
-            unreached = vision.freeze_towers(model, self.request.has_images, self.train_vision)
+            unreached = vision.freeze_towers(model, self.request.has_images, self.train_vision, not self.request.trains)
         if hub.target_kind == "vector" and getattr(model, "pooler", None) is not None:
             model.pooler.requires_grad_(False)  # the vectors do not pass through it
             unreached.append("pooler")

@@ -1,9 +1,11 @@
 """Applies model.config to a published config."""
 
 import itertools
+from pathlib import Path
 from typing import Any
 
 from trainer.errors import UserError, suggest
+from trainer.storage.files import read_json
 
 _REPLACED = ("id2label", "label2id")
 
@@ -26,6 +28,20 @@ def change(node: Any, changes: dict[str, Any], prefix: str = "model.config") -> 
         for key, value in list(vars(node).items()):
             if key not in changes and isinstance(value, list | tuple):
                 setattr(node, key, _for_depth(key, list(value), depth, node.num_hidden_layers))
+
+
+def check_own_file(config: Any, path: Path) -> None:
+    """Refuse the slips in a config that a user has written, where transformers would keep a default or fail later."""
+    typed = read_json(path)
+    if "transformers_version" not in typed and not config.sub_configs:  # one of several parts may have no defaults
+        defaults = type(config)()
+        for key in typed.keys() & vars(config).keys():
+            if not hasattr(defaults, key):
+                raise UserError(f"the key {key} of {path.name} is not known. {suggest(key, vars(defaults))}")
+    heads = getattr(config, "num_attention_heads", None)
+    shared = getattr(config, "num_key_value_heads", None)
+    if isinstance(heads, int) and isinstance(shared, int) and heads % shared:
+        raise UserError(f"{path.name}: num_key_value_heads={shared} must divide num_attention_heads={heads}.")
 
 
 def _for_depth(key: str, entries: list[Any], old: int, new: int) -> list[Any]:

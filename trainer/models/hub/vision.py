@@ -19,7 +19,7 @@ _PROJECTOR = r"multi_modal_projector|connector|embed_vision"
 _FOR_SOUND = r"audio_tower|embed_audio"
 
 
-def freeze_towers(model: Any, has_images: bool, trains_encoder: bool) -> list[str]:
+def freeze_towers(model: Any, has_images: bool, trains_encoder: bool, is_quiet: bool) -> list[str]:
     """Freeze the parts that the data never reaches, and unless asked the image encoder. Return their names."""
     kinds = [_FOR_SOUND]
     if not (has_images and trains_encoder):
@@ -31,9 +31,11 @@ def freeze_towers(model: Any, has_images: bool, trains_encoder: bool) -> list[st
     towers = [name for name in towers if name.rpartition(".")[0] not in towers]
     for name in towers:
         model.get_submodule(name).requires_grad_(False)
-    if towers and not has_images:
+    if is_quiet or not towers:
+        return towers
+    if not has_images:
         log.info("%s is frozen, since text does not reach it. To train it, set model.auto_class.", some(towers))
-    elif towers and not trains_encoder:
+    elif not trains_encoder:
         log.info("%s is frozen. To train the image encoder too, set model.train_vision=true.", some(towers))
     return towers
 

@@ -54,7 +54,7 @@ class Answers:
             raise BadSample(
                 "it is an image with no question. Put both into a table, in the columns image and question."
             )
-        given = images_in_columns(row)
+        given = images_in_columns(row, self.vision is not None, self.columns)
         example = read_question(row, self.columns if is_row else (), self.is_chat, may_be_empty=bool(given))
         example, files = with_images(example, given, folder_of(question))
         if files:

@@ -4,24 +4,34 @@ In an example, each image is the character IMAGE in a message's content, and the
 """
 
 import re
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
-from trainer.formats.media import File, file_in
+from trainer.formats.cells import folded
+from trainer.formats.media import File, file_in, holds_file
 from trainer.interfaces.data_inputs import BadSample
 from trainer.text.chat.layouts import Example, Row
 from trainer.text.chat.messages import IMAGE, Message, parsed
 
 # LLaVA's files set a mark apart by a line break. A chat template puts its own separator there.
 _MARK = re.compile(r"<image>\n?|\n<image>$")
-_LIKE_IMAGES = re.compile(r"(\w+[_ ])?(image|img|photo|picture)s?([_ ](path|file|name|url|bytes)s?)?")
+_LIKE_IMAGES = re.compile(r"(\w+[_ ])?(image|img|photo|picture)s?([_ ]?(path|file|name|url|bytes|\d+)s?)?|file_?name")
+_IMAGE_FILE = re.compile(r"""(?!\W*https?://).*\.(jpe?g|png|webp|bmp|gif|tiff?)['"\]]*""", re.IGNORECASE)
 
 
-def images_in_columns(row: Row) -> list[Any]:
-    """Return the cells' images. Call this first, so that their column counts as read."""
+def images_in_columns(row: Row, looks_further: bool, named: Collection[str] = ()) -> list[Any]:
+    """Return the cells' images. Call this first, so that their column counts as read.
+
+    With `looks_further`, a column such as image_path counts too, unless the job has `named` it for something else.
+    """
     names: list[str] = [name for name in ("images", "image") if name in row.unread()]
-    if not names and any("<image>" in cell for cell in _texts_in(row.cells)):
-        names = list(filter(_LIKE_IMAGES.fullmatch, row.unread()))
+    has_marks = any("<image>" in cell for cell in _texts_in(row.cells))
+    if not names:
+        others = [name for name in row.unread() if _LIKE_IMAGES.fullmatch(name) and name not in map(folded, named)]
+        names = [name for name in others if has_marks or (looks_further and _has_image(row.cells[name]))]
+    if not names and has_marks and looks_further and row.has("images", "image"):
+        raise BadSample("its text has an <image> mark, and its column of images is empty.")
     if len(names) > 1:
         raise BadSample(f"it has both {names[0]} and {names[1]}. List all of its images in a column called images.")
     cell = row.take(names[0]) if names else []
@@ -29,6 +39,11 @@ def images_in_columns(row: Row) -> list[Any]:
         cell = parsed(names[0], cell)
     images = cell if isinstance(cell, list | tuple) else [cell]
     return [image for image in images if image is not None and image == image]  # pandas writes NaN for none
+
+
+def _has_image(cell: Any) -> bool:
+    first = cell[0] if isinstance(cell, list) else cell
+    return holds_file(first) or (isinstance(first, str) and bool(_IMAGE_FILE.fullmatch(first[:4096].strip())))
 
 
 def _texts_in(value: Any) -> list[str]:
@@ -94,6 +109,6 @@ def _sources(messages: list[Message], given: list[Any]) -> list[Any]:
     own = [source for message in messages for source in message.get("images", ())]
     places = sum(source is None for source in own)
     if places != len(given) and (places or len(own) != len(given)):  # a column may repeat what the parts hold
-        raise BadSample(f"its messages have places for {places or len(own)} images, and its columns have {len(given)}.")
+        raise BadSample(f"its messages have {places or len(own)} image place(s), and its columns {len(given)}.")
     rest = iter(given)
     return [next(rest) if source is None or (given and not places) else source for source in own]

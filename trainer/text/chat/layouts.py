@@ -39,6 +39,7 @@ CONVERSATIONS = ("messages", "conversations", "conversation")
 QUESTIONS = ("instruction", "question", "query", "prompt", "input")
 _CONTEXTS = ("input", "context")
 _ANSWERS = ("output", "response", "answer", "completion")
+_ROUND = ("user", "assistant")
 _MEDIA = ("image", "images", "video", "videos", "audio", "audios")
 _VERDICTS = ("label", "kto_tag", "desirable", "train", "trainable")  # false says that the row is not to be learned
 _WEIGHTS = ("weight", "weights", "sample_weight", "loss_weight")
@@ -55,6 +56,9 @@ class Row:
         self.as_given = {str(name): _plain(cell) for name, cell in cells.items()}
         self.cells = {folded(name): cell for name, cell in self.as_given.items()}
         self.read: set[str] = set()
+        if _are_rounds(self.cells.get("texts")) and not self.filled(*CONVERSATIONS):
+            rounds = self.cells.pop("texts")
+            self.cells["messages"] = [{"role": role, "content": each[role]} for each in rounds for role in _ROUND]
 
     def has(self, *names: str) -> str | None:
         """Return the first of these columns that the row has and that is not yet read, preferring a filled one."""
@@ -76,6 +80,13 @@ class Row:
 
     def unread(self) -> list[str]:
         return [name for name, cell in self.cells.items() if name not in self.read and _is_filled(cell)]
+
+
+def _are_rounds(cell: Any) -> bool:
+    """Whether the cell lists questions with their answers, as The Cauldron and FineVision do."""
+    if not isinstance(cell, list) or not cell:
+        return False
+    return all(isinstance(each, Mapping) and each.keys() >= set(_ROUND) for each in cell)
 
 
 def _is_filled(cell: Any) -> bool:

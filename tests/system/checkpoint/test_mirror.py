@@ -98,7 +98,8 @@ def test_a_job_that_is_killed_and_loses_its_disk_ends_with_the_unbroken_runs_byt
     for number in range(KILLS):
         output = run_until_killed(bucket, command, moments[number % len(moments)], chance.uniform(0.1, 0.6))
         assert not number or f"continuing from step {step}\n" in output
-        earlier, step = step, torch.load(io.BytesIO(bucket.contents()["a/checkpoints/last.pt"]))["step"]
+        indexes = [content for name, content in bucket.contents().items() if name.endswith(("last.pt", "best.pt"))]
+        earlier, step = step, max(torch.load(io.BytesIO(index))["step"] for index in indexes)
         assert step >= max(earlier, 1)
         shutil.rmtree("a")
     Path("../hurry").touch()

@@ -7,6 +7,8 @@ from harness import contents, metrics
 from small_fits import fit, net
 
 from trainer.errors import UserError
+from trainer.mirror import lease
+from trainer.storage.remote import Remote
 
 MIRROR = "run.mirror=file://./mirror"
 
@@ -35,6 +37,21 @@ def test_a_folder_that_is_behind_takes_the_mirrors_steps():
     on_another_machine("train.epochs=2", "optimizer.lr=0.5")
     fit(net(), MIRROR, "train.epochs=3")
     assert metrics("a")[: len(metrics("b"))] == metrics("b") and metrics("a")[-1]["step"] == 12
+
+
+def test_a_job_on_another_machine_is_refused_until_the_holder_falls_silent_and_then_has_it_alone(monkeypatch):
+    url = MIRROR.partition("=")[2]
+    holder, other = (lease.Lease(Remote("run.mirror", url, lambda: None), url) for _ in range(2))
+    holder.take("run", 0)
+    monkeypatch.setattr(lease, "_machine", lambda: "another")
+    monkeypatch.setattr(lease, "_SILENT_SECONDS", 0.5)
+    with pytest.raises(UserError, match="in use by another job"):
+        other.wait_until_free(other.read(), tick=holder.renew)
+    other.wait_until_free(other.read(), tick=lambda: None)
+    other.take("run", 0)
+    with pytest.raises(UserError, match="in use by another job"):
+        holder.renew(step=9)
+    assert (other.read()["job"], other.read()["step"]) == (other.job, 0)
 
 
 @pytest.mark.parametrize(

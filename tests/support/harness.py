@@ -178,10 +178,10 @@ def _main_in_fork(overrides, env, cwd, log):
     os.chdir(cwd)
     for stream in (1, 2):
         os.dup2(os.open(log, os.O_WRONLY | os.O_APPEND), stream)
-    # Woken by each packet, gloo's socket thread would preempt the thread that holds its lock, and spin.
-    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     if env.get("SIMULATED_GPUS"):
         simulated_gpu.install()
+        # Woken by each packet, gloo's socket thread would preempt the thread that holds its lock, and spin.
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
         # The ranks that `fit` starts get this path. It comes first, as Debian's Python has a sitecustomize of its own.
         sys.path.insert(0, str(simulated_gpu.BOOT))
     if overrides[1:3] == ["-m", "torch.distributed.run"]:

@@ -109,21 +109,21 @@ def _converted(name: DataSetName, subset: str | None, cache_dir: CacheDir) -> di
         options = {"revision": name.revision, "data_files": name.files, "cache_dir": str(folder)}
         listed = _files_of(datasets.load_dataset(name.place, subset, keep_in_memory=False, **options))
         if not name.is_on_hub and name.files is None:
-            _name_unread_files(name, datasets.load_dataset_builder(name.place, subset, **options))
+            _refuse_unread_files(datasets.load_dataset_builder(name.place, subset, **options))
         write_json(folder / _LISTING, {split: [os.path.relpath(f, folder) for f in listed[split]] for split in listed})
     return listed
 
 
-def _name_unread_files(name: DataSetName, builder: Any) -> None:
+def _refuse_unread_files(builder: Any) -> None:
     """Beside a file that is called after a split, the package reads none that is not."""
     if len(builder.builder_configs) > 1:  # the others may be of another subset
         return
     used = {Path(file) for files in (builder.config.data_files or {}).values() for file in files}
     kinds = {(file.parent, file.suffix) for file in used}
     unread = sorted(file.name for parent, suffix in kinds for file in parent.glob(f"[!.]*{suffix}") if file not in used)
+    unread = [file for file in unread if not file.startswith(("dataset_info", "metadata."))]
     if unread:
-        text = "these files of %s belong to no split, and are not read: %s. To read all, give a pattern in place of it."
-        log.warning(text, name.place, some(unread, 5))
+        raise UserError(f"{some(unread, 3)} would be in no split. Move that away, or name the files to read.")
 
 
 def _listed(folder: Path) -> dict[str, list[str]]:

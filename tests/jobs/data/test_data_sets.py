@@ -98,14 +98,14 @@ def test_images_in_a_data_set_train_as_those_in_a_folder_do_and_can_be_predicted
     assert rows[0]["image"].endswith("0.jpg") and rows[0]["label"] == "blue"
 
 
-def test_a_file_that_belongs_to_no_split_is_named(capsys):
+def test_a_file_that_belongs_to_no_split_is_refused():
     hub_models.bert()
     Path("loose").mkdir()
     for seed, name in enumerate(("train", "more")):
         chat_models.write(f"loose/{name}.jsonl", [{"text": x, "label": y} for x, y in hub_models.rows(20, seed)])
     Path("loose/README.md").write_text("Topics")
-    here(*CLASSIFIER, "data.train=loose", "command=preview")
-    assert "are not read: more.jsonl" in "".join(capsys.readouterr())
+    with pytest.raises(UserError, match=r"more\.jsonl would be in no split"):
+        here(*CLASSIFIER, "data.train=loose", "command=preview")
 
 
 def test_tags_take_their_names_from_the_features_and_equal_names_stay_apart():

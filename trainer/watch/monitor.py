@@ -275,7 +275,8 @@ class Monitor:
         if folder:
             with suppress(OSError):
                 kept = folder.logs / time.strftime("stacks-%Y%m%d-%H%M%S")
-                kept.mkdir(parents=True, exist_ok=True)
+                for path in (folder.logs, kept):  # but not the run's folder, which the user may have deleted
+                    path.mkdir(exist_ok=True)
                 for file in (*self.folder.path.glob("*.stack"), *self.folder.path.glob("flight_*")):
                     if file.stat().st_size:
                         shutil.copy(file, kept)

@@ -1,5 +1,6 @@
 """The fault matrix: each failure ends in time, with the right rank, phase and line, and leaves no process."""
 
+import shutil
 import signal
 import sys
 import time
@@ -207,6 +208,14 @@ def test_nothing_outlives_a_killed_torchrun():
         assert len(job.processes()) >= 6
         job.process.kill()
         assert job.finish(5).code == -signal.SIGKILL
+
+
+def test_a_verdict_does_not_bring_back_a_folder_that_was_deleted():
+    with ForkedJob([*WATCHED, *in_model("sleep", "forward", 0)]) as job:
+        job.wait_for(Path("struck").exists)
+        shutil.rmtree("a")
+        assert "verdict" in job.finish().output
+    assert not Path("a").exists()
 
 
 def test_a_killed_monitor_is_replaced():

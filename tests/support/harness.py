@@ -79,12 +79,12 @@ def gpu_overrides():
 def _environment(mark, contexts, extra):
     """CPU only, unless the test is a GPU test."""
     env = {**os.environ, MARK: mark, "PYTHONPATH": os.pathsep.join(map(str, IMPORT_PATH)), "CUDA_VISIBLE_DEVICES": ""}
+    env["PYTHONPATH"] += f"{os.pathsep}{simulated_gpu.BOOT}"
     env["PYTHONDONTWRITEBYTECODE"] = None  # or each job would compile the package anew
     if gpus == "real":
         env.update(CUDA_VISIBLE_DEVICES=os.environ.get("CUDA_VISIBLE_DEVICES"))
     elif gpus == "simulated":
         env.update(CUDA_VISIBLE_DEVICES=None, SIMULATED_GPUS=5, SIMULATED_LOG=contexts)
-        env["PYTHONPATH"] += f"{os.pathsep}{simulated_gpu.BOOT}"
     return {key: str(value) for key, value in {**env, **(extra or {})}.items() if value is not None}
 
 
@@ -182,8 +182,8 @@ def _main_in_fork(overrides, env, cwd, log):
         simulated_gpu.install()
         # Woken by each packet, gloo's socket thread would preempt the thread that holds its lock, and spin.
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-        # The ranks that `fit` starts get this path. It comes first, as Debian's Python has a sitecustomize of its own.
-        sys.path.insert(0, str(simulated_gpu.BOOT))
+    # The ranks that `fit` starts get this path. It comes first, as Debian's Python has a sitecustomize of its own.
+    sys.path.insert(0, str(simulated_gpu.BOOT))
     if overrides[1:3] == ["-m", "torch.distributed.run"]:
         from torch.distributed.run import main
 

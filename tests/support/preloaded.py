@@ -6,10 +6,13 @@ Nothing here may start a thread or ask about CUDA, since the forks would suffer 
 import gc
 import importlib
 import itertools
+import os
 import pkgutil
 import sys
 import weakref
 from contextlib import suppress
+
+import uncollected
 
 LIBRARIES = (
     *("torch", "torch._dynamo", "torch.distributed.run", "torch.utils.tensorboard", "torchvision", "timm", "duckdb"),
@@ -54,6 +57,7 @@ def _spare_torchrun_its_stack_walks():
     dynamic_rendezvous.get_method_name = lambda depth=2: ""
 
 
+os.environ["TORCHINDUCTOR_USE_EXPERIMENTAL_BENCHMARKER"] = "0"  # or torch 2.11 asks about CUDA as it imports inductor
 sys.dont_write_bytecode = False  # or each job would compile the tests' modules anew
 gc.disable()
 _import_all()
@@ -61,5 +65,6 @@ _compose_usual_configs()
 _spare_torchrun_its_stack_walks()
 for finalizer in weakref.finalize._registry:
     finalizer.atexit = False  # or each rank would spend its exit on unregistering torch's operators
-gc.freeze()  # or each collection would go through all that is imported
+uncollected.keep_all_that_exists()
+gc.set_threshold(50_000)  # a job imports more, and the collector would go through that again and again
 gc.enable()

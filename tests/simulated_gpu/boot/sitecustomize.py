@@ -1,5 +1,7 @@
 """With this folder on PYTHONPATH and SIMULATED_GPUS=N, every Python process that imports torch sees N GPUs."""
 
+import atexit
+import gc
 import importlib.machinery
 import os
 import sys
@@ -23,5 +25,8 @@ class _TorchFinder:
         return spec
 
 
+if os.environ.get("TRAINER_TEST_JOB"):  # The collector would slow the imports, and the exit.
+    gc.set_threshold(50_000)
+    atexit.register(gc.freeze)
 if os.environ.get("SIMULATED_GPUS"):
     sys.meta_path.insert(0, _TorchFinder())

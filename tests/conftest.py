@@ -30,13 +30,16 @@ def pytest_addoption(parser):
 
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(config, items):
-    """With no choice of tests, run the quick ones. Start the longest first, so that no worker ends long after."""
+    """With no choice of tests, run the quick ones. Start the longest first, so that no worker ends long after.
+
+    One worker begins with the promises, which can fill two cores. The other meanwhile takes the tests that wait.
+    """
     has_chosen = config.option.markexpr or config.option.keyword or config.option.file_or_dir
     if not (config.option.all or has_chosen):
         slow = [item for item in items if _is_slow(item)]
         config.hook.pytest_deselected(items=slow)
         items[:] = [item for item in items if not _is_slow(item)]
-    items.sort(key=lambda item: not _is_slow(item))
+    items.sort(key=lambda item: (not _is_slow(item), not _mostly_waits(item)))
 
 
 def pytest_collection_finish():
@@ -47,6 +50,10 @@ def _is_slow(item):
     if item.get_closest_marker("quick"):
         return False
     return bool(item.get_closest_marker("gpu")) or _SYSTEM in item.path.parents
+
+
+def _mostly_waits(item):
+    return any(item.path.match(f"system/{pattern}") for pattern in _WAITING)
 
 
 @pytest.fixture(autouse=True)
@@ -89,4 +96,9 @@ def pytest_terminal_summary(terminalreporter):
 
 
 _SYSTEM = Path(__file__).parent / "system"
+# These wait for time limits, retries or downloads.
+_WAITING = (
+    *("watch/*", "checkpoint/*", "data/*", "report/*", "parallel/test_sockets.py", "training/test_resume.py"),
+    *("gpu/test_gpu.py", "gpu/test_gpu_faults.py", "gpu/test_sharded_gpus.py", "models/test_published_models.py"),
+)
 _MODEL_CACHE = os.environ.get("HF_HOME", Path("~/.cache/huggingface").expanduser())

@@ -265,8 +265,8 @@ OF_THE_LAUNCH = ("config", "base", "format")
 
 
 def marks_of(device):
-    """One worker takes all cases of a device. Another would only wait for the launches that they share."""
-    yield pytest.mark.xdist_group(f"promises-{device}")
+    """One worker takes all cases. Another would only wait for the launches that they share."""
+    yield pytest.mark.xdist_group("promises")
     if device == "gpu":
         yield pytest.mark.gpu
 

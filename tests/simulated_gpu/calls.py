@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from simulated_gpu import driver, memory, nvjpeg, streams
 from simulated_gpu.kernels import Kernels, ambient_gpu, hide_from_dynamo, running_on
-from simulated_gpu.patching import around, plainly, tensors_in
+from simulated_gpu.patching import around, plainly, tensors_among, tensors_in
 
 # These take lengths, indices or mere shapes from the host.
 _MAY_MIX = {
@@ -162,7 +162,7 @@ class Calls(TorchFunctionMode):
 
 
 def _call(name, func, arguments, options):
-    tensors = tensors_in((arguments, options))
+    tensors = tensors_among(arguments, options)
     if name in _ONLY_VIEW and len(tensors) == 1:
         return func(*arguments, **options)
     gpus = [memory.gpu_of(tensor) for tensor in tensors]

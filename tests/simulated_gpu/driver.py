@@ -41,8 +41,8 @@ def index_of(device):
 
 def touch(gpu):
     """Any work on a GPU makes a context there, which on hardware takes half a gigabyte."""
-    torch.cuda._lazy_init()  # which refuses in a fork
-    if gpu not in contexts:
+    if gpu not in contexts or torch.cuda._is_in_bad_fork():
+        torch.cuda._lazy_init()  # which refuses in a fork
         if gpu >= len(_visible()):
             raise RuntimeError("CUDA error: invalid device ordinal")
         contexts.add(gpu)

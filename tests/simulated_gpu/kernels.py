@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
 from simulated_gpu import driver, graphs, memory, streams
-from simulated_gpu.patching import plainly, replace, tensors_in
+from simulated_gpu.patching import plainly, replace, tensors_among, tensors_in
 
 
 class _OfThread(threading.local):
@@ -104,8 +104,8 @@ def hide_from_dynamo():
 
 
 def _dispatch(operator, traits, arguments, options):
-    inputs = [memory.storage_of(tensor) for tensor in tensors_in((arguments, options))]
-    blocks = [storage.block for storage in inputs if "block" in vars(storage)]
+    inputs = list(map(memory.plain_storage_of, tensors_among(arguments, options)))
+    blocks = [storage.block for storage in inputs if "block" in storage.__dict__]
     target = blocks[0].gpu if blocks else None if inputs else ambient_gpu()
     if (device := options.get("device")) is not None:
         target = ambient_gpu() if device.type == "cpu" else driver.index_of(device)
@@ -121,11 +121,13 @@ def _dispatch(operator, traits, arguments, options):
     if traits.name == "_local_scalar_dense":
         return operator(memory.as_of_now(arguments[0]))
     _refuse(traits, arguments, blocks, stream)
-    result = _launch(operator, traits, arguments, options, inputs, target, stream)
+    result, written = _launch(operator, traits, arguments, options, inputs, target, stream)
     stream.launches += not traits.waits and not reason
-    written = [arguments[place] for place in traits.written if place < len(arguments)]
-    for block in map(memory.block_of, tensors_in((result, written))):
-        if block and not traits.name.startswith("empty"):
+    if traits.written:
+        changed = [arguments[place] for place in traits.written if place < len(arguments)]
+        written += map(memory.plain_storage_of, tensors_in(changed))
+    for storage in () if traits.name.startswith("empty") else written:
+        if block := storage.__dict__.get("block"):
             block.writer = stream, stream.launches
     if driver.settings.blocks_launches:
         stream.submit(lambda _: None)
@@ -166,7 +168,7 @@ def _refuse(traits, arguments, blocks, stream):
 
 
 def _launch(operator, traits, arguments, options, inputs, target, stream):
-    """`inputs` are the storages of the tensors among the arguments."""
+    """`inputs` are the storages of the tensors among the arguments. Return the result and its storages."""
     capture = stream.capture
     if traits.name in ("empty", "new_empty") and (size := math.prod(arguments[-1])) > driver.memory_bytes():
         memory.allocators[target].take(size, None)  # before the host refuses it in other words
@@ -195,15 +197,16 @@ def _launch(operator, traits, arguments, options, inputs, target, stream):
 
     fixed = capture and capture.fixed((arguments, options))
     result = kernel(stream, arguments, options)
+    outputs = list(map(memory.plain_storage_of, tensors_in(result)))
     if target is not None:
-        for storage in map(memory.storage_of, tensors_in(result)):
-            if "block" not in vars(storage) and id(storage) not in map(id, inputs):
+        for storage in outputs:
+            if "block" not in storage.__dict__ and id(storage) not in map(id, inputs):
                 memory.label(storage, target, capture and capture.pool)
     if capture and (traits.name.startswith(("empty", "new_empty")) or _is_lost_in_replays(traits)):
         capture.fixed(result, are_new=True)
     elif capture:
         capture.add_kernel(kernel, *fixed, result)
-    return result
+    return result, outputs
 
 
 def _on_tensor_cores(operator, arguments):

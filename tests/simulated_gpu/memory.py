@@ -11,6 +11,7 @@ from simulated_gpu.patching import plainly, replace
 
 _pool_numbers = itertools.count(1)
 _MOST_DELAYED_BYTES = 1024
+_is_within_vmap = torch._C._functorch.is_batchedtensor
 
 
 class Allocator:
@@ -32,7 +33,10 @@ class Allocator:
             pool.size += size
         else:
             self.allocated += size
-            self.reserved, self.peak = max(self.reserved, self.allocated), max(self.peak, self.allocated)
+            if self.allocated > self.reserved:
+                self.reserved = self.allocated
+            if self.allocated > self.peak:
+                self.peak = self.allocated
 
     def empty_cache(self):
         if not any(pool.is_capturing for pool in self.pools.values()):
@@ -63,12 +67,17 @@ class Block:
 
 
 def storage_of(tensor):
-    while torch._C._functorch.is_batchedtensor(tensor):  # within vmap
-        tensor = torch._C._functorch.get_unwrapped(tensor)
-    """A sparse tensor has none, and carries its label itself. A DTensor is where its shard is."""
     with plainly():
+        return plain_storage_of(tensor)
+
+
+def plain_storage_of(tensor):
+    """Only within `plainly`. A sparse tensor has none, and carries its label itself. A DTensor is its shard."""
+    while _is_within_vmap(tensor):
+        tensor = torch._C._functorch.get_unwrapped(tensor)
+    if type(tensor) is not torch.Tensor:
         tensor = getattr(tensor, "_local_tensor", tensor)
-        return tensor.untyped_storage() if tensor.layout == torch.strided else tensor
+    return tensor.untyped_storage() if tensor.layout is torch.strided else tensor
 
 
 def block_of(tensor):
@@ -77,7 +86,8 @@ def block_of(tensor):
 
 def gpu_of(tensor):
     """None for the host."""
-    block = block_of(tensor)
+    with plainly():
+        block = plain_storage_of(tensor).__dict__.get("block")
     return block and block.gpu
 
 

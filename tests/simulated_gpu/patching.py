@@ -6,6 +6,7 @@ import torch
 
 # Within it, tensors show what they really are: memory of the CPU.
 plainly = torch._C.DisableTorchFunction
+_HOLD_NO_TENSOR = {int, float, bool, type(None), slice, torch.dtype, torch.device, torch.layout, torch.Size}
 
 
 def replace(owner, **members):
@@ -30,17 +31,26 @@ def around(owner, name):
 
 
 def tensors_in(value):
-    found = []
-    _collect_tensors([value], found)
-    return found
+    if type(value) is torch.Tensor:
+        return [value]
+    return _collect_tensors(value if type(value) is tuple else (value,), [])
+
+
+def tensors_among(arguments, options):
+    found = _collect_tensors(arguments, [])
+    return _collect_tensors(options.values(), found) if options else found
 
 
 def _collect_tensors(items, found):
-    """It runs several times for each operator, so it makes no call for an item that holds nothing."""
+    """It runs several times for each operator, and a look at the type is much faster than `isinstance`."""
     for item in items:
-        if isinstance(item, torch.Tensor):
+        kind = type(item)
+        if kind in _HOLD_NO_TENSOR:
+            continue
+        if kind is torch.Tensor or isinstance(item, torch.Tensor):
             found.append(item)
         elif isinstance(item, (list, tuple)):
             _collect_tensors(item, found)
-        elif isinstance(item, dict) and item:
+        elif isinstance(item, dict):
             _collect_tensors(item.values(), found)
+    return found

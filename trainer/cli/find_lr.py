@@ -28,7 +28,9 @@ def report(job: Job, session: Session) -> dict[str, Any]:
     test = range_test(job, session)
     session.world.on_first(lambda: write_results(test, output))
     suggestion = f"suggested: optimizer.lr={test.suggestion:g}" if test.suggestion else "no rate is suggested"
-    log.info("%s\n  %s\n  see %s", suggestion, test.remark, output or " and ".join(map(str, _USUAL_FILES)))
+    log.info("%s\n  %s", suggestion, test.remark)
+    if not job.given.parcel:  # ranks that `fit` has started write a temporary file, from which it makes the real ones
+        log.info("  see %s", output or " and ".join(map(str, _USUAL_FILES)))
     return test.as_plain_values()
 
 

@@ -45,3 +45,12 @@ def test_the_suggested_rate_trains_better_than_one_far_above_or_below_it():
 def test_no_rate_is_suggested_if_the_loss_does_not_fall():
     here(*CUSTOM, "command=find_lr", "find_lr.highest=1e-6", "output=mine.json")
     assert json.loads(Path("mine.json").read_text())["suggestion"] is None and not list(Path().glob("*.png"))
+
+
+def test_ranks_that_fit_starts_leave_the_usual_files_and_name_no_temporary_one(capfd):
+    found = fit(
+        Net(), "command=find_lr", "find_lr.steps=20", "distributed.probe_timeout=0", train=Points(), ranks=2
+    ).summary
+    assert json.loads(Path("find_lr.json").read_text()) == found and Path("find_lr.png").exists()
+    printed = "".join(capfd.readouterr())
+    assert found["remark"] in printed and "find_lr.json" not in printed

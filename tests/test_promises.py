@@ -1,4 +1,4 @@
-"""The trainer's four promises, checked for each feature on the CPU and on the GPU.
+"""What the trainer's promises come to for each feature, checked on the CPU and on the GPU.
 
 1. A run gives the weights of a plain PyTorch loop in one process.
 2. It gives the same on 1 and on 3 ranks, or on the 4 that hsdp needs.

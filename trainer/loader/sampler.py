@@ -1,7 +1,8 @@
 """Which samples each step holds, and how they are cut into micro-batches and dealt to ranks.
 
 Everything follows from the seed and the step. So the step number is the position in the data, and every rank
-knows the shape of every step without asking.
+knows the shape of every step without asking. A "pass over the data" visits each sample once, and has nothing to do
+with the forward and backward pass of a micro-batch.
 """
 
 import bisect

@@ -59,7 +59,8 @@ class DeviceHalf:
         self._precision = precision
         self._stats = state.strategy.replica.stats
         self._controls = HostValues(5, self._stats.dtype, self._world.device)
-        self._loss_grad, self._samples, *self._requests = self._controls.tensor.unbind()
+        # The host's stats are the last three fields of StepStats: unreadable, stop and save.
+        self._loss_grad, self._samples, *self._host_stats = self._controls.tensor.unbind()
         self._numbers: dict[float, Tensor] = {}
         self._zero = self._entry(0.0)
         self._is_last = False
@@ -126,7 +127,7 @@ class DeviceHalf:
             if is_checked:
                 self._mean_check.before_backward(outcome)
             counted = Outcome(0.0, 0, weight=0) if staged.padding else outcome
-            stats = torch.stack([self._entry(counted.loss), self._entry(counted.weight), *self._requests])
+            stats = torch.stack([self._entry(counted.loss), self._entry(counted.weight), *self._host_stats])
             self._world.enter("backward")
             self._is_last = last
             loss_grad = self._loss_grad if scale is None else self._loss_grad * scale

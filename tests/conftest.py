@@ -96,9 +96,9 @@ def pytest_terminal_summary(terminalreporter):
 
 
 _SYSTEM = Path(__file__).parent / "system"
-# These wait for time limits, retries or downloads.
+# These wait for time limits or retries. Together they should take no longer than the promises.
 _WAITING = (
     *("watch/*", "checkpoint/*", "data/*", "report/*", "parallel/test_sockets.py", "training/test_resume.py"),
-    *("gpu/test_gpu.py", "gpu/test_gpu_faults.py", "gpu/test_sharded_gpus.py", "models/test_published_models.py"),
+    *("gpu/test_gpu.py", "gpu/test_gpu_faults.py", "gpu/test_sharded_gpus.py"),
 )
 _MODEL_CACHE = os.environ.get("HF_HOME", Path("~/.cache/huggingface").expanduser())

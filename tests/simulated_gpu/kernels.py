@@ -126,8 +126,9 @@ def _dispatch(operator, traits, arguments, options):
     if traits.written:
         changed = [arguments[place] for place in traits.written if place < len(arguments)]
         written += map(memory.plain_storage_of, tensors_in(changed))
-    for storage in () if traits.name.startswith("empty") else written:
-        if block := storage.__dict__.get("block"):
+    for storage in written:
+        block = storage.__dict__.get("block")
+        if block and not traits.name.startswith("empty"):
             block.writer = stream, stream.launches
     if driver.settings.blocks_launches:
         stream.submit(lambda _: None)

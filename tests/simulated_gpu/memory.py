@@ -81,13 +81,13 @@ def plain_storage_of(tensor):
 
 
 def block_of(tensor):
-    return vars(storage_of(tensor)).get("block")
+    with plainly():
+        return plain_storage_of(tensor).__dict__.get("block")
 
 
 def gpu_of(tensor):
     """None for the host."""
-    with plainly():
-        block = plain_storage_of(tensor).__dict__.get("block")
+    block = block_of(tensor)
     return block and block.gpu
 
 

@@ -2,6 +2,7 @@
 
 import json
 from pathlib import Path
+from unittest import mock
 
 import chat_models
 import hub_models
@@ -41,6 +42,28 @@ def test_a_head_that_only_the_weights_show_to_be_its_own_stays_so():
     assert torch.equal(exported.shared.weight, own.shared.weight) and not torch.equal(
         own.shared.weight, own.lm_head.weight
     )
+
+
+def test_no_weight_is_drawn_for_a_checkpoint_to_overwrite():
+    """For a large model, that would take minutes."""
+    chat_models.saved()
+    chat_models.write("t.jsonl", chat_models.chats(4))
+    job = ["experiment=sft", "model.name=base", "data.train=t.jsonl", "data.val=t.jsonl", "predict.tokens=1"]
+    here(*job, "train.epochs=1", "run.dir=a")
+
+    def draws(*words):
+        drawn = []
+
+        def normal_(tensor, *arguments, draw=torch.Tensor.normal_, **options):
+            drawn.append(not tensor.is_meta)
+            return draw(tensor, *arguments, **options)
+
+        with mock.patch.object(torch.Tensor, "normal_", normal_):
+            here(*words)
+        return any(drawn)
+
+    assert draws(*job, "train.epochs=1", "model.pretrained=false", "run.dir=b")
+    assert not draws("run.dir=a", "command=export", "output=out/")
 
 
 def test_a_model_of_ones_own_is_not_given_one_of_two_weights_that_it_ties():

@@ -256,8 +256,10 @@ class _Builder:
             model = loader.outline()
         elif self.loads_weights:
             model, new, hub.new_tokens = loader.pretrained(published, _read_config(self.origin, published), defers)
+        elif self.fetch_weights:
+            model = loader.fresh()
         else:
-            model = loader.fresh(defers)
+            model = loader.empty(defers)
         if self.request.wants_processor:
             processor.settle_generation(model, hub, self.request, is_from_nothing=not self.pretrained)
         return model, new

@@ -8,18 +8,6 @@ from trainer import deferred
 from trainer.compat.transformers import initialize_only, kept_in_float32
 
 
-def without_weights(auto_class: Any, config: Any, **options: Any) -> Any:
-    from transformers.initialization import no_init_weights
-
-    with no_init_weights():  # memory that is never written takes no room
-        model = auto_class.from_config(config, **options)
-    model.tie_weights()
-    for parameter in model.parameters():
-        if parameter.ndim > 1:
-            deferred.defer(parameter, None)
-    return model
-
-
 @torch.no_grad()
 def defer_weights(model: Any, new: set[str], dtype: torch.dtype, generator_state: torch.Tensor) -> None:
     """Turn a model that is mapped from its file, in the file's dtype, into one of `dtype`.

@@ -12,7 +12,7 @@ from trainer import deferred
 from trainer.compat.transformers import from_config
 from trainer.errors import UserError, first_line
 from trainer.models.hub import vocabulary
-from trainer.models.hub.deferring import defer_weights, without_weights
+from trainer.models.hub.deferring import defer_weights
 
 
 @dataclass
@@ -32,10 +32,20 @@ class ModelLoader:
         with torch.device("meta"):
             return from_config(self.auto_class, config, dtype=self.dtype, **options)
 
-    def fresh(self, defers: bool) -> Any:
-        if defers:
-            return without_weights(self.auto_class, self.config, dtype=self.dtype, **self.options)
+    def fresh(self) -> Any:
         return self.auto_class.from_config(self.config, dtype=self.dtype, **self.options)
+
+    def empty(self, defers: bool) -> Any:
+        """Return a model for a checkpoint to fill. Drawing its weights would take longer than reading them."""
+        from transformers.initialization import no_init_weights
+
+        with no_init_weights():  # memory that is never written takes no room
+            model = self.fresh()
+        model.tie_weights()
+        for parameter in model.parameters():
+            if defers and parameter.ndim > 1:
+                deferred.defer(parameter, None)
+        return model
 
     def pretrained(self, folder: Path, published: Any, defers: bool) -> tuple[Any, set[str], list[int]]:
         """Return the model, the names of the parameters that the folder lacks, and the tokens that have new rows."""

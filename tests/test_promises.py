@@ -8,7 +8,7 @@
 
 Unless its row says otherwise, a job trains `planted.Net` on 70 samples in batches of 16, for 3 epochs of 5 steps, with
 SGD at a rate of 0.1 and a momentum of 0.9. Language models get 2 epochs.
-`Job` and `Plain` describe a row's fields. `-k NAME` runs just that row.
+`Row` and `Plain` describe a row's fields. `-k NAME` runs just that row.
 """
 
 import json
@@ -35,8 +35,8 @@ from promise_jobs import (
     SHARDS,
     TEXTS,
     TORCH_SCHEDULE,
-    Job,
     Launches,
+    Row,
     write_data_set,
     write_shards,
     write_table,
@@ -71,19 +71,19 @@ TASK, POINTS = "task=custom task._target_=research.", "_target_:planted.Points"
 FSDP, HSDP = "distributed.strategy=fsdp", "distributed.strategy=hsdp distributed.shard_ranks=2"
 
 TABLE = {
-    "sgd": Job(
+    "sgd": Row(
         "optimizer.nesterov=true optimizer.weight_decay=0.1 train.clip_norm=0.5",
         Plain(optimizer=lambda net: SGD(plain.decayed(net, 0.1), lr=0.1, momentum=0.9, nesterov=True), clip_norm=0.5),
     ),
-    "adamw": Job(
+    "adamw": Row(
         "optimizer=adamw optimizer.lr=0.02 optimizer.betas=[0.8,0.9] optimizer.weight_decay=0.1",
         Plain(optimizer=lambda net: AdamW(plain.decayed(net, 0.1), lr=0.02, betas=(0.8, 0.9))),
     ),
-    "zero": Job(
+    "zero": Row(
         "optimizer=adamw optimizer.lr=0.02 distributed.zero=true",
         Plain(optimizer=lambda net: AdamW(plain.decayed(net, 0.01), lr=0.02)),
     ),
-    "parameter_groups": Job(
+    "parameter_groups": Row(
         "optimizer.head_lr=0.03 optimizer.freeze=[hidden.bias] "
         "optimizer.groups=[{match:hidden.weight,lr:0.2,weight_decay:0.1}]",
         Plain(
@@ -94,29 +94,29 @@ TABLE = {
             )
         ),
     ),
-    "torch_optimizer": Job(
+    "torch_optimizer": Row(
         "optimizer=custom optimizer._target_=torch.optim.RMSprop optimizer.lr=0.01 +optimizer.momentum=0.5",
         Plain(optimizer=lambda net: RMSprop(net.parameters(), lr=0.01, momentum=0.5)),
     ),
-    "cosine_schedule": Job(
+    "cosine_schedule": Row(
         "schedule=cosine schedule.final_factor=0.1",
         Plain(scheduler=lambda sgd: schedulers.CosineAnnealingLR(sgd, 15, eta_min=0.01)),
     ),
-    "plateau_schedule": Job(
+    "plateau_schedule": Row(
         f"schedule=plateau schedule.patience=0 schedule.gamma=0.5 {PLATEAUS}",
         Plain(scheduler=lambda sgd: schedulers.ReduceLROnPlateau(sgd, "max", 0.5, patience=0), validate_every=3),
     ),
-    "ReduceLROnPlateau": Job(
+    "ReduceLROnPlateau": Row(
         f"{TORCH_SCHEDULE}ReduceLROnPlateau +schedule.mode=max +schedule.factor=0.5 +schedule.patience=1 {PLATEAUS}",
         Plain(scheduler=lambda sgd: schedulers.ReduceLROnPlateau(sgd, "max", 0.5, patience=1), validate_every=3),
     ),
-    "ema": Job("train.ema_decay=0.5", Plain(ema_decay=0.5)),
-    "hook_with_state": Job("+hooks.own._target_=plain_pytorch.WeightSum", Plain(hook=plain.WeightSum)),
-    "hook_that_unfreezes": Job(
+    "ema": Row("train.ema_decay=0.5", Plain(ema_decay=0.5)),
+    "hook_with_state": Row("+hooks.own._target_=plain_pytorch.WeightSum", Plain(hook=plain.WeightSum)),
+    "hook_that_unfreezes": Row(
         "model._target_=plain_pytorch.half_frozen_net +hooks.own._target_=plain_pytorch.Unfreezer",
         Plain(model=plain.half_frozen_net, hook=plain.Unfreezer),
     ),
-    "hook_that_unfreezes_under_zero_and_a_scheduler": Job(
+    "hook_that_unfreezes_under_zero_and_a_scheduler": Row(
         "model._target_=plain_pytorch.half_frozen_net +hooks.own._target_=plain_pytorch.Alternator optimizer=adamw "
         f"optimizer.lr=0.02 optimizer.head_lr=0.01 distributed.zero=true {TORCH_SCHEDULE}StepLR +schedule.step_size=2",
         Plain(
@@ -129,129 +129,129 @@ TABLE = {
             scheduler=lambda adamw: schedulers.StepLR(adamw, 2),
         ),
     ),
-    "dataset_with_set_epoch": Job(
+    "dataset_with_set_epoch": Row(
         "data.train._target_=plain_pytorch.GrowingPoints data.workers=1", Plain(batches=plain.growing_batches)
     ),
-    "accumulation": Job("train.micro_batch_size=3", Plain()),
-    "task_with_parameters_and_buffers": Job(
+    "accumulation": Row("train.micro_batch_size=3", Plain()),
+    "task_with_parameters_and_buffers": Row(
         "task=custom task._target_=plain_pytorch.TemperedTask", Plain(task=plain.TemperedTask)
     ),
-    "task_that_changes_a_buffer": Job(
+    "task_that_changes_a_buffer": Row(
         "task=custom task._target_=plain_pytorch.AnnealedTask",
         Plain(task=plain.AnnealedTask),
     ),
-    "invariant": Job(
+    "invariant": Row(
         "train.invariant=true +model.dropout=0.3 +model.norm=true",
         no_plain_loop="No plain loop draws the same dropout masks, so the ranks' bytes are compared instead.",
         same_bytes_on_any_ranks=True,
     ),
-    "dropout": Job(
+    "dropout": Row(
         "+model.dropout=0.3",
         no_plain_loop="No plain loop draws the same dropout masks.",
         depends_on_ranks="Masks are drawn for each micro-batch, and the ranks decide how a batch is cut.",
     ),
     # The last batch has 6 samples, which leave two of the three ranks with padding.
-    "sync_batchnorm": Job("+model.norm=true", Plain(model=lambda: Net(norm=True))),
-    "equal_passes": Job("task=custom task._target_=promise_jobs.CollectiveTask", Plain()),
-    "recurrent_state": Job(
+    "sync_batchnorm": Row("+model.norm=true", Plain(model=lambda: Net(norm=True))),
+    "equal_passes": Row("task=custom task._target_=promise_jobs.CollectiveTask", Plain()),
+    "recurrent_state": Row(
         "model._target_=plain_pytorch.Recurrent task=custom task._target_=plain_pytorch.recurrent_task "
         "data.train._target_=plain_pytorch.Windows data.val._target_=plain_pytorch.Windows",
         Plain(model=plain.Recurrent, task=lambda: plain.recurrent_task, batches=plain.window_batches),
     ),
-    "stream": Job(
+    "stream": Row(
         "data.train._target_=plain_pytorch.PointStream train.steps_per_epoch=5", Plain(batches=plain.stream_batches)
     ),
-    "tar_shards": Job(SHARDS, Plain(batches=plain.noted_batches), files=write_shards),
-    "table": Job(BERT, plain.bert_loop(plain.bert), files=write_table),
-    "adapters": Job(ADAPTERS, plain.bert_loop(plain.bert_with_adapters), files=write_table),
-    "four_bit_base": Job(f"{ADAPTERS} model.quantize=nf4", plain.bert_loop(plain.bert_in_four_bits), files=write_table),
-    "activation_checkpointing": Job("train.activation_checkpointing=true distributed.blocks=[Linear]", Plain()),
-    "fsdp": Job(f"{FSDP} distributed.blocks=[Linear] train.ema_decay=0.5", Plain(ema_decay=0.5)),
-    "fsdp_with_adapters": Job(f"{FSDP} {ADAPTERS}", plain.bert_loop(plain.bert_with_adapters), files=write_table),
-    "hsdp": Job(f"{HSDP} {BERT} train.micro_batch_size=3", plain.bert_loop(plain.bert), files=write_table, ranks=4),
-    "hsdp_with_adapters": Job(
+    "tar_shards": Row(SHARDS, Plain(batches=plain.noted_batches), files=write_shards),
+    "table": Row(BERT, plain.bert_loop(plain.bert), files=write_table),
+    "adapters": Row(ADAPTERS, plain.bert_loop(plain.bert_with_adapters), files=write_table),
+    "four_bit_base": Row(f"{ADAPTERS} model.quantize=nf4", plain.bert_loop(plain.bert_in_four_bits), files=write_table),
+    "activation_checkpointing": Row("train.activation_checkpointing=true distributed.blocks=[Linear]", Plain()),
+    "fsdp": Row(f"{FSDP} distributed.blocks=[Linear] train.ema_decay=0.5", Plain(ema_decay=0.5)),
+    "fsdp_with_adapters": Row(f"{FSDP} {ADAPTERS}", plain.bert_loop(plain.bert_with_adapters), files=write_table),
+    "hsdp": Row(f"{HSDP} {BERT} train.micro_batch_size=3", plain.bert_loop(plain.bert), files=write_table, ranks=4),
+    "hsdp_with_adapters": Row(
         f"{HSDP} {ADAPTERS}", plain.bert_loop(plain.bert_with_adapters), files=write_table, ranks=4
     ),
-    "sft": Job(f"{SFT} train.micro_batch_size=3", language.sft(), files=chats),
-    "sft_under_fsdp_with_adapters": Job(f"{SFT} {FSDP} {LORA}", language.sft("CAUSAL_LM"), files=chats),
-    "sft_cut_by_tokens_and_recomputed": Job(
+    "sft": Row(f"{SFT} train.micro_batch_size=3", language.sft(), files=chats),
+    "sft_under_fsdp_with_adapters": Row(f"{SFT} {FSDP} {LORA}", language.sft("CAUSAL_LM"), files=chats),
+    "sft_cut_by_tokens_and_recomputed": Row(
         f"{SFT} {FSDP} train.micro_batch_tokens=100 train.activation_checkpointing=true", language.sft(), files=chats
     ),
-    "pretraining_on_a_data_set": Job(
+    "pretraining_on_a_data_set": Row(
         f"{SFT} {KEPT_START} model.name=base/config.json model.tokenizer=base data.train=chats data.val=null",
         language.pretraining(),
         files=write_data_set,
     ),
-    "tuned_step_in_bf16": Job(
+    "tuned_step_in_bf16": Row(
         f"{SFT} {LORA} train.precision=bf16 train.invariant=true",
         no_plain_loop="bf16 rounds far more than the tolerance. test_tuned_step.py compares its gradient.",
         files=chats,
         needs_gpu=True,
         same_bytes_on_any_ranks=True,
     ),
-    "dpo_under_fsdp": Job(f"{DPO} {FSDP}", language.dpo(), files=pairs),
-    "dpo_with_adapters": Job(f"{DPO} {LORA}", language.dpo("CAUSAL_LM"), files=pairs),
-    "ipo": Job(f"{DPO} task.loss=ipo train.clip_norm=1", replace(language.dpo(name="ipo"), clip_norm=1), files=pairs),
-    "simpo_with_rewards": Job(
+    "dpo_under_fsdp": Row(f"{DPO} {FSDP}", language.dpo(), files=pairs),
+    "dpo_with_adapters": Row(f"{DPO} {LORA}", language.dpo("CAUSAL_LM"), files=pairs),
+    "ipo": Row(f"{DPO} task.loss=ipo train.clip_norm=1", replace(language.dpo(name="ipo"), clip_norm=1), files=pairs),
+    "simpo_with_rewards": Row(
         f"{DPO} task.loss=simpo task.rewards=[rewarded.checksum]", language.dpo(name="simpo"), files=pairs
     ),
-    "orpo": Job(f"{DPO} task.loss=orpo", language.dpo(name="orpo"), files=pairs),
-    "reward_model": Job(
+    "orpo": Row(f"{DPO} task.loss=orpo", language.dpo(name="orpo"), files=pairs),
+    "reward_model": Row(
         f"{CHATS} task=reward train.clip_norm=1", replace(language.reward_model(), clip_norm=1), files=ranked
     ),
-    "grpo_with_a_reference_and_a_sampler": Job(
+    "grpo_with_a_reference_and_a_sampler": Row(
         f"{GRPO} task.beta=0.5 task.sampler=rewarded.fixed_answers", language.grpo(3, 5, 0.5), files=prompts
     ),
-    "grpo_invariant_with_adapters": Job(
+    "grpo_invariant_with_adapters": Row(
         f"{GRPO} {LORA} train.invariant=true",
         no_plain_loop=NOT_THE_SAME_ANSWERS,
         files=prompts,
         same_bytes_on_any_ranks=True,
     ),
-    "distill": Job(DISTILL, language.distill(), files=taught),
-    "distill_on_policy_under_fsdp": Job(
+    "distill": Row(DISTILL, language.distill(), files=taught),
+    "distill_on_policy_under_fsdp": Row(
         f"{DISTILL} task.on_policy=true {ANSWERS} {FSDP}", no_plain_loop=NOT_THE_SAME_ANSWERS, files=taught
     ),
-    "image_chats_under_fsdp": Job(
+    "image_chats_under_fsdp": Row(
         f"{SFT} {FSDP} data.workers=0", language.image_chats(), files=writer(vision_models.saved, vision_models.chats)
     ),
-    "image_pairs": Job(
+    "image_pairs": Row(
         f"{DPO} data.workers=0",
         language.image_pairs(),
         files=writer(lambda: vision_models.saved("gemma3"), vision_models.pairs),
     ),
-    "speech_under_fsdp": Job(
+    "speech_under_fsdp": Row(
         f"{SPEECH} {FSDP}", language.speech(), files=writer(speech_models.saved, speech_models.clips)
     ),
-    "seq2seq_under_fsdp": Job(f"{SEQ2SEQ} {FSDP}", language.seq2seq(), files=text_pairs),
-    "token_classifier_with_adapters": Job(f"{TAGS} {LORA}", language.token_classifier("TOKEN_CLS"), files=tagged),
-    "whole_batch": Job(f"{TWENTIES} {THREES} {TASK}whole_batch", research.CONTRAST),
-    "whole_batch_in_one_pass_under_fsdp": Job(
+    "seq2seq_under_fsdp": Row(f"{SEQ2SEQ} {FSDP}", language.seq2seq(), files=text_pairs),
+    "token_classifier_with_adapters": Row(f"{TAGS} {LORA}", language.token_classifier("TOKEN_CLS"), files=tagged),
+    "whole_batch": Row(f"{TWENTIES} {THREES} {TASK}whole_batch", research.CONTRAST),
+    "whole_batch_in_one_pass_under_fsdp": Row(
         f"{TWENTIES} {TASK}whole_batch {FSDP} distributed.blocks=[Linear]", research.CONTRAST
     ),
-    "phases": Job(f"{TWENTIES} {THREES} {TASK}phases", research.PlainPhases()),
-    "frozen_teacher_under_fsdp_and_unfreezing": Job(
+    "phases": Row(f"{TWENTIES} {THREES} {TASK}phases", research.PlainPhases()),
+    "frozen_teacher_under_fsdp_and_unfreezing": Row(
         f"{TWENTIES} {THREES} {TASK}Distillation {FSDP} distributed.blocks=[Linear] "
         "optimizer.unfreeze=[{match:hidden.*,after_steps:3}]",
         Plain(plain.half_frozen_net, research.plain_distillation, research.in_twenties, hook=plain.Unfreezer),
     ),
-    "mixture_with_two_validation_sets": Job(
+    "mixture_with_two_validation_sets": Row(
         f"train.batch_size=20 {THREES} data=custom data.mix={{large:3,small:1}} "
         f"data.train={{large:{{{POINTS},size:75}},small:{{{POINTS},size:7,seed:2}}}} "
         f"data.val={{first:{{{POINTS},size:9,seed:1}},second:{{{POINTS},size:5,seed:3}}}}",
         Plain(batches=research.mixed_batches),
     ),
-    "epoch_order_and_momentum_teacher": Job(
+    "epoch_order_and_momentum_teacher": Row(
         "data.train._target_=research.Curriculum model._target_=research.MomentumTeacher "
         "+hooks.own._target_=research.Momentum",
         Plain(research.MomentumTeacher, batches=research.curriculum_batches, hook=research.Momentum),
     ),
-    "embeddings_with_adapters": Job(
+    "embeddings_with_adapters": Row(
         f"{TEXTS} data=text_tuples task=embeddings {LORA} {THREES}", language.embeddings(), files=text_tuples
     ),
-    "fit": Job("", Plain(), fit={}),
-    "fit_with_a_mirror": Job(MIRROR, Plain(), fit={}),
-    "fit_with_collate": Job(
+    "fit": Row("", Plain(), fit={}),
+    "fit_with_a_mirror": Row(MIRROR, Plain(), fit={}),
+    "fit_with_collate": Row(
         "",
         Plain(batches=lambda: plain.shuffled_batches(Points(), plain.halving_collate)),
         fit={"collate": plain.halving_collate},

@@ -1,11 +1,8 @@
 """The public functions. Mistakes raise `trainer.errors.UserError`, and a job that fails raises its own exception."""
 
 import importlib
-import json
 import os
 import re
-import tempfile
-import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,12 +15,11 @@ from trainer.assembly.for_inference import load_trained, read_run_weights
 from trainer.assembly.task import BoundTask
 from trainer.assembly.task_state import state_of
 from trainer.checkpoint.weights import load_weights, read_weights
-from trainer.cli.find_lr import write_results
 from trainer.cli.predict import predictions
 from trainer.config.jobs import local_jobs, named_folder
 from trainer.config.overrides import parse
 from trainer.config.start import names_mirror, new_folder
-from trainer.errors import JobError, UserError, some
+from trainer.errors import UserError, some
 from trainer.given import Given, are_named
 from trainer.inference import evaluate as evaluation
 from trainer.launcher import Launch
@@ -34,10 +30,9 @@ from trainer.runtime.spawn import launch
 from trainer.storage.files import read_json
 from trainer.storage.run_folder import RunFolder
 from trainer.training.trainer import train
-from trainer.trials.range_test import RangeTest
 
 Location = str | os.PathLike[str]
-_REPORTING = {"verify": ".json", "find_lr": ".json", "inspect": ".jsonl"}  # each with the file of its results
+_REPORTING = ("verify", "find_lr", "inspect")
 
 
 @dataclass(frozen=True)
@@ -119,7 +114,7 @@ def _command_in(words: list[str], given: Given) -> str | None:
 
 
 def _report(command: str, words: list[str], given: Given, ranks: int) -> Run:
-    """The caller's objects stay as they are. Ranks of their own hand the results over in a file."""
+    """The caller's objects stay as they are."""
     model = given.objects["model"]
     if ranks == 1:
         changes_objects = command == "inspect"  # the others work on copies
@@ -131,24 +126,8 @@ def _report(command: str, words: list[str], given: Given, ranks: int) -> Run:
             results = importlib.import_module(f"trainer.cli.{command}").report(job, session)
             return Run(job.folder.path if job.folder else Path.cwd(), results)
     arguments = parse(words, given)
-    settings = arguments.jobs()[0][1]
-    folder = RunFolder(named_folder(arguments, settings) or Path.cwd())
-    typed = [Path(setting.value) for setting in settings if setting.key == "output" and setting.value]
-    with tempfile.TemporaryDirectory(prefix="ddp-trainer-") as scratch:
-        output = typed[-1] if typed else None
-        results_file = output if output and command != "find_lr" else Path(scratch, command + _REPORTING[command])
-        began = time.time()
-        try:
-            launch("trainer.spawned", ranks, [*words, f"output='{results_file}'"], given.objects, RunFolder(scratch))
-        except JobError:
-            if not (results_file.exists() and results_file.stat().st_mtime >= began):  # verify fails with results
-                raise
-        if command == "inspect":
-            return Run(folder.path, {"samples": list(map(json.loads, results_file.read_text().splitlines()))})
-        results = read_json(results_file)
-    if command == "find_lr":
-        write_results(RangeTest.of_plain_values(results), output)
-    return Run(folder.path, results)
+    folder = RunFolder(named_folder(arguments, arguments.jobs()[0][1]) or Path.cwd())
+    return Run(folder.path, launch("trainer.spawned", ranks, words, given.objects))
 
 
 def load_model(run_dir: Location, weights: Location = "best", *, model: nn.Module | None = None) -> nn.Module:

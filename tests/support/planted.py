@@ -43,7 +43,8 @@ class Points(Dataset):
         return len(self.labels)
 
     def __getitem__(self, index):
-        time.sleep(self.delay)
+        if self.delay:
+            time.sleep(self.delay)
         sample = self.inputs[index]
         if self.noise:
             sample = sample + self.noise * (random.random() + np.random.rand() + torch.rand(FEATURES))

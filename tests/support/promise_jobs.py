@@ -58,7 +58,7 @@ _USUAL = {
 
 
 @dataclass
-class Job:
+class Row:
     """One row of the table."""
 
     settings: str  # These are overrides, with blanks between them.

@@ -8,6 +8,7 @@ from trainer.cli.output import optional_output, write_output, writing
 from trainer.config.job import Job
 from trainer.report.rate_plot import rate_plot
 from trainer.runtime.session import Session
+from trainer.runtime.spawn import hand_over
 from trainer.storage.files import to_json
 from trainer.trials.range_test import RangeTest, range_test
 
@@ -17,7 +18,7 @@ _USUAL_FILES = (Path("find_lr.png"), Path("find_lr.json"))
 
 
 def run(job: Job, session: Session) -> int:
-    report(job, session)
+    hand_over(report(job, session), job.given, session.world.rank)
     return 0
 
 
@@ -26,15 +27,14 @@ def report(job: Job, session: Session) -> dict[str, Any]:
     settings = job.config.find_lr
     log.info("up to %d steps, at rates from %g to %g", settings.steps, settings.lowest, settings.highest)
     test = range_test(job, session)
-    session.world.on_first(lambda: write_results(test, output))
+    session.world.on_first(lambda: _write_results(test, output))
     suggestion = f"suggested: optimizer.lr={test.suggestion:g}" if test.suggestion else "no rate is suggested"
     log.info("%s\n  %s", suggestion, test.remark)
-    if not job.given.parcel:  # ranks that `fit` has started write a temporary file, from which it makes the real ones
-        log.info("  see %s", output or " and ".join(map(str, _USUAL_FILES)))
+    log.info("  see %s", output or " and ".join(map(str, _USUAL_FILES)))
     return test.as_plain_values()
 
 
-def write_results(test: RangeTest, output: Path | None) -> None:
+def _write_results(test: RangeTest, output: Path | None) -> None:
     for path in [output] if output else _USUAL_FILES:
         if path.suffix.lower() == ".json":
             write_output(path, to_json(test.as_plain_values()) + "\n")

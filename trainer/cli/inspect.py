@@ -9,6 +9,7 @@ from trainer.config.job import Job
 from trainer.errors import UserError
 from trainer.report.tables import aligned
 from trainer.runtime.session import Session
+from trainer.runtime.spawn import hand_over
 from trainer.storage.files import to_json
 from trainer.trials.samples import ranked_samples
 
@@ -20,7 +21,7 @@ _OF_LOSS = "its loss is "
 
 
 def run(job: Job, session: Session) -> int:
-    report(job, session)
+    hand_over(report(job, session), job.given, session.world.rank)
     return 0
 
 

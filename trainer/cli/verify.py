@@ -7,6 +7,7 @@ from trainer.cli.output import optional_output, write_output
 from trainer.config.job import Job
 from trainer.report.checks import have_passed, table_of
 from trainer.runtime.session import Session
+from trainer.runtime.spawn import hand_over
 from trainer.storage.files import to_json
 from trainer.trials.against_itself import AgainstItself
 from trainer.trials.against_plain import AgainstPlain
@@ -16,7 +17,9 @@ log = logging.getLogger(__name__)
 
 
 def run(job: Job, session: Session) -> int:
-    return int(not report(job, session)["ok"])
+    results = report(job, session)
+    hand_over(results, job.given, session.world.rank)
+    return int(not results["ok"])
 
 
 def report(job: Job, session: Session) -> dict[str, Any]:

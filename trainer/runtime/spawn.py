@@ -11,14 +11,22 @@ from typing import Any
 
 from trainer import kubernetes
 from trainer.errors import JobError, UserError, first_line
-from trainer.storage.files import read_json
+from trainer.given import Given
+from trainer.storage.files import read_json, to_json
 from trainer.storage.run_folder import RunFolder
 
+# The ranks leave these files beside the pickle.
 MISTAKE = "mistake"
+RESULTS = "results.json"
 
 
-def launch(module: str, ranks: int, words: list[str], objects: dict[str, Any], folder: RunFolder) -> None:
-    """Each rank runs `module`, with the pickle's path, the keys of its objects, and the words as arguments."""
+def launch(
+    module: str, ranks: int, words: list[str], objects: dict[str, Any], folder: RunFolder | None = None
+) -> dict[str, Any]:
+    """Each rank runs `module`, with the pickle's path, the keys of its objects, and the words as arguments.
+
+    A job that trains names its `folder`. Any other hands over its results, and they are returned.
+    """
     import cloudpickle  # unlike pickle, it sends classes that a notebook or a script defines
 
     with tempfile.TemporaryDirectory(prefix="ddp-trainer-") as scratch:
@@ -39,13 +47,22 @@ def launch(module: str, ranks: int, words: list[str], objects: dict[str, Any], f
             env.pop(name, None)
         status, stopped = _relay(command, env, mistake_file)
         mistake = mistake_file.read_text("utf-8") if status and mistake_file.exists() else None
+        results = read_json(Path(scratch, RESULTS))
     if mistake:
         raise UserError(mistake)
-    if stopped and not folder.step_files():
+    if stopped and not (folder and folder.step_files()):
         raise KeyboardInterrupt
-    if status and not stopped:
-        verdict = read_json(folder.failure) or {"kind": "exception", "message": "the ranks failed; see their output"}
+    if status and not stopped and not results:  # verify fails with results
+        verdict = read_json(folder.failure) if folder else None
+        verdict = verdict or {"kind": "exception", "message": "the ranks failed; see their output"}
         raise JobError(verdict["kind"], verdict["message"], verdict.get("advice", ""), verdict.get("rank"))
+    return results
+
+
+def hand_over(results: dict[str, Any], given: Given, rank: int) -> None:
+    """Leave a command's results for the `launch` that has started this rank, if one has."""
+    if given.parcel and rank == 0:
+        given.parcel.with_name(RESULTS).write_text(to_json(results), "utf-8")
 
 
 def _relay(command: list[str], env: dict[str, str], mistake_file: Path) -> tuple[int, bool]:

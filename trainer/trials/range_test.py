@@ -46,11 +46,6 @@ class RangeTest:
     def as_plain_values(self) -> dict[str, Any]:
         return dict(vars(self))
 
-    @classmethod
-    def of_plain_values(cls, values: dict[str, Any]) -> "RangeTest":
-        """JSON has no NaN."""
-        return cls(**{**values, "smoothed": np.array(values["smoothed"], float).tolist()})
-
 
 def range_test(job: Job, session: Session) -> RangeTest:
     settings = job.config.find_lr

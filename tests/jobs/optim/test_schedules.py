@@ -5,20 +5,20 @@ from comparing import assert_same
 from harness import checkpoint
 from inprocess import unwatched
 from plain_pytorch import Plain
-from promise_jobs import TORCH_SCHEDULE, Job
+from promise_jobs import TORCH_SCHEDULE, Row
 from torch.optim import lr_scheduler as schedulers
 
 SCHEDULES = {
-    "constant_schedule": Job(
+    "constant_schedule": Row(
         "schedule=constant schedule.warmup_steps=10",
         Plain(scheduler=lambda sgd: schedulers.LinearLR(sgd, 0.1, total_iters=9)),
     ),
-    "linear_schedule": Job(
+    "linear_schedule": Row(
         "schedule=linear schedule.final_factor=0.2",
         Plain(scheduler=lambda sgd: schedulers.LinearLR(sgd, 1.0, 0.2, total_iters=15)),
     ),
     # The trainer's cycle ends after the last step and torch's ends in it, so torch's is given one step more.
-    "onecycle_schedule": Job(
+    "onecycle_schedule": Row(
         "schedule=onecycle schedule.warmup_fraction=0.4 schedule.final_factor=0.01",
         Plain(
             scheduler=lambda sgd: schedulers.OneCycleLR(
@@ -26,21 +26,21 @@ SCHEDULES = {
             )
         ),
     ),
-    "step_schedule": Job(
+    "step_schedule": Row(
         "schedule=step schedule.every_epochs=1 schedule.gamma=0.5",
         Plain(scheduler=lambda sgd: schedulers.StepLR(sgd, 5, gamma=0.5)),
     ),
-    "piecewise_schedule": Job(
+    "piecewise_schedule": Row(
         "schedule=piecewise schedule.from_epochs=[2,3] schedule.factors=[0.2,0.6]",
         Plain(
             scheduler=lambda sgd: schedulers.LambdaLR(sgd, lambda step: 1 if step < 5 else 0.2 if step < 10 else 0.6)
         ),
     ),
-    "OneCycleLR": Job(
+    "OneCycleLR": Row(
         f"{TORCH_SCHEDULE}OneCycleLR +schedule.max_lr=0.2",
         Plain(scheduler=lambda sgd: schedulers.OneCycleLR(sgd, 0.2, total_steps=15)),
     ),
-    "MultiStepLR": Job(
+    "MultiStepLR": Row(
         f"{TORCH_SCHEDULE}MultiStepLR +schedule.milestones=[4,11] +schedule.gamma=0.5",
         Plain(scheduler=lambda sgd: schedulers.MultiStepLR(sgd, [4, 11], gamma=0.5)),
     ),

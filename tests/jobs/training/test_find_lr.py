@@ -47,10 +47,10 @@ def test_no_rate_is_suggested_if_the_loss_does_not_fall():
     assert json.loads(Path("mine.json").read_text())["suggestion"] is None and not list(Path().glob("*.png"))
 
 
-def test_ranks_that_fit_starts_leave_the_usual_files_and_name_no_temporary_one(capfd):
+def test_ranks_that_fit_starts_leave_the_usual_files_and_name_them(capfd):
     found = fit(
         Net(), "command=find_lr", "find_lr.steps=20", "distributed.probe_timeout=0", train=Points(), ranks=2
     ).summary
     assert json.loads(Path("find_lr.json").read_text()) == found and Path("find_lr.png").exists()
     printed = "".join(capfd.readouterr())
-    assert found["remark"] in printed and "find_lr.json" not in printed
+    assert found["remark"] in printed and "see find_lr.png and find_lr.json" in printed

@@ -43,6 +43,9 @@ def pytest_collection_modifyitems(config, items):
 
 
 def pytest_collection_finish():
+    import torch
+
+    torch.set_num_threads(1)  # on tiny models, more would only wait for the core of the test beside them
     uncollected.keep_all_that_exists()
 
 

@@ -168,7 +168,9 @@ _forks.set_forkserver_preload(["preloaded"])
 @functools.cache
 def _start_fork_server():
     """The server may not be given this process's path, and silently skips what it cannot import."""
-    with mock.patch.dict(os.environ, PYTHONPATH=os.pathsep.join(map(str, IMPORT_PATH))):
+    path = os.pathsep.join(map(str, IMPORT_PATH))
+    # torchrun gives its ranks one thread, too late for a fork. More would wait for the core of the test beside them.
+    with mock.patch.dict(os.environ, PYTHONPATH=path, OMP_NUM_THREADS="1"):
         multiprocessing.forkserver.ensure_running()
 
 

@@ -54,13 +54,8 @@ def command(overrides):
 def here(*overrides):
     """A command in this process, which has imported transformers once. Mistakes raise."""
     gc.freeze()  # a job's collections would go through all that is imported
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)  # on tiny models, more would only spin, and slow the test that runs beside
-    try:
-        with unwatched():
-            command([*overrides, "devices=cpu"])
-    finally:
-        torch.set_num_threads(threads)
+    with unwatched():
+        command([*overrides, "devices=cpu"])
 
 
 if __name__ == "__main__":  # a rank of harness.in_turn

@@ -2,6 +2,7 @@
 
 import atexit
 import ctypes
+import itertools
 import os
 import random
 import signal
@@ -207,6 +208,9 @@ class NumpyTask:
         return {"perplexity": np.exp(means["loss"])}
 
 
+_CALLS = itertools.count()  # no model holds it, so only the operators show it
+
+
 class Impure(Net):
     """Each kind has Python state that a graph would freeze."""
 
@@ -223,6 +227,14 @@ class Impure(Net):
             inputs = inputs * (1 if self.calls < 15 else 2)
         elif self.training and self.kind == "item":
             inputs = inputs / inputs.abs().max().item()  # item
+        elif self.training and self.kind == "copied":
+            inputs = inputs * torch.ones(FEATURES).to(inputs.device)
+        elif self.training and self.kind == "listed":
+            inputs = inputs * inputs.new_tensor([1.0] * FEATURES)
+        elif self.training and self.kind == "rebound":
+            self.gain = self.gain * 0.99
+        elif self.training and self.kind == "alternating":
+            inputs = inputs.tanh() if next(_CALLS) % 2 else inputs.sin()
         elif self.training and self.kind == "drawn":
             inputs = inputs * draw_on_host(lambda: [random.uniform(0.5, 1.5)], inputs.device).float()
         elif not self.training and self.kind == "replaced":

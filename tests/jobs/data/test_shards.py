@@ -11,6 +11,7 @@ import pytest
 import streams
 import torch
 import webdataset
+from architectures import tokenizer
 from harness import assert_same_weights, solo, summary, torchrun
 from hypothesis import given
 from hypothesis import strategies as st
@@ -190,3 +191,13 @@ def test_a_next_run_holds_out_no_sample_of_shards_that_were_all_trained_on():
     grown.recall(record, "start")
     held = grown._holdout.division.val
     assert len(held) and min(held) >= 40
+
+
+def test_texts_reach_the_model_as_their_tokens():
+    texts = ["fig plum", "pear", "lime kiwi date"]
+    write({"txt": text, "cls": number % 2} for number, text in enumerate(texts))
+    shards = source(val="s-*.tar")
+    info = shards.describe({})
+    info.tokenizer = tokenizer()
+    found = [(list(sample["input_ids"]), sample["labels"]) for sample in shards.open("val", info)]
+    assert found == [(info.tokenizer(text)["input_ids"], number % 2) for number, text in enumerate(texts)]

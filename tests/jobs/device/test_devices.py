@@ -20,7 +20,7 @@ from trainer.assembly.parts import Parts
 from trainer.assembly.task import BoundTask
 from trainer.config.schema import Config, OptimizerConfig
 from trainer.device import cuda, host
-from trainer.device.choice import check_visible_devices, choose_device
+from trainer.device.choice import check_visible_devices, choose_device, fastest_precision
 from trainer.doctor import inspection
 from trainer.errors import UserError
 from trainer.images.pixels import Normalizer
@@ -236,3 +236,9 @@ def test_a_step_has_one_collective_however_many_micro_batches():
     torchrun(2, *CUSTOM, *settings, "train.steps_per_epoch=20", "train.epochs=1").ok()
     counts = [int(line) for line in Path("counts").read_text().split()][20:]
     assert [count - counts[0] for count in counts] == [step for step in range(10) for _ in range(2)]
+
+
+@pytest.mark.parametrize(("capability", "precision"), [((6, 1), "fp32"), ((7, 5), "fp16"), ((8, 0), "bf16")])
+def test_the_fastest_precision_is_that_of_the_gpus_tensor_cores(capability, precision, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
+    assert fastest_precision(torch.device("cuda", 0)) == precision

@@ -20,6 +20,8 @@ from torch import nn
 
 import trainer
 from trainer.errors import UserError
+from trainer.models.hub.vocabulary import fit_tokenizer
+from trainer.tasks.language.generation import Generation
 
 STILL = ("optimizer.lr=0", "train.epochs=1", "train.precision=fp32", "data.workers=0", "predict.tokens=2")
 LANGUAGE = ("experiment=causal_lm", "model.name=base", *COLUMNS, *STILL)
@@ -202,3 +204,20 @@ def test_a_sample_has_its_own_loss_beside_long_ones(kind, packing):
     here(*job, "command=evaluate")
     loss = json.loads(Path("evaluation.json").read_text())["val"]["loss"]
     assert loss == pytest.approx(lifecycle.chat_loss("base", "t.jsonl"), abs=1e-5)
+
+
+def test_a_padding_token_that_was_added_last_gets_no_row_in_a_language_model():
+    tokenizer = architectures.tokenizer()
+    config = transformers.LlamaConfig(vocab_size=len(tokenizer))
+    tokenizer.add_special_tokens({"pad_token": "<pad>"})
+    fit_tokenizer(tokenizer, config, is_classifier=False)
+    assert config.vocab_size == len(tokenizer) - 1
+
+
+def test_beams_at_a_temperature_sample_as_transformers_does():
+    model, tokenizer = architectures.saved()
+    inputs = dict(tokenizer(["fig is"], return_tensors="pt"))
+    torch.manual_seed(0)
+    expected = model.generate(**inputs, max_new_tokens=6, num_beams=2, do_sample=True, temperature=3.0)
+    torch.manual_seed(0)
+    assert Generation(6, 3.0).generate(model, inputs, seeds=[1], num_beams=2) == expected.tolist()

@@ -10,12 +10,14 @@ import planted
 import pytest
 import torch
 from harness import CUSTOM, TESTS, assert_same_weights, checkpoint, metrics, solo, summary, torchrun
+from inprocess import here
 from PIL import Image
 
 from trainer.data.custom import Datasets
 from trainer.data.image_folder import ImageFolder
 from trainer.data.text import Text
 from trainer.errors import UserError
+from trainer.protocols import DataInfo
 
 PHOTOS = ("data=image_folder", "data.root=photos", "data.size=16", "data.workers=0", "train.batch_size=8")
 
@@ -185,3 +187,31 @@ def test_a_next_run_divides_a_dataset_of_another_length_only_if_it_is_said_to_be
     with pytest.raises(UserError, match=r"trained on.*data\.allow_overlap=true"):
         Datasets(planted.tensors(60), val_fraction=0.2).recall(record, "start")
     Datasets(planted.tensors(60), val_fraction=0.2, allow_overlap=True).recall(record, "start")
+
+
+class OwnSource:
+    """It holds out `held` of its 40 points, unless a run has held out another number."""
+
+    held = 7
+
+    def describe(self, preferred):
+        return DataInfo()
+
+    def open(self, split, info):
+        points = list(planted.Points(40))
+        return {"train": points[self.held :], "val": points[: self.held]}.get(split)
+
+    def remember(self):
+        return {"held": self.held}
+
+    def recall(self, record, purpose):
+        self.held = record["held"]
+
+
+def test_a_source_of_ones_own_gets_back_what_it_had_held_out(monkeypatch):
+    Path("configs/data").mkdir(parents=True)
+    Path("configs/data/own.yaml").write_text(f"_target_: {__name__}.OwnSource\n")
+    here("--config-dir=configs", "data=own", "model=custom", "model._target_=planted.Net", "run.dir=a")
+    monkeypatch.setattr(OwnSource, "held", 20)
+    here("run.dir=a", "command=evaluate", "output=scores.json")
+    assert json.loads(Path("scores.json").read_text())["val"]["count"] == 7

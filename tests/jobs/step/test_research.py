@@ -54,6 +54,7 @@ def test_whole_batch_validates_in_groups_of_the_batch_size_whatever_the_micro_ba
         ([Phase("a", research.agreeing, optimizer={"rl": 1})], "has no key rl"),
         ([Phase("a", research.agreeing, optimizer={"betas": [0.5, 0.9]})], "betas means nothing to optimizer=sgd"),
         ([Phase("a", lambda m, b, s: (functional.cross_entropy(m(b[0]), b[1]), len(b[1])))], "is a mean"),
+        ([Phase("a", research.agreeing, optimizer={"name": "lion"})], "must be sgd or adamw"),
         ([Phase("a", research.agreeing)] * 2, "a name of its own"),
         ([Phase("a", research.agreeing, [*Net().parameters()])], "takes patterns"),
     ],
@@ -154,6 +155,13 @@ def test_a_phase_that_is_never_finite_ends_the_job_though_the_others_go_on():
     with pytest.raises(Diverged, match="phase b was not finite in 3 steps"):
         fit("run.dir=a", "train.epochs=3", "train.max_skipped_steps=3", task=phases)
     assert "train/a/loss" in metrics("a")[0] and "train/b/loss" not in metrics("a")[0]
+
+
+def test_a_phase_takes_parameter_groups_as_the_job_does():
+    groups = {"groups": [{"match": "out.*", "lr": 0.5}]}
+    fit(model=(phased := Net()), task=[Phase("a", research.agreeing, optimizer=groups)])
+    fit("optimizer.groups=[{match:out.*,lr:0.5}]", model=(plain := Net()), task=research.agreeing)
+    torch.testing.assert_close(phased.state_dict(), plain.state_dict())
 
 
 def test_a_continued_run_tells_of_a_changed_phase(capsys):

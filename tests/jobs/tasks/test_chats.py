@@ -121,6 +121,7 @@ def test_parquet_adds_no_null_to_a_tool_call_and_arguments_in_json_are_not_quote
         ({"messages": "hello"}, "not JSON"),
         ({"messages": says([{"type": "image"}], "a")}, "1 image place"),
         ({"messages": says([{"type": "video"}], "a")}, "a part of the type video"),
+        ({"messages": says("q", "a"), "video": "a.mp4"}, "has video, which this task cannot take"),
         ({"messages": chat_models.CALLING}, "drops the tool call of message 2"),
         ({"messages": says("q", "a"), "tools": chat_models.TOOLS}, "drops its tools"),
         ({"instruction": "q", "output": {"a": True}}, "Write it as text"),

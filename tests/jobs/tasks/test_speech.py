@@ -87,6 +87,12 @@ def test_the_logged_rate_predict_and_the_exports_pipeline_agree(more):
     assert summary("a")["val"]["wer"] == jiwer.wer(references, outputs)
     assert summary("a")["val"]["cer"] == jiwer.cer(references, outputs)
     assert [row["output"] for row in trainer.predict("a", "v.jsonl", overrides=["devices=cpu"])] == expected
+    for given, count in (([row["audio"] for row in rows], 5), (rows[0]["audio"], 1)):
+        assert [row["output"] for row in trainer.predict("a", given, overrides=["devices=cpu"])] == expected[:count]
+    for words, cause in (((), "needs input="), (["input=clips/9-*"], "matches no clip")):
+        with pytest.raises(UserError, match=cause):
+            here("run.dir=a", "command=predict", *words)
+    Path("clips/1-notes.pdf").write_text("no clip")
     Path("clips/1-9.mp3").write_text("no sound")
     here("run.dir=a", "command=predict", "input=clips/1-*")
     with open("a/predictions.csv", newline="") as file:

@@ -107,6 +107,17 @@ def test_a_task_that_scores_in_training_mode_leaves_no_trace():
     assert_same(scored, alone)
 
 
+def test_a_task_that_leaves_the_model_in_eval_mode_finds_it_training_again():
+    def task(model, batch, state):
+        outcome = summed(model, batch, state)
+        model.eval()
+        return outcome
+
+    fit(left := net(nn.BatchNorm1d(8)), task=task)
+    fit(usual := net(nn.BatchNorm1d(8)), run="b")
+    assert_same(left, usual)
+
+
 def test_a_frozen_teacher_stays_in_eval_mode():
     fit(model := with_teacher().eval())
     assert [int(norm.num_batches_tracked) for norm in model[1:3]] == [8, 0]

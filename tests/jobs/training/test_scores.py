@@ -15,6 +15,7 @@ import trainer
 from trainer.config.schema import Config
 from trainer.errors import JobError, UserError
 from trainer.protocols import Outcome, UnreadableSample
+from trainer.report.console import format_metrics
 from trainer.state.progress import monitored_tag
 
 # The loss falls, so a run that wants it high has its best weights after the first epoch.
@@ -159,3 +160,7 @@ class Damaged:
 def test_a_large_share_of_a_small_split_may_not_be_unreadable(split):
     with pytest.raises(UserError, match="max_unreadable_share"):
         fit(net(), **{split: Damaged()})
+
+
+def test_a_score_that_json_could_not_hold_is_shown_as_nan():
+    assert format_metrics({"loss": None, "count": 3}) == "loss nan, count 3"

@@ -75,6 +75,13 @@ def test_a_graph_that_goes_wrong_after_its_own_check():
     assert finding.startswith("train.graph changes the result")
 
 
+@pytest.mark.gpu
+def test_on_a_gpu_the_usual_kernels_and_settings_pass():
+    """The harness asks for exact kernels, and a user does not."""
+    solo(*CUSTOM, "train.deterministic=false", "train.tf32=true", *VERIFY).ok()
+    assert not findings() and findings(status="pass")
+
+
 @on_simulated_gpu
 def test_a_model_that_only_fits_sharded():
     sizes = [6, *[512] * 17, 3]  # 67 MB of state

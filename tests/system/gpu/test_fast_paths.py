@@ -4,6 +4,7 @@ import json
 import sys
 import time
 from pathlib import Path
+from unittest import mock
 
 import generated
 import numpy as np
@@ -22,7 +23,7 @@ from harness import (
     summary,
     torchrun,
 )
-from inprocess import alone
+from inprocess import alone, command, unwatched
 from PIL import Image
 
 from trainer.config.schema import Config, TrainConfig
@@ -30,6 +31,8 @@ from trainer.data.image_folder import ImageFolder
 from trainer.device import cuda, host
 from trainer.device.cuda_graph import CudaGraph
 from trainer.device.marks import Marks
+from trainer.doctor import fast_paths as doctors_paths
+from trainer.errors import UserError
 from trainer.images import dataset, device_decoder
 from trainer.loader.choice import settle_decoding
 from trainer.loader.image_trial import try_images
@@ -70,6 +73,18 @@ def test_the_doctor_tells_a_path_that_gives_way_from_one_that_goes_wrong():
     ]
     assert rows["tuned step"]["status"] == "warn" and "without RMSNorm" in rows["tuned step"]["detail"]
     assert "train.fast_paths=false" in rows["CUDA graph"]["remedy"] and "Pillow" in rows[FAST_PATHS[-1]]["detail"]
+
+
+@on_simulated_gpu
+@in_own_process
+def test_the_doctor_tries_the_jobs_own_photos_and_names_a_trial_that_raises():
+    generated.photos("photos")
+    planted = mock.patch.object(doctors_paths, "language_trials", return_value={"planted": lambda name: 1 / 0})
+    with unwatched(), planted, pytest.raises(ZeroDivisionError):
+        command([*PHOTOS, "command=doctor", "output=doctor.json"])
+    rows = doctors_rows()
+    assert "crops of your photos" in rows[FAST_PATHS[-1]]["detail"]
+    assert rows["planted"]["status"] == "fail" and "ZeroDivisionError" in rows["planted"]["detail"]
 
 
 @on_simulated_gpu
@@ -153,6 +168,52 @@ def test_a_photo_that_the_gpu_cannot_shrink_enough_goes_the_cpus_way():
     Image.fromarray(np.full((1500, 2000, 3), 90, np.uint8)).save("photos/train/red/large.jpg")
     with cuda.bound(GPU):
         assert choice("gpu", interpolation="bicubic", crop_scale=[1, 1]) == "gpu"
+
+
+@on_simulated_gpu
+@in_own_process
+def test_what_only_the_cpu_can_do_and_a_trial_that_raises_leave_the_photos_to_it():
+    generated.photos("photos")
+    with cuda.bound(GPU):
+        with pytest.raises(UserError, match="only on the CPU"):
+            choice("gpu", trivial_augment=True)
+        assert choice("auto", trivial_augment=True) == "cpu"
+        with mock.patch.object(device_decoder, "resized", side_effect=ZeroDivisionError):
+            assert choice("gpu") == "cpu"
+
+
+@on_simulated_gpu
+@in_own_process
+def test_a_photo_that_the_gpus_decoder_refuses_is_left_to_pillow_and_a_damaged_one_is_named():
+    generated.photos("photos", [("train", 2), ("val", 1)])
+    images = device_decoder.EncodedImages(training_split().dataset)
+    batch = OpenSplit.of(images).collate_samples([images[index] for index in range(len(images))])
+    Path("photos/train/red/0.jpg").write_bytes(b"no photo")
+    with cuda.bound(GPU), mock.patch.object(device_decoder, "_decoders", return_value=[mock.Mock(side_effect=OSError)]):
+        (crops, _), unreadable = images.decode_on_device(batch, GPU)
+    assert crops.device == GPU and len(crops) == len(images) - 1 and "red/0.jpg" in "".join(unreadable.values())
+
+
+@pytest.mark.gpu
+@in_own_process
+def test_a_large_batch_is_copied_aside_and_waited_for():
+    batch = torch.arange(1 << 19, dtype=torch.float64)
+    gpu = torch.device("cuda", torch.cuda.device_count() - 1)
+    with cuda.bound(gpu):
+        assert cuda.Uploader(gpu)([batch])[0].sum().item() == batch.sum().item()
+
+
+@on_simulated_gpu
+@in_own_process
+def test_marks_that_fail_in_mid_run_are_turned_off():
+    with cuda.bound(GPU):
+        marks = Marks(Heartbeat())
+        marks.start(GPU)
+        with mock.patch.object(torch.cuda.Event, "record", side_effect=RuntimeError("planted")) as record:
+            marks.record("forward")
+            marks.record("backward")
+        marks.close()
+    assert record.call_count == 1
 
 
 @on_simulated_gpu

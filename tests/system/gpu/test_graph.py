@@ -6,6 +6,7 @@ from pathlib import Path
 from unittest import mock
 
 import generated
+import numpy as np
 import pytest
 import torch
 from harness import (
@@ -13,6 +14,7 @@ from harness import (
     ForkedJob,
     assert_same_state,
     checkpoint,
+    in_own_process,
     line_of,
     metrics,
     on_simulated_gpu,
@@ -22,10 +24,14 @@ from harness import (
     torchrun,
     torchrun_command,
 )
+from inprocess import command, unwatched
 
 from trainer.config.schema import Config, DistributedConfig, TrainConfig
 from trainer.loader.sampler import BatchSampler, evaluation_batch_size
+from trainer.models.convnet import ConvNet
+from trainer.step.cuda_graph.capture import Layout
 from trainer.step.cuda_graph.graphed_step import obstacle
+from trainer.step.types import Staged
 
 EXACT = "train.deterministic=true"  # the first replay must then match to the bit
 UNSYNCED = "distributed.sync_batchnorm=false"  # these batches are so small that auto would choose true
@@ -128,6 +134,40 @@ def test_what_a_graph_would_freeze_is_caught_and_an_unguarded_graph_shows_why(ki
         assert_same_state(EAGER, "a")
     else:
         assert not torch.equal(*(checkpoint(folder)["model"]["out.weight"] for folder in (EAGER, "a")))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("kind", "words"),
+    [
+        ("copied", "copied between the host and the device"),
+        ("listed", "made from Python's values"),
+        ("rebound", "Impure.gain changes"),
+        ("alternating", "where the next runs"),
+    ],
+)
+def test_other_things_that_a_graph_would_freeze_are_named(kind, words):
+    solo(*OWN, *impure(kind)[0], "train.graph=true", "run.dir=a").refused("train.graph=true", words)
+
+
+@on_simulated_gpu
+@in_own_process
+def test_by_default_a_built_in_model_that_fails_the_check_goes_on_eagerly():
+    job = ("experiment=mnist", f"data.root={generated.mnist('data')}", "train.batch_size=4", "train.epochs=2", EXACT)
+    forward = ConvNet.forward
+    with mock.patch.object(ConvNet, "forward", lambda net, x: forward(net, x / x.max().item())), unwatched():
+        command([*job, "run.dir=a"])
+        command([*job, "train.graph=false", "run.dir=eager"])
+    assert "the host reads a tensor's value" in summary("a")["graph"]["reason"]
+    assert_same_state("a", "eager")
+
+
+def test_batches_that_hold_arrays_never_count_as_alike():
+    def layout(notes):
+        return Layout(Staged({"inputs": torch.zeros(2), "notes": notes}))
+
+    assert layout("a").matches(layout("a")) and not layout("a").matches(layout("b"))
+    assert not layout(np.zeros(2)).matches(layout(np.zeros(2)))
 
 
 @pytest.mark.gpu

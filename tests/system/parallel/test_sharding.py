@@ -208,6 +208,8 @@ def test_auto_shards_only_what_does_not_fit_and_refuses_what_cannot():
     assert summary("a")["settled"] == {"micro_batch_size": 8}
     output = torchrun(2, *job, "run.dir=b", env={"SIMULATED_MEMORY_MB": 25}).output
     assert "It would fit on 8 ranks" in output and "GB a rank" in output and not Path("b/checkpoints").exists()
+    output = torchrun(2, *job, "distributed.strategy=ddp", "run.dir=c", env={"SIMULATED_MEMORY_MB": 60}).output
+    assert "It would fit without distributed.strategy=ddp" in output, output
 
 
 def test_the_estimate_needs_only_a_config_and_matches_the_state(capsys):

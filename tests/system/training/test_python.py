@@ -91,3 +91,9 @@ def test_a_mistake_is_raised_as_one_on_a_rank_that_is_late_or_still_cleaning_up(
     Path("late.py").write_text(LATE_RANKS)
     torchrun(3, module="late").ok()
     assert [Path(f"{rank}.txt").read_text()[-6:] for rank in range(3)] == ["rank 0", "rank 0", "rank 2"]
+
+
+def test_a_mistake_that_only_the_ranks_can_find_reaches_the_caller_as_one():
+    words = ["devices=cpu", "distributed.probe_timeout=0", "optimizer.freeze=[hiden.*]", "run.dir=a"]
+    with pytest.raises(UserError, match="hiden"):
+        trainer.fit(planted.Net(), planted.Points(), overrides=words, ranks=2)

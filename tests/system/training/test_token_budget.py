@@ -1,6 +1,7 @@
 """Passes that are cut by tokens, recomputed where they must be, and taken again when memory runs out."""
 
 import itertools
+import json
 import re
 from pathlib import Path
 
@@ -125,6 +126,11 @@ def test_a_job_that_cannot_take_a_step_again_starts_smaller_the_next_time(files)
     assert solo(*job, *cramped(400, "forward", 0), "run.dir=a").code and failure("a")["kind"] == "out_of_memory"
     assert "so the passes are smaller now" in solo("run.dir=a").ok().output
     assert_same_weights("a", "whole", 1e-5)
+
+
+def test_verify_takes_a_step_again_that_runs_out_of_memory(files):
+    here(*JOB, *cramped(120, "forward", 0), "command=verify", "output=verify.json")
+    assert json.loads(Path("verify.json").read_text())["ok"]
 
 
 def test_a_lone_sample_that_cannot_be_made_to_fit_ends_in_the_verdict(files):

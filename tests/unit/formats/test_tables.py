@@ -61,6 +61,7 @@ SAME_TABLE = {
     "empty rows": lambda: saved("t.csv", "\n" + CLEAN.replace("NA\n", "NA\n\n,\n") + "\n,\n"),
     "title": lambda: saved("t.csv", "Export of May\n\n" + CLEAN),
     "a title in a spreadsheet's cells": lambda: saved("t.csv", "Export of May,\n,\n" + CLEAN),
+    "a title of two lines": lambda: saved("t.csv", "Export\nof May\n" + CLEAN),
     "a title with commas": lambda: saved("t.csv", "Export, May, 2020\n" + CLEAN),
     "Excel's sep= line": lambda: saved("t.csv", "sep=,\r\n" + CLEAN.replace("\n", "\r\n")),
     "Excel's Unicode text": lambda: saved(

@@ -177,3 +177,20 @@ def test_long_chats_are_kept_if_the_model_has_room_and_a_stream_may_not_lose_man
 
     with pytest.raises(UserError, match=r"5 of 6 samples .* data.max_skipped"):
         shown(None, stream, max_length=40)
+
+
+def test_a_closing_tag_at_the_end_of_an_answer_is_scored_with_it():
+    assert shown([says("q", "<b>a </b>")]) == [ONE.replace("[a>]", "[<b>a </b>>]")]
+
+
+def test_a_stream_counts_the_rows_that_it_skips(caplog):
+    def stream():
+        yield from ({"messages": row} for row in (says("q", "a"), says("q")))
+
+    assert shown(None, stream, max_skipped=0.6) == [ONE]
+    assert "1 skipped, with nothing to learn from" in caplog.text
+
+
+def test_a_column_of_bytes_that_are_no_text_does_not_hide_the_chat():
+    datasets.Dataset.from_list([{"messages": says("q", "a"), "digest": b"\xff\xfe\x80"}]).to_parquet("t.parquet")
+    assert shown(None, "t.parquet") == [ONE]

@@ -15,6 +15,7 @@ from harness import CUSTOM, contents, in_turn, summary
 from inprocess import here
 
 import trainer
+from trainer.deferred import fingerprint
 from trainer.errors import UserError
 from trainer.given import _pickled
 
@@ -153,3 +154,20 @@ def test_a_model_whose_state_dict_leaves_out_its_base_opens_with_that_base():
         trainer.load_model("a")
     with unwatched():
         assert trainer.evaluate("a", rows[8:], weights="last", model=model)["val"] == summary("a")["val"]
+
+
+def test_adapters_whose_record_counted_the_published_head_as_their_base_still_open():
+    """Records of format 2 had no `tokens` at first."""
+    hub_models.bert(labels=sorted(hub_models.TOPICS))
+    hub_models.write_csv("t.csv", hub_models.rows(16))
+    job = ["experiment=text_classifier", "model.name=bert", "data.train=t.csv", "data.val=t.csv", "data.input=text"]
+    here(*job, "data.target=label", "model.lora_rank=2", "train.precision=fp32", "train.epochs=1", "run.dir=a")
+    expected = trainer.load_model("a", weights="last").state_dict()
+    saved = torch.load("a/checkpoints/last.pt")
+    published = transformers.AutoModelForSequenceClassification.from_pretrained("bert")
+    with_head = fingerprint(published.parameters())
+    assert with_head != saved["base"]["fingerprint"]
+    saved["base"].pop("tokens")
+    saved["base"]["fingerprint"] = with_head
+    torch.save(saved, "earlier.pt")
+    torch.testing.assert_close(trainer.load_model("a", weights="earlier.pt").state_dict(), expected, rtol=0, atol=0)

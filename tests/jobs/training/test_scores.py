@@ -164,3 +164,10 @@ def test_a_large_share_of_a_small_split_may_not_be_unreadable(split):
 
 def test_a_score_that_json_could_not_hold_is_shown_as_nan():
     assert format_metrics({"loss": None, "count": 3}) == "loss nan, count 3"
+
+
+def test_another_monitor_chooses_among_the_checkpoints_that_were_scored(capsys):
+    words = ("checkpoint.every_steps=3", "checkpoint.keep=9")
+    fit(net(), *words, val=points(16, 1))
+    fit(net(), *words, "train.epochs=3", "train.monitor=val/loss", "train.monitor_mode=max", val=points(16, 1))
+    assert "of the checkpoints that are kept, step 4 has the highest" in "".join(capsys.readouterr())

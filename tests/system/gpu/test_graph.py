@@ -1,5 +1,6 @@
 """The graphed step gives the eager step's bytes, and gives way to it where it would not."""
 
+import itertools
 import os
 import signal
 from pathlib import Path
@@ -25,8 +26,13 @@ from harness import (
     torchrun_command,
 )
 from inprocess import command, unwatched
+from planted import Net, Points
+from torch.nn.functional import cross_entropy
+from torch.utils.data import default_collate
 
+import trainer
 from trainer.config.schema import Config, DistributedConfig, TrainConfig
+from trainer.errors import UserError
 from trainer.loader.sampler import BatchSampler, evaluation_batch_size
 from trainer.models.convnet import ConvNet
 from trainer.step.cuda_graph.capture import Layout
@@ -160,6 +166,22 @@ def test_by_default_a_built_in_model_that_fails_the_check_goes_on_eagerly():
         command([*job, "train.graph=false", "run.dir=eager"])
     assert "the host reads a tensor's value" in summary("a")["graph"]["reason"]
     assert_same_state("a", "eager")
+
+
+@on_simulated_gpu
+@in_own_process
+def test_batches_whose_python_values_change_are_not_graphed():
+    numbers = itertools.count()
+
+    def collate(samples):
+        return *default_collate(samples), next(numbers)
+
+    def task(model, batch, state):
+        return cross_entropy(model(batch[0]), batch[1], reduction="sum"), len(batch[1])
+
+    words = ["train.graph=true", "train.batch_size=4", "data.workers=0", "run.dir=a"]
+    with unwatched(), pytest.raises(UserError, match="shapes or Python values change"):
+        trainer.fit(Net(), Points(), task=task, collate=collate, overrides=words)
 
 
 def test_batches_that_hold_arrays_never_count_as_alike():

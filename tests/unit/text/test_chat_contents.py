@@ -9,6 +9,7 @@ import datasets
 import pytest
 from chat_models import CHATML, says, write
 from test_chats import ONE, TWO, shown
+from tokenizers import AddedToken
 
 from trainer.data.chats import Chats
 from trainer.errors import UserError
@@ -194,3 +195,12 @@ def test_a_stream_counts_the_rows_that_it_skips(caplog):
 def test_a_column_of_bytes_that_are_no_text_does_not_hide_the_chat():
     datasets.Dataset.from_list([{"messages": says("q", "a"), "digest": b"\xff\xfe\x80"}]).to_parquet("t.parquet")
     assert shown(None, "t.parquet") == [ONE]
+
+
+def test_a_header_that_swallows_the_blanks_of_an_answer_is_not_scored():
+    """As in Phi-3."""
+    template = "{% for m in messages %}{{ '<|' + m.role + '|>' + m.content + '<|end|>' }}{% endfor %}"
+    template += "{% if add_generation_prompt %}<|assistant|>{% endif %}"
+    tags = ("<|user|>", AddedToken("<|assistant|>", rstrip=True), "<|end|>")
+    own = chat_models.tokenizer(template, tags)
+    assert shown([says("q", " a")], own=own) == ["<|user|>q<|end|><|assistant|>[a<|end|>]"]

@@ -5,5 +5,5 @@ set -euo pipefail
 source "$(dirname "${BASH_SOURCE[0]}")/venv.sh"
 use_venv test
 cd "$root"
-# A test mostly keeps one core busy, or waits for a time limit.
-exec "$python" -m pytest -n 2 --dist loadgroup "$@"
+# A test mostly keeps one core busy, or waits for a time limit. With three at once, two cores are seldom idle.
+exec "$python" -m pytest -n 3 --dist loadgroup "$@"

@@ -32,7 +32,7 @@ def pytest_addoption(parser):
 def pytest_collection_modifyitems(config, items):
     """With no choice of tests, run the quick ones. Start the longest first, so that no worker ends long after.
 
-    One worker begins with the promises, which can fill two cores. The other meanwhile takes the tests that wait.
+    One worker begins with the promises, which can fill two cores. The others meanwhile take the tests that wait.
     """
     has_chosen = config.option.markexpr or config.option.keyword or config.option.file_or_dir
     if not (config.option.all or has_chosen):
